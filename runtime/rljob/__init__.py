@@ -1,0 +1,1 @@
+"""RL post-training of language models: the processes that an RLJob runs."""

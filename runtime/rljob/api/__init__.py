@@ -1,0 +1,1 @@
+"""The RLJob API and the messages between its processes. Free of torch."""

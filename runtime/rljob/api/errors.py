@@ -1,0 +1,19 @@
+"""Errors that no retry will mend."""
+
+EXIT_PERMANENT = 78
+"""The trainer's exit code after a JobError. The operator does not restart it."""
+
+
+class JobError(Exception):
+    """Ends the job. `reason` is one CamelCase word; `message` names the cause and the remedy.
+
+    A reason that starts with `Invalid` blames the user's input: manifest, model, data or code.
+    """
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(reason, message)
+        self.reason = reason
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message

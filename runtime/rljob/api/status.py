@@ -1,0 +1,102 @@
+"""The RLJob's status."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from rljob.api.base import Message
+
+Phase = Literal["Pending", "Starting", "Running", "Suspended", "Succeeded", "Failed"]
+
+
+class Throughput(Message):
+    tokens_per_second: int
+    """Generated tokens that reached the learner, over the last few steps."""
+    step_seconds: float
+    """The mean time between the last few steps."""
+    seconds_remaining: int
+    """The time to the last step, at this pace."""
+
+
+class PolicyStatus(Message):
+    version: int
+    """The newest adapter. The untrained policy is 0."""
+    sync_seconds: float | None = None
+    """The time from the last optimiser step until the replicas served its adapter."""
+    staleness: float | None = None
+    """The mean age of the last batch's samples, in versions."""
+    mismatch_kl: float | None = Field(default=None, alias="mismatchKL")
+    """How far the trainer's probabilities were from the sampler's in the last batch."""
+
+
+class PodStatus(Message):
+    name: str
+    """The replica's pod."""
+    version: int | None = None
+    """The newest adapter that it serves."""
+    verified: bool = False
+    """Whether it has reproduced the learner's logprobs."""
+
+
+class InferenceStatus(Message):
+    replicas: int = 0
+    """The replicas that exist."""
+    ready: int = 0
+    """The replicas that take traffic."""
+    summary: str = ""
+    """Ready replicas out of those wanted."""
+    selector: str = ""
+    """The label selector of the inference pods, for autoscalers."""
+    pods: list[PodStatus] = Field(default=[])
+    """The replicas that the coordinator knows."""
+
+
+class RouterReplayStatus(Message):
+    active: bool = False
+    """Whether the last batch was trained with the sampler's routing."""
+    agreement: float | None = None
+    """The share of replayed routing decisions that the trainer would have made anyway."""
+    unrecorded: float | None = None
+    """The share of tokens that had no record, and so used the trainer's own router."""
+
+
+class CheckpointStatus(Message):
+    step: int
+    """The step of the newest checkpoint."""
+
+
+class OutputStatus(Message):
+    location: str
+    """Where the adapter, checkpoints and metrics are."""
+
+
+class Progress(Message):
+    """The part of the status that the coordinator measures."""
+
+    step: int = 0
+    """The steps done."""
+    progress: str = ""
+    """The steps done out of those wanted."""
+    reward: float | None = None
+    """The mean reward of the last batch."""
+    throughput: Throughput | None = None
+    """How fast the run goes."""
+    policy: PolicyStatus | None = None
+    """The adapter, and how closely the replicas follow it."""
+    inference: InferenceStatus = InferenceStatus()
+    """The vLLM replicas."""
+    router_replay: RouterReplayStatus | None = None
+    """Routing replay, once it has been asked for."""
+    checkpoint: CheckpointStatus | None = None
+    """The newest checkpoint."""
+    output: OutputStatus | None = None
+    """The run's results."""
+
+
+class Status(Progress):
+    phase: Phase = "Pending"
+    """Where the job is in its life."""
+    message: str = ""
+    """Why the job waits or failed, and what to do about it."""
+    attempt: int = 0
+    """How many times the trainer has been started."""

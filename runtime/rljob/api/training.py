@@ -1,0 +1,129 @@
+"""The parts of the spec that say what is trained, and how."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from rljob.api.base import Section
+
+Location = Annotated[str, Field(min_length=1, max_length=1024)]
+
+
+class ModelCache(Section):
+    claim_name: str = Field(min_length=1, max_length=253)
+    """A PersistentVolumeClaim that all pods can mount. It holds a Hugging Face hub cache."""
+
+
+class Model(Section):
+    name: str = Field(max_length=1024, pattern=r"^(/.+|\w[\w.-]*(/[\w.-]+)?)$")
+    """A Hugging Face hub id, or an absolute path."""
+    revision: str = Field(default="main", min_length=1, max_length=256)
+    """A branch, tag or commit. It is resolved once: every pod of a run gets the same commit."""
+    dtype: Literal["bfloat16", "float32"] = "bfloat16"
+    """The precision of the base weights on both sides. Use float32 on CPUs."""
+    max_length: int = Field(default=2048, ge=16, le=10_000_000)
+    """The most tokens in one sample, prompt plus completion."""
+    chat_template_args: dict[str, Any] = Field(default_factory=dict)
+    """Extra arguments for the chat template, such as `enable_thinking: false`."""
+    trust_remote_code: bool = False
+    """Whether Python code in the model's repository may run."""
+    cache: ModelCache | None = None
+    """Where downloaded weights are kept. Without it every pod downloads its own copy."""
+
+
+class Lora(Section):
+    rank: int = Field(default=32, ge=1, le=512)
+    """The rank of each LoRA matrix."""
+    alpha: int = Field(default=32, ge=1, le=65536)
+    """The adapter's output is scaled by alpha / rank."""
+    target_modules: list[Annotated[str, Field(min_length=1, max_length=128)]] = Field(
+        default=["all-linear"], min_length=1, max_length=64
+    )
+    """Names of the linear modules to adapt, or `all-linear` for all in the decoder layers."""
+    experts: bool = False
+    """Whether to adapt the fused expert weights of a mixture-of-experts model too."""
+    init_from: Location | None = None
+    """A PEFT adapter to start from: a hub id, an absolute path or a URL."""
+
+
+class Rollout(Section):
+    prompts_per_step: int = Field(default=32, ge=1, le=65536)
+    """The prompts in one step's batch."""
+    samples_per_prompt: int = Field(default=8, ge=2, le=256)
+    """The size of a group. Each sample's advantage is measured against its group."""
+    max_tokens: int = Field(default=512, ge=1, le=10_000_000)
+    """The most tokens that the model may generate in one turn."""
+    temperature: float = Field(default=1.0, ge=0.01, le=2)
+    """The sampling temperature. The trainer scores tokens at the same one."""
+    stop: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field(
+        default=[], max_length=16
+    )
+    """Strings that end a turn."""
+    refill: bool = False
+    """Whether a group whose rewards are all equal is skipped and replaced by a new prompt."""
+
+
+class Loss(Section):
+    name: Literal["MaskedRatio", "GRPO", "CISPO", "GSPO"] = "MaskedRatio"
+    """The policy loss."""
+    clip_low: float | None = Field(default=None, gt=0, le=1)
+    """How far a probability (MaskedRatio) or ratio may fall. Each loss has its own default."""
+    clip_high: float | None = Field(default=None, gt=0, le=100)
+    """How far a probability (MaskedRatio) or ratio may rise. Each loss has its own default."""
+    kl_coefficient: float = Field(default=0, ge=0, le=100)
+    """The weight of a KL penalty towards the base model."""
+
+
+class Training(Section):
+    steps: int = Field(ge=1, le=10_000_000)
+    """The steps to train. One step is one batch and one new adapter version."""
+    learning_rate: float = Field(default=1e-5, gt=0, le=1)
+    """AdamW's peak learning rate."""
+    warmup_steps: int = Field(default=0, ge=0, le=10_000_000)
+    """The steps over which the learning rate rises to its peak."""
+    schedule: Literal["Constant", "Linear", "Cosine"] = "Constant"
+    """How the learning rate falls after the warm-up."""
+    weight_decay: float = Field(default=0, ge=0, le=1)
+    """AdamW's weight decay."""
+    max_grad_norm: float = Field(default=1, gt=0, le=1_000_000)
+    """The gradient's norm is clipped to this."""
+    updates_per_step: int = Field(default=1, ge=1, le=1024)
+    """The optimiser updates in one step. Each takes an equal share of the batch's groups."""
+    loss: Loss = Loss()
+    """What is minimised."""
+    mask_truncated: bool = False
+    """Whether samples that ran out of tokens are left out of the loss."""
+    micro_batch_tokens: int = Field(default=16384, ge=16, le=10_000_000)
+    """The most tokens in one forward pass. Lower it to save memory. A longer sample runs alone."""
+    gradient_checkpointing: bool = False
+    """Whether activations are recomputed in the backward pass: less memory, a third more time."""
+    seed: int = Field(default=0, ge=0, le=2**31 - 1)
+    """Seeds the order of prompts, the sampling and the adapter's first values."""
+
+
+class Sync(Section):
+    max_staleness: int = Field(default=2, ge=0, le=16)
+    """How many versions older than the learner's a trained sample may be. 0 is on-policy."""
+    in_flight: Literal["Finish", "Resume"] = "Finish"
+    """Whether running rollouts finish under their adapter, or resume under each new one."""
+    verify: bool = True
+    """Whether each replica must prove that it reproduces the learner's logprobs."""
+
+
+class RouterReplay(Section):
+    enabled: bool = False
+    """Whether the trainer reuses the experts that the sampler chose. For MoE models."""
+
+
+class Checkpoint(Section):
+    every_steps: int = Field(default=10, ge=1, le=10_000_000)
+    """The steps between checkpoints. One is also written at the end, and on SIGTERM."""
+    keep: int = Field(default=3, ge=1, le=10_000)
+    """How many of the newest checkpoints are kept."""
+    resume_from: Location | None = None
+    """The folder or URL of another run, whose newest checkpoint this run continues."""
+
+
+class Output(Section):
+    save_rollouts: bool = False
+    """Whether every sample's text and reward is written to `rollouts/`."""

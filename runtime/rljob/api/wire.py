@@ -1,0 +1,109 @@
+"""Messages between the operator, the coordinator and the sidecars."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from rljob.api.base import Message
+from rljob.api.spec import Spec
+from rljob.api.status import Progress
+
+PROTOCOL = 1
+
+COORDINATOR_PORT = 8070
+SIDECAR_PORT = 8080
+ENGINE_PORT = 8000
+TOKEN_VARIABLE = "RLJOB_TOKEN"
+
+
+class Notice(Message):
+    reason: str
+    message: str
+
+
+class Settings(Message):
+    """Operator to coordinator: the spec, stamped with the RLJob's generation."""
+
+    generation: int
+    spec: Spec
+
+
+class Report(Message):
+    """Coordinator to operator. The last one is the trainer's termination message."""
+
+    attempt: int
+    generation: int
+    """Of the settings that the coordinator has."""
+    applying: Notice | None = None
+    """Why those settings are not yet in effect on every replica."""
+    state: Literal["Starting", "Running", "Stopped", "Succeeded", "Failed"]
+    progress: Progress
+    notice: Notice | None = None
+    """What holds the run up, or why it failed."""
+    warnings: list[Notice] = Field(default=[])
+    """Each deserves one event."""
+
+
+class Probe(Message):
+    """Logprobs that the learner computed and a replica must reproduce."""
+
+    subject: str
+    """What a mismatch would blame: `base weights`, a kind of module, or an adapter version."""
+    tokens: list[int]
+    logprobs: list[float]
+    """Of `tokens[1:]`, at temperature 1."""
+    tolerance: float
+    """The largest acceptable median absolute difference."""
+
+
+class Adapter(Message):
+    """An immutable LoRA adapter. Its weights travel apart, by digest."""
+
+    name: str
+    version: int
+    digest: str = Field(pattern=r"^[0-9a-f]{64}$")
+    size: int
+    config: dict[str, Any]
+    """PEFT's `adapter_config.json`."""
+    probe: Probe | None = None
+
+
+class Verification(Message):
+    """What a replica must pass before it takes traffic."""
+
+    base: Probe
+    adapters: list[Adapter]
+    """One non-zero adapter for each kind of target module, each with its probe."""
+
+
+class Desired(Message):
+    """Coordinator to sidecar: everything that the replica should be."""
+
+    attempt: int
+    revision: int
+    """Grows with every change. A long poll ends when it differs from the one last seen."""
+    generation: int
+    commit: str | None
+    """The model's commit, or None for a local path."""
+    adapters: list[Adapter] = Field(default=[])
+    """Oldest first."""
+    verification: Verification | None = None
+    interrupt_before: int = 0
+    """Training rollouts under versions older than this are to be interrupted."""
+
+
+class ReplicaState(Message):
+    """Sidecar to coordinator: everything that the replica is."""
+
+    protocol: int = PROTOCOL
+    name: str
+    url: str
+    state: Literal["Starting", "Ready", "Draining", "Wrong"]
+    problem: Notice | None = None
+    adapters: list[str] = Field(default=[])
+    verified: bool = False
+    routing: bool = False
+    """Whether responses are proven to carry routed experts."""
+    attempt: int = 0
+    revision: int = 0
+    generation: int = 0

@@ -1,0 +1,108 @@
+"""Calls into a child process, as pickles over a socket pair that only the two hold."""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import pickle
+import signal
+import socket
+import struct
+import sys
+import traceback
+from typing import Any, Self
+
+from rljob.api.errors import JobError
+from rljob.rollouts import SkipRow
+
+HEADER = struct.Struct("<Q")
+PR_SET_PDEATHSIG = 1
+
+
+class ChildError(Exception):
+    """The call raised in the child. The message is its traceback."""
+
+
+class ChildDied(Exception):
+    pass
+
+
+class Child:
+    """The parent's end. Calls run one at a time, in order."""
+
+    def __init__(
+        self,
+        process: asyncio.subprocess.Process,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+    ) -> None:
+        self._process, self._reader, self._writer = process, reader, writer
+        self._turn = asyncio.Lock()
+
+    @classmethod
+    async def start(cls, module: str) -> Self:
+        """Run `python -m module`, which must call `serve`."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", module, str(theirs.fileno())),
+                pass_fds=[theirs.fileno()],
+                stdin=asyncio.subprocess.DEVNULL,
+            )
+        return cls(process, *await asyncio.open_connection(sock=ours, limit=1 << 24))
+
+    async def call(self, method: str, *args: Any) -> Any:
+        """A cancelled call still runs to its end in the child, ahead of later calls."""
+        exchange = asyncio.create_task(self._exchange(pickle.dumps((method, args), protocol=5)))
+        exchange.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return await asyncio.shield(exchange)
+
+    async def _exchange(self, request: bytes) -> Any:
+        async with self._turn:
+            try:
+                self._writer.write(HEADER.pack(len(request)))
+                self._writer.write(request)
+                await self._writer.drain()
+                (size,) = HEADER.unpack(await self._reader.readexactly(HEADER.size))
+                result, error = pickle.loads(await self._reader.readexactly(size))
+            except (asyncio.IncompleteReadError, ConnectionError):
+                raise ChildDied(await self.ended()) from None
+        if error:
+            raise error
+        return result
+
+    async def ended(self) -> str:
+        """Wait for the child to end, and say how it did."""
+        code = await self._process.wait()
+        return f"exit code {code}" if code >= 0 else f"killed by {signal.Signals(-code).name}"
+
+    async def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            self._process.kill()
+        await self._process.wait()
+        self._writer.close()
+
+
+def serve(target: object) -> None:
+    """The child's end: answer calls to `target`'s methods until the parent goes away."""
+    # The parent decides when we stop: it may still want a checkpoint after a SIGTERM.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    descriptor = int(sys.argv[1])
+    os.set_inheritable(descriptor, False)
+    with socket.socket(fileno=descriptor) as link, link.makefile("rwb") as stream:
+        while header := stream.read(HEADER.size):
+            method, args = pickle.loads(stream.read(HEADER.unpack(header)[0]))
+            reply: tuple[Any, Exception | None]
+            try:
+                reply = getattr(target, method)(*args), None
+            except (JobError, SkipRow) as error:
+                reply = None, error
+            except Exception:
+                reply = None, ChildError(traceback.format_exc())
+            data = pickle.dumps(reply, protocol=5)
+            stream.write(HEADER.pack(len(data)))
+            stream.write(data)
+            stream.flush()

@@ -1,0 +1,1 @@
+"""Draws prompts, spreads rollouts over replicas, feeds the learner, publishes adapters."""

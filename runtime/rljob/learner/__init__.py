@@ -1,0 +1,1 @@
+"""Samples in, update, adapter out."""

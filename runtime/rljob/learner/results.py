@@ -1,0 +1,26 @@
+"""What the learner answers. Free of torch, so that the coordinator can read it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rljob.api.wire import Probe
+
+
+@dataclass(frozen=True)
+class Export:
+    """An adapter, ready to serve."""
+
+    config: dict[str, Any]
+    weights: bytes
+    """A safetensors file."""
+    probe: Probe | None = None
+
+
+@dataclass(frozen=True)
+class Update:
+    """One optimiser update. Means are over the tokens that went through the model."""
+
+    applied: bool
+    """False if the loss or gradient was not finite: the weights were left alone."""
+    tokens: int
+    metrics: dict[str, float]

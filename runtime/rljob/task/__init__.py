@@ -1,0 +1,1 @@
+"""What users bring: datasets, rewards and environments."""
