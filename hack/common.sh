@@ -1,0 +1,34 @@
+# shellcheck shell=bash
+# Sourced by every script: where things are kept, and a few helpers.
+set -euo pipefail
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+# Everything that is slow to make. All checkouts of one user share it.
+RLJOB_CACHE=${RLJOB_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/rljob}
+[[ $RLJOB_CACHE == /* ]] || RLJOB_CACHE=$PWD/$RLJOB_CACHE
+export ROOT RLJOB_CACHE PATH=$RLJOB_CACHE/bin:$PATH
+
+log() { printf '%(%T)T %s\n' -1 "$*" >&2; }
+die() { printf 'error: %s\n' "$*" >&2; exit 1; }
+have() { command -v "$1" >/dev/null; }
+
+# A short digest of standard input. Cached things are named by the digest of what made them.
+digest() { sha256sum | cut -c1-12; }
+
+# retry SECONDS COMMAND...: quiet until the last try, whose output explains the failure.
+retry() {
+  local end=$((SECONDS + $1))
+  shift
+  until "$@" >/dev/null 2>&1; do
+    ((SECONDS < end)) || { log "timed out: $*"; "$@"; return; }
+    sleep 0.2
+  done
+}
+
+# lock NAME: waits for other scripts that took NAME, then holds it until this shell ends.
+lock() {
+  local fd
+  mkdir -p "$RLJOB_CACHE/locks"
+  exec {fd}>"$RLJOB_CACHE/locks/$1"
+  flock -n "$fd" || { log "waiting for another set-up of $1"; flock "$fd"; }
+}

@@ -1,0 +1,56 @@
+#!/usr/bin/env bash
+# usage: tools.sh PROGRAM...
+# Installs pinned programs from conda-forge, and links them into $RLJOB_CACHE/bin. It exits with 3,
+# saying why, if this machine cannot have one of them.
+. "$(dirname "$0")/common.sh"
+
+# Later kubelets drop cgroup v1 and containerd 1.x, which the Docker-free cluster runs on.
+KUBERNETES=1.34.3
+
+package_of() {
+  case $1 in
+    kubectl) echo kubernetes-client=$KUBERNETES ;;
+    kubelet | kube-proxy) echo kubernetes-node=$KUBERNETES ;;
+    kube-apiserver | kube-controller-manager | kube-scheduler) echo kubernetes-server=$KUBERNETES ;;
+    actionlint) echo actionlint=1.7.12 ;;
+    coredns) echo coredns=1.8.4 ;;
+    etcd) echo etcd=3.4.16 ;;
+    helm) echo kubernetes-helm=4.2.0 ;;
+    kind) echo kubernetes-kind=0.31.0 ;;
+    shellcheck) echo shellcheck=0.11.0 ;;
+    weed) echo seaweedfs=4.18 ;;
+    *) die "no package is known for $1" ;;
+  esac
+}
+
+# Why PROGRAM could not be installed, or nothing.
+install() {
+  local package prefix conda
+  package=$(package_of "$1")
+  prefix=$RLJOB_CACHE/tools/${package/=/-}
+  if [[ ! -e $prefix/done ]]; then
+    conda=$(command -v micromamba || command -v mamba || command -v conda) ||
+      { echo "micromamba, mamba or conda would install it"; return; }
+    log "installing $package from conda-forge"
+    rm -rf "$prefix"
+    if ! "$conda" create -y -q -p "$prefix" --override-channels -c conda-forge "$package" \
+      >"$RLJOB_CACHE/tools/$1.log" 2>&1 || [[ ! -x $prefix/bin/$1 ]]; then # it exits 0 on Ctrl-C
+      echo "installing $package failed on $(uname -m), see $RLJOB_CACHE/tools/$1.log"
+      return
+    fi
+    touch "$prefix/done"
+  fi
+  ln -sfn "$prefix/bin/$1" "$RLJOB_CACHE/bin/$1"
+}
+
+lock tools
+mkdir -p "$RLJOB_CACHE/bin" "$RLJOB_CACHE/tools"
+status=0
+for program in "$@"; do
+  reason=$(install "$program")
+  if [[ $reason ]] && ! have "$program"; then # the machine's own copy will do
+    echo "$program is missing: $reason" >&2
+    status=3
+  fi
+done
+exit $status
