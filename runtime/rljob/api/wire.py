@@ -12,8 +12,13 @@ PROTOCOL = 1
 
 COORDINATOR_PORT = 8070
 SIDECAR_PORT = 8080
+CHAT_PORT = 8090
 ENGINE_PORT = 8000
 TOKEN_VARIABLE = "RLJOB_TOKEN"
+CHAT_TOKEN_VARIABLE = "RLJOB_CHAT_TOKEN"
+ATTEMPT_HEADER = "RLJob-Attempt"
+POLL_SECONDS = 3
+"""The coordinator answers a sidecar's long poll within this time, so polls are a heartbeat too."""
 
 
 class Notice(Message):
@@ -59,7 +64,7 @@ class Probe(Message):
 class Adapter(Message):
     """An immutable LoRA adapter. Its weights travel apart, by digest."""
 
-    name: str
+    name: str = Field(pattern=r"^[a-z0-9][a-z0-9-]*$")
     version: int
     digest: str = Field(pattern=r"^[0-9a-f]{64}$")
     size: int

@@ -1,0 +1,104 @@
+"""What our HTTP servers and clients share: the token, size limits and start-up."""
+
+import contextlib
+import hmac
+import logging
+import os
+import resource
+import socket
+from collections.abc import AsyncIterator, Collection
+from typing import TypeVar
+
+import aiohttp
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from pydantic import ValidationError
+
+from rljob.api.base import Message
+from rljob.api.wire import TOKEN_VARIABLE
+
+M = TypeVar("M", bound=Message)
+MIB = 1 << 20
+
+
+def prepare_process() -> str:
+    """Set up logging and limits, and return the job's token. Children do not inherit it."""
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("rljob").setLevel(logging.INFO)
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):  # each running request holds a connection
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    if not (token := os.environ.pop(TOKEN_VARIABLE, "")):
+        raise SystemExit(f"{TOKEN_VARIABLE} must hold the job's token")
+    return token
+
+
+def application(token: str, *, limit: int, open_paths: Collection[str] = ()) -> web.Application:
+    """An app that wants `token` on all but `open_paths`, and bodies of at most `limit` bytes."""
+    expected = f"Bearer {token}".encode()
+
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        given = request.headers.get("Authorization", "").encode(errors="replace")
+        if request.path not in open_paths and not hmac.compare_digest(given, expected):
+            return error(401, "this needs the job's token, as `Authorization: Bearer TOKEN`")
+        if (request.content_length or 0) > limit:
+            return error(413, f"the body may have at most {limit} bytes")
+        return await handler(request)
+
+    return web.Application(middlewares=[guard], client_max_size=limit)
+
+
+def error(status: int, message: str) -> web.Response:
+    """An error in the shape that vLLM and OpenAI use."""
+    return web.json_response({"error": {"message": message, "code": status}}, status=status)
+
+
+async def error_message(response: aiohttp.ClientResponse) -> str:
+    """The server's own words."""
+    try:
+        return str((await response.json(content_type=None))["error"]["message"])[:1000]
+    except (ValueError, KeyError, TypeError):
+        return (await response.text(errors="replace"))[:1000] or f"HTTP {response.status}"
+
+
+async def read(request: web.Request, kind: type[M]) -> M:
+    try:
+        return kind.model_validate_json(await request.read())
+    except ValidationError as problem:
+        raise web.HTTPBadRequest(text=str(problem)) from None
+
+
+def reply(message: Message) -> web.Response:
+    return web.json_response(text=message.model_dump_json(exclude_none=True))
+
+
+def client(token: str) -> aiohttp.ClientSession:
+    """A session for our own servers. It has no deadline: a rollout may take any time."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, use_dns_cache=False),
+        headers={"Authorization": f"Bearer {token}", "Content-Type": "application/json"},
+        timeout=aiohttp.ClientTimeout(sock_connect=10),
+    )
+
+
+def listener(port: int, descriptor: int | None = None) -> socket.socket:
+    """The inherited socket if there is one, else `port` on all addresses."""
+    if descriptor is not None:
+        os.set_inheritable(descriptor, False)
+        return socket.socket(fileno=descriptor)
+    if socket.has_dualstack_ipv6():
+        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+    return socket.create_server(("", port))
+
+
+@contextlib.asynccontextmanager
+async def serve(app: web.Application, sock: socket.socket) -> AsyncIterator[None]:
+    # A caller that hangs up cancels its handler, and so its request to vLLM.
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.2)
+    await runner.setup()
+    try:
+        await web.SockSite(runner, sock, backlog=4096).start()
+        yield
+    finally:
+        await runner.cleanup()

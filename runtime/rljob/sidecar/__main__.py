@@ -1,0 +1,3 @@
+from rljob.sidecar.main import main
+
+main()

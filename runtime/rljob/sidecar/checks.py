@@ -1,0 +1,70 @@
+"""Proof that this vLLM computes what the learner does."""
+
+import base64
+import math
+import statistics
+
+from rljob.api.engine import BASE_MODEL
+from rljob.api.wire import Probe, Verification
+from rljob.sidecar.engine import Engine
+from rljob.sidecar.store import Store
+
+
+class Wrong(Exception):
+    """This replica must take no traffic until its vLLM restarts."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+async def greet(engine: Engine, *, routing: bool) -> None:
+    """Generate a token, which a frozen engine cannot. With `routing`, its experts must come too."""
+    reply = await engine.generate(BASE_MODEL, list(range(1, 9)), max_tokens=1)
+    if not routing:
+        return
+    if not (record := reply["choices"][0].get("routed_experts")):
+        raise Wrong("RoutingMissing", "vLLM returns no routed experts; it must be 0.32 or newer")
+    # A .npy file: one line of header, then the expert ids.
+    if not any(base64.b64decode(record)[10:].partition(b"\n")[2]):
+        raise Wrong(
+            "RoutingMissing",
+            "vLLM's routed experts are all zero: its kernel for this model does not record them",
+        )
+
+
+async def verify(engine: Engine, store: Store, verification: Verification) -> None:
+    if gap := await _excess(engine, BASE_MODEL, verification.base):
+        raise Wrong(
+            "BaseWeightsDiffer",
+            f"vLLM's base model is not the trainer's ({gap}). Check that both read the same "
+            "weights, and that inference.args does not quantise or alter them",
+        )
+    failures = []
+    for adapter in verification.adapters:
+        await store.add(adapter)
+        store.retire(adapter.name)
+        if adapter.probe and (gap := await _excess(engine, adapter.name, adapter.probe)):
+            failures.append(f"{adapter.probe.subject} ({gap})")
+        await store.sweep()
+    if failures:
+        raise Wrong(
+            "AdapterNotApplied",
+            f"vLLM does not apply LoRA as the trainer does on {', '.join(failures)}. "
+            "Leave those modules out of lora.targetModules",
+        )
+
+
+async def spot_check(engine: Engine, name: str, probe: Probe) -> None:
+    if gap := await _excess(engine, name, probe):
+        raise Wrong("PolicyDiffers", f"vLLM no longer agrees with the trainer on {name} ({gap})")
+
+
+async def _excess(engine: Engine, model: str, probe: Probe) -> str | None:
+    """Describe the gap between the engine's logprobs and the probe's, if it is too wide."""
+    scores = await engine.score(model, probe.tokens)
+    gaps = [abs(ours - theirs) for ours, theirs in zip(scores, probe.logprobs, strict=True)]
+    gap = statistics.median(gaps) if all(map(math.isfinite, gaps)) else math.inf
+    if gap <= probe.tolerance:
+        return None
+    return f"logprobs differ by {gap:.2g}, at most {probe.tolerance:.2g} is allowed"

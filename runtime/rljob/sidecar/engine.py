@@ -1,0 +1,122 @@
+"""A client for the vLLM server beside us."""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from rljob.api.engine import BASE_MODEL
+from rljob.api.wire import Adapter
+from rljob.serving import error_message
+
+GENERATE = "/inference/v1/generate"
+TOKEN_COUNTERS = re.compile(r"^vllm:(?:generation|prompt)_tokens_total\S* (\S+)$", re.MULTILINE)
+
+
+class EngineDown(Exception):
+    """vLLM is not there, or is not the process that we set up."""
+
+
+class EngineRefused(Exception):
+    """vLLM answered with an error. The message is in its words."""
+
+
+class Engine:
+    def __init__(self, address: str) -> None:
+        """`address` is a URL, or the path of a Unix socket."""
+        unix = address.startswith("/")
+
+        def session(**options: Any) -> aiohttp.ClientSession:
+            return aiohttp.ClientSession(
+                "http://localhost" if unix else address,
+                connector=(
+                    aiohttp.UnixConnector(address, limit=0, **options)
+                    if unix
+                    else aiohttp.TCPConnector(limit=0, **options)
+                ),
+                headers={"Content-Type": "application/json"},
+                timeout=aiohttp.ClientTimeout(),
+            )
+
+        # vLLM drops idle connections after 5 s. Our own calls never reuse one, so that
+        # a dropped connection always means that the server went away.
+        self._traffic = session(keepalive_timeout=2)
+        self._control = session(force_close=True)
+        self.running = 0
+        self.answered = 0
+
+    async def close(self) -> None:
+        await self._traffic.close()
+        await self._control.close()
+
+    @contextlib.asynccontextmanager
+    async def forward(self, path: str, body: object) -> AsyncIterator[aiohttp.ClientResponse]:
+        with self._counted():
+            async with self._traffic.post(path, data=msgspec.json.encode(body)) as response:
+                yield response
+
+    async def generate(self, model: str, tokens: list[int], **sampling: Any) -> Any:
+        body = {"model": model, "token_ids": tokens, "sampling_params": sampling}
+        with self._counted():
+            return msgspec.json.decode(await self._call("POST", GENERATE, body))
+
+    async def score(self, model: str, tokens: list[int]) -> list[float]:
+        """The logprobs of `tokens[1:]`."""
+        reply = await self.generate(model, tokens, max_tokens=1, prompt_logprobs=0)
+        rows = zip(tokens[1:], reply["prompt_logprobs"][1:], strict=True)
+        scores = (row[str(token)]["logprob"] for token, row in rows)
+        return [float("nan") if score is None else score for score in scores]
+
+    async def abort(self, request_ids: list[str]) -> None:
+        """The requests then answer with the tokens that they have so far."""
+        ids = [f"generate-tokens-{request_id}" for request_id in request_ids]
+        await self._call("POST", "/inference/v1/abort_requests", {"request_ids": ids})
+
+    async def load(self, adapter: Adapter, folder: Path) -> None:
+        body: dict[str, Any] = {"lora_name": adapter.name, "lora_path": str(folder)}
+        if adapter.config.get("target_parameters"):
+            body["is_3d_lora_weight"] = True
+        await self._call("POST", "/v1/load_lora_adapter", body)
+
+    async def unload(self, name: str) -> None:
+        with contextlib.suppress(EngineRefused):  # it did not have it
+            await self._call("POST", "/v1/unload_lora_adapter", {"lora_name": name})
+
+    async def adapters(self) -> set[str]:
+        models = msgspec.json.decode(await self._call("GET", "/v1/models"))["data"]
+        return {model["id"] for model in models} - {BASE_MODEL}
+
+    async def metrics(self) -> str:
+        return (await self._call("GET", "/metrics")).decode()
+
+    async def tokens_done(self) -> float:
+        return sum(map(float, TOKEN_COUNTERS.findall(await self.metrics())))
+
+    @contextlib.contextmanager
+    def _counted(self) -> Iterator[None]:
+        self.running += 1
+        try:
+            yield
+            self.answered += 1
+        finally:
+            self.running -= 1
+
+    async def _call(self, method: str, path: str, body: object = None) -> bytes:
+        """A 5xx may be an engine's last words, so it counts as a refusal only if it lasts."""
+        tries = 3
+        while True:
+            try:
+                async with self._control.request(method, path, json=body) as response:
+                    if response.ok:
+                        return await response.read()
+                    tries -= 1
+                    if response.status < 500 or not tries:
+                        raise EngineRefused(await error_message(response))
+            except (aiohttp.ClientError, OSError) as problem:
+                raise EngineDown("vLLM is not answering") from problem
+            await asyncio.sleep(2)

@@ -1,0 +1,74 @@
+"""The sidecar's calls to the coordinator."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator
+from typing import NoReturn
+
+import aiohttp
+
+from rljob.api.wire import POLL_SECONDS, Adapter, Desired, ReplicaState
+from rljob.concurrency import race
+from rljob.serving import MIB, error_message
+from rljob.sidecar.replica import Replica
+from rljob.sidecar.store import DownloadFailed
+
+log = logging.getLogger(__name__)
+
+
+class Link:
+    def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
+        self._session, self._url = session, url.rstrip("/")
+        self._complaint = ""
+
+    async def follow(self, replica: Replica) -> NoReturn:
+        """Long-poll for the desired state. A change in our own state starts a new poll at once."""
+
+        def changed() -> bool:
+            return replica.state() != state
+
+        while True:
+            state = replica.state()
+            desired = await race(self._poll(state), replica.changes.until(changed))
+            if isinstance(desired, Desired):
+                replica.want(desired)
+
+    async def _poll(self, state: ReplicaState) -> Desired | None:
+        try:
+            async with self._session.post(
+                f"{self._url}/v1/replicas",
+                data=state.model_dump_json(),
+                timeout=aiohttp.ClientTimeout(total=5 * POLL_SECONDS, sock_connect=POLL_SECONDS),
+            ) as response:
+                if response.status == 204:
+                    return None
+                if response.status != 200:
+                    complaint = await error_message(response)
+                elif (desired := Desired.model_validate_json(await response.read())).attempt < (
+                    state.attempt
+                ):
+                    complaint = f"attempt {desired.attempt} has been superseded"
+                else:
+                    self._complaint = ""
+                    return desired
+        except (aiohttp.ClientError, TimeoutError) as problem:
+            complaint = str(problem) or "no answer"
+        if complaint != self._complaint:
+            log.info("waiting for the coordinator: %s", complaint)
+        self._complaint = complaint
+        await asyncio.sleep(0.5)
+        return None
+
+    async def download(self, adapter: Adapter) -> AsyncGenerator[bytes, None]:
+        try:
+            async with self._session.get(
+                f"{self._url}/v1/adapters/{adapter.digest}",
+                timeout=aiohttp.ClientTimeout(sock_connect=POLL_SECONDS, sock_read=30),
+                read_bufsize=4 * MIB,
+            ) as response:
+                if not response.ok:
+                    raise DownloadFailed(await error_message(response))
+                async for chunk in response.content.iter_any():
+                    yield chunk
+        except (aiohttp.ClientError, TimeoutError) as problem:
+            raise DownloadFailed(str(problem) or "no answer") from problem

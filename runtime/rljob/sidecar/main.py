@@ -1,0 +1,80 @@
+"""Runs the sidecar."""
+
+import argparse
+import asyncio
+import contextlib
+import os
+import socket
+from pathlib import Path
+
+from rljob import serving
+from rljob.api.wire import CHAT_PORT, CHAT_TOKEN_VARIABLE, ENGINE_PORT, SIDECAR_PORT
+from rljob.concurrency import race, stop_on_signals
+from rljob.sidecar import chat, server
+from rljob.sidecar.engine import Engine
+from rljob.sidecar.link import Link
+from rljob.sidecar.replica import Options, Replica
+
+
+async def run(
+    options: Options,
+    *,
+    coordinator: str,
+    engine: str,
+    token: str,
+    sock: socket.socket,
+    stop: asyncio.Event,
+    chat_door: tuple[socket.socket, str] | None = None,
+) -> None:
+    """Serve until `stop`, then drain. `chat_door` is the chat API's socket and token."""
+    options.folder.mkdir(parents=True, exist_ok=True)
+    async with contextlib.AsyncExitStack() as stack:
+        link = Link(await stack.enter_async_context(serving.client(token)), coordinator)
+        replica = Replica(options, Engine(engine), link.download)
+        stack.push_async_callback(replica.engine.close)
+        await stack.enter_async_context(serving.serve(server.build(replica, token), sock))
+        if chat_door:
+            app = chat.build(replica, chat_door[1])
+            await stack.enter_async_context(serving.serve(app, chat_door[0]))
+
+        async def drain_when_told() -> None:
+            await stop.wait()
+            await replica.drain()
+
+        await race(replica.run(), link.follow(replica), drain_when_told())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("rljob.sidecar", description="The only door to one vLLM.")
+    add = parser.add_argument
+    add("--name", required=True, help="this replica's name")
+    address = parser.add_mutually_exclusive_group(required=True)
+    address.add_argument("--url", help="where the coordinator reaches us")
+    address.add_argument("--host", help="the same, as an IP address")
+    add("--coordinator", required=True, help="the coordinator's URL")
+    add("--folder", type=Path, required=True, help="for adapters; vLLM sees it at the same path")
+    add("--engine", default=f"http://127.0.0.1:{ENGINE_PORT}", help="vLLM's URL or Unix socket")
+    add("--routing", action="store_true", help="vLLM must return routed experts")
+    add("--stall-seconds", type=float, default=Options.stall_seconds, help="until vLLM is frozen")
+    add("--port", type=int, default=SIDECAR_PORT)
+    add("--fd", type=int, help="an inherited listening socket, in place of --port")
+    add("--chat-port", type=int, default=CHAT_PORT, help=f"open if {CHAT_TOKEN_VARIABLE} is set")
+    add("--chat-fd", type=int, help="an inherited listening socket, in place of --chat-port")
+    args = parser.parse_args()
+    token, chat_token = serving.prepare_process(), os.environ.get(CHAT_TOKEN_VARIABLE)
+    url = args.url or f"http://{f'[{args.host}]' if ':' in args.host else args.host}:{args.port}"
+
+    async def start() -> None:
+        await run(
+            Options(args.name, url, args.folder.absolute(), args.routing, args.stall_seconds),
+            coordinator=args.coordinator,
+            engine=args.engine,
+            token=token,
+            sock=serving.listener(args.port, args.fd),
+            stop=stop_on_signals(),
+            chat_door=(
+                (serving.listener(args.chat_port, args.chat_fd), chat_token) if chat_token else None
+            ),
+        )
+
+    asyncio.run(start())

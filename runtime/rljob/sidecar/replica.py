@@ -1,0 +1,179 @@
+"""Brings one vLLM to the coordinator's desired state, and keeps it there."""
+
+import asyncio
+import contextlib
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from rljob.api.engine import ENGINE_CONFIG
+from rljob.api.wire import Desired, Notice, ReplicaState
+from rljob.concurrency import Changes, race
+from rljob.sidecar import checks
+from rljob.sidecar.engine import Engine, EngineDown, EngineRefused
+from rljob.sidecar.store import Download, DownloadFailed, Store
+from rljob.sidecar.watchdog import watch
+
+log = logging.getLogger(__name__)
+DRAIN_SECONDS = 4
+
+
+@dataclass(frozen=True)
+class Options:
+    name: str
+    url: str
+    folder: Path
+    routing: bool = False
+    """The engine was told to return routed experts."""
+    stall_seconds: float = 180
+
+
+class Replica:
+    def __init__(self, options: Options, engine: Engine, download: Download) -> None:
+        self.options, self.engine = options, engine
+        self.changes = Changes()
+        self.store = Store(options.folder, engine, download, self.changes)
+        self.desired = Desired(attempt=0, revision=0, generation=0, commit=None)
+        self.rollouts: dict[str, int | None] = {}
+        """Running requests by id, each with its version if a new adapter may interrupt it."""
+        self.engine_up = False
+        self._applied_generation = 0
+        self._verified = self._serving = self._wrong = self._draining = False
+        self._problem: Notice | None = Notice(reason="EngineStarting", message="vLLM is starting")
+        self._unchecked: asyncio.Queue[str] = asyncio.Queue()
+
+    @property
+    def ready(self) -> bool:
+        return self._serving and not self._draining
+
+    def state(self) -> ReplicaState:
+        return ReplicaState(
+            name=self.options.name,
+            url=self.options.url,
+            state=(
+                "Wrong" if self._wrong
+                else "Draining" if self._draining
+                else "Ready" if self._serving
+                else "Starting"
+            ),
+            problem=self._problem,
+            adapters=list(self.store.serving),
+            verified=self._verified,
+            routing=self.options.routing and self._serving,
+            attempt=self.desired.attempt,
+            revision=self.desired.revision,
+            generation=self._applied_generation,
+        )  # fmt: skip
+
+    def want(self, desired: Desired) -> None:
+        config = self.options.folder / ENGINE_CONFIG
+        if not config.exists():  # vLLM waits for this file
+            draft = config.with_suffix(".part")
+            draft.write_text(json.dumps({"revision": desired.commit} if desired.commit else {}))
+            draft.rename(config)
+        self.desired = desired
+        self.changes.notify()
+
+    async def run(self) -> NoReturn:
+        """Each turn of the loop serves one life of vLLM, and trusts nothing from the last."""
+        while True:
+            try:
+                await race(watch(self.engine, self.store, self.options.stall_seconds), self._live())
+            except EngineDown as down:
+                if self.engine_up:
+                    self._report(Notice(reason="EngineDown", message=str(down)))
+            self.engine_up = self._verified = self._serving = self._wrong = False
+            self.store.forget()
+            self._unchecked = asyncio.Queue()
+            self.changes.notify()
+            await asyncio.sleep(0.25)
+
+    async def drain(self) -> None:
+        """Hand running rollouts back with the tokens that they have, to continue elsewhere."""
+        self._draining = True
+        self.changes.notify()
+        with contextlib.suppress(TimeoutError, EngineDown, EngineRefused):
+            async with asyncio.timeout(DRAIN_SECONDS):
+                await asyncio.sleep(0.2)  # for the coordinator to hear of it
+                while self.rollouts:
+                    await self.engine.abort(list(self.rollouts))
+                    await asyncio.sleep(0.2)
+
+    async def _live(self) -> None:
+        try:
+            await self.store.clear()
+            await checks.greet(self.engine, routing=self.options.routing)
+            self.engine_up = True
+            self._report(None)
+            await race(self._follow(), self._interrupt(), self._spot_check())
+        except checks.Wrong as wrong:
+            problem = Notice(reason=wrong.reason, message=str(wrong))
+        except EngineRefused as refusal:
+            problem = Notice(reason="EngineRefused", message=f"vLLM refuses: {refusal}")
+        self.engine_up = self._wrong = True
+        self._serving = self._verified = False
+        self._report(problem)
+        await asyncio.Event().wait()
+
+    async def _follow(self) -> NoReturn:
+        def work_to_do() -> bool:
+            return self.desired is not desired or bool(self.store.unused)
+
+        while True:
+            desired = self.desired
+            try:
+                await self._apply(desired)
+            except DownloadFailed as failure:
+                if self.desired is desired:  # else that adapter is simply out of date
+                    self._report(Notice(reason="DownloadFailed", message=str(failure)))
+                    await asyncio.sleep(0.5)
+                continue
+            self._report(None)
+            await self.store.sweep()
+            await self.changes.until(work_to_do)
+
+    async def _apply(self, desired: Desired) -> None:
+        if desired.verification and not self._verified:
+            await checks.verify(self.engine, self.store, desired.verification)
+            self._verified = True
+        for adapter in reversed(desired.adapters):
+            if adapter.name not in self.store.serving:
+                await self.store.add(adapter)
+                if adapter.probe:
+                    self._unchecked.put_nowait(adapter.name)
+        # A coordinator that is still starting names no adapters: keep serving what we have.
+        if desired.adapters:
+            for name in self.store.serving.keys() - {adapter.name for adapter in desired.adapters}:
+                self.store.retire(name)
+            self._serving = True
+        self._applied_generation = desired.generation
+
+    async def _interrupt(self) -> NoReturn:
+        def changed() -> bool:
+            return self.desired is not desired
+
+        while True:
+            desired = self.desired
+            outdated = [
+                request_id
+                for request_id, version in self.rollouts.items()
+                if version is not None and version < desired.interrupt_before
+            ]
+            if outdated:
+                await self.engine.abort(outdated)
+            await self.changes.until(changed)
+
+    async def _spot_check(self) -> NoReturn:
+        while True:
+            name = await self._unchecked.get()
+            if (adapter := self.store.serving.get(name)) and adapter.probe:
+                with self.store.lease(name):
+                    await checks.spot_check(self.engine, name, adapter.probe)
+
+    def _report(self, problem: Notice | None) -> None:
+        if problem and problem != self._problem:
+            log.warning("%s: %s", problem.reason, problem.message)
+        self._problem = problem
+        self.changes.notify()

@@ -1,0 +1,101 @@
+"""The sidecar's routes: probes, metrics and generation. Nothing else of vLLM can be reached."""
+
+import uuid
+
+import aiohttp
+import msgspec
+from aiohttp import web
+
+from rljob.api.wire import ATTEMPT_HEADER
+from rljob.serving import MIB, application, error
+from rljob.sidecar.engine import GENERATE, Engine, EngineDown, EngineRefused
+from rljob.sidecar.replica import Replica
+
+BODY_LIMIT = 32 * MIB
+OPEN_PATHS = ("/healthz", "/readyz", "/engine/healthz", "/metrics")
+
+
+class Rollout(msgspec.Struct):
+    token_ids: msgspec.Raw
+    sampling_params: msgspec.Raw
+    interruptible: bool = False
+
+
+def build(replica: Replica, token: str) -> web.Application:
+    def probe(passed: bool) -> web.Response:
+        problem = replica.state().problem
+        if passed:
+            return web.Response(text="ok")
+        return error(503, problem.message if problem else "waiting for an adapter")
+
+    async def healthy(_: web.Request) -> web.Response:
+        return probe(True)
+
+    async def ready(_: web.Request) -> web.Response:
+        return probe(replica.ready)
+
+    async def engine_healthy(_: web.Request) -> web.Response:
+        return probe(replica.engine_up)
+
+    async def metrics(_: web.Request) -> web.Response:
+        try:
+            return web.Response(text=await replica.engine.metrics())
+        except (EngineDown, EngineRefused) as problem:
+            return error(503, str(problem))
+
+    async def generate(request: web.Request) -> web.StreamResponse:
+        try:
+            attempt = int(request.headers.get(ATTEMPT_HEADER, ""))
+            rollout = msgspec.json.decode(await request.read(), type=Rollout)
+        except (ValueError, msgspec.DecodeError) as problem:
+            return error(400, f"needs an {ATTEMPT_HEADER} header and a rollout: {problem}")
+        if attempt < replica.desired.attempt:
+            return error(403, f"attempt {attempt} has been superseded")
+        if not replica.ready:
+            return probe(False)
+        if not (adapter := replica.store.serving.get(request.match_info["name"])):
+            return error(409, "this replica does not serve that adapter")
+        request_id = uuid.uuid4().hex
+        body = {
+            "model": adapter.name,
+            "request_id": request_id,
+            "token_ids": rollout.token_ids,
+            "sampling_params": rollout.sampling_params,
+        }
+        replica.rollouts[request_id] = adapter.version if rollout.interruptible else None
+        try:
+            with replica.store.lease(adapter.name):
+                return await relay(request, replica.engine, GENERATE, body)
+        finally:
+            del replica.rollouts[request_id]
+
+    app = application(token, limit=BODY_LIMIT, open_paths=OPEN_PATHS)
+    app.router.add_get("/healthz", healthy)
+    app.router.add_get("/readyz", ready)
+    app.router.add_get("/engine/healthz", engine_healthy)
+    app.router.add_get("/metrics", metrics)
+    app.router.add_post("/v1/adapters/{name}/generate", generate)
+    return app
+
+
+async def relay(
+    request: web.Request, engine: Engine, path: str, body: object
+) -> web.StreamResponse:
+    """Send `body` to vLLM, and stream its answer back as bytes."""
+    response = web.StreamResponse()
+    try:
+        async with engine.forward(path, body) as upstream:
+            if upstream.status == 404:
+                return error(503, "vLLM has restarted and lost its adapters")
+            response.set_status(upstream.status)
+            response.content_type = upstream.content_type
+            response.content_length = upstream.content_length
+            await response.prepare(request)
+            async for chunk in upstream.content.iter_any():
+                await response.write(chunk)
+    except (aiohttp.ClientError, OSError) as problem:
+        if not response.prepared:
+            return error(503, f"vLLM is not answering: {problem}")
+        if request.transport:  # half an answer must not look like a whole one
+            request.transport.abort()
+    return response
