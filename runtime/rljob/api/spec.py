@@ -3,6 +3,7 @@
 from pydantic import Field
 
 from rljob.api.base import Rule, Section
+from rljob.api.flags import BREAK_REPLAY
 from rljob.api.task import Code, Dataset, Reward
 from rljob.api.training import (
     Checkpoint,
@@ -14,7 +15,7 @@ from rljob.api.training import (
     Sync,
     Training,
 )
-from rljob.api.workload import Inference, SharedGPU, Storage, Trainer
+from rljob.api.workload import EnvVar, Inference, PodTemplate, SharedGPU, Storage, Trainer
 
 
 class Spec(Section):
@@ -48,11 +49,36 @@ class Spec(Section):
     """The pod that runs the coordinator and the learner."""
     shared_gpu: SharedGPU | None = Field(default=None, alias="sharedGPU")
     """Lets inference and the trainer use the same GPU."""
+    env: list[EnvVar] = Field(default=[], max_length=128)
+    """Variables for the `vllm`, `sidecar` and `trainer` containers, such as `HF_TOKEN`."""
+    pod_template: PodTemplate | None = None
+    """Merged into every pod. Lists merge by name; containers are `vllm`, `sidecar`, `trainer`."""
+    suspend: bool = False
+    """Whether to checkpoint and free all pods. Set it back to false to resume."""
+    backoff_limit: int = Field(default=3, ge=0, le=10_000)
+    """How often a crashed trainer is restarted. Evictions and lost nodes do not count."""
+    active_deadline_seconds: int | None = Field(default=None, ge=1, le=2**31 - 1)
+    """The job fails this long after it started, or was last resumed."""
+    ttl_seconds_after_finished: int | None = Field(default=None, ge=0, le=2**31 - 1)
+    """The RLJob is deleted this long after it ends. Its storage stays."""
 
     rules = (
         Rule(
             "self.training.updatesPerStep <= self.rollout.promptsPerStep",
             lambda self: self.training.updates_per_step <= self.rollout.prompts_per_step,
             "training.updatesPerStep must not exceed rollout.promptsPerStep",
+        ),
+        Rule(
+            f"!self.routerReplay.enabled || {BREAK_REPLAY.absent_from('self.inference.args')}",
+            lambda self: (
+                not (self.router_replay.enabled and BREAK_REPLAY.found_in(self.inference.args))
+            ),
+            "routerReplay cannot work with pipeline or context parallelism, without prefix "
+            f"caching, or with KV transfer: inference.args must not set {BREAK_REPLAY}",
+        ),
+        Rule(
+            "!has(self.sharedGPU) || (self.inference.gpus == 1 && self.trainer.gpus == 1)",
+            lambda self: not self.shared_gpu or self.inference.gpus == self.trainer.gpus == 1,
+            "sharedGPU needs inference.gpus and trainer.gpus to be 1",
         ),
     )

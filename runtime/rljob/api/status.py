@@ -1,5 +1,6 @@
 """The RLJob's status."""
 
+from datetime import datetime
 from typing import Literal
 
 from pydantic import Field
@@ -93,10 +94,50 @@ class Progress(Message):
     """The run's results."""
 
 
+class Condition(Message):
+    type: str
+    """Scheduled, Ready, Progressing, SettingsApplied, Suspended, Complete or Failed."""
+    status: Literal["True", "False"]
+    """Whether it holds."""
+    reason: str
+    """Why, in one word."""
+    message: str = ""
+    """Why, for people."""
+    last_transition_time: datetime
+    """When `status` last changed."""
+    observed_generation: int = 0
+    """The generation of the spec that it describes."""
+
+
+class Images(Message):
+    sidecar: str
+    """The sidecar's image."""
+    trainer: str
+    """The trainer's image, unless `trainer.image` is set."""
+    vllm: str
+    """vLLM's image, unless `inference.image` is set."""
+
+
 class Status(Progress):
+    observed_generation: int | None = None
+    """The generation of the spec that this status describes."""
     phase: Phase = "Pending"
     """Where the job is in its life."""
     message: str = ""
     """Why the job waits or failed, and what to do about it."""
     attempt: int = 0
     """How many times the trainer has been started."""
+    restarts: int = 0
+    """The restarts that count against `backoffLimit`."""
+    conditions: list[Condition] = Field(default=[])
+    """For `kubectl wait` and other programs."""
+    images: Images | None = None
+    """The operator's defaults when the job first started. An upgrade leaves them alone."""
+    start_time: datetime | None = None
+    """When the job started, or was last resumed."""
+    last_step_time: datetime | None = None
+    """When `step` last changed."""
+    retry_time: datetime | None = None
+    """When a job that released its pods, because only some of them fitted, tries again."""
+    completion_time: datetime | None = None
+    """When the job succeeded or failed."""

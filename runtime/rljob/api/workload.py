@@ -1,15 +1,110 @@
 """The parts of the spec that say where a job runs."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, WithJsonSchema
 
-from rljob.api.base import Section
+from rljob.api import flags
+from rljob.api.base import Rule, Section
+
+QUANTITY = r"^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$"
+
+Quantity = Annotated[
+    Annotated[int, Field(ge=0)] | Annotated[str, Field(max_length=32, pattern=QUANTITY)],
+    WithJsonSchema(
+        {"x-kubernetes-int-or-string": True, "minimum": 0, "maxLength": 32, "pattern": QUANTITY}
+    ),
+]
+ObjectName = Annotated[str, Field(max_length=253, pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$")]
+Image = Annotated[str, Field(max_length=512, pattern=r"^[!-~]+$")]
+PodTemplate = dict[str, Any]
+"""Schemaless: with the pod's schema the CRD would be too big for `kubectl apply`."""
+
+
+class KeySelector(Section):
+    name: ObjectName
+    """The object's name, in the job's namespace."""
+    key: str = Field(max_length=253, pattern=r"^[-._a-zA-Z0-9]+$")
+    """The key that holds the value."""
+    optional: bool = False
+    """Whether the pods may start without it."""
+
+
+class FieldSelector(Section):
+    field_path: str = Field(min_length=1, max_length=512)
+    """A field of the pod, such as `spec.nodeName`."""
+
+
+class EnvSource(Section):
+    secret_key_ref: KeySelector | None = None
+    """A key of a Secret."""
+    config_map_key_ref: KeySelector | None = None
+    """A key of a ConfigMap."""
+    field_ref: FieldSelector | None = None
+    """A field of the pod."""
+
+    rules = (
+        Rule(
+            "[has(self.secretKeyRef), has(self.configMapKeyRef), has(self.fieldRef)]"
+            ".exists_one(given, given)",
+            lambda self: len(self.to_dict()) == 1,
+            "valueFrom needs exactly one of secretKeyRef, configMapKeyRef and fieldRef",
+        ),
+    )
+
+
+class EnvVar(Section):
+    name: str = Field(max_length=256, pattern=r"^[A-Za-z_][A-Za-z0-9_.-]*$")
+    """The variable's name."""
+    value: str | None = Field(default=None, max_length=32768)
+    """Its value, taken literally: `$(NAME)` is not expanded."""
+    value_from: EnvSource | None = None
+    """Where the cluster finds its value. `rljob run` takes it from its own environment."""
+
+    rules = (
+        Rule(
+            "!has(self.value) || !has(self.valueFrom)",
+            lambda self: self.value is None or self.value_from is None,
+            "a variable cannot have both value and valueFrom",
+        ),
+        Rule(
+            "!self.name.startsWith('RLJOB_')",
+            lambda self: not self.name.startswith("RLJOB_"),
+            "names that start with RLJOB_ are reserved",
+        ),
+    )
+
+
+class Resources(Section):
+    requests: dict[str, Quantity] = Field(default={}, max_length=32)
+    """What the scheduler reserves, such as `cpu` and `memory`."""
+    limits: dict[str, Quantity] = Field(default={}, max_length=32)
+    """What the container may not exceed. `gpus` adds `nvidia.com/gpu`."""
 
 
 class Storage(Section):
+    size: Quantity = "20Gi"
+    """The size of the claim that is made for the run. It outlives the RLJob."""
+    storage_class_name: ObjectName | None = None
+    """That claim's class. By default, the cluster's."""
+    claim_name: ObjectName | None = None
+    """An existing claim to use instead. Each run gets a folder of its own on it."""
     url: str | None = Field(default=None, max_length=1024, pattern=r"^[a-z][a-z0-9]*://.+$")
     """An object store, such as `s3://bucket/runs`. Each run gets a folder of its own below it."""
+
+    rules = (
+        Rule(
+            "[has(self.storageClassName), has(self.claimName), has(self.url)]"
+            ".filter(given, given).size() <= 1",
+            lambda self: [self.storage_class_name, self.claim_name, self.url].count(None) >= 2,
+            "storage takes at most one of storageClassName, claimName and url",
+        ),
+        Rule(
+            "!has(self.url) || !self.url.startsWith('pvc://')",
+            lambda self: not (self.url or "").startswith("pvc://"),
+            "name a claim in storage.claimName, not in storage.url",
+        ),
+    )
 
 
 class Inference(Section):
@@ -20,12 +115,33 @@ class Inference(Section):
     gpu_memory_fraction: float | None = Field(default=None, gt=0, le=1)
     """vLLM's share of its GPU's memory: by default 0.9, or less with `sharedGPU`."""
     args: list[Annotated[str, Field(max_length=4096)]] = Field(default=[], max_length=128)
-    """More flags for `vllm serve`."""
+    """More flags for `vllm serve`. Those that correctness depends on are refused."""
+    image: Image | None = None
+    """The vLLM image. By default, the operator's when the job first started."""
+    resources: Resources = Resources()
+    """Of the `vllm` container."""
+    pod_template: PodTemplate | None = None
+    """Merged into the inference pods, over `spec.podTemplate`."""
+
+    rules = tuple(
+        Rule(
+            group.absent_from("self.args"),
+            lambda self, group=group: not group.found_in(self.args),  # type: ignore[misc]
+            f"inference.args must not set {group}: {why}",
+        )
+        for group, why in flags.RESERVED.items()
+    )
 
 
 class Trainer(Section):
     gpus: int = Field(default=1, ge=0, le=1)
     """The GPUs of the trainer. 0 runs on the CPU."""
+    image: Image | None = None
+    """The trainer image. By default, the operator's when the job first started."""
+    resources: Resources = Resources()
+    """Of the `trainer` container."""
+    pod_template: PodTemplate | None = None
+    """Merged into the trainer pod, over `spec.podTemplate`."""
 
 
 class SharedGPU(Section):

@@ -1,0 +1,1106 @@
+# Generated from runtime/rljob/api by `make crds`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: rljobs.rljob.dev
+spec:
+  group: rljob.dev
+  scope: Namespaced
+  names:
+    kind: RLJob
+    plural: rljobs
+    singular: rljob
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+      priority: 0
+    - name: Step
+      type: string
+      jsonPath: .status.progress
+      priority: 0
+    - name: Reward
+      type: number
+      jsonPath: .status.reward
+      priority: 0
+    - name: Tokens/s
+      type: integer
+      jsonPath: .status.throughput.tokensPerSecond
+      priority: 0
+    - name: Inference
+      type: string
+      jsonPath: .status.inference.summary
+      priority: 0
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+      priority: 0
+    - name: Restarts
+      type: integer
+      jsonPath: .status.restarts
+      priority: 1
+    - name: Message
+      type: string
+      jsonPath: .status.message
+      priority: 1
+    subresources:
+      status: {}
+      scale:
+        specReplicasPath: .spec.inference.replicas
+        statusReplicasPath: .status.inference.replicas
+        labelSelectorPath: .status.inference.selector
+    schema:
+      openAPIV3Schema:
+        description: One RL post-training run of a language model.
+        type: object
+        required:
+        - spec
+        x-kubernetes-validations:
+        - rule: size(self.metadata.name) <= 42 && self.metadata.name.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')
+          message: metadata.name must be at most 42 lower-case letters, digits and hyphens, start with
+            a letter and not end with a hyphen
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            description: What to train, and where.
+            type: object
+            required:
+            - model
+            - dataset
+            - rewards
+            - training
+            x-kubernetes-validations:
+            - rule: self.training.updatesPerStep <= self.rollout.promptsPerStep
+              message: training.updatesPerStep must not exceed rollout.promptsPerStep
+            - rule: '!self.routerReplay.enabled || self.inference.args.all(arg, !arg.matches(''^-[-_A-Za-z]'')
+                || '' --pipeline-parallel-size -pp --decode-context-parallel-size -dcp --prefill-context-parallel-size
+                -pcp --no-enable-prefix-caching --kv-transfer-config''.indexOf('' '' + arg.find(''^-[-_A-Za-z][-_A-Za-z0-9]*'').replace(''_'',
+                ''-'')) < 0)'
+              message: 'routerReplay cannot work with pipeline or context parallelism, without prefix
+                caching, or with KV transfer: inference.args must not set --pipeline-parallel-size, -pp,
+                --decode-context-parallel-size, -dcp, --prefill-context-parallel-size, -pcp, --no-enable-prefix-caching,
+                --kv-transfer-config'
+            - rule: '!has(self.sharedGPU) || (self.inference.gpus == 1 && self.trainer.gpus == 1)'
+              message: sharedGPU needs inference.gpus and trainer.gpus to be 1
+            - rule: self.model == oldSelf.model
+              message: 'model is immutable: create a new RLJob'
+              fieldPath: .model
+            - rule: self.lora == oldSelf.lora
+              message: 'lora is immutable: create a new RLJob'
+              fieldPath: .lora
+            - rule: self.dataset == oldSelf.dataset
+              message: 'dataset is immutable: create a new RLJob'
+              fieldPath: .dataset
+            - rule: has(self.code) == has(oldSelf.code) && (!has(self.code) || self.code == oldSelf.code)
+              message: 'code is immutable: create a new RLJob'
+              fieldPath: .code
+            - rule: self.rewards == oldSelf.rewards
+              message: 'rewards is immutable: create a new RLJob'
+              fieldPath: .rewards
+            - rule: self.rollout == oldSelf.rollout
+              message: 'rollout is immutable: create a new RLJob'
+              fieldPath: .rollout
+            - rule: self.storage == oldSelf.storage
+              message: 'storage is immutable: create a new RLJob'
+              fieldPath: .storage
+            - rule: has(self.sharedGPU) == has(oldSelf.sharedGPU) && (!has(self.sharedGPU) || self.sharedGPU
+                == oldSelf.sharedGPU)
+              message: 'sharedGPU is immutable: create a new RLJob'
+              fieldPath: .sharedGPU
+            properties:
+              model:
+                type: object
+                required:
+                - name
+                description: The base model. It stays frozen.
+                properties:
+                  name:
+                    type: string
+                    maxLength: 1024
+                    pattern: ^(/.+|\w[\w.-]*(/[\w.-]+)?)$
+                    description: A Hugging Face hub id, or an absolute path.
+                  revision:
+                    type: string
+                    minLength: 1
+                    maxLength: 256
+                    default: main
+                    description: 'A branch, tag or commit. It is resolved once: every pod of a run gets
+                      the same commit.'
+                  dtype:
+                    enum:
+                    - bfloat16
+                    - float32
+                    type: string
+                    default: bfloat16
+                    description: The precision of the base weights on both sides. Use float32 on CPUs.
+                  maxLength:
+                    type: integer
+                    maximum: 10000000
+                    minimum: 16
+                    default: 2048
+                    description: The most tokens in one sample, prompt plus completion.
+                  chatTemplateArgs:
+                    type: object
+                    default: {}
+                    description: 'Extra arguments for the chat template, such as `enable_thinking: false`.'
+                    additionalProperties:
+                      x-kubernetes-preserve-unknown-fields: true
+                      nullable: true
+                  trustRemoteCode:
+                    type: boolean
+                    default: false
+                    description: Whether Python code in the model's repository may run.
+                  cache:
+                    type: object
+                    required:
+                    - claimName
+                    description: Where downloaded weights are kept. Without it every pod downloads its
+                      own copy.
+                    properties:
+                      claimName:
+                        type: string
+                        minLength: 1
+                        maxLength: 253
+                        description: A PersistentVolumeClaim that all pods can mount. It holds a Hugging
+                          Face hub cache.
+              lora:
+                type: object
+                default:
+                  rank: 32
+                  alpha: 32
+                  targetModules:
+                  - all-linear
+                  experts: false
+                description: The adapter that is trained.
+                properties:
+                  rank:
+                    type: integer
+                    maximum: 512
+                    minimum: 1
+                    default: 32
+                    description: The rank of each LoRA matrix.
+                  alpha:
+                    type: integer
+                    maximum: 65536
+                    minimum: 1
+                    default: 32
+                    description: The adapter's output is scaled by alpha / rank.
+                  targetModules:
+                    type: array
+                    items:
+                      type: string
+                      minLength: 1
+                      maxLength: 128
+                    minItems: 1
+                    maxItems: 64
+                    default:
+                    - all-linear
+                    description: Names of the linear modules to adapt, or `all-linear` for all in the
+                      decoder layers.
+                  experts:
+                    type: boolean
+                    default: false
+                    description: Whether to adapt the fused expert weights of a mixture-of-experts model
+                      too.
+                  initFrom:
+                    type: string
+                    minLength: 1
+                    maxLength: 1024
+                    description: 'A PEFT adapter to start from: a hub id, an absolute path or a URL.'
+              dataset:
+                type: object
+                required:
+                - source
+                description: The prompts.
+                properties:
+                  source:
+                    type: string
+                    minLength: 1
+                    maxLength: 1024
+                    description: A hub id or a file. A relative path starts at `code`.
+                  config:
+                    type: string
+                    maxLength: 256
+                    description: The configuration of a hub dataset.
+                  revision:
+                    type: string
+                    maxLength: 256
+                    description: A branch, tag or commit of a hub dataset.
+                  split:
+                    type: string
+                    minLength: 1
+                    maxLength: 256
+                    default: train
+                    description: The split of a hub dataset.
+                  promptColumn:
+                    type: string
+                    minLength: 1
+                    maxLength: 256
+                    default: prompt
+                    description: 'The column with the prompt: text, or a list of chat messages.'
+                  answerColumn:
+                    type: string
+                    minLength: 1
+                    maxLength: 256
+                    default: answer
+                    description: The column that built-in rewards compare with. It need not exist otherwise.
+                  format:
+                    enum:
+                    - Chat
+                    - Raw
+                    type: string
+                    default: Chat
+                    description: Chat wraps text in the model's chat template. Raw sends it as it is.
+                  systemPrompt:
+                    type: string
+                    maxLength: 65536
+                    default: ''
+                    description: A system message to put before each chat prompt that has none.
+              code:
+                type: object
+                required:
+                - configMap
+                description: Your Python modules and small data files.
+                properties:
+                  configMap:
+                    type: string
+                    minLength: 1
+                    maxLength: 253
+                    description: A ConfigMap whose keys are your files. `rljob run` uses the manifest's
+                      folder instead.
+              rewards:
+                type: array
+                items:
+                  type: object
+                  required:
+                  - name
+                  x-kubernetes-validations:
+                  - rule: has(self.builtin) != has(self.__function__)
+                    message: a reward needs exactly one of builtin and function
+                  properties:
+                    name:
+                      type: string
+                      maxLength: 63
+                      pattern: ^[A-Za-z][A-Za-z0-9_-]*$
+                      description: The name of this reward in metrics and messages.
+                    builtin:
+                      type: string
+                      description: A reward that needs no code.
+                      enum:
+                      - exact
+                    function:
+                      type: string
+                      maxLength: 256
+                      pattern: ^[A-Za-z_][\w.]*:[A-Za-z_][\w.]*$
+                      description: Your own function in `code`, as `module:name`.
+                    weight:
+                      type: number
+                      maximum: 1000000.0
+                      minimum: -1000000.0
+                      default: 1
+                      description: This reward's weight in the sum.
+                    timeoutSeconds:
+                      type: integer
+                      maximum: 86400
+                      minimum: 1
+                      default: 60
+                      description: How long one call may take. After that its samples count as unscored.
+                minItems: 1
+                maxItems: 32
+                description: What makes a completion good. They are summed by weight.
+              rollout:
+                type: object
+                default:
+                  promptsPerStep: 32
+                  samplesPerPrompt: 8
+                  maxTokens: 512
+                  temperature: 1.0
+                  stop: []
+                  refill: false
+                description: How completions are sampled.
+                properties:
+                  promptsPerStep:
+                    type: integer
+                    maximum: 65536
+                    minimum: 1
+                    default: 32
+                    description: The prompts in one step's batch.
+                  samplesPerPrompt:
+                    type: integer
+                    maximum: 256
+                    minimum: 2
+                    default: 8
+                    description: The size of a group. Each sample's advantage is measured against its
+                      group.
+                  maxTokens:
+                    type: integer
+                    maximum: 10000000
+                    minimum: 1
+                    default: 512
+                    description: The most tokens that the model may generate in one turn.
+                  temperature:
+                    type: number
+                    maximum: 2
+                    minimum: 0.01
+                    default: 1.0
+                    description: The sampling temperature. The trainer scores tokens at the same one.
+                  stop:
+                    type: array
+                    items:
+                      type: string
+                      minLength: 1
+                      maxLength: 256
+                    maxItems: 16
+                    default: []
+                    description: Strings that end a turn.
+                  refill:
+                    type: boolean
+                    default: false
+                    description: Whether a group whose rewards are all equal is skipped and replaced by
+                      a new prompt.
+              training:
+                type: object
+                required:
+                - steps
+                description: How the adapter is updated.
+                properties:
+                  steps:
+                    type: integer
+                    maximum: 10000000
+                    minimum: 1
+                    description: The steps to train. One step is one batch and one new adapter version.
+                  learningRate:
+                    type: number
+                    maximum: 1
+                    exclusiveMinimum: true
+                    default: 1.0e-05
+                    description: AdamW's peak learning rate.
+                    minimum: 0
+                  warmupSteps:
+                    type: integer
+                    maximum: 10000000
+                    minimum: 0
+                    default: 0
+                    description: The steps over which the learning rate rises to its peak.
+                  schedule:
+                    enum:
+                    - Constant
+                    - Linear
+                    - Cosine
+                    type: string
+                    default: Constant
+                    description: How the learning rate falls after the warm-up.
+                  weightDecay:
+                    type: number
+                    maximum: 1
+                    minimum: 0
+                    default: 0
+                    description: AdamW's weight decay.
+                  maxGradNorm:
+                    type: number
+                    maximum: 1000000
+                    exclusiveMinimum: true
+                    default: 1
+                    description: The gradient's norm is clipped to this.
+                    minimum: 0
+                  updatesPerStep:
+                    type: integer
+                    maximum: 1024
+                    minimum: 1
+                    default: 1
+                    description: The optimiser updates in one step. Each takes an equal share of the batch's
+                      groups.
+                  loss:
+                    type: object
+                    default:
+                      name: MaskedRatio
+                      klCoefficient: 0.0
+                    description: What is minimised.
+                    properties:
+                      name:
+                        enum:
+                        - MaskedRatio
+                        - GRPO
+                        - CISPO
+                        - GSPO
+                        type: string
+                        default: MaskedRatio
+                        description: The policy loss.
+                      clipLow:
+                        type: number
+                        maximum: 1
+                        exclusiveMinimum: true
+                        description: How far a probability (MaskedRatio) or ratio may fall. Each loss
+                          has its own default.
+                        minimum: 0
+                      clipHigh:
+                        type: number
+                        maximum: 100
+                        exclusiveMinimum: true
+                        description: How far a probability (MaskedRatio) or ratio may rise. Each loss
+                          has its own default.
+                        minimum: 0
+                      klCoefficient:
+                        type: number
+                        maximum: 100
+                        minimum: 0
+                        default: 0
+                        description: The weight of a KL penalty towards the base model.
+                  maskTruncated:
+                    type: boolean
+                    default: false
+                    description: Whether samples that ran out of tokens are left out of the loss.
+                  microBatchTokens:
+                    type: integer
+                    maximum: 10000000
+                    minimum: 16
+                    default: 16384
+                    description: The most tokens in one forward pass. Lower it to save memory. A longer
+                      sample runs alone.
+                  gradientCheckpointing:
+                    type: boolean
+                    default: false
+                    description: 'Whether activations are recomputed in the backward pass: less memory,
+                      a third more time.'
+                  seed:
+                    type: integer
+                    maximum: 2147483647
+                    minimum: 0
+                    default: 0
+                    description: Seeds the order of prompts, the sampling and the adapter's first values.
+                x-kubernetes-validations:
+                - rule: self.updatesPerStep == oldSelf.updatesPerStep
+                  message: 'training.updatesPerStep is immutable: create a new RLJob'
+                  fieldPath: .updatesPerStep
+                - rule: self.loss == oldSelf.loss
+                  message: 'training.loss is immutable: create a new RLJob'
+                  fieldPath: .loss
+                - rule: self.maskTruncated == oldSelf.maskTruncated
+                  message: 'training.maskTruncated is immutable: create a new RLJob'
+                  fieldPath: .maskTruncated
+                - rule: self.microBatchTokens == oldSelf.microBatchTokens
+                  message: 'training.microBatchTokens is immutable: create a new RLJob'
+                  fieldPath: .microBatchTokens
+                - rule: self.gradientCheckpointing == oldSelf.gradientCheckpointing
+                  message: 'training.gradientCheckpointing is immutable: create a new RLJob'
+                  fieldPath: .gradientCheckpointing
+                - rule: self.seed == oldSelf.seed
+                  message: 'training.seed is immutable: create a new RLJob'
+                  fieldPath: .seed
+              sync:
+                type: object
+                default:
+                  maxStaleness: 2
+                  inFlight: Finish
+                  verify: true
+                description: How replicas follow the learner.
+                properties:
+                  maxStaleness:
+                    type: integer
+                    maximum: 16
+                    minimum: 0
+                    default: 2
+                    description: How many versions older than the learner's a trained sample may be. 0
+                      is on-policy.
+                  inFlight:
+                    enum:
+                    - Finish
+                    - Resume
+                    type: string
+                    default: Finish
+                    description: Whether running rollouts finish under their adapter, or resume under
+                      each new one.
+                  verify:
+                    type: boolean
+                    default: true
+                    description: Whether each replica must prove that it reproduces the learner's logprobs.
+              routerReplay:
+                type: object
+                default:
+                  enabled: false
+                description: Routing replay for mixture-of-experts models.
+                properties:
+                  enabled:
+                    type: boolean
+                    default: false
+                    description: Whether the trainer reuses the experts that the sampler chose. For MoE
+                      models.
+              checkpoint:
+                type: object
+                default:
+                  everySteps: 10
+                  keep: 3
+                description: When the run's state is saved.
+                properties:
+                  everySteps:
+                    type: integer
+                    maximum: 10000000
+                    minimum: 1
+                    default: 10
+                    description: The steps between checkpoints. One is also written at the end, and on
+                      SIGTERM.
+                  keep:
+                    type: integer
+                    maximum: 10000
+                    minimum: 1
+                    default: 3
+                    description: How many of the newest checkpoints are kept.
+                  resumeFrom:
+                    type: string
+                    minLength: 1
+                    maxLength: 1024
+                    description: The folder or URL of another run, whose newest checkpoint this run continues.
+                x-kubernetes-validations:
+                - rule: has(self.resumeFrom) == has(oldSelf.resumeFrom) && (!has(self.resumeFrom) || self.resumeFrom
+                    == oldSelf.resumeFrom)
+                  message: 'checkpoint.resumeFrom is immutable: create a new RLJob'
+                  fieldPath: .resumeFrom
+              storage:
+                type: object
+                x-kubernetes-validations:
+                - rule: '[has(self.storageClassName), has(self.claimName), has(self.url)].filter(given,
+                    given).size() <= 1'
+                  message: storage takes at most one of storageClassName, claimName and url
+                - rule: '!has(self.url) || !self.url.startsWith(''pvc://'')'
+                  message: name a claim in storage.claimName, not in storage.url
+                default:
+                  size: 20Gi
+                description: Where checkpoints, metrics and the final adapter go.
+                properties:
+                  size:
+                    x-kubernetes-int-or-string: true
+                    minimum: 0
+                    maxLength: 32
+                    pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$
+                    default: 20Gi
+                    description: The size of the claim that is made for the run. It outlives the RLJob.
+                  storageClassName:
+                    type: string
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                    description: That claim's class. By default, the cluster's.
+                  claimName:
+                    type: string
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                    description: An existing claim to use instead. Each run gets a folder of its own on
+                      it.
+                  url:
+                    type: string
+                    maxLength: 1024
+                    pattern: ^[a-z][a-z0-9]*://.+$
+                    description: An object store, such as `s3://bucket/runs`. Each run gets a folder of
+                      its own below it.
+              output:
+                type: object
+                default:
+                  saveRollouts: false
+                description: What else is recorded.
+                properties:
+                  saveRollouts:
+                    type: boolean
+                    default: false
+                    description: Whether every sample's text and reward is written to `rollouts/`.
+              inference:
+                type: object
+                x-kubernetes-validations:
+                - rule: self.args.all(arg, !arg.matches('^-[-_A-Za-z]') || ' --model --revision --code-revision
+                    --tokenizer --tokenizer-revision --hf-config-path --hf-overrides --dtype --max-model-len
+                    --trust-remote-code --no-trust-remote-code'.indexOf(' ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_',
+                    '-')) < 0)
+                  message: 'inference.args must not set --model, --revision, --code-revision, --tokenizer,
+                    --tokenizer-revision, --hf-config-path, --hf-overrides, --dtype, --max-model-len,
+                    --trust-remote-code, --no-trust-remote-code: the sampler must serve the trainer''s
+                    model, so use spec.model'
+                - rule: self.args.all(arg, !arg.matches('^-[-_A-Za-z]') || ' --enable-lora --no-enable-lora
+                    --lora-modules --lora-dtype --max-lora-rank --max-loras --max-cpu-loras --enable-mixed-moe-lora-format
+                    --no-enable-mixed-moe-lora-format'.indexOf(' ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_',
+                    '-')) < 0)
+                  message: 'inference.args must not set --enable-lora, --no-enable-lora, --lora-modules,
+                    --lora-dtype, --max-lora-rank, --max-loras, --max-cpu-loras, --enable-mixed-moe-lora-format,
+                    --no-enable-mixed-moe-lora-format: adapters follow from spec.lora and sync.maxStaleness'
+                - rule: self.args.all(arg, !arg.matches('^-[-_A-Za-z]') || ' --logprobs-mode --generation-config
+                    --override-generation-config --logits-processors'.indexOf(' ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_',
+                    '-')) < 0)
+                  message: 'inference.args must not set --logprobs-mode, --generation-config, --override-generation-config,
+                    --logits-processors: the trainer must know the distribution that was sampled, so use
+                    spec.rollout'
+                - rule: self.args.all(arg, !arg.matches('^-[-_A-Za-z]') || ' --enable-return-routed-experts
+                    --no-enable-return-routed-experts'.indexOf(' ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_',
+                    '-')) < 0)
+                  message: 'inference.args must not set --enable-return-routed-experts, --no-enable-return-routed-experts:
+                    use routerReplay.enabled'
+                - rule: self.args.all(arg, !arg.matches('^-[-_A-Za-z]') || ' --host --port --uds --api-key
+                    --ssl-keyfile --ssl-certfile --served-model-name --enable-scale-out --no-enable-scale-out
+                    --tokens-only --skip-tokenizer-init --api-server-count -asc --data-parallel-size -dp
+                    --headless --grpc'.indexOf(' ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_',
+                    '-')) < 0)
+                  message: 'inference.args must not set --host, --port, --uds, --api-key, --ssl-keyfile,
+                    --ssl-certfile, --served-model-name, --enable-scale-out, --no-enable-scale-out, --tokens-only,
+                    --skip-tokenizer-init, --api-server-count, -asc, --data-parallel-size, -dp, --headless,
+                    --grpc: the sidecar needs one private server with its token and text routes'
+                - rule: self.args.all(arg, !arg.matches('^-[-_A-Za-z]') || ' --disable-log-stats'.indexOf('
+                    ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_', '-')) < 0)
+                  message: 'inference.args must not set --disable-log-stats: the sidecar tells a frozen
+                    engine by its token counters'
+                - rule: self.args.all(arg, !arg.matches('^-[-_A-Za-z]') || ' --config'.indexOf(' ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_',
+                    '-')) < 0)
+                  message: 'inference.args must not set --config: flags in a file cannot be checked, so
+                    list them in args'
+                - rule: self.gpus == oldSelf.gpus
+                  message: 'inference.gpus is immutable: create a new RLJob'
+                  fieldPath: .gpus
+                default:
+                  replicas: 1
+                  gpus: 1
+                  args: []
+                  resources:
+                    requests: {}
+                    limits: {}
+                description: The vLLM replicas.
+                properties:
+                  replicas:
+                    type: integer
+                    maximum: 1024
+                    minimum: 1
+                    default: 1
+                    description: The number of vLLM servers. `kubectl scale` sets it.
+                  gpus:
+                    type: integer
+                    maximum: 1
+                    minimum: 0
+                    default: 1
+                    description: The GPUs of each replica. 0 runs on the CPU.
+                  gpuMemoryFraction:
+                    type: number
+                    maximum: 1
+                    exclusiveMinimum: true
+                    description: 'vLLM''s share of its GPU''s memory: by default 0.9, or less with `sharedGPU`.'
+                    minimum: 0
+                  args:
+                    type: array
+                    items:
+                      type: string
+                      maxLength: 4096
+                    maxItems: 128
+                    default: []
+                    description: More flags for `vllm serve`. Those that correctness depends on are refused.
+                  image:
+                    type: string
+                    maxLength: 512
+                    pattern: ^[!-~]+$
+                    description: The vLLM image. By default, the operator's when the job first started.
+                  resources:
+                    type: object
+                    default:
+                      requests: {}
+                      limits: {}
+                    description: Of the `vllm` container.
+                    properties:
+                      requests:
+                        type: object
+                        maxProperties: 32
+                        default: {}
+                        description: What the scheduler reserves, such as `cpu` and `memory`.
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                          minimum: 0
+                          maxLength: 32
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$
+                      limits:
+                        type: object
+                        maxProperties: 32
+                        default: {}
+                        description: What the container may not exceed. `gpus` adds `nvidia.com/gpu`.
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                          minimum: 0
+                          maxLength: 32
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$
+                  podTemplate:
+                    type: object
+                    description: Merged into the inference pods, over `spec.podTemplate`.
+                    additionalProperties:
+                      x-kubernetes-preserve-unknown-fields: true
+                      nullable: true
+              trainer:
+                type: object
+                default:
+                  gpus: 1
+                  resources:
+                    requests: {}
+                    limits: {}
+                description: The pod that runs the coordinator and the learner.
+                properties:
+                  gpus:
+                    type: integer
+                    maximum: 1
+                    minimum: 0
+                    default: 1
+                    description: The GPUs of the trainer. 0 runs on the CPU.
+                  image:
+                    type: string
+                    maxLength: 512
+                    pattern: ^[!-~]+$
+                    description: The trainer image. By default, the operator's when the job first started.
+                  resources:
+                    type: object
+                    default:
+                      requests: {}
+                      limits: {}
+                    description: Of the `trainer` container.
+                    properties:
+                      requests:
+                        type: object
+                        maxProperties: 32
+                        default: {}
+                        description: What the scheduler reserves, such as `cpu` and `memory`.
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                          minimum: 0
+                          maxLength: 32
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$
+                      limits:
+                        type: object
+                        maxProperties: 32
+                        default: {}
+                        description: What the container may not exceed. `gpus` adds `nvidia.com/gpu`.
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                          minimum: 0
+                          maxLength: 32
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$
+                  podTemplate:
+                    type: object
+                    description: Merged into the trainer pod, over `spec.podTemplate`.
+                    additionalProperties:
+                      x-kubernetes-preserve-unknown-fields: true
+                      nullable: true
+                x-kubernetes-validations:
+                - rule: self.gpus == oldSelf.gpus
+                  message: 'trainer.gpus is immutable: create a new RLJob'
+                  fieldPath: .gpus
+              sharedGPU:
+                type: object
+                required:
+                - mode
+                description: Lets inference and the trainer use the same GPU.
+                properties:
+                  mode:
+                    type: string
+                    description: How the cluster lets several pods use one GPU.
+                    enum:
+                    - TimeSlicing
+              env:
+                type: array
+                items:
+                  type: object
+                  required:
+                  - name
+                  x-kubernetes-validations:
+                  - rule: '!has(self.value) || !has(self.valueFrom)'
+                    message: a variable cannot have both value and valueFrom
+                  - rule: '!self.name.startsWith(''RLJOB_'')'
+                    message: names that start with RLJOB_ are reserved
+                  properties:
+                    name:
+                      type: string
+                      maxLength: 256
+                      pattern: ^[A-Za-z_][A-Za-z0-9_.-]*$
+                      description: The variable's name.
+                    value:
+                      type: string
+                      maxLength: 32768
+                      description: 'Its value, taken literally: `$(NAME)` is not expanded.'
+                    valueFrom:
+                      type: object
+                      x-kubernetes-validations:
+                      - rule: '[has(self.secretKeyRef), has(self.configMapKeyRef), has(self.fieldRef)].exists_one(given,
+                          given)'
+                        message: valueFrom needs exactly one of secretKeyRef, configMapKeyRef and fieldRef
+                      description: Where the cluster finds its value. `rljob run` takes it from its own
+                        environment.
+                      properties:
+                        secretKeyRef:
+                          type: object
+                          required:
+                          - name
+                          - key
+                          description: A key of a Secret.
+                          properties:
+                            name:
+                              type: string
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                              description: The object's name, in the job's namespace.
+                            key:
+                              type: string
+                              maxLength: 253
+                              pattern: ^[-._a-zA-Z0-9]+$
+                              description: The key that holds the value.
+                            optional:
+                              type: boolean
+                              default: false
+                              description: Whether the pods may start without it.
+                        configMapKeyRef:
+                          type: object
+                          required:
+                          - name
+                          - key
+                          description: A key of a ConfigMap.
+                          properties:
+                            name:
+                              type: string
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                              description: The object's name, in the job's namespace.
+                            key:
+                              type: string
+                              maxLength: 253
+                              pattern: ^[-._a-zA-Z0-9]+$
+                              description: The key that holds the value.
+                            optional:
+                              type: boolean
+                              default: false
+                              description: Whether the pods may start without it.
+                        fieldRef:
+                          type: object
+                          required:
+                          - fieldPath
+                          description: A field of the pod.
+                          properties:
+                            fieldPath:
+                              type: string
+                              minLength: 1
+                              maxLength: 512
+                              description: A field of the pod, such as `spec.nodeName`.
+                maxItems: 128
+                default: []
+                description: Variables for the `vllm`, `sidecar` and `trainer` containers, such as `HF_TOKEN`.
+              podTemplate:
+                type: object
+                description: Merged into every pod. Lists merge by name; containers are `vllm`, `sidecar`,
+                  `trainer`.
+                additionalProperties:
+                  x-kubernetes-preserve-unknown-fields: true
+                  nullable: true
+              suspend:
+                type: boolean
+                default: false
+                description: Whether to checkpoint and free all pods. Set it back to false to resume.
+              backoffLimit:
+                type: integer
+                maximum: 10000
+                minimum: 0
+                default: 3
+                description: How often a crashed trainer is restarted. Evictions and lost nodes do not
+                  count.
+              activeDeadlineSeconds:
+                type: integer
+                maximum: 2147483647
+                minimum: 1
+                description: The job fails this long after it started, or was last resumed.
+              ttlSecondsAfterFinished:
+                type: integer
+                maximum: 2147483647
+                minimum: 0
+                description: The RLJob is deleted this long after it ends. Its storage stays.
+          status:
+            description: How the run is going.
+            type: object
+            properties:
+              step:
+                type: integer
+                description: The steps done.
+              progress:
+                type: string
+                description: The steps done out of those wanted.
+              reward:
+                type: number
+                description: The mean reward of the last batch.
+              throughput:
+                type: object
+                description: How fast the run goes.
+                properties:
+                  tokensPerSecond:
+                    type: integer
+                    description: Generated tokens that reached the learner, over the last few steps.
+                  stepSeconds:
+                    type: number
+                    description: The mean time between the last few steps.
+                  secondsRemaining:
+                    type: integer
+                    description: The time to the last step, at this pace.
+              policy:
+                type: object
+                description: The adapter, and how closely the replicas follow it.
+                properties:
+                  version:
+                    type: integer
+                    description: The newest adapter. The untrained policy is 0.
+                  syncSeconds:
+                    type: number
+                    description: The time from the last optimiser step until the replicas served its adapter.
+                  staleness:
+                    type: number
+                    description: The mean age of the last batch's samples, in versions.
+                  mismatchKL:
+                    type: number
+                    description: How far the trainer's probabilities were from the sampler's in the last
+                      batch.
+              inference:
+                type: object
+                description: The vLLM replicas.
+                properties:
+                  replicas:
+                    type: integer
+                    description: The replicas that exist.
+                  ready:
+                    type: integer
+                    description: The replicas that take traffic.
+                  summary:
+                    type: string
+                    description: Ready replicas out of those wanted.
+                  selector:
+                    type: string
+                    description: The label selector of the inference pods, for autoscalers.
+                  pods:
+                    type: array
+                    items:
+                      type: object
+                      properties:
+                        name:
+                          type: string
+                          description: The replica's pod.
+                        version:
+                          type: integer
+                          description: The newest adapter that it serves.
+                        verified:
+                          type: boolean
+                          description: Whether it has reproduced the learner's logprobs.
+                    description: The replicas that the coordinator knows.
+              routerReplay:
+                type: object
+                description: Routing replay, once it has been asked for.
+                properties:
+                  active:
+                    type: boolean
+                    description: Whether the last batch was trained with the sampler's routing.
+                  agreement:
+                    type: number
+                    description: The share of replayed routing decisions that the trainer would have made
+                      anyway.
+                  unrecorded:
+                    type: number
+                    description: The share of tokens that had no record, and so used the trainer's own
+                      router.
+              checkpoint:
+                type: object
+                description: The newest checkpoint.
+                properties:
+                  step:
+                    type: integer
+                    description: The step of the newest checkpoint.
+              output:
+                type: object
+                description: The run's results.
+                properties:
+                  location:
+                    type: string
+                    description: Where the adapter, checkpoints and metrics are.
+              observedGeneration:
+                type: integer
+                description: The generation of the spec that this status describes.
+              phase:
+                enum:
+                - Pending
+                - Starting
+                - Running
+                - Suspended
+                - Succeeded
+                - Failed
+                type: string
+                description: Where the job is in its life.
+              message:
+                type: string
+                description: Why the job waits or failed, and what to do about it.
+              attempt:
+                type: integer
+                description: How many times the trainer has been started.
+              restarts:
+                type: integer
+                description: The restarts that count against `backoffLimit`.
+              conditions:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    type:
+                      type: string
+                      description: Scheduled, Ready, Progressing, SettingsApplied, Suspended, Complete
+                        or Failed.
+                    status:
+                      enum:
+                      - 'True'
+                      - 'False'
+                      type: string
+                      description: Whether it holds.
+                    reason:
+                      type: string
+                      description: Why, in one word.
+                    message:
+                      type: string
+                      description: Why, for people.
+                    lastTransitionTime:
+                      type: string
+                      format: date-time
+                      description: When `status` last changed.
+                    observedGeneration:
+                      type: integer
+                      description: The generation of the spec that it describes.
+                  required:
+                  - type
+                description: For `kubectl wait` and other programs.
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - type
+              images:
+                type: object
+                description: The operator's defaults when the job first started. An upgrade leaves them
+                  alone.
+                properties:
+                  sidecar:
+                    type: string
+                    description: The sidecar's image.
+                  trainer:
+                    type: string
+                    description: The trainer's image, unless `trainer.image` is set.
+                  vllm:
+                    type: string
+                    description: vLLM's image, unless `inference.image` is set.
+              startTime:
+                type: string
+                format: date-time
+                description: When the job started, or was last resumed.
+              lastStepTime:
+                type: string
+                format: date-time
+                description: When `step` last changed.
+              retryTime:
+                type: string
+                format: date-time
+                description: When a job that released its pods, because only some of them fitted, tries
+                  again.
+              completionTime:
+                type: string
+                format: date-time
+                description: When the job succeeded or failed.

@@ -1,0 +1,59 @@
+"""The vLLM flags that `inference.args` may not set, in any spelling that vLLM's parser accepts."""
+
+import re
+from collections.abc import Iterable
+
+# A flag's name ends at `=`, or at the dot of `--json-flag.key`.
+NAME = "^-[-_A-Za-z][-_A-Za-z0-9]*"
+
+
+class Flags:
+    """vLLM reads `_` as `-`, and takes any unambiguous start of a flag for the whole of it."""
+
+    def __init__(self, names: str) -> None:
+        self.names = names.split()
+
+    def found_in(self, args: Iterable[str]) -> bool:
+        given = (match[0].replace("_", "-") for arg in args if (match := re.match(NAME, arg)))
+        return any(name.startswith(start) for start in given for name in self.names)
+
+    def absent_from(self, args: str) -> str:
+        """The opposite of `found_in`, in CEL. One search of one string fits CEL's cost limit."""
+        names = " " + " ".join(self.names)
+        return (
+            f"{args}.all(arg, !arg.matches('^-[-_A-Za-z]') || "
+            f"'{names}'.indexOf(' ' + arg.find('{NAME}').replace('_', '-')) < 0)"
+        )
+
+    def __str__(self) -> str:
+        return ", ".join(self.names)
+
+
+RESERVED = {
+    Flags(
+        "--model --revision --code-revision --tokenizer --tokenizer-revision --hf-config-path "
+        "--hf-overrides --dtype --max-model-len --trust-remote-code --no-trust-remote-code"
+    ): "the sampler must serve the trainer's model, so use spec.model",
+    Flags(
+        "--enable-lora --no-enable-lora --lora-modules --lora-dtype --max-lora-rank --max-loras "
+        "--max-cpu-loras --enable-mixed-moe-lora-format --no-enable-mixed-moe-lora-format"
+    ): "adapters follow from spec.lora and sync.maxStaleness",
+    Flags(
+        "--logprobs-mode --generation-config --override-generation-config --logits-processors"
+    ): "the trainer must know the distribution that was sampled, so use spec.rollout",
+    Flags(
+        "--enable-return-routed-experts --no-enable-return-routed-experts"
+    ): "use routerReplay.enabled",
+    Flags(
+        "--host --port --uds --api-key --ssl-keyfile --ssl-certfile --served-model-name "
+        "--enable-scale-out --no-enable-scale-out --tokens-only --skip-tokenizer-init "
+        "--api-server-count -asc --data-parallel-size -dp --headless --grpc"
+    ): "the sidecar needs one private server with its token and text routes",
+    Flags("--disable-log-stats"): "the sidecar tells a frozen engine by its token counters",
+    Flags("--config"): "flags in a file cannot be checked, so list them in args",
+}
+
+BREAK_REPLAY = Flags(
+    "--pipeline-parallel-size -pp --decode-context-parallel-size -dcp "
+    "--prefill-context-parallel-size -pcp --no-enable-prefix-caching --kv-transfer-config"
+)

@@ -1,0 +1,52 @@
+"""Which fields may change during a run, and how. Every other field is immutable."""
+
+from enum import Enum
+
+
+class Effect(Enum):
+    OPERATOR = "at once"
+    SETTINGS = "at once, with no restart"
+    ROLL = "rolls the replicas"
+    RESTART = "restarts the trainer"
+    ROLL_AND_RESTART = "rolls the replicas and restarts the trainer"
+
+
+LIVE = {
+    "training.steps": Effect.SETTINGS,
+    "training.learningRate": Effect.SETTINGS,
+    "training.warmupSteps": Effect.SETTINGS,
+    "training.schedule": Effect.SETTINGS,
+    "training.weightDecay": Effect.SETTINGS,
+    "training.maxGradNorm": Effect.SETTINGS,
+    "sync.maxStaleness": Effect.SETTINGS,
+    "sync.inFlight": Effect.SETTINGS,
+    "sync.verify": Effect.SETTINGS,
+    "checkpoint.everySteps": Effect.SETTINGS,
+    "checkpoint.keep": Effect.SETTINGS,
+    "output.saveRollouts": Effect.SETTINGS,
+    "routerReplay.enabled": Effect.ROLL,
+    "inference.replicas": Effect.OPERATOR,
+    "inference.gpuMemoryFraction": Effect.ROLL,
+    "inference.args": Effect.ROLL,
+    "inference.image": Effect.ROLL,
+    "inference.resources": Effect.ROLL,
+    "inference.podTemplate": Effect.ROLL,
+    "trainer.image": Effect.RESTART,
+    "trainer.resources": Effect.RESTART,
+    "trainer.podTemplate": Effect.RESTART,
+    "env": Effect.ROLL_AND_RESTART,
+    "podTemplate": Effect.ROLL_AND_RESTART,
+    "suspend": Effect.OPERATOR,
+    "backoffLimit": Effect.OPERATOR,
+    "activeDeadlineSeconds": Effect.OPERATOR,
+    "ttlSecondsAfterFinished": Effect.OPERATOR,
+}
+"""By path below `spec`. An entry covers everything below it."""
+
+
+def effect(path: str) -> Effect | None:
+    return next((how for live, how in LIVE.items() if f"{path}.".startswith(f"{live}.")), None)
+
+
+def holds_live_fields(path: str) -> bool:
+    return any(live.startswith(f"{path}.") for live in LIVE)

@@ -1,0 +1,78 @@
+"""The API's models as the structural OpenAPI schemas that Kubernetes takes."""
+
+import re
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import core_schema
+
+Schema = dict[str, Any]
+
+RULES = "x-kubernetes-validations"
+ANYTHING = "x-kubernetes-preserve-unknown-fields"
+KEYWORDS = "as|break|const|continue|else|for|function|if|import|in|let|loop|namespace|package|var"
+
+
+def structural(model: type[BaseModel]) -> Schema:
+    schema = model.model_json_schema(schema_generator=_Generator)
+    return _convert(schema, schema.pop("$defs", {}))
+
+
+def validation(cel: str, message: str, **more: str) -> dict[str, str]:
+    """Fields that are named like CEL's keywords need an escape."""
+    return {"rule": re.sub(rf"\.({KEYWORDS})\b", r".__\1__", cel), "message": message, **more}
+
+
+class _Generator(GenerateJsonSchema):
+    def sort(self, value: Schema, parent_key: str | None = None) -> Schema:
+        return value
+
+    def model_schema(self, schema: core_schema.ModelSchema) -> Schema:
+        result = super().model_schema(schema)
+        if rules := getattr(schema["cls"], "rules", ()):
+            result[RULES] = [validation(rule.cel, rule.message) for rule in rules]
+        return result
+
+    def get_default_value(self, schema: core_schema.WithDefaultSchema) -> Any:
+        factory: Any = schema.get("default_factory")
+        value = factory() if factory else super().get_default_value(schema)
+        # In full, because the API server checks a default against the rules just as it stands.
+        if isinstance(value, BaseModel):
+            return value.model_dump(mode="json", exclude_none=True)
+        return value
+
+
+def _convert(schema: Schema, definitions: dict[str, Schema]) -> Schema:
+    schema = dict(schema)
+    if options := schema.pop("anyOf", None):
+        options = [option for option in options if option != {"type": "null"}]
+        if len(options) != 1:
+            raise TypeError(f"Kubernetes has no union types: {options}")
+        return _convert(options[0] | schema, definitions)
+    if reference := schema.pop("$ref", None):
+        return _convert(definitions[reference.rpartition("/")[2]] | schema, definitions)
+
+    schema.pop("title", None)
+    if schema.get("default") is None:
+        schema.pop("default", None)
+    if "description" in schema:
+        schema["description"] = " ".join(schema["description"].split())
+    if "const" in schema:
+        schema["enum"] = [schema.pop("const")]
+    for exclusive, bound in ("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum"):
+        if exclusive in schema:
+            schema[bound], schema[exclusive] = schema[exclusive], True
+    if "items" in schema:
+        schema["items"] = _convert(schema["items"], definitions)
+    values = schema.pop("additionalProperties", False)
+    if values is True:
+        # A map of anything. On an object of unknown fields, CEL's `==` would miss a renamed key.
+        schema["additionalProperties"] = {ANYTHING: True, "nullable": True}
+    elif values:
+        schema["additionalProperties"] = _convert(values, definitions)
+    if properties := schema.pop("properties", None):
+        schema["properties"] = {
+            name: _convert(field, definitions) for name, field in properties.items()
+        }
+    return schema
