@@ -23,4 +23,6 @@ class Update:
     applied: bool
     """False if the loss or gradient was not finite: the weights were left alone."""
     tokens: int
+    """The trained tokens that went through the model."""
     metrics: dict[str, float]
+    """All finite. One that is not, or that has no tokens to be measured on, is left out."""

@@ -1,0 +1,75 @@
+"""What we know about each model family, by `model_type`. Free of torch."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rljob.api.errors import JobError
+from rljob.api.spec import Spec
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Where a family's experts are within a decoder layer, and how its router weighs them."""
+
+    router: str
+    experts: str
+    gate: Literal["softmax", "softmax of chosen", "sigmoid"]
+    returns: tuple[str, str, str] = ("logits", "weights", "ids")
+
+
+MIXTURES = {
+    "deepseek_v3": Mixture("mlp.gate", "mlp.experts", "sigmoid"),
+    "glm4_moe": Mixture("mlp.gate", "mlp.experts", "sigmoid"),
+    "gpt_oss": Mixture("mlp.router", "mlp.experts", "softmax of chosen"),
+    "granitemoe": Mixture(
+        "block_sparse_moe.router",
+        "block_sparse_moe.experts",
+        "softmax of chosen",
+        returns=("ids", "weights", "logits"),
+    ),
+    "mixtral": Mixture("mlp.gate", "mlp.experts", "softmax of chosen"),
+    "olmoe": Mixture("mlp.gate", "mlp.experts", "softmax"),
+    "qwen2_moe": Mixture("mlp.gate", "mlp.experts", "softmax"),
+    "qwen3_moe": Mixture("mlp.gate", "mlp.experts", "softmax"),
+}
+
+PACKABLE = frozenset(
+    {"cohere", "gemma2", "gemma3_text", "granite", "llama", "mistral", "olmo2", "olmo3", "phi3"}
+    | {"qwen2", "qwen3", "smollm3", *MIXTURES}
+)
+"""Tests show for each that a sample scores the same packed as alone. Others are never packed."""
+
+ONE_WINDOW = frozenset({"mistral", "mixtral", "phi3", "qwen3_moe"})
+"""`sliding_window` applies to every layer. Elsewhere `layer_types` says where it does."""
+
+EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+
+
+def is_moe(config: dict[str, Any]) -> bool:
+    """Whether a `config.json` describes a mixture-of-experts model, of any family."""
+    text = config.get("text_config") or config
+    return config.get("model_type") in MIXTURES or any(text.get(key) for key in EXPERT_COUNTS)
+
+
+def check(spec: Spec, config: dict[str, Any]) -> None:
+    """Raise a JobError if the spec asks for something that this model's family cannot do."""
+    if spec.router_replay.enabled:
+        require_mixture("routerReplay.enabled", config)
+    if spec.lora.experts:
+        require_mixture("lora.experts", config)
+
+
+def require_mixture(field: str, config: dict[str, Any]) -> Mixture:
+    family = config.get("model_type")
+    if family in MIXTURES:
+        return MIXTURES[family]
+    if is_moe(config):
+        raise JobError(
+            "InvalidModel",
+            f"{field} does not support the model family {family}. "
+            f"Turn it off, or use one of: {', '.join(MIXTURES)}.",
+        )
+    raise JobError(
+        "InvalidModel",
+        f"{field} needs a mixture-of-experts model, and this {family} model is dense. Turn it off.",
+    )
