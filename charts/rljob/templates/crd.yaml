@@ -82,6 +82,8 @@ spec:
             - rewards
             - training
             x-kubernetes-validations:
+            - rule: self.rewards.all(a, self.rewards.exists_one(b, a.name == b.name))
+              message: each of rewards needs a name of its own
             - rule: self.training.updatesPerStep <= self.rollout.promptsPerStep
               message: training.updatesPerStep must not exceed rollout.promptsPerStep
             - rule: '!self.routerReplay.enabled || self.inference.args.all(arg, !arg.matches(''^-[-_A-Za-z]'')
@@ -112,6 +114,9 @@ spec:
             - rule: self.rollout == oldSelf.rollout
               message: 'rollout is immutable: create a new RLJob'
               fieldPath: .rollout
+            - rule: has(self.evaluation) == has(oldSelf.evaluation)
+              message: 'evaluation is immutable: create a new RLJob'
+              fieldPath: .evaluation
             - rule: self.storage == oldSelf.storage
               message: 'storage is immutable: create a new RLJob'
               fieldPath: .storage
@@ -223,19 +228,25 @@ spec:
                 type: object
                 required:
                 - source
+                x-kubernetes-validations:
+                - rule: self.format == 'Chat' || self.systemPrompt == ''
+                  message: 'systemPrompt needs format: Chat'
                 description: The prompts.
                 properties:
                   source:
                     type: string
                     minLength: 1
-                    maxLength: 1024
-                    description: A hub id or a file. A relative path starts at `code`.
+                    maxLength: 4096
+                    description: A hub id, or a file, folder or URL of JSON Lines, JSON, CSV, TSV or Parquet.
+                      A relative path starts at `code`.
                   config:
                     type: string
+                    minLength: 1
                     maxLength: 256
                     description: The configuration of a hub dataset.
                   revision:
                     type: string
+                    minLength: 1
                     maxLength: 256
                     description: A branch, tag or commit of a hub dataset.
                   split:
@@ -243,19 +254,22 @@ spec:
                     minLength: 1
                     maxLength: 256
                     default: train
-                    description: The split of a hub dataset.
+                    description: The split of a hub dataset, or a word in the names of the files to read
+                      from a folder.
                   promptColumn:
                     type: string
                     minLength: 1
                     maxLength: 256
                     default: prompt
-                    description: 'The column with the prompt: text, or a list of chat messages.'
+                    description: 'The column with the prompt: text, or a list of chat messages. Dots reach
+                      into a column.'
                   answerColumn:
                     type: string
                     minLength: 1
                     maxLength: 256
                     default: answer
-                    description: The column that built-in rewards compare with. It need not exist otherwise.
+                    description: The column that rewards compare with. It need not exist. Dots reach into
+                      a column.
                   format:
                     enum:
                     - Chat
@@ -268,10 +282,17 @@ spec:
                     maxLength: 65536
                     default: ''
                     description: A system message to put before each chat prompt that has none.
+                  transform:
+                    type: string
+                    maxLength: 256
+                    pattern: ^[A-Za-z_][\w.]*:[A-Za-z_][\w.]*$
+                    description: 'Your function, as `module:name`: a row in; new columns, or None to drop
+                      the row, out.'
               code:
                 type: object
-                required:
-                - configMap
+                x-kubernetes-validations:
+                - rule: '!has(self.configMap) || !has(self.url)'
+                  message: code takes configMap or url, not both
                 description: Your Python modules and small data files.
                 properties:
                   configMap:
@@ -280,6 +301,20 @@ spec:
                     maxLength: 253
                     description: A ConfigMap whose keys are your files. `rljob run` uses the manifest's
                       folder instead.
+                  url:
+                    type: string
+                    maxLength: 4096
+                    pattern: ^[a-z][a-z0-9]*://.+$
+                    description: A tar or zip archive of your files, such as `https://...` or `s3://...`.
+                  requirements:
+                    type: array
+                    items:
+                      type: string
+                      maxLength: 1024
+                      pattern: ^[^-\s]
+                    maxItems: 128
+                    default: []
+                    description: Packages that pip installs for your code when the trainer starts.
               rewards:
                 type: array
                 items:
@@ -296,15 +331,32 @@ spec:
                       pattern: ^[A-Za-z][A-Za-z0-9_-]*$
                       description: The name of this reward in metrics and messages.
                     builtin:
-                      type: string
-                      description: A reward that needs no code.
                       enum:
                       - exact
+                      - math
+                      - regex
+                      - similarity
+                      - length
+                      type: string
+                      description: A reward that needs no code.
                     function:
                       type: string
                       maxLength: 256
                       pattern: ^[A-Za-z_][\w.]*:[A-Za-z_][\w.]*$
-                      description: Your own function in `code`, as `module:name`.
+                      description: Your own function, as `module:name`, with TRL's or verl's parameters.
+                    args:
+                      type: object
+                      default: {}
+                      description: Further arguments for this reward.
+                      additionalProperties:
+                        x-kubernetes-preserve-unknown-fields: true
+                        nullable: true
+                    extract:
+                      type: string
+                      minLength: 1
+                      maxLength: 1024
+                      description: A regular expression. Only its last match (its group, if it has one)
+                        is scored. With no match the score is 0.
                     weight:
                       type: number
                       maximum: 1000000.0
@@ -317,6 +369,12 @@ spec:
                       minimum: 1
                       default: 60
                       description: How long one call may take. After that its samples count as unscored.
+                    concurrency:
+                      type: integer
+                      maximum: 4096
+                      minimum: 1
+                      default: 16
+                      description: The most calls at once. Each call of a function has a process to itself.
                 minItems: 1
                 maxItems: 32
                 description: What makes a completion good. They are summed by weight.
@@ -537,6 +595,104 @@ spec:
                     default: false
                     description: Whether the trainer reuses the experts that the sampler chose. For MoE
                       models.
+              evaluation:
+                type: object
+                required:
+                - datasets
+                x-kubernetes-validations:
+                - rule: self.datasets.all(a, self.datasets.exists_one(b, a.name == b.name))
+                  message: each of datasets needs a name of its own
+                - rule: self.datasets == oldSelf.datasets
+                  message: 'evaluation.datasets is immutable: create a new RLJob'
+                  fieldPath: .datasets
+                description: Held-out sets on which the policy is measured as it trains.
+                properties:
+                  everySteps:
+                    type: integer
+                    maximum: 10000000
+                    minimum: 1
+                    default: 20
+                    description: The steps between evaluations. There is also one before the first step.
+                  datasets:
+                    type: array
+                    items:
+                      type: object
+                      required:
+                      - name
+                      x-kubernetes-validations:
+                      - rule: self.samplesPerPrompt == 1 || self.temperature > 0.0
+                        message: samplesPerPrompt over 1 needs a temperature over 0
+                      properties:
+                        name:
+                          type: string
+                          maxLength: 63
+                          pattern: ^[A-Za-z][A-Za-z0-9_-]*$
+                          description: The name of this set in the status and in metrics.
+                        source:
+                          type: string
+                          minLength: 1
+                          maxLength: 4096
+                          description: As in `dataset`. Another source does not inherit `config` and `revision`.
+                        config:
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                          description: As in `dataset`.
+                        revision:
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                          description: As in `dataset`.
+                        split:
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                          description: As in `dataset`.
+                        promptColumn:
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                          description: As in `dataset`.
+                        answerColumn:
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                          description: As in `dataset`.
+                        format:
+                          enum:
+                          - Chat
+                          - Raw
+                          type: string
+                          description: As in `dataset`.
+                        systemPrompt:
+                          type: string
+                          maxLength: 65536
+                          description: As in `dataset`.
+                        transform:
+                          type: string
+                          maxLength: 256
+                          pattern: ^[A-Za-z_][\w.]*:[A-Za-z_][\w.]*$
+                          description: As in `dataset`.
+                        maxPrompts:
+                          type: integer
+                          maximum: 10000000
+                          minimum: 1
+                          description: Only this many rows, from the start, are used. By default all are.
+                        samplesPerPrompt:
+                          type: integer
+                          maximum: 256
+                          minimum: 1
+                          default: 1
+                          description: 'The attempts at each prompt: the k of pass@k.'
+                        temperature:
+                          type: number
+                          maximum: 2
+                          minimum: 0
+                          default: 0
+                          description: The sampling temperature. 0 always takes the likeliest token.
+                    minItems: 1
+                    maxItems: 8
+                    description: The held-out sets. Each inherits what it leaves out from `dataset`.
               checkpoint:
                 type: object
                 default:

@@ -21,6 +21,7 @@ LIVE = {
     "sync.maxStaleness": Effect.SETTINGS,
     "sync.inFlight": Effect.SETTINGS,
     "sync.verify": Effect.SETTINGS,
+    "evaluation.everySteps": Effect.SETTINGS,
     "checkpoint.everySteps": Effect.SETTINGS,
     "checkpoint.keep": Effect.SETTINGS,
     "output.saveRollouts": Effect.SETTINGS,

@@ -4,7 +4,7 @@ from pydantic import Field
 
 from rljob.api.base import Rule, Section
 from rljob.api.flags import BREAK_REPLAY
-from rljob.api.task import Code, Dataset, Reward
+from rljob.api.task import Code, Dataset, Evaluation, Reward
 from rljob.api.training import (
     Checkpoint,
     Lora,
@@ -37,6 +37,8 @@ class Spec(Section):
     """How replicas follow the learner."""
     router_replay: RouterReplay = RouterReplay()
     """Routing replay for mixture-of-experts models."""
+    evaluation: Evaluation | None = None
+    """Held-out sets on which the policy is measured as it trains."""
     checkpoint: Checkpoint = Checkpoint()
     """When the run's state is saved."""
     storage: Storage = Storage()
@@ -63,6 +65,11 @@ class Spec(Section):
     """The RLJob is deleted this long after it ends. Its storage stays."""
 
     rules = (
+        Rule(
+            "self.rewards.all(a, self.rewards.exists_one(b, a.name == b.name))",
+            lambda self: len({reward.name for reward in self.rewards}) == len(self.rewards),
+            "each of rewards needs a name of its own",
+        ),
         Rule(
             "self.training.updatesPerStep <= self.rollout.promptsPerStep",
             lambda self: self.training.updates_per_step <= self.rollout.prompts_per_step,

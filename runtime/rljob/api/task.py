@@ -1,54 +1,148 @@
 """The parts of the spec that describe the user's task."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from rljob.api.base import Rule, Section
 
-FUNCTION = r"^[A-Za-z_][\w.]*:[A-Za-z_][\w.]*$"
+Name = Annotated[str, Field(max_length=63, pattern=r"^[A-Za-z][A-Za-z0-9_-]*$")]
+Function = Annotated[str, Field(max_length=256, pattern=r"^[A-Za-z_][\w.]*:[A-Za-z_][\w.]*$")]
+Label = Annotated[str, Field(min_length=1, max_length=256)]
+Source = Annotated[str, Field(min_length=1, max_length=4096)]
 
 
 class Dataset(Section):
-    source: str = Field(min_length=1, max_length=1024)
-    """A hub id or a file. A relative path starts at `code`."""
-    config: str | None = Field(default=None, max_length=256)
+    source: Source
+    """A hub id, or a file, folder or URL of JSON Lines, JSON, CSV, TSV or Parquet.
+    A relative path starts at `code`."""
+    config: Label | None = None
     """The configuration of a hub dataset."""
-    revision: str | None = Field(default=None, max_length=256)
+    revision: Label | None = None
     """A branch, tag or commit of a hub dataset."""
-    split: str = Field(default="train", min_length=1, max_length=256)
-    """The split of a hub dataset."""
-    prompt_column: str = Field(default="prompt", min_length=1, max_length=256)
-    """The column with the prompt: text, or a list of chat messages."""
-    answer_column: str = Field(default="answer", min_length=1, max_length=256)
-    """The column that built-in rewards compare with. It need not exist otherwise."""
+    split: Label = "train"
+    """The split of a hub dataset, or a word in the names of the files to read from a folder."""
+    prompt_column: Label = "prompt"
+    """The column with the prompt: text, or a list of chat messages. Dots reach into a column."""
+    answer_column: Label = "answer"
+    """The column that rewards compare with. It need not exist. Dots reach into a column."""
     format: Literal["Chat", "Raw"] = "Chat"
     """Chat wraps text in the model's chat template. Raw sends it as it is."""
     system_prompt: str = Field(default="", max_length=65536)
     """A system message to put before each chat prompt that has none."""
+    transform: Function | None = None
+    """Your function, as `module:name`: a row in; new columns, or None to drop the row, out."""
+
+    rules = (
+        Rule(
+            "self.format == 'Chat' || self.systemPrompt == ''",
+            lambda self: self.format == "Chat" or not self.system_prompt,
+            "systemPrompt needs format: Chat",
+        ),
+    )
 
 
 class Code(Section):
-    config_map: str = Field(min_length=1, max_length=253)
+    config_map: str | None = Field(default=None, min_length=1, max_length=253)
     """A ConfigMap whose keys are your files. `rljob run` uses the manifest's folder instead."""
+    url: str | None = Field(default=None, max_length=4096, pattern=r"^[a-z][a-z0-9]*://.+$")
+    """A tar or zip archive of your files, such as `https://...` or `s3://...`."""
+    requirements: list[Annotated[str, Field(max_length=1024, pattern=r"^[^-\s]")]] = Field(
+        default=[], max_length=128
+    )
+    """Packages that pip installs for your code when the trainer starts."""
+
+    rules = (
+        Rule(
+            "!has(self.configMap) || !has(self.url)",
+            lambda self: self.config_map is None or self.url is None,
+            "code takes configMap or url, not both",
+        ),
+    )
 
 
 class Reward(Section):
-    name: str = Field(max_length=63, pattern=r"^[A-Za-z][A-Za-z0-9_-]*$")
+    name: Name
     """The name of this reward in metrics and messages."""
-    builtin: Literal["exact"] | None = None
+    builtin: Literal["exact", "math", "regex", "similarity", "length"] | None = None
     """A reward that needs no code."""
-    function: str | None = Field(default=None, max_length=256, pattern=FUNCTION)
-    """Your own function in `code`, as `module:name`."""
+    function: Function | None = None
+    """Your own function, as `module:name`, with TRL's or verl's parameters."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """Further arguments for this reward."""
+    extract: str | None = Field(default=None, min_length=1, max_length=1024)
+    """A regular expression. Only its last match (its group, if it has one) is scored.
+    With no match the score is 0."""
     weight: float = Field(default=1, ge=-1e6, le=1e6)
     """This reward's weight in the sum."""
     timeout_seconds: int = Field(default=60, ge=1, le=86400)
     """How long one call may take. After that its samples count as unscored."""
+    concurrency: int = Field(default=16, ge=1, le=4096)
+    """The most calls at once. Each call of a function has a process to itself."""
 
     rules = (
         Rule(
             "has(self.builtin) != has(self.function)",
             lambda self: (self.builtin is None) != (self.function is None),
             "a reward needs exactly one of builtin and function",
+        ),
+    )
+
+
+class EvaluationSet(Section):
+    name: Name
+    """The name of this set in the status and in metrics."""
+    source: Source | None = None
+    """As in `dataset`. Another source does not inherit `config` and `revision`."""
+    config: Label | None = None
+    """As in `dataset`."""
+    revision: Label | None = None
+    """As in `dataset`."""
+    split: Label | None = None
+    """As in `dataset`."""
+    prompt_column: Label | None = None
+    """As in `dataset`."""
+    answer_column: Label | None = None
+    """As in `dataset`."""
+    format: Literal["Chat", "Raw"] | None = None
+    """As in `dataset`."""
+    system_prompt: str | None = Field(default=None, max_length=65536)
+    """As in `dataset`."""
+    transform: Function | None = None
+    """As in `dataset`."""
+    max_prompts: int | None = Field(default=None, ge=1, le=10_000_000)
+    """Only this many rows, from the start, are used. By default all are."""
+    samples_per_prompt: int = Field(default=1, ge=1, le=256)
+    """The attempts at each prompt: the k of pass@k."""
+    temperature: float = Field(default=0, ge=0, le=2)
+    """The sampling temperature. 0 always takes the likeliest token."""
+
+    rules = (
+        Rule(
+            "self.samplesPerPrompt == 1 || self.temperature > 0.0",
+            lambda self: self.samples_per_prompt == 1 or self.temperature > 0,
+            "samplesPerPrompt over 1 needs a temperature over 0",
+        ),
+    )
+
+    def over(self, training: Dataset) -> Dataset:
+        """This set, with what it leaves out taken from the training set."""
+        own = self.model_dump(include=set(Dataset.model_fields), exclude_none=True, by_alias=False)
+        if self.source not in (None, training.source):
+            own = {"config": None, "revision": None} | own
+        return training.model_copy(update=own)
+
+
+class Evaluation(Section):
+    every_steps: int = Field(default=20, ge=1, le=10_000_000)
+    """The steps between evaluations. There is also one before the first step."""
+    datasets: list[EvaluationSet] = Field(min_length=1, max_length=8)
+    """The held-out sets. Each inherits what it leaves out from `dataset`."""
+
+    rules = (
+        Rule(
+            "self.datasets.all(a, self.datasets.exists_one(b, a.name == b.name))",
+            lambda self: len({one.name for one in self.datasets}) == len(self.datasets),
+            "each of datasets needs a name of its own",
         ),
     )

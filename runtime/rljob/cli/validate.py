@@ -1,0 +1,128 @@
+"""`rljob validate`: tries a job's data and code the way a run would, with no model weights."""
+
+import asyncio
+import os
+import statistics
+import tempfile
+import textwrap
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from rljob import hub
+from rljob.api.errors import JobError
+from rljob.api.manifest import load
+from rljob.api.spec import Spec
+from rljob.learner import families
+from rljob.rollouts import Episode, Request, SkipRow, Tokens, Transition
+from rljob.task.task import Split, Task
+
+ROWS_MEASURED = 2000
+ROWS_SCORED = 3
+WRONG_ANSWER = "I do not know."
+
+
+class Scripted:
+    """A policy that gives these completions in turn."""
+
+    def __init__(self, completions: list[Tokens]) -> None:
+        self._completions = completions
+        self.prompts: list[Tokens] = []
+
+    async def generate(self, request: Request) -> list[Transition]:
+        self.prompts.append(request.prompt)
+        first = request.stream[0] if request.stream else 0
+        chosen = [self._completions[(first + i) % len(self._completions)] for i in range(request.n)]
+        return [
+            Transition(request.prompt, tokens, np.zeros(len(tokens), np.float32), 0, "stop")
+            for tokens in chosen
+        ]
+
+
+def validate(manifest: Path) -> None:
+    job = load(manifest)
+    spec = job.spec
+    print(f"manifest: {job.metadata.name} is a valid RLJob")
+    os.environ.update({item.name: item.value for item in spec.env if item.value is not None})
+    commit = hub.resolve(spec.model)
+    families.check(spec, hub.read_config(spec.model, commit))
+    print(f"model: {spec.model.name}" + (f" at {commit[:12]}" if commit else ""))
+    with tempfile.TemporaryDirectory(prefix="rljob-") as scratch:
+        asyncio.run(_try_task(spec, manifest.parent, commit, Path(scratch)))
+    print("OK")
+
+
+async def _try_task(spec: Spec, folder: Path, commit: str | None, scratch: Path) -> None:
+    task = await Task.start(spec, folder=folder, archive=None, commit=commit, scratch=scratch)
+    try:
+        held_out = {f"evaluation set {name}": split for name, split in task.held_out.items()}
+        for title, split in {"dataset": task.training, **held_out}.items():
+            print(f"\n{title}: {len(split.rows)} rows; {', '.join(split.rows.summary.names)}")
+            for note in split.rows.summary.notes:
+                print(f"  warning: {note}")
+            usable = await _measure(spec, task, split)
+            await _score(task, split, usable[: ROWS_SCORED if split is task.training else 1])
+    finally:
+        await task.close()
+
+
+async def _measure(spec: Spec, task: Task, split: Split) -> list[int]:
+    """Report the lengths of the prompts. Returns rows that fit."""
+    count = len(split.rows)
+    indices = range(0, count, -(-count // ROWS_MEASURED))
+    lengths, skipped = {}, []
+    for index in indices:
+        row = split.rows[index]
+        try:
+            lengths[index] = len(await task.text.first_prompt(split.sampling.wrap(row.prompt)))
+        except SkipRow as skip:
+            skipped.append(f"{row.where}: {skip.message}")
+    if not lengths:
+        raise JobError("InvalidDataset", f"no row that was tried works. {skipped[0]}")
+    limit, wanted = spec.model.max_length, spec.rollout.max_tokens
+    among = "all rows" if len(indices) == count else f"{len(indices)} evenly spread rows"
+    print(
+        f"  prompt tokens, over {among}: median {statistics.median_low(lengths.values())}, "
+        f"longest that fits {max(lengths.values())}; model.maxLength is {limit}"
+    )
+    if skipped:
+        print(f"  warning: {len(skipped)} of them will be skipped, such as {skipped[0]}")
+    if tight := [index for index, length in lengths.items() if length + wanted > limit]:
+        print(
+            f"  warning: {len(tight)} of them leave less room than rollout.maxTokens ({wanted}), "
+            f"such as {split.rows[tight[0]].where}"
+        )
+    return list(lengths)
+
+
+async def _score(task: Task, split: Split, indices: Iterable[int]) -> None:
+    """Run the rewards on each row's own answer, and on a wrong one."""
+    episodes: list[Episode] = []
+    for index in indices:
+        row = split.rows[index]
+        answer = row.answer[0] if isinstance(row.answer, list) and row.answer else row.answer
+        texts = ["42" if answer in (None, "") else str(answer), WRONG_ANSWER]
+        policy = Scripted([await task.text.render(text) for text in texts])
+        try:
+            group = await task.attempt(split.sampled(len(texts)), index, policy)
+        except SkipRow as skip:
+            print(f"  warning: this row will be skipped: {skip.message}")
+            continue
+        print(f"  {row.where}:")
+        if policy.prompts:
+            print(textwrap.indent(_clip(await task.text.show(policy.prompts[0]), 800), "    | "))
+        for text, episode in zip(texts, group.episodes, strict=True):
+            if episode.error:
+                problem = f"{row.where}, given the completion {_clip(text, 60)!r}: {episode.error}"
+                raise JobError("InvalidReward", problem)
+            parts = ", ".join(f"{name} {value:.3g}" for name, value in episode.rewards.items())
+            reward = "nothing" if episode.reward is None else f"{episode.reward:.3g} ({parts})"
+            print(f"    {_clip(text, 60)!r} scores {reward}")
+        episodes += group.episodes
+    if all(episode.reward is None for episode in episodes):
+        print("  warning: no reward applied to any of these; such samples are not trained on")
+
+
+def _clip(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]} [...] {text[-most // 2 :]}"

@@ -1,0 +1,68 @@
+"""The rewards that need no code. Each takes its `args`, and returns a function of one attempt."""
+
+import re
+from collections.abc import Callable
+from difflib import SequenceMatcher
+from typing import Any
+
+Builtin = Callable[[str, int, Any], float]
+"""Of the completion's text, its length in tokens, and one right answer."""
+
+NEED_ANSWER = ("exact", "math", "similarity")
+
+
+def exact(ignoreCase: bool = False) -> Builtin:
+    def plain(value: Any) -> str:
+        text = str(value).strip()
+        return text.casefold() if ignoreCase else text
+
+    def score(text: str, tokens: int, answer: Any) -> float:
+        spellings = [answer]
+        if isinstance(answer, float) and answer.is_integer():
+            spellings.append(int(answer))  # one fraction makes a whole column floats
+        if isinstance(answer, bool):
+            spellings.append(str(answer).lower())
+        return float(plain(text) in map(plain, spellings))
+
+    return score
+
+
+def math() -> Builtin:
+    from math_verify import parse, verify
+
+    def read(text: str) -> Any:
+        """Bare LaTeX, such as an answer column holds, is only found between dollar signs."""
+        bare = len(text) < 200 and not re.search(
+            r"\$|\\[\[(]|\\boxed|\n|(?<![\\\w])[^\W\d]{2}", text
+        )
+        return (parse(f"${text}$") if bare else None) or parse(text)
+
+    def score(text: str, tokens: int, answer: Any) -> float:
+        text, answer = text.strip(), str(answer).rpartition("####")[2].strip()
+        return float(text == answer or verify(read(answer), read(text)))
+
+    return score
+
+
+def regex(pattern: str) -> Builtin:
+    compiled = re.compile(pattern, re.DOTALL)
+    return lambda text, tokens, answer: float(compiled.search(text) is not None)
+
+
+def similarity() -> Builtin:
+    def score(text: str, tokens: int, answer: Any) -> float:
+        # By default difflib ignores the commonest characters of a text longer than 200.
+        return SequenceMatcher(None, text.strip(), str(answer).strip(), autojunk=False).ratio()
+
+    return score
+
+
+def length(limit: int, target: int = 0) -> Builtin:
+    if not 0 <= target < limit:
+        raise ValueError(f"target ({target}) must be at least 0 and under limit ({limit})")
+    return lambda text, tokens, answer: min(1.0, max(0.0, (limit - tokens) / (limit - target)))
+
+
+BUILTINS: dict[str, Callable[..., Builtin]] = {
+    make.__name__: make for make in (exact, math, regex, similarity, length)
+}

@@ -1,0 +1,71 @@
+"""Plays the episodes of one row: prompts out, tokens back."""
+
+from dataclasses import dataclass, field
+
+from rljob.api.task import Dataset
+from rljob.api.training import Rollout
+from rljob.rollouts import Policy, Request, Sample, Tokens
+from rljob.task.rows import Prompt, Row
+from rljob.task.samples import BrokenTurn, Trace
+from rljob.task.scores import Attempt, Score
+from rljob.task.text import Text
+
+
+@dataclass(frozen=True)
+class Sampling:
+    dataset: Dataset
+    rollout: Rollout
+    n: int
+    temperature: float
+
+    @property
+    def stop(self) -> tuple[str, ...]:
+        return tuple(self.rollout.stop)
+
+    def wrap(self, prompt: Prompt) -> Prompt:
+        """The prompt as the model gets it: text if the format is Raw, else messages."""
+        if self.dataset.format == "Raw":
+            return prompt
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if self.dataset.system_prompt and messages[0]["role"] != "system":
+            return [{"role": "system", "content": self.dataset.system_prompt}, *messages]
+        return messages
+
+    def request(
+        self, prompt: Tokens, max_length: int, n: int, stream: tuple[int, ...] = (), known: int = 0
+    ) -> Request:
+        room = min(self.rollout.max_tokens, max_length - len(prompt))
+        return Request(prompt, n, room, self.temperature, self.stop, stream, routing_from=known)
+
+
+@dataclass
+class Played:
+    """An episode that waits for its rewards."""
+
+    attempt: Attempt
+    samples: list[Sample]
+    truncated: bool
+    error: str | None = None
+    """Why it cannot be scored."""
+    scores: dict[str, Score] = field(default_factory=dict)
+
+
+async def single_turn(row: Row, sampling: Sampling, text: Text, policy: Policy) -> list[Played]:
+    wrapped = sampling.wrap(row.prompt)
+    tokens = await text.first_prompt(wrapped)
+    turns = await policy.generate(sampling.request(tokens, text.max_length, sampling.n))
+    texts = await text.decode([turn.tokens for turn in turns], sampling.stop)
+    # As in TRL, rewards get strings where the dataset holds text, and else messages.
+    chat = not isinstance(row.prompt, str)
+    played = []
+    for turn, said in zip(turns, texts, strict=True):
+        trace, error = Trace(), None
+        try:
+            trace.add(turn)
+        except BrokenTurn as broken:
+            error = str(broken)
+        completion: Prompt = [{"role": "assistant", "content": said}] if chat else said
+        prompt = wrapped if chat else row.prompt
+        attempt = Attempt(prompt, completion, said, turn.tokens, turn.version)
+        played.append(Played(attempt, trace.samples(), turn.finish == "length", error))
+    return played

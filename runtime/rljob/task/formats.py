@@ -1,0 +1,235 @@
+"""Reads data files as people really save them.
+
+Text formats are read here, not by `datasets`, whose readers guess types (`007` becomes 7, `NA`
+goes missing, a date becomes a timestamp) and cannot say on which line a fault is.
+"""
+
+import codecs
+import csv
+import gzip
+import json
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+from rljob.api.errors import JobError
+
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+SPACE = re.compile(r"[\s\ufeff]*")
+HEADER_WITHIN = 50
+
+Records = Iterator[tuple[str, Any]]
+"""Each record with its place, such as `data.csv, line 7`."""
+
+
+def invalid(where: str, problem: str) -> JobError:
+    return JobError("InvalidDataset", f"{where}: {problem}")
+
+
+def suffix(name: str) -> str:
+    return Path(name.lower().removesuffix(".gz")).suffix
+
+
+@dataclass
+class DataFile:
+    path: Path
+    name: str
+    """What the user calls it."""
+    notes: list[str] = field(default_factory=list)
+    """Guesses that the user should know about."""
+
+    def records(self, prompt_column: str) -> Records:
+        match suffix(self.name):
+            case ".parquet":
+                return _parquet(self)
+            case ".csv" | ".tsv":
+                return _table(self, _encoding(self), prompt_column)
+            case ".json" | ".jsonl" | ".ndjson":
+                return _json(self, _encoding(self))
+        raise invalid(self.name, f"the name must end in one of {', '.join(SUFFIXES)}")
+
+    def open(self, encoding: str | None = None) -> IO[Any]:
+        with self.path.open("rb") as file:
+            opener: Any = gzip.open if file.read(2) == b"\x1f\x8b" else open
+        opened: IO[Any] = opener(self.path, "rt" if encoding else "rb", encoding=encoding)
+        return opened
+
+
+def _encoding(file: DataFile) -> str:
+    with file.open() as stream:
+        head = stream.read(4096)
+    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise invalid(file.name, "this is a spreadsheet or a zip archive; export it as CSV")
+    if head.startswith(b"version https://git-lfs"):
+        raise invalid(file.name, "this is a Git LFS pointer, not the data; run `git lfs pull`")
+    for bom, encoding in BOMS:
+        if head.startswith(bom):
+            return encoding
+    if head.count(0) > len(head) // 8:
+        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
+    first_bad, western = 0, True
+    with file.open() as stream:
+        for number, line in enumerate(stream, 1):
+            if line.isascii():
+                continue
+            try:
+                line.decode()
+                western = False
+            except UnicodeDecodeError:
+                first_bad = first_bad or number
+                # Western text has an accent here and there. Other scripts have whole words.
+                western &= not re.search(rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]", line)
+    if not first_bad:
+        return "utf-8"
+    if not western:
+        raise invalid(f"{file.name}, line {first_bad}", "this is not UTF-8; save the file as UTF-8")
+    file.notes.append(f"{file.name}, line {first_bad} is not UTF-8: read as Latin-1 (Windows-1252)")
+    return "cp1252"
+
+
+def _json(file: DataFile, encoding: str) -> Records:
+    with file.open(encoding) as stream:
+        first = next((line for line in stream if line.strip()), "").strip()
+        stream.seek(0)
+        # Either suffix may hold either layout.
+        if first.startswith("[") or first == "{" or (first and suffix(file.name) == ".json"):
+            yield from _json_document(file.name, stream.read())
+            return
+        for number, line in enumerate(stream, 1):
+            if line := line.strip().lstrip("\ufeff"):
+                try:
+                    yield f"{file.name}, line {number}", json.loads(line)
+                except json.JSONDecodeError as error:
+                    raise _bad_json(file.name, number, error) from None
+
+
+def _json_document(name: str, text: str) -> Records:
+    """An array of records, or one record after another, decoded one at a time."""
+    decoder = json.JSONDecoder()
+
+    def skip(position: int) -> int:
+        match = SPACE.match(text, position)
+        return match.end() if match else position
+
+    at = skip(0)
+    if unclosed := text.startswith("[", at):
+        at = skip(at + 1)
+    line, counted = 1, 0
+    while at < len(text):
+        line, counted = line + text.count("\n", counted, at), at
+        if unclosed and text[at] == "]":
+            unclosed, at = False, skip(at + 1)
+            continue
+        try:
+            record, at = decoder.raw_decode(text, at)
+        except json.JSONDecodeError as error:
+            raise _bad_json(name, error.lineno, error) from None
+        yield f"{name}, line {line}", record
+        at = skip(at)
+        if text.startswith(",", at):
+            at = skip(at + 1)
+    if unclosed:
+        raise invalid(name, "the array is never closed; is the file cut short?")
+
+
+def _bad_json(name: str, line: int, error: json.JSONDecodeError) -> JobError:
+    return invalid(f"{name}, line {line}", f"not valid JSON: {error.msg} (column {error.colno})")
+
+
+def _table(file: DataFile, encoding: str, prompt_column: str) -> Records:
+    csv.field_size_limit(sys.maxsize)
+    delimiter, header_line = _layout(file, encoding, prompt_column)
+    header: list[str] = []
+    for line, cells in _cells(file, encoding, delimiter, _quoting(file, encoding, delimiter)):
+        where = f"{file.name}, line {line}"
+        if line == header_line:
+            header = [cell.strip() for cell in cells]
+            if twice := [name for name, count in Counter(header).items() if name and count > 1]:
+                raise invalid(where, f"the header has the column {twice[0]!r} twice")
+        elif line < header_line:
+            file.notes.append(f"{where} is above the header: skipped")
+        elif [cell.strip().lstrip("\ufeff") for cell in cells] == header:
+            file.notes.append(f"{where} repeats the header: skipped")
+        elif _width(cells) > _width(header) or len(cells) < _width(header):
+            raise invalid(
+                where,
+                f"{len(cells)} cells, but the header has {_width(header)}; "
+                f"a cell that holds {delimiter!r} or a line break needs double quotes around it",
+            )
+        else:
+            yield where, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+
+
+def _width(cells: list[str]) -> int:
+    """The number of cells, without the empty ones that spreadsheets add on the right."""
+    return max((index + 1 for index, cell in enumerate(cells) if cell.strip()), default=0)
+
+
+def _cells(
+    file: DataFile, encoding: str, delimiter: str, quoting: Any, strict: bool = True
+) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not blank, each with its first line."""
+    with file.open(encoding) as stream:
+        reader = csv.reader(stream, delimiter=delimiter, quoting=quoting, strict=strict)
+        line = 1
+        try:
+            for cells in reader:
+                if any(cell.strip() for cell in cells):
+                    yield line, cells
+                line = reader.line_num + 1
+        except csv.Error as error:
+            problem = f"a double quote is unclosed, or not doubled inside a quoted cell ({error})"
+            raise invalid(f"{file.name}, line {line}", problem) from None
+
+
+def _quoting(file: DataFile, encoding: str, delimiter: str) -> Any:
+    """Spreadsheets quote the cells of a TSV file. Most programs write them as they are."""
+    if delimiter == "\t":
+        try:
+            for _ in _cells(file, encoding, delimiter, csv.QUOTE_MINIMAL):
+                pass
+        except JobError:
+            return csv.QUOTE_NONE
+    return csv.QUOTE_MINIMAL
+
+
+def _layout(file: DataFile, encoding: str, prompt_column: str) -> tuple[str, int]:
+    """The delimiter and the header's line: best, a row that names the prompt; else a wide one."""
+    candidates = []
+    for delimiter in "\t,;|" if suffix(file.name) == ".tsv" else ",;\t|":
+        rows = _cells(file, encoding, delimiter, csv.QUOTE_MINIMAL, strict=False)
+        head = list(islice(rows, HEADER_WITHIN))
+        usual = Counter(len(cells) for _, cells in reversed(head)).most_common(1)
+        first = True
+        for line, cells in head:
+            named = prompt_column.casefold() in (cell.strip().casefold() for cell in cells)
+            # A spreadsheet pads a title to the table's width, with empty cells.
+            full = len(cells) == usual[0][0] and _width(cells) >= min(2, len(cells))
+            if named or (full and first):
+                candidates.append(((named, _width(cells), -line), delimiter, line))
+            first &= not full
+    if not candidates:
+        raise invalid(file.name, "there is no header row")
+    return max(candidates, key=lambda candidate: candidate[0])[1:]
+
+
+def _parquet(file: DataFile) -> Records:
+    import pyarrow.parquet
+
+    with pyarrow.parquet.ParquetFile(file.path) as table:
+        batches = table.iter_batches(batch_size=1024)
+        records = (record for batch in batches for record in batch.to_pylist())
+        for index, record in enumerate(records):
+            yield f"{file.name}, row {index}", record

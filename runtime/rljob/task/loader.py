@@ -1,0 +1,157 @@
+"""The process that prepares a task's files, and then ends: its memory goes with it."""
+
+import hashlib
+import json
+import pickle
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal
+
+from rljob.api.spec import Spec
+from rljob.api.task import Dataset
+from rljob.channel import serve
+from rljob.task import code, sources
+from rljob.task.formats import invalid
+from rljob.task.pool import Service
+from rljob.task.remote import public_name
+from rljob.task.rows import Prompt, Row, Summary, write_rows
+from rljob.task.usercode import Workspace, explain, find
+
+Answers = Literal["all", "some", "none"]
+"""How many rows must have an answer."""
+VERL_ANSWER = "reward_model.ground_truth"
+
+
+class Loader(Service):
+    def prepare(
+        self, spec: Spec, folder: Path | None, archive: bytes | None, workspace: Workspace
+    ) -> bytes:
+        self._workspace = workspace
+        archive = code.prepare(spec, folder, archive, workspace)
+        workspace.enter()
+        return archive
+
+    def read(self, dataset: Dataset, path: Path, answers: Answers, limit: int | None) -> Summary:
+        digest = hashlib.sha256()
+        names: dict[str, None] = {}
+        notes: list[str] = []
+        unanswered = 0
+        transform = dataset.transform and find(
+            dataset.transform, "InvalidDataset", "dataset.transform"
+        )
+
+        def rows() -> Iterator[Row]:
+            nonlocal unanswered
+            for where, record in sources.records(dataset, self._workspace.code, path.parent, notes):
+                if not isinstance(record, dict):
+                    raise invalid(where, f"a row must be an object, not {type(record).__name__}")
+                record = _respell(record, dataset)
+                digest.update(json.dumps(record, sort_keys=True, default=_stable).encode())
+                if transform and (record := _transformed(transform, record, where)) is None:
+                    continue
+                row = _row(where, record, dataset)
+                if row.answer is None and answers == "all":
+                    raise invalid(where, _lacks("answerColumn", dataset.answer_column, record))
+                unanswered += row.answer is None
+                names.update(dict.fromkeys(record))
+                yield row
+
+        count = write_rows(path, islice(rows(), limit))
+        source = public_name(dataset.source)
+        if not count:
+            raise invalid(source, "it has no rows" + (" after the transform" if transform else ""))
+        if answers == "some" and unanswered == count:
+            raise invalid(source, _lacks("answerColumn", dataset.answer_column, names))
+        if answers == "some" and unanswered:
+            notes.append(f"{unanswered} rows have no answer: rewards that need one skip them")
+        digest.update(str(count).encode())
+        return Summary(path, digest.hexdigest(), tuple(names), tuple(notes))
+
+
+def _stable(value: Any) -> str:
+    """Text for a value that JSON lacks, without the memory address that a repr may hold."""
+    return str(value).partition(" at 0x")[0]
+
+
+def _respell(record: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
+    """Gives the prompt and answer columns the letter case that the spec uses."""
+    for wanted in (dataset.prompt_column, dataset.answer_column):
+        if wanted not in record:
+            alike = [key for key in record if key.strip().casefold() == wanted.casefold()]
+            if len(alike) == 1:
+                record = {wanted if key in alike else key: value for key, value in record.items()}
+    return record
+
+
+def _transformed(transform: Any, record: dict[str, Any], where: str) -> dict[str, Any] | None:
+    """As in `datasets.map`, what the transform returns is laid over the row."""
+    try:
+        changes = transform(record)
+    except Exception as error:
+        problem = f"the transform failed: {explain(error)}. The row has {', '.join(record)}"
+        raise invalid(where, problem) from None
+    if changes is None:
+        return None
+    if not isinstance(changes, Mapping):
+        raise invalid(where, f"the transform must return a dict or None, not {changes!r:.80}")
+    return record | dict(changes)
+
+
+def _row(where: str, record: dict[str, Any], dataset: Dataset) -> Row:
+    prompt = _lookup(record, dataset.prompt_column)
+    if prompt is None:
+        raise invalid(where, _lacks("promptColumn", dataset.prompt_column, record))
+    answer = _lookup(record, dataset.answer_column)
+    if answer is None and dataset.answer_column == "answer":
+        answer = _lookup(record, VERL_ANSWER)
+    try:
+        packed = pickle.dumps(record)
+    except Exception as error:
+        raise invalid(where, f"a column holds a value that cannot be stored: {error}") from None
+    return Row(where, _prompt(where, prompt, dataset), answer, packed)
+
+
+def _prompt(where: str, prompt: Any, dataset: Dataset) -> Prompt:
+    if prompt == [] or (isinstance(prompt, str) and not prompt.strip()):
+        raise invalid(where, "the prompt is empty")
+    if isinstance(prompt, str):
+        return prompt
+    if not isinstance(prompt, list) or not all(
+        isinstance(message, dict)
+        and isinstance(message.get("role"), str)
+        and (message.get("content") is not None or message.get("tool_calls"))
+        for message in prompt
+    ):
+        problem = f"a prompt is text, or a list of messages with role and content: {prompt!r:.120}"
+        raise invalid(where, problem)
+    if dataset.format == "Raw":
+        raise invalid(where, "the prompt is a list of messages, which needs dataset.format: Chat")
+    # Parquet gives every message the keys of all the others, and templates test for keys.
+    return [
+        {"content": ""} | {key: value for key, value in message.items() if value is not None}
+        for message in prompt
+    ]
+
+
+def _lookup(record: dict[str, Any], column: str) -> Any:
+    if column in record:
+        return record[column]
+    value: Any = record
+    for part in column.split("."):
+        if isinstance(value, list) and part.isdecimal() and int(part) < len(value):
+            value = value[int(part)]
+        elif isinstance(value, dict):
+            value = value.get(part)
+        else:
+            return None
+    return value
+
+
+def _lacks(field: str, column: str, names: Mapping[str, Any]) -> str:
+    present = ", ".join(map(repr, islice(names, 20)))
+    return f"no value in the column {column!r} (dataset.{field}). The columns are {present}"
+
+
+if __name__ == "__main__":
+    serve(Loader())

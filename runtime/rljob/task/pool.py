@@ -1,0 +1,172 @@
+"""Worker processes that may hang or crash without harming anything but the call they were on."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import time
+from collections import deque
+from dataclasses import dataclass
+from typing import Any, Self
+
+from rljob.api.errors import JobError
+from rljob.channel import Child, ChildDied, ChildError
+from rljob.concurrency import cancel
+
+LOAD_SECONDS = 600
+LEAST_PATIENCE = 0.25
+
+
+class WorkerLost(Exception):
+    """The call hung or its process died. The message says which."""
+
+
+@dataclass(frozen=True)
+class Worker:
+    """A child that leads a process group, so that what user code started ends with it."""
+
+    child: Child
+    pid: int
+
+    @classmethod
+    async def start(cls, module: str) -> Self:
+        child = await Child.start(module)
+        try:
+            return cls(child, await child.call("detach"))
+        except BaseException:
+            await child.kill()
+            raise
+
+    async def call(self, method: str, *args: Any, seconds: float | None = None) -> Any:
+        try:
+            async with asyncio.timeout(seconds):
+                return await self.child.call(method, *args)
+        except TimeoutError:
+            raise WorkerLost(f"no answer within {seconds:g} s") from None
+        except ChildDied as death:
+            raise WorkerLost(f"its process died ({death})") from None
+
+    async def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        await self.child.kill()
+
+
+class Service:
+    """The base of what a worker process serves."""
+
+    def detach(self) -> int:
+        os.setsid()
+        return os.getpid()
+
+
+async def load_worker(module: str, *args: Any) -> Worker:
+    """Start a worker and call its `load`."""
+    worker = await Worker.start(module)
+    try:
+        await worker.call("load", *args, seconds=LOAD_SECONDS)
+    except BaseException:
+        await worker.kill()
+        raise
+    return worker
+
+
+class Pool:
+    """Gives each call a process to itself.
+
+    It starts with one process, and adds more only once a call has waited for as long as a start
+    takes: quick work never pays for a second import of heavy code.
+    """
+
+    def __init__(self, module: str, *args: Any, limit: int) -> None:
+        self._recipe, self._limit = (module, *args), limit
+        self._workers: set[Worker] = set()
+        self._idle: list[Worker] = []
+        self._waiting: deque[tuple[float, asyncio.Future[Worker]]] = deque()
+        self._patience = LEAST_PATIENCE
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._grower: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        began = time.monotonic()
+        await self._add()
+        self._patience = max(LEAST_PATIENCE, time.monotonic() - began)
+
+    async def call(self, method: str, *args: Any, seconds: float | None = None) -> Any:
+        """`seconds` counts from when a process takes the call."""
+        worker = self._idle.pop() if self._idle else await self._wait()
+        # The call outlives a cancelled caller, so that its worker is still timed and given back.
+        return await asyncio.shield(self._spawn(self._run(worker, method, args, seconds)))
+
+    async def close(self) -> None:
+        for _, waiter in self._waiting:
+            waiter.cancel()
+        await cancel(self._tasks)
+        await asyncio.gather(*(worker.kill() for worker in self._workers))
+        self._workers.clear()
+        self._idle.clear()
+
+    def _spawn(self, work: Any) -> asyncio.Task[Any]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return task
+
+    async def _run(
+        self, worker: Worker, method: str, args: tuple[Any, ...], seconds: float | None
+    ) -> Any:
+        try:
+            return await worker.call(method, *args, seconds=seconds)
+        except WorkerLost:
+            await worker.kill()
+            self._workers.discard(worker)
+            raise
+        finally:
+            if worker in self._workers:
+                self._release(worker)
+
+    async def _wait(self) -> Worker:
+        waiter: asyncio.Future[Worker] = asyncio.get_running_loop().create_future()
+        self._waiting.append((time.monotonic(), waiter))
+        if self._grower is None or self._grower.done():
+            self._grower = self._spawn(self._grow())
+        try:
+            return await waiter
+        except asyncio.CancelledError:
+            if waiter.done() and not waiter.cancelled() and not waiter.exception():
+                self._release(waiter.result())
+            raise
+
+    def _release(self, worker: Worker) -> None:
+        while self._waiting:
+            _, waiter = self._waiting.popleft()
+            if not waiter.done():
+                waiter.set_result(worker)
+                return
+        self._idle.append(worker)
+
+    async def _add(self) -> None:
+        worker = await load_worker(*self._recipe)
+        self._workers.add(worker)
+        self._release(worker)
+
+    async def _grow(self) -> None:
+        while self._waiting:
+            size = len(self._workers)
+            overdue = time.monotonic() - self._waiting[0][0] > self._patience
+            if size == 0 or (overdue and size < self._limit):
+                count = min(max(size, 1), len(self._waiting), self._limit - size)
+                await asyncio.gather(*(self._add_or_fail() for _ in range(count)))
+            await asyncio.sleep(0.05)
+
+    async def _add_or_fail(self) -> None:
+        try:
+            await self._add()
+        except (JobError, WorkerLost, ChildDied, ChildError, OSError) as error:
+            if self._workers:
+                await asyncio.sleep(self._patience)
+            while self._waiting and not self._workers:
+                _, waiter = self._waiting.popleft()
+                if not waiter.done():
+                    waiter.set_exception(WorkerLost(f"its process did not start again: {error}"))

@@ -1,0 +1,84 @@
+"""Scores a group with every reward, so that a fault costs only the samples that caused it."""
+
+import asyncio
+import math
+from collections.abc import Mapping
+
+from rljob.api.errors import JobError
+from rljob.api.spec import Spec
+from rljob.api.task import Reward
+from rljob.task.pool import Pool, WorkerLost
+from rljob.task.rows import Row
+from rljob.task.scores import Attempt, Score
+from rljob.task.usercode import Workspace
+
+OUTAGE = 32
+"""After this many samples in a row have failed alone, the reward itself is taken to be down."""
+
+
+class RewardRunner:
+    def __init__(self, reward: Reward, spec: Spec, workspace: Workspace) -> None:
+        self.reward = reward
+        self._pool = Pool("rljob.task.scorer", reward, spec, workspace, limit=reward.concurrency)
+        self._failures = 0
+
+    async def start(self) -> None:
+        try:
+            await self._pool.start()
+        except WorkerLost as loss:
+            problem = f"reward {self.reward.name}: loading it failed: {loss}"
+            raise JobError("InvalidReward", problem) from None
+
+    async def check(self, columns: tuple[str, ...]) -> None:
+        await self._pool.call("check", columns)
+
+    async def close(self) -> None:
+        await self._pool.close()
+
+    async def score(self, row: Row, attempts: list[Attempt]) -> list[Score]:
+        result = await self._call(row, attempts)
+        if not isinstance(result, str):
+            return result
+        if len(attempts) == 1:
+            return [Score(error=result)]
+        # One sample may have spoilt the call for all, so try each alone. In an outage, where
+        # each try may cost a whole timeout, one try is enough to see that it goes on.
+        first: list[Score] = []
+        if self._failures >= OUTAGE:
+            first = await self.score(row, attempts[:1])
+            if first[0].error:
+                return first * len(attempts)
+        alone = await asyncio.gather(*(self.score(row, [one]) for one in attempts[len(first) :]))
+        return first + [score for (score,) in alone]
+
+    async def _call(self, row: Row, attempts: list[Attempt]) -> list[Score] | str:
+        result: list[Score] | str
+        try:
+            seconds = self.reward.timeout_seconds
+            result = await self._pool.call("score", row, attempts, seconds=seconds)
+        except WorkerLost as loss:
+            result = str(loss)
+        if not isinstance(result, str):
+            self._failures = 0
+        elif len(attempts) == 1:
+            self._failures += 1
+        return result
+
+
+def total(
+    scores: Mapping[str, Score], weights: Mapping[str, float]
+) -> tuple[float | None, dict[str, float], str | None]:
+    """An episode's reward, its parts and metrics, and why it has no reward if one failed."""
+    parts: dict[str, float] = {}
+    reward, error = None, None
+    for name, score in scores.items():
+        for metric, value in score.metrics.items():
+            parts[f"{name}/{metric}"] = value
+        if score.error:
+            error = error or f"reward {name}: {score.error}"
+        elif score.value is not None:
+            parts[name] = score.value
+            reward = (reward or 0.0) + weights.get(name, 1.0) * score.value
+    if reward is not None and not math.isfinite(reward):
+        error = error or "the weighted sum of the rewards is not a finite number"
+    return None if error else reward, parts, error

@@ -1,0 +1,69 @@
+"""A dataset on local disk, from which any row can be read without holding the others."""
+
+import mmap
+import pickle
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+Messages = list[dict[str, Any]]
+Prompt = str | Messages
+
+
+@dataclass(frozen=True)
+class Row:
+    where: str
+    """Its file and line, for messages."""
+    prompt: Prompt
+    answer: Any
+    packed: bytes
+    """All columns. They may be large, or of the user's own types, so only workers unpack them."""
+    names: tuple[str, ...] = ()
+    """The columns that any row of its dataset has."""
+
+    def columns(self) -> dict[str, Any]:
+        return dict.fromkeys(self.names) | dict(pickle.loads(self.packed))
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What loading a dataset found."""
+
+    path: Path
+    fingerprint: str
+    names: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+def write_rows(path: Path, rows: Iterable[Row]) -> int:
+    offsets = array("Q", [0])
+    with path.open("wb") as file:
+        for row in rows:
+            record = pickle.dumps((row.where, row.prompt, row.answer, row.packed))
+            offsets.append(offsets[-1] + file.write(record))
+    path.with_suffix(".index").write_bytes(offsets)
+    return len(offsets) - 1
+
+
+class Rows:
+    def __init__(self, summary: Summary) -> None:
+        self.summary = summary
+        self._data = _mapped(summary.path)
+        self._offsets = memoryview(_mapped(summary.path.with_suffix(".index"))).cast("Q")
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, index: int) -> Row:
+        if not 0 <= index < len(self):
+            raise IndexError(f"row {index} of {len(self)}")
+        record = self._data[self._offsets[index] : self._offsets[index + 1]]
+        where, prompt, answer, packed = pickle.loads(record)
+        return Row(where, prompt, answer, packed, self.summary.names)
+
+
+def _mapped(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

@@ -1,0 +1,181 @@
+"""What the user brought, as the coordinator sees it: a row in, a scored group out."""
+
+import asyncio
+import shutil
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from rljob.api.errors import JobError
+from rljob.api.spec import Spec
+from rljob.api.task import Dataset
+from rljob.concurrency import together
+from rljob.rollouts import Episode, Group, Policy, SkipRow
+from rljob.task.builtin import NEED_ANSWER
+from rljob.task.episodes import Played, Sampling, single_turn
+from rljob.task.formats import SUFFIXES, suffix
+from rljob.task.pool import Worker, WorkerLost
+from rljob.task.remote import UNAVAILABLE
+from rljob.task.rewards import RewardRunner, total
+from rljob.task.rows import Rows
+from rljob.task.text import Text
+from rljob.task.usercode import Workspace
+
+TRIAL_ROWS = 32
+
+
+@dataclass(frozen=True)
+class Split:
+    """The training set or a held-out one, and how it is sampled."""
+
+    rows: Rows
+    sampling: Sampling
+
+    def sampled(self, n: int) -> "Split":
+        return Split(self.rows, replace(self.sampling, n=n))
+
+
+class Task:
+    archive: bytes
+    """The code, to be recorded with the run and given back to `start` on a resume."""
+    training: Split
+    held_out: dict[str, Split]
+
+    def __init__(self, spec: Spec, commit: str | None, scratch: Path) -> None:
+        scratch.mkdir(parents=True, exist_ok=True)
+        self._spec = spec
+        self._scratch = Path(tempfile.mkdtemp(prefix="task-", dir=scratch)).resolve()
+        self._workspace = Workspace(self._scratch / "code", self._scratch / "packages")
+        self.text = Text(spec.model, commit)
+        self._rewards = [RewardRunner(reward, spec, self._workspace) for reward in spec.rewards]
+        self._weights = {reward.name: reward.weight for reward in spec.rewards}
+
+    @classmethod
+    async def start(
+        cls,
+        spec: Spec,
+        *,
+        folder: Path | None,
+        archive: bytes | None,
+        commit: str | None,
+        scratch: Path,
+    ) -> Self:
+        task = cls(spec, commit, scratch)
+        try:
+            await together([task.text.start(), task._load(folder, archive)])
+            for split in (task.training, *task.held_out.values()):
+                await task._check(split)
+        except BaseException as error:
+            await task.close()
+            if isinstance(error, JobError) and error.reason == UNAVAILABLE:
+                # A source that this run has read before is not the user's mistake: start again.
+                if archive is not None:
+                    raise ConnectionError(error.message) from None
+                raise JobError("InvalidSource", error.message) from None
+            raise
+        return task
+
+    @property
+    def rows(self) -> int:
+        return len(self.training.rows)
+
+    @property
+    def fingerprint(self) -> str:
+        return self.training.rows.summary.fingerprint
+
+    def evaluation_rows(self, name: str) -> int:
+        return len(self.held_out[name].rows)
+
+    async def rollout(self, row: int, policy: Policy) -> Group:
+        return await self.attempt(self.training, row, policy)
+
+    async def evaluate(self, name: str, row: int, policy: Policy) -> Group:
+        return await self.attempt(self.held_out[name], row, policy)
+
+    async def attempt(self, split: Split, index: int, policy: Policy) -> Group:
+        row = split.rows[index]
+        try:
+            played = await single_turn(row, split.sampling, self.text, policy)
+        except SkipRow as skip:
+            raise SkipRow(skip.reason, f"{row.where}: {skip.message}") from None
+        if whole := [one for one in played if not one.error]:
+            attempts = [one.attempt for one in whole]
+            results = await together(runner.score(row, attempts) for runner in self._rewards)
+            for runner, scores in zip(self._rewards, results, strict=True):
+                for one, score in zip(whole, scores, strict=True):
+                    one.scores[runner.reward.name] = score
+        return Group(index, played[0].attempt.prompt, [self._episode(one) for one in played])
+
+    async def close(self) -> None:
+        await asyncio.gather(self.text.close(), *(runner.close() for runner in self._rewards))
+        await asyncio.to_thread(shutil.rmtree, self._scratch, ignore_errors=True)
+
+    def _episode(self, played: Played) -> Episode:
+        reward, parts, error = total(played.scores, self._weights)
+        return Episode(
+            samples=played.samples,
+            version=played.attempt.version,
+            truncated=played.truncated,
+            completion=played.attempt.completion,
+            reward=None if played.error else reward,
+            rewards=parts,
+            error=played.error or error,
+        )
+
+    async def _load(self, folder: Path | None, archive: bytes | None) -> None:
+        loader = await Worker.start("rljob.task.loader")
+        try:
+            folder = folder and folder.resolve()
+            self.archive = await loader.call(
+                "prepare", self._spec, folder, archive, self._workspace
+            )
+            await together([self._read_all(loader), *(one.start() for one in self._rewards)])
+        except WorkerLost as loss:
+            raise RuntimeError(f"reading the dataset failed: {loss}") from None
+        finally:
+            await loader.kill()
+
+    async def _read_all(self, loader: Worker) -> None:
+        spec = self._spec
+        need = [reward.builtin in NEED_ANSWER for reward in spec.rewards]
+        answers = "none" if not any(need) else "all" if all(need) else "some"
+
+        async def read(
+            name: str, dataset: Dataset, limit: int | None, n: int, temperature: float
+        ) -> Split:
+            summary = await loader.call("read", dataset, self._scratch / name, answers, limit)
+            return Split(Rows(summary), Sampling(dataset, spec.rollout, n, temperature))
+
+        rollout = spec.rollout
+        self.training = await read(
+            "rows", spec.dataset, None, rollout.samples_per_prompt, rollout.temperature
+        )
+        self.held_out = {}
+        for one in spec.evaluation.datasets if spec.evaluation else []:
+            dataset = one.over(spec.dataset)
+            one_file = dataset.source == spec.dataset.source and suffix(dataset.source) in SUFFIXES
+            if one_file and dataset.split != spec.dataset.split:
+                problem = f"{dataset.source} is one file, with no split {one.split}; set its source"
+                raise JobError("InvalidDataset", f"evaluation set {one.name}: {problem}")
+            self.held_out[one.name] = await read(
+                f"rows-{one.name}",
+                dataset,
+                one.max_prompts,
+                one.samples_per_prompt,
+                one.temperature,
+            )
+
+    async def _check(self, split: Split) -> None:
+        """Refuse now what would fail on every row."""
+        for runner in self._rewards:
+            await runner.check(split.rows.summary.names)
+        count = len(split.rows)
+        for index in range(0, count, max(1, count // TRIAL_ROWS)):
+            row = split.rows[index]
+            try:
+                await self.text.first_prompt(split.sampling.wrap(row.prompt))
+                return
+            except SkipRow as skip:
+                problem = f"{row.where}: {skip.message}; no other row that was tried works either"
+        raise JobError("InvalidDataset", problem)

@@ -1,0 +1,104 @@
+"""The process that turns prompts into tokens, and sampled tokens into text."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rljob.api.errors import JobError
+from rljob.api.training import Model
+from rljob.channel import serve
+from rljob.rollouts import SkipRow, Tokens
+from rljob.task.pool import Service
+from rljob.task.rows import Messages, Prompt
+
+Tools = list[dict[str, Any]] | None
+TURN = "RLJobSampledTurn7f3a"
+"""Stands for the sampled text while the template renders what follows it."""
+
+
+class Tokenizer(Service):
+    def load(self, model: Model, commit: str | None) -> None:
+        if not model.trust_remote_code and "torch" not in sys.modules:
+            # transformers imports torch whenever it can, which takes six times as long.
+            sys.modules["torch"] = None  # type: ignore[assignment]
+        os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        from transformers import AutoTokenizer
+
+        self._model = model
+        try:
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(
+                model.name, revision=commit, trust_remote_code=model.trust_remote_code
+            )
+        except Exception as error:
+            problem = f"model.name: cannot load the tokenizer of {model.name}: {error}"
+            raise JobError("InvalidModel", problem[:1000]) from None
+
+    def render(self, prompt: Prompt, tools: Tools = None) -> Tokens:
+        if isinstance(prompt, str):
+            return self._encode(prompt, special=True)
+        return self._encode(self._template(prompt, tools))
+
+    def follow(self, history: Prompt, last: int | None, reply: Prompt, tools: Tools) -> Tokens:
+        """The tokens that go between a sampled turn, which ended in `last`, and the next.
+
+        The turn itself is never rendered: a template may trim it or drop its reasoning, and its
+        text may not encode to the tokens that were sampled.
+        """
+        if isinstance(history, str) or isinstance(reply, str):
+            return self._encode(str(reply))
+        turn = {"role": "assistant", "content": TURN}
+        _, found, text = self._template([*history, turn, *reply], tools).partition(TURN)
+        if not found:
+            raise SkipRow("TemplateFailed", "the chat template leaves out the assistant's turn")
+        if last is not None and last in self._tokenizer.added_tokens_decoder:
+            ending = self._tokenizer.decode([last])
+            if ending.strip() and text.lstrip().startswith(ending):
+                text = text.lstrip().removeprefix(ending)
+        return self._encode(text)
+
+    def decode(self, completions: list[Tokens], stop: Sequence[str] = ()) -> list[str]:
+        """Text keeps its stop string, but not what the last token holds beyond it."""
+        texts = []
+        for tokens in completions:
+            text: str = self._tokenizer.decode(
+                tokens.tolist(), skip_special_tokens=True, clean_up_tokenization_spaces=False
+            )
+            ends = [text.index(string) + len(string) for string in stop if string in text]
+            texts.append(text[: min(ends, default=len(text))])
+        return texts
+
+    def show(self, tokens: Tokens) -> str:
+        return str(self._tokenizer.decode(tokens.tolist()))
+
+    def _encode(self, text: str, special: bool = False) -> Tokens:
+        # Half a surrogate pair, which JSON allows, would be refused by the tokenizer.
+        text = text.encode(errors="replace").decode()
+        ids = self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
+        return np.array(ids, np.int32)
+
+    def _template(self, messages: Messages, tools: Tools) -> str:
+        if not self._tokenizer.chat_template:
+            problem = f"{self._model.name} has no chat template: set dataset.format to Raw"
+            raise JobError("InvalidModel", problem)
+        begun = messages[-1]["role"] == "assistant"
+        try:
+            return str(
+                self._tokenizer.apply_chat_template(
+                    messages,
+                    tools=tools,
+                    tokenize=False,
+                    add_generation_prompt=not begun,
+                    continue_final_message=begun,
+                    **self._model.chat_template_args,
+                )
+            )
+        except Exception as error:
+            raise SkipRow("TemplateFailed", f"the chat template failed: {error}"[:400]) from None
+
+
+if __name__ == "__main__":
+    serve(Tokenizer())
