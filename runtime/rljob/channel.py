@@ -83,13 +83,18 @@ class Child:
         self._writer.close()
 
 
+def end_with_parent(number: signal.Signals) -> None:
+    """Have this process get the signal when its parent dies, however that happens."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, number)
+
+
 def serve(target: object) -> None:
     """The child's end: answer calls to `target`'s methods until the parent goes away."""
     # The parent decides when we stop: it may still want a checkpoint after a SIGTERM.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    end_with_parent(signal.SIGKILL)
     descriptor = int(sys.argv[1])
     os.set_inheritable(descriptor, False)
     with socket.socket(fileno=descriptor) as link, link.makefile("rwb") as stream:

@@ -79,9 +79,10 @@ spec:
             required:
             - model
             - dataset
-            - rewards
             - training
             x-kubernetes-validations:
+            - rule: size(self.rewards) > 0 || has(self.environment)
+              message: rewards is required, unless there is an environment
             - rule: self.rewards.all(a, self.rewards.exists_one(b, a.name == b.name))
               message: each of rewards needs a name of its own
             - rule: self.training.updatesPerStep <= self.rollout.promptsPerStep
@@ -111,6 +112,10 @@ spec:
             - rule: self.rewards == oldSelf.rewards
               message: 'rewards is immutable: create a new RLJob'
               fieldPath: .rewards
+            - rule: has(self.environment) == has(oldSelf.environment) && (!has(self.environment) || self.environment
+                == oldSelf.environment)
+              message: 'environment is immutable: create a new RLJob'
+              fieldPath: .environment
             - rule: self.rollout == oldSelf.rollout
               message: 'rollout is immutable: create a new RLJob'
               fieldPath: .rollout
@@ -322,8 +327,13 @@ spec:
                   required:
                   - name
                   x-kubernetes-validations:
-                  - rule: has(self.builtin) != has(self.__function__)
-                    message: a reward needs exactly one of builtin and function
+                  - rule: '[has(self.builtin), has(self.__function__), has(self.url), has(self.judge)].exists_one(given,
+                      given)'
+                    message: a reward needs exactly one of builtin, function, url and judge
+                  - rule: '!has(self.apiKeyEnv) || has(self.url)'
+                    message: apiKeyEnv goes with url; a judge has its own
+                  - rule: self.name != 'environment'
+                    message: the name environment is kept for the environment's own reward
                   properties:
                     name:
                       type: string
@@ -344,10 +354,64 @@ spec:
                       maxLength: 256
                       pattern: ^[A-Za-z_][\w.]*:[A-Za-z_][\w.]*$
                       description: Your own function, as `module:name`, with TRL's or verl's parameters.
+                    url:
+                      type: string
+                      maxLength: 4096
+                      pattern: ^https?://[^\s/]\S*$
+                      description: A grader service, which gets each sample as JSON and answers with its
+                        score.
+                    judge:
+                      type: object
+                      required:
+                      - baseURL
+                      - model
+                      - prompt
+                      description: A language model that scores each sample.
+                      properties:
+                        baseURL:
+                          type: string
+                          maxLength: 4096
+                          pattern: ^https?://[^\s/]\S*$
+                          description: A server with the OpenAI API, such as `http://judge/v1`.
+                        model:
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                          description: The model to ask.
+                        prompt:
+                          type: string
+                          maxLength: 65536
+                          pattern: \{completion\}
+                          description: The question. `{completion}`, `{prompt}`, `{answer}` and `{COLUMN}`
+                            are filled in.
+                        pattern:
+                          type: string
+                          minLength: 1
+                          maxLength: 1024
+                          description: A regular expression whose last match in the reply is the score.
+                            By default, any number.
+                        apiKeyEnv:
+                          type: string
+                          maxLength: 256
+                          pattern: ^[A-Za-z_]\w*$
+                          description: The variable, from `env`, that holds the API key.
+                    apiKeyEnv:
+                      type: string
+                      maxLength: 256
+                      pattern: ^[A-Za-z_]\w*$
+                      description: The variable, from `env`, that holds the bearer token for `url`.
+                    retries:
+                      type: integer
+                      maximum: 100
+                      minimum: 0
+                      default: 3
+                      description: How often a request to `url` or `judge` is repeated after a fault that
+                        may pass.
                     args:
                       type: object
                       default: {}
-                      description: Further arguments for this reward.
+                      description: Further arguments for the built-in, the function, the grader or the
+                        judge's request.
                       additionalProperties:
                         x-kubernetes-preserve-unknown-fields: true
                         nullable: true
@@ -375,9 +439,57 @@ spec:
                       minimum: 1
                       default: 16
                       description: The most calls at once. Each call of a function has a process to itself.
-                minItems: 1
                 maxItems: 32
-                description: What makes a completion good. They are summed by weight.
+                default: []
+                description: What makes a completion good. They are summed by weight. Optional with an
+                  environment.
+              environment:
+                type: object
+                required:
+                - factory
+                description: What answers the policy's turns, for tools and multi-turn tasks.
+                properties:
+                  factory:
+                    type: string
+                    maxLength: 256
+                    pattern: ^[A-Za-z_][\w.]*:[A-Za-z_][\w.]*$
+                    description: 'What makes each episode''s environment, as `module:name`: ours, TRL''s
+                      or skyrl-gym''s.'
+                  args:
+                    type: object
+                    default: {}
+                    description: The factory's arguments. A skyrl-gym environment gets them as `env_config`.
+                    additionalProperties:
+                      x-kubernetes-preserve-unknown-fields: true
+                      nullable: true
+                  maxTurns:
+                    type: integer
+                    maximum: 10000
+                    minimum: 1
+                    default: 8
+                    description: The most turns of the policy in one episode.
+                  toolParser:
+                    enum:
+                    - hermes
+                    - llama3_json
+                    - qwen3_xml
+                    type: string
+                    default: hermes
+                    description: The format in which the model calls tools.
+                  timeoutSeconds:
+                    type: integer
+                    maximum: 86400
+                    minimum: 1
+                    default: 300
+                    description: How long an episode may spend in the environment, in all. After that
+                      it is unscored.
+                  processes:
+                    type: integer
+                    maximum: 256
+                    minimum: 1
+                    default: 4
+                    description: The most processes that hold environments. Each episode has a thread
+                      in one of them.
               rollout:
                 type: object
                 default:
@@ -690,6 +802,12 @@ spec:
                           minimum: 0
                           default: 0
                           description: The sampling temperature. 0 always takes the likeliest token.
+                        passReward:
+                          type: number
+                          maximum: 1000000000.0
+                          minimum: -1000000000.0
+                          default: 1
+                          description: The reward from which a sample counts as a pass, for pass@k.
                     minItems: 1
                     maxItems: 8
                     description: The held-out sets. Each inherits what it leaves out from `dataset`.
@@ -1162,6 +1280,31 @@ spec:
                     type: number
                     description: The share of tokens that had no record, and so used the trainer's own
                       router.
+              evaluation:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    name:
+                      type: string
+                      description: The held-out set.
+                    step:
+                      type: integer
+                      description: The adapter version that was evaluated.
+                    reward:
+                      type: number
+                      description: The mean reward.
+                    passAtK:
+                      type: number
+                      description: The share of prompts where at least one of `k` samples reached `passReward`.
+                    k:
+                      type: integer
+                      description: The samples for each prompt.
+                    unscored:
+                      type: integer
+                      description: The samples that are left out of these figures, as they could not be
+                        scored.
+                description: The newest result on each held-out set.
               checkpoint:
                 type: object
                 description: The newest checkpoint.
@@ -1169,6 +1312,10 @@ spec:
                   step:
                     type: integer
                     description: The step of the newest checkpoint.
+                  bestStep:
+                    type: integer
+                    description: The step that scored highest on the first held-out set. Its checkpoint
+                      is kept.
               output:
                 type: object
                 description: The run's results.
@@ -1246,6 +1393,16 @@ spec:
                   vllm:
                     type: string
                     description: vLLM's image, unless `inference.image` is set.
+              chat:
+                type: object
+                description: How to talk to the policy while it trains.
+                properties:
+                  url:
+                    type: string
+                    description: The base URL of the OpenAI API. Its models are `policy` and `base`.
+                  secretName:
+                    type: string
+                    description: The Secret whose key `chat` is the API key.
               startTime:
                 type: string
                 format: date-time
@@ -1253,7 +1410,7 @@ spec:
               lastStepTime:
                 type: string
                 format: date-time
-                description: When `step` last changed.
+                description: When `step` last changed, or the trainer began to run.
               retryTime:
                 type: string
                 format: date-time

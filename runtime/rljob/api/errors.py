@@ -2,6 +2,8 @@
 
 EXIT_PERMANENT = 78
 """The trainer's exit code after a JobError. The operator does not restart it."""
+EXIT_STOPPED = 143
+"""Its exit code after SIGTERM, once it has saved a checkpoint."""
 
 
 class JobError(Exception):

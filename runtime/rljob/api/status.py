@@ -61,9 +61,26 @@ class RouterReplayStatus(Message):
     """The share of tokens that had no record, and so used the trainer's own router."""
 
 
+class EvaluationStatus(Message):
+    name: str
+    """The held-out set."""
+    step: int
+    """The adapter version that was evaluated."""
+    reward: float | None = None
+    """The mean reward."""
+    pass_at_k: float | None = None
+    """The share of prompts where at least one of `k` samples reached `passReward`."""
+    k: int = 1
+    """The samples for each prompt."""
+    unscored: int = 0
+    """The samples that are left out of these figures, as they could not be scored."""
+
+
 class CheckpointStatus(Message):
     step: int
     """The step of the newest checkpoint."""
+    best_step: int | None = None
+    """The step that scored highest on the first held-out set. Its checkpoint is kept."""
 
 
 class OutputStatus(Message):
@@ -88,6 +105,8 @@ class Progress(Message):
     """The vLLM replicas."""
     router_replay: RouterReplayStatus | None = None
     """Routing replay, once it has been asked for."""
+    evaluation: list[EvaluationStatus] | None = None
+    """The newest result on each held-out set."""
     checkpoint: CheckpointStatus | None = None
     """The newest checkpoint."""
     output: OutputStatus | None = None
@@ -118,6 +137,13 @@ class Images(Message):
     """vLLM's image, unless `inference.image` is set."""
 
 
+class ChatStatus(Message):
+    url: str
+    """The base URL of the OpenAI API. Its models are `policy` and `base`."""
+    secret_name: str
+    """The Secret whose key `chat` is the API key."""
+
+
 class Status(Progress):
     observed_generation: int | None = None
     """The generation of the spec that this status describes."""
@@ -133,10 +159,12 @@ class Status(Progress):
     """For `kubectl wait` and other programs."""
     images: Images | None = None
     """The operator's defaults when the job first started. An upgrade leaves them alone."""
+    chat: ChatStatus | None = None
+    """How to talk to the policy while it trains."""
     start_time: datetime | None = None
     """When the job started, or was last resumed."""
     last_step_time: datetime | None = None
-    """When `step` last changed."""
+    """When `step` last changed, or the trainer began to run."""
     retry_time: datetime | None = None
     """When a job that released its pods, because only some of them fitted, tries again."""
     completion_time: datetime | None = None

@@ -9,6 +9,8 @@ from rljob.api.base import Rule, Section
 Name = Annotated[str, Field(max_length=63, pattern=r"^[A-Za-z][A-Za-z0-9_-]*$")]
 Function = Annotated[str, Field(max_length=256, pattern=r"^[A-Za-z_][\w.]*:[A-Za-z_][\w.]*$")]
 Label = Annotated[str, Field(min_length=1, max_length=256)]
+Address = Annotated[str, Field(max_length=4096, pattern=r"^https?://[^\s/]\S*$")]
+Variable = Annotated[str, Field(max_length=256, pattern=r"^[A-Za-z_]\w*$")]
 Source = Annotated[str, Field(min_length=1, max_length=4096)]
 
 
@@ -61,6 +63,19 @@ class Code(Section):
     )
 
 
+class Judge(Section):
+    base_url: Address = Field(alias="baseURL")
+    """A server with the OpenAI API, such as `http://judge/v1`."""
+    model: Label
+    """The model to ask."""
+    prompt: str = Field(max_length=65536, pattern=r"\{completion\}")
+    """The question. `{completion}`, `{prompt}`, `{answer}` and `{COLUMN}` are filled in."""
+    pattern: str | None = Field(default=None, min_length=1, max_length=1024)
+    """A regular expression whose last match in the reply is the score. By default, any number."""
+    api_key_env: Variable | None = None
+    """The variable, from `env`, that holds the API key."""
+
+
 class Reward(Section):
     name: Name
     """The name of this reward in metrics and messages."""
@@ -68,8 +83,16 @@ class Reward(Section):
     """A reward that needs no code."""
     function: Function | None = None
     """Your own function, as `module:name`, with TRL's or verl's parameters."""
+    url: Address | None = None
+    """A grader service, which gets each sample as JSON and answers with its score."""
+    judge: Judge | None = None
+    """A language model that scores each sample."""
+    api_key_env: Variable | None = None
+    """The variable, from `env`, that holds the bearer token for `url`."""
+    retries: int = Field(default=3, ge=0, le=100)
+    """How often a request to `url` or `judge` is repeated after a fault that may pass."""
     args: dict[str, Any] = Field(default_factory=dict)
-    """Further arguments for this reward."""
+    """Further arguments for the built-in, the function, the grader or the judge's request."""
     extract: str | None = Field(default=None, min_length=1, max_length=1024)
     """A regular expression. Only its last match (its group, if it has one) is scored.
     With no match the score is 0."""
@@ -82,11 +105,41 @@ class Reward(Section):
 
     rules = (
         Rule(
-            "has(self.builtin) != has(self.function)",
-            lambda self: (self.builtin is None) != (self.function is None),
-            "a reward needs exactly one of builtin and function",
+            "[has(self.builtin), has(self.function), has(self.url), has(self.judge)]"
+            ".exists_one(given, given)",
+            lambda self: [self.builtin, self.function, self.url, self.judge].count(None) == 3,
+            "a reward needs exactly one of builtin, function, url and judge",
+        ),
+        Rule(
+            "!has(self.apiKeyEnv) || has(self.url)",
+            lambda self: self.api_key_env is None or self.url is not None,
+            "apiKeyEnv goes with url; a judge has its own",
+        ),
+        Rule(
+            "self.name != 'environment'",
+            lambda self: self.name != "environment",
+            "the name environment is kept for the environment's own reward",
         ),
     )
+
+    @property
+    def key_variable(self) -> str | None:
+        return self.judge.api_key_env if self.judge else self.api_key_env
+
+
+class Environment(Section):
+    factory: Function
+    """What makes each episode's environment, as `module:name`: ours, TRL's or skyrl-gym's."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """The factory's arguments. A skyrl-gym environment gets them as `env_config`."""
+    max_turns: int = Field(default=8, ge=1, le=10_000)
+    """The most turns of the policy in one episode."""
+    tool_parser: Literal["hermes", "llama3_json", "qwen3_xml"] = "hermes"
+    """The format in which the model calls tools."""
+    timeout_seconds: int = Field(default=300, ge=1, le=86400)
+    """How long an episode may spend in the environment, in all. After that it is unscored."""
+    processes: int = Field(default=4, ge=1, le=256)
+    """The most processes that hold environments. Each episode has a thread in one of them."""
 
 
 class EvaluationSet(Section):
@@ -116,6 +169,8 @@ class EvaluationSet(Section):
     """The attempts at each prompt: the k of pass@k."""
     temperature: float = Field(default=0, ge=0, le=2)
     """The sampling temperature. 0 always takes the likeliest token."""
+    pass_reward: float = Field(default=1, ge=-1e9, le=1e9)
+    """The reward from which a sample counts as a pass, for pass@k."""
 
     rules = (
         Rule(

@@ -1,0 +1,3 @@
+from rljob.cli import main
+
+main()

@@ -1,0 +1,3 @@
+from rljob.coordinator.main import main
+
+main()

@@ -1,0 +1,182 @@
+"""One attempt at a run: start-up, training, and an orderly end."""
+
+import asyncio
+import contextlib
+import functools
+import json
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from rljob import hub, serving
+from rljob.api.errors import JobError
+from rljob.api.spec import Spec
+from rljob.channel import Child
+from rljob.concurrency import race, together
+from rljob.coordinator.context import Context
+from rljob.coordinator.evaluation import Evaluator
+from rljob.coordinator.folder import CODE, METRICS, RunFolder
+from rljob.coordinator.grading import Grading
+from rljob.coordinator.identity import Identity
+from rljob.coordinator.learner import Learner
+from rljob.coordinator.ledger import Ledger
+from rljob.coordinator.loop import Loop, offer_probes
+from rljob.coordinator.monitor import Monitor
+from rljob.coordinator.policy import GroupPolicy
+from rljob.coordinator.pool import LOST_SECONDS, Pool
+from rljob.coordinator.publisher import Publisher
+from rljob.coordinator.recorder import Recorder
+from rljob.coordinator.resume import Start, find_start
+from rljob.coordinator.scheduler import Scheduler
+from rljob.learner import families
+from rljob.task.task import Task
+
+log = logging.getLogger(__name__)
+LAST_SAVE_SECONDS = 100
+
+
+async def _start_learner() -> Child:
+    return await Child.start("rljob.learner")
+
+
+@dataclass(frozen=True)
+class Options:
+    output: str
+    location: str
+    """How the status names `output`."""
+    scratch: Path
+    token: str
+    code: Path | None = None
+    lost_seconds: float = LOST_SECONDS
+    start_learner: Callable[[], Awaitable[Child]] = _start_learner
+    start_task: Callable[..., Awaitable[Task]] = Task.start
+
+
+class Attempt:
+    def __init__(self, context: Context, options: Options) -> None:
+        self.context, self._options = context, options
+        self.publisher = Publisher(context.changes)
+        self.pool = Pool(context, self.publisher, options.lost_seconds)
+        self.monitor = Monitor(context, self.pool, options.location)
+        self.folder: RunFolder | None = None
+        self._loop: Loop | None = None
+
+    async def run(self, stop: asyncio.Event) -> bool:
+        """Say whether the run is complete. If `stop` came first, its steps have been saved."""
+        async with contextlib.AsyncExitStack() as resources:
+            child = await self._options.start_learner()  # it imports torch while we get ready
+            resources.push_async_callback(child.kill)
+            learner = Learner(child)
+
+            async def work() -> bool:
+                if await race(self._train(learner, resources), stop.wait()) is None:
+                    return True
+                if self._loop:
+                    await self._loop.stop()
+                return False
+
+            try:
+                return bool(await race(work(), self.context.failure(), learner.death()))
+            except JobError:
+                if self._loop:  # keep the steps so far, for checkpoint.resumeFrom
+                    with contextlib.suppress(Exception):
+                        await asyncio.wait_for(self._loop.stop(), LAST_SAVE_SECONDS)
+                raise
+            finally:
+                await self.context.cancel_background()
+
+    async def _train(self, learner: Learner, resources: contextlib.AsyncExitStack) -> None:
+        context, options = self.context, self._options
+        context.spawn(self.pool.watch())
+        folder = self.folder = RunFolder(options.output, context.attempt, options.scratch)
+        start = await asyncio.to_thread(find_start, folder, context.spec)
+        for damage in start.damage:
+            context.warn("CheckpointDamaged", f"{damage}. Resuming from step {start.step}")
+        await self._admit_model(start.origin.commit)
+
+        async def start_task() -> Task:
+            task = await options.start_task(
+                context.spec,
+                folder=options.code,
+                archive=start.code,
+                commit=start.origin.commit,
+                scratch=options.scratch,
+            )
+            resources.push_async_callback(task.close)
+            self.monitor.starting = "loading the model"
+            return task
+
+        async def start_learner() -> None:
+            checkpoint = folder.restored if start.state else None
+            await learner.start(context.spec, start.origin.commit, checkpoint)
+            await offer_probes(context, self.publisher, learner)
+
+        self.monitor.starting = "loading the dataset, the rewards and the model"
+        task, _ = await together([start_task(), start_learner()])
+        assert task is not None
+        session = await resources.enter_async_context(serving.client(options.token))
+        new_policy = functools.partial(GroupPolicy, context, self.pool, session)
+        self._loop = await self._assemble(folder, start, task, learner, new_policy)
+        self.monitor.starting = None
+        await self._loop.train()
+
+    async def _admit_model(self, commit: str | None) -> None:
+        """Refuse a model that cannot work before any engine starts on it."""
+        context = self.context
+        config = await asyncio.to_thread(hub.read_config, context.spec.model, commit)
+        families.check(context.spec, config)
+        if families.is_moe(config) and not context.spec.router_replay.enabled:
+            context.warn(
+                "RouterReplayOff",
+                "this is a mixture-of-experts model: sampler and trainer may choose different "
+                "experts, which can destabilise training. Set routerReplay.enabled",
+            )
+
+        def admit(spec: Spec) -> None:
+            families.check(spec, config)
+
+        context.admit = admit
+        self.pool.open(commit)
+
+    async def _assemble(
+        self,
+        folder: RunFolder,
+        start: Start,
+        task: Task,
+        learner: Learner,
+        new_policy: Callable[..., GroupPolicy],
+    ) -> Loop:
+        context, spec, monitor = self.context, self.context.spec, self.monitor
+        identity = Identity.of(spec, start.origin, task.fingerprint)
+        ledger = Ledger(task.rows, spec.training.seed, start.ledger(identity))
+        await asyncio.to_thread(folder.write, CODE, task.archive)
+        await asyncio.to_thread(folder.rewind, start.step)
+        if start.state:
+            log.info("resuming from step %d", start.step)
+            history = await asyncio.to_thread((folder.restored / METRICS).read_bytes)
+            monitor.lines.append(json.loads(history.splitlines()[-1]))
+            monitor.checkpoint = start.step if start.own else None
+        held_out = functools.partial(new_policy, training=False)
+        evaluator = Evaluator(context, task, self.publisher, folder, monitor, held_out)
+        await evaluator.load()
+        recorder = Recorder(context, folder, monitor, evaluator.protected)
+        grading = Grading(context, task, proven=start.own)
+        scheduler = Scheduler(context, self.pool, ledger, grading, new_policy, start.step)
+        adapter = await self.publisher.publish(start.step, await learner.export())
+        context.spawn(recorder.run())
+        context.spawn(scheduler.run())
+        return Loop(
+            context=context,
+            pool=self.pool,
+            publisher=self.publisher,
+            learner=learner,
+            ledger=ledger,
+            scheduler=scheduler,
+            recorder=recorder,
+            evaluator=evaluator,
+            identity=identity,
+            scratch=self._options.scratch,
+            step=start.step,
+            adapter=adapter,
+        )

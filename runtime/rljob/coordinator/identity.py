@@ -1,0 +1,58 @@
+"""What a run is made of. A checkpoint continues only a run that is made of the same."""
+
+from typing import Any, Self
+
+from rljob.api.base import Message
+from rljob.api.errors import JobError
+from rljob.api.spec import Spec
+
+FORMAT = 1
+
+
+class Origin(Message):
+    """`run.json`: written before anything else, so that all attempts load the same weights."""
+
+    format: int = FORMAT
+    model: str
+    revision: str
+    commit: str | None = None
+
+    def names(self, spec: Spec) -> bool:
+        return (self.model, self.revision) == (spec.model.name, spec.model.revision)
+
+
+class Identity(Message):
+    origin: Origin
+    lora: dict[str, Any]
+    dataset: str
+    """Its fingerprint."""
+    seed: int
+
+    @classmethod
+    def of(cls, spec: Spec, origin: Origin, dataset: str) -> Self:
+        return cls(origin=origin, lora=_shape(spec), dataset=dataset, seed=spec.training.seed)
+
+    def check_weights(self, spec: Spec, origin: Origin, remedy: str) -> None:
+        saved = {"model.name": self.origin.model, "model.revision": self.origin.commit, **self.lora}
+        wanted = {"model.name": origin.model, "model.revision": origin.commit, **_shape(spec)}
+        differences = [
+            f"{name} is {value}, but the checkpoint has {saved[name]}"
+            for name, value in wanted.items()
+            if saved[name] != value
+        ]
+        if differences:
+            raise JobError("InvalidResume", f"{'; '.join(differences)}. {remedy}")
+
+    def prompts_differ(self, other: Self) -> str | None:
+        if self.dataset != other.dataset:
+            return "the dataset"
+        return "training.seed" if self.seed != other.seed else None
+
+
+def _shape(spec: Spec) -> dict[str, Any]:
+    return {
+        "lora.rank": spec.lora.rank,
+        "lora.alpha": spec.lora.alpha,
+        "lora.targetModules": sorted(spec.lora.target_modules),
+        "lora.experts": spec.lora.experts,
+    }

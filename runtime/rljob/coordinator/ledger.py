@@ -1,0 +1,54 @@
+"""Which prompts have been drawn, and which of those still have no outcome."""
+
+import functools
+import heapq
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from rljob.api.base import Message
+
+
+class LedgerState(Message):
+    drawn: int = 0
+    unsettled: list[int] = Field(default=[])
+
+
+@dataclass(frozen=True, order=True)
+class Draw:
+    index: int
+    """The position in the endless sequence of shuffled epochs."""
+    epoch: int
+    row: int
+
+
+class Ledger:
+    def __init__(self, rows: int, seed: int, state: LedgerState) -> None:
+        self._rows, self._seed = rows, seed
+        self._drawn = state.drawn
+        self._unsettled = set(state.unsettled)
+        self._again = sorted(state.unsettled)
+
+    def draw(self) -> Draw:
+        """Prompts that were in flight at the checkpoint come first."""
+        if self._again:
+            index = heapq.heappop(self._again)
+        else:
+            index, self._drawn = self._drawn, self._drawn + 1
+            self._unsettled.add(index)
+        epoch, position = divmod(index, self._rows)
+        return Draw(index, epoch, int(_order(self._rows, self._seed, epoch)[position]))
+
+    def settle(self, draw: Draw) -> None:
+        self._unsettled.remove(draw.index)
+
+    def state(self) -> LedgerState:
+        return LedgerState(drawn=self._drawn, unsettled=sorted(self._unsettled))
+
+
+@functools.lru_cache(maxsize=2)
+def _order(rows: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    # Checkpoints depend on this order, and numpy never changes RandomState's stream.
+    return np.random.RandomState([seed, epoch]).permutation(rows)

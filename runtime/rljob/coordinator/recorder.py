@@ -1,0 +1,103 @@
+"""Writes each step's history and checkpoint, in order and off the learner's path."""
+
+import asyncio
+import logging
+import shutil
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from rljob.coordinator import records
+from rljob.coordinator.checkpoints import State
+from rljob.coordinator.context import Context
+from rljob.coordinator.folder import METRICS, OUTCOMES, ROLLOUTS, RunFolder, step_file
+from rljob.coordinator.monitor import Monitor
+from rljob.coordinator.scheduler import Batch
+
+log = logging.getLogger(__name__)
+BACKLOG = 4
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    batch: Batch
+    metrics: dict[str, Any]
+    sync_seconds: Awaitable[float | None]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    folder: Path
+    """With the learner's files."""
+    state: State
+    final: bool = False
+
+
+class Recorder:
+    """A storage fault does not stop training. It shows on the status until a write succeeds."""
+
+    def __init__(
+        self,
+        context: Context,
+        folder: RunFolder,
+        monitor: Monitor,
+        protected: Callable[[], Collection[int]],
+    ) -> None:
+        """`protected` gives the steps whose checkpoints must be kept, however old."""
+        self._context, self._folder, self._monitor = context, folder, monitor
+        self._protected = protected
+        self._queue: asyncio.Queue[StepRecord | Snapshot] = asyncio.Queue()
+
+    def add(self, item: StepRecord | Snapshot) -> None:
+        self._queue.put_nowait(item)
+
+    async def keep_up(self) -> None:
+        """Hold training back while storage is far behind."""
+        if self._queue.qsize() > BACKLOG:
+            await self.flush()
+
+    async def flush(self) -> None:
+        await self._queue.join()
+
+    async def run(self) -> NoReturn:
+        while True:
+            item = await self._queue.get()
+            await (self._step(item) if isinstance(item, StepRecord) else self._checkpoint(item))
+            self._queue.task_done()
+
+    async def _step(self, record: StepRecord) -> None:
+        batch, line = record.batch, record.metrics | {"syncSeconds": await record.sync_seconds}
+        lines = {METRICS: records.encode(line), OUTCOMES: records.outcomes(batch)}
+        await asyncio.to_thread(self._folder.append, lines)
+        self._monitor.lines.append(line)
+        log.info("step %d: reward %.3f in %.1f s", batch.step, line["reward"], line["stepSeconds"])
+        files = {}
+        if self._context.spec.output.save_rollouts:
+            name = step_file(ROLLOUTS, batch.step, "jsonl")
+            files[name] = await asyncio.to_thread(records.rollouts, batch)
+        try:
+            await asyncio.to_thread(self._folder.flush, files)
+        except OSError as problem:
+            self._context.hold("StorageFailing", f"cannot write the history: {problem}")
+        else:
+            self._context.release("StorageFailing")
+
+    async def _checkpoint(self, snapshot: Snapshot) -> None:
+        step, keep = snapshot.state.step, self._context.spec.checkpoint.keep
+        try:
+            if self._monitor.checkpoint != step:
+                await asyncio.to_thread(self._folder.save, snapshot.folder, snapshot.state)
+                self._monitor.checkpoint = step
+            await asyncio.to_thread(self._folder.checkpoints.prune, keep, self._protected())
+            if snapshot.final:
+                await asyncio.to_thread(self._folder.finish, snapshot.folder)
+        except OSError as problem:
+            if snapshot.final:
+                raise
+            message = f"step {step} was not saved: {problem}. Check the storage's space and health"
+            self._context.hold("CheckpointFailed", message)
+        else:
+            self._context.release("CheckpointFailed")
+        finally:
+            await asyncio.to_thread(shutil.rmtree, snapshot.folder)

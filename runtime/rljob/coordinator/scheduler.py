@@ -1,0 +1,151 @@
+"""Keeps as many batches generating as the staleness bound allows.
+
+A prompt belongs to a step from the moment it is drawn, and starts under an adapter that is
+young enough for that step. So a slow group is waited for, not overtaken and thrown away:
+long completions are trained on as often as short ones, and no generated token is wasted.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+from rljob.api.errors import JobError
+from rljob.api.wire import Adapter
+from rljob.coordinator.advantages import advantages
+from rljob.coordinator.context import Context
+from rljob.coordinator.grading import Grading
+from rljob.coordinator.ledger import Draw, Ledger
+from rljob.coordinator.policy import GroupPolicy
+from rljob.coordinator.pool import Choose, Pool, Replica
+from rljob.rollouts import Group, SkipRow
+
+REFILLS_PER_PROMPT = 4
+SKIPS_PER_PROMPT = 50
+"""Over a batch. A dataset that needs more to fill one is of no use."""
+
+NewPolicy = Callable[[tuple[object, ...], Choose], GroupPolicy]
+
+
+@dataclass(frozen=True)
+class Scored:
+    draw: Draw
+    group: Group
+    advantages: list[float | None]
+    policy: GroupPolicy
+
+    @property
+    def version(self) -> int:
+        return min(episode.version for episode in self.group.episodes)
+
+
+@dataclass
+class Batch:
+    step: int
+    groups: list[Scored] = field(default_factory=list)
+    skipped: list[tuple[Draw, str]] = field(default_factory=list)
+    skips: Counter[str] = field(default_factory=Counter)
+    discarded: int = 0
+    """Groups that were sampled again: too old, or from a replica that proved wrong."""
+    arrived: asyncio.Queue[Scored] = field(default_factory=asyncio.Queue)
+
+
+class Scheduler:
+    def __init__(
+        self,
+        context: Context,
+        pool: Pool,
+        ledger: Ledger,
+        grading: Grading,
+        new_policy: NewPolicy,
+        step: int,
+    ) -> None:
+        """`step` is the last one done."""
+        self._context, self._pool, self._ledger = context, pool, ledger
+        self._grading, self._new_policy = grading, new_policy
+        self._done = self._opened = step
+        self._batches: dict[int, Batch] = {}
+
+    async def run(self) -> NoReturn:
+        while True:
+            await self._context.changes.until(lambda: self._opened < self._horizon())
+            self._open()
+
+    def batch(self, step: int) -> Batch:
+        if step > self._opened:
+            self._open()
+        return self._batches[step]
+
+    async def arrivals(self, batch: Batch) -> AsyncIterator[list[Scored]]:
+        """The batch's groups, as soon as they are scored."""
+        while len(batch.groups) < self._context.spec.rollout.prompts_per_step:
+            waiting = [await batch.arrived.get()]
+            waiting += [batch.arrived.get_nowait() for _ in range(batch.arrived.qsize())]
+            accepted = []
+            for scored in waiting:
+                if scored.version >= self._oldest(batch) and not scored.policy.tainted:
+                    accepted.append(scored)
+                else:
+                    batch.discarded += 1
+                    self._context.spawn(self._fill(batch, scored.draw))
+            batch.groups += accepted
+            yield accepted
+
+    def settle(self, batch: Batch) -> None:
+        """The batch has been trained on."""
+        for draw in (*(one.draw for one in batch.groups), *(draw for draw, _ in batch.skipped)):
+            self._ledger.settle(draw)
+        del self._batches[batch.step]
+        self._done = batch.step
+        self._context.changes.notify()
+
+    def _horizon(self) -> int:
+        spec = self._context.spec
+        return min(spec.training.steps, self._done + 1 + spec.sync.max_staleness)
+
+    def _oldest(self, batch: Batch) -> int:
+        """Step n trains version n - 1."""
+        return batch.step - 1 - self._context.spec.sync.max_staleness
+
+    def _open(self) -> None:
+        self._opened += 1
+        batch = self._batches[self._opened] = Batch(self._opened)
+        for _ in range(self._context.spec.rollout.prompts_per_step):
+            self._context.spawn(self._fill(batch, self._ledger.draw()))
+
+    async def _fill(self, batch: Batch, draw: Draw) -> None:
+        """Deliver one group to `batch`, drawing further prompts in place of those skipped."""
+        while True:
+            try:
+                return batch.arrived.put_nowait(await self._score(batch, draw))
+            except SkipRow as skip:
+                self._skip(batch, draw, skip)
+                draw = self._ledger.draw()
+
+    async def _score(self, batch: Batch, draw: Draw) -> Scored:
+        def young_enough(replica: Replica) -> Adapter | None:
+            newest = self._pool.newest(replica)
+            return newest if newest and newest.version >= self._oldest(batch) else None
+
+        policy = self._new_policy((draw.epoch, draw.row), young_enough)
+        group = await self._grading.rollout(draw.row, policy)
+        spec = self._context.spec
+        values = advantages([episode.reward for episode in group.episodes], spec.training.loss.name)
+        refills = REFILLS_PER_PROMPT * spec.rollout.prompts_per_step if spec.rollout.refill else 0
+        if not any(values) and batch.skips["NoSignal"] < refills:
+            raise SkipRow("NoSignal", "all its rewards are equal")
+        return Scored(draw, group, values, policy)
+
+    def _skip(self, batch: Batch, draw: Draw, skip: SkipRow) -> None:
+        batch.skipped.append((draw, skip.reason))
+        batch.skips[skip.reason] += 1
+        if skip.reason != "NoSignal":
+            message = f"row {draw.row} is skipped, like any more of its kind: {skip.message}"
+            self._context.warn(skip.reason, message)
+        if len(batch.skipped) > SKIPS_PER_PROMPT * self._context.spec.rollout.prompts_per_step:
+            raise JobError(
+                "InvalidPrompts",
+                f"nearly every prompt is skipped ({dict(batch.skips)}). "
+                f"Row {draw.row}: {skip.message}",
+            )

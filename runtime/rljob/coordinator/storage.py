@@ -1,0 +1,140 @@
+"""A run's folder, on a disk or in an object store. Every call blocks: use a thread."""
+
+import contextlib
+import os
+import shutil
+from pathlib import Path
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from rljob.api.errors import JobError
+
+DRAFTS = ".drafts"
+
+
+class Storage:
+    """An object store, where one file appears whole or not at all, but a folder does not."""
+
+    whole_folders = False
+
+    def __init__(self, fs: fsspec.AbstractFileSystem, root: str) -> None:
+        self._fs, self._root = fs, root.rstrip("/")
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            paths = self._fs.ls(self._path(folder), detail=False)
+        except FileNotFoundError:
+            return []
+        return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            return bytes(self._fs.cat_file(self._path(name)))
+        except FileNotFoundError:
+            return None
+
+    def download(self, name: str, target: Path) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        self._fs.get_file(self._path(name), str(target))
+
+    def write(self, name: str, data: bytes) -> None:
+        self._fs.pipe_file(self._path(name), data)
+
+    def extend(self, name: str, source: Path) -> None:
+        """Bring a copy of a growing file up to date."""
+        self._fs.put_file(str(source), self._path(name))
+
+    def put_folder(self, name: str, source: Path, *, last: str) -> None:
+        """The folder counts as present once it has the file `last`."""
+        self.remove_folder(name, first=last)
+        for file in sorted(files(source), key=lambda file: file == last):
+            self._fs.put_file(str(source / file), self._path(f"{name}/{file}"))
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._fs.rm(self._path(name), recursive=True)
+
+    def remove_folder(self, name: str, *, first: str) -> None:
+        self.remove(f"{name}/{first}")
+        self.remove(name)
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}"
+
+
+class Disk(Storage):
+    """Writes go to a draft, are synced, and then renamed."""
+
+    whole_folders = True
+
+    def write(self, name: str, data: bytes) -> None:
+        draft = self._draft(name)
+        try:
+            draft.write_bytes(data)
+            _sync(draft)
+            self._publish(draft, name)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def extend(self, name: str, source: Path) -> None:
+        with source.open("rb") as new, Path(self._path(name)).open("ab") as old:
+            new.seek(old.tell())
+            shutil.copyfileobj(new, old)
+
+    def put_folder(self, name: str, source: Path, *, last: str) -> None:
+        draft = self._draft(name)
+        try:
+            for file in files(source):
+                (draft / file).parent.mkdir(parents=True, exist_ok=True)
+                _sync(shutil.copyfile(source / file, draft / file))
+            for folder, _, _ in os.walk(draft):
+                _sync(Path(folder))
+            self.remove_folder(name, first=last)
+            self._publish(draft, name)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def remove_folder(self, name: str, *, first: str) -> None:
+        if (folder := Path(self._path(name))).exists():
+            shutil.rmtree(folder.rename(self._draft(f"{name}.old")))
+
+    def remove(self, name: str) -> None:
+        path = Path(self._path(name))
+        if path.is_dir():
+            shutil.rmtree(path)
+        path.unlink(missing_ok=True)
+
+    def _draft(self, name: str) -> Path:
+        folder = Path(self._path(DRAFTS))
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder / name.replace("/", "-")
+
+    def _publish(self, draft: Path, name: str) -> None:
+        target = Path(self._path(name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft.replace(target)
+        _sync(target.parent)
+
+
+def open_storage(location: str, field: str) -> Storage:
+    """`field` is what to blame in the spec."""
+    try:
+        options = {"use_listings_cache": False} if "://" in location else {}
+        fs, root = fsspec.url_to_fs(location, **options)
+    except (ValueError, ImportError) as problem:
+        raise JobError("InvalidStorage", f"{field}: cannot open {location}: {problem}") from None
+    return Disk(fs, root) if isinstance(fs, LocalFileSystem) else Storage(fs, root)
+
+
+def files(folder: Path) -> list[str]:
+    paths = (path for path in folder.rglob("*") if path.is_file())
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

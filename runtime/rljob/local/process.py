@@ -1,0 +1,67 @@
+"""A child process with a log file, and a process group of its own."""
+
+import asyncio
+import contextlib
+import os
+import re
+import signal
+import socket
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rljob.channel import end_with_parent
+
+ERROR_LINE = re.compile(r"\w+(?:Error|Exception): .+|\berror: .+|Value error, .+")
+
+
+@dataclass(frozen=True)
+class Program:
+    command: Sequence[str]
+    environment: Mapping[str, str]
+    log: Path
+    sockets: Sequence[socket.socket] = ()
+    grace_seconds: float = 5
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[asyncio.subprocess.Process]:
+        """On leaving, it gets SIGTERM, and after its grace its whole group gets SIGKILL."""
+        with self.log.open("ab") as log:
+            process = await asyncio.create_subprocess_exec(
+                *self.command,
+                env=os.environ | dict(self.environment),
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[sock.fileno() for sock in self.sockets],
+                start_new_session=True,  # Ctrl-C is for us: we stop the processes in order
+                preexec_fn=lambda: end_with_parent(signal.SIGTERM),
+            )
+        try:
+            yield process
+        finally:
+            try:
+                with contextlib.suppress(ProcessLookupError, TimeoutError):
+                    process.terminate()
+                    await asyncio.wait_for(process.wait(), self.grace_seconds)
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                await process.wait()
+
+    def last_words(self) -> str:
+        """The errors near the end of the log, else its last line."""
+        with self.log.open("rb") as log:
+            log.seek(max(0, self.log.stat().st_size - 50_000))
+            text = log.read().decode(errors="replace").strip()
+        words = list(dict.fromkeys(ERROR_LINE.findall(text)))[-3:] or text.splitlines()[-1:]
+        return f"{' / '.join(line[:400] for line in words)} (see {self.log})"
+
+
+def loopback() -> socket.socket:
+    """Children inherit their listening sockets, so no two runs can race for a port."""
+    return socket.create_server(("127.0.0.1", 0))
+
+
+def url(sock: socket.socket) -> str:
+    return f"http://127.0.0.1:{sock.getsockname()[1]}"

@@ -1,0 +1,102 @@
+"""Keeps one vLLM and its sidecar running, as a kubelet would."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import shutil
+import sys
+import time
+from pathlib import Path
+from typing import NoReturn
+
+import aiohttp
+
+from rljob.api.engine import engine_command, engine_environment
+from rljob.api.errors import JobError
+from rljob.api.spec import Spec
+from rljob.concurrency import race
+from rljob.local.process import Program, loopback, url
+
+log = logging.getLogger(__name__)
+UNHEALTHY_SECONDS = 30
+SIDECAR_STARTS_PER_MINUTE = 10
+
+
+def find_vllm() -> str:
+    path = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
+    if vllm := shutil.which("vllm", path=path):
+        return vllm
+    raise JobError("NoEngine", "there is no `vllm` on PATH or beside this Python; install vLLM")
+
+
+class LocalReplica:
+    def __init__(
+        self,
+        name: str,
+        spec: Spec,
+        *,
+        coordinator: str,
+        scratch: Path,
+        logs: Path,
+        engine_env: dict[str, str],
+        sidecar_env: dict[str, str],
+    ) -> None:
+        self.name = name
+        self._sock, self._chat = loopback(), loopback()
+        self.chat_url = f"{url(self._chat)}/v1"
+        folder, self._address = scratch / name, scratch / f"{name}.sock"
+        self._engine = Program(
+            engine_command(
+                spec, vllm=find_vllm(), folder=str(folder), listen=[f"--uds={self._address}"]
+            ),
+            engine_environment(spec) | engine_env,
+            logs / f"{name}-vllm.log",
+            grace_seconds=2,
+        )
+        self._sidecar = Program(
+            [
+                *(sys.executable, "-P", "-m", "rljob.sidecar", f"--name={name}"),
+                *(f"--url={url(self._sock)}", f"--coordinator={coordinator}"),
+                *(f"--folder={folder}", f"--engine={self._address}"),
+                *(f"--fd={self._sock.fileno()}", f"--chat-fd={self._chat.fileno()}"),
+                *(["--routing"] if spec.router_replay.enabled else []),
+            ],
+            sidecar_env,
+            logs / f"{name}-sidecar.log",
+            sockets=[self._sock, self._chat],
+        )
+        self._came_up = False
+
+    async def run(self) -> None:
+        with self._sock, self._chat:
+            await race(self._keep_engine(), self._keep_sidecar())
+
+    async def _keep_engine(self) -> NoReturn:
+        while True:
+            self._came_up = False
+            self._address.unlink(missing_ok=True)
+            async with self._engine.running() as process:
+                await race(process.wait(), self._until_unhealthy())
+            if not self._came_up:
+                raise JobError("EngineFailed", f"vLLM did not start: {self._engine.last_words()}")
+            log.warning("restarting the vLLM of %s: %s", self.name, self._engine.last_words())
+            await asyncio.sleep(2)  # so that the sidecar's health is the new engine's
+
+    async def _keep_sidecar(self) -> NoReturn:
+        starts: list[float] = []
+        while len(starts) < SIDECAR_STARTS_PER_MINUTE:
+            starts = [*(at for at in starts if at > time.monotonic() - 60), time.monotonic()]
+            async with self._sidecar.running() as process:
+                await process.wait()
+        raise JobError("SidecarFailed", f"the sidecar keeps ending: {self._sidecar.last_words()}")
+
+    async def _until_unhealthy(self) -> None:
+        healthy_at = time.monotonic()
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=10)) as session:
+            while not self._came_up or time.monotonic() - healthy_at < UNHEALTHY_SECONDS:
+                await asyncio.sleep(1)
+                with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+                    async with session.get(f"{url(self._sock)}/engine/healthz") as response:
+                        if response.ok:
+                            self._came_up, healthy_at = True, time.monotonic()

@@ -1,0 +1,127 @@
+"""One local run: the trainer, restarted after a crash, and its replicas."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import secrets
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+import aiohttp
+
+from rljob import serving
+from rljob.api.errors import EXIT_PERMANENT, JobError
+from rljob.api.spec import Spec
+from rljob.api.status import Status
+from rljob.api.wire import CHAT_TOKEN_VARIABLE, TOKEN_VARIABLE, Notice, Report, Settings
+from rljob.concurrency import cancel, race
+from rljob.coordinator.folder import RunFolder, last_attempt
+from rljob.coordinator.storage import open_storage
+from rljob.local.placement import place, visible_gpus
+from rljob.local.process import Program, loopback, url
+from rljob.local.replica import LocalReplica
+
+log = logging.getLogger(__name__)
+GRACE_SECONDS = 120
+
+
+class Runner:
+    def __init__(self, spec: Spec, code: Path, output: Path, scratch: Path) -> None:
+        placement = place(spec, visible_gpus(), os.cpu_count() or 1)
+        self._spec, self._code, self._output, self._scratch = placement.spec, code, output, scratch
+        self._token, self._sock = secrets.token_urlsafe(), loopback()
+        self.chat_token = os.environ.get(CHAT_TOKEN_VARIABLE) or secrets.token_urlsafe(16)
+        users = {item.name: item.value for item in spec.env if item.value is not None}
+        ours = {TOKEN_VARIABLE: self._token, "TMPDIR": str(scratch), "PYTHONUNBUFFERED": "1"}
+        self._environment = placement.trainer | users | ours
+        self.replicas = [
+            LocalReplica(
+                f"inference-{index}",
+                placement.spec,
+                coordinator=url(self._sock),
+                scratch=scratch,
+                logs=output / "logs",
+                engine_env=devices | users,
+                sidecar_env=ours | {CHAT_TOKEN_VARIABLE: self.chat_token},
+            )
+            for index, devices in enumerate(placement.replicas)
+        ]
+        self._ending = scratch / "ending.json"
+
+    async def run(self, stop: asyncio.Event, show: Callable[[Report], None]) -> Report | None:
+        """Return the trainer's last report, once it has succeeded or been stopped."""
+        (self._output / "logs").mkdir(exist_ok=True)
+        replicas = asyncio.create_task(race(*(replica.run() for replica in self.replicas)))
+
+        async def replica_fails() -> None:
+            await asyncio.shield(replicas)  # they outlive the trainer, which stops first
+
+        try:
+            await race(self._keep_trainer(), self._follow(show), replica_fails(), stop.wait())
+        except JobError as error:
+            self._record(error)
+            raise
+        finally:
+            await cancel([replicas])
+            self._sock.close()
+            if report := self._last_report():
+                show(report)
+        return report
+
+    async def _keep_trainer(self) -> None:
+        settings = self._scratch / "settings.json"
+        settings.write_text(Settings(generation=1, spec=self._spec).model_dump_json())
+        for _ in range(self._spec.backoff_limit + 1):
+            self._ending.unlink(missing_ok=True)
+            trainer = Program(
+                [
+                    *(sys.executable, "-P", "-m", "rljob.coordinator", f"--settings={settings}"),
+                    *(f"--output={self._output}", f"--attempt={self._attempt() + 1}"),
+                    *(f"--code={self._code}", f"--termination-log={self._ending}"),
+                    f"--fd={self._sock.fileno()}",
+                ],
+                self._environment,
+                self._output / "logs" / "trainer.log",
+                sockets=[self._sock],
+                grace_seconds=GRACE_SECONDS,
+            )
+            async with trainer.running() as process:
+                code = await process.wait()
+            if code == 0:
+                return
+            report = self._last_report()
+            cause = (report and report.notice) or Notice(
+                reason="TrainerCrashed", message=f"exit code {code}: {trainer.last_words()}"
+            )
+            if code == EXIT_PERMANENT:
+                raise JobError(cause.reason, cause.message)
+            log.warning("the trainer ended: %s", cause.message)
+        raise JobError("BackoffLimitExceeded", f"the trainer keeps crashing: {cause.message}")
+
+    async def _follow(self, show: Callable[[Report], None]) -> NoReturn:
+        async with serving.client(self._token) as session:
+            while True:
+                with contextlib.suppress(aiohttp.ClientError):
+                    async with session.get(f"{url(self._sock)}/v1/report") as response:
+                        show(Report.model_validate_json(await response.read()))
+                await asyncio.sleep(0.5)
+
+    def _attempt(self) -> int:
+        return last_attempt(open_storage(str(self._output), "--output"))
+
+    def _last_report(self) -> Report | None:
+        if not self._ending.exists():
+            return None
+        return Report.model_validate_json(self._ending.read_bytes())
+
+    def _record(self, error: JobError) -> None:
+        """The trainer cannot know of some failures, such as an engine that never started."""
+        folder = RunFolder(str(self._output), self._attempt(), self._scratch)
+        with contextlib.suppress(OSError):
+            status = Status.model_validate_json(folder.storage.read("status.json") or "{}")
+            folder.write_status(
+                status.model_copy(update={"phase": "Failed", "message": error.message})
+            )
