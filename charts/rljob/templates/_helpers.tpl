@@ -1,0 +1,75 @@
+{{- define "rljob.name" -}}
+{{ .Release.Name | trunc 50 | trimSuffix "-" }}-operator
+{{- end }}
+
+{{/* Cluster-scoped objects of releases in different namespaces must not collide. */}}
+{{- define "rljob.clusterName" -}}
+{{ .Release.Name }}-{{ .Release.Namespace }}
+{{- end }}
+
+{{- define "rljob.selector" -}}
+app.kubernetes.io/name: rljob
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "rljob.labels" -}}
+{{ include "rljob.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{- define "rljob.metadata" -}}
+name: {{ include "rljob.name" . }}
+namespace: {{ .Release.Namespace | quote }}
+labels: {{- include "rljob.labels" . | nindent 2 }}
+{{- end }}
+
+{{- define "rljob.config" -}}
+name: {{ include "rljob.name" . }}
+namespace: {{ .Release.Namespace | quote }}
+podLabels: {{- include "rljob.selector" . | nindent 2 }}
+{{ pick .Values "images" "imagePullPolicy" "imagePullSecrets" "watchNamespaces" "podDefaults" "networkPolicy" "placementTimeoutSeconds" "restartDelaySeconds" "stallSeconds" | toYaml }}
+{{ pick .Values.operator "leaseSeconds" "resyncSeconds" | toYaml }}
+{{- end }}
+
+{{- define "rljob.subjects" -}}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "rljob.name" . }}
+    namespace: {{ .Release.Namespace | quote }}
+{{- end }}
+
+{{/* What the operator may do wherever it runs jobs. It can read no Secret there. */}}
+{{- define "rljob.rules" -}}
+rules:
+  - apiGroups: [rljob.dev]
+    resources: [rljobs]
+    verbs: [get, list, watch, delete]
+  - apiGroups: [rljob.dev]
+    resources: [rljobs/status]
+    verbs: [update]
+  - apiGroups: [apps]
+    resources: [statefulsets]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [get, list, watch, create, delete]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, list, watch, delete]
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [get, list, watch, create, patch]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [get, list, watch, create, patch]
+  - apiGroups: [""]
+    resources: [secrets, persistentvolumeclaims]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [list, create]
+{{- end }}

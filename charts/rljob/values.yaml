@@ -1,0 +1,57 @@
+# Whole references. A job keeps the defaults that it started with, so a change restarts nothing.
+# RLJob's own two are in no public registry: build and push them, and name them here.
+images:
+  operator: localhost/rljob-operator:0.1.0 # also the sidecar
+  trainer: localhost/rljob-trainer:0.1.0
+  vllm: vllm/vllm-openai:v0.35.0
+  vllmCPU: vllm/vllm-openai-cpu:v0.35.0 # for inference.gpus: 0
+imagePullPolicy: IfNotPresent
+# Names of Secrets. They must exist in the operator's namespace and in each job's.
+imagePullSecrets: []
+
+# The namespaces whose RLJobs this operator runs, with Roles only. Empty means the whole cluster.
+watchNamespaces: []
+
+crd:
+  # Turn this off where the CRD is installed apart, or by another release. Uninstalling keeps it.
+  install: true
+
+rbac:
+  # Lets holders of the built-in view, edit and admin roles use RLJobs. These are ClusterRoles.
+  aggregate: true
+
+# Pod templates under each job's own: for all pods, and for each role's.
+podDefaults:
+  all: {}
+  inference: {}
+  trainer: {}
+
+# Whether each job gets a NetworkPolicy.
+networkPolicy: true
+# A job that holds a node but lacks its trainer, or every replica, releases its pods after 1 to 1.5
+# times this. Keep it above the time that a new node takes to join. 0 never releases.
+placementTimeoutSeconds: 300
+# The wait after a trainer's first crash. It doubles with each, up to five minutes.
+restartDelaySeconds: 5
+# A run is Stalled after this long without a step, or ten of its own steps if that is longer.
+stallSeconds: 600
+
+operator:
+  # One leads, and the others stand by.
+  replicas: 1
+  # A standby takes over this long after the leader falls silent.
+  leaseSeconds: 15
+  # How often the operator checks its watches against a listing.
+  resyncSeconds: 60
+  resources:
+    requests: {cpu: 100m, memory: 192Mi}
+    limits: {memory: 1Gi}
+  nodeSelector: {}
+  tolerations: []
+  priorityClassName: ""
+  podAnnotations: {}
+  podSecurityContext:
+    runAsNonRoot: true
+    runAsUser: 65532
+    runAsGroup: 65532
+    seccompProfile: {type: RuntimeDefault}

@@ -1,0 +1,3 @@
+from rljob_operator.main import main
+
+main()

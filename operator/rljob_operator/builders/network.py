@@ -1,0 +1,44 @@
+"""A job's Services and its NetworkPolicy."""
+
+from rljob.api.wire import CHAT_PORT, COORDINATOR_PORT, SIDECAR_PORT
+from rljob_operator.job import Job
+from rljob_operator.objects import Object
+
+
+def coordinator_url(job: Job) -> str:
+    return f"http://{job.name}-trainer.{job.namespace}.svc:{COORDINATOR_PORT}"
+
+
+def chat_url(job: Job) -> str:
+    return f"http://{job.name}-chat.{job.namespace}.svc:{CHAT_PORT}/v1"
+
+
+def trainer_service(job: Job) -> Object:
+    spec = {
+        "clusterIP": "None",
+        "publishNotReadyAddresses": True,
+        "selector": job.labels("trainer"),
+        "ports": [{"name": "http", "port": COORDINATOR_PORT}],
+    }
+    return job.child("Service", f"{job.name}-trainer", "trainer", spec=spec)
+
+
+def chat_service(job: Job) -> Object:
+    spec = {"selector": job.labels("inference"), "ports": [{"name": "http", "port": CHAT_PORT}]}
+    return job.child("Service", f"{job.name}-chat", "inference", spec=spec)
+
+
+def network_policy(job: Job) -> Object:
+    """Ingress only: where a job's code needs to connect is not ours to know."""
+    own = {"podSelector": {"matchLabels": job.labels()}}
+    operator = {
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": job.config.namespace}},
+        "podSelector": {"matchLabels": job.config.pod_labels},
+    }
+    ingress = [
+        {"from": [own], "ports": [{"port": COORDINATOR_PORT}, {"port": SIDECAR_PORT}]},
+        {"from": [operator], "ports": [{"port": COORDINATOR_PORT}]},
+        {"from": [{"podSelector": {}}], "ports": [{"port": CHAT_PORT}]},
+    ]
+    spec = own | {"policyTypes": ["Ingress"], "ingress": ingress}
+    return job.child("NetworkPolicy", f"{job.name}-rljob", spec=spec)

@@ -1,0 +1,168 @@
+"""What inference and trainer pods have in common."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from typing import Literal
+
+from rljob.api.live import LIVE, Effect
+from rljob.api.workload import Inference, Trainer
+from rljob_operator.builders.merge import TemplateError, merge
+from rljob_operator.job import Job
+from rljob_operator.objects import REVISION, UID_LABEL, Object, dig
+
+Role = Literal["inference", "trainer"]
+
+USER = 65532
+GPU = "nvidia.com/gpu"
+MAIN = {"inference": "vllm", "trainer": "trainer"}
+QUEUE_LABELS = ("kueue.x-k8s.io/", "volcano.sh/", "scheduling.volcano.sh/", "scheduling.x-k8s.io/")
+
+
+def literal(text: str) -> str:
+    """The kubelet expands `$(NAME)` in commands and variables, and reads `$$` as `$`."""
+    return text.replace("$", "$$")
+
+
+def variables(values: dict[str, str]) -> list[Object]:
+    return [{"name": name, "value": literal(value)} for name, value in values.items()]
+
+
+def token(job: Job, variable: str, key: str) -> Object:
+    return {"name": variable, "valueFrom": {"secretKeyRef": {"name": job.secret, "key": key}}}
+
+
+def probe(port: int, path: str, period: int, failures: int) -> Object:
+    return {
+        "httpGet": {"port": port, "path": path},
+        "periodSeconds": period,
+        "timeoutSeconds": 5,
+        "failureThreshold": failures,
+    }
+
+
+def container(
+    job: Job, name: str, image: str, env: list[Object], mounts: list[Object], **more: object
+) -> Object:
+    # The root is read-only and the user has no passwd entry, so every cache goes below /tmp.
+    home = {"HOME": "/tmp", "USER": "rljob", "TMPDIR": "/tmp", "PYTHONUNBUFFERED": "1"}
+    return {
+        "name": name,
+        "image": image,
+        "imagePullPolicy": job.config.image_pull_policy,
+        "workingDir": "/tmp",
+        "env": [*variables(home), *env],
+        "volumeMounts": [{"name": "tmp", "mountPath": "/tmp"}, *mounts],
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+        **more,
+    }
+
+
+def revision(job: Job, effect: Effect, *more: object) -> str:
+    """A digest of what the user can change about a role's pods.
+
+    It is not of the template, so that a new operator or new chart values restart nothing.
+    """
+    spec = job.spec.model_dump(mode="json", exclude_defaults=True)
+    paths = (path for path, how in LIVE.items() if how in (effect, Effect.ROLL_AND_RESTART))
+    given = {path: value for path in paths if (value := dig(spec, *path.split(".")))}
+    text = json.dumps([given, job.secret, *more], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def template(job: Job, role: Role, spec: Object, labels: dict[str, str], digest: str) -> Object:
+    """`spec`, under the chart's defaults, under the job's own fields and templates."""
+    side: Inference | Trainer = getattr(job.spec, role)
+    names = [each["name"] for each in spec["containers"]]
+    queues = {key: value for key, value in job.own_labels.items() if key.startswith(QUEUE_LABELS)}
+    result = {
+        "metadata": {
+            "labels": queues,
+            "annotations": {"kubectl.kubernetes.io/default-container": MAIN[role]},
+        },
+        "spec": merge(_common(job, side), spec, "spec"),
+    }
+    for path, layer in (
+        ("the chart's podDefaults.all", job.config.pod_defaults.all),
+        (f"the chart's podDefaults.{role}", getattr(job.config.pod_defaults, role)),
+        ("spec", _fields(job, role, side, names)),
+        ("podTemplate", job.spec.pod_template),
+        (f"{role}.podTemplate", side.pod_template),
+    ):
+        result = merge(result, layer or {}, path)
+
+    own = {"labels": labels, "annotations": {REVISION: digest}}
+    result = merge(result, {"metadata": own}, "podTemplate")
+    containers = dig(result, "spec", "containers") or []
+    others = {"vllm", "sidecar", "trainer"}.difference(names)
+    containers = [each for each in containers if each.get("name") not in others]
+    if not containers:
+        raise TemplateError("podTemplate must not remove the containers")
+    if not side.gpus:
+        containers[0] = _on_cpu(containers[0], default_threads=2 if role == "trainer" else 1)
+    return result | {"spec": result["spec"] | {"containers": containers}}
+
+
+def _common(job: Job, side: Inference | Trainer) -> Object:
+    # By default Kubernetes waits five minutes for a lost node. Our pods are cheap to replace.
+    tolerations: list[Object] = [
+        {"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 30}
+        for key in ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
+    ]
+    if side.gpus:
+        tolerations.append({"key": GPU, "operator": "Exists", "effect": "NoSchedule"})
+    spec: Object = {
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,  # a Service named vllm would set VLLM_PORT
+        "imagePullSecrets": [{"name": name} for name in job.config.image_pull_secrets],
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": USER,
+            "runAsGroup": 0,  # vLLM's image supports other users than root only in this group
+            "fsGroup": USER,
+            "fsGroupChangePolicy": "OnRootMismatch",
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "tolerations": tolerations,
+        "volumes": [
+            {"name": "tmp", "emptyDir": {}},
+            {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "8Gi"}},
+        ],
+    }
+    if job.spec.shared_gpu:
+        together = {
+            "labelSelector": {"matchLabels": {UID_LABEL: job.uid}},
+            "topologyKey": "kubernetes.io/hostname",
+        }
+        spec["affinity"] = {
+            "podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [together]}
+        }
+    return spec
+
+
+def _fields(job: Job, role: Role, side: Inference | Trainer, names: Iterable[str]) -> Object:
+    env = [variable.model_dump(mode="json", exclude_defaults=True) for variable in job.spec.env]
+    env = [each | {"value": literal(each["value"])} if "value" in each else each for each in env]
+    resources = side.resources.to_dict()
+    # A limit such as nvidia.com/mig-3g.40gb or nvidia.com/gpu.shared names the GPU itself.
+    if side.gpus and not any(name.startswith("nvidia.com/") for name in resources["limits"]):
+        resources["limits"][GPU] = side.gpus
+    containers: list[Object] = [{"name": name, "env": env} for name in names]
+    containers.append({"name": MAIN[role], "resources": resources})
+    return {"spec": {"containers": containers}}
+
+
+def _on_cpu(main: Object, default_threads: int) -> Object:
+    """Left alone, every process would start a thread for each of the node's cores."""
+    cpus = dig(main, "resources", "limits", "cpu") or dig(main, "resources", "requests", "cpu")
+    try:
+        threads = max(1, int(float(str(cpus or default_threads).replace("m", "e-3"))))
+    except (ValueError, OverflowError):
+        raise TemplateError(f"container {main['name']} cannot have {cpus!r} CPUs") from None
+    env = variables({"OMP_NUM_THREADS": str(threads), "NVIDIA_VISIBLE_DEVICES": "void"})
+    return merge({"env": env}, main, "container")

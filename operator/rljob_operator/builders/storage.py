@@ -1,0 +1,59 @@
+"""Where a run keeps its results, and the claims that its pods mount."""
+
+import hashlib
+
+from rljob_operator.job import Job
+from rljob_operator.objects import Object
+
+SCHEME = "pvc://"
+CACHE = "/cache"
+
+
+def claim(job: Job) -> Object | None:
+    storage = job.spec.storage
+    if storage.url or storage.claim_name:
+        return None
+    spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": storage.size}}}
+    named = {"storageClassName": storage.storage_class_name} if storage.storage_class_name else {}
+    result = job.child("PersistentVolumeClaim", job.run, spec=spec | named)
+    del result["metadata"]["ownerReferences"]  # it outlives the RLJob
+    return result
+
+
+def location(job: Job) -> str:
+    """As the status shows it, and as `checkpoint.resumeFrom` takes it."""
+    storage = job.spec.storage
+    root = storage.url or SCHEME + (storage.claim_name or job.run)
+    return f"{root.removesuffix('/')}/{job.run}"
+
+
+def path(place: str, mount: str) -> str:
+    """How a pod names `place`, given that a claim is mounted at `mount`."""
+    if not place.startswith(SCHEME):
+        return place
+    return f"{mount}/{place.removeprefix(SCHEME).partition('/')[2]}".rstrip("/")
+
+
+class Claims:
+    """The claims of one pod. Two volumes of one claim can hang a pod, so mounts share them."""
+
+    def __init__(self, job: Job) -> None:
+        self.mounts: list[Object] = [{"name": "shm", "mountPath": "/dev/shm"}]
+        self.environment: dict[str, str] = {}
+        self._volumes: dict[str, Object] = {}
+        if cache := job.spec.model.cache:
+            self.mount(SCHEME + cache.claim_name, CACHE)
+            self.environment["HF_HUB_CACHE"] = CACHE
+
+    def mount(self, place: str | None, at: str, *, read_only: bool = False) -> None:
+        if not place or not place.startswith(SCHEME):
+            return
+        name = place.removeprefix(SCHEME).partition("/")[0]
+        volume = "claim-" + hashlib.sha256(name.encode()).hexdigest()[:8]
+        source = self._volumes.setdefault(volume, {"claimName": name, "readOnly": True})
+        source["readOnly"] &= read_only
+        self.mounts.append({"name": volume, "mountPath": at, "readOnly": read_only})
+
+    @property
+    def volumes(self) -> list[Object]:
+        return [{"name": name, "persistentVolumeClaim": of} for name, of in self._volumes.items()]

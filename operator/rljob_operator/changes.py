@@ -1,0 +1,89 @@
+"""The writes that bring a job's children in line with its plan."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from rljob_operator.builders import inference, network, settings, storage, trainer
+from rljob_operator.objects import REVISION, Child, Object, dig
+from rljob_operator.plan import Plan
+from rljob_operator.view import View
+
+
+@dataclass(frozen=True)
+class Create:
+    """Unlike a server-side apply, this can never take over somebody else's object."""
+
+    body: Object
+
+
+@dataclass(frozen=True)
+class Update:
+    child: Child
+    values: dict[str, Any]
+    """By JSON pointer."""
+
+
+def changes(view: View, plan: Plan) -> list[Create | Update]:
+    """In an order in which no pod starts before what it needs. Raises TemplateError."""
+    if not plan.runs:
+        return []
+    job, result = view.job, list[Create | Update]()
+    if plan.launch or not view.stateful_set or _secret_is_missed(view):
+        result.append(Create(settings.secret(job)))
+    # Only once: a claim that was deleted and made anew would restart the run without a word.
+    if plan.launch and plan.launch.attempt == 1 and (claim := storage.claim(job)):
+        result.append(Create(claim))
+    policy = [network.network_policy(job)] if job.config.network_policy else []
+    services = [network.trainer_service(job), network.chat_service(job)]
+    for body in [settings.config_map(job), *policy, *services]:
+        result += _match(view, body)
+    result += _inference(view)
+    if plan.launch:
+        result.append(Create(trainer.trainer_job(job, plan.launch.attempt, plan.launch.restarts)))
+    return result
+
+
+def _secret_is_missed(view: View) -> bool:
+    """Secrets are not watched, but a pod that lacks one says so."""
+    waits = (dig(c, "state", "waiting", "message") for p in view.pods() for c in p.containers)
+    return any(f'"{view.job.secret}" not found' in (message or "") for message in waits)
+
+
+def _match(view: View, body: Object) -> Iterator[Create | Update]:
+    name, section = body["metadata"]["name"], "data" if "data" in body else "spec"
+    child = next((child for child in view.all(body["kind"]) if child.name == name), None)
+    if child is None:
+        yield Create(body)
+    elif not _covers(child.body.get(section), body[section]) or _selects_others(child, body):
+        yield Update(child, {f"/{section}": child.body.get(section, {}) | body[section]})
+
+
+def _selects_others(child: Child, body: Object) -> bool:
+    return bool(dig(child.body, "spec", "selector") != dig(body, "spec", "selector"))
+
+
+def _covers(actual: Any, wanted: Any) -> bool:
+    """Equality, but for the defaults that the API server adds."""
+    if isinstance(wanted, dict):
+        return isinstance(actual, dict) and all(_covers(actual.get(k), wanted[k]) for k in wanted)
+    if isinstance(wanted, list):
+        fits = isinstance(actual, list) and len(actual) == len(wanted)
+        return fits and all(map(_covers, actual, wanted))
+    return bool(actual == wanted)
+
+
+def _inference(view: View) -> Iterator[Create | Update]:
+    job, child = view.job, view.stateful_set
+    if child is None:
+        yield Create(inference.stateful_set(job))
+        return
+    replicas, revision = job.spec.inference.replicas, inference.revision(job)
+    values: dict[str, Any] = {}
+    if child.body["spec"]["replicas"] != replicas:
+        values["/spec/replicas"] = replicas
+    if child.revision != revision:
+        values["/spec/template"] = inference.stateful_set(job)["spec"]["template"]
+        values["/metadata/annotations"] = child.metadata["annotations"] | {REVISION: revision}
+    if values:
+        yield Update(child, values)

@@ -1,0 +1,42 @@
+"""The operator's own settings. The chart writes them from its values."""
+
+from pydantic import Field
+
+from rljob.api.base import Section
+from rljob.api.workload import PodTemplate
+
+
+class DefaultImages(Section):
+    operator: str
+    """Also the sidecar's."""
+    trainer: str
+    vllm: str
+    vllm_cpu: str = Field(alias="vllmCPU")
+
+
+class PodDefaults(Section):
+    all: PodTemplate = Field(default={})
+    inference: PodTemplate = Field(default={})
+    trainer: PodTemplate = Field(default={})
+
+
+class Config(Section):
+    name: str
+    """Of the operator's Lease, and with `-key` of its Secret."""
+    namespace: str
+    """Where the operator runs."""
+    pod_labels: dict[str, str]
+    """Of the operator's pods, which each job's NetworkPolicy lets in."""
+    watch_namespaces: list[str] = Field(default=[])
+    """Empty for all."""
+    images: DefaultImages
+    image_pull_policy: str = "IfNotPresent"
+    image_pull_secrets: list[str] = Field(default=[])
+    pod_defaults: PodDefaults = PodDefaults()
+    network_policy: bool = True
+    placement_timeout_seconds: float = 300
+    """0 never releases a half-placed job."""
+    restart_delay_seconds: float = 5
+    stall_seconds: float = 600
+    resync_seconds: float = 60
+    lease_seconds: int = 15

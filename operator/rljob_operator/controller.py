@@ -1,0 +1,222 @@
+"""One pass over one job: look, decide, create, write the status once, and only then delete."""
+
+import logging
+from dataclasses import replace
+from datetime import UTC, datetime
+
+from pydantic import ValidationError
+
+from rljob.api.wire import Notice
+from rljob_operator import diagnosis, events
+from rljob_operator.builders.merge import TemplateError
+from rljob_operator.cache import Cache, owner, vanished, version
+from rljob_operator.changes import Create, Update, changes
+from rljob_operator.config import Config
+from rljob_operator.job import Job
+from rljob_operator.kube import ApiError, Kube
+from rljob_operator.objects import UID_LABEL, WATCHED, Object, dig
+from rljob_operator.plan import Plan, decide
+from rljob_operator.policies import deadline
+from rljob_operator.policies.cleanup import deletions
+from rljob_operator.standing import standing_of
+from rljob_operator.status import next_status
+from rljob_operator.trainers import Trainers
+from rljob_operator.view import Contact, View
+from rljob_operator.warnings import Warnings
+
+log = logging.getLogger(__name__)
+
+RECHECK_SECONDS = 5
+
+
+class Refused(Exception):
+    def __init__(self, reason: str, message: str) -> None:
+        self.notice = Notice(reason=reason, message=message)
+
+
+class Controller:
+    def __init__(
+        self, config: Config, key: bytes, kube: Kube, cache: Cache, trainers: Trainers
+    ) -> None:
+        self._config = config
+        self._key = key
+        self._kube = kube
+        self._cache = cache
+        self._trainers = trainers
+        self._warnings = Warnings(kube)
+        self._announced: dict[str, set[str]] = {}
+
+    async def reconcile(self, uid: str) -> float | None:
+        """Returns the seconds until the job needs another pass even if nothing changes."""
+        if not (seen := await self._look(uid)):
+            return None
+        body, view = seen
+        plan = decide(view)
+        if _is_grave(view, plan):
+            await self._read_afresh(body)
+            if not (seen := await self._look(uid)):
+                return None
+            body, view = seen
+            plan = decide(view)
+        doomed = deletions(view, plan)
+
+        refusal = await self._write_children(view, plan)
+        if plan.launch:
+            view = replace(view, children=self._cache.children(uid), contact=Contact())
+        waiting = plan.runs and diagnosis.needs_events(view)
+        if waiting or plan.retry_time != view.job.status.retry_time:
+            uids = [child.uid for child in view.children]
+            view.warnings = await self._warnings.about(view.job.namespace, uids)
+        await self._write_status(body, view, plan, refusal)
+
+        for deletion in doomed:
+            log.info("%s: deleting %s %s", _name(body), deletion.child.kind, deletion.child.name)
+            await self._kube.delete(deletion.child.body, force=deletion.force)
+        if deadline.expired(view):
+            await self._kube.delete(body, unchanged=True)
+
+        delays = [RECHECK_SECONDS] if waiting or refusal else []
+        until_wake = [(view.wake - datetime.now(UTC)).total_seconds()] if view.wake else []
+        return min([*delays, *until_wake], default=None)
+
+    async def _look(self, uid: str) -> tuple[Object, View] | None:
+        body = self._cache.job(uid)
+        if body is None or "deletionTimestamp" in body["metadata"]:
+            self._trainers.forget(uid)
+            self._announced.pop(uid, None)
+            return None
+        try:
+            job = Job.parse(body, self._config, self._key)
+        except ValidationError as error:
+            await self._reject(body, error)
+            return None
+        view = View(
+            job, self._cache.children(uid), datetime.now(UTC), self._cache.departed.get(uid)
+        )
+        contact = self._trainers.follow(job, view.trainer)
+        if contact is None:
+            return None  # a status without the report would forget what the last one said
+        view.contact = contact
+        return body, view
+
+    async def _reject(self, body: Object, error: ValidationError) -> None:
+        first = error.errors()[0]
+        message = (
+            f"This operator cannot read {'.'.join(map(str, first['loc'])) or 'the spec'}: "
+            f"{first['msg']}. Mend it, or install the operator and the CRD from one release."
+        )
+        status = body.get("status", {})
+        if status.get("message") != message:
+            status = {"phase": "Pending"} | status | {"message": message}
+            self._cache.store(await self._kube.set_status(body, status))
+
+    async def _read_afresh(self, body: Object) -> None:
+        """Watches of different kinds lag by different amounts."""
+        namespace, uid = body["metadata"]["namespace"], body["metadata"]["uid"]
+        current = await self._kube.get("RLJob", namespace, body["metadata"]["name"])
+        if current is None or current["metadata"]["uid"] != uid:
+            self._cache.remove(body)
+            return
+        self._cache.store(current)
+        # Owners first: a Job that has failed then shows the pod that made it fail.
+        for kind in ("Job", "StatefulSet", "Pod"):
+            pages = self._kube.pages(kind, namespace, labelSelector=f"{UID_LABEL}={uid}")
+            listing = [page async for page in pages]
+            items = [item for page in listing for item in page["items"]]
+            for gone in vanished(self._cache.bodies(kind, uid), items, version(listing[0])):
+                self._cache.remove(gone)
+            for item in items:
+                self._cache.store(item)
+
+    async def _write_children(self, view: View, plan: Plan) -> Notice | None:
+        """A refused update holds up nothing else. A refused creation holds up what follows it."""
+        refusal = None
+        try:
+            for change in changes(view, plan):
+                if isinstance(change, Create):
+                    await self._create(view.job, change.body)
+                else:
+                    refusal = await self._update(change) or refusal
+        except TemplateError as error:
+            return Notice(reason="InvalidPodTemplate", message=f"{error}.")
+        except Refused as refused:
+            return refused.notice
+        return refusal
+
+    async def _create(self, job: Job, body: Object) -> None:
+        kind, name = body["kind"], body["metadata"]["name"]
+        before = job.condition("SettingsApplied")
+        was_taken = kind in WATCHED and before and before.reason == "NameTaken"
+        if was_taken and await self._exists(job, kind, name):
+            return
+        try:
+            created = await self._kube.create(body)
+        except ApiError as error:
+            if error.refused:
+                raise Refused("ObjectRefused", _refusal(kind, name, error)) from None
+            # The names of the Secret and the claim come from the UID, so they can only be ours.
+            if error.status != 409 or (kind in WATCHED and not await self._exists(job, kind, name)):
+                raise
+        else:
+            log.info("%s/%s: created %s %s", job.namespace, job.name, kind, name)
+            if kind in WATCHED:
+                self._cache.store(created)
+
+    async def _exists(self, job: Job, kind: str, name: str) -> bool:
+        found = await self._kube.get(kind, job.namespace, name)
+        if found and owner(found) != job.uid:
+            former = dig(found, "metadata", "labels", UID_LABEL)
+            whose = "belongs to an earlier RLJob" if former else "is not this RLJob's"
+            message = f"{kind} {name} exists and {whose}. Delete it, or give the job another name."
+            raise Refused("NameTaken", message)
+        if found:
+            self._cache.store(found)
+        return found is not None
+
+    async def _update(self, change: Update) -> Notice | None:
+        child = change.child
+        try:
+            self._cache.store(await self._kube.update(child.body, change.values))
+        except ApiError as error:
+            if not error.refused:
+                raise
+            return Notice(reason="ObjectRefused", message=_refusal(child.kind, child.name, error))
+        return None
+
+    async def _write_status(
+        self, body: Object, view: View, plan: Plan, refusal: Notice | None
+    ) -> None:
+        standing = standing_of(view, plan, refusal)
+        status = next_status(view, plan, standing, refusal)
+        news: list[Object] = []
+        if status.to_dict() != view.job.status.to_dict():
+            self._cache.store(await self._kube.set_status(body, status.to_dict()))
+            news += events.transitions(view, plan, standing, status)
+        warnings = {event["metadata"]["name"]: event for event in events.warnings(view)}
+        if warnings and not view.job.finished:
+            announced = self._announced.get(view.job.uid, set())
+            news += [event for name, event in warnings.items() if name not in announced]
+            self._announced[view.job.uid] = set(warnings)
+        for event in news:
+            log.info("%s: %s: %s", _name(body), event["reason"], event["message"])
+            try:
+                await self._kube.create(event)
+            except ApiError as error:
+                if error.status != 409:
+                    log.warning("%s: an event was lost: %s", _name(body), error)
+
+
+def _is_grave(view: View, plan: Plan) -> bool:
+    """Whether the plan does something that cannot be taken back."""
+    restarts = plan.launch is not None and plan.launch.attempt > 1
+    ends = plan.ending is not None and not view.job.finished
+    return restarts or ends or bool(deletions(view, plan))
+
+
+def _refusal(kind: str, name: str, error: ApiError) -> str:
+    remedy = "Raise the quota." if "quota" in str(error) else "Mend the spec, or the policy."
+    return f"The API server refuses {kind} {name}: {str(error)[-1500:].rstrip('.')}. {remedy}"
+
+
+def _name(body: Object) -> str:
+    return f"{body['metadata']['namespace']}/{body['metadata']['name']}"

@@ -1,0 +1,179 @@
+"""What holds a job up, and what to do about it.
+
+A message must not change while its cause stands still, or the status would be written for ever.
+"""
+
+import re
+from collections.abc import Iterator
+
+from rljob.api.wire import COORDINATOR_PORT, Notice
+from rljob_operator.objects import Child, Object, Pod, dig, last_words, moment
+from rljob_operator.view import View
+
+SILENCE_SECONDS = 10
+PULL_ERRORS = (
+    "ErrImagePull",
+    "ImagePullBackOff",
+    "InvalidImageName",
+    "ErrImageNeverPull",
+    "RegistryUnavailable",
+)
+
+
+def of_trainer(view: View) -> Notice | None:
+    if pod := view.trainer:
+        return _of_pod(view, pod)
+    return _refusal(view, view.trainer_job, [])
+
+
+def of_inference(view: View) -> Notice | None:
+    pods = view.pods("inference")
+    problems = (_of_pod(view, pod) for pod in view.replicas)
+    short = len(pods) < view.job.spec.inference.replicas
+    return next(filter(None, problems), None) or (
+        _refusal(view, view.stateful_set, pods) if short else None
+    )
+
+
+def of_run(view: View) -> Notice | None:
+    """For a trainer that runs."""
+    job, contact, pod = view.job, view.contact, view.trainer
+    if pod and contact.silent_since and (pod.ready or contact.report):
+        since = max(contact.silent_since, pod.since("Ready")) if pod.ready else contact.silent_since
+        if view.reached(since, SILENCE_SECONDS):
+            message = (
+                f"The operator gets no report from pod {pod.name} ({contact.error}), so this "
+                f"status may be old. Check that it can reach the pod's port {COORDINATOR_PORT}."
+            )
+            return Notice(reason="TrainerUnreachable", message=message)
+    report, last = view.report, job.status.last_step_time
+    if not report or report.state != "Running" or report.notice:
+        return report.notice if report and report.state == "Running" else None
+    pace = report.progress.throughput
+    limit = max(job.config.stall_seconds, 10 * pace.step_seconds if pace else 0)
+    standing_still = job.status.phase == "Running" and report.progress.step == job.status.step
+    if standing_still and last and view.reached(last, limit):
+        message = (
+            f"No step has finished since {last:%Y-%m-%d %H:%M:%S} UTC. Look for slow rewards "
+            f"or a stuck learner with `kubectl logs job/{job.name}-trainer-{view.attempt}`."
+        )
+        return Notice(reason="Stalled", message=message)
+    return None
+
+
+def needs_events(view: View) -> bool:
+    """Whether something waits for a cause that only an event would give."""
+    wanted = view.job.spec.inference.replicas
+    short = view.stateful_set is not None and len(view.pods("inference")) < wanted
+    return (
+        short
+        or (view.trainer_job is not None and view.last_trainer is None)
+        or any(_being_set_up(pod) for pod in view.pods())
+    )
+
+
+def _being_set_up(pod: Pod) -> bool:
+    waits = {dig(container, "state", "waiting", "reason") for container in pod.containers}
+    pending = pod.placed and pod.status.get("phase") == "Pending" and not pod.deleting
+    sandboxed = pod.holds("PodReadyToStartContainers")
+    return pending and not sandboxed and waits <= {"ContainerCreating", "PodInitializing"}
+
+
+def _events(view: View, child: Child) -> list[Object]:
+    """Newest first."""
+    events = (event for event in view.warnings if event["uid"] == child.uid)
+    return sorted(events, key=lambda event: (event["time"], event["message"]), reverse=True)
+
+
+def _refusal(view: View, owner: Child | None, pods: list[Pod]) -> Notice | None:
+    if owner is None:
+        return None
+    for event in _events(view, owner):
+        time = moment(event["time"])
+        if event["reason"] == "FailedCreate" and time and all(time >= p.created for p in pods):
+            # What comes before names the pod, which for a Job differs at each try.
+            why = re.split(r" is forbidden: | is invalid: ", event["message"], maxsplit=1)[-1]
+            remedy = "Change podTemplate or resources, or the policy that refuses them."
+            if "quota" in why:
+                remedy = "Raise the quota, or change the job's resources to fit it."
+            message = f"The cluster refuses the {owner.role} pods: {why}. {remedy}"
+            return Notice(reason="PodRefused", message=message)
+    return None
+
+
+def _of_pod(view: View, pod: Pod) -> Notice | None:
+    if pod.ready or pod.deleting:
+        return None
+    if not pod.placed:
+        return _unplaced(pod)
+    if _being_set_up(pod):
+        return _set_up(view, pod)
+    return next(_of_containers(view, pod), None)
+
+
+def _unplaced(pod: Pod) -> Notice | None:
+    condition = pod.condition("PodScheduled")
+    if condition.get("reason") == "SchedulingGated":
+        message = f"Pod {pod.name} waits for its queue to admit it. Check the queue's quota."
+        return Notice(reason="Queued", message=message)
+    if condition.get("status") != "False":
+        return None
+    why = re.split(r" preemption: | no new claims", condition.get("message", ""))[0].rstrip("., ")
+    if "persistentvolumeclaim" in why.lower():
+        remedy = "Create the claim, or see with `kubectl describe pvc` why it has no volume."
+    elif "nvidia.com/" in why:
+        remedy = "Free or add GPUs, or lower inference.replicas. For one GPU, set sharedGPU."
+    else:
+        remedy = "Add nodes, or change the job's resources, node selector or tolerations."
+    return Notice(reason="Unschedulable", message=f"Pod {pod.name} fits no node: {why}. {remedy}")
+
+
+def _set_up(view: View, pod: Pod) -> Notice | None:
+    events = _events(view, pod)
+    # The kubelet follows each cause with a time-out that says nothing.
+    events.sort(key=lambda event: "timed out waiting" in event["message"])
+    if not events:
+        return None
+    why, reason = events[0]["message"].rstrip(". "), "VolumeUnavailable"
+    if "Multi-Attach" in why:
+        remedy = (
+            "A ReadWriteOnce claim serves one node: model.cache needs ReadWriteMany, or all pods "
+            "on one node. After the loss of a node, the volume comes free within minutes."
+        )
+    elif events[0]["reason"] in ("FailedMount", "FailedAttachVolume"):
+        remedy = "Create or mend it in the job's namespace."
+    else:
+        why = re.sub(r"[0-9a-f]{64}", "...", why)
+        reason, remedy = "PodSetupFailed", "Check the node, and the pod's runtime class."
+    return Notice(reason=reason, message=f"Pod {pod.name} cannot start: {why}. {remedy}")
+
+
+def _of_containers(view: View, pod: Pod) -> Iterator[Notice]:
+    for container in pod.containers:
+        name, waiting = container["name"], dig(container, "state", "waiting") or {}
+        reason, why = waiting.get("reason", ""), waiting.get("message", "")
+        end = dig(container, "state", "terminated") or dig(container, "lastState", "terminated")
+        if reason in PULL_ERRORS:
+            head = (
+                f"Pod {pod.name} cannot pull the image {container['image']}. "
+                "Check its name, and the pull secrets. The kubelet says: "
+            )
+            # The kubelet alternates between the error and its back-off.
+            before = view.job.status.message
+            yield Notice(
+                reason="ImagePullFailed", message=before if before.startswith(head) else head + why
+            )
+        elif reason in ("CreateContainerConfigError", "CreateContainerError"):
+            message = (
+                f"Container {name} of pod {pod.name} cannot be created: {why}. "
+                "Create what is missing, or mend env or podTemplate."
+            )
+            yield Notice(reason="ContainerConfigError", message=message)
+        elif end and end["exitCode"] and not container.get("ready") and pod.role == "inference":
+            reason = "OOMKilled" if end.get("reason") == "OOMKilled" else "ReplicaCrashed"
+            yield Notice(reason=reason, message=f"In pod {pod.name}, {last_words(name, end)}")
+    # The node controller takes Ready away, and leaves ContainersReady as the kubelet last set it.
+    gated = pod.condition("Ready").get("reason") == "ReadinessGatesNotReady"
+    if pod.holds("ContainersReady") and not gated:
+        message = f"The node of pod {pod.name} does not answer. The pod will be replaced."
+        yield Notice(reason="NodeLost", message=message)

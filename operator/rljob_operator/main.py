@@ -1,0 +1,99 @@
+"""Starts the operator."""
+
+import argparse
+import asyncio
+import base64
+import logging
+import secrets
+import signal
+import sys
+from pathlib import Path
+
+import yaml
+from aiohttp import web
+
+from rljob.concurrency import race
+from rljob_operator.cache import Cache
+from rljob_operator.config import Config
+from rljob_operator.controller import Controller
+from rljob_operator.kube import Kube
+from rljob_operator.lease import Lease
+from rljob_operator.queue import Queue
+from rljob_operator.trainers import Trainers
+from rljob_operator.watches import Watches
+
+log = logging.getLogger(__name__)
+
+WORKERS = 16
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("rljob_operator", description="Runs RLJobs.")
+    parser.add_argument("--config", type=Path, required=True, help="as the chart writes it")
+    parser.add_argument("--host", help="where /healthz listens; by default on all addresses")
+    parser.add_argument("--port", type=int, default=8081)
+    args = parser.parse_args()
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("kopf").setLevel(logging.WARNING)
+    config = Config.model_validate(yaml.safe_load(args.config.read_text()))
+    asyncio.run(run(config, args.host, args.port))
+
+
+async def run(config: Config, host: str | None, port: int) -> None:
+    kube, queue = await Kube.connect(), Queue()
+    cache, trainers, lease = Cache(queue.add), Trainers(queue.add), Lease(config, kube)
+    watches = Watches(config, kube, cache)
+
+    async def work() -> None:
+        controller = Controller(config, await _key(config, kube), kube, cache, trainers)
+        await watches.sync(grace=60)
+        log.info("Reconciling")
+        workers = (queue.work(controller.reconcile) for _ in range(WORKERS))
+        await race(watches.resync_forever(queue.add), *workers)
+
+    async def lead() -> None:
+        await watches.wait_for_crd()
+        await lease.acquire()
+        log.info("Leading")
+        try:
+            await race(lease.hold(), watches.watch(), work())
+        except TimeoutError:
+            sys.exit("Could not renew the lease, so another operator may lead")
+
+    stop = asyncio.Event()  # until kopf starts and takes the signal over
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
+    health = await _serve_health(watches, host, port)
+    try:
+        await race(stop.wait(), lead())
+    finally:
+        await lease.release()
+        await asyncio.gather(health.cleanup(), trainers.close(), kube.close())
+
+
+async def _key(config: Config, kube: Kube) -> bytes:
+    """Made here, not by Helm, so that it survives an uninstall and a GitOps tool's renderings."""
+    name = f"{config.name}-key"
+    secret = await kube.get("Secret", config.namespace, name) or await kube.create(
+        {
+            "apiVersion": "v1",
+            "kind": "Secret",
+            "metadata": {"name": name, "namespace": config.namespace},
+            "immutable": True,
+            "stringData": {"key": secrets.token_hex(32)},
+        }
+    )
+    return base64.b64decode(secret["data"]["key"])
+
+
+async def _serve_health(watches: Watches, host: str | None, port: int) -> web.AppRunner:
+    async def health(_: web.Request) -> web.Response:
+        if dead := watches.dead:
+            return web.Response(status=503, text=f"dead watches: {', '.join(dead)}\n")
+        return web.Response(text="ok\n")
+
+    app = web.Application()
+    app.router.add_get("/healthz", health)
+    runner = web.AppRunner(app, access_log=None)
+    await runner.setup()
+    await web.TCPSite(runner, host, port).start()
+    return runner

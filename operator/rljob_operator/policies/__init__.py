@@ -1,0 +1,1 @@
+"""Pure functions that each decide one thing about the life of a job."""

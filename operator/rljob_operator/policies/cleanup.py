@@ -1,0 +1,67 @@
+"""Which children to delete, and which pods Kubernetes would never replace by itself."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from rljob_operator.builders import inference
+from rljob_operator.objects import Child, dig, moment
+from rljob_operator.plan import Plan
+from rljob_operator.policies.restart import SETTLE_SECONDS
+from rljob_operator.view import View
+
+LOST_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Deletion:
+    child: Child
+    force: bool = False
+
+
+def deletions(view: View, plan: Plan) -> list[Deletion]:
+    doomed = [*_trainer_jobs(view, plan), *(view.all("Service") if plan.ending else [])]
+    doomed += _broken_replicas(view) if plan.runs else view.all("StatefulSet")
+    doomed += [p for p in view.pods() if not p.metadata.get("ownerReferences") and not p.over]
+    gentle = [Deletion(child) for child in doomed if not child.deleting]
+    return gentle + [Deletion(pod, force=True) for pod in _lost(view)]
+
+
+def _trainer_jobs(view: View, plan: Plan) -> list[Child]:
+    """The newest pod that has ended is kept for its logs. It holds nothing."""
+    ended = {pod.attempt for pod in view.pods("trainer") if pod.over and not pod.deleting}
+    keep = {max(ended, default=None)}
+    if plan.runs and not plan.stop_trainer:
+        keep.add(view.attempt)
+    elif not plan.ending:
+        keep.discard(view.attempt)  # else its exit would be judged when the job resumes
+    elif _is_winding_down(view):
+        keep.add(view.attempt)
+    return [job for job in view.all("Job") if job.attempt not in keep]
+
+
+def _is_winding_down(view: View) -> bool:
+    """A pod's phase lags its container. Only another container keeps it running for long."""
+    end = view.trainer.state("trainer", "terminated") if view.trainer else None
+    finished = moment(dig(end, "finishedAt"))
+    return finished is not None and not view.reached(finished, SETTLE_SECONDS)
+
+
+def _broken_replicas(view: View) -> list[Child]:
+    """A rolling update waits for a broken pod, even when the update is what would mend it."""
+    owner, revision = view.stateful_set, inference.revision(view.job)
+    if not owner or owner.revision != revision:
+        return []
+    if owner.status.get("observedGeneration") != owner.metadata["generation"]:
+        return []  # the pod would come back as it was
+    return [pod for pod in view.replicas if pod.revision != revision and not pod.ready]
+
+
+def _lost(view: View) -> list[Child]:
+    """No kubelet is left to confirm their end. Should they still run, attempts fence them out."""
+    return [
+        pod
+        for pod in view.pods()
+        if pod.deleting
+        and pod.metadata.get("deletionGracePeriodSeconds")
+        and view.reached(datetime.fromisoformat(pod.metadata["deletionTimestamp"]), LOST_SECONDS)
+    ]

@@ -1,0 +1,29 @@
+"""A job that holds GPUs, yet cannot train for want of a pod, lets go and tries again later."""
+
+import zlib
+from datetime import datetime, timedelta
+
+from rljob_operator.view import View
+
+
+def scheduled(view: View) -> bool:
+    """The trainer and one replica are enough to train."""
+    trainer = view.last_trainer
+    return bool(trainer and trainer.placed) and any(pod.placed for pod in view.pods("inference"))
+
+
+def retry_time(view: View) -> datetime | None:
+    """Until when the job is to have no pods."""
+    job, timeout = view.job, view.job.config.placement_timeout_seconds
+    if job.status.retry_time and not view.reached(job.status.retry_time):
+        return job.status.retry_time
+    before = job.condition("Scheduled")
+    holding = [pod for pod in view.pods() if pod.placed and not pod.over and not pod.deleting]
+    if not timeout or not holding or scheduled(view) or not before or before.status == "True":
+        return None
+    since = max(before.last_transition_time, min(pod.since("PodScheduled") for pod in holding))
+    # Two jobs that block each other must neither let go, nor come back, at the same moment.
+    patience = timeout * (1 + zlib.crc32(f"{job.uid}/{view.attempt}".encode()) / 2**33)
+    if not view.reached(since, patience):
+        return None
+    return (view.now + timedelta(seconds=2 * patience)).replace(microsecond=0)

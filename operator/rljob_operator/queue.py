@@ -1,0 +1,57 @@
+"""A work queue: a key waits in it once, and one worker at a time has it."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+from rljob_operator.kube import ApiError
+
+log = logging.getLogger(__name__)
+
+MAX_BACKOFF_SECONDS = 10
+
+
+class Queue:
+    def __init__(self) -> None:
+        self._ready = asyncio.Queue[str]()
+        self._wanted: set[str] = set()
+        self._busy: set[str] = set()
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._failures: dict[str, int] = {}
+
+    def add(self, key: str) -> None:
+        if key not in self._wanted:
+            self._wanted.add(key)
+            if key not in self._busy:
+                self._ready.put_nowait(key)
+
+    async def work(self, handle: Callable[[str], Awaitable[float | None]]) -> None:
+        """`handle` returns the seconds until it wants the key again. Errors are retried."""
+        while True:
+            key = await self._ready.get()
+            self._wanted.discard(key)
+            self._busy.add(key)
+            if timer := self._timers.pop(key, None):
+                timer.cancel()
+            delay = await self._attempt(handle, key)
+            self._busy.discard(key)
+            if key in self._wanted:
+                self._ready.put_nowait(key)
+            elif delay is not None:
+                self._timers[key] = asyncio.get_running_loop().call_later(delay, self.add, key)
+            await asyncio.sleep(0)  # a pass that writes nothing never yields
+
+    async def _attempt(
+        self, handle: Callable[[str], Awaitable[float | None]], key: str
+    ) -> float | None:
+        try:
+            delay = await handle(key)
+        except ApiError as error:
+            log.log(logging.DEBUG if error.status == 409 else logging.WARNING, "%s: %s", key, error)
+        except Exception:
+            log.exception("Reconciling %s failed", key)
+        else:
+            self._failures.pop(key, None)
+            return delay
+        failures = self._failures[key] = self._failures.get(key, 0) + 1
+        return float(min(0.1 * 2 ** min(failures, 10), MAX_BACKOFF_SECONDS))

@@ -1,0 +1,81 @@
+"""A job's phase, and the one thing that is most worth saying about it."""
+
+from dataclasses import dataclass
+
+from rljob.api.status import Phase
+from rljob.api.wire import Notice
+from rljob_operator import diagnosis
+from rljob_operator.plan import Plan
+from rljob_operator.policies import placement
+from rljob_operator.view import View
+
+
+@dataclass(frozen=True)
+class Standing:
+    phase: Phase
+    notice: Notice
+    trouble: bool = False
+    """Whether the notice is of something wrong, and not of an ordinary wait."""
+    progressing: bool = False
+
+
+def standing_of(view: View, plan: Plan, refusal: Notice | None) -> Standing:
+    if plan.ending:
+        succeeded = plan.ending.succeeded
+        return Standing("Succeeded" if succeeded else "Failed", plan.ending.notice)
+    if plan.suspended:
+        if any(not pod.over for pod in view.pods()) or view.stateful_set:
+            notice = Notice(
+                reason="Suspending", message="Saving a checkpoint and freeing the pods."
+            )
+            return Standing(view.job.status.phase, notice)
+        message = "Set spec.suspend to false to resume."
+        return Standing("Suspended", Notice(reason="Suspended", message=message))
+    if plan.retry_time:
+        return Standing("Pending", _released(view, plan), trouble=True)
+    return _active(view, plan, refusal)
+
+
+def _released(view: View, plan: Plan) -> Notice:
+    old = view.job.status
+    if old.retry_time == plan.retry_time:
+        return Notice(reason="PodsReleased", message=old.message)
+    cause = diagnosis.of_trainer(view) or diagnosis.of_inference(view)
+    message = (
+        f"Only some of the job's pods could be placed, so it released them all until "
+        f"{plan.retry_time:%Y-%m-%d %H:%M:%S} UTC. {cause.message if cause else ''}"
+    )
+    return Notice(reason="PodsReleased", message=message.strip())
+
+
+def _active(view: View, plan: Plan, refusal: Notice | None) -> Standing:
+    old, report = view.job.status, view.report
+    end = plan.exit if not view.trainer_job or not plan.launch or refusal else None
+    unchanged = old.phase == "Running" and old.attempt == view.attempt
+    running = not end and (report.state != "Starting" if report else unchanged)
+    phase: Phase = "Running" if running else "Starting" if placement.scheduled(view) else "Pending"
+
+    replicas = diagnosis.of_inference(view)
+    serving = any(pod.ready for pod in view.replicas)
+    crash = end.notice if end and end.kind == "Crashed" else None
+    blocker = (
+        (None if running else refusal)
+        or crash
+        or (None if end else diagnosis.of_trainer(view))
+        or (None if serving else replicas)
+        or (None if end else diagnosis.of_run(view))
+    )
+    if blocker:
+        return Standing(phase, blocker, trouble=True)
+    if hindrance := refusal or replicas:
+        return Standing(phase, hindrance, trouble=True, progressing=True)
+    if running:
+        notice = Notice(reason="Training", message="")
+    elif end:
+        notice = Notice(reason="Restarting", message=f"{end.notice.message} Another will follow.")
+    elif phase == "Pending":
+        notice = Notice(reason="Scheduling", message="Waiting for the pods to be placed.")
+    else:
+        starting = Notice(reason="Starting", message="Pulling images and starting the pods.")
+        notice = (report and report.notice) or starting
+    return Standing(phase, notice, progressing=True)

@@ -1,0 +1,133 @@
+"""A job's next status."""
+
+from rljob.api.status import (
+    ChatStatus,
+    Condition,
+    InferenceStatus,
+    OutputStatus,
+    Progress,
+    Status,
+)
+from rljob.api.wire import Notice
+from rljob_operator.builders import inference, network, storage, trainer
+from rljob_operator.plan import Plan
+from rljob_operator.policies import placement, restart
+from rljob_operator.standing import Standing
+from rljob_operator.view import View
+
+MAX_MESSAGE = 4096
+
+
+def next_status(view: View, plan: Plan, standing: Standing, refusal: Notice | None) -> Status:
+    job, old, now = view.job, view.job.status, view.now.replace(microsecond=0)
+    progress = _progress(view, plan)
+    new = old.model_copy(update={name: getattr(progress, name) for name in Progress.model_fields})
+    new.observed_generation = job.generation
+    new.phase, new.message = standing.phase, standing.notice.message[:MAX_MESSAGE]
+    new.attempt, new.restarts = view.attempt, restart.restarts(view)
+    new.retry_time = plan.retry_time
+    new.start_time = None if plan.suspended else old.start_time or now
+    new.chat = None
+    if view.attempt:
+        new.images = job.images
+        new.output = OutputStatus(location=storage.location(job))
+    if plan.runs and view.attempt:
+        new.chat = ChatStatus(url=network.chat_url(job), secret_name=job.secret)
+    if plan.ending:
+        new.completion_time = old.completion_time or now
+    if new.step != old.step or new.phase == "Running" != old.phase:
+        new.last_step_time = now
+
+    new.conditions = []
+    for kind, (holds, notice) in _conditions(view, plan, standing, refusal).items():
+        before = job.condition(kind)
+        same = before and before.status == str(holds)
+        condition = Condition(
+            type=kind,
+            status="True" if holds else "False",
+            reason=notice.reason,
+            message=notice.message[:MAX_MESSAGE],
+            last_transition_time=before.last_transition_time if before and same else now,
+            observed_generation=job.generation,
+        )
+        new.conditions.append(condition)
+    return new
+
+
+def _progress(view: View, plan: Plan) -> Progress:
+    job, report = view.job, view.report
+    # An attempt reports step 0 until it has read its checkpoint.
+    informed = report and (report.state == "Running" or report.progress.step)
+    progress = (report.progress if report and informed else job.status).model_copy()
+    if not job.finished:
+        progress.progress = f"{progress.step}/{job.spec.training.steps}"
+    else:
+        progress.progress = job.status.progress
+    if not plan.runs and not plan.ending:
+        progress.throughput = None
+    names, ready = {pod.name for pod in view.replicas}, sum(pod.ready for pod in view.replicas)
+    known = report.progress.inference.pods if report else []
+    progress.inference = InferenceStatus(
+        replicas=len(names),
+        ready=ready,
+        summary=f"{ready}/{job.spec.inference.replicas if plan.runs else 0}",
+        selector=",".join(f"{key}={value}" for key, value in job.labels("inference").items()),
+        pods=[pod for pod in known if pod.name in names],
+    )
+    return progress
+
+
+def _conditions(
+    view: View, plan: Plan, standing: Standing, refusal: Notice | None
+) -> dict[str, tuple[bool, Notice]]:
+    def word(reason: str) -> Notice:
+        return Notice(reason=reason, message="")
+
+    notice = standing.notice
+    scheduled = plan.runs and placement.scheduled(view)
+    serving = sum(pod.ready for pod in view.replicas) >= view.job.spec.inference.replicas
+    ready = standing.phase == "Running" and not standing.trouble
+    unapplied = refusal or _unapplied(view, plan)
+    result = {
+        "Scheduled": (scheduled, word("Scheduled" if scheduled else notice.reason)),
+        "Ready": (ready and serving, word("ReplicasStarting") if ready and not serving else notice),
+        "Progressing": (
+            standing.progressing,
+            word(notice.reason) if standing.progressing else notice,
+        ),
+        "SettingsApplied": (not unapplied, unapplied or word("Applied")),
+        "Suspended": (
+            standing.phase == "Suspended",
+            word(notice.reason if plan.suspended else "NotSuspended"),
+        ),
+    }
+    if plan.ending:
+        result["Complete" if plan.ending.succeeded else "Failed"] = (True, notice)
+    return result
+
+
+def _unapplied(view: View, plan: Plan) -> Notice | None:
+    """Why the spec, as it is now, is not yet what runs."""
+    job, report, before = view.job, view.report, view.job.condition("SettingsApplied")
+    applied = before and before.status == "True" and before.observed_generation == job.generation
+    if not plan.runs:
+        idle = Notice(reason="NotRunning", message="The job has no pods to apply settings to.")
+        return None if applied else idle
+    revision, wanted = inference.revision(job), job.spec.inference.replicas
+    pods = view.pods("inference")
+    done = sum(pod.ready and pod.revision == revision for pod in pods)
+    outdated = any(pod.revision != revision for pod in pods)
+    # Once they are applied, the loss of a replica is no news about the settings.
+    if outdated or (not applied and (done != wanted or len(pods) != wanted)):
+        message = f"{done} of {wanted} replicas are ready with the new settings."
+        return Notice(reason="UpdatingReplicas", message=message)
+    if view.trainer_job and view.trainer_job.revision != trainer.revision(job):
+        return Notice(reason="RestartingTrainer", message="The trainer restarts with a new pod.")
+    if applied:
+        return None
+    if view.contact.refusal:
+        message = f"The trainer refuses the settings: {view.contact.refusal}"
+        return Notice(reason="SettingsRefused", message=message)
+    if not report or report.generation < job.generation or plan.exit:
+        return Notice(reason="Delivering", message="The trainer has yet to take the settings.")
+    return report.applying

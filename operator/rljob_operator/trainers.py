@@ -1,0 +1,119 @@
+"""Talks to the running trainers. Each has a task of its own, so a silent one delays no other."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import UTC, datetime
+
+import aiohttp
+
+from rljob.api.wire import COORDINATOR_PORT, Report
+from rljob_operator.builders.settings import settings
+from rljob_operator.job import Job
+from rljob_operator.objects import Pod
+from rljob_operator.view import Contact
+
+POLL_SECONDS = 2
+TIMEOUT_SECONDS = 3
+MAX_REPORT_BYTES = 1 << 20
+
+
+class Trainers:
+    def __init__(self, changed: Callable[[str], None]) -> None:
+        self._changed = changed
+        self._lines: dict[str, _Line] = {}
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(total=TIMEOUT_SECONDS),
+        )
+
+    def follow(self, job: Job, pod: Pod | None) -> Contact | None:
+        """What is known of `pod`, the job's trainer. None until the first request has ended."""
+        line = self._lines.get(job.uid)
+        address = pod.status.get("podIP") if pod else None
+        if not pod or not address or pod.state("trainer", "running") is None or job.finished:
+            self.forget(job.uid)
+            return Contact()
+        if not line or line.pod != pod.uid:
+            self.forget(job.uid)
+            line = _Line(self._session, job, pod, lambda: self._changed(job.uid))
+            self._lines[job.uid] = line
+        if job.generation > line.job.generation:
+            line.job = job
+            line.news.set()
+        return line.contact
+
+    def forget(self, uid: str) -> None:
+        if line := self._lines.pop(uid, None):
+            line.task.cancel()
+
+    async def close(self) -> None:
+        for uid in list(self._lines):
+            self.forget(uid)
+        await self._session.close()
+
+
+class _NoReport(Exception):
+    pass
+
+
+class _Line:
+    def __init__(
+        self, session: aiohttp.ClientSession, job: Job, pod: Pod, changed: Callable[[], None]
+    ) -> None:
+        address = pod.status["podIP"]
+        self._url = f"http://{f'[{address}]' if ':' in address else address}:{COORDINATOR_PORT}/v1"
+        self._session = session
+        self._changed = changed
+        self.job = job
+        self.pod = pod.uid
+        self.contact: Contact | None = None
+        self.news = asyncio.Event()
+        self.task = asyncio.create_task(self._poll())
+
+    async def _poll(self) -> None:
+        while True:
+            self.news.clear()
+            contact = await self._exchange(self.contact or Contact())
+            if contact != self.contact:
+                self.contact = contact
+                self._changed()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.news.wait(), POLL_SECONDS)
+
+    async def _exchange(self, before: Contact) -> Contact:
+        try:
+            report = await self._ask("GET", "report")
+        except _NoReport as error:
+            since = before.silent_since or datetime.now(UTC)
+            return replace(before, error=str(error), silent_since=since)
+        if report.generation >= self.job.generation:
+            return Contact(report)
+        try:
+            return Contact(await self._ask("PUT", "settings", settings(self.job)))
+        except _NoReport as error:
+            return Contact(report, refusal=str(error))
+
+    async def _ask(self, method: str, route: str, body: object = None) -> Report:
+        """A trainer runs its user's code, so nothing about its answer is taken on trust."""
+        headers = {"Authorization": f"Bearer {self.job.token('job')}"}
+        try:
+            async with self._session.request(
+                method, f"{self._url}/{route}", json=body, headers=headers, allow_redirects=False
+            ) as response:
+                data = b""
+                async for chunk in response.content.iter_any():
+                    data += chunk
+                    if len(data) > MAX_REPORT_BYTES:
+                        raise _NoReport("the answer is too long")
+        except TimeoutError:
+            raise _NoReport("no answer") from None
+        except aiohttp.ClientError:
+            raise _NoReport("the connection failed") from None
+        if response.status != 200:
+            raise _NoReport(f"HTTP {response.status}: {data[:500].decode(errors='replace')}")
+        try:
+            return Report.model_validate_json(data)
+        except ValueError:
+            raise _NoReport("the answer is not a report") from None

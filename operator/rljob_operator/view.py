@@ -1,0 +1,93 @@
+"""Everything that is known about one job at one moment: the only input of every decision."""
+
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+
+from rljob.api.wire import Report
+from rljob_operator.job import Job
+from rljob_operator.objects import Child, Object, Pod
+
+
+@dataclass(frozen=True)
+class Contact:
+    """What came of asking the running trainer for its report."""
+
+    report: Report | None = None
+    """The last one that arrived."""
+    error: str | None = None
+    """Why the last request failed."""
+    silent_since: datetime | None = None
+    refusal: str | None = None
+    """Why the trainer did not take the newest settings."""
+
+
+@dataclass
+class View:
+    job: Job
+    children: list[Child]
+    now: datetime
+    departed: Pod | None = None
+    """The last trainer pod to be deleted. No pass may have seen its termination message."""
+    contact: Contact = field(default_factory=Contact)
+    warnings: list[Object] = field(default_factory=list)
+    """Warning events about the children. Some refusals show nowhere else."""
+    wake: datetime | None = None
+    """The first moment at which `reached` would give another answer."""
+
+    def reached(self, start: datetime, seconds: float = 0) -> bool:
+        """Decisions read the clock only through this, so that none can miss its time."""
+        due = start + timedelta(seconds=seconds)
+        if due > self.now:
+            self.wake = min(due, self.wake or due)
+        return due <= self.now
+
+    def all(self, kind: str) -> list[Child]:
+        return [child for child in self.children if child.kind == kind]
+
+    def pods(self, role: str | None = None) -> list[Pod]:
+        pods = (c for c in self.children if isinstance(c, Pod) and role in (None, c.role))
+        return sorted(pods, key=lambda pod: (len(pod.name), pod.name))
+
+    @property
+    def stateful_set(self) -> Child | None:
+        return next(iter(self.all("StatefulSet")), None)
+
+    @property
+    def attempt(self) -> int:
+        """An attempt's Job is created before the status records it."""
+        return max([self.job.status.attempt, *(child.attempt for child in self.children)])
+
+    @property
+    def trainer_job(self) -> Child | None:
+        attempt = self.attempt
+        return next((job for job in self.all("Job") if job.attempt == attempt), None)
+
+    @property
+    def trainer(self) -> Pod | None:
+        attempt = self.attempt
+        return next((pod for pod in self.pods("trainer") if pod.attempt == attempt), None)
+
+    @property
+    def last_trainer(self) -> Pod | None:
+        """This attempt's pod, even if it has been deleted."""
+        departed = self.departed
+        return self.trainer or (departed if departed and departed.attempt == self.attempt else None)
+
+    @property
+    def replicas(self) -> list[Pod]:
+        return [pod for pod in self.pods("inference") if not pod.deleting and not pod.over]
+
+    @property
+    def report(self) -> Report | None:
+        """This attempt's newest report: its termination message, or else its last answer."""
+        pod = self.last_trainer
+        end = pod.state("trainer", "terminated") if pod else None
+        report = (end and final_report(end)) or self.contact.report
+        return report if report and report.attempt == self.attempt else None
+
+
+def final_report(end: Object) -> Report | None:
+    try:
+        return Report.model_validate_json(end.get("message", ""))
+    except ValueError:
+        return None  # the end of a log

@@ -1,0 +1,114 @@
+"""The operator as a process, with the chart's account and settings, behind a proxy of ours."""
+
+import asyncio
+import json
+import os
+import socket
+import ssl
+import subprocess
+import sys
+
+import aiohttp
+import httpx
+from aiohttp import web
+
+from tests.operator.cluster import until
+
+NAMESPACE, NAME = "rljob-system", "rljob-operator"
+
+
+class Proxy:
+    """Records the operator's writes, and can freeze its watches or act after a write."""
+
+    def __init__(self, cluster, loop):
+        self.writes = []
+        self.frozen = set()
+        self.after_write = lambda: None
+        self._cluster = cluster
+        self._session = loop.run(self._connect())
+        self._server = loop.serve(self._handle, "127.0.0.1", 0)
+        self.url = f"http://127.0.0.1:{self._server.addresses[0][1]}"
+
+    async def _connect(self):
+        tls = ssl.create_default_context(cafile=self._cluster.ca)
+        connector = aiohttp.TCPConnector(ssl=tls, limit=0)
+        return aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
+
+    async def close(self):
+        await self._server.cleanup()
+        await self._session.close()
+
+    async def _handle(self, request):
+        names = ("Authorization", "Content-Type", "Accept")
+        headers = {name: request.headers[name] for name in names if name in request.headers}
+        url, data = self._cluster.server + request.raw_path, await request.read()
+        response = web.StreamResponse(headers={"Content-Type": "application/json"})
+        try:
+            async with self._session.request(
+                request.method, url, headers=headers, data=data or None
+            ) as answer:
+                if request.method != "GET" and "/leases" not in request.path:
+                    self.writes.append((request.method, request.path, answer.status))
+                    if answer.ok:
+                        self.after_write()
+                response.set_status(answer.status)
+                await response.prepare(request)
+                async for chunk in answer.content.iter_any():
+                    while "watch" in request.query and request.url.name in self.frozen:
+                        await asyncio.sleep(0.1)
+                    await response.write(chunk)
+        except (aiohttp.ClientError, ConnectionError):
+            if request.transport:
+                request.transport.abort()
+        return response
+
+
+class Operator:
+    def __init__(self, cluster, folder, server=None):
+        self.cluster, self.folder = cluster, folder
+        self.process = None
+        folder.mkdir(exist_ok=True)
+        self.log = folder / "operator.log"
+        settings = cluster.get("ConfigMap", NAMESPACE, NAME)["data"]["config.yaml"]
+        (folder / "config.yaml").write_text(settings)
+        path = f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts/{NAME}/token"
+        token = cluster.request("POST", path, {"spec": {}})["status"]["token"]
+        address = {"server": server or cluster.server, "certificate-authority": str(cluster.ca)}
+        kubeconfig = {
+            "current-context": "it",
+            "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
+            "clusters": [{"name": "it", "cluster": address}],
+            "users": [{"name": "it", "user": {"token": token}}],
+        }
+        (folder / "kubeconfig").write_text(json.dumps(kubeconfig))
+
+    @property
+    def alive(self):
+        return self.process is not None and self.process.poll() is None
+
+    def start(self):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        flags = [f"--config={self.folder}/config.yaml", "--host=127.0.0.1", f"--port={self.port}"]
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "rljob_operator", *flags],
+                env=os.environ | {"KUBECONFIG": str(self.folder / "kubeconfig")},
+                stdout=log,
+                stderr=log,
+            )
+        return self
+
+    def wait_until_working(self):
+        until(lambda: "Reconciling" in self.log.read_text(), describe=self.log.read_text)
+
+    def health(self):
+        try:
+            return httpx.get(f"http://127.0.0.1:{self.port}/healthz", trust_env=False).status_code
+        except httpx.TransportError:
+            return None
+
+    def stop(self):
+        if self.alive:
+            self.process.terminate()
+            self.process.wait(60)
