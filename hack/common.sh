@@ -1,6 +1,11 @@
 # shellcheck shell=bash
 # Sourced by every script: where things are kept, and a few helpers.
+if [[ $(uname) != Linux ]]; then
+  echo "error: the tests and the demo need Linux; a virtual machine or WSL will do" >&2
+  exit 1
+fi
 set -euo pipefail
+shopt -s inherit_errexit
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 # Everything that is slow to make. All checkouts of one user share it.
@@ -25,6 +30,23 @@ retry() {
   done
 }
 
+# quietly COMMAND...: shows the output only on failure.
+quietly() {
+  local output
+  output=$("$@" 2>&1) || { echo "$output" >&2; return 1; }
+}
+
+# step STAMP FUNCTION INPUT...: calls FUNCTION unless it has succeeded with the same inputs.
+step() {
+  local stamp=$1 function=$2 inputs
+  shift 2
+  inputs=$(digest <<<"$*")
+  [[ $(cat "$stamp" 2>/dev/null) == "$inputs" ]] && return
+  rm -f "$stamp"
+  "$function"
+  echo "$inputs" >"$stamp"
+}
+
 # lock NAME: waits for other scripts that took NAME, then holds it until this shell ends.
 lock() {
   local fd
@@ -32,3 +54,8 @@ lock() {
   exec {fd}>"$RLJOB_CACHE/locks/$1"
   flock -n "$fd" || { log "waiting for another set-up of $1"; flock "$fd"; }
 }
+
+# The version that constraints.txt gives a Python package.
+pin() { sed -n "s/^$1==//p" "$ROOT/constraints.txt"; }
+
+has_gpu() { nvidia-smi -L 2>/dev/null | grep -q '^GPU '; }

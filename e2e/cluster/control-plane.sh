@@ -74,10 +74,11 @@ ETCD_UNSUPPORTED_ARCH=arm64 supervise etcd --data-dir="$state/etcd" --unsafe-no-
   --listen-client-urls=$etcd --advertise-client-urls=$etcd --listen-peer-urls=$peer \
   --initial-advertise-peer-urls=$peer --initial-cluster=default=$peer
 
+# Here and below, a lost node is noticed, and its pods evicted, in seconds and not minutes.
 reconciler=lease
 [[ $ADDRESS != 127.* ]] || reconciler=none # a loopback address is not a valid endpoint
-supervise kube-apiserver --etcd-servers=$etcd --endpoint-reconciler-type=$reconciler \
-  --bind-address="$ADDRESS" --advertise-address="$ADDRESS" --secure-port=$port \
+supervise kube-apiserver --etcd-servers=$etcd --endpoint-reconciler-type="$reconciler" \
+  --bind-address="$ADDRESS" --advertise-address="$ADDRESS" --secure-port="$port" \
   --tls-cert-file="$pki/apiserver.crt" --tls-private-key-file="$pki/apiserver.key" \
   --client-ca-file="$pki/ca.crt" --authorization-mode=Node,RBAC \
   --enable-admission-plugins=NodeRestriction,OwnerReferencesPermissionEnforcement \
@@ -86,7 +87,8 @@ supervise kube-apiserver --etcd-servers=$etcd --endpoint-reconciler-type=$reconc
   --service-account-key-file="$pki/tokens.pub" \
   --service-account-signing-key-file="$pki/tokens.key" \
   --kubelet-client-certificate="$pki/apiserver.crt" --kubelet-client-key="$pki/apiserver.key" \
-  --kubelet-certificate-authority="$pki/ca.crt" --kubelet-preferred-address-types=InternalIP
+  --kubelet-certificate-authority="$pki/ca.crt" --kubelet-preferred-address-types=InternalIP \
+  --default-not-ready-toleration-seconds=5 --default-unreachable-toleration-seconds=5
 retry 180 kubectl get --raw /readyz
 
 if [[ $CONTROLLERS ]]; then
@@ -94,7 +96,7 @@ if [[ $CONTROLLERS ]]; then
     --controllers="$CONTROLLERS" --leader-elect=false --secure-port=0 \
     --use-service-account-credentials --service-account-private-key-file="$pki/tokens.key" \
     --root-ca-file="$pki/ca.crt" --flex-volume-plugin-dir="$state/flex" \
-    --kube-api-qps=200 --kube-api-burst=400 --node-monitor-grace-period="${NODE_GRACE:-50s}"
+    --kube-api-qps=200 --kube-api-burst=400 --node-monitor-grace-period=20s
   supervise kube-scheduler --kubeconfig="$state/scheduler.kubeconfig" --leader-elect=false \
     --secure-port=0
   retry 180 kubectl get serviceaccount default

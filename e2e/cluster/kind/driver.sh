@@ -1,0 +1,89 @@
+# shellcheck shell=bash
+# Kubernetes in Docker, with two workers. With GPU=1 the first of them gets this machine's GPUs.
+
+NAME=rljob-$CLUSTER
+NODE_IMAGE=kindest/node:v1.34.3@sha256:08497ee19eace7b4b5348db5c6a1591d7752b164530a36f855cb0f2bdcbadd48
+MODELS=/var/models
+# NVIDIA's runtime gives a container the GPUs that are named by a mount at this path.
+ALL_GPUS=/var/run/nvidia-container-devices/all
+
+why_not() {
+  if ! docker info >/dev/null 2>&1; then
+    echo "it needs a running Docker that this user may use"
+  elif [[ ${GPU:-} ]] &&
+    ! docker run --rm -v "/dev/null:$ALL_GPUS" ubuntu:24.04 nvidia-smi -L >/dev/null 2>&1; then
+    echo "Docker cannot pass GPUs to kind; docs/contributing.md has the three commands for that"
+  else
+    "$ROOT/hack/tools.sh" helm kind kubectl 2>&1 | grep -m1 'is missing' || true
+  fi
+}
+
+configuration() {
+  local models="{hostPath: \"$STATE/models\", containerPath: $MODELS}"
+  cat <<YAML
+kind: Cluster
+apiVersion: kind.x-k8s.io/v1alpha4
+nodes:
+  - role: control-plane
+    # A lost node is noticed, and its pods evicted, in seconds and not minutes.
+    kubeadmConfigPatches:
+      - |
+        kind: ClusterConfiguration
+        apiServer:
+          extraArgs:
+            default-not-ready-toleration-seconds: "5"
+            default-unreachable-toleration-seconds: "5"
+        controllerManager:
+          extraArgs:
+            node-monitor-grace-period: 30s
+  - role: worker
+    extraMounts: [$models${GPU:+, {hostPath: /dev/null, containerPath: $ALL_GPUS\}}]
+  - role: worker
+    extraMounts: [$models]
+YAML
+}
+
+start() {
+  log "starting the kind cluster $NAME"
+  configuration >"$STATE/kind.yaml"
+  kind create cluster --name "$NAME" --image "$NODE_IMAGE" --config "$STATE/kind.yaml" \
+    --kubeconfig "$KUBECONFIG" --wait 5m
+  [[ ${GPU:-} ]] || return 0
+  log "offering the GPUs to pods"
+  quietly docker exec -i "$NAME-worker" bash <"$HERE/kind/nvidia-runtime.sh"
+  kubectl label node "$NAME-worker" nvidia.com/gpu.present=true
+  kubectl apply -f "$HERE/kind/device-plugin.yaml"
+  kubectl wait "node/$NAME-worker" --timeout=5m \
+    --for=jsonpath='{.status.allocatable.nvidia\.com/gpu}'
+}
+
+stop() { kind delete cluster --name "$NAME" --kubeconfig "$KUBECONFIG"; }
+
+# send TARGET: builds and loads an image, and prints its reference. The tag follows the content.
+send() {
+  local id image
+  docker build --target "$1" -t "rljob-$1:local" "$ROOT" >&2
+  id=$(docker image inspect --format '{{.Id}}' "rljob-$1:local")
+  image=localhost/rljob-$1:${id:7:12}
+  docker tag "rljob-$1:local" "$image"
+  kind load docker-image "$image" --name "$NAME" --nodes "$NAME-worker,$NAME-worker2" >&2
+  echo "$image"
+}
+
+# The nodes pull vLLM's own images, as any cluster does.
+load_images() {
+  local operator trainer
+  operator=$(send operator)
+  trainer=$(send trainer)
+  image_values "$operator" "$trainer"
+}
+
+enter() { exec "$@"; }
+
+# Taking the link down would lose the node's default route, so its packets are dropped instead.
+set_link() {
+  local action=-I
+  [[ $2 == down ]] || action=-D
+  docker exec "$1" iptables -t raw $action PREROUTING -i eth0 -j DROP
+  docker exec "$1" iptables -t mangle $action POSTROUTING -o eth0 -j DROP
+}

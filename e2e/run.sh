@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# usage: run.sh [PYTEST_ARGUMENT...]
+# Runs the end-to-end tests on a throwaway cluster. It exits with 3, saying why, if none can run.
+# KEEP=1 leaves the cluster up afterwards.
+. "$(dirname "$0")/../hack/common.sh"
+cd "$ROOT"
+
+export CLUSTER=${CLUSTER:-e2e}
+cluster=e2e/cluster/cluster.sh
+
+$cluster which >/dev/null
+$cluster down
+[[ ${KEEP:-} ]] || trap '$cluster down' EXIT
+$cluster up || { tail -n 20 "$RLJOB_CACHE/clusters/$CLUSTER"/logs/* >&2; exit 1; }
+$cluster run .venv/bin/pytest e2e -v "$@" || exit 1

@@ -1,0 +1,41 @@
+#!/usr/bin/env bash
+# usage: test.sh [TIER...]
+# Runs the named tiers (by default all), each even if an earlier one failed, and sums them up.
+# shellcheck disable=SC2329  # tiers are called by name
+
+. "$(dirname "$0")/common.sh"
+cd "$ROOT"
+PATH=$ROOT/.venv/bin:$PATH
+
+# Tests of one file share their servers, so a file stays on one worker.
+parallel_pytest() {
+  OMP_NUM_THREADS=1 pytest -n logical --maxprocesses 8 --dist loadfile --durations 10 "$@" || return 1
+}
+
+# A tier that this machine cannot run says why and returns 3.
+tier_lint() { hack/lint.sh; }
+tier_quick() { parallel_pytest -m 'not (slow or apiserver or vllm or gpu)'; }
+tier_servers() {
+  hack/tools.sh etcd helm kube-{apiserver,controller-manager,scheduler} kubectl weed ||
+    echo "The tests that need those programs will be skipped."
+  if [[ -x .venv/bin/vllm ]]; then hack/model.sh || return 1; fi
+  parallel_pytest -m 'slow or apiserver or vllm or gpu'
+}
+tier_e2e() { e2e/run.sh; }
+
+(($#)) || set -- lint quick servers e2e
+summary='' failed=0
+for tier in "$@"; do
+  declare -F "tier_$tier" >/dev/null || die "there is no tier named $tier"
+  printf '\n==== %s\n' "$tier"
+  began=$SECONDS status=0
+  "tier_$tier" || status=$?
+  case $status in
+    0) outcome=ok ;;
+    3) outcome="SKIPPED: this machine cannot run it, see above" ;;
+    *) outcome=FAILED failed=1 ;;
+  esac
+  summary+=$(printf '%-8s %5s s  %s' "$tier" $((SECONDS - began)) "$outcome")$'\n'
+done
+printf '\n%s' "$summary"
+exit $failed
