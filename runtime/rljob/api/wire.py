@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, FiniteFloat
 
 from rljob.api.base import Message
 from rljob.api.spec import Spec
@@ -55,7 +55,7 @@ class Probe(Message):
     subject: str
     """What a mismatch would blame: `base weights`, a kind of module, or an adapter version."""
     tokens: list[int]
-    logprobs: list[float]
+    logprobs: list[FiniteFloat]
     """Of `tokens[1:]`, at temperature 1."""
     tolerance: float
     """The largest acceptable median absolute difference."""
@@ -88,7 +88,7 @@ class Desired(Message):
     revision: int
     """Grows with every change. A long poll ends when it differs from the one last seen."""
     generation: int
-    commit: str | None
+    commit: str | None = None
     """The model's commit, or None for a local path."""
     adapters: list[Adapter] = Field(default=[])
     """Oldest first."""

@@ -152,6 +152,12 @@ class Attempt:
         ledger = Ledger(task.rows, spec.training.seed, start.ledger(identity))
         await asyncio.to_thread(folder.write, CODE, task.archive)
         await asyncio.to_thread(folder.rewind, start.step)
+        if task.code_changed:
+            context.warn(
+                "CodeChanged",
+                "the code has changed, but this run goes on with the copy that it began with. "
+                "To use the new code, start a new run with checkpoint.resumeFrom",
+            )
         if start.state:
             log.info("resuming from step %d", start.step)
             history = await asyncio.to_thread((folder.restored / METRICS).read_bytes)

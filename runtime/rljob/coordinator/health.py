@@ -21,9 +21,8 @@ class Health:
         if self._flat >= min(STEPS_WITHOUT_SIGNAL, context.spec.training.steps):
             context.hold(
                 "NoSignal",
-                f"for {self._flat} steps all samples of each prompt have had the same reward "
-                f"({line['reward']:.3g} on average), so nothing is learnt. The task may be solved "
-                "or too hard, or the reward may be constant",
+                "lately all samples of each prompt have had the same reward, so nothing is learnt. "
+                "The task may be solved or too hard, or the reward may be constant",
             )
         else:
             context.release("NoSignal")

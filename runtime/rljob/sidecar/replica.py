@@ -35,7 +35,7 @@ class Replica:
         self.options, self.engine = options, engine
         self.changes = Changes()
         self.store = Store(options.folder, engine, download, self.changes)
-        self.desired = Desired(attempt=0, revision=0, generation=0, commit=None)
+        self.desired = Desired(attempt=0, revision=0, generation=0)
         self.rollouts: dict[str, int | None] = {}
         """Running requests by id, each with its version if a new adapter may interrupt it."""
         self.engine_up = False
