@@ -4,7 +4,7 @@ from pydantic import Field
 
 from rljob.api.base import Rule, Section
 from rljob.api.flags import BREAK_REPLAY
-from rljob.api.task import Code, Dataset, Evaluation, Reward
+from rljob.api.task import Code, Dataset, Environment, Evaluation, Reward
 from rljob.api.training import (
     Checkpoint,
     Lora,
@@ -27,8 +27,10 @@ class Spec(Section):
     """The prompts."""
     code: Code | None = None
     """Your Python modules and small data files."""
-    rewards: list[Reward] = Field(min_length=1, max_length=32)
-    """What makes a completion good. They are summed by weight."""
+    rewards: list[Reward] = Field(default=[], max_length=32)
+    """What makes a completion good. They are summed by weight. Optional with an environment."""
+    environment: Environment | None = None
+    """What answers the policy's turns, for tools and multi-turn tasks."""
     rollout: Rollout = Rollout()
     """How completions are sampled."""
     training: Training
@@ -65,6 +67,11 @@ class Spec(Section):
     """The RLJob is deleted this long after it ends. Its storage stays."""
 
     rules = (
+        Rule(
+            "size(self.rewards) > 0 || has(self.environment)",
+            lambda self: bool(self.rewards or self.environment),
+            "rewards is required, unless there is an environment",
+        ),
         Rule(
             "self.rewards.all(a, self.rewards.exists_one(b, a.name == b.name))",
             lambda self: len({reward.name for reward in self.rewards}) == len(self.rewards),

@@ -16,6 +16,7 @@ from rljob.api.manifest import load
 from rljob.api.spec import Spec
 from rljob.learner import families
 from rljob.rollouts import Episode, Request, SkipRow, Tokens, Transition
+from rljob.task.graders import UNREACHABLE
 from rljob.task.task import Split, Task
 
 ROWS_MEASURED = 2000
@@ -49,8 +50,22 @@ def validate(manifest: Path) -> None:
     families.check(spec, hub.read_config(spec.model, commit))
     print(f"model: {spec.model.name}" + (f" at {commit[:12]}" if commit else ""))
     with tempfile.TemporaryDirectory(prefix="rljob-") as scratch:
-        asyncio.run(_try_task(spec, manifest.parent, commit, Path(scratch)))
+        asyncio.run(
+            _try_task(_without_secret_rewards(spec), manifest.parent, commit, Path(scratch))
+        )
     print("OK")
+
+
+def _without_secret_rewards(spec: Spec) -> Spec:
+    """A key that comes from a Secret is only at hand in the cluster."""
+    away = {item.name for item in spec.env} - os.environ.keys()
+    for reward in spec.rewards:
+        if reward.key_variable in away:
+            print(
+                f"warning: reward {reward.name} is not tried, as {reward.key_variable} is not set"
+            )
+    kept = [r.model_copy(update={"retries": 0}) for r in spec.rewards if r.key_variable not in away]
+    return spec.model_copy(update={"rewards": kept})
 
 
 async def _try_task(spec: Spec, folder: Path, commit: str | None, scratch: Path) -> None:
@@ -113,7 +128,9 @@ async def _score(task: Task, split: Split, indices: Iterable[int]) -> None:
         if policy.prompts:
             print(textwrap.indent(_clip(await task.text.show(policy.prompts[0]), 800), "    | "))
         for text, episode in zip(texts, group.episodes, strict=True):
-            if episode.error:
+            if episode.error and UNREACHABLE in episode.error:
+                print(f"    warning: from this computer, {episode.error}")
+            elif episode.error:
                 problem = f"{row.where}, given the completion {_clip(text, 60)!r}: {episode.error}"
                 raise JobError("InvalidReward", problem)
             parts = ", ".join(f"{name} {value:.3g}" for name, value in episode.rewards.items())

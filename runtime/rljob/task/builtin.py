@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from decimal import Decimal
 from difflib import SequenceMatcher
 from typing import Any
 
@@ -38,6 +39,8 @@ def math() -> Builtin:
         return (parse(f"${text}$") if bare else None) or parse(text)
 
     def score(text: str, tokens: int, answer: Any) -> float:
+        if isinstance(answer, float):
+            answer = f"{Decimal(str(answer)):f}"  # as LaTeX, 1e-05 would be e minus 5
         text, answer = text.strip(), str(answer).rpartition("####")[2].strip()
         return float(text == answer or verify(read(answer), read(text)))
 

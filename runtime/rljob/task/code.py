@@ -1,5 +1,6 @@
 """The user's files: fetched, recorded as an archive, and unpacked for the workers."""
 
+import filecmp
 import io
 import os
 import tarfile
@@ -23,8 +24,13 @@ NOT_CODE = ("run.json", "pyvenv.cfg", "conda-meta")
 """What marks the folder of a run, or of an installed Python."""
 
 
-def prepare(spec: Spec, folder: Path | None, archive: bytes | None, workspace: Workspace) -> bytes:
-    """Fill the workspace, from `archive` if there is one. Returns the archive."""
+def prepare(
+    spec: Spec, folder: Path | None, archive: bytes | None, workspace: Workspace
+) -> tuple[bytes, bool]:
+    """Fill the workspace, from `archive` if there is one.
+
+    Returns the archive, and whether the Python or data files in the folder differ from it.
+    """
     if spec.code and spec.code.url:
         try:
             folder = _fetch(spec.code.url, workspace.code.with_name("fetched"))
@@ -37,11 +43,14 @@ def prepare(spec: Spec, folder: Path | None, archive: bytes | None, workspace: W
     workspace.code.mkdir()
     with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
         tar.extractall(workspace.code, filter="data")
+        data = {os.path.normpath(dataset.source) for dataset in _datasets(spec)}
+        watched = [name for name in tar.getnames() if name.endswith(".py") or name in data]
+    changed = bool(folder and any(filecmp.cmpfiles(folder, workspace.code, watched, False)[1:]))
     if folder:
         _link_the_rest(folder, workspace.code)
     if spec.code and spec.code.requirements:
         requirements.install(spec.code.requirements, workspace)
-    return archive
+    return archive, changed
 
 
 def _fetch(url: str, target: Path) -> Path:
@@ -87,8 +96,10 @@ def _datasets(spec: Spec) -> list[Dataset]:
 
 
 def _runs_code(spec: Spec) -> bool:
-    return any(reward.function for reward in spec.rewards) or any(
-        dataset.transform for dataset in _datasets(spec)
+    return (
+        spec.environment is not None
+        or any(reward.function for reward in spec.rewards)
+        or any(dataset.transform for dataset in _datasets(spec))
     )
 
 
@@ -99,7 +110,7 @@ def _walk(folder: Path) -> Iterator[Path]:
         for path in sorted(folders.popleft().iterdir()):
             if path.name.startswith((".", "__pycache__")) or not os.access(path, os.R_OK):
                 continue
-            if path.is_file():
+            if path.is_file() and path.suffix != ".log":
                 yield path
             elif path.is_dir() and not path.is_symlink() and _may_hold_code(path):
                 folders.append(path)

@@ -26,11 +26,11 @@ VERL_ANSWER = "reward_model.ground_truth"
 class Loader(Service):
     def prepare(
         self, spec: Spec, folder: Path | None, archive: bytes | None, workspace: Workspace
-    ) -> bytes:
-        self._workspace = workspace
-        archive = code.prepare(spec, folder, archive, workspace)
+    ) -> tuple[bytes, bool]:
+        self.workspace = workspace
+        recorded = code.prepare(spec, folder, archive, workspace)
         workspace.enter()
-        return archive
+        return recorded
 
     def read(self, dataset: Dataset, path: Path, answers: Answers, limit: int | None) -> Summary:
         digest = hashlib.sha256()
@@ -43,7 +43,7 @@ class Loader(Service):
 
         def rows() -> Iterator[Row]:
             nonlocal unanswered
-            for where, record in sources.records(dataset, self._workspace.code, path.parent, notes):
+            for where, record in sources.records(dataset, self.workspace.code, path.parent, notes):
                 if not isinstance(record, dict):
                     raise invalid(where, f"a row must be an object, not {type(record).__name__}")
                 record = _respell(record, dataset)

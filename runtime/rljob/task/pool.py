@@ -20,6 +20,11 @@ LEAST_PATIENCE = 0.25
 class WorkerLost(Exception):
     """The call hung or its process died. The message says which."""
 
+    def blame(self, reason: str, doing: str) -> Exception:
+        """While a task starts, the user's code is at fault, unless it was killed from outside."""
+        message = f"{doing} failed: {self}"
+        return WorkerLost(message) if "SIGKILL" in str(self) else JobError(reason, message)
+
 
 @dataclass(frozen=True)
 class Worker:

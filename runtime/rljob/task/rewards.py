@@ -4,9 +4,9 @@ import asyncio
 import math
 from collections.abc import Mapping
 
-from rljob.api.errors import JobError
 from rljob.api.spec import Spec
 from rljob.api.task import Reward
+from rljob.task.graders import Grader
 from rljob.task.pool import Pool, WorkerLost
 from rljob.task.rows import Row
 from rljob.task.scores import Attempt, Score
@@ -19,21 +19,26 @@ OUTAGE = 32
 class RewardRunner:
     def __init__(self, reward: Reward, spec: Spec, workspace: Workspace) -> None:
         self.reward = reward
-        self._pool = Pool("rljob.task.scorer", reward, spec, workspace, limit=reward.concurrency)
+        limit = 2 if reward.url or reward.judge else reward.concurrency
+        self._pool = Pool("rljob.task.scorer", reward, spec, workspace, limit=limit)
+        self._grader = Grader(reward) if reward.url or reward.judge else None
         self._failures = 0
 
     async def start(self) -> None:
+        if self._grader:
+            self._grader.start()
         try:
             await self._pool.start()
         except WorkerLost as loss:
-            problem = f"reward {self.reward.name}: loading it failed: {loss}"
-            raise JobError("InvalidReward", problem) from None
+            raise loss.blame("InvalidReward", f"reward {self.reward.name}: loading it") from None
 
     async def check(self, columns: tuple[str, ...]) -> None:
         await self._pool.call("check", columns)
 
     async def close(self) -> None:
         await self._pool.close()
+        if self._grader:
+            await self._grader.close()
 
     async def score(self, row: Row, attempts: list[Attempt]) -> list[Score]:
         result = await self._call(row, attempts)
@@ -55,6 +60,9 @@ class RewardRunner:
         result: list[Score] | str
         try:
             seconds = self.reward.timeout_seconds
+            if self._grader:
+                bodies = await self._pool.call("questions", row, attempts, seconds=seconds)
+                return await self._grader.score(bodies)
             result = await self._pool.call("score", row, attempts, seconds=seconds)
         except WorkerLost as loss:
             result = str(loss)

@@ -18,6 +18,7 @@ from rljob.api.task import Reward
 from rljob.channel import serve
 from rljob.task.builtin import BUILTINS, NEED_ANSWER, Builtin
 from rljob.task.pool import Service
+from rljob.task.questions import question, unknown_placeholders
 from rljob.task.rows import Row
 from rljob.task.scores import Attempt, Score, numbers, to_score
 from rljob.task.usercode import Workspace, accepted, explain, find, parameters
@@ -31,13 +32,11 @@ class Scorer(Service):
         self._reward, self._steps = reward, spec.training.steps
         self._field = f"reward {reward.name}"
         self._args = dict(reward.args)
-        self._has_environment = False
+        self._has_environment = spec.environment is not None
         # One loop for the process's life: async clients are tied to the loop that first used them.
         self._runner = asyncio.Runner()
-        try:
-            self._extract = re.compile(reward.extract, re.DOTALL) if reward.extract else None
-        except re.error as error:
-            raise self._invalid(f"extract is not a regular expression: {error}") from None
+        self._extract = self._compiled("extract", reward.extract)
+        self._compiled("judge.pattern", reward.judge.pattern if reward.judge else None)
         if reward.builtin:
             self._builtin = self._load_builtin(reward.builtin, spec)
         elif reward.function:
@@ -46,6 +45,12 @@ class Scorer(Service):
 
     def _invalid(self, problem: str) -> JobError:
         return JobError("InvalidReward", f"{self._field}: {problem}")
+
+    def _compiled(self, field: str, pattern: str | None) -> re.Pattern[str] | None:
+        try:
+            return re.compile(pattern, re.DOTALL) if pattern else None
+        except re.error as error:
+            raise self._invalid(f"{field} is not a regular expression: {error}") from None
 
     def _load_builtin(self, name: str, spec: Spec) -> Builtin:
         defaults = {"limit": spec.rollout.max_tokens} if name == "length" else {}
@@ -77,7 +82,11 @@ class Scorer(Service):
         return function
 
     def check(self, columns: tuple[str, ...]) -> None:
-        """Refuse a function that needs an argument which these columns cannot supply."""
+        """Refuse a reward that needs a column which is not among these."""
+        judge = self._reward.judge
+        if judge and (unknown := unknown_placeholders(judge.prompt, columns)):
+            problem = f"judge.prompt has {{{unknown[0]}}}, but the columns are {', '.join(columns)}"
+            raise self._invalid(f"{problem}. Double its braces if it is meant as text")
         if not self._reward.function:
             return
         row = Row("", "", None, pickle.dumps({}), columns)
@@ -88,7 +97,11 @@ class Scorer(Service):
             problem = f"cannot call {self._reward.function}: {error}"
             raise self._invalid(f"{problem}. The columns are {', '.join(columns)}") from None
 
-    def extract(self, attempts: list[Attempt]) -> list[Attempt | None]:
+    def questions(self, row: Row, attempts: list[Attempt]) -> list[bytes | None]:
+        narrowed = self._narrow(attempts)
+        return [question(self._reward, row, one) if one else None for one in narrowed]
+
+    def _narrow(self, attempts: list[Attempt]) -> list[Attempt | None]:
         """Each attempt narrowed to the last match of `extract`, or None if there is none."""
         if self._extract is None:
             return list(attempts)
@@ -108,7 +121,7 @@ class Scorer(Service):
         """A score for each attempt, or what the function raised if it took them all at once."""
         if self._reward.builtin in NEED_ANSWER and row.answer is None:
             return [Score()] * len(attempts)
-        narrowed = self.extract(attempts)
+        narrowed = self._narrow(attempts)
         found = [attempt for attempt in narrowed if attempt]
         try:
             if self._reward.builtin:

@@ -15,11 +15,13 @@ from rljob.rollouts import Episode, Group, Policy, SkipRow
 from rljob.task.builtin import NEED_ANSWER
 from rljob.task.episodes import Played, Sampling, single_turn
 from rljob.task.formats import SUFFIXES, suffix
+from rljob.task.instances import Hosts
 from rljob.task.pool import Worker, WorkerLost
 from rljob.task.remote import UNAVAILABLE
 from rljob.task.rewards import RewardRunner, total
 from rljob.task.rows import Rows
 from rljob.task.text import Text
+from rljob.task.turns import multi_turn
 from rljob.task.usercode import Workspace
 
 TRIAL_ROWS = 32
@@ -39,6 +41,8 @@ class Split:
 class Task:
     archive: bytes
     """The code, to be recorded with the run and given back to `start` on a resume."""
+    code_changed: bool
+    """Whether the Python or data files at hand differ from the archive, which is what runs."""
     training: Split
     held_out: dict[str, Split]
 
@@ -49,6 +53,7 @@ class Task:
         self._workspace = Workspace(self._scratch / "code", self._scratch / "packages")
         self.text = Text(spec.model, commit)
         self._rewards = [RewardRunner(reward, spec, self._workspace) for reward in spec.rewards]
+        self._hosts = Hosts(spec, self._workspace) if spec.environment else None
         self._weights = {reward.name: reward.weight for reward in spec.rewards}
 
     @classmethod
@@ -96,7 +101,10 @@ class Task:
     async def attempt(self, split: Split, index: int, policy: Policy) -> Group:
         row = split.rows[index]
         try:
-            played = await single_turn(row, split.sampling, self.text, policy)
+            if self._hosts:
+                played = await multi_turn(row, split.sampling, self.text, policy, self._hosts)
+            else:
+                played = await single_turn(row, split.sampling, self.text, policy)
         except SkipRow as skip:
             raise SkipRow(skip.reason, f"{row.where}: {skip.message}") from None
         if whole := [one for one in played if not one.error]:
@@ -108,8 +116,11 @@ class Task:
         return Group(index, played[0].attempt.prompt, [self._episode(one) for one in played])
 
     async def close(self) -> None:
-        await asyncio.gather(self.text.close(), *(runner.close() for runner in self._rewards))
+        await asyncio.gather(self.text.close(), *(one.close() for one in self._user_code()))
         await asyncio.to_thread(shutil.rmtree, self._scratch, ignore_errors=True)
+
+    def _user_code(self) -> list[RewardRunner | Hosts]:
+        return [*self._rewards, *filter(None, [self._hosts])]
 
     def _episode(self, played: Played) -> Episode:
         reward, parts, error = total(played.scores, self._weights)
@@ -127,19 +138,19 @@ class Task:
         loader = await Worker.start("rljob.task.loader")
         try:
             folder = folder and folder.resolve()
-            self.archive = await loader.call(
+            self.archive, self.code_changed = await loader.call(
                 "prepare", self._spec, folder, archive, self._workspace
             )
-            await together([self._read_all(loader), *(one.start() for one in self._rewards)])
+            await together([self._read_all(loader), *(one.start() for one in self._user_code())])
         except WorkerLost as loss:
-            raise RuntimeError(f"reading the dataset failed: {loss}") from None
+            raise loss.blame("InvalidDataset", "reading the dataset") from None
         finally:
             await loader.kill()
 
     async def _read_all(self, loader: Worker) -> None:
         spec = self._spec
         need = [reward.builtin in NEED_ANSWER for reward in spec.rewards]
-        answers = "none" if not any(need) else "all" if all(need) else "some"
+        answers = "none" if not any(need) else "all" if all(need) and not self._hosts else "some"
 
         async def read(
             name: str, dataset: Dataset, limit: int | None, n: int, temperature: float
@@ -170,6 +181,8 @@ class Task:
         """Refuse now what would fail on every row."""
         for runner in self._rewards:
             await runner.check(split.rows.summary.names)
+        if self._hosts:
+            return  # an environment may change the prompt
         count = len(split.rows)
         for index in range(0, count, max(1, count // TRIAL_ROWS)):
             row = split.rows[index]

@@ -49,7 +49,7 @@ class Text:
 
     async def show(self, tokens: Tokens) -> str:
         """The text with its special tokens."""
-        return str(await self._call("show", tokens))
+        return str(await self._call("show", tokens.tolist()))
 
     async def _call(self, method: str, *args: Any) -> Any:
         # Every idle process may have been killed. If a new one fails too, the row is to blame.

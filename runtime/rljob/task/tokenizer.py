@@ -12,16 +12,19 @@ from rljob.api.training import Model
 from rljob.channel import serve
 from rljob.rollouts import SkipRow, Tokens
 from rljob.task.pool import Service
+from rljob.task.remote import unavailable
 from rljob.task.rows import Messages, Prompt
 
 Tools = list[dict[str, Any]] | None
 TURN = "RLJobSampledTurn7f3a"
 """Stands for the sampled text while the template renders what follows it."""
+TOOL_MARKS = ("<tool_call>", "</tool_call>")
+"""Some tokenizers count these as special, but the text must keep them."""
 
 
 class Tokenizer(Service):
     def load(self, model: Model, commit: str | None) -> None:
-        if not model.trust_remote_code and "torch" not in sys.modules:
+        if __name__ == "__main__" and not model.trust_remote_code:
             # transformers imports torch whenever it can, which takes six times as long.
             sys.modules["torch"] = None  # type: ignore[assignment]
         os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
@@ -35,12 +38,24 @@ class Tokenizer(Service):
             )
         except Exception as error:
             problem = f"model.name: cannot load the tokenizer of {model.name}: {error}"
-            raise JobError("InvalidModel", problem[:1000]) from None
+            raise JobError(unavailable(error, "InvalidModel"), problem[:1000]) from None
+        added = self._tokenizer.added_tokens_decoder
+        self._added: dict[int | None, str] = {id: token.content for id, token in added.items()}
+        self._hidden = {id for id, t in added.items() if t.special and t.content not in TOOL_MARKS}
+        self._tools_seen = False
 
     def render(self, prompt: Prompt, tools: Tools = None) -> Tokens:
         if isinstance(prompt, str):
             return self._encode(prompt, special=True)
-        return self._encode(self._template(prompt, tools))
+        text = self._template(prompt, tools)
+        if tools and not self._tools_seen:
+            self._tools_seen = True
+            if text == self._template(prompt, None):
+                problem = (
+                    f"the chat template of {self._model.name} does not show the model its tools"
+                )
+                print(f"warning: {problem}; describe them in the prompt", file=sys.stderr)
+        return self._encode(text)
 
     def follow(self, history: Prompt, last: int | None, reply: Prompt, tools: Tools) -> Tokens:
         """The tokens that go between a sampled turn, which ended in `last`, and the next.
@@ -54,25 +69,22 @@ class Tokenizer(Service):
         _, found, text = self._template([*history, turn, *reply], tools).partition(TURN)
         if not found:
             raise SkipRow("TemplateFailed", "the chat template leaves out the assistant's turn")
-        if last is not None and last in self._tokenizer.added_tokens_decoder:
-            ending = self._tokenizer.decode([last])
-            if ending.strip() and text.lstrip().startswith(ending):
-                text = text.lstrip().removeprefix(ending)
+        ending = self._added.get(last, "").strip()
+        if ending and text.lstrip().startswith(ending):
+            text = text.lstrip().removeprefix(ending)
         return self._encode(text)
 
     def decode(self, completions: list[Tokens], stop: Sequence[str] = ()) -> list[str]:
         """Text keeps its stop string, but not what the last token holds beyond it."""
         texts = []
         for tokens in completions:
-            text: str = self._tokenizer.decode(
-                tokens.tolist(), skip_special_tokens=True, clean_up_tokenization_spaces=False
-            )
+            text = self.show([token for token in tokens.tolist() if token not in self._hidden])
             ends = [text.index(string) + len(string) for string in stop if string in text]
             texts.append(text[: min(ends, default=len(text))])
         return texts
 
-    def show(self, tokens: Tokens) -> str:
-        return str(self._tokenizer.decode(tokens.tolist()))
+    def show(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
     def _encode(self, text: str, special: bool = False) -> Tokens:
         # Half a surrogate pair, which JSON allows, would be refused by the tokenizer.

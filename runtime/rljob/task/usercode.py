@@ -26,10 +26,13 @@ class Workspace:
         os.chdir(self.code)
         sys.path[:0] = [str(self.code), str(self.packages)]
         sys.dont_write_bytecode = True
+        # For the programs that the code starts in turn.
+        for name, first in (("PYTHONPATH", self.packages), ("PATH", self.packages / "bin")):
+            os.environ[name] = os.pathsep.join(filter(None, [str(first), os.environ.get(name)]))
 
 
-def find(reference: str, reason: str, field: str) -> Any:
-    """The callable that `module:name` means."""
+def find(reference: str, reason: str, field: str, *, collections: bool = False) -> Any:
+    """The callable that `module:name` means. With `collections`, a list or dict will do too."""
     name, _, path = reference.partition(":")
     try:
         found = module = importlib.import_module(name)
@@ -43,7 +46,7 @@ def find(reference: str, reason: str, field: str) -> Any:
             origin = _shorten(getattr(module, "__file__", None) or name)
             raise JobError(reason, f"{field}: {origin} does not define {path}")
         found = getattr(found, part)
-    if not callable(found):
+    if not callable(found) and not (collections and isinstance(found, list | tuple | dict)):
         raise JobError(reason, f"{field}: {reference} is not a function or class")
     return found
 

@@ -1,0 +1,5 @@
+resources: [job.yaml]
+configMapGenerator:
+  - name: custom-reward
+    files: [puzzles.csv, rewards.py]
+generatorOptions: {disableNameSuffixHash: true}

@@ -1,0 +1,2 @@
+def add_answer(row):
+    return {"answer": row["prompt"][::-1]}

@@ -1,0 +1,44 @@
+"""The protocol of multi-turn tasks. This is the one module that a user's code may import."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from rljob.task.rows import Prompt
+
+__all__ = ["Environment", "Prompt", "Step"]
+
+
+@dataclass(frozen=True)
+class Step:
+    """The environment's answer to one turn."""
+
+    reply: Prompt = ""
+    """What the policy sees next: text, which a chat gets as a user's message, or messages."""
+    reward: float | None = None
+    """Added to the episode's reward."""
+    done: bool = False
+    metrics: dict[str, float] = field(default_factory=dict)
+    restart: bool = False
+    """Whether `reply` is the whole next prompt, such as a summary, in place of all before it."""
+    turn: dict[str, Any] | None = None
+    """The policy's turn as rewards should see it, such as a message with `tool_calls`."""
+
+
+class Environment:
+    """One is made for each episode, and has a thread to itself. Any method may be `async`."""
+
+    tools: list[dict[str, Any]] | None = None
+    """JSON schemas for the chat template."""
+
+    def start(self, prompt: Prompt, row: dict[str, Any]) -> Any:
+        """Return the first prompt, or None to keep this one."""
+
+    def step(self, text: str) -> Any:
+        """Answer the policy's turn with a `Step`."""
+        raise NotImplementedError("an Environment needs a step method")
+
+    def finish(self) -> Any:
+        """Called after the last turn. May return more reward, or a dict of `score` and metrics."""
+
+    def close(self) -> Any:
+        """Called however the episode ended."""

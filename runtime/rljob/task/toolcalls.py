@@ -1,0 +1,74 @@
+"""Finds tool calls in a turn's text. The parsers have the names that vLLM gives these formats."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+Call = dict[str, Any]
+"""Has `name` and `arguments`."""
+Schemas = list[dict[str, Any]]
+
+TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
+FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
+PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+
+
+def parse(parser: str, text: str, schemas: Schemas) -> tuple[str, list[Call]]:
+    """The text without its calls, and the calls. A malformed call is a ValueError."""
+    thought, end, said = text.rpartition("</think>")
+    if "<think>" in said:  # cut off while thinking
+        return text, []
+    rest, calls = PARSERS[parser](said, schemas)
+    return ((thought + end + rest).strip(), calls) if calls else (text, [])
+
+
+def _json_call(value: Any) -> Call:
+    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
+        raise ValueError('a call is a JSON object with "name" and "arguments"')
+    arguments = value.get("arguments", value.get("parameters")) or {}
+    if isinstance(arguments, str):
+        arguments = json.loads(arguments)
+    if not isinstance(arguments, dict):
+        raise ValueError('"arguments" must be a JSON object')
+    return {"name": value["name"], "arguments": arguments}
+
+
+def hermes(text: str, schemas: Schemas) -> tuple[str, list[Call]]:
+    return TAGGED.sub("", text), [_json_call(json.loads(body)) for body in TAGGED.findall(text)]
+
+
+def llama3_json(text: str, schemas: Schemas) -> tuple[str, list[Call]]:
+    rest, calls = text.strip(), []
+    while re.match(r'\{\s*"(name|type)"', rest):
+        value, end = json.JSONDecoder().raw_decode(rest)
+        calls.append(_json_call(value))
+        rest = rest[end:].lstrip("; \n")
+    return rest, calls
+
+
+def qwen3_xml(text: str, schemas: Schemas) -> tuple[str, list[Call]]:
+    declared = {s["function"]["name"]: s["function"]["parameters"]["properties"] for s in schemas}
+    calls = []
+    for body in TAGGED.findall(text):
+        if not (function := FUNCTION.fullmatch(body)):
+            raise ValueError("a call is <function=NAME>...</function>")
+        kinds = declared.get(function[1], {})
+        arguments = {
+            name: _typed(value, kinds.get(name, {}).get("type", "string"))
+            for name, value in PARAMETER.findall(function[2])
+        }
+        calls.append({"name": function[1], "arguments": arguments})
+    return TAGGED.sub("", text), calls
+
+
+def _typed(value: str, kind: str | list[str]) -> Any:
+    """Every value is written as text: only the schema tells "007" from 7."""
+    if "string" in kind:
+        return value
+    return json.loads(value.lower() if kind == "boolean" else value)
+
+
+PARSERS: dict[str, Callable[[str, Schemas], tuple[str, list[Call]]]] = {
+    parser.__name__: parser for parser in (hermes, llama3_json, qwen3_xml)
+}

@@ -1,0 +1,94 @@
+import asyncio
+import json
+import textwrap
+from pathlib import Path
+
+import numpy as np
+
+from rljob.api.spec import Spec
+from rljob.rollouts import Transition
+from rljob.task.text import Text
+from rljob.task.tokenizer import Tokenizer
+
+END = 258
+SPECIAL = {"<|endoftext|>": 256, "<|im_start|>": 257, "<|im_end|>": END}
+
+
+def make_spec(tokenizer_folder, *, model=None, dataset=None, rollout=None, **fields):
+    rewards = [] if "environment" in fields else [{"name": "right", "builtin": "exact"}]
+    return Spec.model_validate(
+        {
+            "model": {"name": str(tokenizer_folder)} | (model or {}),
+            "dataset": {"source": "data.jsonl"} | (dataset or {}),
+            "rollout": {"samplesPerPrompt": 2} | (rollout or {}),
+            "rewards": rewards,
+            "training": {"steps": 5},
+        }
+        | fields
+    )
+
+
+def write(folder, files):
+    """A file's content is bytes, text (which is dedented) or a list of rows."""
+    for name, content in files.items():
+        if isinstance(content, list):
+            content = "".join(json.dumps(row) + "\n" for row in content)
+        if isinstance(content, str):
+            content = textwrap.dedent(content).encode()
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def spell(tokens):
+    """The byte tokenizer's text, with its special tokens."""
+    names = {token: name.encode() for name, token in SPECIAL.items()}
+    return b"".join(names.get(token) or bytes([token]) for token in tokens.tolist()).decode()
+
+
+def rewards(group):
+    return [episode.reward for episode in group.episodes]
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+async def until(condition):
+    async with asyncio.timeout(120):
+        while not condition():
+            await asyncio.sleep(0.02)
+
+
+class LocalText(Text):
+    def __init__(self, model, commit):
+        super().__init__(model, commit)
+        self._local = Tokenizer()
+        self._local.load(model, commit)
+
+    async def start(self):
+        pass
+
+    async def _call(self, method, *args):
+        return getattr(self._local, method)(*args)
+
+
+class Says:
+    """A policy with a script for each episode: one turn or a list, each text or token ids."""
+
+    def __init__(self, *scripts, version=3):
+        self.scripts = [script if isinstance(script, list) else [script] for script in scripts]
+        self.version, self.requests = version, []
+
+    async def generate(self, request):
+        self.requests.append(request)
+        first, turn = request.stream or (0, 0)
+        return [self.turn(request, self.scripts[first + i][turn]) for i in range(request.n)]
+
+    def turn(self, request, said):
+        tokens = np.array([*said.encode(), END] if isinstance(said, str) else said, np.int32)
+        finish = "stop" if len(tokens) and tokens[-1] == END else "length"
+        logprobs = -(tokens + 1).astype(np.float32) / 100
+        return Transition(request.prompt, tokens, logprobs, self.version, finish)

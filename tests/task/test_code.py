@@ -1,0 +1,165 @@
+import io
+import os
+import shutil
+import socket
+import tarfile
+import zipfile
+from pathlib import Path
+
+import fsspec
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer as Server
+
+from rljob.api.errors import JobError
+from tests.task.helpers import Says, rewards, write
+
+REWARD = [{"name": "r", "function": "m:r"}]
+
+
+def giving(value, imports=""):
+    return f"{imports}\ndef r(completions, **kwargs): return [{value}] * len(completions)"
+
+
+def names(archive):
+    return tarfile.open(fileobj=io.BytesIO(archive)).getnames()
+
+
+async def first_reward(task):
+    return rewards(await task.rollout(0, Says("a", "b")))[0]
+
+
+@pytest.fixture
+async def site(tmp_path):
+    """The URL of the folder `site`."""
+    (tmp_path / "site").mkdir()
+    app = web.Application()
+    app.router.add_static("/", tmp_path / "site")
+    async with Server(app, host="127.0.0.1") as server:
+        yield str(server.make_url("")).rstrip("/")
+
+
+async def test_a_run_resumes_with_the_code_that_it_recorded(start, tmp_path):
+    files = {
+        "m.py": giving("N + len(open('lib/big.bin').read())", "from lib.n import N"),
+        "lib/n.py": "N = 1",
+        "lib/big.bin": "x" * 2_000_000,
+        ".env": "SECRET=1",
+        "runs/a/run.json": "{}",
+        "venv/pyvenv.cfg": "",
+    }
+    first = await start(files, rewards=REWARD)
+    assert names(first.archive) == ["data.jsonl", "lib/n.py", "m.py"]
+    assert await first_reward(first) == 2_000_001
+
+    os.utime(tmp_path / "job" / "m.py", (1, 1))
+    assert (await start(rewards=REWARD)).archive == first.archive
+    resumed = await start({"lib/n.py": "N = 2"}, rewards=REWARD, archive=first.archive)
+    assert (await first_reward(resumed), resumed.archive) == (2_000_001, first.archive)
+    assert (first.code_changed, resumed.code_changed) == (False, True)
+    assert not list((tmp_path / "job").rglob("__pycache__"))
+
+
+async def test_a_job_without_code_records_only_its_data(start):
+    assert names((await start({"diary.txt": "private"})).archive) == ["data.jsonl"]
+
+
+async def test_a_config_map_is_read_through_its_links(start, tmp_path):
+    mount = tmp_path / "job"
+    write(mount / "..2026_01_01", {"m.py": giving(7)})
+    (mount / "..data").symlink_to("..2026_01_01")
+    (mount / "m.py").symlink_to("..data/m.py")
+    task = await start(rewards=REWARD)
+    assert (names(task.archive), await first_reward(task)) == (["data.jsonl", "m.py"], 7)
+
+
+@pytest.mark.parametrize("kind", ["gztar", "zip"])
+async def test_code_comes_from_an_archive_and_outlives_it(start, site, tmp_path, kind):
+    write(tmp_path / "repo" / "task-main", {"m.py": giving(7), "own.csv": "prompt\nHi\n"})
+    file = shutil.make_archive(tmp_path / "site" / "code", kind, tmp_path / "repo")
+    url = f"{site}/{file.rpartition('/')[2]}?signature=secret"
+    fields = {"code": {"url": url}, "rewards": REWARD, "dataset": {"source": "own.csv"}}
+    task = await start(**fields)
+    assert await first_reward(task) == 7
+
+    shutil.rmtree(tmp_path / "site")
+    assert await first_reward(await start(**fields, archive=task.archive)) == 7
+    with pytest.raises(JobError, match=r"cannot fetch it: FileNotFoundError") as caught:
+        await start(**fields)
+    assert "secret" not in caught.value.message
+
+
+async def test_an_archive_cannot_write_outside_its_folder(start, site, tmp_path):
+    with tarfile.open(tmp_path / "site" / "code.tar", "w") as tar:
+        tar.addfile(tarfile.TarInfo("../../../stray.py"))
+    with pytest.raises(JobError, match="not a usable tar or zip archive"):
+        await start(code={"url": f"{site}/code.tar"})
+    assert not (tmp_path / "stray.py").exists()
+
+
+async def test_a_dataset_comes_from_a_url(start, site, tmp_path):
+    write(tmp_path / "site", {"d.csv": "prompt;answer\nHi;007\n"})
+    task = await start(dataset={"source": f"{site}/d.csv?signature=secret"})
+    assert rewards(await task.rollout(0, Says("007", "7"))) == [1, 0]
+
+
+async def test_a_source_that_is_down_ends_a_new_job_but_not_a_resumed_one(start):
+    archive = (await start()).archive
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        dataset = {"source": f"http://127.0.0.1:{closed.getsockname()[1]}/d.csv"}
+        with pytest.raises(JobError, match="cannot fetch it"):
+            await start(dataset=dataset)
+        with pytest.raises(ConnectionError, match="cannot fetch it"):
+            await start(dataset=dataset, archive=archive)
+
+
+def wheel(folder, name, source, requires):
+    info = f"{name}-1.0.dist-info"
+    with zipfile.ZipFile(folder / f"{name}-1.0-py3-none-any.whl", "w") as file:
+        file.writestr(f"{name}.py", source)
+        metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\nRequires-Dist: {requires}\n"
+        file.writestr(f"{info}/METADATA", metadata)
+        file.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        file.writestr(f"{info}/RECORD", "")
+
+
+async def test_requirements_are_installed_apart_and_only_where_missing(
+    start, tmp_path, monkeypatch
+):
+    (tmp_path / "job").mkdir()
+    wheel(tmp_path / "job", "quizkit", "from quizcore import N", requires="quizcore")
+    wheel(tmp_path, "quizcore", "N = 7", requires="numpy")
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    task = await start(
+        {"m.py": giving("quizkit.N", "import quizkit")},
+        code={"requirements": ["./quizkit-1.0-py3-none-any.whl"]},
+        rewards=REWARD,
+    )
+    assert await first_reward(task) == 7
+    installed = sorted(path.name for path in tmp_path.glob("scratch/*/packages/*.dist-info"))
+    assert installed == ["quizcore-1.0.dist-info", "quizkit-1.0.dist-info"]
+    with pytest.raises(JobError, match=r"(?s)code.requirements: pip failed.*quizless"):
+        await start(code={"requirements": ["quizless"]})
+
+
+@pytest.mark.slow
+async def test_code_and_a_folder_of_data_come_from_s3(start, s3, tmp_path):
+    write(tmp_path / "repo", {"m.py": giving(7)})
+    archive = Path(shutil.make_archive(tmp_path / "code", "gztar", tmp_path / "repo"))
+    store = fsspec.filesystem("s3", skip_instance_cache=True)
+    store.pipe(f"{s3}/code.tar.gz", archive.read_bytes())
+    for name in ("train-0", "train-1", "test"):
+        store.pipe(f"{s3}/data/{name}.csv", f"prompt\n{name}\n".encode())
+    task = await start(
+        code={"url": f"{s3}/code.tar.gz"},
+        dataset={"source": f"{s3}/data"},
+        evaluation={"datasets": [{"name": "t", "source": f"{s3}/data/test.csv"}]},
+        rewards=REWARD,
+    )
+    assert [row.prompt for row in task.training.rows] == ["train-0", "train-1"]
+    assert (task.evaluation_rows("t"), await first_reward(task)) == (1, 7)
+    with pytest.raises(JobError, match=r"absent.csv: cannot fetch it"):
+        await start(dataset={"source": f"{s3}/absent.csv"})

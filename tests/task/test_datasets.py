@@ -1,0 +1,198 @@
+import gzip
+import json
+import tracemalloc
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from rljob.api.errors import JobError
+from rljob.api.task import Dataset
+from rljob.task.loader import Loader
+from rljob.task.rows import Rows
+from rljob.task.usercode import Workspace
+from tests.task.helpers import write
+
+ROWS = [
+    {"prompt": "Agent number?", "answer": "007"},
+    {"prompt": 'Say "café", then;\nstop', "answer": "NA"},
+    {"prompt": "When?", "answer": "2020-01-01"},
+]
+CSV = 'prompt,answer\nAgent number?,007\n"Say ""café"", then;\nstop",NA\nWhen?,2020-01-01\n'
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def delimited(delimiter):
+    return "\0".join(CSV.split(", ")).replace(",", delimiter).replace("\0", ", ")
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(files, source=None, answers="all", **fields):
+        write(tmp_path / "code", files)
+        loader = Loader()
+        loader.workspace = Workspace(tmp_path / "code", tmp_path / "packages")
+        dataset = Dataset(source=source or next(iter(files)), **fields)
+        path = tmp_path / f"rows-{len(list(tmp_path.iterdir()))}"
+        return Rows(loader.read(dataset, path, answers, None))
+
+    return read
+
+
+SAVED = {
+    "clean.csv": CSV,
+    "bom.csv": CSV.encode("utf-8-sig"),
+    "windows.csv": CSV.replace("\n", "\r\n").encode(),
+    "old-mac.csv": CSV.replace("\n", "\r").encode(),
+    "semicolons.csv": delimited(";"),
+    "excel-hint.csv": "sep=;\n" + delimited(";"),
+    "tabs.tsv": delimited("\t"),
+    "blank-rows.csv": "\n" + CSV.replace("007\n", "007\n\n,\n") + ",\n\n",
+    "title.csv": "Quiz, second edition\nprompt\n\n" + CSV,
+    "padded-title.csv": "Quiz,\n" + CSV,
+    "header-case.csv": CSV.replace("prompt,answer", "Prompt, ANSWER "),
+    "joined.csv": CSV.replace("007\n", "007\nprompt,answer\n"),
+    "utf16.csv": CSV.encode("utf-16"),
+    "utf16-no-bom.csv": CSV.encode("utf-16-be"),
+    "latin1.csv": CSV.encode("latin-1"),
+    "UPPER.CSV": CSV,
+    "clean.jsonl": JSONL,
+    "windows.jsonl": JSONL.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+    "utf16.jsonl": JSONL.encode("utf-16"),
+    "zipped.jsonl.gz": gzip.compress(JSONL.encode()),
+    "array.json": json.dumps(ROWS, indent=2),
+    "array.jsonl": json.dumps(ROWS),
+    "lines.json": JSONL,
+    "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_as_people_save_it_gives_the_rows_of_a_clean_one(read, name):
+    rows = read({name: SAVED[name]})
+    assert [row.columns() for row in rows] == ROWS
+    assert rows.summary.fingerprint == read({"reference.jsonl": ROWS}).summary.fingerprint
+
+
+GOOD = '{"prompt": "a", "answer": "b"}\n'
+BROKEN = {
+    "comma.csv": ("prompt,answer\na,1\nb, c,2\n", "line 3: 3 cells, but the header has 2"),
+    "short.csv": ("prompt,answer\na,1\nTotal\n", "line 3: 1 cells"),
+    "quote.csv": ('prompt,answer\na,1\n"b,2\nc,3\n', "line 3: a double quote is unclosed"),
+    "twice.csv": ("prompt,answer,answer\na,1,2\n", "line 1: .* 'answer' twice"),
+    "other.csv": ("question,answer\na,1\n", "line 2: .*promptColumn.*'question', 'answer'"),
+    "header-only.csv": ("prompt,answer\n", "it has no rows"),
+    "no-prompt.csv": ("prompt,answer\n ,1\n", "line 2: the prompt is empty"),
+    "cyrillic.csv": ("prompt,answer\nжизнь,1\n".encode("cp1251"), "line 2: this is not UTF-8"),
+    "mixed.csv": ("prompt,answer\né,1\n".encode() + b"\xe9,2\n", "line 3: this is not UTF-8"),
+    "excel.csv": (b"PK\x03\x04....", "spreadsheet"),
+    "empty.jsonl": ("", "it has no rows"),
+    "cut.jsonl": (GOOD + '\n{"prompt": "a', "line 3: not valid JSON"),
+    "cut.json": ("[" + GOOD + ",", "never closed"),
+    "text.jsonl": (GOOD + '"a"\n', "line 2: a row must be an object"),
+    "no-answer.jsonl": (GOOD + '{"prompt": "a"}\n', "line 2: .*answerColumn"),
+    "number.jsonl": ('{"prompt": 5, "answer": 5}', "line 1: a prompt is text, or a list"),
+    "roles.jsonl": ('{"prompt": [{"from": "human"}], "answer": 5}', "with role and content"),
+    "broken.parquet": (b"PAR1 and no more", "cannot be read"),
+    "cut.jsonl.gz": (gzip.compress(GOOD.encode())[:-9], "cannot be read"),
+    "notes.txt": ("hello", "must end in one of"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_file_is_refused_with_its_line_and_cause(read, name):
+    content, message = BROKEN[name]
+    with pytest.raises(JobError, match=f"^{name}.*{message}") as caught:
+        read({name: content})
+    assert caught.value.reason == "InvalidDataset"
+
+
+def test_a_missing_file_is_not_taken_for_a_hub_id(read):
+    with pytest.raises(JobError, match=r"trian.jsonl: no such file.*has train.jsonl"):
+        read({"train.jsonl": GOOD}, "trian.jsonl")
+
+
+def test_json_values_keep_their_own_types(read):
+    answers = [7, "7", 0.5, 10**30, ["a", "b"], False]
+    rows = read({"a.jsonl": [{"prompt": "p", "answer": answer} for answer in answers]})
+    assert [repr(row.answer) for row in rows] == list(map(repr, answers))
+
+
+def test_tsv_cells_may_hold_bare_quotes(read):
+    rows = read({"a.tsv": 'prompt\tanswer\n"Hi," she said\t5"\n'})
+    assert (rows[0].prompt, rows[0].answer) == ('"Hi," she said', '5"')
+
+
+def test_guesses_are_reported(read):
+    notes = read({"a.csv": ("Title\n" + CSV).encode("latin-1")}).summary.notes
+    assert notes == (
+        "a.csv, line 4 is not UTF-8: read as Latin-1 (Windows-1252)",
+        "a.csv, line 1 is above the header: skipped",
+    )
+
+
+def test_dots_reach_into_columns_and_every_row_has_every_column(read):
+    data = [{"q": {"text": "a"}, "gold": ["x", "y"]}, {"q": {"text": "b"}, "gold": [0, 1], "n": 1}]
+    rows = read({"a.jsonl": data}, prompt_column="q.text", answer_column="gold.1")
+    assert [(row.prompt, row.answer) for row in rows] == [("a", "y"), ("b", 1)]
+    assert rows[0].columns()["n"] is None
+
+
+def test_the_fingerprint_follows_content_and_order(read):
+    variants = [ROWS, ROWS[::-1], ROWS[:2], [*ROWS[:2], ROWS[2] | {"answer": "x"}]]
+    assert len({read({"a.jsonl": rows}).summary.fingerprint for rows in variants}) == 4
+
+
+def test_a_folder_gives_the_files_of_the_split(read):
+    names = ["d/train-1.jsonl", "d/train-0.jsonl", "d/test/0.jsonl", "d/.train.jsonl"]
+    files = {name: [{"prompt": name, "answer": ""}] for name in names}
+    assert [row.prompt for row in read(files, "d")] == ["d/train-0.jsonl", "d/train-1.jsonl"]
+    assert [row.prompt for row in read(files, "d", split="test")] == ["d/test/0.jsonl"]
+    with pytest.raises(JobError, match="no file is named for the split dev"):
+        read(files, "d", split="dev")
+
+
+def test_a_folder_saved_by_datasets(read, tmp_path):
+    import datasets
+
+    splits = {"test": datasets.Dataset.from_list(ROWS)}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path / "code" / "saved")
+    assert [row.columns() for row in read({}, "saved", split="test")] == ROWS
+
+
+def test_a_hub_id_goes_to_datasets_with_its_config_split_and_revision(read, monkeypatch):
+    import datasets
+
+    def load_dataset(path, name, *, split, revision, cache_dir):
+        if (path, name, split, revision) != ("org/quiz", "main", "test[:3]", "v1"):
+            raise datasets.exceptions.DatasetNotFoundError("it is not there")
+        return datasets.Dataset.from_list(ROWS)
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    rows = read({}, "org/quiz", config="main", split="test[:3]", revision="v1")
+    assert [row.columns() for row in rows] == ROWS
+    assert rows[2].where == "org/quiz, row 2"
+    with pytest.raises(JobError, match=r"org/quizz: cannot load it.*it is not there"):
+        read({}, "org/quizz")
+
+
+@pytest.mark.parametrize("name", ["big.jsonl", "big.csv", "big.parquet"])
+def test_rows_are_not_held_as_python_objects(read, tmp_path, name):
+    count = 20_000
+    table = {"prompt": [f"row {i} " + "x" * 200 for i in range(count)], "answer": ["1"] * count}
+    write(
+        tmp_path / "code",
+        {
+            "big.jsonl": [{"prompt": prompt, "answer": "1"} for prompt in table["prompt"]],
+            "big.csv": "prompt,answer\n" + "".join(f"{p},1\n" for p in table["prompt"]),
+        },
+    )
+    pyarrow.parquet.write_table(pyarrow.table(table), tmp_path / "code" / "big.parquet")
+    tracemalloc.start()
+    try:
+        rows = read({}, name)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (len(rows), rows[count - 1].prompt) == (count, table["prompt"][-1])
+    assert peak < count * 100  # as objects, a row takes 500 bytes

@@ -1,0 +1,144 @@
+import json
+import shutil
+import socket
+from pathlib import Path
+
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+from rljob.cli import app
+from rljob.task import task as task_module
+from tests.task.helpers import LocalText, write
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def validate(tmp_path, tokenizer_folder, monkeypatch):
+    monkeypatch.setattr(task_module, "Text", LocalText)
+
+    def validate(files, **fields):
+        spec = {
+            "model": {"name": str(tokenizer_folder), "maxLength": 64},
+            "dataset": {"source": "data.csv"},
+            "rewards": [{"name": "right", "builtin": "exact"}],
+            "training": {"steps": 1},
+        }
+        job = {"apiVersion": "rljob.dev/v1alpha1", "kind": "RLJob", "metadata": {"name": "j"}}
+        manifest = json.dumps(job | {"spec": spec | fields})
+        write(tmp_path, {"job.yaml": manifest, "data.csv": "prompt,answer\nHi,4\n"} | files)
+        return CliRunner().invoke(app, ["validate", str(tmp_path / "job.yaml")])
+
+    return validate
+
+
+def test_it_shows_prompts_lengths_and_scores(validate):
+    data = f"prompt,answer\nHi,4\n{'x' * 60},5\n{'x' * 30},6\n"
+    result = validate({"data.csv": data}, rollout={"maxTokens": 20})
+    assert result.exit_code == 0, result.output
+    for expected in (
+        "dataset: 3 rows",
+        "longest that fits 49; model.maxLength is 64",
+        "1 of them will be skipped, such as data.csv, line 3: the prompt has 79 tokens",
+        "1 of them leave less room than rollout.maxTokens (20), such as data.csv, line 4",
+        "| <|im_start|>user\n    | Hi<|im_end|>",
+        "'4' scores 1 (right 1)",
+        "'I do not know.' scores 0 (right 0)",
+    ):
+        assert expected in result.output
+
+
+BAD = {
+    "manifest": ({}, {"training": {"step": 1}}, "spec.training.step: unknown field"),
+    "row": ({"data.csv": "prompt,answer\na,1\nb,2,3"}, {}, "data.csv, line 3"),
+    "dense model": ({}, {"routerReplay": {"enabled": True}}, "routerReplay"),
+    "reward": (
+        {"m.py": "def r(completions):\n    return [int(c) for c in completions]"},
+        {"rewards": [{"name": "r", "function": "m:r"}]},
+        "data.csv, line 2, given the completion 'I do not know.': reward r: ValueError",
+    ),
+    "environment": (
+        {"m.py": "class E: ..."},
+        {"environment": {"factory": "m:E"}},
+        "has neither reset (TRL) nor init and step (skyrl-gym)",
+    ),
+    "transform": (
+        {"m.py": "import os\ndef t(row): os._exit(1)"},
+        {"dataset": {"source": "data.csv", "transform": "m:t"}},
+        "its process died",
+    ),
+    "held-out set": (
+        {"t.csv": "q,answer\na,1"},
+        {"evaluation": {"datasets": [{"name": "t", "source": "t.csv"}]}},
+        "t.csv, line 2: no value in the column 'prompt'",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", BAD)
+def test_bad_input_exits_with_2_and_points_to_the_cause(validate, case):
+    files, fields, message = BAD[case]
+    result = validate(files, **fields)
+    assert result.exit_code == 2, result.exception
+    assert message in result.output
+
+
+def test_what_only_the_cluster_has_is_a_warning(validate):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        result = validate(
+            {},
+            rewards=[{"name": "a", "url": url}, {"name": "b", "url": url, "apiKeyEnv": "B_KEY"}],
+            env=[{"name": "B_KEY", "valueFrom": {"secretKeyRef": {"name": "s", "key": "k"}}}],
+        )
+    assert result.exit_code == 0, result.output
+    assert "takes no connection" in result.output
+    assert "reward b is not tried, as B_KEY is not set" in result.output
+
+
+# Tests fetch no datasets. These rows have the columns of those that the examples name.
+STAND_INS = {
+    "openai/gsm8k": {"question": "What is 6 times 7?", "answer": "6*7=<<6*7=42>>42\n#### 42"},
+    "PrimeIntellect/Reverse-Text-RL": {"prompt": "Was it a cat?"},
+}
+SCORES = {
+    "custom-reward": "scores 1.2 (",
+    "gsm8k": "scores 1 (correct 1)",
+    "moe-router-replay": "scores 1 (correct 1)",
+    "multi-turn": "environment/turns 2",
+    "quickstart": "scores 1 (correct 1)",
+    "reverse-text": "'?tac a ti saW' scores",
+    "tool-use": "environment/toolCalls 0",
+}
+
+
+@pytest.mark.parametrize("name", sorted(path.parent.name for path in EXAMPLES.glob("*/job.yaml")))
+def test_an_example_validates_with_just_the_files_that_it_applies(
+    validate, tmp_path, tokenizer_folder, name
+):
+    job = yaml.safe_load((EXAMPLES / name / "job.yaml").read_text())
+    spec = job["spec"]
+    assert job["metadata"]["name"] == name
+    assert f"]({name}/)" in (EXAMPLES / "README.md").read_text()
+    if "code" in spec:
+        kustomization = yaml.safe_load((EXAMPLES / name / "kustomization.yaml").read_text())
+        (config_map,) = kustomization["configMapGenerator"]
+        assert config_map["name"] == spec["code"]["configMap"]
+        for file in config_map["files"]:
+            shutil.copy(EXAMPLES / name / file, tmp_path)
+        # `kubectl apply` keeps a copy of the object in an annotation, which holds 256 KiB.
+        assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 200_000
+
+    model = shutil.copytree(tokenizer_folder, tmp_path / "model")
+    if "routerReplay" in spec:
+        config = {"model_type": "qwen3_moe", "num_experts": 128, "num_experts_per_tok": 8}
+        write(model, {"config.json": json.dumps(config)})
+    spec["model"]["name"] = str(model)
+    files = {}
+    if row := STAND_INS.get(source := spec["dataset"]["source"]):
+        files = {f"{source}/{split}.jsonl": [row] for split in ("train", "test")}
+    result = validate(files, **{"rewards": []} | spec)
+    assert result.exit_code == 0, result.output
+    assert SCORES[name] in result.output
