@@ -124,8 +124,10 @@ class Gradient:
             with torch.no_grad(), self._adapter.zeroed():
                 base = scorer.logprobs(pack, self._temperature)
         tokens = losses.Tokens(
-            scorer.logprobs(pack, self._temperature),
-            *map(scorer.tensor, (pack.logprobs, pack.advantages, pack.owners)),
+            log_p=scorer.logprobs(pack, self._temperature),
+            log_q=scorer.tensor(pack.logprobs),
+            advantages=scorer.tensor(pack.advantages),
+            owners=scorer.tensor(pack.owners),
         )
         loss, clipped = losses.policy_loss(self._loss, tokens)
         values = {

@@ -1,5 +1,7 @@
 """From final hidden states to the logprobs of given tokens, a chunk of logits at a time."""
 
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -25,7 +27,10 @@ class Head:
         self._scale = getattr(config, "logit_scale", 1) / getattr(config, "logits_scaling", 1)
         self._cap = getattr(config, "final_logit_softcapping", None)
         self._chunk = CHUNK if model.device.type == "cuda" else CPU_CHUNK
-        self._compiled = torch.compile(self._score, dynamic=False)
+
+    @cached_property
+    def _compiled(self) -> Callable[..., tuple[Tensor, Tensor | None]]:
+        return torch.compile(self._score, dynamic=False)
 
     def logprobs(
         self, hidden: Tensor, targets: Tensor, temperature: float, *, compiled: bool = False
@@ -42,7 +47,8 @@ class Head:
             values, slopes = zip(*(score(*c, temperature, wanted) for c in chunks), strict=True)
         logprobs = torch.cat(values)[:count]
         if wanted:
-            logprobs = _WithSlopes.apply(hidden, logprobs, torch.cat(slopes)[:count])
+            tie: Any = _WithSlopes.apply
+            logprobs = tie(hidden, logprobs, torch.cat(slopes)[:count])
         return logprobs
 
     def _score(

@@ -11,12 +11,12 @@ from torch import Tensor
 from rljob.api.spec import Spec
 from rljob.api.training import Training
 from rljob.api.wire import Probe
-from rljob.learner import probes
 from rljob.learner.adapter import Adapter
 from rljob.learner.adapter_files import load_adapter, serialise, write_adapter
 from rljob.learner.gradient import Gradient
 from rljob.learner.model import checkpoint_layers, choose_device, load_model
 from rljob.learner.optimizer import Optimizer, learning_rate
+from rljob.learner.probes import Probes
 from rljob.learner.results import Export, Update
 from rljob.learner.scorer import Scorer, Way, fastest_way
 from rljob.learner.targets import lora_config
@@ -44,6 +44,7 @@ class Learner:
         way = self._way or fastest_way(model)
         self.scorer = Scorer(model, spec.training.micro_batch_tokens, way)
         self.gradient = Gradient(spec, self.adapter, self.scorer)
+        self._probes = Probes(self.scorer, self.adapter, spec.model.max_length)
         self._optimizer = Optimizer(self.adapter)
         self._step_start: tuple[Tensor, dict[str, Tensor]] | None = None
         if checkpoint:
@@ -53,7 +54,7 @@ class Learner:
         log.info("Training %d weights on %s, %s", len(self.adapter.master), model.device, way)
 
     def verification(self) -> tuple[Probe, list[Export]]:
-        return probes.verification(self.scorer, self.adapter)
+        return self._probes.verification()
 
     def accumulate(self, samples: list[Sample]) -> None:
         """Add samples to the next update. Their advantages are final."""
@@ -80,8 +81,7 @@ class Learner:
     def export(self, check: list[int] | None) -> Export:
         """The adapter in the serving dtype, with a probe on the end of `check` if that is given."""
         weights = serialise(self.adapter.split(self.adapter.served.cpu()))
-        probe = probes.score(self.scorer, "the trained adapter", check) if check else None
-        return Export(self.adapter.config, weights, probe)
+        return Export(self.adapter.config, weights, self._probes.check(check) if check else None)
 
     def save(self, folder: Path) -> None:
         """Write the state at the end of the last whole step."""

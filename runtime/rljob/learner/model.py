@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import nn
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
 
@@ -33,7 +34,7 @@ def load_model(spec: Spec, commit: str | None, device: torch.device) -> BaseMode
         config, _ = PreTrainedConfig.get_config_dict(name, revision=commit)
         families.check(spec, config)
         built_in = config.get("model_type", "") in CONFIG_MAPPING
-        model, loading = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name,
             revision=commit,
             dtype=getattr(torch, spec.model.dtype),
@@ -46,10 +47,11 @@ def load_model(spec: Spec, commit: str | None, device: torch.device) -> BaseMode
         )
     except torch.OutOfMemoryError as error:
         raise JobError("OutOfMemory", f"{name} does not fit on the trainer's GPU.") from error
-    except (OSError, ValueError, ImportError) as error:
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
         if isinstance(error, OSError) and commit and "does not appear to have" not in str(error):
             raise  # A download that broke off may work next time.
         raise JobError("InvalidModel", f"Cannot load the model {name}: {error}") from error
+    model, loading = loaded
     if missing := sorted(loading["missing_keys"]):
         raise JobError(
             "InvalidModel", f"{name} lacks {len(missing)} of its weights, such as {missing[0]}."
@@ -72,6 +74,6 @@ def checkpoint_layers(model: BaseModel) -> None:
             "InvalidModel",
             f"{type(model).__name__} does not support training.gradientCheckpointing.",
         )
-    model.gradient_checkpointing_enable({"use_reentrant": False, "preserve_rng_state": True})
+    model.gradient_checkpointing_enable({"use_reentrant": False})
     for layer in decoder_layers(model):
         layer.training = True  # What transformers looks at. The layer's parts stay in evaluation.

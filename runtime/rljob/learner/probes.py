@@ -1,5 +1,6 @@
 """Logprobs that only a replica with the right weights can reproduce."""
 
+import logging
 import re
 from collections import defaultdict
 from typing import Any
@@ -13,121 +14,116 @@ from rljob.learner.adapter_files import serialise
 from rljob.learner.results import Export
 from rljob.learner.scorer import Scorer
 
+log = logging.getLogger(__name__)
+
 LENGTH = 64
 LONGEST_CHECK = 256
 COMMON_TOKENS = 10_000
 """Probes draw from the start of the vocabulary, where tokens are well trained."""
 FLOAT32_TOLERANCE = 1e-3
 BFLOAT16_FLOOR = 0.02
-NOISE_MARGIN = 4
+NOISE_QUANTILE = 2 / 3
+"""Above the median, which is unsteady where half the tokens are near certain."""
+NOISE_MARGIN = 3
 """A tolerance is this many times the rounding noise that we measure."""
 EFFECT_MARGIN = 6
 """A probe adapter should move the logprobs by this many tolerances, so half its scale shows too."""
-STRENGTHS = (0.25, 0.5, 1.0, 2.0, 4.0)
+STRENGTHS = (0.25, 0.5, 1, 2, 4, 8, 16)
 """The size of a probe adapter's change to a weight matrix, relative to the matrix."""
 
 
-def score(scorer: Scorer, subject: str, tokens: list[int]) -> Probe:
-    """A probe of the model as it is now."""
-    tokens = tokens[-LONGEST_CHECK:]
-    logprobs = scorer.sequence(tokens)
-    tolerance = FLOAT32_TOLERANCE
-    if scorer.model.dtype != torch.float32:
-        noise = max(_gap(logprobs, _rounded_otherwise(scorer, tokens, seed)) for seed in (0, 1))
-        tolerance = max(BFLOAT16_FLOOR, NOISE_MARGIN * noise)
-    return Probe(subject=subject, tokens=tokens, logprobs=logprobs.tolist(), tolerance=tolerance)
+class Probes:
+    def __init__(self, scorer: Scorer, adapter: Adapter, max_length: int) -> None:
+        self._scorer, self._model, self._adapter = scorer, scorer.model, adapter
+        room = max_length - 1  # vLLM scores a prompt only if a token fits after it.
+        self._longest = min(LONGEST_CHECK, room)
+        common = min(self._model.get_input_embeddings().num_embeddings, COMMON_TOKENS)
+        drawn = torch.randint(common // 8, common * 7 // 8, [LENGTH], generator=_seeded(0))
+        self._tokens: list[int] = drawn[:room].tolist()
+
+    def verification(self) -> tuple[Probe, list[Export]]:
+        """A probe of the base weights, and an adapter with its probe for each kind of target."""
+        with self._adapter.zeroed():
+            base = self._score("base weights", self._tokens)
+            return base, [self._probe_adapter(base, *kind) for kind in self._kinds().items()]
+
+    def check(self, tokens: list[int]) -> Probe:
+        """A probe of the adapter as it is. Too few tokens for a steady median are filled up."""
+        tokens = tokens[-self._longest :]
+        return self._score("the trained adapter", tokens + self._tokens[len(tokens) :])
+
+    def _score(self, subject: str, tokens: list[int]) -> Probe:
+        exact = self._scorer.sequence(tokens)
+        tolerance = FLOAT32_TOLERANCE
+        if self._model.dtype != torch.float32:
+            gaps = torch.cat([self._rounded_otherwise(tokens, seed) - exact for seed in (0, 1)])
+            noise = float(gaps.abs().quantile(NOISE_QUANTILE))
+            tolerance = max(BFLOAT16_FLOOR, NOISE_MARGIN * noise)
+        return Probe(subject=subject, tokens=tokens, logprobs=exact.tolist(), tolerance=tolerance)
+
+    def _rounded_otherwise(self, tokens: list[int], seed: int) -> Tensor:
+        """Nudge the embeddings' last bit, so that every later rounding falls anew.
+
+        That is how far another correct implementation lands from ours, changed experts included.
+        """
+
+        def nudge(_module: Any, _inputs: Any, embeddings: Tensor) -> Tensor:
+            noise = torch.randn(embeddings.shape, generator=_seeded(seed)).to(embeddings.device)
+            nudged = embeddings * (1 + noise * torch.finfo(embeddings.dtype).eps / 2)
+            return nudged.to(embeddings.dtype)
+
+        with self._model.get_input_embeddings().register_forward_hook(nudge):
+            return self._scorer.sequence(tokens)
+
+    def _kinds(self) -> dict[str, list[str]]:
+        """The adapted modules, by their path within a layer."""
+        kinds = defaultdict(list)
+        for name in self._adapter.shapes:
+            if name.endswith(".lora_A.weight"):
+                path = name.removeprefix(PEFT_PREFIX).removesuffix(".lora_A.weight")
+                kind = re.split(r"\.\d+\.", path, maxsplit=1)[1].removesuffix(".base_layer")
+                weight = getattr(self._model.get_submodule(path), "parameter_name", None)
+                kinds[f"{kind}.{weight}" if weight else kind].append(path)
+        return kinds
+
+    def _probe_adapter(self, base: Probe, kind: str, paths: list[str]) -> Export:
+        """The weakest random adapter on these modules that stands out, or else the clearest."""
+        trials = []
+        for strength in STRENGTHS:
+            self._randomise(paths, strength)
+            probe = self._score(kind, base.tokens)
+            effect = (torch.tensor(probe.logprobs) - torch.tensor(base.logprobs)).abs().median()
+            trials.append((float(effect) / probe.tolerance, strength, probe))
+            if effect >= EFFECT_MARGIN * probe.tolerance:
+                break
+        margin, strength, probe = max(trials, key=lambda trial: trial[0])
+        if margin < 2:
+            log.warning("Rounding hides %s: verification may pass a replica that ignores it", kind)
+        self._randomise(paths, strength)
+
+        # vLLM takes an expert adapter only with both of its weights, so the other goes as zeros.
+        modules = tuple(f"{PEFT_PREFIX}{path.removesuffix('.base_layer')}." for path in paths)
+        views = self._adapter.split(self._adapter.served)
+        weights = serialise({n: view.cpu() for n, view in views.items() if n.startswith(modules)})
+        self._adapter.served.zero_()
+        config = self._adapter.config
+        if kind in (config["target_parameters"] or ()):
+            return Export(config | {"target_modules": []}, weights, probe)
+        return Export(config | {"target_modules": paths, "target_parameters": None}, weights, probe)
+
+    def _randomise(self, paths: list[str], strength: float) -> None:
+        """Give these modules factors whose scaled product is `strength` times their weights."""
+        rank, alpha = self._adapter.config["r"], self._adapter.config["lora_alpha"]
+        views = self._adapter.split(self._adapter.served)
+        generator = _seeded(0, self._model.device)
+        for path in paths:
+            module = self._model.get_submodule(path)
+            weight = getattr(module.get_base_layer(), getattr(module, "parameter_name", "weight"))
+            deviation = (strength * float(weight.std()) * rank**0.5 / alpha) ** 0.5
+            for factor in "AB":
+                view = views[f"{PEFT_PREFIX}{path}.lora_{factor}.weight"]
+                view.normal_(std=deviation, generator=generator)
 
 
-def _rounded_otherwise(scorer: Scorer, tokens: list[int], seed: int) -> Tensor:
-    """Nudge the embeddings' last bit, so that every later rounding falls anew.
-
-    That is how far another correct implementation lands from ours, changed experts included.
-    """
-
-    def nudge(_module: Any, _inputs: Any, embeddings: Tensor) -> Tensor:
-        noise = torch.randn(embeddings.shape, generator=torch.Generator().manual_seed(seed))
-        factor = 1 + noise.to(embeddings.device) * torch.finfo(embeddings.dtype).eps / 2
-        return (embeddings * factor).to(embeddings.dtype)
-
-    with scorer.model.get_input_embeddings().register_forward_hook(nudge):
-        return scorer.sequence(tokens)
-
-
-def _gap(first: Tensor, second: Tensor) -> float:
-    return float((first - second).abs().median())
-
-
-def verification(scorer: Scorer, adapter: Adapter) -> tuple[Probe, list[Export]]:
-    """A probe of the base weights, and an adapter with its probe for each kind of target."""
-    vocabulary = min(scorer.model.get_input_embeddings().num_embeddings, COMMON_TOKENS)
-    generator = torch.Generator().manual_seed(0)
-    tokens = torch.randint(vocabulary // 8, vocabulary * 7 // 8, [LENGTH], generator=generator)
-    with adapter.zeroed():
-        base = score(scorer, "base weights", tokens.tolist())
-        kinds = _kinds(scorer, adapter)
-        return base, [_probe_adapter(scorer, adapter, base, *kind) for kind in kinds.items()]
-
-
-def _kinds(scorer: Scorer, adapter: Adapter) -> dict[str, list[str]]:
-    """The adapted modules, by their path within a layer."""
-    kinds = defaultdict(list)
-    for name in adapter.shapes:
-        if name.endswith(".lora_A.weight"):
-            path = name.removeprefix(PEFT_PREFIX).removesuffix(".lora_A.weight")
-            kind = re.split(r"\.\d+\.", path, maxsplit=1)[1].removesuffix(".base_layer")
-            weight = getattr(scorer.model.get_submodule(path), "parameter_name", None)
-            kinds[f"{kind}.{weight}" if weight else kind].append(path)
-    return kinds
-
-
-def _probe_adapter(
-    scorer: Scorer, adapter: Adapter, base: Probe, kind: str, paths: list[str]
-) -> Export:
-    """The weakest random adapter on these modules that stands out, or else the clearest."""
-    unit = _unit_adapter(scorer, adapter, paths)
-    served = adapter.split(adapter.served)
-
-    def apply(strength: float) -> None:
-        for name, tensor in unit.items():
-            served[name].copy_(tensor * strength**0.5)
-
-    trials = []
-    for strength in STRENGTHS:
-        apply(strength)
-        probe = score(scorer, kind, base.tokens)
-        margin = _gap(torch.tensor(probe.logprobs), torch.tensor(base.logprobs)) / probe.tolerance
-        trials.append((margin, strength, probe))
-        if margin >= EFFECT_MARGIN:
-            break
-    _, strength, probe = max(trials, key=lambda trial: trial[0])
-    apply(strength)
-
-    # vLLM takes an expert adapter only with both of its weights, so there the other stays zero.
-    modules = tuple(f"{PEFT_PREFIX}{path.removesuffix('.base_layer')}." for path in paths)
-    weights = serialise(
-        {name: view.cpu() for name, view in served.items() if name.startswith(modules)}
-    )
-    adapter.served.zero_()
-    config = adapter.config
-    if kind not in (config["target_parameters"] or ()):
-        config = config | {"target_modules": paths, "target_parameters": None}
-    else:
-        config = config | {"target_modules": []}
-    return Export(config, weights, probe)
-
-
-def _unit_adapter(scorer: Scorer, adapter: Adapter, paths: list[str]) -> dict[str, Tensor]:
-    """Random factors whose scaled product is as large as the weights that it is added to."""
-    rank, alpha = adapter.config["r"], adapter.config["lora_alpha"]
-    device = adapter.served.device
-    generator = torch.Generator(device).manual_seed(0)
-    tensors = {}
-    for path in paths:
-        module = scorer.model.get_submodule(path)
-        weight = getattr(module.get_base_layer(), getattr(module, "parameter_name", "weight"))
-        deviation = (float(weight.std()) * rank**0.5 / alpha) ** 0.5
-        for factor in "AB":
-            name = f"{PEFT_PREFIX}{path}.lora_{factor}.weight"
-            noise = torch.randn(adapter.shapes[name], generator=generator, device=device)
-            tensors[name] = noise * deviation
-    return tensors
+def _seeded(seed: int, device: torch.device | str = "cpu") -> torch.Generator:
+    return torch.Generator(device).manual_seed(seed)

@@ -40,7 +40,7 @@ class Scorer:
     def __init__(self, model: BaseModel, micro_batch_tokens: int, way: Way) -> None:
         self.model, self.way = model, way
         self._micro_batch_tokens = micro_batch_tokens
-        self._head = Head(model) if model.config.model_type in PACKABLE else None
+        self._head = Head(model)
         self._own_attention = model.config._attn_implementation
         if way == "compiled":
             self._compile()
@@ -82,7 +82,7 @@ class Scorer:
         trained = np.arange(len(tokens)) > 0
         sample = Sample(np.array(tokens, np.int32), trained, np.zeros(len(tokens), np.float32))
         with self._mode(compiled=False):
-            return self._logprobs(build(*plan([sample], 0)), 1.0, compiled=False)
+            return self._logprobs(build(plan([sample], 0)[0]), 1.0, compiled=False)
 
     @contextlib.contextmanager
     def _mode(self, *, compiled: bool) -> Iterator[None]:
@@ -97,7 +97,7 @@ class Scorer:
 
     def _logprobs(self, pack: Pack, temperature: float, *, compiled: bool) -> Tensor:
         tokens, sources, targets = map(self.tensor, (pack.tokens, pack.sources, pack.targets))
-        if self._head is None:
+        if self.way == "alone":
             return self._through_own_head(tokens, sources, targets, temperature)
         ends, positions = self.tensor(pack.ends), self.tensor(pack.positions)
         mask = None
@@ -117,7 +117,7 @@ class Scorer:
     def _through_own_head(
         self, tokens: Tensor, sources: Tensor, targets: Tensor, temperature: float
     ) -> Tensor:
-        """For a family whose head we do not know: all of one sample's logits exist at once."""
+        """It assumes nothing of the model. But one sample's logits all exist at once."""
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
             logits = self.model(tokens[None], use_cache=False, logits_to_keep=sources).logits[0]
         else:

@@ -1,0 +1,93 @@
+"""Specs, samples and a plain reference for the learner's tests."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from rljob.api.spec import Spec
+from rljob.learner.learner import Learner
+from rljob.rollouts import Sample
+
+
+def make_spec(
+    model, *, dtype="float32", max_length=2048, gpus=0, lora=None, training=None, **sections
+):
+    return Spec.model_validate(
+        {
+            "model": {"name": str(model), "dtype": dtype, "maxLength": max_length},
+            "lora": {"rank": 4, "alpha": 8} | (lora or {}),
+            "dataset": {"source": "unused.jsonl"},
+            "rewards": [{"name": "unused", "function": "unused:reward"}],
+            "training": {"steps": 10, "learningRate": 1e-2} | (training or {}),
+            "trainer": {"gpus": gpus},
+        }
+        | sections
+    )
+
+
+def start(spec, *, way=None, checkpoint=None):
+    learner = Learner(way)
+    learner.start(spec, None, checkpoint)
+    return learner
+
+
+def trained(spec, *, way=None):
+    """A learner whose adapter is not zero, and is the same for equal specs."""
+    learner = start(spec, way=way)
+    master = learner.adapter.master
+    master.copy_(torch.randn(len(master), generator=torch.Generator().manual_seed(1)) * 0.05)
+    learner.adapter.refresh()
+    return learner
+
+
+def groups(count=2, size=3, prompt=11, completion=9, seed=0):
+    """Samples of uneven length. The last of each group has a tool's reply in its middle."""
+    random = np.random.default_rng(seed)
+    samples = []
+    for _ in range(count):
+        shared = random.integers(0, 256, prompt)
+        for member in range(size):
+            length = random.integers(completion // 2 + 1, completion + 1)
+            tokens = np.concatenate([shared, random.integers(0, 256, length)]).astype(np.int32)
+            mask = np.arange(len(tokens)) >= prompt
+            mask[prompt + 1 : prompt + 3] = member < size - 1
+            logprobs = (random.uniform(-7, -5, len(tokens)) * mask).astype(np.float32)
+            samples.append(Sample(tokens, mask, logprobs, advantage=float(random.normal())))
+    return samples
+
+
+def gradient_of(learner, *calls):
+    for samples in calls:
+        learner.accumulate(samples)
+    gradient, _, metrics = learner.gradient.finish()
+    return gradient, metrics
+
+
+def plain_logprobs(model, tokens, temperature=1.0):
+    """Of `tokens[1:]`, from transformers' own forward pass and nothing of ours."""
+    ids = torch.as_tensor(tokens, dtype=torch.long, device=model.device)
+    logits = model(input_ids=ids[None]).logits[0, :-1].double() / temperature
+    return logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+
+
+@torch.no_grad()
+def as_sampled(learner, samples, temperature=1.0):
+    """With the logprobs that a perfect sampler of this learner's policy would report."""
+    scores = (plain_logprobs(learner.scorer.model, s.tokens, temperature) for s in samples)
+    return [
+        replace(sample, logprobs=np.float32([0, *logprobs]) * sample.trained)
+        for sample, logprobs in zip(samples, scores, strict=True)
+    ]
+
+
+def assert_same(first, second, tolerance=1e-4):
+    assert second.norm() > 0
+    assert (first - second).norm() <= tolerance * second.norm()
+
+
+def with_random_routing(samples, layers, experts=8, top_k=2, seed=0):
+    """A token's experts depend on its position alone, so a group's prompt rows are equal."""
+    scores = np.random.default_rng(seed).random((1024, layers, experts))
+    routing = scores.argsort()[..., :top_k].astype(np.uint8)
+    return [replace(sample, routing=routing[: len(sample.tokens) - 1]) for sample in samples]

@@ -1,0 +1,68 @@
+"""The GPU's fast paths against the plain ones."""
+
+import pytest
+import torch
+
+from tests.learner.helpers import (
+    assert_same,
+    gradient_of,
+    groups,
+    make_spec,
+    trained,
+    with_random_routing,
+)
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no GPU"),
+]
+TRAINING = {"microBatchTokens": 1024}
+
+
+def long_groups():
+    """Several packs, in which some blocks of the mask are full, some partial and some empty."""
+    return groups(count=3, size=4, prompt=300, completion=200)
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "training"),
+    [
+        ("qwen3", {}, {}),
+        ("llama", {}, {"gradientCheckpointing": True, "loss": {"klCoefficient": 0.1}}),
+        ("gemma2", {"sliding_window": 200, "final_logit_softcapping": 3.0}, {}),
+        ("gpt_oss", {}, {}),
+        ("deepseek_v3", {}, {"gradientCheckpointing": True}),
+    ],
+)
+def test_the_compiled_way_gives_the_plain_gradient(model_of, family, config, training):
+    spec = make_spec(model_of(family, **config), gpus=1, training=TRAINING | training)
+    fast = trained(spec)
+    gradient, _ = gradient_of(fast, long_groups())
+    assert fast.scorer.way == "compiled"
+    assert_same(gradient, gradient_of(trained(spec, way="alone"), long_groups())[0], 2e-3)
+
+
+def test_replay_and_expert_adapters_work_compiled_in_bfloat16(model_of):
+    model = model_of("qwen3_moe")
+    settings = {"gpus": 1, "lora": {"experts": True}, "training": TRAINING}
+    fast = trained(make_spec(model, dtype="bfloat16", **settings))
+    samples = with_random_routing(long_groups(), layers=3)
+    gradient, _ = gradient_of(fast, samples)
+    assert fast.scorer.way == "compiled"
+    exact, _ = gradient_of(trained(make_spec(model, **settings), way="alone"), samples)
+    assert_same(gradient, exact, 0.1)
+
+
+def test_the_fused_optimiser_moves_the_weights_as_the_plain_one_does(dense, tmp_path):
+    moves = []
+    for gpus in (0, 1):
+        spec = make_spec(dense, gpus=gpus, training={"weightDecay": 0.1})
+        learner = trained(spec, way="packed")
+        before = learner.adapter.master.clone()
+        for step in (1, 2):
+            learner.accumulate(groups(seed=step))
+            learner.update(spec.training, step, last=True)
+            learner.save(tmp_path)
+            learner.start(spec, None, tmp_path)
+        moves.append((learner.adapter.master - before).cpu())
+    assert_same(*moves, 1e-2)

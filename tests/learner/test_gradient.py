@@ -1,0 +1,168 @@
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from rljob.api.errors import JobError
+from rljob.learner.model import decoder_layers
+from rljob.learner.packing import plan
+from tests.learner.helpers import (
+    as_sampled,
+    assert_same,
+    gradient_of,
+    groups,
+    make_spec,
+    trained,
+)
+
+
+@pytest.mark.parametrize("loss", ["MaskedRatio", "GSPO"])
+def test_the_gradient_does_not_depend_on_how_the_batch_is_split(dense, loss):
+    samples = groups(count=7, size=2)
+    budgets = {len(plan(samples, budget)): budget for budget in range(16, 200)}
+    results = []
+    for packs in (1, 4, 7):
+        training = {"microBatchTokens": budgets[packs], "loss": {"name": loss}}
+        learner = trained(make_spec(dense, training=training))
+        results.append(gradient_of(learner, samples))
+        results.append(gradient_of(learner, samples[8:], samples[:2], samples[2:8]))
+    for gradient, metrics in results[1:]:
+        assert_same(gradient, results[0][0])
+        assert metrics == pytest.approx(results[0][1], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("qwen3", {}),
+        ("gemma2", {"final_logit_softcapping": 2.0}),
+        ("granite", {"logits_scaling": 3.0}),
+    ],
+)
+def test_packs_and_the_chunked_head_give_the_models_own_gradient(model_of, family, config):
+    spec = make_spec(model_of(family, **config), rollout={"temperature": 0.8})
+    samples = groups(completion=100)  # more than one chunk of logits
+    packed, _ = gradient_of(trained(spec), samples)
+    assert_same(packed, gradient_of(trained(spec, way="alone"), samples)[0])
+
+
+def test_logits_are_made_in_chunks_and_only_for_trained_tokens(dense):
+    learner, rows = trained(make_spec(dense)), []
+    head = learner.scorer.model.get_output_embeddings()
+    head.register_forward_hook(lambda _module, _inputs, logits: rows.append(len(logits)))
+    samples = groups(completion=100)
+    gradient_of(learner, samples)
+    assert max(rows) < sum(rows) == sum(sample.trained.sum() for sample in samples)
+
+
+def count_passes(learner):
+    calls = []
+    decoder_layers(learner.scorer.model)[0].input_layernorm.register_forward_hook(
+        lambda *_: calls.append(1)
+    )
+    return calls
+
+
+def test_gradient_checkpointing_recomputes_and_changes_nothing(model_of):
+    model = model_of("qwen3", attention_dropout=0.5)
+    learner = trained(make_spec(model, training={"gradientCheckpointing": True}))
+    passes = count_passes(learner)
+    gradient, _ = gradient_of(learner, groups())
+    assert len(passes) == 2
+    assert_same(gradient, gradient_of(trained(make_spec(model)), groups())[0], 1e-6)
+
+
+def test_full_packs_run_as_groups_arrive(dense):
+    learner = trained(make_spec(dense, training={"microBatchTokens": 40}))
+    passes = count_passes(learner)
+    learner.accumulate(groups(count=1, seed=0))
+    assert not passes
+    learner.accumulate(groups(count=1, seed=1))
+    assert passes
+
+
+@pytest.mark.parametrize("temperature", [0.5, 1.0, 1.7])
+def test_with_equal_weights_the_ratio_is_one_at_any_temperature(dense, temperature):
+    learner = trained(make_spec(dense, rollout={"temperature": temperature}))
+    _, metrics = gradient_of(learner, as_sampled(learner, groups(), temperature))
+    assert metrics["meanRatio"] == pytest.approx(1, abs=1e-5)
+    assert metrics["mismatchKL"] < 1e-9
+
+
+def test_samples_without_advantage_count_but_are_not_run(dense):
+    spec = make_spec(dense)
+    learner, samples = trained(spec), groups()
+    idle = [replace(sample, advantage=0.0) for sample in samples]
+    alone, _ = gradient_of(learner, samples)
+    assert_same(gradient_of(learner, samples, idle)[0], alone / 2)
+    learner.accumulate(samples + idle)
+    assert learner.update(spec.training, 1, True).tokens == sum(s.trained.sum() for s in samples)
+
+
+def test_a_batch_with_no_signal_still_measures_the_mismatch(dense):
+    idle = [replace(sample, advantage=0.0) for sample in groups()]
+    gradient, metrics = gradient_of(trained(make_spec(dense)), idle)
+    assert not gradient.any()
+    assert metrics["mismatchKL"] > 0
+
+
+def test_the_kl_term_reaches_samples_without_advantage(dense):
+    idle = [replace(sample, advantage=0.0) for sample in groups(count=4)]
+    learner = trained(make_spec(dense, training={"loss": {"klCoefficient": 1}}))
+    learner.accumulate(idle)
+    gradient, tokens, _ = learner.gradient.finish()
+    assert gradient.any()
+    assert tokens == sum(sample.trained.sum() for sample in idle)
+
+
+def test_a_sample_with_nothing_to_train_on_is_left_out(dense):
+    learner, samples = trained(make_spec(dense)), groups()
+    empty = replace(samples[0], trained=np.zeros_like(samples[0].trained))
+    assert torch.equal(gradient_of(learner, [empty, *samples])[0], gradient_of(learner, samples)[0])
+
+
+def fail_in_backward(learner, error, when):
+    """By then the later layer's gradient exists, and must not be counted twice."""
+
+    def fail(_gradient):
+        if when():
+            raise error
+
+    def watch(_module, _inputs, output):
+        output.register_hook(fail)
+
+    decoder_layers(learner.scorer.model)[0].register_forward_hook(watch)
+
+
+def test_running_out_of_memory_turns_checkpointing_on(dense):
+    learner = trained(make_spec(dense))
+    model = learner.scorer.model
+    fail_in_backward(learner, torch.OutOfMemoryError(), lambda: not model.is_gradient_checkpointing)
+    gradient, metrics = gradient_of(learner, groups())
+    assert model.is_gradient_checkpointing
+    expected, expected_metrics = gradient_of(trained(make_spec(dense)), groups())
+    assert_same(gradient, expected)
+    assert metrics == pytest.approx(expected_metrics)
+
+
+def test_running_out_of_memory_even_so_names_the_remedy(dense):
+    learner = trained(make_spec(dense))
+    fail_in_backward(learner, torch.OutOfMemoryError(), lambda: True)
+    with pytest.raises(JobError, match="microBatchTokens") as raised:
+        gradient_of(learner, groups())
+    assert raised.value.reason == "OutOfMemory"
+
+
+def test_a_model_that_cannot_be_compiled_trains_the_plain_way(dense, caplog, monkeypatch):
+    def no_compiler(_graph, _inputs):
+        raise RuntimeError("no C compiler")
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=no_compiler))
+    spec = make_spec(dense, training={"microBatchTokens": 512})
+    learner = trained(spec, way="compiled")
+    gradient, _ = gradient_of(learner, groups())
+    assert learner.scorer.way == "packed"
+    assert "going on without it" in caplog.text
+    assert_same(gradient, gradient_of(trained(spec), groups())[0])

@@ -1,0 +1,111 @@
+"""Each loss, through the whole learner, against a token-by-token version in float64."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from rljob.api.training import Loss
+from rljob.learner.losses import LOSSES, Tokens, policy_loss
+from tests.learner.helpers import (
+    assert_same,
+    gradient_of,
+    groups,
+    make_spec,
+    plain_logprobs,
+    trained,
+)
+
+TEMPERATURE = 0.3  # sharp enough that probabilities can differ by more than MaskedRatio allows
+
+
+def reference_loss(name, low, high, log_p, log_q, advantage):
+    """One sample's summed loss, and how many of its tokens were clipped."""
+    total, clipped = 0, 0
+    for ours, theirs in zip(log_p, log_q, strict=True):
+        ratio = ((log_p - log_q).mean() if name == "GSPO" else ours - theirs).exp()
+        if name == "MaskedRatio":
+            held = not -low <= ours.exp() - theirs.exp() <= high
+            total += 0 if held else -advantage * ratio
+        elif name == "CISPO":
+            weight = min(max(ratio.item(), 1 - low), 1 + high)
+            held = weight != ratio.item()
+            total += -advantage * weight * ours
+        else:
+            held = ratio > 1 + high if advantage > 0 else ratio < 1 - low
+            total += -min(ratio * advantage, ratio.clamp(1 - low, 1 + high) * advantage)
+        clipped += int(held)
+    return total, clipped
+
+
+@pytest.mark.parametrize(
+    ("loss", "low", "high"),
+    [
+        ({"name": "MaskedRatio"}, 0.3, 0.3),
+        (
+            {"name": "MaskedRatio", "clipLow": 0.05, "clipHigh": 1e-4, "klCoefficient": 0.5},
+            0.05,
+            1e-4,
+        ),
+        ({"name": "GRPO"}, 0.2, 0.2),
+        ({"name": "GRPO", "clipHigh": 0.9, "klCoefficient": 0.1}, 0.2, 0.9),
+        ({"name": "CISPO"}, 1, 4),
+        ({"name": "GSPO"}, 0.2, 0.2),
+    ],
+)
+def test_loss_gradient_and_metrics_match_the_reference(dense, tmp_path, loss, low, high):
+    spec = make_spec(dense, training={"loss": loss}, rollout={"temperature": TEMPERATURE})
+    learner = trained(spec)
+    learner.save(tmp_path)
+    base = AutoModelForCausalLM.from_pretrained(dense)
+    model = PeftModel.from_pretrained(base, tmp_path / "adapter", is_trainable=True).double()
+
+    random = np.random.default_rng(0)
+    samples, total, clipped, log_ratios, penalties = [], 0, 0, [], []
+    for sample in groups(count=3):
+        log_p = plain_logprobs(model, sample.tokens, TEMPERATURE)[sample.trained[1:]]
+        log_q = (log_p.detach().numpy() + random.normal(size=len(log_p))).clip(max=0)
+        log_q[0] = -0.5 if len(samples) % 3 == 0 else log_q[0]
+        logprobs = np.zeros_like(sample.logprobs)
+        logprobs[sample.trained] = log_q
+        samples.append(replace(sample, logprobs=logprobs))
+        log_q = torch.from_numpy(logprobs[sample.trained]).double()
+        part, held = reference_loss(loss["name"], low, high, log_p, log_q, sample.advantage)
+        with torch.no_grad(), model.disable_adapter():
+            log_base = plain_logprobs(model, sample.tokens, TEMPERATURE)[sample.trained[1:]]
+        penalties.append((log_base - log_p).exp() - 1 - (log_base - log_p))
+        total += part + loss.get("klCoefficient", 0) * penalties[-1].sum()
+        clipped += held
+        log_ratios.append((log_p - log_q).detach())
+    log_ratio = torch.cat(log_ratios)
+    (total / len(log_ratio)).backward()
+
+    gradient, metrics = gradient_of(learner, samples)
+    weights = sorted((n, p) for n, p in model.named_parameters() if p.requires_grad)
+    assert_same(gradient.double(), torch.cat([p.grad.flatten() for _, p in weights]))
+    assert 0 < clipped < len(log_ratio)
+    expected = {
+        "loss": total.item() / len(log_ratio),
+        "clippedFraction": clipped / len(log_ratio),
+        "meanRatio": log_ratio.exp().mean().item(),
+        "mismatchKL": (log_ratio.exp() - 1 - log_ratio).mean().item(),
+    }
+    if "klCoefficient" in loss:
+        expected["kl"] = torch.cat(penalties).mean().item()
+    assert metrics == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("advantage", [-1.0, 0.0, 1.0])
+@pytest.mark.parametrize(("ours", "theirs"), [(-0.1, -500.0), (-500.0, -0.1), (-3.0, -500.0)])
+def test_an_extreme_ratio_stays_finite(name, advantage, ours, theirs):
+    log_p = torch.tensor([ours], requires_grad=True)
+    tokens = Tokens(log_p, torch.tensor([theirs]), torch.tensor([advantage]), torch.tensor([0]))
+    loss, _ = policy_loss(Loss(name=name), tokens)
+    loss.backward()
+    assert math.isfinite(loss.item())
+    assert math.isfinite(log_p.grad.item())

@@ -1,0 +1,125 @@
+"""Probes must pass every right replica and no wrong one."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from tests.learner.engine import engine_for
+from tests.learner.helpers import groups, make_spec, plain_logprobs, start, trained
+
+ATTENTION = [f"self_attn.{letter}_proj" for letter in "koqv"]
+MLP = ["mlp.down_proj", "mlp.gate_proj", "mlp.up_proj"]
+EXPERTS = ["mlp.experts.down_proj", "mlp.experts.gate_up_proj"]
+
+
+def replica(spec):
+    """Another implementation: other attention and expert kernels, which round differently."""
+    return AutoModelForCausalLM.from_pretrained(
+        spec.model.name,
+        dtype=spec.model.dtype,
+        attn_implementation="eager",
+        experts_implementation="eager",
+    )
+
+
+def loaded(spec, export, folder, **changes):
+    (folder / "adapter_config.json").write_text(json.dumps(export.config | changes))
+    (folder / "adapter_model.safetensors").write_bytes(export.weights)
+    return PeftModel.from_pretrained(replica(spec), folder)
+
+
+@torch.no_grad()
+def passes(model, probe):
+    gaps = abs(plain_logprobs(model, probe.tokens).numpy() - probe.logprobs)
+    return np.median(gaps) <= probe.tolerance
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
+def test_each_kind_of_module_is_checked_on_its_own(model_of, tmp_path, family, dtype):
+    experts = family == "qwen3_moe"
+    spec = make_spec(model_of(family), dtype=dtype, lora={"experts": experts})
+    _, adapters = trained(spec).verification()
+    subjects = [export.probe.subject for export in adapters]
+    assert sorted(subjects) == sorted(ATTENTION + MLP + EXPERTS * experts)
+    for export in adapters:
+        assert bool(export.config["target_parameters"]) == (export.probe.subject in EXPERTS)
+        assert passes(loaded(spec, export, tmp_path), export.probe)
+        assert not passes(replica(spec), export.probe)
+        for alpha in (spec.lora.alpha // 2, spec.lora.alpha * 2):
+            assert not passes(loaded(spec, export, tmp_path, lora_alpha=alpha), export.probe)
+
+
+@pytest.mark.parametrize(("dtype", "change"), [("float32", 0.002), ("bfloat16", 0.1)])
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
+def test_the_base_probe_tells_a_fine_tune_from_the_base_model(model_of, family, dtype, change):
+    spec = make_spec(model_of(family), dtype=dtype, lora={"targetModules": ["q_proj"]})
+    base, _ = trained(spec).verification()
+    model = replica(spec)
+    assert passes(model, base)
+    torch.manual_seed(0)
+    for weight in model.model.layers.parameters():
+        weight.data += torch.randn_like(weight) * weight.data.std() * change
+    assert not passes(model, base)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_export_is_scored_under_its_own_weights(dense, tmp_path, dtype):
+    spec = make_spec(dense, dtype=dtype)
+    export = trained(spec).export([*range(250)] * 2)
+    assert passes(loaded(spec, export, tmp_path), export.probe)
+    assert not passes(replica(spec), export.probe)
+
+
+@pytest.mark.parametrize(
+    ("max_length", "short", "long"), [(16, 15, 15), (64, 63, 63), (999, 64, 256)]
+)
+def test_probes_fit_the_context_with_a_token_to_spare(dense, max_length, short, long):
+    learner = start(make_spec(dense, max_length=max_length, lora={"targetModules": ["q_proj"]}))
+    base, (adapter,) = learner.verification()
+    assert len(base.tokens) == len(adapter.probe.tokens) == short
+    assert len(learner.export([1, 2]).probe.tokens) == short
+    assert len(learner.export([1] * max_length).probe.tokens) == long
+
+
+def test_probing_leaves_training_alone(dense):
+    spec = make_spec(dense, dtype="bfloat16", training={"microBatchTokens": 40})
+    probed, untouched = trained(spec), trained(spec)
+    for learner in (probed, untouched):
+        learner.accumulate(groups())
+    random_state = torch.get_rng_state()
+    assert probed.verification() == start(spec).verification()
+    probed.export([1, 2, 3])
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert probed.update(spec.training, 1, True) == untouched.update(spec.training, 1, True)
+    assert probed.export(None) == untouched.export(None)
+
+
+needs_gpu = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no GPU"),
+]
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize(
+    ("family", "gpus"), [("qwen2_moe", 0), pytest.param("qwen3_moe", 1, marks=needs_gpu)]
+)
+def test_real_vllm_in_bfloat16_passes_only_with_the_right_adapter(model_of, family, gpus):
+    inference = {"gpus": gpus} | ({"gpuMemoryFraction": 0.3} if gpus else {})
+    lora = {"rank": 8, "experts": bool(gpus)}
+    spec = make_spec(model_of(family), dtype="bfloat16", gpus=gpus, lora=lora, inference=inference)
+    with engine_for(spec) as engine:
+        learner = trained(spec)
+        base, adapters = learner.verification()
+        engine.wait()
+        assert engine.gap(base) < 1
+        for export in [*adapters, learner.export(base.tokens)]:
+            probe = export.probe
+            assert engine.gap(probe, engine.load(export)) < 1, probe.subject
+            assert engine.gap(probe) > 1, probe.subject
+            assert engine.gap(probe, engine.load(export, lora_alpha=4)) > 1, probe.subject

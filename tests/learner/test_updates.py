@@ -1,0 +1,160 @@
+"""The optimiser, its schedule, and saving and restoring both."""
+
+import json
+import math
+from dataclasses import replace
+
+import pytest
+import safetensors.torch
+import torch
+
+from rljob.api.training import Training
+from rljob.channel import Child
+from rljob.learner.optimizer import learning_rate
+from tests.learner.helpers import as_sampled, gradient_of, groups, make_spec, start, trained
+
+
+def take_step(learner, spec, step, last=True):
+    learner.accumulate(groups(seed=step))
+    return learner.update(spec.training, step, last)
+
+
+def saved(learner, folder):
+    learner.save(folder)
+    return {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("schedule", "rates"),
+    [
+        ("Constant", [0.5, 1, 1, 1, 1, 1]),
+        ("Linear", [0.5, 1, 1, 0.75, 0.5, 0.25]),
+        ("Cosine", [0.5, 1, 1, 0.853553, 0.5, 0.146447]),
+    ],
+)
+def test_the_rate_warms_up_and_then_follows_the_schedule(schedule, rates):
+    training = Training(steps=6, warmup_steps=2, learning_rate=1, schedule=schedule)
+    assert [learning_rate(training, step) for step in range(1, 7)] == pytest.approx(rates, abs=1e-6)
+    assert learning_rate(training, 9) > 0  # steps was lowered in a running job
+
+
+def test_updates_are_adamw_on_the_clipped_gradient_under_live_settings(dense):
+    spec = make_spec(dense)
+    learner = trained(spec)
+    weights = torch.nn.Parameter(learner.adapter.master.clone())
+    reference = torch.optim.AdamW([weights])
+    for step, (rate, decay, limit) in enumerate([(1e-2, 0, 1e3), (1e-3, 0.5, 0.01)], start=1):
+        weights.grad, _ = gradient_of(learner, groups(seed=step))
+        norm = torch.nn.utils.clip_grad_norm_([weights], limit)
+        reference.param_groups[0].update(lr=rate, weight_decay=decay)
+        reference.step()
+        training = Training(steps=9, learning_rate=rate, weight_decay=decay, max_grad_norm=limit)
+        learner.accumulate(groups(seed=step))
+        metrics = learner.update(training, step, True).metrics
+        assert (metrics["gradNorm"], metrics["learningRate"]) == pytest.approx((norm.item(), rate))
+        torch.testing.assert_close(learner.adapter.master, weights.data, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_training_favours_the_sample_with_the_advantage(dense, dtype):
+    spec = make_spec(dense, dtype=dtype)
+    learner, (good, bad) = start(spec), groups(count=1, size=2)
+    samples = [replace(good, advantage=1.0), replace(bad, advantage=-1.0)]
+    before = as_sampled(learner, samples)
+    for step in (1, 2, 3):
+        learner.accumulate(as_sampled(learner, samples))
+        learner.update(spec.training, step, True)
+    after = as_sampled(learner, samples)
+    assert after[0].logprobs.sum() > before[0].logprobs.sum() + 1
+    assert after[1].logprobs.sum() < before[1].logprobs.sum() - 1
+
+
+@pytest.mark.parametrize("fault", ["advantage", "logprob", "gradient"])
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_what_is_not_finite_reaches_neither_weights_nor_optimiser(dense, tmp_path, fault, value):
+    spec = make_spec(dense)
+    learner, untouched = trained(spec), trained(spec)
+    take_step(learner, spec, 1)
+    samples = groups()
+    hook = learner.adapter.parameters[0].register_hook(
+        lambda gradient: gradient * value if fault == "gradient" else gradient
+    )
+    if fault == "advantage":
+        samples[0] = replace(samples[0], advantage=value)
+    elif fault == "logprob":
+        samples[0].logprobs[-1] = value
+    learner.accumulate(samples)
+    update = learner.update(spec.training, 2, True)
+    hook.remove()
+    assert not update.applied
+    json.dumps(update.metrics, allow_nan=False)
+
+    assert take_step(learner, spec, 3).applied
+    for step in (1, 3):
+        take_step(untouched, spec, step)
+    assert saved(learner, tmp_path / "a") == saved(untouched, tmp_path / "b")
+
+
+def test_an_update_without_samples_changes_nothing(dense, tmp_path):
+    spec = make_spec(dense, training={"weightDecay": 0.5})
+    learner = trained(spec)
+    take_step(learner, spec, 1)
+    before = saved(learner, tmp_path / "before")
+    assert learner.update(spec.training, 2, True).tokens == 0
+    assert saved(learner, tmp_path / "after") == before
+
+
+@pytest.mark.parametrize(("dtype", "stop"), [("float32", 0), ("float32", 2), ("bfloat16", 2)])
+def test_a_restored_learner_goes_on_bit_for_bit(dense, tmp_path, dtype, stop):
+    spec = make_spec(dense, dtype=dtype)
+    learner = start(spec)
+    for step in range(1, stop + 1):
+        take_step(learner, spec, step)
+    learner.save(tmp_path / "stop")
+    restored = start(spec, checkpoint=tmp_path / "stop")
+    assert restored.export(None) == learner.export(None)
+    for step in (stop + 1, stop + 2):
+        assert take_step(restored, spec, step) == take_step(learner, spec, step)
+    assert saved(restored, tmp_path / "a") == saved(learner, tmp_path / "b")
+
+
+def test_saving_in_the_middle_of_a_step_gives_the_end_of_the_last(dense, tmp_path):
+    spec = make_spec(dense)
+    learner = start(spec)
+    take_step(learner, spec, 1)
+    whole = saved(learner, tmp_path / "whole")
+    take_step(learner, spec, 2, last=False)
+    take_step(learner, spec, 2, last=False)
+    learner.accumulate(groups())
+    assert saved(learner, tmp_path / "middle") == whole
+    learner.update(spec.training, 2, True)
+    assert saved(learner, tmp_path / "next") != whole
+
+
+def test_the_seed_alone_decides_the_first_weights(dense):
+    first, again, other = (
+        start(make_spec(dense, training={"seed": seed})).export(None).weights for seed in (1, 1, 2)
+    )
+    assert first == again != other
+
+
+def test_exports_are_in_the_serving_dtype_and_checkpoints_in_float32(dense, tmp_path):
+    learner = trained(make_spec(dense, dtype="bfloat16"))
+    served = safetensors.torch.load(learner.export(None).weights)
+    kept = safetensors.torch.load(saved(learner, tmp_path)["adapter/adapter_model.safetensors"])
+    assert served.keys() == kept.keys()
+    for name, tensor in kept.items():
+        assert (tensor.dtype, served[name].dtype) == (torch.float32, torch.bfloat16)
+        assert torch.equal(tensor.bfloat16(), served[name])
+
+
+@pytest.mark.slow
+async def test_the_learner_answers_from_its_own_process(dense):
+    spec, child = make_spec(dense), await Child.start("rljob.learner")
+    try:
+        await child.call("start", spec, None, None)
+        await child.call("accumulate", groups(seed=1))
+        update = await child.call("update", spec.training, 1, True)
+        assert update.metrics == pytest.approx(take_step(start(spec), spec, 1).metrics, rel=1e-4)
+    finally:
+        await child.kill()
