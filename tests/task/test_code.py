@@ -6,13 +6,14 @@ import tarfile
 import zipfile
 from pathlib import Path
 
-import fsspec
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
 from rljob.api.errors import JobError
 from tests.task.helpers import Says, rewards, write
+
+pytestmark = pytest.mark.slow
 
 REWARD = [{"name": "r", "function": "m:r"}]
 
@@ -62,6 +63,12 @@ async def test_a_run_resumes_with_the_code_that_it_recorded(start, tmp_path):
 
 async def test_a_job_without_code_records_only_its_data(start):
     assert names((await start({"diary.txt": "private"})).archive) == ["data.jsonl"]
+
+
+async def test_a_dataset_may_lie_above_the_manifest(start, tmp_path):
+    write(tmp_path, {"common.csv": "Title\nprompt,answer\na,1\nb,2\n"})
+    task = await start(dataset={"source": "../common.csv"})
+    assert (task.rows, task.notes) == (2, ["../common.csv, line 1 is above the header: skipped"])
 
 
 async def test_a_config_map_is_read_through_its_links(start, tmp_path):
@@ -145,11 +152,10 @@ async def test_requirements_are_installed_apart_and_only_where_missing(
         await start(code={"requirements": ["quizless"]})
 
 
-@pytest.mark.slow
-async def test_code_and_a_folder_of_data_come_from_s3(start, s3, tmp_path):
+async def test_code_and_a_folder_of_data_come_from_s3(start, s3, s3_server, tmp_path):
     write(tmp_path / "repo", {"m.py": giving(7)})
     archive = Path(shutil.make_archive(tmp_path / "code", "gztar", tmp_path / "repo"))
-    store = fsspec.filesystem("s3", skip_instance_cache=True)
+    store = s3_server.client()
     store.pipe(f"{s3}/code.tar.gz", archive.read_bytes())
     for name in ("train-0", "train-1", "test"):
         store.pipe(f"{s3}/data/{name}.csv", f"prompt\n{name}\n".encode())

@@ -51,6 +51,7 @@ SAVED = {
     "title.csv": "Quiz, second edition\nprompt\n\n" + CSV,
     "padded-title.csv": "Quiz,\n" + CSV,
     "header-case.csv": CSV.replace("prompt,answer", "Prompt, ANSWER "),
+    "spaced.csv": delimited(", "),
     "joined.csv": CSV.replace("007\n", "007\nprompt,answer\n"),
     "utf16.csv": CSV.encode("utf-16"),
     "utf16-no-bom.csv": CSV.encode("utf-16-be"),
@@ -121,6 +122,13 @@ def test_json_values_keep_their_own_types(read):
 def test_tsv_cells_may_hold_bare_quotes(read):
     rows = read({"a.tsv": 'prompt\tanswer\n"Hi," she said\t5"\n'})
     assert (rows[0].prompt, rows[0].answer) == ('"Hi," she said', '5"')
+
+
+def test_a_cell_keeps_its_own_spaces(read):
+    assert read({"a.csv": "prompt,answer\n a , 2\n"})[0].columns() == {
+        "prompt": " a ",
+        "answer": " 2",
+    }
 
 
 def test_guesses_are_reported(read):

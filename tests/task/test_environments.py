@@ -7,6 +7,8 @@ from rljob.api.errors import JobError
 from rljob.task import toolcalls
 from tests.task.helpers import Says, is_running, rewards, spell, until
 
+pytestmark = pytest.mark.slow
+
 OBEDIENT = """
     import asyncio, os, pathlib, threading, time
     from rljob.task.environment import Environment, Step

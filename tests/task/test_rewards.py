@@ -10,6 +10,8 @@ from rljob.task import builtin
 from rljob.task import rewards as rewards_module
 from tests.task.helpers import Says, is_running, rewards, until
 
+pytestmark = pytest.mark.slow
+
 FAULTY = """
     import os, pathlib, subprocess, sys, time
 

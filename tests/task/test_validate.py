@@ -11,6 +11,8 @@ from rljob.cli import app
 from rljob.task import task as task_module
 from tests.task.helpers import LocalText, write
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 

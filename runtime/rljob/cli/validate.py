@@ -1,8 +1,10 @@
 """`rljob validate`: tries a job's data and code the way a run would, with no model weights."""
 
 import asyncio
+import io
 import os
 import statistics
+import sys
 import tempfile
 import textwrap
 from collections.abc import Iterable
@@ -42,6 +44,8 @@ class Scripted:
 
 
 def validate(manifest: Path) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # prompts may hold what the terminal cannot show
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     job = load(manifest)
     spec = job.spec
     print(f"manifest: {job.metadata.name} is a valid RLJob")

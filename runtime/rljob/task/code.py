@@ -1,5 +1,6 @@
 """The user's files: fetched, recorded as an archive, and unpacked for the workers."""
 
+import contextlib
 import filecmp
 import io
 import os
@@ -39,7 +40,7 @@ def prepare(
                 raise
             folder = None
     if archive is None:
-        archive = _pack(folder, _worth_recording(spec, folder) if folder else [])
+        archive = _pack(folder, _worth_recording(spec, folder) if folder else {})
     workspace.code.mkdir()
     with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
         tar.extractall(workspace.code, filter="data")
@@ -72,7 +73,7 @@ def _fetch(url: str, target: Path) -> Path:
     return top[0] if wrapped else target
 
 
-def _worth_recording(spec: Spec, folder: Path) -> list[Path]:
+def _worth_recording(spec: Spec, folder: Path) -> dict[Path, bytes]:
     """Small files, Python first. A job that runs no code of its own needs only its data."""
     data = [folder / dataset.source for dataset in _datasets(spec)]
     found = list(islice(_walk(folder), 10 * MOST_FILES)) if _runs_code(spec) else []
@@ -81,13 +82,15 @@ def _worth_recording(spec: Spec, folder: Path) -> list[Path]:
         for path in data
         if path.is_relative_to(folder) and ".." not in path.parts and os.path.isfile(path)  # noqa: PTH113
     ]
-    chosen, room = [], TOTAL_BYTES
+    chosen: dict[Path, bytes] = {}
+    room = TOTAL_BYTES
     for path in sorted(set(found), key=lambda path: (path.suffix != ".py", len(path.parts), path)):
-        size = path.stat().st_size
-        if size <= (room if path.suffix == ".py" else min(room, FILE_BYTES)):
-            chosen.append(path)
-            room -= size
-    return chosen[:MOST_FILES]
+        most = room if path.suffix == ".py" else min(room, FILE_BYTES)
+        with contextlib.suppress(OSError):  # unrelated files may come and go
+            if len(chosen) < MOST_FILES and path.stat().st_size <= most:
+                content = chosen[path] = path.read_bytes()
+                room -= len(content)
+    return chosen
 
 
 def _datasets(spec: Spec) -> list[Dataset]:
@@ -107,7 +110,7 @@ def _walk(folder: Path) -> Iterator[Path]:
     """Readable files, nearest first. Hidden names are left out, a ConfigMap's `..data` too."""
     folders = deque([folder])
     while folders:
-        for path in sorted(folders.popleft().iterdir()):
+        for path in sorted(folders.popleft().glob("*")):
             if path.name.startswith((".", "__pycache__")) or not os.access(path, os.R_OK):
                 continue
             if path.is_file() and path.suffix != ".log":
@@ -120,11 +123,10 @@ def _may_hold_code(folder: Path) -> bool:
     return os.access(folder, os.X_OK) and not any((folder / name).exists() for name in NOT_CODE)
 
 
-def _pack(folder: Path | None, files: list[Path]) -> bytes:
+def _pack(folder: Path | None, files: dict[Path, bytes]) -> bytes:
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as tar:
-        for path in sorted(files):
-            content = path.read_bytes()
+        for path, content in sorted(files.items()):
             entry = tarfile.TarInfo(str(path.relative_to(folder or "")))
             entry.size, entry.mode = len(content), 0o755 if os.access(path, os.X_OK) else 0o644
             tar.addfile(entry, io.BytesIO(content))
@@ -133,7 +135,7 @@ def _pack(folder: Path | None, files: list[Path]) -> bytes:
 
 def _link_the_rest(folder: Path, copy: Path) -> None:
     """What was too big to record is still there for the code to open."""
-    for path in folder.iterdir():
+    for path in folder.glob("*"):
         twin = copy / path.name
         if twin.is_dir() and path.is_dir():
             _link_the_rest(path, twin)

@@ -152,7 +152,8 @@ def _table(file: DataFile, encoding: str, prompt_column: str) -> Records:
     csv.field_size_limit(sys.maxsize)
     delimiter, header_line = _layout(file, encoding, prompt_column)
     header: list[str] = []
-    for line, cells in _cells(file, encoding, delimiter, _quoting(file, encoding, delimiter)):
+    dialect = _dialect(file, encoding, delimiter, header_line)
+    for line, cells in _cells(file, encoding, delimiter, strict=True, **dialect):
         where = f"{file.name}, line {line}"
         if line == header_line:
             header = [cell.strip() for cell in cells]
@@ -178,11 +179,11 @@ def _width(cells: list[str]) -> int:
 
 
 def _cells(
-    file: DataFile, encoding: str, delimiter: str, quoting: Any, strict: bool = True
+    file: DataFile, encoding: str, delimiter: str, **dialect: Any
 ) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not blank, each with its first line."""
     with file.open(encoding) as stream:
-        reader = csv.reader(stream, delimiter=delimiter, quoting=quoting, strict=strict)
+        reader = csv.reader(stream, delimiter=delimiter, **dialect)
         line = 1
         try:
             for cells in reader:
@@ -194,22 +195,25 @@ def _cells(
             raise invalid(f"{file.name}, line {line}", problem) from None
 
 
-def _quoting(file: DataFile, encoding: str, delimiter: str) -> Any:
-    """Spreadsheets quote the cells of a TSV file. Most programs write them as they are."""
+def _dialect(file: DataFile, encoding: str, delimiter: str, header_line: int) -> dict[str, Any]:
+    """A space after each delimiter in the header is how the file is laid out, and not data."""
+    header = next(cells for line, cells in _cells(file, encoding, delimiter) if line == header_line)
+    dialect = {"skipinitialspace": len(header) > 1 and all(c[:1] == " " for c in header[1:])}
     if delimiter == "\t":
+        # Spreadsheets quote the cells of a TSV file. Most programs write them as they are.
         try:
-            for _ in _cells(file, encoding, delimiter, csv.QUOTE_MINIMAL):
+            for _ in _cells(file, encoding, delimiter, strict=True):
                 pass
         except JobError:
-            return csv.QUOTE_NONE
-    return csv.QUOTE_MINIMAL
+            return dialect | {"quoting": csv.QUOTE_NONE}
+    return dialect
 
 
 def _layout(file: DataFile, encoding: str, prompt_column: str) -> tuple[str, int]:
     """The delimiter and the header's line: best, a row that names the prompt; else a wide one."""
     candidates = []
     for delimiter in "\t,;|" if suffix(file.name) == ".tsv" else ",;\t|":
-        rows = _cells(file, encoding, delimiter, csv.QUOTE_MINIMAL, strict=False)
+        rows = _cells(file, encoding, delimiter)
         head = list(islice(rows, HEADER_WITHIN))
         usual = Counter(len(cells) for _, cells in reversed(head)).most_common(1)
         first = True

@@ -24,10 +24,13 @@ VERL_ANSWER = "reward_model.ground_truth"
 
 
 class Loader(Service):
+    workspace: Workspace
+    folder: Path | None = None
+
     def prepare(
         self, spec: Spec, folder: Path | None, archive: bytes | None, workspace: Workspace
     ) -> tuple[bytes, bool]:
-        self.workspace = workspace
+        self.workspace, self.folder = workspace, folder
         recorded = code.prepare(spec, folder, archive, workspace)
         workspace.enter()
         return recorded
@@ -37,13 +40,16 @@ class Loader(Service):
         names: dict[str, None] = {}
         notes: list[str] = []
         unanswered = 0
+        # The workspace is a copy: what lies above it is not what lies above the user's folder.
+        above = ".." in Path(dataset.source).parts
+        root = self.folder if above and self.folder else self.workspace.code
         transform = dataset.transform and find(
             dataset.transform, "InvalidDataset", "dataset.transform"
         )
 
         def rows() -> Iterator[Row]:
             nonlocal unanswered
-            for where, record in sources.records(dataset, self.workspace.code, path.parent, notes):
+            for where, record in sources.records(dataset, root, path.parent, notes):
                 if not isinstance(record, dict):
                     raise invalid(where, f"a row must be an object, not {type(record).__name__}")
                 record = _respell(record, dataset)

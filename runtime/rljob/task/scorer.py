@@ -1,6 +1,7 @@
 """The process that runs one reward: a built-in, or a function written for TRL or verl."""
 
 import asyncio
+import contextlib
 import inspect
 import pickle
 import re
@@ -187,7 +188,7 @@ class Scorer(Service):
         arguments: dict[str, Any] = {name: [copy[name] for copy in copies] for name in row.names}
         arguments.pop("prompt", None)
         if self._has_environment:
-            arguments["environments"] = [pickle.loads(attempt.environment) for attempt in attempts]
+            arguments["environments"] = [_revived(attempt.environment) for attempt in attempts]
         return arguments | {
             "prompts": [deepcopy(attempt.prompt) for attempt in attempts],
             "completions": [attempt.completion for attempt in attempts],
@@ -209,6 +210,13 @@ class Scorer(Service):
             return [Score(error=problem)] * len(attempts)
         logged = numbers(self._logged)
         return [replace(s, metrics=logged | s.metrics) for s in map(to_score, results)]
+
+
+def _revived(copy: bytes) -> Any:
+    """None if it will not load: that must not fail a reward which never looks at it."""
+    with contextlib.suppress(Exception):
+        return pickle.loads(copy)
+    return None
 
 
 if __name__ == "__main__":

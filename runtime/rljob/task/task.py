@@ -89,6 +89,12 @@ class Task:
     def fingerprint(self) -> str:
         return self.training.rows.summary.fingerprint
 
+    @property
+    def notes(self) -> list[str]:
+        """What was guessed or skipped while reading the data."""
+        splits = (self.training, *self.held_out.values())
+        return [note for split in splits for note in split.rows.summary.notes]
+
     def evaluation_rows(self, name: str) -> int:
         return len(self.held_out[name].rows)
 

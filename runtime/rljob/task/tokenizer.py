@@ -25,8 +25,10 @@ TOOL_MARKS = ("<tool_call>", "</tool_call>")
 class Tokenizer(Service):
     def load(self, model: Model, commit: str | None) -> None:
         if __name__ == "__main__" and not model.trust_remote_code:
-            # transformers imports torch whenever it can, which takes six times as long.
-            sys.modules["torch"] = None  # type: ignore[assignment]
+            # transformers uses these whenever it can. torch makes the start six times as long,
+            # and mistral_common's tokenizers have no chat template.
+            for name in ("torch", "mistral_common"):
+                sys.modules[name] = None  # type: ignore[assignment]
         os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
         from transformers import AutoTokenizer
