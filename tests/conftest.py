@@ -1,0 +1,44 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture
+def short_path():
+    """A temporary folder with room in its path for Unix sockets."""
+    with tempfile.TemporaryDirectory(prefix="rljob-", dir="/tmp") as folder:
+        yield Path(folder)
+
+
+@pytest.fixture
+async def rig(short_path):
+    from tests.rig import Rig
+
+    rig = Rig(short_path)
+    yield rig
+    await rig.close()
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    if not shutil.which("weed"):
+        pytest.skip(
+            "needs seaweedfs (`weed`) on PATH for a real S3 server; `make test` provides it"
+        )
+    from tests.s3 import serve
+
+    with serve(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """The URL of an empty bucket on a real S3 server. The environment holds its keys."""
+    for name, value in s3_server.environment.items():
+        monkeypatch.setenv(name, value)
+    return s3_server.new_bucket()

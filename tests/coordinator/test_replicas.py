@@ -1,0 +1,230 @@
+"""Replicas that join, drain, die, freeze, refuse and lie."""
+
+import asyncio
+import contextlib
+
+import aiohttp
+import pytest
+from aiohttp import web
+
+from rljob import serving
+from rljob.local.process import loopback, url
+from tests.rig import TOKEN, until
+
+
+def slow(replica, seconds=0.02):
+    replica.engine.token_seconds = lambda prompt: seconds
+    return replica
+
+
+async def status(address):
+    async with aiohttp.ClientSession() as session, session.get(address) as response:
+        return response.status
+
+
+async def finish(rig, trainer):
+    """End a run of many steps a little after where it is, and check its history."""
+    await rig.edit(training={"steps": len(trainer.learner.steps) + 8})
+    report = await trainer.succeeds()
+    rig.assert_whole_history()
+    return report
+
+
+@pytest.fixture(autouse=True)
+def long_run(rig):
+    rig.set(training={"steps": 100_000})
+
+
+async def test_a_replica_joins_and_catches_up(rig):
+    slow(await rig.replica())
+    trainer = rig.trainer()
+    await trainer.reaches(3)
+    late = slow(await rig.replica())
+    await until(lambda: late.engine.rollouts)
+
+    assert int(late.engine.rollouts[0]["model"].split("-")[0][1:]) >= 3
+    assert [pod.verified for pod in trainer.report.progress.inference.pods] == [True, True]
+    await finish(rig, trainer)
+
+
+@pytest.mark.parametrize("stop", [(), ("</answer>",)])
+async def test_a_draining_replica_hands_back_its_rollouts(rig, stop):
+    rig.set(rollout={"maxTokens": 60}, training={"steps": 1})
+    rig.task.stop = stop
+    leaving = slow(await rig.replica(), 0.2)
+    trainer = rig.trainer()
+    await until(lambda: len(leaving.engine.running) == 4 and leaving.engine.tokens > 30)
+    staying = await rig.replica()
+    leaving.stop.set()
+    await trainer.succeeds()
+
+    # They keep their tokens, unless a stop string could straddle the cut.
+    assert {len(rollout["prompt"]) > 3 for rollout in staying.engine.rollouts} == {not stop}
+    assert {len(sample.tokens) for sample in trainer.learner.samples[0]} == {63}
+    await leaving.task
+
+
+@pytest.mark.parametrize("victim", ["engine", "sidecar"])
+async def test_work_moves_on_when_a_replica_dies(rig, victim):
+    doomed, _ = slow(await rig.replica()), slow(await rig.replica())
+    trainer = rig.trainer(lost_seconds=5)
+    await trainer.reaches(2)
+    await until(lambda: doomed.engine.running)
+    await (doomed.engine.stop() if victim == "engine" else doomed.kill())
+    await finish(rig, trainer)
+
+
+async def test_work_moves_off_a_frozen_engine_and_the_status_says_when_none_is_left(rig):
+    first, second = [slow(await rig.replica(stall_seconds=2)) for _ in range(2)]
+    trainer = rig.trainer()
+    await trainer.reaches(2)
+    first.engine.awake.clear()
+    await trainer.reaches(len(trainer.learner.steps) + 6)
+    assert await status(f"{first.url}/engine/healthz") == 503
+
+    second.engine.awake.clear()
+    assert "no progress" in await trainer.says("NoReplicas")
+    first.engine.awake.set()
+    await finish(rig, trainer)
+
+
+async def test_a_long_rollout_is_not_taken_for_a_freeze(rig):
+    rig.set(rollout={"maxTokens": 60}, training={"steps": 1})
+    replica = slow(await rig.replica(stall_seconds=2), 0.07)
+    await rig.trainer().succeeds()
+    assert len(replica.engine.rollouts) == 4
+
+
+async def test_a_restarted_engine_takes_no_traffic_until_it_is_verified_and_loaded_again(rig):
+    replica = slow(await rig.replica())
+    engine, trainer = replica.engine, rig.trainer()
+    await trainer.reaches(2)
+    await engine.stop()
+    engine.awake.clear()
+    engine.loads.clear()
+    engine.rollouts.clear()
+    await engine.start()
+    await until(lambda: not trainer.attempt.pool.ready)
+    assert await status(f"{replica.url}/readyz") == 503
+    assert not engine.rollouts
+
+    engine.awake.set()
+    await until(lambda: engine.rollouts)
+    assert [name.split("-")[0] for name in engine.loads[:2]] == ["probe", "probe"]
+    assert await status(f"{replica.url}/readyz") == 200
+    await finish(rig, trainer)
+
+
+async def test_a_verified_replica_stays_ready_while_the_coordinator_is_away(rig):
+    replica = slow(await rig.replica())
+    trainer = rig.trainer()
+    await trainer.reaches(2)
+    await trainer.kill()
+    await asyncio.sleep(1)
+    assert await status(f"{replica.url}/readyz") == 200
+
+
+async def test_a_permanent_error_is_reported_at_once_in_the_servers_words(rig):
+    rig.set(rollout={"promptsPerStep": 1}, sync={"maxStaleness": 0})
+    engine = (await rig.replica()).engine
+    engine.errors = [(400, "Token id 99999 is out of vocabulary")] * 5
+    message = await rig.trainer().fails("GenerationRefused")
+    assert "Token id 99999 is out of vocabulary" in message
+    assert len(engine.errors) == 4
+
+
+async def test_passing_faults_and_dropped_connections_are_retried(rig):
+    engine = (await rig.replica()).engine
+    engine.errors = [(0, ""), (503, "paused"), (500, "oops"), (0, ""), (429, "busy")]
+    trainer = rig.trainer()
+    await trainer.reaches(1)
+    await finish(rig, trainer)
+    assert not engine.errors
+
+
+async def test_a_request_that_always_breaks_the_engine_ends_the_job(rig):
+    rig.set(rollout={"promptsPerStep": 1}, sync={"maxStaleness": 0})
+    (await rig.replica()).engine.errors = [(500, "CUDA error: device-side assert")] * 50
+    assert "device-side assert" in await rig.trainer().fails("GenerationFailed")
+
+
+async def test_an_ignored_kind_of_module_fails_the_job_by_name_before_step_one(rig):
+    engine = (await rig.replica()).engine
+    engine.ignored = {"down_proj"}
+    message = await rig.trainer().fails("AdapterNotApplied")
+    assert "down_proj" in message
+    assert "q_proj" not in message
+    assert not engine.rollouts
+
+
+async def test_a_replica_with_other_base_weights_is_left_out(rig):
+    rig.set(inference={"replicas": 2})
+    wrong, _ = await rig.replica(), slow(await rig.replica())
+    wrong.engine.base = "other"
+    trainer = rig.trainer()
+    await until(lambda: trainer.report.warnings)
+    report = await finish(rig, trainer)
+
+    assert [warning.reason for warning in report.warnings] == ["BaseWeightsDiffer"]
+    assert not wrong.engine.rollouts
+    assert await status(f"{wrong.url}/readyz") == 503
+
+
+async def test_replicas_that_go_wrong_later_are_taken_out_until_none_is_left(rig):
+    rig.set(inference={"replicas": 2})
+    first, second = slow(await rig.replica()), slow(await rig.replica())
+    trainer = rig.trainer()
+    await trainer.reaches(2)
+    first.engine.base = "drifted"
+    await until(lambda: trainer.report.warnings)
+    await trainer.reaches(len(trainer.learner.steps) + 1)
+    served = len(first.engine.rollouts)
+    await trainer.reaches(len(trainer.learner.steps) + 3)
+    assert len(first.engine.rollouts) == served
+
+    second.engine.base = "drifted"
+    assert "no replica is right" in await trainer.fails("PolicyDiffers")
+
+
+@contextlib.asynccontextmanager
+async def faulty_link(rig, fault):
+    """A proxy to the coordinator that spoils downloads while `fault` holds a way to."""
+
+    async def relay(request):
+        data = await request.read()
+        async with session.request(request.method, rig.url + request.path, data=data) as upstream:
+            body = await upstream.read()
+        if request.method != "GET" or not fault:
+            return web.Response(status=upstream.status, body=body)
+        if fault == ["corrupt"]:
+            return web.Response(body=body.replace(b"state", b"stale"))
+        response = web.StreamResponse(headers={"Content-Length": str(len(body))})
+        await response.prepare(request)
+        await response.write(body[:5])
+        request.transport.abort()
+        return response
+
+    app, sock = web.Application(), loopback()
+    app.router.add_route("*", "/{path:.*}", relay)
+    async with serving.client(TOKEN) as session, serving.serve(app, sock):
+        yield url(sock)
+
+
+@pytest.mark.parametrize("way", ["cut", "corrupt"])
+async def test_a_bad_download_leaves_the_old_version_serving_and_is_retried(rig, way):
+    fault = []
+    async with faulty_link(rig, fault) as link:
+        replica = slow(await rig.replica(via=link))
+        trainer = rig.trainer()
+        await trainer.reaches(2)
+        fault.append(way)
+        await trainer.says("DownloadFailed")
+        loads = list(replica.engine.loads)
+        await asyncio.sleep(1)
+        assert replica.engine.loads == loads
+        assert loads[-1] in replica.engine.adapters
+        assert await status(f"{replica.url}/readyz") == 200
+
+        fault.clear()
+        await finish(rig, trainer)
+        await replica.kill()

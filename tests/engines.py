@@ -1,0 +1,66 @@
+"""Real vLLM servers for tests, started as a job starts them."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from rljob.api.engine import ENGINE_CONFIG, engine_command, engine_environment
+
+
+def require_vllm():
+    if not shutil.which("vllm"):
+        pytest.skip("needs a `vllm` on PATH that runs on this machine; `make test` provides one")
+
+
+class RealEngine:
+    def __init__(self, spec, folder):
+        self.spec, self.folder, self.address = spec, folder, str(folder / "socket")
+        transport = httpx.HTTPTransport(uds=self.address)
+        self.client = httpx.Client(transport=transport, base_url="http://localhost", timeout=300)
+        (folder / ENGINE_CONFIG).write_text("{}")
+        listen = [f"--uds={self.address}"]
+        with (folder / "log").open("w") as log:
+            self.process = subprocess.Popen(
+                engine_command(spec, vllm="vllm", folder=str(folder), listen=listen),
+                env=os.environ | engine_environment(spec),
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    @property
+    def processes(self):
+        server = psutil.Process(self.process.pid)
+        return [server, *server.children(recursive=True)]
+
+    def wait(self):
+        while self.process.poll() is None:
+            with contextlib.suppress(httpx.TransportError):
+                if self.client.get("/health").is_success:
+                    return self
+            time.sleep(0.2)
+        raise AssertionError(f"vLLM did not start:\n{(self.folder / 'log').read_text()[-5000:]}")
+
+
+@contextlib.contextmanager
+def real_engine(spec):
+    """It starts in the background: call `wait`."""
+    require_vllm()
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        engine = RealEngine(spec, Path(folder))
+        try:
+            yield engine
+        finally:
+            engine.client.close()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(engine.process.pid, signal.SIGKILL)
+            engine.process.wait()

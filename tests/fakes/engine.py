@@ -1,0 +1,165 @@
+"""A stand-in for vLLM, for faults and load. tests/sidecar/contract.py holds it to the real one.
+
+Every token that it samples is 1000 times its adapter's version, plus a seeded number below 1000.
+"""
+
+import asyncio
+import base64
+import contextlib
+import io
+import json
+import random
+import sys
+from pathlib import Path
+
+import numpy as np
+from aiohttp import web
+
+from rljob.serving import error
+from tests.fakes import model
+
+
+class FakeEngine:
+    def __init__(self, address, *, max_length=64, routing=False):
+        self.address, self.max_length, self.routing = str(address), max_length, routing
+        self.base = "right"
+        self.ignored = set()
+        """Kinds of module on which adapters do nothing."""
+        self.zero_routing = False
+        self.token_seconds = lambda prompt: 0
+        self.errors = []
+        """Rollouts get these (status, message) first. Status 0 drops the connection."""
+        self.spoil = lambda choice: None
+        self.awake = asyncio.Event()
+        self.awake.set()
+        self.adapters, self.running, self.aborted = {}, {}, set()
+        self.loads, self.rollouts = [], []
+        self.tokens = 0
+        self._runner = None
+
+    async def start(self):
+        self.adapters = {}
+        app = web.Application()
+        app.router.add_get("/v1/models", self._models)
+        app.router.add_get("/metrics", self._metrics)
+        app.router.add_post("/v1/load_lora_adapter", self._load)
+        app.router.add_post("/v1/unload_lora_adapter", self._unload)
+        app.router.add_post("/inference/v1/generate", self._generate)
+        app.router.add_post("/inference/v1/abort_requests", self._abort)
+        self._runner = web.AppRunner(
+            app, access_log=None, handler_cancellation=True, shutdown_timeout=0.01
+        )
+        await self._runner.setup()
+        await web.UnixSite(self._runner, self.address, backlog=4096).start()
+        return self
+
+    async def stop(self):
+        if self._runner:
+            runner, self._runner = self._runner, None
+            await runner.cleanup()
+
+    async def _models(self, _):
+        return web.json_response({"data": [{"id": name} for name in ("base", *self.adapters)]})
+
+    async def _metrics(self, _):
+        return web.Response(text=f'vllm:generation_tokens_total{{engine="0"}} {self.tokens}\n')
+
+    async def _load(self, request):
+        body = await request.json()
+        name, file = body["lora_name"], Path(body["lora_path"], "adapter_model.safetensors")
+        if name in self.adapters:
+            return error(400, f"The lora adapter '{name}' has already been loaded.")
+        if not file.exists():
+            return error(404, f"No adapter found for {body['lora_path']}")
+        self.adapters[name] = json.loads(file.read_bytes())
+        self.loads.append(name)
+        return web.Response(text="Success")
+
+    async def _unload(self, request):
+        if self.adapters.pop((await request.json())["lora_name"], None) is None:
+            return error(404, "The lora adapter cannot be found.")
+        return web.Response(text="Success")
+
+    async def _abort(self, request):
+        self.aborted |= set((await request.json())["request_ids"]) & set(self.running)
+        return web.Response()
+
+    async def _generate(self, request):
+        body = await request.json()
+        name, prompt, params = body["model"], body["token_ids"], body["sampling_params"]
+        if name != "base" and name not in self.adapters:
+            return error(404, f"The model `{name}` does not exist.")
+        if len(prompt) >= self.max_length:
+            return error(
+                400, f"The prompt is longer than the maximum model length of {self.max_length}."
+            )
+        adapter = self.adapters.get(name)
+        if adapter and adapter.get("kind") in self.ignored:
+            adapter = None
+        if is_rollout := "seed" in params:
+            if self.errors:
+                status, message = self.errors.pop(0)
+                if not status:
+                    request.transport.abort()
+                return error(status or 500, message)
+            self.rollouts.append({"model": name, "prompt": prompt, **params})
+        wanted = min(params["max_tokens"], self.max_length - len(prompt))
+        with self._tracked(f"generate-tokens-{body.get('request_id', id(body))}", prompt) as key:
+            count = await self._decode(key, wanted, self.token_seconds(prompt) * is_rollout)
+        choices = [
+            self._choice(index, prompt, params, adapter, count, count < wanted)
+            for index in range(params.get("n", 1))
+        ]
+        reply = {"choices": choices}
+        if is_rollout:
+            self.spoil(choices[0])
+        if "prompt_logprobs" in params:
+            scores = zip(prompt[1:], model.logprobs(self.base, adapter, prompt), strict=True)
+            reply["prompt_logprobs"] = [None, *({t: {"logprob": score}} for t, score in scores)]
+        return web.json_response(reply)
+
+    @contextlib.contextmanager
+    def _tracked(self, key, prompt):
+        self.running[key] = prompt
+        try:
+            yield key
+        finally:
+            del self.running[key]
+            self.aborted.discard(key)
+
+    async def _decode(self, key, wanted, seconds):
+        for count in range(wanted):
+            await self.awake.wait()
+            if key in self.aborted:
+                return count
+            if seconds:
+                await asyncio.sleep(seconds)
+            self.tokens += 1
+        return wanted
+
+    def _choice(self, index, prompt, params, adapter, count, aborted):
+        rng = random.Random(params.get("seed", 0) + index)
+        offset = 1000 * (adapter or {}).get("version", 0)
+        tokens = [offset + rng.randrange(1000) for _ in range(count)]
+        choice = {
+            "index": index,
+            "finish_reason": "abort" if aborted else "length",
+            "token_ids": tokens,
+            "logprobs": {"content": [{"logprob": -(1 + token % 1000) / 1000} for token in tokens]},
+        }
+        positions = range(params.get("routed_experts_prompt_start", 0), len(prompt) + count - 1)
+        if self.routing and positions:
+            rows = np.array([model.routing(position) for position in positions], np.uint8)
+            np.save(file := io.BytesIO(), rows * (not self.zero_routing))
+            choice["routed_experts"] = base64.b64encode(file.getvalue()).decode()
+        return choice
+
+
+async def _main(address):
+    engine = await FakeEngine(address).start()
+    engine.token_seconds = lambda prompt: 0.002 * (1 + prompt[0] % 7) ** 2
+    await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    asyncio.run(_main(sys.argv[1]))

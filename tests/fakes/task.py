@@ -1,0 +1,60 @@
+"""Numbered prompts with no tokenizer. Tests replace `reward` and `before_scoring`."""
+
+import numpy as np
+
+from rljob.rollouts import Episode, Group, Request, Sample
+
+
+class FakeTask:
+    def __init__(self, rows=20):
+        self.rows, self.archive, self.code_changed = rows, b"code", False
+        self.stop = ()
+        self.started_with = None
+
+    @property
+    def fingerprint(self):
+        return f"{self.rows} rows"
+
+    async def start(self, spec, *, archive, **_):
+        self.spec, self.started_with = spec, archive
+        return self
+
+    def prompt(self, row):
+        return [row, 1, 2]
+
+    def reward(self, row, tokens):
+        return int(tokens[0]) % 1000 / 1000
+
+    async def before_scoring(self, row):
+        pass
+
+    async def rollout(self, row, policy):
+        return await self._group(row, policy, self.spec.rollout.samples_per_prompt, 1.0)
+
+    def evaluation_rows(self, name):
+        return 5
+
+    async def evaluate(self, name, row, policy):
+        (one,) = (one for one in self.spec.evaluation.datasets if one.name == name)
+        return await self._group(500 + row, policy, one.samples_per_prompt, one.temperature)
+
+    async def close(self):
+        pass
+
+    async def _group(self, row, policy, n, temperature):
+        prompt = np.array(self.prompt(row), np.int32)
+        request = Request(prompt, n, self.spec.rollout.max_tokens, temperature, self.stop)
+        turns = await policy.generate(request)
+        await self.before_scoring(row)
+        return Group(row, f"prompt {row}", [self._episode(row, turn) for turn in turns])
+
+    def _episode(self, row, turn):
+        tokens = np.concatenate([turn.prompt, turn.tokens])
+        logprobs = np.concatenate([np.zeros(len(turn.prompt), np.float32), turn.logprobs])
+        sample = Sample(tokens, np.arange(len(tokens)) >= len(turn.prompt), logprobs, turn.routing)
+        try:
+            reward, error = self.reward(row, turn.tokens), None
+        except RuntimeError as problem:
+            reward, error = None, str(problem)
+        truncated = turn.finish == "length"
+        return Episode([sample], turn.version, truncated, turn.tokens.tolist(), reward, error=error)

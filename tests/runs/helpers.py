@@ -1,0 +1,86 @@
+"""`rljob run` as a user calls it."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import time
+
+import psutil
+import yaml
+
+from tests.rig import merge
+
+REWARD = """
+def high(completion_ids, **_):
+    return [sum(token >= 128 for token in ids) / len(ids) for ids in completion_ids]
+"""
+
+
+def write_job(folder, model, /, **changes):
+    """A task that a tiny random model can learn: say high bytes."""
+    folder.mkdir(exist_ok=True)
+    spec = {
+        "model": {"name": str(model), "dtype": "float32", "maxLength": 64},
+        "lora": {"rank": 8},
+        "dataset": {"source": "rows.jsonl", "format": "Raw"},
+        "rewards": [{"name": "high", "function": "rewards:high"}],
+        "rollout": {"promptsPerStep": 2, "samplesPerPrompt": 4, "maxTokens": 4},
+        "training": {"steps": 3, "learningRate": 0.003},
+        "sync": {"maxStaleness": 0},
+        "inference": {"gpus": 0},
+        "trainer": {"gpus": 0},
+    }
+    job = {"apiVersion": "rljob.dev/v1alpha1", "kind": "RLJob", "metadata": {"name": "test"}}
+    (folder / "job.yaml").write_text(yaml.safe_dump(job | {"spec": merge(spec, changes)}))
+    (folder / "rewards.py").write_text(REWARD)
+    rows = (json.dumps({"prompt": f"Row {number}:"}) + "\n" for number in range(11))
+    (folder / "rows.jsonl").write_text("".join(rows))
+    return folder / "job.yaml"
+
+
+class Run:
+    def __init__(self, manifest, output, environment=None):
+        self.output, self._log = output, output.with_suffix(".out")
+        command = [sys.executable, "-m", "rljob.cli", "run", str(manifest), f"--output={output}"]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+    @property
+    def text(self):
+        return self._log.read_text()
+
+    @property
+    def step(self):
+        metrics = self.output / "metrics.jsonl"
+        return metrics.read_bytes().count(b"\n") if metrics.exists() else 0
+
+    def children(self, naming=""):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found = psutil.Process(self.process.pid).children(recursive=True)
+            return [child for child in found if naming in " ".join(child.cmdline())]
+        return []
+
+    def reaches(self, step):
+        while self.step < step:
+            assert self.process.poll() is None, self.text
+            time.sleep(0.01)
+
+    def ends(self, code):
+        assert self.process.wait() == code, self.text
+        return self.text
+
+    def kill(self):
+        """As a power cut would."""
+        if self.process.poll() is None:
+            children = self.children()
+            for process in (*reversed(children), self.process):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+        self.process.wait()

@@ -1,0 +1,69 @@
+"""What we rely on in an engine. The fake and real vLLM both pass these."""
+
+import asyncio
+
+import pytest
+
+from rljob.api.wire import Adapter
+from rljob.coordinator.choices import parse
+from rljob.sidecar.engine import GENERATE, Engine, EngineRefused
+
+PROMPT = list(range(10, 20))
+
+
+class Contract:
+    """A subclass gives the fixtures `server` (with `address`), `max_length` and `weights`."""
+
+    @pytest.fixture
+    async def engine(self, server):
+        engine = Engine(server.address)
+        yield engine
+        for name in await engine.adapters():
+            await engine.unload(name)
+        await engine.close()
+
+    @staticmethod
+    def adapter(name):
+        return Adapter(name=name, version=1, digest="0" * 64, size=0, config={})
+
+    @staticmethod
+    async def rollout(engine, model="base", prompt=PROMPT, request_id="r", **params):
+        params = {"seed": 1, "logprobs": 0, "ignore_eos": True} | params
+        body = {"model": model, "token_ids": prompt, "sampling_params": params}
+        async with engine.forward(GENERATE, body | {"request_id": request_id}) as response:
+            return parse(await response.read()) if response.ok else response.status
+
+    async def test_adapters_are_loaded_listed_and_unloaded(self, engine, weights, tmp_path):
+        await engine.load(self.adapter("a"), weights)
+        assert await engine.adapters() == {"a"}
+        assert await engine.score("a", PROMPT) != await engine.score("base", PROMPT)
+        with pytest.raises(EngineRefused, match="already been loaded"):
+            await engine.load(self.adapter("a"), weights)
+        with pytest.raises(EngineRefused, match="No adapter found"):
+            await engine.load(self.adapter("b"), tmp_path / "absent")
+        await engine.unload("a")
+        await engine.unload("a")
+        assert await engine.adapters() == set()
+        assert await self.rollout(engine, "a", max_tokens=1) == 404
+
+    async def test_choice_i_is_seeded_with_seed_plus_i(self, engine):
+        first, second = await self.rollout(engine, n=2, seed=7, max_tokens=6)
+        (alone,) = await self.rollout(engine, seed=8, max_tokens=6)
+        assert first.token_ids != second.token_ids == alone.token_ids
+        assert (len(first.logprobs.content), first.finish_reason) == (6, "length")
+
+    async def test_the_context_limit(self, engine, max_length):
+        assert await self.rollout(engine, prompt=[5] * max_length, max_tokens=1) == 400
+        (cut,) = await self.rollout(engine, prompt=[5] * (max_length - 2), max_tokens=9)
+        assert (len(cut.token_ids), cut.finish_reason) == (2, "length")
+
+    async def test_an_abort_returns_the_tokens_so_far_of_every_choice(self, engine, max_length):
+        before = await engine.tokens_done()
+        running = asyncio.create_task(self.rollout(engine, n=3, max_tokens=max_length))
+        while await engine.tokens_done() < before + 3 * len(PROMPT) + 9:
+            await asyncio.sleep(0.01)
+        await engine.abort(["r"])
+        choices = await running
+        assert [choice.finish_reason for choice in choices] == ["abort"] * 3
+        for choice in choices:
+            assert 0 < len(choice.token_ids) == len(choice.logprobs.content)
