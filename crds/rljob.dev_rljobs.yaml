@@ -164,7 +164,6 @@ spec:
                     description: 'Extra arguments for the chat template, such as `enable_thinking: false`.'
                     additionalProperties:
                       x-kubernetes-preserve-unknown-fields: true
-                      nullable: true
                   trustRemoteCode:
                     type: boolean
                     default: false
@@ -411,7 +410,6 @@ spec:
                         judge's request.
                       additionalProperties:
                         x-kubernetes-preserve-unknown-fields: true
-                        nullable: true
                     extract:
                       type: string
                       minLength: 1
@@ -458,7 +456,6 @@ spec:
                     description: The factory's arguments. A skyrl-gym environment gets them as `env_config`.
                     additionalProperties:
                       x-kubernetes-preserve-unknown-fields: true
-                      nullable: true
                   maxTurns:
                     type: integer
                     maximum: 10000
@@ -1005,7 +1002,6 @@ spec:
                     description: Merged into the inference pods, over `spec.podTemplate`.
                     additionalProperties:
                       x-kubernetes-preserve-unknown-fields: true
-                      nullable: true
               trainer:
                 type: object
                 default:
@@ -1058,7 +1054,6 @@ spec:
                     description: Merged into the trainer pod, over `spec.podTemplate`.
                     additionalProperties:
                       x-kubernetes-preserve-unknown-fields: true
-                      nullable: true
                 x-kubernetes-validations:
                 - rule: self.gpus == oldSelf.gpus
                   message: 'trainer.gpus is immutable: create a new RLJob'
@@ -1166,7 +1161,6 @@ spec:
                   `trainer`.
                 additionalProperties:
                   x-kubernetes-preserve-unknown-fields: true
-                  nullable: true
               suspend:
                 type: boolean
                 default: false

@@ -66,6 +66,7 @@ class Cache:
             before = self.departed.get(key)
             if not before or before.attempt <= pod.attempt:
                 self.departed[key] = pod
+                self._changed(key)
         if not family:
             self._families.pop(key, None)
         if known:

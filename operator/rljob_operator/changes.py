@@ -7,6 +7,7 @@ from typing import Any
 from rljob_operator.builders import inference, network, settings, storage, trainer
 from rljob_operator.objects import REVISION, Child, Object, dig
 from rljob_operator.plan import Plan
+from rljob_operator.policies import rollout
 from rljob_operator.view import View
 
 
@@ -15,6 +16,7 @@ class Create:
     """Unlike a server-side apply, this can never take over somebody else's object."""
 
     body: Object
+    dry_run: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,14 @@ def changes(view: View, plan: Plan) -> list[Create | Update]:
         result.append(Create(claim))
     policy = [network.network_policy(job)] if job.config.network_policy else []
     services = [network.trainer_service(job), network.chat_service(job)]
-    for body in [settings.config_map(job), *policy, *services]:
+    keep_settings = view.all("ConfigMap") and rollout.held(view)
+    for body in [*([] if keep_settings else [settings.config_map(job)]), *policy, *services]:
         result += _match(view, body)
     result += _inference(view)
     if plan.launch:
         result.append(Create(trainer.trainer_job(job, plan.launch.attempt, plan.launch.restarts)))
+    elif plan.stop_trainer:  # only for a successor that the API server would take
+        result.append(Create(trainer.trainer_job(job, view.attempt + 1, 0), dry_run=True))
     return result
 
 
@@ -82,7 +87,7 @@ def _inference(view: View) -> Iterator[Create | Update]:
     values: dict[str, Any] = {}
     if child.body["spec"]["replicas"] != replicas:
         values["/spec/replicas"] = replicas
-    if child.revision != revision:
+    if child.revision != revision and not rollout.held(view):
         values["/spec/template"] = inference.stateful_set(job)["spec"]["template"]
         values["/metadata/annotations"] = child.metadata["annotations"] | {REVISION: revision}
     if values:

@@ -45,6 +45,8 @@ class Controller:
         self._trainers = trainers
         self._warnings = Warnings(kube)
         self._announced: dict[str, set[str]] = {}
+        self._made: dict[str, set[str]] = {}
+        """What a refused job has been given of the kinds that we cannot read."""
 
     async def reconcile(self, uid: str) -> float | None:
         """Returns the seconds until the job needs another pass even if nothing changes."""
@@ -58,9 +60,9 @@ class Controller:
                 return None
             body, view = seen
             plan = decide(view)
-        doomed = deletions(view, plan)
 
         refusal = await self._write_children(view, plan)
+        doomed = deletions(view, replace(plan, stop_trainer=False) if refusal else plan)
         if plan.launch:
             view = replace(view, children=self._cache.children(uid), contact=Contact())
         waiting = plan.runs and diagnosis.needs_events(view)
@@ -84,6 +86,7 @@ class Controller:
         if body is None or "deletionTimestamp" in body["metadata"]:
             self._trainers.forget(uid)
             self._announced.pop(uid, None)
+            self._made.pop(uid, None)
             return None
         try:
             job = Job.parse(body, self._config, self._key)
@@ -130,34 +133,37 @@ class Controller:
 
     async def _write_children(self, view: View, plan: Plan) -> Notice | None:
         """A refused update holds up nothing else. A refused creation holds up what follows it."""
-        refusal = None
+        refusal, made = None, self._made.pop(view.job.uid, set())
         try:
             for change in changes(view, plan):
-                if isinstance(change, Create):
-                    await self._create(view.job, change.body)
-                else:
+                if isinstance(change, Update):
                     refusal = await self._update(change) or refusal
+                elif (kind := change.body["kind"]) not in made:
+                    await self._create(view.job, change)
+                    made |= {kind} - WATCHED.keys()
         except TemplateError as error:
             return Notice(reason="InvalidPodTemplate", message=f"{error}.")
         except Refused as refused:
+            self._made[view.job.uid] = made
             return refused.notice
         return refusal
 
-    async def _create(self, job: Job, body: Object) -> None:
-        kind, name = body["kind"], body["metadata"]["name"]
+    async def _create(self, job: Job, change: Create) -> None:
+        kind, name = change.body["kind"], change.body["metadata"]["name"]
         before = job.condition("SettingsApplied")
         was_taken = kind in WATCHED and before and before.reason == "NameTaken"
         if was_taken and await self._exists(job, kind, name):
             return
         try:
-            created = await self._kube.create(body)
+            created = await self._kube.create(change.body, dry_run=change.dry_run)
         except ApiError as error:
             if error.refused:
                 raise Refused("ObjectRefused", _refusal(kind, name, error)) from None
             # The names of the Secret and the claim come from the UID, so they can only be ours.
             if error.status != 409 or (kind in WATCHED and not await self._exists(job, kind, name)):
                 raise
-        else:
+            return
+        if not change.dry_run:
             log.info("%s/%s: created %s %s", job.namespace, job.name, kind, name)
             if kind in WATCHED:
                 self._cache.store(created)
@@ -165,9 +171,9 @@ class Controller:
     async def _exists(self, job: Job, kind: str, name: str) -> bool:
         found = await self._kube.get(kind, job.namespace, name)
         if found and owner(found) != job.uid:
-            former = dig(found, "metadata", "labels", UID_LABEL)
-            whose = "belongs to an earlier RLJob" if former else "is not this RLJob's"
-            message = f"{kind} {name} exists and {whose}. Delete it, or give the job another name."
+            message = f"{kind} {name} is not this job's. Delete it, or give the job another name."
+            if dig(found, "metadata", "labels", UID_LABEL):
+                message = f"{kind} {name} is an earlier RLJob's. If it stays, delete it."
             raise Refused("NameTaken", message)
         if found:
             self._cache.store(found)

@@ -67,9 +67,11 @@ class Kube:
                 return
             query["continue"] = more
 
-    async def create(self, body: Object) -> Object:
+    async def create(self, body: Object, *, dry_run: bool = False) -> Object:
         path = KINDS[body["kind"]].path(body["metadata"]["namespace"])
-        return await self._request("POST", path, WRITE, body)
+        return await self._request(
+            "POST", path, WRITE | ({"dryRun": "All"} if dry_run else {}), body
+        )
 
     async def replace(self, body: Object) -> Object:
         return await self._request("PUT", _path(body), WRITE, body)

@@ -5,14 +5,13 @@ import asyncio
 import base64
 import logging
 import secrets
-import signal
 import sys
 from pathlib import Path
 
 import yaml
 from aiohttp import web
 
-from rljob.concurrency import race
+from rljob.concurrency import race, stop_on_signals
 from rljob_operator.cache import Cache
 from rljob_operator.config import Config
 from rljob_operator.controller import Controller
@@ -40,7 +39,7 @@ def main() -> None:
 
 
 async def run(config: Config, host: str | None, port: int) -> None:
-    kube, queue = await Kube.connect(), Queue()
+    kube, queue, stop = await Kube.connect(), Queue(), stop_on_signals()
     cache, trainers, lease = Cache(queue.add), Trainers(queue.add), Lease(config, kube)
     watches = Watches(config, kube, cache)
 
@@ -56,12 +55,10 @@ async def run(config: Config, host: str | None, port: int) -> None:
         await lease.acquire()
         log.info("Leading")
         try:
-            await race(lease.hold(), watches.watch(), work())
+            await race(lease.hold(), watches.watch(stop), work())
         except TimeoutError:
             sys.exit("Could not renew the lease, so another operator may lead")
 
-    stop = asyncio.Event()  # until kopf starts and takes the signal over
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
     health = await _serve_health(watches, host, port)
     try:
         await race(stop.wait(), lead())

@@ -6,7 +6,7 @@ from rljob.api.status import Phase
 from rljob.api.wire import Notice
 from rljob_operator import diagnosis
 from rljob_operator.plan import Plan
-from rljob_operator.policies import placement
+from rljob_operator.policies import placement, rollout
 from rljob_operator.view import View
 
 
@@ -67,7 +67,7 @@ def _active(view: View, plan: Plan, refusal: Notice | None) -> Standing:
     )
     if blocker:
         return Standing(phase, blocker, trouble=True)
-    if hindrance := refusal or replicas:
+    if hindrance := refusal or rollout.refusal(view) or replicas:
         return Standing(phase, hindrance, trouble=True, progressing=True)
     if running:
         notice = Notice(reason="Training", message="")

@@ -9,9 +9,9 @@ from rljob.api.status import (
     Status,
 )
 from rljob.api.wire import Notice
-from rljob_operator.builders import inference, network, storage, trainer
+from rljob_operator.builders import network, storage
 from rljob_operator.plan import Plan
-from rljob_operator.policies import placement, restart
+from rljob_operator.policies import placement, restart, rollout
 from rljob_operator.standing import Standing
 from rljob_operator.view import View
 
@@ -57,12 +57,10 @@ def next_status(view: View, plan: Plan, standing: Standing, refusal: Notice | No
 def _progress(view: View, plan: Plan) -> Progress:
     job, report = view.job, view.report
     # An attempt reports step 0 until it has read its checkpoint.
-    informed = report and (report.state == "Running" or report.progress.step)
+    informed = report and not job.finished and (report.state == "Running" or report.progress.step)
     progress = (report.progress if report and informed else job.status).model_copy()
-    if not job.finished:
-        progress.progress = f"{progress.step}/{job.spec.training.steps}"
-    else:
-        progress.progress = job.status.progress
+    share = f"{progress.step}/{job.spec.training.steps}"
+    progress.progress = job.status.progress if job.finished else share
     if not plan.runs and not plan.ending:
         progress.throughput = None
     names, ready = {pod.name for pod in view.replicas}, sum(pod.ready for pod in view.replicas)
@@ -83,51 +81,20 @@ def _conditions(
     def word(reason: str) -> Notice:
         return Notice(reason=reason, message="")
 
-    notice = standing.notice
+    notice, brief = standing.notice, word(standing.notice.reason)
     scheduled = plan.runs and placement.scheduled(view)
-    serving = sum(pod.ready for pod in view.replicas) >= view.job.spec.inference.replicas
-    ready = standing.phase == "Running" and not standing.trouble
-    unapplied = refusal or _unapplied(view, plan)
+    well = plan.runs and standing.phase == "Running" and not standing.trouble
+    short = sum(pod.ready for pod in view.replicas) < view.job.spec.inference.replicas
+    unapplied = refusal or rollout.unapplied(view)
+    if not plan.runs:
+        unapplied = None if rollout.was_applied(view) else word("NotRunning")
     result = {
-        "Scheduled": (scheduled, word("Scheduled" if scheduled else notice.reason)),
-        "Ready": (ready and serving, word("ReplicasStarting") if ready and not serving else notice),
-        "Progressing": (
-            standing.progressing,
-            word(notice.reason) if standing.progressing else notice,
-        ),
+        "Scheduled": (scheduled, word("Scheduled") if scheduled else brief),
+        "Ready": (well and not short, word("ReplicasStarting") if well and short else notice),
+        "Progressing": (standing.progressing, brief if standing.progressing else notice),
         "SettingsApplied": (not unapplied, unapplied or word("Applied")),
-        "Suspended": (
-            standing.phase == "Suspended",
-            word(notice.reason if plan.suspended else "NotSuspended"),
-        ),
+        "Suspended": (standing.phase == "Suspended", brief if plan.suspended else word("Active")),
     }
     if plan.ending:
         result["Complete" if plan.ending.succeeded else "Failed"] = (True, notice)
     return result
-
-
-def _unapplied(view: View, plan: Plan) -> Notice | None:
-    """Why the spec, as it is now, is not yet what runs."""
-    job, report, before = view.job, view.report, view.job.condition("SettingsApplied")
-    applied = before and before.status == "True" and before.observed_generation == job.generation
-    if not plan.runs:
-        idle = Notice(reason="NotRunning", message="The job has no pods to apply settings to.")
-        return None if applied else idle
-    revision, wanted = inference.revision(job), job.spec.inference.replicas
-    pods = view.pods("inference")
-    done = sum(pod.ready and pod.revision == revision for pod in pods)
-    outdated = any(pod.revision != revision for pod in pods)
-    # Once they are applied, the loss of a replica is no news about the settings.
-    if outdated or (not applied and (done != wanted or len(pods) != wanted)):
-        message = f"{done} of {wanted} replicas are ready with the new settings."
-        return Notice(reason="UpdatingReplicas", message=message)
-    if view.trainer_job and view.trainer_job.revision != trainer.revision(job):
-        return Notice(reason="RestartingTrainer", message="The trainer restarts with a new pod.")
-    if applied:
-        return None
-    if view.contact.refusal:
-        message = f"The trainer refuses the settings: {view.contact.refusal}"
-        return Notice(reason="SettingsRefused", message=message)
-    if not report or report.generation < job.generation or plan.exit:
-        return Notice(reason="Delivering", message="The trainer has yet to take the settings.")
-    return report.applying

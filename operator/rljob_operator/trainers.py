@@ -58,6 +58,10 @@ class _NoReport(Exception):
     pass
 
 
+class _Rejected(_NoReport):
+    pass
+
+
 class _Line:
     def __init__(
         self, session: aiohttp.ClientSession, job: Job, pod: Pod, changed: Callable[[], None]
@@ -85,15 +89,21 @@ class _Line:
     async def _exchange(self, before: Contact) -> Contact:
         try:
             report = await self._ask("GET", "report")
+            behind = report.generation < self.job.generation
+            return await self._deliver(self.job, report) if behind else Contact(report)
         except _NoReport as error:
             since = before.silent_since or datetime.now(UTC)
             return replace(before, error=str(error), silent_since=since)
-        if report.generation >= self.job.generation:
-            return Contact(report)
+
+    async def _deliver(self, job: Job, report: Report) -> Contact:
         try:
-            return Contact(await self._ask("PUT", "settings", settings(self.job)))
-        except _NoReport as error:
-            return Contact(report, refusal=str(error))
+            report = await self._ask("PUT", "settings", settings(job))
+        except _Rejected as error:
+            return Contact(report, refusal=str(error), refused_generation=job.generation)
+        if report.generation >= job.generation:
+            return Contact(report)
+        why = report.applying.message if report.applying else "it gives no reason"
+        return Contact(report, refusal=why, refused_generation=job.generation)
 
     async def _ask(self, method: str, route: str, body: object = None) -> Report:
         """A trainer runs its user's code, so nothing about its answer is taken on trust."""
@@ -112,7 +122,8 @@ class _Line:
         except aiohttp.ClientError:
             raise _NoReport("the connection failed") from None
         if response.status != 200:
-            raise _NoReport(f"HTTP {response.status}: {data[:500].decode(errors='replace')}")
+            kind = _Rejected if 400 <= response.status < 500 else _NoReport
+            raise kind(f"HTTP {response.status}: {data[:500].decode(errors='replace')}")
         try:
             return Report.model_validate_json(data)
         except ValueError:

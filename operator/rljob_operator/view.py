@@ -18,7 +18,8 @@ class Contact:
     """Why the last request failed."""
     silent_since: datetime | None = None
     refusal: str | None = None
-    """Why the trainer did not take the newest settings."""
+    """Why the trainer did not take the settings of `refused_generation`."""
+    refused_generation: int = 0
 
 
 @dataclass

@@ -32,8 +32,12 @@ class Watches:
     def dead(self) -> list[str]:
         return sorted({kind for (kind, _), count in self._misses.items() if count >= DEAD_AFTER})
 
-    async def watch(self) -> None:
-        """Until SIGTERM, which kopf handles."""
+    async def watch(self, stop: asyncio.Event) -> None:
+        """kopf takes over the signals, and sets `stop` when one comes."""
+
+        async def stopping(**_: Any) -> None:
+            stop.set()
+
         registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
         settings.posting.enabled = False
         settings.scanning.disabled = True  # so that a Role is enough
@@ -43,6 +47,7 @@ class Watches:
         settings.watching.reconnect_backoff = 1
         settings.watching.server_timeout = 300
         settings.watching.client_timeout = 310
+        kopf.on.cleanup(registry=registry)(stopping)
         kopf.on.login(registry=registry)(self._login)
         for kind, resource in WATCHED.items():
             group, _, api_version = resource.api_version.rpartition("/")

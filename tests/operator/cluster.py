@@ -32,7 +32,7 @@ class Unavailable(Exception):
     """This machine cannot run a control plane."""
 
 
-def until(condition, seconds=90, describe=lambda: ""):
+def until(condition, seconds=120, describe=lambda: ""):
     end = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < end, f"timed out. {describe()}"

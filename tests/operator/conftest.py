@@ -2,8 +2,9 @@ import itertools
 
 import pytest
 
+from tests.api.samples import merged
 from tests.operator.cluster import Unavailable, control_plane, until
-from tests.operator.jobs import Handle, merged
+from tests.operator.jobs import Handle
 from tests.operator.kubelet import Kubelet, Loop
 from tests.operator.process import Operator, Proxy
 

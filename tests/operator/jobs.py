@@ -1,35 +1,10 @@
-"""Jobs for tests: a small spec, and a handle on one that has been applied."""
+"""A handle on an applied job."""
 
 import yaml
 
 from rljob_operator.objects import JOB_LABEL, ROLE_LABEL, dig
+from tests.api.samples import SPEC, merged
 from tests.operator.cluster import until
-
-SPEC = {
-    "model": {"name": "org/model"},
-    "dataset": {"source": "org/data"},
-    "rewards": [{"name": "correct", "builtin": "exact"}],
-    "training": {"steps": 10},
-    "storage": {"url": "s3://bucket/runs"},
-}
-
-
-def nested(path, value):
-    for key in reversed(path.split(".")):
-        value = {key: value}
-    return value
-
-
-def merged(base, patch):
-    if not (isinstance(base, dict) and isinstance(patch, dict)):
-        return patch
-    both = base | {key: merged(base.get(key), value) for key, value in patch.items()}
-    return {key: value for key, value in both.items() if value is not None}
-
-
-def manifest(name="job", **spec):
-    head = {"apiVersion": "rljob.dev/v1alpha1", "kind": "RLJob", "metadata": {"name": name}}
-    return head | {"spec": merged(SPEC, spec)}
 
 
 class Handle:

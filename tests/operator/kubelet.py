@@ -49,6 +49,7 @@ class Coordinator:
         self.fields = {"attempt": attempt, "state": "Running", "progress": {}}
         self.token = token
         self.silent = False
+        self.refuses = lambda spec: None
 
     def report(self, **fields):
         given = {"generation": self.settings.generation} | self.fields | fields
@@ -60,7 +61,10 @@ class Coordinator:
         if request.headers.get("Authorization") != f"Bearer {self.token}":
             return web.Response(status=401)
         if (request.method, request.path) == ("PUT", "/v1/settings"):
-            self.settings = Settings.model_validate_json(await request.read())
+            settings = Settings.model_validate_json(await request.read())
+            if refusal := self.refuses(settings.spec):
+                return web.Response(text=self.report(applying=refusal))
+            self.settings = settings
         elif (request.method, request.path) != ("GET", "/v1/report"):
             return web.Response(status=404)
         return web.Response(text=self.report(), content_type="application/json")

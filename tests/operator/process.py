@@ -3,10 +3,12 @@
 import asyncio
 import json
 import os
+import re
 import socket
 import ssl
 import subprocess
 import sys
+from pathlib import Path
 
 import aiohttp
 import httpx
@@ -101,6 +103,11 @@ class Operator:
 
     def wait_until_working(self):
         until(lambda: "Reconciling" in self.log.read_text(), describe=self.log.read_text)
+
+    def peak_memory(self):
+        """In MiB."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
 
     def health(self):
         try:

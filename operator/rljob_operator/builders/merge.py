@@ -47,6 +47,8 @@ def _merge_items(name: str, base: list[Object], patch: Any, path: str) -> list[O
     def identity(item: Object) -> str:
         return "/".join(str(item.get(key, "")) for key in KEYS[name])
 
+    if name in DEEP and not all(isinstance(item.get("name"), str) for item in patch):
+        raise TemplateError(f"each of {path} needs a name")
     items = {identity(item): item for item in base}
     for item in patch:
         # Half of one volume or variable and half of another would be neither.

@@ -8,7 +8,7 @@ from rljob_operator.view import View
 
 def scheduled(view: View) -> bool:
     """The trainer and one replica are enough to train."""
-    trainer = view.last_trainer
+    trainer = view.trainer
     return bool(trainer and trainer.placed) and any(pod.placed for pod in view.pods("inference"))
 
 

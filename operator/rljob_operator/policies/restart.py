@@ -31,7 +31,10 @@ def exit_of(view: View) -> Exit | None:
     end = pod.state("trainer", "terminated") if pod else None
     done = end["exitCode"] == 0 if end else bool(job and job.holds("Complete"))
     if done:
-        return Exit("Succeeded", Notice(reason="Completed", message=""))
+        remark = view.report.notice if end and view.report else None
+        return Exit(
+            "Succeeded", Notice(reason="Completed", message=remark.message if remark else "")
+        )
     if end and end["exitCode"] == EXIT_PERMANENT:
         report = final_report(end)
         unexplained = Notice(reason="TrainerFailed", message=f"The {last_words('trainer', end)}")

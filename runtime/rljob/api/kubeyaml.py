@@ -55,7 +55,8 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
     }
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        pairs = super().construct_mapping(node, deep).items()
+        self.flatten_mapping(node)
+        pairs = self.construct_pairs(node, deep)
         return {key if isinstance(key, str) else json.dumps(key): value for key, value in pairs}
 
 

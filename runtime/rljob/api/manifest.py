@@ -27,6 +27,9 @@ NAME = "^[a-z]([-a-z0-9]*[a-z0-9])?$"  # as for a Service
 MAX_NAME = 52 - len("-inference")  # a longer StatefulSet's name does not fit its revision label
 
 
+FREE = {ANYTHING: True}
+
+
 class Metadata(Message):
     name: str
     namespace: str | None = None
@@ -60,6 +63,8 @@ def load(path: Path) -> RLJob:
         problem = error.strerror
     except yaml.YAMLError as error:
         problem = "not valid YAML: " + " ".join(re.sub(r'in "<.*?>",', "at", str(error)).split())
+    except (TypeError, ValueError) as error:  # an explicit tag on a value that does not fit it
+        problem = f"not valid YAML: {error}"
     except JobError as error:
         problem = error.message
     raise JobError("InvalidManifest", f"{path}: {problem}")
@@ -100,9 +105,9 @@ def _the_job(documents: list[Any]) -> dict[str, Any]:
 
 
 def _pruned(value: Any, schema: Schema, path: str, problems: list[str]) -> Any:
-    """Drops nulls as the API server does, and notes what it refuses but pydantic would not."""
+    """Drops nulls as `kubectl apply` does, and notes what it refuses but pydantic would not."""
     if schema.get(ANYTHING) or path == "metadata":
-        return value
+        schema = {"type": "object", "items": FREE, "additionalProperties": FREE}
     if isinstance(value, list) and "items" in schema:
         return [_pruned(v, schema["items"], f"{path}[{i}]", problems) for i, v in enumerate(value)]
     if isinstance(value, dict) and schema.get("type") == "object":
@@ -113,7 +118,7 @@ def _pruned(value: Any, schema: Schema, path: str, problems: list[str]) -> Any:
             if field is None:
                 close = difflib.get_close_matches(to_camel(key), known, n=1)
                 problems.append(f"{at}: unknown field" + "".join(f" (try {c})" for c in close))
-            elif item is not None or field.get("nullable"):
+            elif item is not None:
                 kept[key] = _pruned(item, field, at, problems)
         return kept
     # In Go, `\w` and `\d` are ASCII only.

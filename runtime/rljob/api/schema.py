@@ -68,7 +68,7 @@ def _convert(schema: Schema, definitions: dict[str, Schema]) -> Schema:
     values = schema.pop("additionalProperties", False)
     if values is True:
         # A map of anything. On an object of unknown fields, CEL's `==` would miss a renamed key.
-        schema["additionalProperties"] = {ANYTHING: True, "nullable": True}
+        schema["additionalProperties"] = {ANYTHING: True}
     elif values:
         schema["additionalProperties"] = _convert(values, definitions)
     if properties := schema.pop("properties", None):

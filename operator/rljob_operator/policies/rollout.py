@@ -1,0 +1,55 @@
+"""When an edit may reach the pods, and when it has."""
+
+from rljob.api.wire import Notice
+from rljob_operator.builders import inference, trainer
+from rljob_operator.view import View
+
+REFUSED = "SettingsRefused"
+
+
+def refusal(view: View) -> Notice | None:
+    """Only the trainer knows the model, and so whether an edit can work with it."""
+    job, contact, before = view.job, view.contact, view.job.condition("SettingsApplied")
+    if contact.refusal and contact.refused_generation == job.generation:
+        message = (
+            f"The trainer keeps its old settings: {contact.refusal.rstrip('.')}. Undo the edit."
+        )
+        return Notice(reason=REFUSED, message=message)
+    stands = before and before.reason == REFUSED and before.observed_generation == job.generation
+    if before and stands and not contact.report:
+        return Notice(reason=REFUSED, message=before.message)
+    return None
+
+
+def held(view: View) -> bool:
+    """A trainer that answers has the first word, so that a mistaken edit breaks no replica."""
+    report = view.contact.report
+    deciding = report and not view.contact.error and report.generation < view.job.generation
+    return bool(deciding or refusal(view))
+
+
+def unapplied(view: View) -> Notice | None:
+    """Why the spec, as it is now, is not yet what runs."""
+    job, report = view.job, view.contact.report
+    if refused := refusal(view):
+        return refused
+    revision, wanted = inference.revision(job), job.spec.inference.replicas
+    pods = view.pods("inference")
+    done = sum(pod.ready and pod.revision == revision for pod in pods)
+    outdated = any(pod.revision != revision for pod in pods)
+    # Once they are applied, the loss of a pod is no news about the settings.
+    if outdated or not (was_applied(view) or done == len(pods) == wanted):
+        message = f"{done} of {wanted} replicas are ready with the new settings."
+        return Notice(reason="UpdatingReplicas", message=message)
+    if view.trainer_job and view.trainer_job.revision != trainer.revision(job):
+        return Notice(reason="RestartingTrainer", message="The trainer restarts with a new pod.")
+    if was_applied(view):
+        return None
+    if not view.trainer_job or not report or report.generation < job.generation:
+        return Notice(reason="Delivering", message="The trainer has yet to take the settings.")
+    return report.applying
+
+
+def was_applied(view: View) -> bool:
+    before, generation = view.job.condition("SettingsApplied"), view.job.generation
+    return bool(before and before.status == "True" and before.observed_generation == generation)

@@ -1,0 +1,60 @@
+"""The reserved flags, against the command that we build and against vLLM's own parser."""
+
+import json
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+
+from rljob.api.engine import engine_command
+from rljob.api.flags import BREAK_REPLAY, RESERVED
+from rljob.api.manifest import parse
+from tests.api.samples import manifest
+
+TUNING = {
+    *("--gpu-memory-utilization", "--kv-cache-memory-bytes", "--enforce-eager", "--block-size"),
+    *("--max-num-batched-tokens", "--max-num-seqs", "--disable-uvicorn-access-log"),
+}
+OPTIONS = """
+import json
+from vllm.entrypoints.cli.serve import ServeSubcommand
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+parser = ServeSubcommand().subparser_init(FlexibleArgumentParser().add_subparsers())
+print(json.dumps([action.option_strings for action in parser._actions]))
+"""
+
+
+def reserved(flag):
+    return any(group.found_in([flag]) for group in RESERVED)
+
+
+@pytest.mark.parametrize("gpus", [0, 1])
+def test_each_flag_that_we_set_is_reserved_or_only_tunes(gpus):
+    spec = manifest(
+        model={"trustRemoteCode": True},
+        lora={"experts": True},
+        routerReplay={"enabled": True},
+        inference={"gpus": gpus},
+    )
+    command = engine_command(parse(spec).spec, vllm="vllm", folder="/a", listen=["--port=1"])
+    flags = {word.partition("=")[0] for word in command if word.startswith("--")}
+    assert {flag for flag in flags if not reserved(flag)} <= TUNING
+
+
+@pytest.mark.vllm
+def test_reserved_flags_are_vllms_with_all_their_aliases_and_block_no_other():
+    if not find_spec("vllm"):
+        pytest.skip("vLLM is not installed")
+    offline = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
+    output = subprocess.check_output([sys.executable, "-c", OPTIONS], env=os.environ | offline)
+    options = json.loads(output.splitlines()[-1])
+    # -dc, for diffusion models, is also the start of -dcp. Its long form is not blocked.
+    known = {name for names in options for name in names} - {"-dc"}
+    for group in [*RESERVED, BREAK_REPLAY]:
+        assert set(group.names) <= known
+        assert {name for name in known if group.found_in([name])} == set(group.names)
+        for names in options:
+            positive = {name for name in names if not name.startswith("--no-")}
+            assert positive <= set(group.names) or not positive & set(group.names), names

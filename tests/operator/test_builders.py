@@ -1,0 +1,202 @@
+import json
+import re
+
+import pytest
+
+from rljob.api.live import LIVE, Effect
+from rljob.api.wire import Settings
+from rljob_operator.builders import inference, network, settings, storage, trainer
+from rljob_operator.builders.merge import TemplateError
+from rljob_operator.objects import REVISION
+from tests.api.samples import EDITS, FULL, merged, nested
+from tests.operator.views import make_job
+
+
+def templates(job):
+    owners = inference.stateful_set(job), trainer.trainer_job(job, 1, 0)
+    return [owner["spec"]["template"] for owner in owners]
+
+
+def containers(job):
+    return {c["name"]: c for template in templates(job) for c in template["spec"]["containers"]}
+
+
+def environment(container):
+    return {each["name"]: each.get("value", each.get("valueFrom")) for each in container["env"]}
+
+
+def expanded(text):
+    """As the kubelet would, if every variable were defined."""
+    return re.sub(r"\$\$|\$\(\w+\)", lambda match: "$" if match[0] == "$$" else "LEAK", text)
+
+
+def test_every_pod_is_locked_down():
+    for template in templates(make_job()):
+        spec = template["spec"]
+        assert spec["automountServiceAccountToken"] is spec["enableServiceLinks"] is False
+        assert all(c["securityContext"]["readOnlyRootFilesystem"] for c in spec["containers"])
+    vllm = containers(make_job())["vllm"]
+    assert "--host=127.0.0.1" in vllm["command"]
+    assert not any(name.startswith("RLJOB_") for name in environment(vllm))
+
+
+def test_the_defaults_suit_a_gpu_cluster():
+    found = containers(make_job())
+    assert found["vllm"]["image"] == "gpu" and "--enforce-eager" not in found["vllm"]["command"]
+    assert environment(found["vllm"])["VLLM_NO_USAGE_STATS"] == "1"
+    probe = found["vllm"]["startupProbe"]
+    assert probe["periodSeconds"] * probe["failureThreshold"] >= 3600
+    for name in ("vllm", "trainer"):
+        assert found[name]["resources"]["limits"] == {"nvidia.com/gpu": 1}
+        assert "/dev/shm" in [mount["mountPath"] for mount in found[name]["volumeMounts"]]
+        assert "OMP_NUM_THREADS" not in environment(found[name])
+    for template in templates(make_job()):
+        assert "nvidia.com/gpu" in [each["key"] for each in template["spec"]["tolerations"]]
+
+
+def test_a_named_kind_of_gpu_replaces_the_usual_one():
+    limits = {"nvidia.com/mig-3g.40gb": 1}
+    job = make_job(inference={"resources": {"limits": limits}})
+    assert containers(job)["vllm"]["resources"]["limits"] == limits
+
+
+def test_pods_that_share_a_gpu_share_a_node():
+    job = make_job(sharedGPU={"mode": "TimeSlicing"})
+    for template in templates(job):
+        affinity = template["spec"]["affinity"]["podAffinity"]
+        (term,) = affinity["requiredDuringSchedulingIgnoredDuringExecution"]
+        wanted = term["labelSelector"]["matchLabels"].items()
+        assert all(wanted <= each["metadata"]["labels"].items() for each in templates(job))
+    assert "--gpu-memory-utilization=0.4" in containers(job)["vllm"]["command"]
+
+
+@pytest.mark.parametrize(
+    ("resources", "env", "threads"),
+    [
+        ({}, [], "1"),
+        ({"requests": {"cpu": "500m"}}, [], "1"),
+        ({"requests": {"cpu": 2}, "limits": {"cpu": "4500m"}}, [], "4"),
+        ({"limits": {"cpu": 8}}, [{"name": "OMP_NUM_THREADS", "value": "3"}], "3"),
+    ],
+)
+def test_threads_on_the_cpu(resources, env, threads):
+    vllm = containers(make_job(inference={"gpus": 0, "resources": resources}, env=env))["vllm"]
+    assert vllm["image"] == "cpu" and "nvidia.com/gpu" not in vllm["resources"]["limits"]
+    assert environment(vllm)["OMP_NUM_THREADS"] == threads
+
+
+def test_users_text_arrives_unexpanded():
+    text = "$(RLJOB_TOKEN) $$(HOME) $$ `id` $HOME"
+    job = make_job(
+        model={"name": f"/{text}"},
+        inference={"args": [f"--chat-template={text}"]},
+        storage={"url": f"s3://{text}"},
+        env=[{"name": "TEXT", "value": text}],
+    )
+    found = containers(job)
+    vllm = [expanded(word) for word in found["vllm"]["command"]]
+    assert {f"/{text}", f"--chat-template={text}"} <= set(vllm) and text not in vllm[2]
+    assert f"--output=s3://{text}/job-0123abcd" in map(expanded, found["trainer"]["command"])
+    assert [expanded(environment(each)["TEXT"]) for each in found.values()] == [text] * 3
+
+
+def test_templates_are_laid_over_each_other_in_order():
+    def layer(value, **spec):
+        variables = [{"name": "WHO", "value": value}, {"name": value, "value": "1"}]
+        named = [{"name": name, "env": variables} for name in ("vllm", "trainer")]
+        return {
+            "metadata": {"labels": {"rljob.dev/role": value}},
+            "spec": {"containers": named, **spec},
+        }
+
+    unset = {"securityContext": {"runAsUser": None}}
+    job = make_job(
+        config={"podDefaults": {"all": layer("chart", **unset)}, "imagePullSecrets": ["mirror"]},
+        labels={"kueue.x-k8s.io/queue-name": "gpus", "private": "yes"},
+        podTemplate=layer("job", schedulerName="volcano", tolerations=[{"key": "spot"}]),
+        trainer={"podTemplate": layer("role", volumes=[{"name": "tmp", "ephemeral": {}}])},
+    )
+    found = containers(job)
+    assert environment(found["vllm"]).items() >= {"WHO": "job", "chart": "1"}.items()
+    assert environment(found["trainer"]).items() >= {"WHO": "role", "job": "1"}.items()
+    roles = {"inference": ["vllm", "sidecar"], "trainer": ["trainer"]}
+    for template, (role, names) in zip(templates(job), roles.items(), strict=True):
+        spec, labels = template["spec"], template["metadata"]["labels"]
+        assert [each["name"] for each in spec["containers"]] == names
+        assert labels["rljob.dev/role"] == role and "private" not in labels
+        assert (labels["kueue.x-k8s.io/queue-name"], spec["schedulerName"]) == ("gpus", "volcano")
+        assert {"spot", "nvidia.com/gpu"} <= {each["key"] for each in spec["tolerations"]}
+        assert spec["imagePullSecrets"] == [{"name": "mirror"}]
+        assert "runAsUser" not in spec["securityContext"]
+    assert {"name": "tmp", "ephemeral": {}} in templates(job)[1]["spec"]["volumes"]
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        {"spec": "x"},
+        {"metadata": {"labels": []}},
+        {"spec": {"volumes": ["x"]}},
+        {"spec": {"containers": [{"name": ["x"]}]}},
+        {"spec": {"containers": [{"name": "vllm", "resources": {"limits": {"cpu": "many"}}}]}},
+    ],
+)
+def test_a_malformed_template_is_an_error_and_not_a_crash(template):
+    with pytest.raises(TemplateError):
+        templates(make_job(podTemplate=template, inference={"gpus": 0}))
+
+
+def test_a_shown_location_can_be_resumed_from():
+    first = make_job(storage={"url": None, "claimName": "runs"})
+    assert storage.claim(first) is None and storage.location(first) == "pvc://runs/job-0123abcd"
+    assert "--output=/storage/job-0123abcd" in containers(first)["trainer"]["command"]
+    for own, writable in ({"url": None}, False), ({"url": None, "claimName": "runs"}, True):
+        job = make_job(storage=own, checkpoint={"resumeFrom": storage.location(first)})
+        spec = templates(job)[1]["spec"]
+        (mount,) = (m for m in spec["containers"][0]["volumeMounts"] if "resume" in m["mountPath"])
+        (volume,) = (v for v in spec["volumes"] if "runs" in json.dumps(v))
+        assert mount["readOnly"] and mount["name"] == volume["name"]
+        assert volume["persistentVolumeClaim"]["readOnly"] != writable
+        told = Settings.model_validate(settings.settings(job)).spec
+        assert told.checkpoint.resume_from == f"{mount['mountPath']}/job-0123abcd"
+
+
+def test_the_model_cache_is_the_hub_cache_of_both_sides():
+    found = containers(make_job(model={"cache": {"claimName": "models"}}))
+    for name in ("vllm", "trainer"):
+        mounts = [mount["mountPath"] for mount in found[name]["volumeMounts"]]
+        assert environment(found[name])["HF_HUB_CACHE"] in mounts
+
+
+def test_the_trainer_gets_the_whole_spec_but_for_what_is_the_pods():
+    job = make_job(**FULL)
+    told = Settings.model_validate_json(settings.config_map(job)["data"]["settings.json"])
+    assert told.spec == job.spec.model_copy(update={"env": []})
+
+
+def test_only_the_job_and_the_operator_reach_its_private_ports():
+    job = make_job()
+    peers = {}
+    for rule in network.network_policy(job)["spec"]["ingress"]:
+        for port in rule["ports"]:
+            peers.setdefault(port["port"], []).extend(p["podSelector"] for p in rule["from"])
+    own, operator = {"matchLabels": job.labels()}, {"matchLabels": {"app": "operator"}}
+    assert peers == {8070: [own, operator], 8080: [own], 8090: [{}]}
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "base"),
+    [(path, value, {"sharedGPU": None}) for path, value in EDITS.items()]
+    + [("sync.maxStaleness", 8, {"sharedGPU": None}), ("inference.replicas", 2, {})],
+)
+def test_an_edit_replaces_just_the_pods_that_it_changes(path, value, base):
+    def facts(spec):
+        found = templates(make_job(**spec))
+        return [(each["metadata"]["annotations"].pop(REVISION), each) for each in found]
+
+    spec = merged(FULL, base)
+    pairs = list(zip(facts(spec), facts(merged(spec, nested(path, value))), strict=True))
+    replaced = [old[0] != new[0] for old, new in pairs]
+    assert replaced == [old[1] != new[1] for old, new in pairs]
+    rolls = LIVE[path] in (Effect.ROLL, Effect.ROLL_AND_RESTART) or value != EDITS[path]
+    assert replaced == [rolls, LIVE[path] in (Effect.RESTART, Effect.ROLL_AND_RESTART)]

@@ -1,0 +1,45 @@
+import asyncio
+
+from rljob_operator.cache import Cache
+from rljob_operator.objects import UID_LABEL
+from rljob_operator.queue import Queue
+
+
+def service(version):
+    labels = {UID_LABEL: "job"}
+    metadata = {"name": "s", "uid": "s", "resourceVersion": str(version), "labels": labels}
+    return {"kind": "Service", "metadata": metadata, "spec": {"version": version}}
+
+
+def test_late_news_never_replaces_newer_or_revives_the_deleted():
+    changed = []
+    cache = Cache(changed.append)
+    for version in (10, 9, 10):
+        cache.store(service(version))
+    assert [child.body["spec"] for child in cache.children("job")] == [{"version": 10}]
+    cache.remove(service(12))
+    cache.store(service(11))
+    assert cache.children("job") == [] and changed == ["job", "job"]
+
+
+async def test_a_key_is_handled_by_one_worker_at_a_time_and_again_after_an_error():
+    queue, log, done = Queue(), [], asyncio.Event()
+
+    async def handle(key):
+        log.append("begin")
+        if len(log) == 1:
+            queue.add(key)
+            queue.add(key)
+        await asyncio.sleep(0.01)
+        log.append("end")
+        if len(log) == 4:
+            raise RuntimeError("a fault")
+        if len(log) == 6:
+            done.set()
+
+    workers = [asyncio.create_task(queue.work(handle)) for _ in range(3)]
+    queue.add("job")
+    await done.wait()
+    for worker in workers:
+        worker.cancel()
+    assert log == ["begin", "end"] * 3

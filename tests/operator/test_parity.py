@@ -1,0 +1,170 @@
+"""A manifest means the same to `rljob` as to kubectl and the API server."""
+
+import json
+
+import pytest
+
+from rljob.api import live
+from rljob.api.errors import JobError
+from rljob.api.manifest import MAX_NAME, load, parse
+from rljob_operator.objects import KINDS
+from tests.api.samples import (
+    ARGUMENTS,
+    EDITS,
+    FULL,
+    SCHEMA,
+    edges,
+    leaves,
+    manifest,
+    other_value,
+    with_value,
+)
+from tests.operator.cluster import ROOT
+
+DRY = {"dryRun": "All", "fieldValidation": "Strict"}
+
+
+def ours(read, source):
+    try:
+        return read(source).spec.to_dict()
+    except JobError:
+        return None
+
+
+def theirs(cluster, document):
+    response = cluster.http.post(KINDS["RLJob"].path("default"), json=document, params=DRY)
+    assert response.status_code in (201, 400, 422), response.text
+    return response.json()["spec"] if response.is_success else None
+
+
+def test_every_field_has_the_same_type_bounds_and_default(control):
+    accepted = refused = 0
+    for path, field in leaves():
+        for value in edges(field):
+            document = manifest() | {"spec": with_value(FULL, path, value)}
+            result = ours(parse, document)
+            assert result == theirs(control, document), f"{path}: {value!r:.60}"
+            accepted, refused = accepted + bool(result), refused + (not result)
+    assert accepted > 100 and refused > 100
+
+
+@pytest.mark.parametrize(
+    ("name", "legal"),
+    [("a", True), ("a" * MAX_NAME, True), ("a-1", True)]
+    + [(name, False) for name in ("a" * (MAX_NAME + 1), "1a", "a.b", "a-", "A", "")],
+)
+def test_names(control, name, legal):
+    assert bool(ours(parse, manifest(name))) == bool(theirs(control, manifest(name))) == legal
+
+
+def test_engine_flags(control):
+    for args, replay, legal in ARGUMENTS:
+        document = manifest(inference={"args": args}, routerReplay={"enabled": replay})
+        assert bool(ours(parse, document)) == bool(theirs(control, document)) == legal, args
+
+
+@pytest.mark.parametrize(
+    ("spec", "words"),
+    [
+        ({"training": {"steps": 0}}, "training.steps"),
+        ({"training": {"stepz": 5}}, "training.stepz"),
+        ({"model": None}, "spec.model"),
+        ({"rewards": [{"name": "none"}]}, "exactly one of"),
+        ({"storage": {"claimName": "both"}}, "at most one of"),
+        ({"storage": {"url": "pvc://claim"}}, "storage.claimName"),
+        ({"sharedGPU": {"mode": "TimeSlicing"}, "trainer": {"gpus": 0}}, "sharedGPU needs"),
+        ({"env": [{"name": "RLJOB_TOKEN", "value": "x"}]}, "reserved"),
+        ({"env": [{"name": "A", "valueFrom": {}}]}, "exactly one of"),
+        (
+            {"env": [{"name": "A", "value": "", "valueFrom": {"fieldRef": {"fieldPath": "x"}}}]},
+            "both",
+        ),
+        ({"training": {"updatesPerStep": 33}}, "updatesPerStep"),
+    ],
+)
+def test_both_name_the_cause_of_a_refusal(control, spec, words):
+    document = manifest(**spec)
+    assert (
+        words in control.http.post(KINDS["RLJob"].path("default"), json=document, params=DRY).text
+    )
+    with pytest.raises(JobError, match=words):
+        parse(document)
+
+
+HEAD = """\
+apiVersion: rljob.dev/v1alpha1
+kind: RLJob
+metadata: {name: job}
+spec:
+  dataset: {source: org/data}
+  rewards: [{name: correct, builtin: exact}]
+"""
+MODEL = "  model: {name: org/model}\n"
+STEPS = "  training: {steps: 1}\n"
+SCALARS = (
+    "[1e-5, 1E3, 1.0, .5, 5., +1, 010, 08, 0o10, 0x1F, 0b11, 1_000, 1:30, 2024-01-02, y, N, on, "
+    "Off, yEs, '1', \"y\", =, 1e, 0., -0, 1.2.3, _1, !!str 5]"
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "legal"),
+    [
+        (f"  model: {{name: m, chatTemplateArgs: {{all: {SCALARS}, 1: a, y: b}}}}\n{STEPS}", True),
+        (MODEL + "  training: {steps: 1e3, learningRate: 1e-5}\n  sync:\n  suspend: no\n", True),
+        (MODEL + "  training: {<<: {steps: 1, seed: 2}, seed: 3}\n", True),
+        (
+            "  model: {name: m, chatTemplateArgs: {a: null, b: {c: null}, d: [null, {e: ~}]}}\n"
+            + STEPS,
+            True,
+        ),
+        (MODEL + "  training: {steps: 1, steps: 2}\n", True),
+        (MODEL + '  training: {steps: "10"}\n', False),
+        (MODEL + "  training: {steps: 1, learning_rate: 0.1}\n", False),
+        (MODEL + "  training: {steps: 1, learningRate: .nan}\n", False),
+        (MODEL + STEPS + "  env: [{name: OFFLINE, value: 1}]\n", False),
+        (MODEL + STEPS + "  rollout: {stop: [n]}\n", False),
+        (MODEL + STEPS + "  rollout: {stop: [null]}\n", False),
+        ("  model: {name: modèle}\n" + STEPS, False),
+        ("  model: {name: m, revision: 1234567}\n" + STEPS, False),
+    ],
+)
+def test_yaml_is_read_as_kubectl_apply_reads_it(control, tmp_path, text, legal):
+    path = tmp_path / "job.yaml"
+    path.write_text(HEAD + text)
+    result = control.run("kubectl", "apply", "--dry-run=server", "-ojson", "-f", path, check=False)
+    applied = json.loads(result.stdout)["spec"] if result.returncode == 0 else None
+    assert ours(load, path) == applied
+    assert bool(applied) == legal
+
+
+def test_the_examples_are_accepted(control):
+    paths = [path for path in ROOT.glob("examples/**/*.yaml") if "kind: RLJob" in path.read_text()]
+    assert paths
+    for path in paths:
+        job = load(path)
+        assert theirs(control, job.to_dict()) == job.spec.to_dict(), path
+
+
+def test_every_field_is_either_live_or_refused_as_immutable(control, namespace):
+    control.create("RLJob", namespace, "full", spec=FULL | {"suspend": True})
+    path = KINDS["RLJob"].path(namespace, "full")
+    spec = control.get("RLJob", namespace, "full")["spec"]
+
+    def answer(edited):
+        patch = [{"op": "replace", "path": "/spec", "value": edited}]
+        headers = {"Content-Type": "application/json-patch+json"}
+        return control.http.patch(path, json=patch, params=DRY, headers=headers)
+
+    for field_path, value in EDITS.items():
+        assert answer(with_value(spec, field_path, value)).is_success, field_path
+    for field_path, field in leaves():
+        has_choice = "enum" not in field or len(field["enum"]) > 1
+        if has_choice and not live.effect(field_path.replace("[]", "")):
+            edited = with_value(spec, field_path, other_value(field, spec, field_path))
+            assert "is immutable" in answer(edited).text, field_path
+    for name in spec.keys() - SCHEMA["required"]:
+        if "default" not in SCHEMA["properties"][name] and not live.effect(name):
+            assert "is immutable" in answer(spec | {name: None}).text, name
+    renamed = with_value(spec, "model.chatTemplateArgs", {"other": False})
+    assert "model is immutable" in answer(renamed).text

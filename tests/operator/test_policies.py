@@ -1,0 +1,141 @@
+"""Decisions that turn on the clock, or on states that are hard to stage in a cluster."""
+
+from datetime import timedelta
+
+import pytest
+
+from rljob_operator.changes import changes
+from rljob_operator.plan import decide
+from rljob_operator.policies.cleanup import deletions
+from rljob_operator.view import Contact
+from tests.operator.views import START, at, condition, make_job, make_view, report, status_of
+
+UNPLACED = {
+    "spec": {"nodeName": None},
+    "status": {
+        "phase": "Pending",
+        "conditions": [condition("PodScheduled", False, message="1 Insufficient nvidia.com/gpu")],
+        "containerStatuses": None,
+    },
+}
+
+
+def exited(code, message="", reason="Error", name="trainer", **status):
+    end = {"exitCode": code, "reason": reason, "message": message, "finishedAt": at(100)}
+    containers = [{"name": name, "restartCount": 0, "state": {"terminated": end}}]
+    return {
+        "status": {"phase": "Failed", "conditions": [], "containerStatuses": containers} | status
+    }
+
+
+@pytest.mark.parametrize(
+    ("pod", "counts"),
+    [
+        (exited(1), True),
+        (exited(143), True),
+        (exited(137, reason="OOMKilled"), True),
+        (exited(1, phase="Running"), True),
+        (exited(1, name="setup"), True),
+        (exited(137) | {"status": exited(137)["status"] | {"reason": "Evicted"}}, True),
+        (exited(143, conditions=[condition("DisruptionTarget")]), False),
+        (exited(137) | {"metadata": {"deletionTimestamp": at(999)}}, False),
+        (exited(255, reason="Unknown"), False),
+        (exited(0, containerStatuses=None), False),
+    ],
+    ids=[
+        *("error", "liveness", "out of memory", "beside a proxy", "init container", "own limit"),
+        *("preempted", "deleted", "node rebooted", "refused by the kubelet"),
+    ],
+)
+def test_which_ends_count_against_the_limit(pod, counts):
+    assert decide(make_view(make_job(), 500, pod)).launch.restarts == counts
+    assert bool(decide(make_view(make_job(backoffLimit=0), 500, pod)).ending) == counts
+
+
+def test_the_wait_after_a_crash_doubles_and_shows_the_crash():
+    view = make_view(make_job(), 101, exited(1, "boom"), restarts=2)
+    status = status_of(view)
+    assert (status.attempt, status.phase) == (1, "Starting") and status.message.endswith("boom")
+    assert view.wake == START + timedelta(seconds=120)
+    assert decide(make_view(make_job(), 120, exited(1), restarts=2)).launch.attempt == 2
+
+
+def test_no_trainer_starts_while_another_may_still_write():
+    leaving = {"metadata": {"deletionTimestamp": at(120), "deletionGracePeriodSeconds": 120}}
+    for seconds, forced in (100, []), (130, ["trainer"]):
+        view = make_view(make_job(), seconds, leaving)
+        plan = decide(view)
+        assert not plan.launch
+        assert [each.child.name for each in deletions(view, plan) if each.force] == forced
+
+
+def test_a_later_attempt_never_makes_an_empty_claim():
+    view = make_view(make_job(storage={"url": None}), 500, exited(1))
+    kinds = [change.body["kind"] for change in changes(view, decide(view))]
+    assert "Job" in kinds and "PersistentVolumeClaim" not in kinds
+
+
+def test_a_remark_on_a_success_stays():
+    last = report(
+        state="Succeeded", notice={"reason": "NoSignal", "message": "Nothing was learnt."}
+    )
+    status = status_of(make_view(make_job(), 100, exited(0, last.model_dump_json())))
+    assert (status.phase, status.message) == ("Succeeded", "Nothing was learnt.")
+
+
+@pytest.mark.parametrize(
+    ("unready_since", "others", "fails"), [(0, [], True), (60, [], False), (0, [{}], False)]
+)
+def test_only_replicas_that_never_serve_fail_the_job(unready_since, others, fails):
+    last = {"terminated": {"exitCode": 1, "startedAt": at(50)}}
+    vllm = {"name": "vllm", "restartCount": 9, "state": {"waiting": {}}, "lastState": last}
+    unready = [condition("Ready", False, unready_since)]
+    broken = {"status": {"containerStatuses": [vllm], "conditions": unready}}
+    assert bool(decide(make_view(make_job(), 100, replicas=[broken, *others])).ending) == fails
+
+
+def test_a_half_placed_job_lets_go_but_one_that_can_train_does_not():
+    def after(seconds, replicas):
+        status = status_of(make_view(make_job(), 0, replicas=replicas))
+        view = make_view(make_job(status=status), seconds, replicas=replicas)
+        return {each.child.kind for each in deletions(view, decide(view))}
+
+    assert after(299, [UNPLACED]) == after(9999, [UNPLACED, {}]) == set()
+    assert after(450, [UNPLACED]) == {"Job", "StatefulSet"}
+
+
+def test_a_pod_that_waits_for_its_queue_says_so():
+    gate = [condition("PodScheduled", False, reason="SchedulingGated")]
+    gated = UNPLACED | {"status": UNPLACED["status"] | {"conditions": gate}}
+    assert "queue" in status_of(make_view(make_job(), 0, gated, [gated])).message
+
+
+@pytest.mark.parametrize(("step_seconds", "limit"), [(1, 600), (100, 1000)])
+def test_a_run_that_makes_no_steps_says_so(step_seconds, limit):
+    pace = {"tokensPerSecond": 1, "stepSeconds": step_seconds, "secondsRemaining": 1}
+
+    def status(before, seconds, step):
+        contact = Contact(report(progress={"step": step, "throughput": pace}))
+        return status_of(make_view(make_job(status=before), seconds, contact=contact))
+
+    first = status(None, 0, 3)
+    assert status(first, limit - 1, 3) == first
+    stalled = status(first, limit, 3)
+    assert "No step has finished" in stalled.message
+    assert status(stalled, limit + 60, 3) == stalled
+    assert status(stalled, limit + 61, 4).message == ""
+
+
+def test_a_silent_trainer_keeps_its_last_figures_and_is_named():
+    before = status_of(make_view(make_job(), 0, contact=Contact(report(progress={"step": 3}))))
+    silence = Contact(error="no answer", silent_since=START)
+    assert status_of(make_view(make_job(status=before), 5, contact=silence)) == before
+    status = status_of(make_view(make_job(status=before), 10, contact=silence))
+    assert (status.phase, status.step) == ("Running", 3) and "no answer" in status.message
+
+
+@pytest.mark.parametrize("fields", [{"state": "Starting"}, {"attempt": 0, "progress": {"step": 9}}])
+def test_a_report_that_knows_nothing_or_is_of_another_attempt_changes_no_figure(fields):
+    before = status_of(make_view(make_job(), 0, contact=Contact(report(progress={"step": 3}))))
+    view = make_view(make_job(status=before), 5, contact=Contact(report(**fields)))
+    assert status_of(view).step == 3

@@ -1,0 +1,85 @@
+"""Jobs and views with no cluster, for the pure functions."""
+
+from datetime import UTC, datetime, timedelta
+
+from rljob.api.wire import Report
+from rljob_operator.builders import inference, trainer
+from rljob_operator.config import Config
+from rljob_operator.job import Job
+from rljob_operator.objects import Child, Pod
+from rljob_operator.plan import decide
+from rljob_operator.standing import standing_of
+from rljob_operator.status import next_status
+from rljob_operator.view import Contact, View
+from tests.api.samples import SPEC, merged
+
+START = datetime(2026, 1, 1, tzinfo=UTC)
+UID = "0123abcd-0000-0000-0000-000000000000"
+CONFIG = {
+    "name": "rljob-operator",
+    "namespace": "system",
+    "podLabels": {"app": "operator"},
+    "images": {"operator": "operator", "trainer": "trainer", "vllm": "gpu", "vllmCPU": "cpu"},
+}
+
+
+def at(seconds):
+    return (START + timedelta(seconds=seconds)).isoformat()
+
+
+def make_job(config=None, status=None, labels=None, **spec):
+    metadata = {"name": "job", "namespace": "team", "uid": UID, "generation": 1}
+    body = {
+        "metadata": metadata | {"labels": labels or {}},
+        "spec": merged(SPEC, spec),
+        "status": status.to_dict() if status else {},
+    }
+    return Job.parse(body, Config.model_validate(CONFIG | (config or {})), b"key")
+
+
+def _stored(body, name):
+    stamp = {"name": name, "uid": name, "creationTimestamp": at(0), "generation": 1}
+    return body | {"metadata": body["metadata"] | stamp}
+
+
+def _pod(owner, name, patch):
+    template = owner["spec"]["template"]
+    containers = [
+        {"name": c["name"], "ready": True, "restartCount": 0, "state": {"running": {}}}
+        for c in template["spec"]["containers"]
+    ]
+    body = {
+        "kind": "Pod",
+        "metadata": template["metadata"] | {"ownerReferences": [{}]},
+        "spec": {"nodeName": "node"},
+        "status": {
+            "phase": "Running",
+            "conditions": [condition("Ready"), condition("PodScheduled")],
+            "containerStatuses": containers,
+        },
+    }
+    return Pod(merged(_stored(body, name), patch))
+
+
+def condition(kind, holds=True, since=0, **more):
+    return {"type": kind, "status": str(holds), "lastTransitionTime": at(since), **more}
+
+
+def make_view(job, seconds, trainer_pod=None, replicas=({},), restarts=0, contact=None):
+    """A healthy first attempt that began at 0, with patches to its pods."""
+    owners = inference.stateful_set(job), trainer.trainer_job(job, 1, restarts)
+    children = [Child(_stored(owner, owner["metadata"]["name"])) for owner in owners]
+    children += [_pod(owners[0], f"replica-{i}", patch) for i, patch in enumerate(replicas)]
+    children.append(_pod(owners[1], "trainer", trainer_pod or {}))
+    return View(job, children, START + timedelta(seconds=seconds), contact=contact or Contact())
+
+
+def report(**fields):
+    return Report.model_validate(
+        {"attempt": 1, "generation": 1, "state": "Running", "progress": {}} | fields
+    )
+
+
+def status_of(view):
+    plan = decide(view)
+    return next_status(view, plan, standing_of(view, plan, None), None)
