@@ -8,7 +8,7 @@ from rljob.rollouts import Episode, Group, Request, Sample
 class FakeTask:
     def __init__(self, rows=20):
         self.rows, self.archive, self.code_changed = rows, b"code", False
-        self.stop = ()
+        self.stop, self.notes = (), []
         self.started_with = None
 
     @property

@@ -19,9 +19,8 @@ async def call(method, url, token=None, attempt=1, **options):
     headers = {ATTEMPT_HEADER: str(attempt)} | (
         {"Authorization": f"Bearer {token}"} if token else {}
     )
-    async with aiohttp.ClientSession(headers=headers) as session:
-        async with session.request(method, url, **options) as response:
-            return response.status
+    async with aiohttp.request(method, url, headers=headers, **options) as response:
+        return response.status
 
 
 @pytest.fixture

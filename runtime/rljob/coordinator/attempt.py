@@ -152,6 +152,8 @@ class Attempt:
         ledger = Ledger(task.rows, spec.training.seed, start.ledger(identity))
         await asyncio.to_thread(folder.write, CODE, task.archive)
         await asyncio.to_thread(folder.rewind, start.step)
+        if task.notes:
+            context.warn("DatasetGuessed", "; ".join(task.notes))
         if task.code_changed:
             context.warn(
                 "CodeChanged",
