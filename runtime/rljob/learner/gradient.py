@@ -85,14 +85,16 @@ class Gradient:
         except JobError:
             raise
         except torch.OutOfMemoryError as error:
-            if scorer.model.is_gradient_checkpointing:
+            model = scorer.model
+            if model.is_gradient_checkpointing or not model.supports_gradient_checkpointing:
                 raise JobError(
                     "OutOfMemory",
-                    f"The trainer's GPU ran out of memory on {size} tokens, even with gradient "
-                    "checkpointing. Lower training.microBatchTokens or model.maxLength.",
+                    f"The trainer's GPU ran out of memory on {size} tokens, and gradient "
+                    "checkpointing cannot save more. Lower training.microBatchTokens or "
+                    "model.maxLength.",
                 ) from error
             log.warning("Out of memory on %d tokens: turning gradient checkpointing on", size)
-            checkpoint_layers(scorer.model)
+            checkpoint_layers(model)
         except Exception:
             if scorer.way != "compiled":
                 raise

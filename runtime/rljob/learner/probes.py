@@ -28,7 +28,7 @@ NOISE_MARGIN = 3
 """A tolerance is this many times the rounding noise that we measure."""
 EFFECT_MARGIN = 6
 """A probe adapter should move the logprobs by this many tolerances, so half its scale shows too."""
-STRENGTHS = (0.25, 0.5, 1, 2, 4, 8, 16)
+STRENGTHS = (0.25, 0.5, 1, 2, 4, 8)
 """The size of a probe adapter's change to a weight matrix, relative to the matrix."""
 
 

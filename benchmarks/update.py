@@ -1,0 +1,122 @@
+"""Times the learner alone, on made-up samples: `python -m benchmarks.update WORKLOAD ...`."""
+
+import argparse
+import json
+import statistics
+import tempfile
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.models import SHAPES, build_model
+from rljob.api.spec import Spec
+from rljob.learner.learner import Learner
+from rljob.rollouts import Sample
+
+
+@dataclass(frozen=True)
+class Workload:
+    shape: str
+    groups: int = 32
+    group_size: int = 8
+    prompt: tuple[int, int] = (256, 256)
+    completion: tuple[int, int] = (256, 256)
+    replay: bool = False
+    experts: bool = False
+
+
+WORKLOADS = {
+    "reference": Workload("reference"),
+    "uneven": Workload("reference", prompt=(64, 1024), completion=(32, 2048)),
+    "8b": Workload("8b", groups=1, group_size=4, completion=(7936, 7936)),
+    "moe": Workload("moe"),
+    "moe-replay": Workload("moe", replay=True),
+    "moe-experts": Workload("moe", replay=True, experts=True),
+}
+
+
+def make_group(workload: Workload, random: np.random.Generator) -> list[Sample]:
+    config = SHAPES[workload.shape]
+
+    def draw(lengths: tuple[int, int]) -> np.ndarray[Any, Any]:
+        length = random.integers(*lengths, endpoint=True)
+        return random.integers(config["vocab_size"], size=length, dtype=np.int32)
+
+    def route(rows: int) -> np.ndarray[Any, Any]:
+        scores = random.random((rows, config["num_hidden_layers"], config["num_experts"]))
+        return scores.argsort()[..., : config["num_experts_per_tok"]].astype(np.uint8)
+
+    prompt = draw(workload.prompt)
+    prompt_routing = route(len(prompt)) if workload.replay else None
+    samples = []
+    for _ in range(workload.group_size):
+        tokens = np.concatenate([prompt, draw(workload.completion)])
+        trained = np.arange(len(tokens)) >= len(prompt)
+        logprobs = (trained * -np.log(config["vocab_size"])).astype(np.float32)
+        sample = Sample(tokens, trained, logprobs, advantage=random.normal())
+        if prompt_routing is not None:
+            routing = np.concatenate([prompt_routing, route(trained.sum() - 1)])
+            sample = replace(sample, routing=routing)
+        samples.append(sample)
+    return samples
+
+
+def measure(workload: Workload, options: argparse.Namespace) -> dict[str, Any]:
+    model = build_model(workload.shape, options.models / workload.shape)
+    spec = Spec.model_validate(
+        {
+            "model": {"name": str(model.absolute())},
+            "lora": {"experts": workload.experts},
+            "dataset": {"source": "unused.jsonl"},
+            "rewards": [{"name": "unused", "function": "unused:reward"}],
+            "training": {"steps": options.steps + 1},
+            "trainer": {"gpus": int(torch.cuda.is_available())},
+        }
+    )
+    learner = Learner(options.way)
+    learner.start(spec, None, None)
+    random = np.random.default_rng(0)
+    updates, exports = [], []
+    for step in range(1, options.steps + 2):
+        groups = [make_group(workload, random) for _ in range(workload.groups)]
+        began = time.perf_counter()
+        for group in groups:
+            learner.accumulate(group)
+        update = learner.update(spec.training, step, last=True)
+        if spec.trainer.gpus:
+            torch.cuda.synchronize()
+        updated = time.perf_counter()
+        size = len(learner.export(None).weights)
+        updates.append(updated - began)
+        exports.append(time.perf_counter() - updated)
+        assert update.applied
+    return {
+        "way": learner.scorer.way,
+        "gradientCheckpointing": learner.scorer.model.is_gradient_checkpointing,
+        "trainedTokens": update.tokens,
+        "firstUpdateSeconds": round(updates[0], 1),
+        "updateSeconds": round(statistics.median(updates[1:]), 3),
+        "exportSeconds": round(statistics.median(exports[1:]), 3),
+        "adapterMB": round(size / 1e6, 1),
+        "peakMemoryGiB": round(update.metrics.get("peakMemoryGiB", 0), 1),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
+    parser.add_argument("--steps", type=int, default=5, help="timed, after one that compiles")
+    parser.add_argument("--way", choices=["compiled", "packed", "alone"])
+    parser.add_argument("--models", type=Path, default=Path(tempfile.gettempdir(), "rljob-models"))
+    options = parser.parse_args()
+    print(torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU", torch.__version__)
+    for name in options.workloads:
+        print(name, json.dumps(measure(WORKLOADS[name], options)), flush=True)
+
+
+if __name__ == "__main__":
+    main()
