@@ -207,8 +207,8 @@ spec:
                     type: array
                     items:
                       type: string
-                      minLength: 1
                       maxLength: 128
+                      pattern: ^\w[\w.-]*$
                     minItems: 1
                     maxItems: 64
                     default:

@@ -280,6 +280,14 @@ async def test_interrupted_rollouts_resume_with_the_right_logprobs(rig, servers,
     assert switched
 
 
+async def test_a_check_can_share_a_batch_with_rollouts(rig, servers):
+    rig.set(training={"steps": 14}, rollout={"promptsPerStep": 2, "maxTokens": 24})
+    await rig.replica(servers[0])
+    trainer = rig.trainer(learner=Learner())
+    assert not (await trainer.succeeds()).warnings
+    assert servers[0].client.get("/health").is_success
+
+
 async def test_in_bfloat16_a_right_replica_passes(rig, servers):
     rig.set(model={"dtype": "bfloat16"}, lora={"targetModules": ATTENTION})
     rig.set(training={"steps": 12, "learningRate": 0.01})

@@ -4,6 +4,14 @@ from rljob.api.spec import Spec
 
 BASE_MODEL = "base"
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+LINEAR_MODULES = (
+    *("q_proj", "k_proj", "v_proj", "qkv_proj", "o_proj", "out_proj"),
+    *("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "c_attn", "query_key_value", "dense"),
+    *("gate_proj", "up_proj", "gate_up_proj", "down_proj", "c_fc", "c_proj", "fc1", "fc2"),
+    *("dense_h_to_4h", "dense_4h_to_h", "in_proj", "in_proj_qkv", "in_proj_z", "in_proj_qkvz"),
+    *("in_proj_a", "in_proj_b", "in_proj_ba", "w1", "w2", "w3", "input_linear", "output_linear"),
+)
+"""What `all-linear` means to vLLM. Verification names any module of a model that is missing."""
 ENGINE_CONFIG = "engine.yaml"
 """In the adapter folder. The sidecar writes it once it knows the run's model commit."""
 
@@ -30,6 +38,8 @@ def _flags(spec: Spec) -> list[str]:
         f"--max-model-len={spec.model.max_length}",
         "--enable-scale-out",
         "--enable-lora",
+        "--lora-target-modules",
+        *_adapted_modules(spec),
         f"--max-lora-rank={min(rank for rank in LORA_RANKS if rank >= spec.lora.rank)}",
         f"--max-loras={slots}",
         # Room for retired adapters too, so that a live one is never evicted and read again.
@@ -55,6 +65,15 @@ def _flags(spec: Spec) -> list[str]:
         f"--max-num-seqs={max(64, spec.rollout.samples_per_prompt)}",
         "--block-size=32",
     ]
+
+
+def _adapted_modules(spec: Spec) -> list[str]:
+    """By default vLLM wraps the head too. We never train it, and there the wrapper costs time at
+    every token and breaks when a request for prompt logprobs shares a batch with others."""
+    names = {target.rpartition(".")[2] for target in spec.lora.target_modules}
+    if "all-linear" in names:
+        names = names - {"all-linear"} | set(LINEAR_MODULES)
+    return sorted(names | {"experts"} if spec.lora.experts else names)
 
 
 def _gpu_memory_fraction(spec: Spec) -> float:

@@ -36,7 +36,7 @@ class Lora(Section):
     """The rank of each LoRA matrix."""
     alpha: int = Field(default=32, ge=1, le=65536)
     """The adapter's output is scaled by alpha / rank."""
-    target_modules: list[Annotated[str, Field(min_length=1, max_length=128)]] = Field(
+    target_modules: list[Annotated[str, Field(max_length=128, pattern=r"^\w[\w.-]*$")]] = Field(
         default=["all-linear"], min_length=1, max_length=64
     )
     """Names of the linear modules to adapt, or `all-linear` for all in the decoder layers."""

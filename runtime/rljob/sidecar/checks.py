@@ -51,7 +51,7 @@ async def verify(engine: Engine, store: Store, verification: Verification) -> No
         raise Wrong(
             "AdapterNotApplied",
             f"vLLM does not apply LoRA as the trainer does on {', '.join(failures)}. "
-            "Leave those modules out of lora.targetModules",
+            "Name them in lora.targetModules if you used all-linear; if that fails, leave them out",
         )
 
 
