@@ -72,6 +72,15 @@ def test_a_target_that_matches_nothing_is_named_even_among_good_ones(model_of, t
     assert "k_proj" in message
 
 
+def test_a_target_that_peft_drops_is_named(dense, monkeypatch):
+    def forgetful(model, config, **options):
+        config.target_modules.remove("mlp.up_proj")
+        return get_peft_model(model, config, **options)
+
+    monkeypatch.setattr("peft.get_peft_model", forgetful)
+    assert "did not adapt model.layers.0.mlp.up_proj" in refusal(make_spec(dense), "InvalidLora")
+
+
 @pytest.fixture
 def foreign(dense, tmp_path):
     """An adapter that PEFT wrote, and its logprobs."""

@@ -1,13 +1,12 @@
 """The LoRA weights, kept in one flat tensor so that each operation on them is a single one."""
 
 import contextlib
-import copy
 import json
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig
 from torch import Tensor
 
 from rljob.learner.model import BaseModel
@@ -16,7 +15,7 @@ PEFT_PREFIX = "base_model.model."
 
 
 class Adapter:
-    """Adds LoRA to `model`, in place.
+    """Takes over the LoRA weights of `model`.
 
     `master` holds the float32 weights that the optimiser moves. The model computes with `served`,
     their copy in its own dtype: the very numbers that the replicas get.
@@ -24,8 +23,6 @@ class Adapter:
 
     def __init__(self, model: BaseModel, config: LoraConfig, seed: int) -> None:
         self.config: dict[str, Any] = json.loads(json.dumps(config.to_dict(), default=sorted))
-        get_peft_model(model, copy.deepcopy(config), autocast_adapter_dtype=False)
-        model.eval()
         named = sorted(
             (PEFT_PREFIX + name.replace(".default.", "."), parameter)
             for name, parameter in model.named_parameters()

@@ -19,7 +19,7 @@ from rljob.learner.optimizer import Optimizer, learning_rate
 from rljob.learner.probes import Probes
 from rljob.learner.results import Export, Update
 from rljob.learner.scorer import Scorer, Way, fastest_way
-from rljob.learner.targets import lora_config
+from rljob.learner.targets import add_lora
 from rljob.rollouts import Sample
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class Learner:
     def start(self, spec: Spec, commit: str | None, checkpoint: Path | None) -> None:
         torch.manual_seed(spec.training.seed)
         model = load_model(spec, commit, choose_device(spec))
-        config = lora_config(model, spec.lora, spec.model.name, commit)
+        config = add_lora(model, spec.lora, spec.model.name, commit)
         self.adapter = Adapter(model, config, spec.training.seed)
         if spec.training.gradient_checkpointing:
             checkpoint_layers(model)

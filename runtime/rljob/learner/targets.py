@@ -1,5 +1,8 @@
 """Which modules LoRA adapts."""
 
+import copy
+
+import peft
 from peft import LoraConfig
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -17,7 +20,8 @@ NOT_SERVED = "kv_b_proj"
 EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
 
 
-def lora_config(model: BaseModel, lora: Lora, name: str, commit: str | None) -> LoraConfig:
+def add_lora(model: BaseModel, lora: Lora, name: str, commit: str | None) -> LoraConfig:
+    """Adapt `model` in place, in its own dtype."""
     linear = _linear_modules(model)
     chosen = {path for target in lora.target_modules for path in _matches(target, linear)}
     # Paths within a layer, like mlp.up_proj: to PEFT a bare up_proj means the experts too.
@@ -27,7 +31,7 @@ def lora_config(model: BaseModel, lora: Lora, name: str, commit: str | None) -> 
     if lora.experts:
         experts = require_mixture("lora.experts", model.config.to_dict()).experts
         parameters = [f"{experts}.{weight}" for weight in EXPERT_WEIGHTS]
-    return LoraConfig(
+    config = LoraConfig(
         task_type="CAUSAL_LM",
         base_model_name_or_path=name,
         revision=commit,
@@ -37,6 +41,15 @@ def lora_config(model: BaseModel, lora: Lora, name: str, commit: str | None) -> 
         target_parameters=parameters,
         fan_in_fan_out=isinstance(model.get_submodule(min(chosen)), Conv1D),
     )
+    peft.get_peft_model(model, copy.deepcopy(config), autocast_adapter_dtype=False).eval()
+    # PEFT 0.21 takes the dense MLPs of an MoE model for its experts, whatever we call them.
+    if missed := [path for path in chosen if not hasattr(model.get_submodule(path), "lora_A")]:
+        raise JobError(
+            "InvalidLora",
+            f"PEFT {peft.__version__} did not adapt {min(missed)}. "
+            "Use PEFT 0.22 or newer, or leave such modules out of lora.targetModules.",
+        )
+    return config
 
 
 def _linear_modules(model: BaseModel) -> dict[str, str]:
