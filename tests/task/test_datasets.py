@@ -184,6 +184,21 @@ def test_a_hub_id_goes_to_datasets_with_its_config_split_and_revision(read, monk
         read({}, "org/quizz")
 
 
+def test_a_hub_that_is_down_is_told_from_a_wrong_name(read, monkeypatch):
+    import datasets
+
+    def load_dataset(*args, **kwargs):
+        try:
+            raise TimeoutError
+        except TimeoutError:
+            raise FileNotFoundError("Couldn't find it") from None  # as `datasets` hides the cause
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    with pytest.raises(JobError) as caught:
+        read({}, "org/quiz")
+    assert caught.value.reason == "SourceUnavailable"
+
+
 @pytest.mark.parametrize("name", ["big.jsonl", "big.csv", "big.parquet"])
 def test_rows_are_not_held_as_python_objects(read, tmp_path, name):
     count = 20_000

@@ -25,10 +25,11 @@ def unavailable(error: BaseException, otherwise: str) -> str:
     cause: BaseException | None = error
     while cause is not None:
         kinds = " ".join(kind.__name__ for kind in type(cause).__mro__)
-        status = getattr(cause, "status", None)
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        status = status or getattr(cause, "status", None)
         if "Connect" in kinds or "Timeout" in kinds or status in (429, 500, 502, 503, 504):
             return UNAVAILABLE
-        cause = cause.__cause__
+        cause = cause.__cause__ or cause.__context__
     return otherwise
 
 
