@@ -18,7 +18,9 @@ if hack/tools.sh actionlint shellcheck; then
   mapfile -t scripts < <(find e2e hack -name '*.sh')
   check shellcheck .ci/run "${scripts[@]}"
   check actionlint .github/workflows/*.yaml
-else
+elif (($? == 3)); then
   echo "SKIPPED: the checks of shell scripts and workflows"
+else
+  failed=1
 fi
 exit $failed

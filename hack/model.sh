@@ -4,6 +4,7 @@
 # a hub cache that holds just this model, for pods to mount.
 . "$(dirname "$0")/common.sh"
 
+[[ -t 2 ]] || export HF_HUB_DISABLE_PROGRESS_BARS=1
 snapshot=$("$ROOT/.venv/bin/python" - <<'PYTHON'
 from huggingface_hub import snapshot_download
 

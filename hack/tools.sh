@@ -23,9 +23,9 @@ package_of() {
   esac
 }
 
-# Why PROGRAM could not be installed, or nothing.
+# Prints why PROGRAM cannot be installed, or nothing.
 install() {
-  local package prefix conda
+  local package prefix conda reason
   package=$(package_of "$1")
   prefix=$RLJOB_CACHE/tools/${package/=/-}
   if [[ ! -e $prefix/done ]]; then
@@ -35,7 +35,10 @@ install() {
     rm -rf "$prefix"
     if ! "$conda" create -y -q -p "$prefix" --override-channels -c conda-forge "$package" \
       >"$RLJOB_CACHE/tools/$1.log" 2>&1 || [[ ! -x $prefix/bin/$1 ]]; then # it exits 0 on Ctrl-C
-      echo "installing $package failed on $(uname -m), see $RLJOB_CACHE/tools/$1.log"
+      reason="installing $package failed, see $RLJOB_CACHE/tools/$1.log"
+      # Every pin is known to exist for x86-64, so there this is a fault and not a limit.
+      [[ $(uname -m) != x86_64 ]] || have "$1" || die "$reason"
+      echo "$reason"
       return
     fi
     touch "$prefix/done"

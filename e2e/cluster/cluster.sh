@@ -42,6 +42,14 @@ choose_driver() {
   return 3
 }
 
+# Installs the programs, and prints why not if this machine cannot have them.
+why_no_tools() {
+  local output status=0
+  output=$("$ROOT/hack/tools.sh" "$@" 2>&1) || status=$?
+  [[ $status == [03] ]] || die "${output##*error: }"
+  grep -m1 'is missing' <<<"$output" || true
+}
+
 # image_values OPERATOR TRAINER [VLLM_CPU]
 image_values() {
   printf 'images:\n  operator: %s\n  trainer: %s\n' "$1" "$2"

@@ -36,7 +36,7 @@ why_not() {
   elif [[ $(missing_packages) ]] && ! have apt-get; then
     echo "it needs the equivalents of these Debian packages: $(missing_packages | xargs)"
   else
-    "$ROOT/hack/tools.sh" "${PROGRAMS[@]}" 2>&1 | grep -m1 'is missing' || true
+    why_no_tools "${PROGRAMS[@]}"
   fi
 }
 
@@ -86,6 +86,8 @@ join_cgroup() {
         cat "$group/../cpuset.cpus" >"$group/cpuset.cpus"
         cat "$group/../cpuset.mems" >"$group/cpuset.mems"
       fi
+      # On a busy machine the whole cluster would otherwise get the share of a single process.
+      [[ ! -f $group/cpu.shares ]] || echo 8192 >"$group/cpu.shares"
     done
     echo "$BASHPID" >"$root/$1/cgroup.procs"
   done <"$STATE/cgroups"

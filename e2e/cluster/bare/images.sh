@@ -48,7 +48,8 @@ make_root() {
 }
 
 build_bases() {
-  local context=$STATE/context target
+  local context=$IMAGES/context target
+  rm -rf "$context"
   log "making base images from this machine's Python"
   make_root "$(realpath "$ROOT/.venv/bin/python")" "$context/root"
   cp -L "$(command -v catatonit)" "$context/pause"
@@ -71,20 +72,22 @@ download_wheels() {
 # send NAME [TAG]: loads the image into every node, and prints its reference. The default tag
 # follows the content, so that a changed image is a changed pod template.
 send() {
-  local id image archive=$STATE/image.tar i
+  local id image archive=$STATE/image.tar i imports=()
   id=$(builder inspect --type image --format '{{.FromImageID}}' "localhost/$1:local")
   image=localhost/$1:${2:-${id:0:12}}
   rm -f "$archive"
   quietly builder push "$id" "docker-archive:$archive:$image"
   for i in $(seq "$NODES"); do
-    quietly in_node "node$i" ctr -n k8s.io images import - <"$archive"
+    quietly in_node "node$i" ctr -n k8s.io images import - <"$archive" &
+    imports+=($!)
   done
+  for i in "${imports[@]}"; do wait "$i"; done
   rm "$archive"
   echo "$image"
 }
 
-load_images() {
-  local target operator trainer vllm
+build_images() {
+  local target
   lock images
   mkdir -p "$IMAGES"
   step "$IMAGES/bases.stamp" build_bases "$(libraries)" \
@@ -98,6 +101,11 @@ load_images() {
   done
   builder rm --all >/dev/null # what a failed build left
   builder rmi --prune >/dev/null
+}
+
+load_images() {
+  local operator trainer vllm
+  build_images
   send pause local >/dev/null
   operator=$(send rljob-operator)
   trainer=$(send rljob-trainer)

@@ -14,7 +14,7 @@ why_not() {
     ! docker run --rm -v "/dev/null:$ALL_GPUS" ubuntu:24.04 nvidia-smi -L >/dev/null 2>&1; then
     echo "Docker cannot pass GPUs to kind; docs/contributing.md has the three commands for that"
   else
-    "$ROOT/hack/tools.sh" helm kind kubectl 2>&1 | grep -m1 'is missing' || true
+    why_no_tools helm kind kubectl
   fi
 }
 
