@@ -92,6 +92,10 @@ spec:
                 caching, or with KV transfer: inference.args must not set --pipeline-parallel-size, -pp,
                 --decode-context-parallel-size, -dcp, --prefill-context-parallel-size, -pcp, --no-enable-prefix-caching,
                 --kv-transfer-config'
+            - rule: self.sync.verify || self.inference.args.all(arg, !arg.matches('^-[-_A-Za-z]') || '
+                --lora-target-modules'.indexOf(' ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_',
+                '-')) < 0)
+              message: inference.args may set --lora-target-modules only with sync.verify
             - rule: '!has(self.sharedGPU) || (self.inference.gpus == 1 && self.trainer.gpus == 1)'
               message: sharedGPU needs inference.gpus and trainer.gpus to be 1
             - rule: self.model == oldSelf.model

@@ -36,7 +36,12 @@ class Cache:
 
     def children(self, uid: str) -> list[Child]:
         bodies = (body for key, body in self._families.get(uid, {}).items() if key != uid)
-        return [Pod(body) if body["kind"] == "Pod" else Child(body) for body in bodies]
+        return [Pod(b) if b["kind"] == "Pod" else Child(b) for b in bodies if self._is_kin(b)]
+
+    def _is_kin(self, body: Object) -> bool:
+        """Anyone can copy a label, so it counts only in the job's own namespace."""
+        job = self.job(owner(body))
+        return job is not None and job["metadata"]["namespace"] == body["metadata"]["namespace"]
 
     def bodies(self, kind: str, uid: str | None = None) -> list[Object]:
         families = [self._families.get(uid, {})] if uid else self._families.values()
@@ -48,10 +53,11 @@ class Cache:
         known = self._families.get(owner(body), {}).get(uid)
         return version(body) <= (version(known) if known else self._deleted.get(uid, 0))
 
-    def store(self, body: Object) -> None:
+    def store(self, body: Object, *, quietly: bool = False) -> None:
         if not self.knows(body):
             self._families.setdefault(owner(body), {})[body["metadata"]["uid"]] = _slim(body)
-            self._changed(owner(body))
+            if not quietly:
+                self._changed(owner(body))
 
     def remove(self, body: Object) -> None:
         key, uid = owner(body), body["metadata"]["uid"]
@@ -62,9 +68,9 @@ class Cache:
         known = family.pop(uid, None)
         if key not in family:
             self.departed.pop(key, None)
-        elif body["kind"] == "Pod" and (pod := Pod(_slim(body))).role == "trainer":
-            before = self.departed.get(key)
-            if not before or before.attempt <= pod.attempt:
+        elif body["kind"] == "Pod" and self._is_kin(body):
+            pod, before = Pod(_slim(body)), self.departed.get(key)
+            if pod.role == "trainer" and (not before or before.attempt <= pod.attempt):
                 self.departed[key] = pod
                 self._changed(key)
         if not family:

@@ -195,8 +195,10 @@ class Controller:
         standing = standing_of(view, plan, refusal)
         status = next_status(view, plan, standing, refusal)
         news: list[Object] = []
-        if status.to_dict() != view.job.status.to_dict():
-            self._cache.store(await self._kube.set_status(body, status.to_dict()))
+        if status != view.job.status:
+            written = await self._kube.set_status(body, status.to_dict())
+            # New figures alone call for no further pass, and they are most of what is written.
+            self._cache.store(written, quietly=status.conditions == view.job.status.conditions)
             news += events.transitions(view, plan, standing, status)
         warnings = {event["metadata"]["name"]: event for event in events.warnings(view)}
         if warnings and not view.job.finished:

@@ -46,13 +46,14 @@ def of_run(view: View) -> Notice | None:
                 f"status may be old. Check that it can reach the pod's port {COORDINATOR_PORT}."
             )
             return Notice(reason="TrainerUnreachable", message=message)
-    report, last = view.report, job.status.last_step_time
+    report = view.report
     if not report or report.state != "Running" or report.notice:
         return report.notice if report and report.state == "Running" else None
     pace = report.progress.throughput
     limit = max(job.config.stall_seconds, 10 * pace.step_seconds if pace else 0)
     standing_still = job.status.phase == "Running" and report.progress.step == job.status.step
-    if standing_still and last and view.reached(last, limit):
+    last = (standing_still and job.status.last_step_time) or view.now
+    if view.reached(last, limit):
         message = (
             f"No step has finished since {last:%Y-%m-%d %H:%M:%S} UTC. Look for slow rewards "
             f"or a stuck learner with `kubectl logs job/{job.name}-trainer-{view.attempt}`."
@@ -129,7 +130,8 @@ def _unplaced(pod: Pod) -> Notice | None:
 
 
 def _set_up(view: View, pod: Pod) -> Notice | None:
-    events = _events(view, pod)
+    # A ConfigMap that is seconds old often misses the kubelet's cache once.
+    events = [event for event in _events(view, pod) if "failed to sync" not in event["message"]]
     # The kubelet follows each cause with a time-out that says nothing.
     events.sort(key=lambda event: "timed out waiting" in event["message"])
     if not events:

@@ -44,6 +44,11 @@ class Job:
     def finished(self) -> bool:
         return self.status.phase in ("Succeeded", "Failed")
 
+    @cached_property
+    def given(self) -> Object:
+        """The spec without its defaults, of which a later release may have more."""
+        return self.spec.model_dump(mode="json", exclude_defaults=True)
+
     @property
     def run(self) -> str:
         """Names the run's claim and folder."""

@@ -30,6 +30,8 @@ class ApiError(Exception):
 
 class Kube:
     def __init__(self, configuration: Configuration) -> None:
+        # As for kopf's watches. To look for a proxy would cost each request a thread switch.
+        configuration.client_session_kwargs = {"trust_env": False}
         self.configuration = configuration
         self._client = ApiClient(configuration)
         self._client.user_agent = "rljob-operator"

@@ -5,13 +5,14 @@ import asyncio
 import base64
 import logging
 import secrets
+import signal
 import sys
 from pathlib import Path
 
 import yaml
 from aiohttp import web
 
-from rljob.concurrency import race, stop_on_signals
+from rljob.concurrency import race
 from rljob_operator.cache import Cache
 from rljob_operator.config import Config
 from rljob_operator.controller import Controller
@@ -39,9 +40,14 @@ def main() -> None:
 
 
 async def run(config: Config, host: str | None, port: int) -> None:
-    kube, queue, stop = await Kube.connect(), Queue(), stop_on_signals()
+    kube, queue, stop = await Kube.connect(), Queue(), asyncio.Event()
     cache, trainers, lease = Cache(queue.add), Trainers(queue.add), Lease(config, kube)
     watches = Watches(config, kube, cache)
+
+    def take_signals() -> None:
+        """Again once kopf has taken them: its own way out lets our workers run on for seconds."""
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
     async def work() -> None:
         controller = Controller(config, await _key(config, kube), kube, cache, trainers)
@@ -55,10 +61,11 @@ async def run(config: Config, host: str | None, port: int) -> None:
         await lease.acquire()
         log.info("Leading")
         try:
-            await race(lease.hold(), watches.watch(stop), work())
+            await race(lease.hold(), watches.watch(started=take_signals), work())
         except TimeoutError:
             sys.exit("Could not renew the lease, so another operator may lead")
 
+    take_signals()
     health = await _serve_health(watches, host, port)
     try:
         await race(stop.wait(), lead())

@@ -32,11 +32,9 @@ class Watches:
     def dead(self) -> list[str]:
         return sorted({kind for (kind, _), count in self._misses.items() if count >= DEAD_AFTER})
 
-    async def watch(self, stop: asyncio.Event) -> None:
-        """kopf takes over the signals, and sets `stop` when one comes."""
-
-        async def stopping(**_: Any) -> None:
-            stop.set()
+    async def watch(self, started: Callable[[], None]) -> None:
+        async def starting(**_: Any) -> None:
+            started()
 
         registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
         settings.posting.enabled = False
@@ -47,7 +45,7 @@ class Watches:
         settings.watching.reconnect_backoff = 1
         settings.watching.server_timeout = 300
         settings.watching.client_timeout = 310
-        kopf.on.cleanup(registry=registry)(stopping)
+        kopf.on.startup(registry=registry)(starting)
         kopf.on.login(registry=registry)(self._login)
         for kind, resource in WATCHED.items():
             group, _, api_version = resource.api_version.rpartition("/")

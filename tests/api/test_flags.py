@@ -9,7 +9,7 @@ from importlib.util import find_spec
 import pytest
 
 from rljob.api.engine import engine_command
-from rljob.api.flags import BREAK_REPLAY, RESERVED
+from rljob.api.flags import BREAK_REPLAY, NEED_VERIFYING, RESERVED
 from rljob.api.manifest import parse
 from tests.api.samples import manifest
 
@@ -27,7 +27,7 @@ print(json.dumps([action.option_strings for action in parser._actions]))
 
 
 def reserved(flag):
-    return any(group.found_in([flag]) for group in RESERVED)
+    return any(group.found_in([flag]) for group in [*RESERVED, NEED_VERIFYING])
 
 
 @pytest.mark.parametrize("gpus", [0, 1])
@@ -52,7 +52,7 @@ def test_reserved_flags_are_vllms_with_all_their_aliases_and_block_no_other():
     options = json.loads(output.splitlines()[-1])
     # -dc, for diffusion models, is also the start of -dcp. Its long form is not blocked.
     known = {name for names in options for name in names} - {"-dc"}
-    for group in [*RESERVED, BREAK_REPLAY]:
+    for group in [*RESERVED, BREAK_REPLAY, NEED_VERIFYING]:
         assert set(group.names) <= known
         assert {name for name in known if group.found_in([name])} == set(group.names)
         for names in options:

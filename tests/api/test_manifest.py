@@ -47,6 +47,7 @@ def test_files_as_people_save_them(tmp_path, data):
         (b"kind: RLJob\nspec: &a {model: {chatTemplateArgs: {a: *a}}}\n", "JSON cannot"),
         (TEXT.replace("v1alpha1", "v1").encode(), "apiVersion"),
         (TEXT.replace("steps: 10", "steps: ten").encode(), r'spec.training.steps: .*got "ten"'),
+        (TEXT.replace("steps: 10", "steps: .inf").encode(), "spec.training.steps: .*finite"),
         (TEXT.replace("systemPrompt", "system_prompt").encode(), r"\(try systemPrompt\)"),
         (TEXT.replace("exact", "exakt").encode(), r"spec.rewards\[0\].builtin"),
     ],

@@ -4,16 +4,26 @@ from rljob_operator.cache import Cache
 from rljob_operator.objects import UID_LABEL
 from rljob_operator.queue import Queue
 
+JOB = {"kind": "RLJob", "metadata": {"namespace": "team", "uid": "job", "resourceVersion": "1"}}
 
-def service(version):
-    labels = {UID_LABEL: "job"}
-    metadata = {"name": "s", "uid": "s", "resourceVersion": str(version), "labels": labels}
-    return {"kind": "Service", "metadata": metadata, "spec": {"version": version}}
+
+def service(version, namespace="team"):
+    metadata = {"name": "s", "namespace": namespace, "uid": "s", "resourceVersion": str(version)}
+    labels = {"labels": {UID_LABEL: "job"}}
+    return {"kind": "Service", "metadata": metadata | labels, "spec": {"version": version}}
+
+
+def test_a_copy_of_a_child_in_another_namespace_is_no_child():
+    cache = Cache(lambda uid: None)
+    cache.store(JOB)
+    cache.store(service(2, "elsewhere"))
+    assert cache.children("job") == []
 
 
 def test_late_news_never_replaces_newer_or_revives_the_deleted():
     changed = []
     cache = Cache(changed.append)
+    cache.store(JOB, quietly=True)
     for version in (10, 9, 10):
         cache.store(service(version))
     assert [child.body["spec"] for child in cache.children("job")] == [{"version": 10}]

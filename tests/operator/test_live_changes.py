@@ -4,6 +4,7 @@ from rljob.api.live import LIVE, Effect
 from rljob_operator.objects import dig
 from tests.api.samples import EDITS, FULL, merged, nested
 from tests.operator.kubelet import pod_status, waiting
+from tests.operator.process import NAME, NAMESPACE
 
 REPLAY_FLAG = "--enable-return-routed-experts"
 
@@ -122,3 +123,19 @@ def test_a_pod_template_that_the_api_server_refuses_leaves_the_run_alone(apply):
     job.edit(podTemplate=None)
     job.wait_for("SettingsApplied")
     assert uids(job.live_pods()) == before
+
+
+def test_losing_the_operators_key_gives_a_running_job_new_tokens(apply, site):
+    job = apply(backoffLimit=0)
+    _, before = job.running()
+    site.operator.stop()
+    site.cluster.delete("Secret", NAMESPACE, f"{NAME}-key")
+    site.operator.start()
+    _, after = job.running(attempt=2)
+    assert after.token != before.token
+
+    def rolled():
+        secret = job.status["chat"]["secretName"]
+        return [secret in str(pod["spec"]) for pod in job.live_pods("inference")] == [True]
+
+    job.until(rolled)

@@ -80,6 +80,7 @@ def test_engine_flags(control):
             "both",
         ),
         ({"training": {"updatesPerStep": 33}}, "updatesPerStep"),
+        ({"sync": {"verify": False}, "inference": {"args": ["--lora_target"]}}, "sync.verify"),
     ],
 )
 def test_both_name_the_cause_of_a_refusal(control, spec, words):

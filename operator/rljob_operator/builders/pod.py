@@ -68,9 +68,8 @@ def revision(job: Job, effect: Effect, *more: object) -> str:
 
     It is not of the template, so that a new operator or new chart values restart nothing.
     """
-    spec = job.spec.model_dump(mode="json", exclude_defaults=True)
     paths = (path for path, how in LIVE.items() if how in (effect, Effect.ROLL_AND_RESTART))
-    given = {path: value for path in paths if (value := dig(spec, *path.split(".")))}
+    given = {path: value for path in paths if (value := dig(job.given, *path.split(".")))}
     text = json.dumps([given, job.secret, *more], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 

@@ -3,6 +3,7 @@
 import json
 
 from rljob_operator.builders import storage
+from rljob_operator.builders.merge import merge
 from rljob_operator.job import Job
 from rljob_operator.objects import Object
 
@@ -13,20 +14,13 @@ INIT_FROM = "/init-from"
 
 def settings(job: Job) -> Object:
     """Defaults are left out, so that a trainer of an older release meets no field it lacks."""
-    spec = job.spec.model_dump(
-        mode="json",
-        exclude_defaults=True,
-        exclude={
-            "env": True,
-            "pod_template": True,
-            "inference": {"pod_template"},
-            "trainer": {"pod_template"},
-        },
-    )
+    for_pods = {"podTemplate": None}
+    changes: Object = {"env": None, "inference": for_pods, "trainer": for_pods, **for_pods}
     if place := job.spec.checkpoint.resume_from:
-        spec["checkpoint"]["resumeFrom"] = storage.path(place, RESUME_FROM)
+        changes["checkpoint"] = {"resumeFrom": storage.path(place, RESUME_FROM)}
     if place := job.spec.lora.init_from:
-        spec["lora"]["initFrom"] = storage.path(place, INIT_FROM)
+        changes["lora"] = {"initFrom": storage.path(place, INIT_FROM)}
+    spec = merge(job.given, changes, "spec")
     return {"generation": job.generation, "spec": spec}
 
 

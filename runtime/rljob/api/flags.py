@@ -57,3 +57,6 @@ BREAK_REPLAY = Flags(
     "--pipeline-parallel-size -pp --decode-context-parallel-size -dcp "
     "--prefill-context-parallel-size -pcp --no-enable-prefix-caching --kv-transfer-config"
 )
+
+NEED_VERIFYING = Flags("--lora-target-modules")
+"""Unusual module names may call for this, but a wrong list hides part of an adapter."""

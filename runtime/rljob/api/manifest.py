@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import math
 import re
 from collections.abc import Iterator
 from functools import cache
@@ -74,7 +75,7 @@ def parse(document: dict[str, Any]) -> RLJob:
     problems: list[str] = []
     document = {key: value for key, value in document.items() if key != "status"}
     try:
-        text = json.dumps(_pruned(document, _schema(), "", problems), allow_nan=False)
+        text = json.dumps(_pruned(document, _schema(), "", problems))
         job = RLJob.model_validate_json(text, strict=True, by_alias=True, by_name=False)
     except ValidationError as error:
         problems = problems or list(dict.fromkeys(map(_explain, error.errors())))
@@ -121,6 +122,9 @@ def _pruned(value: Any, schema: Schema, path: str, problems: list[str]) -> Any:
             elif item is not None:
                 kept[key] = _pruned(item, field, at, problems)
         return kept
+    if isinstance(value, float) and not math.isfinite(value):
+        problems.append(f"{path}: must be a finite number")
+        return None
     # In Go, `\w` and `\d` are ASCII only.
     if isinstance(value, str) and not re.search(schema.get("pattern", ""), value, re.ASCII):
         problems.append(f"{path}: {value!r} should match {schema['pattern']}")

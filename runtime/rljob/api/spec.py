@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from rljob.api.base import Rule, Section
-from rljob.api.flags import BREAK_REPLAY
+from rljob.api.flags import BREAK_REPLAY, NEED_VERIFYING
 from rljob.api.task import Code, Dataset, Environment, Evaluation, Reward
 from rljob.api.training import (
     Checkpoint,
@@ -89,6 +89,11 @@ class Spec(Section):
             ),
             "routerReplay cannot work with pipeline or context parallelism, without prefix "
             f"caching, or with KV transfer: inference.args must not set {BREAK_REPLAY}",
+        ),
+        Rule(
+            f"self.sync.verify || {NEED_VERIFYING.absent_from('self.inference.args')}",
+            lambda self: self.sync.verify or not NEED_VERIFYING.found_in(self.inference.args),
+            f"inference.args may set {NEED_VERIFYING} only with sync.verify",
         ),
         Rule(
             "!has(self.sharedGPU) || (self.inference.gpus == 1 && self.trainer.gpus == 1)",
