@@ -12,6 +12,7 @@ from rljob.api.wire import COORDINATOR_PORT, Report
 from rljob_operator.builders.settings import settings
 from rljob_operator.job import Job
 from rljob_operator.objects import Pod
+from rljob_operator.policies.rollout import recorded_refusal
 from rljob_operator.view import Contact
 
 POLL_SECONDS = 2
@@ -89,8 +90,11 @@ class _Line:
     async def _exchange(self, before: Contact) -> Contact:
         try:
             report = await self._ask("GET", "report")
-            behind = report.generation < self.job.generation
-            return await self._deliver(self.job, report) if behind else Contact(report)
+            # A trainer that has yet to see the model would take what its forerunner refused.
+            too_early = report.state == "Starting" and recorded_refusal(self.job)
+            if report.generation >= self.job.generation or too_early:
+                return Contact(report)
+            return await self._deliver(self.job, report)
         except _NoReport as error:
             since = before.silent_since or datetime.now(UTC)
             return replace(before, error=str(error), silent_since=since)

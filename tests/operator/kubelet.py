@@ -160,10 +160,11 @@ class Kubelet:
                 preconditions={"uid": metadata["uid"]},
             )
 
-    def start(self, pod):
+    def start(self, pod, **fields):
         metadata, address = pod["metadata"], next(self._addresses)
         if attempt := metadata["labels"].get(ATTEMPT_LABEL):
             coordinator = Coordinator(int(attempt), *self._mounted(pod))
+            coordinator.fields |= fields
             self.coordinators[metadata["uid"]] = coordinator
             server = self.loop.serve(coordinator.handle, address, COORDINATOR_PORT)
             self._servers[metadata["uid"]] = server

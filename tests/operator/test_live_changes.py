@@ -85,15 +85,27 @@ def test_an_edit_that_the_trainer_refuses_reaches_no_pod(apply, site):
     _, coordinator = job.running()
     dense = {"reason": "InvalidModel", "message": "the model has no experts"}
     coordinator.refuses = lambda spec: spec.router_replay.enabled and dense
-    before = uids(job.live_pods())
+    before = uids(job.live_pods("inference"))
     job.edit(routerReplay={"enabled": True})
     job.wait_for("SettingsApplied", "False", "SettingsRefused")
     assert "no experts" in job.status["message"]
     assert job.condition("Progressing")["status"] == "True"
-    assert "routerReplay" not in job.children("ConfigMap")[0]["data"]["settings.json"]
+
+    site.kubelet.starts = lambda pod: False
+    site.cluster.delete("Job", job.namespace, "job-trainer-1")
+    job.wait(attempt=2)
+    successor = job.pod("trainer")
+    site.kubelet.start(successor, state="Starting", progress={"step": 5})
+    job.wait(step=5)
+    coordinator = site.kubelet.coordinators[successor["metadata"]["uid"]]
+    assert not coordinator.settings.spec.router_replay.enabled
+    assert job.condition("SettingsApplied")["reason"] == "SettingsRefused"
+
+    coordinator.fields["state"] = "Running"
     job.edit(routerReplay={"enabled": False})
     job.wait_for("SettingsApplied")
-    assert uids(job.live_pods()) == before and job.status["message"] == ""
+    assert uids(job.live_pods("inference")) == before
+    job.wait(message="")
 
 
 def test_mending_bad_images_replaces_the_broken_pods(apply, site):

@@ -2,6 +2,7 @@
 
 from rljob.api.wire import Notice
 from rljob_operator.builders import inference, trainer
+from rljob_operator.job import Job
 from rljob_operator.view import View
 
 REFUSED = "SettingsRefused"
@@ -9,14 +10,20 @@ REFUSED = "SettingsRefused"
 
 def refusal(view: View) -> Notice | None:
     """Only the trainer knows the model, and so whether an edit can work with it."""
-    job, contact, before = view.job, view.contact, view.job.condition("SettingsApplied")
+    job, contact = view.job, view.contact
     if contact.refusal and contact.refused_generation == job.generation:
         message = (
             f"The trainer keeps its old settings: {contact.refusal.rstrip('.')}. Undo the edit."
         )
         return Notice(reason=REFUSED, message=message)
-    stands = before and before.reason == REFUSED and before.observed_generation == job.generation
-    if before and stands and not contact.report:
+    taken = contact.report and contact.report.generation >= job.generation
+    return None if taken else recorded_refusal(job)
+
+
+def recorded_refusal(job: Job) -> Notice | None:
+    """It outlasts the trainer that gave it."""
+    before = job.condition("SettingsApplied")
+    if before and before.reason == REFUSED and before.observed_generation == job.generation:
         return Notice(reason=REFUSED, message=before.message)
     return None
 
