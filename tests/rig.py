@@ -89,8 +89,12 @@ class Trainer:
         await until(lambda: self.report.progress.step >= step or self.task.done())
         assert self.report.progress.step >= step, self.task.result()[1].notice
 
-    async def says(self, reason):
-        return await until(lambda: (n := self.report.notice) and n.reason == reason and n.message)
+    async def says(self, reason, words=""):
+        def message():
+            notice = self.report.notice
+            return notice and notice.reason == reason and words in notice.message and notice.message
+
+        return await until(message)
 
     async def ends(self):
         return await asyncio.wait_for(self.task, 240)

@@ -4,10 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, hf_hub_download
+from huggingface_hub import constants, errors, hf_hub_download
 
 from rljob.api.errors import JobError
 from rljob.api.training import Model
+
+
+class HubUnreachable(JobError):
+    """Ends a job that is just starting. One that has run before waits for the hub."""
 
 
 def resolve(model: Model) -> str | None:
@@ -39,6 +43,8 @@ def _config_file(model: Model, revision: str | None) -> Path:
         cause = f"has no revision {revision!r}"
     except errors.LocalEntryNotFoundError as problem:
         cause = f"is not in the cache, and the hub did not give it ({problem.__cause__ or problem})"
+        if not constants.HF_HUB_OFFLINE:
+            raise HubUnreachable("InvalidModel", f"model.name: {model.name} {cause}") from None
     except errors.EntryNotFoundError:
         cause = "has no config.json, so it is not a transformers model"
     except errors.HFValidationError as problem:

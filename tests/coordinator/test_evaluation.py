@@ -76,3 +76,40 @@ async def test_the_best_checkpoint_is_kept_also_across_a_resume(rig):
     kept = sorted(path.name for path in (rig.output / "checkpoints").iterdir())
     assert kept == ["step-000003-attempt-1", "step-000011-attempt-2"]
     assert [result["step"] for result in results(rig)] == [0, 3, 6, 8, 9, 11]
+
+
+async def test_evaluation_takes_no_place_from_training(rig):
+    rig.set(sync={"maxStaleness": 0}, rollout={"promptsPerStep": 1, "samplesPerPrompt": 8})
+    engine = (await rig.replica()).engine
+    engine.token_seconds = lambda prompt: 1000 * (prompt[0] >= HELD_OUT)
+    await rig.trainer().reaches(8)
+    assert len(engine.running) == 2
+
+
+async def test_a_result_with_many_failed_rewards_is_void_and_never_the_best(rig):
+    def reward(row, tokens):
+        version = tokens[-1] // 1000
+        if row > HELD_OUT and version == 3:
+            raise RuntimeError("the grader is down")
+        return {3: 1.0, 6: 0.9}.get(version, 0.0)
+
+    rig.task.reward = reward
+    await rig.replica()
+    report = await rig.trainer().succeeds()
+
+    assert [result["reward"] for result in results(rig)] == [0, None, 0.9, 0]
+    assert report.progress.checkpoint.best_step == 6
+    assert "the grader is down" in report.warnings[0].message
+
+
+async def test_an_evaluation_that_a_stop_cut_off_is_named(rig):
+    rig.set(training={"steps": 5})
+    rig.task.before_scoring = lambda row: asyncio.sleep(1000 * (row >= HELD_OUT))
+    await rig.replica()
+    trainer = rig.trainer()
+    await trainer.reaches(5)
+    trainer.stop.set()
+    await trainer.ends()
+    del rig.task.before_scoring
+    (warning,) = (await rig.trainer().succeeds()).warnings
+    assert warning.message.endswith("step 0, 3")

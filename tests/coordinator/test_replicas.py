@@ -35,6 +35,15 @@ def long_run(rig):
     rig.set(training={"steps": 100_000})
 
 
+async def test_replicas_that_are_still_starting_do_not_hold_the_others_back(rig):
+    working = slow(await rig.replica(), 1000)
+    for _ in range(3):
+        await (await rig.replica()).engine.stop()
+    trainer = rig.trainer()
+    await until(lambda: len(trainer.attempt.pool.replicas) == 4)
+    await until(lambda: len(working.engine.running) == 3 * 4)
+
+
 async def test_a_replica_joins_and_catches_up(rig):
     slow(await rig.replica())
     trainer = rig.trainer()
@@ -90,7 +99,7 @@ async def test_work_moves_off_a_frozen_engine_and_the_status_says_when_none_is_l
 
 async def test_a_long_rollout_is_not_taken_for_a_freeze(rig):
     rig.set(rollout={"maxTokens": 60}, training={"steps": 1})
-    replica = slow(await rig.replica(stall_seconds=2), 0.07)
+    replica = slow(await rig.replica(stall_seconds=6), 0.13)
     await rig.trainer().succeeds()
     assert len(replica.engine.rollouts) == 4
 

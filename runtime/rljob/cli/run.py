@@ -37,7 +37,7 @@ def run(manifest: Path, output: Path) -> None:
     with tempfile.TemporaryDirectory(prefix="rljob-", dir=short) as scratch:
         report = asyncio.run(train(Path(scratch)))
     if not report or report.state != "Succeeded":
-        raise JobError("Stopped", "stopped; the same command resumes from the last whole step")
+        raise JobError("Stopped", "stopped; the same command resumes from the last checkpoint")
     print(f"Succeeded. The adapter is in {output / 'adapter'}")
 
 

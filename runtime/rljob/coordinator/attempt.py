@@ -8,6 +8,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from rljob import hub, serving
 from rljob.api.errors import JobError
@@ -34,6 +35,8 @@ from rljob.task.task import Task
 
 log = logging.getLogger(__name__)
 LAST_SAVE_SECONDS = 100
+RETRY_SECONDS = 5
+T = TypeVar("T")
 
 
 async def _start_learner() -> Child:
@@ -90,7 +93,7 @@ class Attempt:
         context, options = self.context, self._options
         context.spawn(self.pool.watch())
         folder = self.folder = RunFolder(options.output, context.attempt, options.scratch)
-        start = await asyncio.to_thread(find_start, folder, context.spec)
+        start = await self._patiently(find_start, folder, context.spec)
         for damage in start.damage:
             context.warn("CheckpointDamaged", f"{damage}. Resuming from step {start.step}")
         await self._admit_model(start.origin.commit)
@@ -121,10 +124,21 @@ class Attempt:
         self.monitor.starting = None
         await self._loop.train()
 
+    async def _patiently(self, call: Callable[..., T], *args: object) -> T:
+        """An outage of the hub or the storage must not end a run that is only restarting."""
+        while True:
+            try:
+                return await asyncio.to_thread(call, *args)
+            except (hub.HubUnreachable, ConnectionError) as problem:
+                if self.context.attempt == 1:
+                    raise
+                self.monitor.starting = f"waiting to try again: {problem}"
+                await asyncio.sleep(RETRY_SECONDS)
+
     async def _admit_model(self, commit: str | None) -> None:
         """Refuse a model that cannot work before any engine starts on it."""
         context = self.context
-        config = await asyncio.to_thread(hub.read_config, context.spec.model, commit)
+        config = await self._patiently(hub.read_config, context.spec.model, commit)
         families.check(context.spec, config)
         if families.is_moe(config) and not context.spec.router_replay.enabled:
             context.warn(
@@ -167,7 +181,7 @@ class Attempt:
             monitor.checkpoint = start.step if start.own else None
         held_out = functools.partial(new_policy, training=False)
         evaluator = Evaluator(context, task, self.publisher, folder, monitor, held_out)
-        await evaluator.load()
+        await evaluator.load(start.step if start.own else 0)
         recorder = Recorder(context, folder, monitor, evaluator.protected)
         grading = Grading(context, task, proven=start.own)
         scheduler = Scheduler(context, self.pool, ledger, grading, new_policy, start.step)

@@ -79,8 +79,8 @@ class Checkpoints:
             )
         return None
 
-    def prune(self, keep: int, also_steps: Collection[int]) -> None:
-        entries = self._entries()
+    def prune(self, keep: int, also_steps: Collection[int], attempt: int) -> None:
+        entries = [entry for entry in self._entries() if entry.attempt <= attempt]
         whole = [
             entry
             for entry in entries

@@ -22,6 +22,7 @@ from rljob.task.task import Task
 
 log = logging.getLogger(__name__)
 Results = TypeAdapter(list[EvaluationStatus])
+MOST_FAILED = 0.2
 MOST_WAITING = 2
 """Each evaluation that waits its turn keeps an adapter on every replica."""
 
@@ -43,12 +44,18 @@ class Evaluator:
         """The first set's mean reward, by step."""
         self._turn = asyncio.Lock()
 
-    async def load(self) -> None:
-        """Take up the results of earlier attempts."""
+    async def load(self, step: int) -> None:
+        """Take up the results of earlier attempts, which got as far as `step`."""
         storage = self._folder.storage
         for name in await asyncio.to_thread(storage.names, EVALUATION):
             if text := await asyncio.to_thread(storage.read, f"{EVALUATION}/{name}"):
                 self._show(Results.validate_json(text))
+        if evaluation := self._context.spec.evaluation:
+            due = range(0, step, evaluation.every_steps)
+            if missed := [str(one) for one in due if one > max(self._scores, default=-1)]:
+                steps = ", ".join(missed[-MOST_WAITING - 1 :])
+                message = f"the trainer stopped before it had evaluated step {steps}"
+                self._context.warn("EvaluationLost", message)
 
     def protected(self) -> set[int]:
         """Steps whose checkpoints are, or may turn out to be, the best."""
@@ -101,6 +108,7 @@ class Evaluator:
                 policy = self._new_policy((one.name, row), pinned)
                 with contextlib.suppress(SkipRow):
                     episodes = (await self._task.evaluate(one.name, row, policy)).episodes
+                    errors.extend(e.error for e in episodes if e.error)
                     if scored := [e.reward for e in episodes if e.reward is not None]:
                         rewards.append(scored)
 
@@ -108,8 +116,18 @@ class Evaluator:
         rollout, count = self._context.spec.rollout, self._task.evaluation_rows(one.name)
         workers = rollout.prompts_per_step * rollout.samples_per_prompt // one.samples_per_prompt
         rewards: list[list[float]] = []
+        errors: list[str] = []
         rows = iter(range(count))
         await together(work(rows) for _ in range(max(1, min(workers, count))))
+        samples = count * one.samples_per_prompt
+        unscored = samples - sum(map(len, rewards))
+        if len(errors) > MOST_FAILED * samples:  # the rest would give a figure not to be trusted
+            rewards = []
+            self._context.warn(
+                "EvaluationFailed",
+                f"{one.name} has no result at step {adapter.version}, as {len(errors)} of "
+                f"{samples} samples could not be scored: {errors[0]}",
+            )
         return EvaluationStatus(
             name=one.name,
             step=adapter.version,
@@ -118,7 +136,7 @@ class Evaluator:
                 round(fmean(max(row) >= one.pass_reward for row in rewards), 6) if rewards else None
             ),
             k=one.samples_per_prompt,
-            unscored=count * one.samples_per_prompt - sum(map(len, rewards)),
+            unscored=unscored,
         )
 
     def _show(self, results: list[EvaluationStatus]) -> None:

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 
 from rljob import hub
@@ -91,6 +92,10 @@ class RunFolder:
         for name in HISTORY:
             shutil.copyfile(self._scratch / name, folder / name)
         self.checkpoints.save(folder, state, self._attempt)
+
+    def prune(self, keep: int, also_steps: Collection[int]) -> None:
+        self.check_fence()
+        self.checkpoints.prune(keep, also_steps, self._attempt)
 
     def finish(self, folder: Path) -> None:
         """Publish the adapter among the learner's files as the run's result."""

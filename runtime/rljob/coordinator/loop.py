@@ -5,6 +5,7 @@ import tempfile
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from rljob.api.wire import Adapter
 from rljob.coordinator import records
@@ -18,7 +19,7 @@ from rljob.coordinator.learner import Learner
 from rljob.coordinator.ledger import Ledger
 from rljob.coordinator.pool import Pool
 from rljob.coordinator.publisher import Publisher
-from rljob.coordinator.recorder import Recorder, Snapshot, StepRecord
+from rljob.coordinator.recorder import CHECKPOINT_FAILED, Recorder, Snapshot, StepRecord
 from rljob.coordinator.scheduler import Batch, Scheduler, Scored
 from rljob.learner.results import Update
 
@@ -75,8 +76,9 @@ class Loop:
         """After `train` was cancelled: save all whole steps."""
         if self._ending:
             await asyncio.wait([self._ending])
-        if self.step > self._saved or "CheckpointFailed" in self.context.holdups:
+        if self.step > self._saved or CHECKPOINT_FAILED in self.context.holdups:
             await self._snapshot()
+        self.recorder.hurry(self.step)
         await self.recorder.flush()
 
     async def _feed(self, batch: Batch) -> list[Update]:
@@ -111,10 +113,11 @@ class Loop:
         check = spec.sync.verify and self.step % CHECK_EVERY_STEPS == 0
         export = await self.learner.export(_check_tokens(batch) if check else None)
         self.adapter = await self.publisher.publish(self.step, export)
-        sync_seconds = asyncio.create_task(self._time_sync(self.adapter, updated))
+        line: dict[str, Any] = {}
+        synced = self.context.spawn(self._time_sync(self.adapter, updated, line))
         evaluated = self.evaluator.consider(self.adapter)
 
-        line = records.metrics(batch, updates)
+        line |= records.metrics(batch, updates)
         seconds, self._clock = updated - self._clock, updated
         line |= {
             "stepSeconds": seconds,
@@ -122,14 +125,14 @@ class Loop:
             "tokensPerSecond": line["tokens"] / seconds,
             "adapter": self.adapter.name,
         }
-        self.recorder.add(StepRecord(batch, line, sync_seconds))
+        self.recorder.add(StepRecord(batch, line, synced))
         self._health.observe(batch, line)
         if evaluated or self.step % spec.checkpoint.every_steps == 0:
             await self._snapshot()
 
-    async def _time_sync(self, adapter: Adapter, since: float) -> float | None:
+    async def _time_sync(self, adapter: Adapter, since: float, line: dict[str, Any]) -> None:
         served = await self.pool.served(adapter, SYNC_PATIENCE)
-        return time.monotonic() - since if served else None
+        line["syncSeconds"] = time.monotonic() - since if served else None
 
     async def _snapshot(self, *, final: bool = False) -> None:
         folder = Path(tempfile.mkdtemp(prefix="checkpoint-", dir=self.scratch))

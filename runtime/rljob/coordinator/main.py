@@ -19,6 +19,7 @@ from rljob.concurrency import race, stop_on_signals
 from rljob.coordinator import server
 from rljob.coordinator.attempt import Attempt, Options
 from rljob.coordinator.context import Context, Superseded
+from rljob.coordinator.recorder import CHECKPOINT_FAILED
 
 log = logging.getLogger(__name__)
 TERMINATION_BYTES = 4096
@@ -43,7 +44,8 @@ async def run(
                     monitor.final_report("Succeeded", attempt.context.holdups.get("NoSignal")),
                 )
             else:
-                code, report = EXIT_STOPPED, monitor.final_report("Stopped")
+                unsaved = attempt.context.holdups.get(CHECKPOINT_FAILED)
+                code, report = EXIT_STOPPED, monitor.final_report("Stopped", unsaved)
         except JobError as error:
             code, report = failed(EXIT_PERMANENT, error.reason, error.message)
         except Superseded as error:

@@ -59,13 +59,14 @@ class Monitor:
     def _progress(self) -> Progress:
         steps = self._context.spec.training.steps
         last = self.lines[-1] if self.lines else {"step": 0}
+        synced = [line["syncSeconds"] for line in self.lines if "syncSeconds" in line]
         progress = Progress(
             step=last["step"],
             progress=f"{last['step']}/{steps}",
             reward=_short(last.get("reward")),
             policy=PolicyStatus(
                 version=last["step"],
-                sync_seconds=_short(last.get("syncSeconds")),
+                sync_seconds=_short(synced[-1] if synced else None),
                 staleness=_short(last.get("staleness")),
                 mismatch_kl=_short(last.get("mismatchKL")),
             ),

@@ -89,13 +89,13 @@ class GroupPolicy:
         server_errors = 0
         while True:
             replica, adapter = await self._context.changes.until(
-                lambda: self._pool.pick(self._choose, self._replica)
+                lambda: self._pool.pick(self._choose, self._replica, self._training)
             )
             self._replica = replica
             self._used.setdefault(replica, replica.times_wrong)
             routed = routing and self._training and self._pool.replaying
             body = self._body(completion, n, seed, routed)
-            replica.groups[self] += 1
+            replica.load(self._training)[self] += 1
             try:
                 choices = await race(self._post(replica, adapter, body), replica.cut.wait())
                 if isinstance(choices, list):
@@ -107,7 +107,7 @@ class GroupPolicy:
                     raise JobError("GenerationFailed", f"vLLM keeps failing: {fault}") from None
                 self._pool.rest(replica, str(fault))
             finally:
-                self._pool.release(replica, self)
+                self._pool.release(replica, self, self._training)
 
     def _body(self, completion: Completion, n: int, seed: int, routed: bool) -> dict[str, Any]:
         request, context = completion.request, completion.context

@@ -16,6 +16,8 @@ from rljob.coordinator.publisher import Publisher
 
 log = logging.getLogger(__name__)
 LOST_SECONDS = 20.0
+FULL_ENGINE = 1024
+"""Sequences. vLLM runs no more than this at once."""
 
 
 @dataclass(eq=False)
@@ -24,7 +26,9 @@ class Replica:
     heard: float = 0
     desired: Desired | None = None
     groups: Counter[object] = field(default_factory=Counter)
-    """The groups that have requests here, and how many each."""
+    """The training groups that have requests here, and how many each."""
+    held_out: Counter[object] = field(default_factory=Counter)
+    """The same for evaluation, which limits itself."""
     cut: asyncio.Event = field(default_factory=asyncio.Event)
     """Set, and replaced, when the requests running here are to be given up."""
     times_wrong: int = 0
@@ -35,6 +39,9 @@ class Replica:
     @property
     def ready(self) -> bool:
         return self.state.state == "Ready"
+
+    def load(self, training: bool) -> Counter[object]:
+        return self.groups if training else self.held_out
 
     def give_up_requests(self) -> None:
         self.cut.set()
@@ -100,23 +107,26 @@ class Pool:
             if len(wrong) == len(states) >= self._context.spec.inference.replicas:
                 raise JobError(wrong[0].reason, f"no replica is right: {wrong[0].message}")
 
-    def pick(self, choose: Choose, preferred: Replica | None) -> tuple[Replica, Adapter] | None:
+    def pick(
+        self, choose: Choose, preferred: Replica | None, training: bool
+    ) -> tuple[Replica, Adapter] | None:
         """A group stays where its prefix is cached. A new one goes to the least loaded replica."""
         if preferred and self._usable(preferred) and (adapter := choose(preferred)):
             return preferred, adapter
-        share = self._share()
-        for replica in sorted(self.replicas.values(), key=lambda replica: len(replica.groups)):
+        share = self._share() if training else math.inf
+        for replica in sorted(self.replicas.values(), key=lambda one: len(one.load(training))):
             if len(replica.groups) >= share:
                 break
             if self._usable(replica) and (adapter := choose(replica)):
                 return replica, adapter
         return None
 
-    def release(self, replica: Replica, group: object) -> None:
-        replica.groups[group] -= 1
-        if not replica.groups[group]:
-            del replica.groups[group]
-            if len(replica.groups) + 1 >= self._share():
+    def release(self, replica: Replica, group: object, training: bool) -> None:
+        load = replica.load(training)
+        load[group] -= 1
+        if not load[group]:
+            del load[group]
+            if training and len(load) + 1 >= self._share():
                 self._changes.notify()
 
     def rest(self, replica: Replica, trouble: str) -> None:
@@ -177,14 +187,16 @@ class Pool:
         return present and replica.ready and not replica.resting
 
     def _share(self) -> int:
-        """The most groups on one replica. Else the first to be ready would take them all."""
+        """The most groups on one replica. Else the first to have an adapter would take them all."""
         spec = self._context.spec
-        expected = sum(
-            replica.state.state in ("Starting", "Ready") and not replica.failures
-            for replica in self.replicas.values()
-        )
         in_flight = (spec.sync.max_staleness + 1) * spec.rollout.prompts_per_step
-        return math.ceil(in_flight / max(expected, 1))
+        states = [one.state for one in self.replicas.values() if not one.failures]
+        coming = [state for state in states if state.state in ("Starting", "Ready")]
+        running = [state for state in coming if not state.problem]
+        # An engine that is still starting may take minutes, so only work that would
+        # merely queue elsewhere is kept back for it.
+        full = max(in_flight / max(len(coming), 1), FULL_ENGINE / spec.rollout.samples_per_prompt)
+        return math.ceil(min(in_flight / max(len(running), 1), full))
 
     def _hear(self, state: ReplicaState) -> Replica:
         if state.attempt > self._context.attempt:

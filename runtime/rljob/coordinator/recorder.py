@@ -17,13 +17,16 @@ from rljob.coordinator.scheduler import Batch
 
 log = logging.getLogger(__name__)
 BACKLOG = 4
+PATIENCE_SECONDS = 12
+CHECKPOINT_FAILED = "CheckpointFailed"
 
 
 @dataclass(frozen=True)
 class StepRecord:
     batch: Batch
     metrics: dict[str, Any]
-    sync_seconds: Awaitable[float | None]
+    synced: Awaitable[None]
+    """Adds `syncSeconds` to the metrics."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +51,11 @@ class Recorder:
         self._context, self._folder, self._monitor = context, folder, monitor
         self._protected = protected
         self._queue: asyncio.Queue[StepRecord | Snapshot] = asyncio.Queue()
+        self._hurried_at = 0
 
     def add(self, item: StepRecord | Snapshot) -> None:
+        if isinstance(item, StepRecord):
+            self._monitor.lines.append(item.metrics)  # the status does not wait for storage
         self._queue.put_nowait(item)
 
     async def keep_up(self) -> None:
@@ -57,8 +63,17 @@ class Recorder:
         if self._queue.qsize() > BACKLOG:
             await self.flush()
 
+    def hurry(self, step: int) -> None:
+        """Time is short: leave out waiting checkpoints that the one of `step` makes needless."""
+        self._hurried_at = step
+
     async def flush(self) -> None:
-        await self._queue.join()
+        try:
+            await asyncio.wait_for(self._queue.join(), PATIENCE_SECONDS)
+        except TimeoutError:
+            self._context.hold("StorageSlow", "waiting for the storage to take what was written")
+            await self._queue.join()
+            self._context.release("StorageSlow")
 
     async def run(self) -> NoReturn:
         while True:
@@ -67,10 +82,10 @@ class Recorder:
             self._queue.task_done()
 
     async def _step(self, record: StepRecord) -> None:
-        batch, line = record.batch, record.metrics | {"syncSeconds": await record.sync_seconds}
+        await record.synced
+        batch, line = record.batch, record.metrics
         lines = {METRICS: records.encode(line), OUTCOMES: records.outcomes(batch)}
         await asyncio.to_thread(self._folder.append, lines)
-        self._monitor.lines.append(line)
         log.info("step %d: reward %.3f in %.1f s", batch.step, line["reward"], line["stepSeconds"])
         files = {}
         if self._context.spec.output.save_rollouts:
@@ -86,18 +101,20 @@ class Recorder:
     async def _checkpoint(self, snapshot: Snapshot) -> None:
         step, keep = snapshot.state.step, self._context.spec.checkpoint.keep
         try:
+            if step < self._hurried_at and step not in self._protected():
+                return
             if self._monitor.checkpoint != step:
                 await asyncio.to_thread(self._folder.save, snapshot.folder, snapshot.state)
                 self._monitor.checkpoint = step
-            await asyncio.to_thread(self._folder.checkpoints.prune, keep, self._protected())
+            await asyncio.to_thread(self._folder.prune, keep, self._protected())
             if snapshot.final:
                 await asyncio.to_thread(self._folder.finish, snapshot.folder)
         except OSError as problem:
             if snapshot.final:
                 raise
             message = f"step {step} was not saved: {problem}. Check the storage's space and health"
-            self._context.hold("CheckpointFailed", message)
+            self._context.hold(CHECKPOINT_FAILED, message)
         else:
-            self._context.release("CheckpointFailed")
+            self._context.release(CHECKPOINT_FAILED)
         finally:
             await asyncio.to_thread(shutil.rmtree, snapshot.folder)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 from pathlib import Path
+from typing import Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -23,41 +24,50 @@ class Storage:
 
     def names(self, folder: str) -> list[str]:
         try:
-            paths = self._fs.ls(self._path(folder), detail=False)
+            paths = self._call("ls", self._path(folder), detail=False)
         except FileNotFoundError:
             return []
         return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
 
     def read(self, name: str) -> bytes | None:
         try:
-            return bytes(self._fs.cat_file(self._path(name)))
+            return bytes(self._call("cat_file", self._path(name)))
         except FileNotFoundError:
             return None
 
     def download(self, name: str, target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
-        self._fs.get_file(self._path(name), str(target))
+        self._call("get_file", self._path(name), str(target))
 
     def write(self, name: str, data: bytes) -> None:
-        self._fs.pipe_file(self._path(name), data)
+        self._call("pipe_file", self._path(name), data)
 
     def extend(self, name: str, source: Path) -> None:
         """Bring a copy of a growing file up to date."""
-        self._fs.put_file(str(source), self._path(name))
+        self._call("put_file", str(source), self._path(name))
 
     def put_folder(self, name: str, source: Path, *, last: str) -> None:
         """The folder counts as present once it has the file `last`."""
         self.remove_folder(name, first=last)
         for file in sorted(files(source), key=lambda file: file == last):
-            self._fs.put_file(str(source / file), self._path(f"{name}/{file}"))
+            self._call("put_file", str(source / file), self._path(f"{name}/{file}"))
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            self._fs.rm(self._path(name), recursive=True)
+            self._call("rm", self._path(name), recursive=True)
 
     def remove_folder(self, name: str, *, first: str) -> None:
         self.remove(f"{name}/{first}")
         self.remove(name)
+
+    def _call(self, method: str, *args: object, **options: object) -> Any:
+        """Backends have exceptions of their own for an outage. Ours are all OSErrors."""
+        try:
+            return getattr(self._fs, method)(*args, **options)
+        except OSError:
+            raise
+        except Exception as problem:
+            raise ConnectionError(f"the storage does not answer: {problem}") from problem
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}"

@@ -20,6 +20,7 @@ from rljob.local.process import Program, loopback, url
 
 log = logging.getLogger(__name__)
 UNHEALTHY_SECONDS = 30
+ENGINE_RESTARTS = 3
 SIDECAR_STARTS_PER_MINUTE = 10
 
 
@@ -73,15 +74,18 @@ class LocalReplica:
             await race(self._keep_engine(), self._keep_sidecar())
 
     async def _keep_engine(self) -> NoReturn:
+        tries = 1  # one that has never worked is not tried again
         while True:
             self._came_up = False
             self._address.unlink(missing_ok=True)
             async with self._engine.running() as process:
                 await race(process.wait(), self._until_unhealthy())
-            if not self._came_up:
+            tries = ENGINE_RESTARTS if self._came_up else tries - 1
+            if not tries:
                 raise JobError("EngineFailed", f"vLLM did not start: {self._engine.last_words()}")
             log.warning("restarting the vLLM of %s: %s", self.name, self._engine.last_words())
-            await asyncio.sleep(2)  # so that the sidecar's health is the new engine's
+            # Its GPU memory must be free again, and the sidecar must have noticed.
+            await asyncio.sleep(2 if self._came_up else 15)
 
     async def _keep_sidecar(self) -> NoReturn:
         starts: list[float] = []

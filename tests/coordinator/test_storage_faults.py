@@ -1,0 +1,89 @@
+"""Storage and the hub, when they are slow, full or away."""
+
+import errno
+import threading
+
+import fsspec
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+
+from rljob import hub
+from rljob.coordinator.folder import RunFolder
+
+
+class Flaky(MemoryFileSystem):
+    """An object store whose outage, like that of s3fs, is no OSError."""
+
+    protocol = "flaky"
+    down = False
+
+    def ls(self, *args, **options):
+        if Flaky.down:
+            raise RuntimeError("Could not connect to the endpoint URL")
+        return super().ls(*args, **options)
+
+
+@pytest.fixture(autouse=True)
+async def running(rig, monkeypatch):
+    monkeypatch.setattr("rljob.coordinator.attempt.RETRY_SECONDS", 0.05)
+    rig.set(training={"steps": 100_000}, checkpoint={"everySteps": 2})
+    (await rig.replica()).engine.token_seconds = lambda prompt: 0.01
+
+
+async def test_training_goes_on_through_an_outage_and_a_restart_waits_for_its_end(rig, monkeypatch):
+    fsspec.register_implementation("flaky", Flaky, clobber=True)
+    output = f"flaky://{rig.folder.name}"
+    trainer = rig.trainer(output=output)
+    await trainer.reaches(5)
+    await trainer.attempt._loop.recorder.flush()
+    monkeypatch.setattr(Flaky, "down", True)
+    await trainer.reaches(len(trainer.learner.steps) + 10)
+    assert "Could not connect" in trainer.report.notice.message
+
+    await trainer.kill()
+    trainer = rig.trainer(output=output)
+    await trainer.says("Starting", "Could not connect")
+    monkeypatch.setattr(Flaky, "down", False)
+    await trainer.reaches(20)
+
+
+async def test_a_hub_outage_ends_a_new_job_but_only_delays_a_restart(rig, monkeypatch):
+    outage, read_config = ["the hub answers 503"], hub.read_config
+
+    def unreachable(*args):
+        if outage:
+            raise hub.HubUnreachable("InvalidModel", outage[0])
+        return read_config(*args)
+
+    monkeypatch.setattr(hub, "read_config", unreachable)
+    await rig.trainer().fails("InvalidModel")
+    trainer = rig.trainer()
+    await trainer.says("Starting", "503")
+    outage.clear()
+    await trainer.reaches(1)
+
+
+async def test_a_hung_write_shows_on_the_status_and_so_do_the_steps_since(rig, monkeypatch):
+    freed, save = threading.Event(), RunFolder.save
+    monkeypatch.setattr("rljob.coordinator.recorder.PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(RunFolder, "save", lambda *args: freed.wait(300) and save(*args))
+    trainer = rig.trainer()
+    try:
+        await trainer.reaches(4)
+        await trainer.says("StorageSlow")
+        assert trainer.report.progress.step == len(trainer.learner.steps)
+    finally:
+        freed.set()
+    await trainer.reaches(20)
+
+
+async def test_a_stop_that_could_not_save_says_so(rig, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(RunFolder, "save", full)
+    trainer = rig.trainer()
+    await trainer.reaches(1)
+    trainer.stop.set()
+    _, report = await trainer.ends()
+    assert (report.state, report.notice.reason) == ("Stopped", "CheckpointFailed")
