@@ -118,21 +118,21 @@ class Replica:
         await asyncio.Event().wait()
 
     async def _follow(self) -> NoReturn:
-        def work_to_do() -> bool:
-            return self.desired is not desired or bool(self.store.unused)
+        def changed() -> bool:
+            return self.desired is not desired
 
         while True:
             desired = self.desired
             try:
                 await self._apply(desired)
             except DownloadFailed as failure:
-                if self.desired is desired:  # else that adapter is simply out of date
+                # Most often a newer adapter has taken its place, and we are about to hear of it.
+                if not await self.changes.within(0.5, changed):
                     self._report(Notice(reason="DownloadFailed", message=str(failure)))
-                    await asyncio.sleep(0.5)
                 continue
             self._report(None)
             await self.store.sweep()
-            await self.changes.until(work_to_do)
+            await self.changes.until(lambda: changed() or self.store.unused)
 
     async def _apply(self, desired: Desired) -> None:
         if desired.verification and not self._verified:
