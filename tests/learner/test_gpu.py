@@ -35,7 +35,8 @@ def long_groups():
     ],
 )
 def test_the_compiled_way_gives_the_plain_gradient(model_of, family, config, training):
-    spec = make_spec(model_of(family, **config), gpus=1, training=TRAINING | training)
+    lora = {"targetModules": ["q_a_proj", "o_proj"]} if family == "deepseek_v3" else {}
+    spec = make_spec(model_of(family, **config), gpus=1, lora=lora, training=TRAINING | training)
     fast = trained(spec)
     gradient, _ = gradient_of(fast, long_groups())
     assert fast.scorer.way == "compiled"
@@ -43,10 +44,10 @@ def test_the_compiled_way_gives_the_plain_gradient(model_of, family, config, tra
 
 
 def test_replay_and_expert_adapters_work_compiled_in_bfloat16(model_of):
-    model = model_of("qwen3_moe")
+    model = model_of("olmoe")
     settings = {"gpus": 1, "lora": {"experts": True}, "training": TRAINING}
     fast = trained(make_spec(model, dtype="bfloat16", **settings))
-    samples = with_random_routing(long_groups(), layers=3)
+    samples = with_random_routing(long_groups(), layers=2)
     gradient, _ = gradient_of(fast, samples)
     assert fast.scorer.way == "compiled"
     exact, _ = gradient_of(trained(make_spec(model, **settings), way="alone"), samples)
