@@ -1,0 +1,55 @@
+"""These tests run on any cluster with two nodes and a default StorageClass.
+
+e2e/run.sh starts one, and sets these variables:
+
+    KUBECONFIG        the cluster
+    E2E_VALUES        a file of chart values, whose images the cluster can run
+    E2E_MODELS        optional: a hub cache that every node has at this path, else pods use the hub
+    E2E_NODE_COMMAND  optional: a program that takes `cut NODE` and `mend NODE`
+"""
+
+import os
+import subprocess
+import uuid
+
+import pytest
+
+from e2e.kube import RELEASE, ROOT, SYSTEM, Namespace, install_chart
+from tests.models import tiny_model
+
+
+@pytest.fixture
+def system():
+    """The operator's namespace, with the chart installed."""
+    if not os.environ.get("E2E_VALUES"):
+        pytest.skip("no cluster was named for these tests: run `make e2e`")
+    namespace = Namespace(SYSTEM)
+    namespace.create()
+    if subprocess.run(["helm", "status", RELEASE, "-n", SYSTEM], capture_output=True).returncode:
+        install_chart()
+    return namespace
+
+
+@pytest.fixture
+def namespace(system, request):
+    """A new one, which enforces the restricted Pod Security profile."""
+    namespace = Namespace(f"e2e-{uuid.uuid4().hex[:8]}")
+    namespace.create()
+    failures = request.session.testsfailed
+    yield namespace
+    if request.session.testsfailed > failures:
+        namespace.describe()
+        system.describe()
+    namespace.kubectl("delete", "namespace", namespace.name, "--ignore-not-found", "--wait=false")
+
+
+@pytest.fixture(scope="session")
+def tiny_model_folder(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def tiny_task(namespace, tiny_model_folder):
+    """The ConfigMaps that `e2e.jobs.tiny` mounts."""
+    namespace.kubectl("create", "configmap", "model", f"--from-file={tiny_model_folder}")
+    namespace.kubectl("create", "configmap", "task", f"--from-file={ROOT}/e2e/task")

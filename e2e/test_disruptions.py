@@ -1,0 +1,175 @@
+"""One real run lives through everything that a cluster does to it."""
+
+import os
+import shutil
+from collections import Counter
+
+import pytest
+
+from e2e import jobs
+from e2e.kube import (
+    CHART,
+    ROOT,
+    call,
+    condition,
+    idle_container,
+    install_chart,
+    read_lines,
+    wait_for,
+)
+
+
+@pytest.mark.timeout(2400)
+@pytest.mark.usefixtures("tiny_task")
+def test_a_run_survives_every_disruption(system, namespace, tmp_path):
+    manifest = jobs.tiny("survivor")
+    spec = manifest["spec"]
+    spec["backoffLimit"] = 0  # none of this may count as a crash
+    spec["inference"] |= {"image": "localhost/no-such-image:1", "podTemplate": jobs.spread()}
+    pod = spec["podTemplate"]["spec"]
+    pod["containers"].append(idle_container("mesh-proxy"))  # it never exits by itself
+    pod["terminationGracePeriodSeconds"] = 15
+    pod["tolerations"] = [
+        {"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 0}
+        for key in ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
+    ]
+    job = jobs.submit(namespace, manifest)
+
+    mend_the_image(job)
+    job.scale(3)
+    remove_and_upgrade_the_operator(job, system, tmp_path)
+    steps_go_on(job, replicas=3)
+    delete_a_replica_and_the_trainer(job)
+    lose_a_node(job)
+    job.scale(1)
+    wait_for("one replica", lambda: len(job.pods("inference")) == 1)
+    steps_go_on(job, replicas=1)
+    suspend_and_resume(job)
+
+    namespace.kubectl("wait", "nodes", "--all", "--for=condition=Ready", "--timeout=300s")
+    job.patch(training={"steps": job.status["step"] + 20})
+    status = job.wait_for_phase("Succeeded")
+    wait_for("every pod to be released", lambda: not job.pods(), 120)
+    assert status["restarts"] == 0
+    check_history(job.download(tmp_path / "run"), status["step"])
+
+
+def steps_go_on(job, replicas=None):
+    """Wait until that many replicas serve, and then for steps that no attempt has made before."""
+    if replicas:
+        job.wait(
+            f"{replicas} of {replicas} replicas",
+            lambda status: (
+                condition(status, "Ready").get("status") == "True"
+                and status["inference"]["summary"] == f"{replicas}/{replicas}"
+            ),
+        )
+    step = job.status.get("step", 0)
+    return job.wait("more steps", lambda status: status.get("step", 0) >= step + 3)
+
+
+def identities(pods):
+    return {
+        (pod["metadata"]["uid"], container["containerID"])
+        for pod in pods
+        for container in pod["status"].get("containerStatuses", [])
+        if container["ready"]
+    }
+
+
+def name_of(pod):
+    return pod["metadata"]["name"]
+
+
+def mend_the_image(job):
+    job.wait("word of the bad image", lambda status: "no-such-image" in status.get("message", ""))
+    job.patch(inference={"image": None})
+    steps_go_on(job, replicas=1)
+
+
+def remove_and_upgrade_the_operator(job, system, tmp_path):
+    before = identities(job.pods())
+    (trainer,) = job.pods("trainer")
+    history = f"/storage/{job.claim_and_folder[1]}/metrics.jsonl"
+
+    def steps_on_disk():
+        return job.namespace.kubectl("exec", name_of(trainer), "--", "cat", history).count("\n")
+
+    system.kubectl("delete", "deployment", "--all", "--cascade=foreground")
+    assert not system.list("pods")
+    shown, done = job.status["step"], steps_on_disk()
+    wait_for("steps with no operator", lambda: steps_on_disk() >= done + 5)
+    assert job.status["step"] == shown
+
+    # The next release has one more field, and other defaults for pods.
+    chart = shutil.copytree(CHART, tmp_path / "chart")
+    crd = chart / "templates/crd.yaml"
+    head, field, tail = crd.read_text().partition(" " * 14 + "backoffLimit:\n")
+    crd.write_text(head + " " * 14 + "newField: {type: string}\n" + field + tail)
+    install_chart("--set=podDefaults.all.metadata.labels.release=next", chart=chart)
+    job.wait("the status to catch up", lambda status: status["step"] >= done + 5)
+    job.patch(newField="kept")
+    assert job.namespace.get("rljob", job.name)["spec"]["newField"] == "kept"
+    job.patch(newField=None)
+    steps_go_on(job)
+    assert before <= identities(job.pods())
+
+
+def delete_a_replica_and_the_trainer(job):
+    attempt = job.status["attempt"]
+    job.namespace.kubectl("delete", "pod", f"{job.name}-inference-0")
+    assert steps_go_on(job)["attempt"] == attempt
+
+    (trainer,) = job.pods("trainer")
+    job.namespace.kubectl("delete", "pod", name_of(trainer))
+    job.wait("a new attempt", lambda status: status["attempt"] == attempt + 1)
+    steps_go_on(job, replicas=3)
+
+
+def lose_a_node(job):
+    """The node is cut off but runs on. Where it can, its trainer goes on writing to the claim."""
+    if not (command := os.environ.get("E2E_NODE_COMMAND")):
+        pytest.skip("E2E_NODE_COMMAND is not set, so no node can be lost")
+    (trainer,) = job.pods("trainer")
+    node = trainer["spec"]["nodeName"]
+    volume = job.namespace.get("pvc", job.claim_and_folder[0])["spec"]["volumeName"]
+    if "nodeAffinity" in job.namespace.get("pv", volume)["spec"]:  # the trainer could not move
+        node = min({pod["spec"]["nodeName"] for pod in job.pods("inference")} - {node})
+
+    def pods_there():
+        return [pod for pod in job.pods() if pod["spec"].get("nodeName") == node]
+
+    assert pods_there()
+    call(command, "cut", node)
+    try:
+        wait_for(f"the pods of {node} to be given up", lambda: not pods_there())
+        steps_go_on(job, replicas=3)
+    finally:
+        call(command, "mend", node)
+
+
+def suspend_and_resume(job):
+    step = job.status["step"]
+    job.patch(suspend=True)
+    wait_for("every pod to be released", lambda: not job.pods())
+    status = job.wait(
+        "a checkpoint of the last step",
+        lambda status: status["phase"] == "Suspended" and status["checkpoint"]["step"] >= step,
+    )
+    job.patch(suspend=False)
+    assert steps_go_on(job, replicas=1)["attempt"] == status["attempt"] + 1
+
+
+def check_history(folder, steps):
+    assert [line["step"] for line in read_lines(folder / "metrics.jsonl")] == [*range(1, steps + 1)]
+    assert (folder / "adapter/adapter_model.safetensors").exists()
+
+    outcomes = read_lines(folder / "outcomes.jsonl")
+    draws = Counter(
+        tuple(draw[:2]) for line in outcomes for draw in line["trained"] + line["skipped"]
+    )
+    assert set(draws.values()) == {1}, "a prompt was used twice in one epoch"
+    rows = len(read_lines(ROOT / "e2e/task/prompts.jsonl"))
+    whole_epochs = range(min(draws)[0], max(draws)[0] - 1)  # the last two may still be open
+    assert whole_epochs
+    assert {(epoch, row) for epoch in whole_epochs for row in range(rows)} <= set(draws)
