@@ -38,6 +38,10 @@ class RealEngine:
             )
 
     @property
+    def log(self):
+        return (self.folder / "log").read_text()[-20_000:]
+
+    @property
     def processes(self):
         server = psutil.Process(self.process.pid)
         return [server, *server.children(recursive=True)]
@@ -48,7 +52,7 @@ class RealEngine:
                 if self.client.get("/health").is_success:
                     return self
             time.sleep(0.2)
-        raise AssertionError(f"vLLM did not start:\n{(self.folder / 'log').read_text()[-5000:]}")
+        raise AssertionError(f"vLLM did not start:\n{self.log}")
 
 
 @contextlib.contextmanager
@@ -59,6 +63,7 @@ def real_engine(spec):
         engine = RealEngine(spec, Path(folder))
         try:
             yield engine
+            assert engine.process.poll() is None, f"vLLM died:\n{engine.log}"
         finally:
             engine.client.close()
             with contextlib.suppress(ProcessLookupError):

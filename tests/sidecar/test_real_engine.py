@@ -77,11 +77,17 @@ def export(adapted):
 
 
 def forcing(model, letter):
-    """An adapter under which the model says nothing but `letter`, whatever it is asked."""
+    """An adapter under which the model answers this file's prompts with nothing but `letter`."""
+    tokenizer, said = transformers.AutoTokenizer.from_pretrained(model), letter * 4
+    turns = [("user", "Question 1?"), ("assistant", said), ("user", "Again."), ("assistant", said)]
+    chats = [turns, [("user", "Hello"), turns[1]]]
+    chats = [[{"role": role, "content": text} for role, text in chat] for chat in chats]
+    texts = [*tokenizer.apply_chat_template(chats, tokenize=False), f"Hello{said}"]
+    ids = tokenizer(texts, padding=True, return_tensors="pt").input_ids
     adapted = with_lora(model, 0)
-    optimizer = torch.optim.Adam([p for p in adapted.parameters() if p.requires_grad], lr=0.05)
-    for _ in range(80):
-        logits = adapted(torch.randint(260, (8, 24))).logits
+    optimizer = torch.optim.Adam([p for p in adapted.parameters() if p.requires_grad], lr=0.02)
+    for _ in range(100):
+        logits = adapted(ids).logits
         (-logits.log_softmax(-1)[..., ord(letter)].mean()).backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -207,7 +213,7 @@ async def test_new_weights_never_meet_an_old_prefix_cache(rig, servers, model):
 
 
 async def test_nothing_piles_up_or_is_read_again_over_200_syncs(rig, servers, model):
-    rig.set(sync={"verify": False}, training={"steps": 200}, checkpoint={"everySteps": 1000})
+    rig.set(sync={"verify": False, "maxStaleness": 0}, training={"steps": 200})
     rig.set(rollout={"promptsPerStep": 1, "maxTokens": 2})
     server, template = servers[0], export(with_lora(model, 0))
     tensors = safetensors.torch.load(template.weights)

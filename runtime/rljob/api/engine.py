@@ -61,7 +61,9 @@ def _flags(spec: Spec) -> list[str]:
         "--enforce-eager",
         "--gpu-memory-utilization=0.1",
         "--kv-cache-memory-bytes=500000000",
-        "--max-num-batched-tokens=1024",
+        # On a CPU, vLLM dies when it splits the prompt of a request that has a seed.
+        "--no-enable-chunked-prefill",
+        f"--max-num-batched-tokens={max(1024, spec.model.max_length)}",
         f"--max-num-seqs={max(64, spec.rollout.samples_per_prompt)}",
         "--block-size=32",
     ]
