@@ -1,33 +1,19 @@
-"""A real vLLM, started as a job starts it, that scores the learner's probes."""
+"""A real vLLM that scores the learner's probes."""
 
 import contextlib
 import json
-import os
-import signal
-import subprocess
 import tempfile
-import time
 from pathlib import Path
 
-import httpx
 import numpy as np
 
-from rljob.api.engine import BASE_MODEL, ENGINE_CONFIG, engine_command, engine_environment
+from rljob.api.engine import BASE_MODEL
+from tests.engines import real_engine
 
 
 class Engine:
-    def __init__(self, process, folder):
-        self.process, self.folder = process, folder
-        transport = httpx.HTTPTransport(uds=str(folder / "socket"))
-        self.client = httpx.Client(transport=transport, base_url="http://localhost", timeout=300)
-
-    def wait(self):
-        while self.process.poll() is None:
-            with contextlib.suppress(httpx.TransportError):
-                if self.client.get("/health").is_success:
-                    return
-            time.sleep(0.2)
-        raise AssertionError(f"vLLM did not start:\n{(self.folder / 'log').read_text()[-5000:]}")
+    def __init__(self, server):
+        self.client, self.folder, self.wait = server.client, server.folder, server.wait
 
     def post(self, path, **body):
         response = self.client.post(path, json=body)
@@ -61,21 +47,5 @@ class Engine:
 
 @contextlib.contextmanager
 def engine_for(spec):
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        (folder / ENGINE_CONFIG).write_text("seed: 0\n")
-        command = engine_command(spec, vllm="vllm", folder=name, listen=[f"--uds={name}/socket"])
-        with (folder / "log").open("w") as log:
-            process = subprocess.Popen(
-                command,
-                env=os.environ | engine_environment(spec),
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-        try:
-            yield Engine(process, folder)
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+    with real_engine(spec) as server:
+        yield Engine(server)
