@@ -1,3 +1,4 @@
+import asyncio
 import io
 import os
 import shutil
@@ -6,11 +7,14 @@ import tarfile
 import zipfile
 from pathlib import Path
 
+import aiohttp
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
+from fsspec.implementations.http import HTTPFileSystem
 
 from rljob.api.errors import JobError
+from rljob.task.remote import download
 from tests.task.helpers import Says, rewards, write
 
 pytestmark = pytest.mark.slow
@@ -34,7 +38,18 @@ async def first_reward(task):
 async def site(tmp_path):
     """The URL of the folder `site`."""
     (tmp_path / "site").mkdir()
+
+    async def expired(request):
+        if "moved" in request.query:
+            raise web.HTTPFound("/expired.csv?Signature=secret")
+        raise web.HTTPForbidden
+
+    async def slow(request):
+        await asyncio.sleep(0.5)
+        return web.Response(text="at last")
+
     app = web.Application()
+    app.add_routes([web.get("/expired.csv", expired), web.get("/slow.csv", slow)])
     app.router.add_static("/", tmp_path / "site")
     async with Server(app, host="127.0.0.1") as server:
         yield str(server.make_url("")).rstrip("/")
@@ -108,6 +123,29 @@ async def test_a_dataset_comes_from_a_url(start, site, tmp_path):
     write(tmp_path / "site", {"d.csv": "prompt;answer\nHi;007\n"})
     task = await start(dataset={"source": f"{site}/d.csv?signature=secret"})
     assert rewards(await task.rollout(0, Says("007", "7"))) == [1, 0]
+
+
+@pytest.mark.parametrize("query", ["Credential=AK%2F2026%2Fs3&Signature=secret", "moved=1"])
+async def test_a_refused_url_keeps_its_signature_out_of_the_error(site, tmp_path, query):
+    with pytest.raises(JobError, match=r"expired.csv: cannot fetch it.*403") as caught:
+        await asyncio.to_thread(download, f"{site}/expired.csv?{query}", tmp_path / "d", "Invalid")
+    assert "secret" not in caught.value.message
+
+
+async def test_a_download_outlasts_aiohttps_default_limit(site, tmp_path, monkeypatch):
+    monkeypatch.setattr(aiohttp.client, "DEFAULT_TIMEOUT", aiohttp.ClientTimeout(total=0.1))
+    HTTPFileSystem.clear_instance_cache()
+    file = await asyncio.to_thread(download, f"{site}/slow.csv", tmp_path / "d", "Invalid")
+    assert file.read_text() == "at last"
+
+
+async def test_a_signed_file_is_never_passed_off_as_its_test_split(start, site, tmp_path):
+    write(tmp_path / "site", {"d.csv": "prompt,answer\nHi,4\n"})
+    with pytest.raises(JobError, match=r"/d.csv is one file, with no split test"):
+        await start(
+            dataset={"source": f"{site}/d.csv?signature=secret"},
+            evaluation={"datasets": [{"name": "t", "split": "test"}]},
+        )
 
 
 async def test_a_source_that_is_down_ends_a_new_job_but_not_a_resumed_one(start):

@@ -1,5 +1,7 @@
+import enum
 import gzip
 import json
+import shutil
 import tracemalloc
 
 import pyarrow
@@ -92,6 +94,7 @@ BROKEN = {
     "cut.json": ("[" + GOOD + ",", "never closed"),
     "text.jsonl": (GOOD + '"a"\n', "line 2: a row must be an object"),
     "no-answer.jsonl": (GOOD + '{"prompt": "a"}\n', "line 2: .*answerColumn"),
+    "blank-answer.csv": ("prompt,answer\na,1\nb, \n", "line 3: .*answerColumn"),
     "number.jsonl": ('{"prompt": 5, "answer": 5}', "line 1: a prompt is text, or a list"),
     "roles.jsonl": ('{"prompt": [{"from": "human"}], "answer": 5}', "with role and content"),
     "broken.parquet": (b"PAR1 and no more", "cannot be read"),
@@ -124,6 +127,68 @@ def test_tsv_cells_may_hold_bare_quotes(read):
     assert (rows[0].prompt, rows[0].answer) == ('"Hi," she said', '5"')
 
 
+def test_two_stray_quotes_in_a_tsv_file_do_not_swallow_the_rows_between(read):
+    rows = read({"a.tsv": 'prompt\tanswer\n"Hi\t1\nb\t2\nIs it 5"\t3\n'})
+    assert [row.prompt for row in rows] == ['"Hi', "b", 'Is it 5"']
+    assert rows.summary.notes == ("a.tsv, line 2: double quotes are read as part of the text",)
+    (row,) = read({"a.tsv": 'prompt\tanswer\n"if a:\n\tb"\t1\n'})
+    assert row.prompt == "if a:\n\tb"
+
+
+def first_cell(row):
+    return {"prompt": row["question"], "answer": "1"}
+
+
+@pytest.mark.parametrize(
+    ("content", "prompts", "notes"),
+    [
+        ("Math set, v2\nquestion,answer\na,1\nb,2\n", ["a", "b"], 1),
+        ("question;gold\n1,5 > 1,2;yes\nq;1\na, b, c;3\n", ["1,5 > 1,2", "q", "a, b, c"], 0),
+        ("question,gold\na,1\nprompt,2\nb,answer\n", ["a", "prompt", "b"], 0),
+        ("question,answer\nprompt,1\n", ["prompt"], 0),
+    ],
+)
+def test_the_header_is_found_when_a_transform_makes_the_prompt(read, content, prompts, notes):
+    rows = read({"a.csv": content}, transform=f"{__name__}:first_cell")
+    assert ([row.prompt for row in rows], len(rows.summary.notes)) == (prompts, notes)
+
+
+def test_an_empty_cell_is_no_answer(read):
+    answers = ["", " ", float("nan"), [], 0]
+    rows = read({"a.jsonl": [{"prompt": "p", "answer": a} for a in answers]}, answers="some")
+    assert [row.answer for row in rows] == [None, None, None, None, 0]
+    assert rows[0].columns()["answer"] == ""
+    assert rows.summary.notes == ("4 rows have no answer: rewards that need one skip them",)
+
+
+class Verdict(enum.StrEnum):
+    YES = "yes"
+
+
+def own_type(row):
+    return {"answer": {"any of": [Verdict.YES]}}
+
+
+def test_an_answer_of_the_users_own_type_is_refused_with_its_row(read):
+    with pytest.raises(JobError, match=r"a.jsonl, line 1: .* plain data, but one holds a Verdict"):
+        read({"a.jsonl": GOOD}, transform=f"{__name__}:own_type")
+
+
+def test_an_answer_column_that_hides_verls_ground_truth_is_warned_of(read):
+    data = [{"prompt": "p", "answer": a, "reward_model": {"ground_truth": "4"}} for a in "456"]
+    (note,) = read({"a.jsonl": data}).summary.notes
+    assert note.startswith("a.jsonl, line 2: the column answer is used, but reward_model.ground_")
+    rows = read({"a.jsonl": data}, answer_column="reward_model.ground_truth")
+    assert ([row.answer for row in rows], rows.summary.notes) == (["4"] * 3, ())
+
+
+def test_messages_saved_as_text_are_warned_of_once(read):
+    chat = [{"role": "user", "content": "Hi"}]
+    data = [{"prompt": p, "answer": "1"} for p in (chat, "[1]", json.dumps(chat), str(chat))]
+    (note,) = read({"a.jsonl": data}).summary.notes
+    assert note.startswith("a.jsonl, line 3: the prompt looks like messages, but is text")
+
+
 def test_a_cell_keeps_its_own_spaces(read):
     assert read({"a.csv": "prompt,answer\n a , 2\n"})[0].columns() == {
         "prompt": " a ",
@@ -153,11 +218,24 @@ def test_the_fingerprint_follows_content_and_order(read):
 
 def test_a_folder_gives_the_files_of_the_split(read):
     names = ["d/train-1.jsonl", "d/train-0.jsonl", "d/test/0.jsonl", "d/.train.jsonl"]
-    files = {name: [{"prompt": name, "answer": ""}] for name in names}
+    files = {name: [{"prompt": name, "answer": "1"}] for name in names}
     assert [row.prompt for row in read(files, "d")] == ["d/train-0.jsonl", "d/train-1.jsonl"]
     assert [row.prompt for row in read(files, "d", split="test")] == ["d/test/0.jsonl"]
     with pytest.raises(JobError, match="no file is named for the split dev"):
         read(files, "d", split="dev")
+
+
+def test_the_last_split_in_a_path_is_the_files_own(read):
+    names = [f"d/train_test_split/{name}.jsonl" for name in ("train", "test")]
+    files = {name: [{"prompt": name, "answer": "1"}] for name in names}
+    for split, name in zip(("train", "test"), names, strict=True):
+        assert [row.prompt for row in read(files, "d", split=split)] == [name]
+
+
+def test_files_of_a_split_that_are_not_shards_are_warned_of(read):
+    assert read({"d/train-0.jsonl": GOOD, "d/train-1.jsonl": GOOD}, "d").summary.notes == ()
+    notes = read({"d/train.csv": CSV}, "d").summary.notes
+    assert notes == ("d: all of these unlike files are read: train-0.jsonl, train.csv",)
 
 
 def test_a_folder_saved_by_datasets(read, tmp_path):
@@ -199,7 +277,7 @@ def test_a_hub_that_is_down_is_told_from_a_wrong_name(read, monkeypatch):
     assert caught.value.reason == "SourceUnavailable"
 
 
-@pytest.mark.parametrize("name", ["big.jsonl", "big.csv", "big.parquet"])
+@pytest.mark.parametrize("name", ["big.jsonl", "big.json", "big.csv", "big.parquet"])
 def test_rows_are_not_held_as_python_objects(read, tmp_path, name):
     count = 20_000
     table = {"prompt": [f"row {i} " + "x" * 200 for i in range(count)], "answer": ["1"] * count}
@@ -210,6 +288,7 @@ def test_rows_are_not_held_as_python_objects(read, tmp_path, name):
             "big.csv": "prompt,answer\n" + "".join(f"{p},1\n" for p in table["prompt"]),
         },
     )
+    shutil.copy(tmp_path / "code" / "big.jsonl", tmp_path / "code" / "big.json")
     pyarrow.parquet.write_table(pyarrow.table(table), tmp_path / "code" / "big.parquet")
     tracemalloc.start()
     try:

@@ -1,10 +1,11 @@
 import asyncio
+import functools
 import json
 
 import pytest
 
 from rljob.api.errors import JobError
-from rljob.task import toolcalls
+from rljob.task import bridges, toolcalls
 from tests.task.helpers import Says, is_running, rewards, spell, until
 
 pytestmark = pytest.mark.slow
@@ -120,10 +121,10 @@ async def test_a_fault_leaves_only_its_own_episode_unscored(obedient, tmp_path):
 
 
 async def test_a_hung_environment_is_timed_out_and_its_process_replaced(obedient, tmp_path):
-    task = await obedient(timeoutSeconds=3)
+    task = await obedient(timeoutSeconds=10)
     group = await task.rollout(0, Says("hang", ["more", "done"]))
     assert rewards(group) == [None, 12.5]
-    assert group.episodes[0].error == "environment: step used up environment.timeoutSeconds (3)"
+    assert group.episodes[0].error == "environment: step used up environment.timeoutSeconds (10)"
     (mark,) = tmp_path.glob("hung-*")
     await until(lambda: not is_running(int(mark.name[5:])))
     assert rewards(await task.rollout(0, Says("done", "done"))) == [11.5, 11.5]
@@ -233,6 +234,25 @@ async def test_a_list_of_functions_is_a_set_of_tools(start):
     group = await task.rollout(0, Says([call("shout", text="a"), "4"], "5"))
     assert rewards(group) == [1, 0]
     assert group.episodes[0].completion[1] == {"role": "tool", "name": "shout", "content": "A"}
+
+
+def test_tools_behind_one_decorator_keep_their_own_schemas():
+    def logged(tool):
+        return functools.wraps(tool)(lambda **arguments: tool(**arguments))
+
+    @logged
+    def one():
+        """The first."""
+
+    @logged
+    def two():
+        """The second."""
+
+    shown = [tool["function"] for tool in bridges.Tools(None, [one, two], "hermes", None).tools]
+    assert [(tool["name"], tool["description"]) for tool in shown] == [
+        ("one", "The first."),
+        ("two", "The second."),
+    ]
 
 
 KINDS = {"n": {"type": "integer"}, "code": {"type": "string"}, "on": {"type": "boolean"}}

@@ -15,11 +15,11 @@ async def service(monkeypatch):
     """Does what each completion tells it to. As a judge, it replies with the question's end."""
     monkeypatch.setattr(graders, "FIRST_PAUSE", 0.01)
     monkeypatch.setenv("KEY", "sesame\n")
-    state = SimpleNamespace(bodies=[], running=0, most=0)
+    state = SimpleNamespace(bodies=[], running=0, most=0, crowded=asyncio.Event())
 
     async def handle(request):
         if request.headers.get("Authorization") != "Bearer sesame":
-            return web.Response(status=401, text="who are you?")
+            return web.Response(status=401, text=f"bad key: {request.headers['Authorization']}")
         state.bodies.append(body := await request.json())
         if request.path == "/v1/chat/completions":
             said = body["messages"][0]["content"].rpartition("|")[2]
@@ -35,6 +35,10 @@ async def service(monkeypatch):
             return web.Response(status=422, text="too rude")
         state.running += 1
         state.most = max(state.most, state.running)
+        if state.running == 3:
+            state.crowded.set()
+        if order == "a":
+            await state.crowded.wait()
         await asyncio.sleep(600 if order == "hang" else 0.05)
         state.running -= 1
         odd = {"html": "<html>", "nan": '{"score": NaN}', "null": '{"score": null}', "{}": "{}"}
@@ -59,7 +63,7 @@ async def test_a_grader_is_asked_about_each_sample(start, service):
     row = {"prompt": "Hi", "answer": "4", "level": None}
     sent = {"prompt": "Hi", "completion": "a", "answer": "4", "row": row, "args": {"strict": True}}
     assert service.bodies == [sent] * 10
-    assert service.most <= 3
+    assert service.most == 3
 
 
 async def test_passing_faults_are_retried_and_no_fault_counts_as_zero(start, service):
@@ -82,6 +86,13 @@ async def test_passing_faults_are_retried_and_no_fault_counts_as_zero(start, ser
         assert episode.reward == reward
         assert [body["completion"] for body in service.bodies].count(episode.completion) == tries
         assert error in episode.error if error else episode.error is None
+
+
+async def test_a_key_that_the_server_repeats_stays_out_of_the_error(start, service, monkeypatch):
+    monkeypatch.setenv("KEY", "barley")
+    task = await start(rewards=[{"name": "g", "url": service.url, "apiKeyEnv": "KEY"}])
+    group = await task.rollout(0, Says("a", "b"))
+    assert group.episodes[0].error.endswith("answers 401: bad key: Bearer ...")
 
 
 async def test_a_grader_that_hangs_is_timed_out(start, service):

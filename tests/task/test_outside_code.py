@@ -141,3 +141,11 @@ def test_a_reply_is_framed_as_a_real_chat_template_frames_it(tmp_path, template,
     between = tokenizer.follow(QUESTION, real.eos_token_id, [reply], None)
     ours = np.concatenate([list(b"SAID"), [real.eos_token_id], between])
     assert whole[-len(ours) :].tolist() == ours.tolist()
+
+    after_no_reply = tokenizer.follow(QUESTION, real.eos_token_id, [], None)
+    assert tokenizer.show(after_no_reply.tolist()) == {
+        "llama3_1": "<|start_header_id|>assistant<|end_header_id|>\n\n",
+        "gemma3": "\n<start_of_turn>model\n",
+        "glm4moe": "<|assistant|>",
+        "mistral": "",
+    }.get(template, "\n<|im_start|>assistant\n")

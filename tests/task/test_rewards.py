@@ -30,6 +30,8 @@ FAULTY = """
             pathlib.Path(os.environ["MARKS"], "waiting").touch()
             while not pathlib.Path(os.environ["MARKS"], "go").exists():
                 time.sleep(0.01)
+        if text == "go":
+            pathlib.Path(os.environ["MARKS"], "go").touch()
         known = {"nan": float("nan"), "inf": float("inf"), "text": "1", "none": None}
         return known.get(text, os.getpid() if text == "pid" else 1.0)
 
@@ -73,10 +75,10 @@ async def test_a_fault_leaves_only_its_own_sample_unscored(faulty, style):
 
 
 async def test_a_hang_is_cut_off_with_all_that_it_started(faulty, tmp_path):
-    task = await faulty(timeoutSeconds=3)
+    task = await faulty(timeoutSeconds=10)
     group = await task.rollout(0, Says("fine", "fine", "hang"))
     assert rewards(group) == [1, 1, None]
-    assert group.episodes[2].error == "reward r: no answer within 3 s"
+    assert group.episodes[2].error == "reward r: no answer within 10 s"
     children = [int(mark.name[4:]) for mark in tmp_path.glob("pid-*")]
     assert children
     await until(lambda: not any(map(is_running, children)))
@@ -93,8 +95,16 @@ async def test_a_result_of_the_wrong_shape_scores_nothing(faulty):
     assert (group.episodes[0].reward, group.episodes[0].error) == (None, None)
 
 
-async def test_a_worker_that_died_while_idle_costs_no_sample(faulty):
-    task = await faulty()
+async def test_each_sample_of_a_blocking_verl_function_is_its_own_call(faulty, tmp_path):
+    task = await faulty("verl", n=2, timeoutSeconds=600)
+    group = asyncio.create_task(task.rollout(0, Says("wait", "go")))
+    await until(group.done)  # in one call, the first sample would wait for ever for the second
+    assert rewards(group.result()) == [1, 1]
+
+
+@pytest.mark.parametrize("style", ["trl", "verl"])
+async def test_a_worker_that_died_while_idle_costs_no_sample(faulty, style):
+    task = await faulty(style)
     pid = int(rewards(await task.rollout(0, Says("pid", "a", "b")))[0])
     os.kill(pid, signal.SIGKILL)
     assert rewards(await task.rollout(0, Says("a", "b", "c"))) == [1, 1, 1]
@@ -222,6 +232,16 @@ async def test_a_reward_that_cannot_work_is_refused_at_the_start(start, case):
     assert caught.value.reason == "InvalidReward"
 
 
+WITH_LETTERS = [
+    "\\text{Evelyn}",
+    "\\frac{ab}{2}",
+    "xy+1",
+    "2x+ab",
+    "yes",
+    "\\begin{pmatrix} 1 \\\\ 2 \\end{pmatrix}",
+]
+
+
 @pytest.mark.parametrize(
     ("name", "args", "text", "answer", "score"),
     [
@@ -239,6 +259,13 @@ async def test_a_reward_that_cannot_work_is_refused_at_the_start(start, case):
         ("math", {}, "\\boxed{1200}", "1,200", 1),
         ("math", {}, "\\boxed{0.00001}", 1e-5, 1),
         ("math", {}, "", "3", 0),
+        *(("math", {}, f"So \\boxed{{{answer}}}.", answer, 1) for answer in WITH_LETTERS),
+        *(("math", {}, "So \\boxed{2}.", answer, 0) for answer in WITH_LETTERS),
+        ("math", {}, "\\boxed{18}", "The answer is 18.", 1),
+        ("math", {}, "\\boxed{18}", "18 dollars", 1),
+        ("math", {}, "\\boxed{18}", "18 cm", 1),
+        ("math", {}, "\\boxed{18.9}", "\\$18.90", 1),
+        ("math", {}, "\\boxed{0.5}", "It is $\\frac{1}{2}$.", 1),
         ("regex", {"pattern": "^<a>.*</a>$"}, "<a>\n</a>", None, 1),
         ("regex", {"pattern": "^<a>"}, "x<a>", None, 0),
         ("similarity", {}, "abcd", "abxy", 0.5),
@@ -251,3 +278,9 @@ async def test_a_reward_that_cannot_work_is_refused_at_the_start(start, case):
 @pytest.mark.timeout(method="thread")  # math-verify takes the alarm signal
 def test_builtin(name, args, text, answer, score):
     assert builtin.BUILTINS[name](**args)(text, len(text), answer) == pytest.approx(score)
+
+
+@pytest.mark.timeout(method="thread")
+def test_an_answer_that_math_cannot_read_is_a_fault_and_not_a_zero():
+    with pytest.raises(ValueError, match="cannot read the answer"):
+        builtin.math()("", 0, "Some working\n#### ")

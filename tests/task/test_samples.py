@@ -129,6 +129,22 @@ async def test_a_template_that_drops_earlier_reasoning_does_not_split_the_episod
     )
 
 
+async def test_with_no_reply_an_ended_turn_gets_a_new_header_and_a_cut_one_goes_on(start):
+    code = """
+        from rljob.task.environment import Environment, Step
+        class Silent(Environment):
+            def step(self, text):
+                return Step("", reward=1)
+    """
+    task = await start({"m.py": code}, environment={"factory": "m:Silent", "maxTurns": 3})
+    script = ["a", [*b"b"], "c"]
+    (sample,) = (await task.rollout(0, Says(script, script))).episodes[0].samples
+    assert spell(sample.tokens).endswith(
+        "<|im_start|>assistant\na<|im_end|>\n<|im_start|>assistant\nbc<|im_end|>"
+    )
+    assert spell(sample.tokens[sample.trained]) == "a<|im_end|>bc<|im_end|>"
+
+
 def turn(prompt, tokens, logprobs):
     arrays = np.array(prompt, np.int32), np.array(tokens, np.int32), np.array(logprobs, np.float32)
     return Transition(*arrays, version=0, finish="stop")

@@ -98,6 +98,13 @@ async def test_the_training_file_is_never_passed_off_as_its_test_split(start):
         await start(evaluation={"datasets": [{"name": "t", "split": "test"}]})
 
 
+async def test_evaluating_on_the_training_rows_is_warned_of(start):
+    sets = [{"name": "same", "maxPrompts": 1}, {"name": "other", "source": "t.csv"}]
+    task = await start({"t.csv": "prompt,answer\na,1\n"}, evaluation={"datasets": sets})
+    assert task.notes == ["an evaluation set has the training rows; give it a source or a split"]
+    assert task.held_out["same"].rows.summary.notes
+
+
 async def test_the_policys_errors_pass_through(start):
     class Refusing:
         async def generate(self, request):

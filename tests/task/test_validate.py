@@ -51,6 +51,24 @@ def test_it_shows_prompts_lengths_and_scores(validate):
         assert expected in result.output
 
 
+def test_a_reward_behind_extract_is_tried_and_may_count_on_its_pattern(validate):
+    result = validate(
+        {"m.py": "def r(completions):\n    return [int(c) for c in completions]"},
+        rewards=[{"name": "r", "function": "m:r", "extract": r"<a>(\d+)</a>"}],
+    )
+    assert result.exit_code == 0, result.output
+    whole, extracted = result.output.split("as if `extract` had found")
+    assert "'4' scores 0 (r 0)" in whole
+    assert "'4' scores 4 (r 4)" in extracted
+    assert "warning: reward r: ValueError" in extracted
+    assert "score alike" not in result.output
+
+
+def test_rewards_that_tell_nothing_apart_are_warned_of(validate):
+    result = validate({}, rewards=[{"name": "r", "builtin": "regex", "args": {"pattern": "."}}])
+    assert "warning: both texts score alike" in result.output
+
+
 BAD = {
     "manifest": ({}, {"training": {"step": 1}}, "spec.training.step: unknown field"),
     "row": ({"data.csv": "prompt,answer\na,1\nb,2,3"}, {}, "data.csv, line 3"),
@@ -59,6 +77,11 @@ BAD = {
         {"m.py": "def r(completions):\n    return [int(c) for c in completions]"},
         {"rewards": [{"name": "r", "function": "m:r"}]},
         "data.csv, line 2, given the completion 'I do not know.': reward r: ValueError",
+    ),
+    "reward behind extract": (
+        {"m.py": "def r(completions):\n    return 1 / 0"},
+        {"rewards": [{"name": "r", "function": "m:r", "extract": "<a>(.*)</a>"}]},
+        "data.csv, line 2, given the extracted text '4': reward r: ZeroDivisionError",
     ),
     "environment": (
         {"m.py": "class E: ..."},
@@ -111,7 +134,7 @@ SCORES = {
     "moe-router-replay": "scores 1 (correct 1)",
     "multi-turn": "environment/turns 2",
     "quickstart": "scores 1 (correct 1)",
-    "reverse-text": "'?tac a ti saW' scores",
+    "reverse-text": "'?tac a ti saW' scores 1 (similar 1)",
     "tool-use": "environment/toolCalls 0",
 }
 

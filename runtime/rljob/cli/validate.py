@@ -81,7 +81,12 @@ async def _try_task(spec: Spec, folder: Path, commit: str | None, scratch: Path)
             for note in split.rows.summary.notes:
                 print(f"  warning: {note}")
             usable = await _measure(spec, task, split)
-            await _score(task, split, usable[: ROWS_SCORED if split is task.training else 1])
+            indices = usable[: ROWS_SCORED if split is task.training else 1]
+            trials = await _score(task, split, indices, extracted=False)
+            if any(reward.extract for reward in spec.rewards):
+                print("  and as if `extract` had found these texts:")
+                trials = await _score(task, split, indices, extracted=True)
+            _review(trials)
     finally:
         await task.close()
 
@@ -115,34 +120,48 @@ async def _measure(spec: Spec, task: Task, split: Split) -> list[int]:
     return list(lengths)
 
 
-async def _score(task: Task, split: Split, indices: Iterable[int]) -> None:
+async def _score(
+    task: Task, split: Split, indices: Iterable[int], *, extracted: bool
+) -> list[list[Episode]]:
     """Run the rewards on each row's own answer, and on a wrong one."""
-    episodes: list[Episode] = []
+    trials, faults = [], []
     for index in indices:
         row = split.rows[index]
-        answer = row.answer[0] if isinstance(row.answer, list) and row.answer else row.answer
-        texts = ["42" if answer in (None, "") else str(answer), WRONG_ANSWER]
+        answer = row.answer[0] if isinstance(row.answer, list) else row.answer
+        texts = ["42" if answer is None else str(answer), WRONG_ANSWER]
         policy = Scripted([await task.text.render(text) for text in texts])
         try:
-            group = await task.attempt(split.sampled(len(texts)), index, policy)
+            group = await task.attempt(split.sampled(2), index, policy, extracted=extracted)
         except SkipRow as skip:
             print(f"  warning: this row will be skipped: {skip.message}")
             continue
         print(f"  {row.where}:")
-        if policy.prompts:
+        if policy.prompts and not extracted:
             print(textwrap.indent(_clip(await task.text.show(policy.prompts[0]), 800), "    | "))
         for text, episode in zip(texts, group.episodes, strict=True):
             if episode.error and UNREACHABLE in episode.error:
                 print(f"    warning: from this computer, {episode.error}")
             elif episode.error:
-                problem = f"{row.where}, given the completion {_clip(text, 60)!r}: {episode.error}"
-                raise JobError("InvalidReward", problem)
+                given = "the extracted text" if extracted else "the completion"
+                faults.append(f"{row.where}, given {given} {_clip(text, 60)!r}: {episode.error}")
+                if not extracted:
+                    raise JobError("InvalidReward", faults[0])
+                print(f"    warning: {episode.error}")
             parts = ", ".join(f"{name} {value:.3g}" for name, value in episode.rewards.items())
             reward = "nothing" if episode.reward is None else f"{episode.reward:.3g} ({parts})"
             print(f"    {_clip(text, 60)!r} scores {reward}")
-        episodes += group.episodes
-    if all(episode.reward is None for episode in episodes):
+        trials.append(group.episodes)
+    # A reward may count on the form that its pattern lets through, but must score something.
+    if faults and len(faults) == sum(map(len, trials)):
+        raise JobError("InvalidReward", faults[0])
+    return trials
+
+
+def _review(trials: list[list[Episode]]) -> None:
+    if all(right.reward is None and wrong.reward is None for right, wrong in trials):
         print("  warning: no reward applied to any of these; such samples are not trained on")
+    elif all(right.reward == wrong.reward for right, wrong in trials):
+        print("  warning: both texts score alike; a model learns only where rewards differ")
 
 
 def _clip(text: str, most: int) -> str:

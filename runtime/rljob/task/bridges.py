@@ -124,7 +124,8 @@ class Tools(Environment):
 def _schema(tool: Any) -> dict[str, Any]:
     from transformers.utils.chat_template_utils import get_json_schema
 
-    key = getattr(tool, "__code__", tool)
+    # Not the tool itself, which each episode binds anew, nor its code, which a decorator shares.
+    key = tool.__name__, tool.__doc__, str(inspect.signature(tool))
     if key not in _schemas:
         _schemas[key] = get_json_schema(tool)
     return _schemas[key]

@@ -10,6 +10,8 @@ Builtin = Callable[[str, int, Any], float]
 """Of the completion's text, its length in tokens, and one right answer."""
 
 NEED_ANSWER = ("exact", "math", "similarity")
+WORDS = re.compile(r"[^\W\d]{2} +[^\W\d]{2}|^[-\d,.]+ +[^\W\d]{3,}\.?$")
+"""Two words in a row, or a number of things: `18 dollars`."""
 
 
 def exact(ignoreCase: bool = False) -> Builtin:
@@ -32,17 +34,26 @@ def math() -> Builtin:
     from math_verify import parse, verify
 
     def read(text: str) -> Any:
-        """Bare LaTeX, such as an answer column holds, is only found between dollar signs."""
+        """Bare LaTeX is only found between dollar signs."""
         bare = len(text) < 200 and not re.search(
             r"\$|\\[\[(]|\\boxed|\n|(?<![\\\w])[^\W\d]{2}", text
         )
         return (parse(f"${text}$") if bare else None) or parse(text)
 
+    def read_answer(answer: str) -> Any:
+        """An answer is bare LaTeX, unless it marks its mathematics or is a sentence."""
+        marked = re.search(r"(?<!\\)(\$|\\[\[(])|\\boxed", answer)
+        sentence = "\\" not in answer and WORDS.search(answer)
+        found = parse(answer) if marked or sentence else None
+        if not (found := found or parse(f"${' '.join(answer.split())}$")):
+            raise ValueError(f"math-verify cannot read the answer {answer!r:.80}")
+        return found
+
     def score(text: str, tokens: int, answer: Any) -> float:
         if isinstance(answer, float):
             answer = f"{Decimal(str(answer)):f}"  # as LaTeX, 1e-05 would be e minus 5
         text, answer = text.strip(), str(answer).rpartition("####")[2].strip()
-        return float(text == answer or verify(read(answer), read(text)))
+        return float(verify(read_answer(answer), read(text)) or text == answer)
 
     return score
 

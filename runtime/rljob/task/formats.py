@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from rljob.api.errors import JobError
+from rljob.api.task import Dataset
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 BOMS = (
@@ -50,12 +51,12 @@ class DataFile:
     notes: list[str] = field(default_factory=list)
     """Guesses that the user should know about."""
 
-    def records(self, prompt_column: str) -> Records:
+    def records(self, dataset: Dataset) -> Records:
         match suffix(self.name):
             case ".parquet":
                 return _parquet(self)
             case ".csv" | ".tsv":
-                return _table(self, _encoding(self), prompt_column)
+                return _table(self, _encoding(self), dataset)
             case ".json" | ".jsonl" | ".ndjson":
                 return _json(self, _encoding(self))
         raise invalid(self.name, f"the name must end in one of {', '.join(SUFFIXES)}")
@@ -104,7 +105,7 @@ def _json(file: DataFile, encoding: str) -> Records:
         first = next((line for line in stream if line.strip()), "").strip()
         stream.seek(0)
         # Either suffix may hold either layout.
-        if first.startswith("[") or first == "{" or (first and suffix(file.name) == ".json"):
+        if first.startswith("[") or first == "{" or (suffix(file.name) == ".json" and _part(first)):
             yield from _json_document(file.name, stream.read())
             return
         for number, line in enumerate(stream, 1):
@@ -113,6 +114,15 @@ def _json(file: DataFile, encoding: str) -> Records:
                     yield f"{file.name}, line {number}", json.loads(line)
                 except json.JSONDecodeError as error:
                     raise _bad_json(file.name, number, error) from None
+
+
+def _part(line: str) -> bool:
+    """Whether the line is less, or more, than one JSON value."""
+    try:
+        json.loads(line)
+    except json.JSONDecodeError:
+        return True
+    return False
 
 
 def _json_document(name: str, text: str) -> Records:
@@ -148,9 +158,9 @@ def _bad_json(name: str, line: int, error: json.JSONDecodeError) -> JobError:
     return invalid(f"{name}, line {line}", f"not valid JSON: {error.msg} (column {error.colno})")
 
 
-def _table(file: DataFile, encoding: str, prompt_column: str) -> Records:
+def _table(file: DataFile, encoding: str, dataset: Dataset) -> Records:
     csv.field_size_limit(sys.maxsize)
-    delimiter, header_line = _layout(file, encoding, prompt_column)
+    delimiter, header_line = _layout(file, encoding, dataset)
     header: list[str] = []
     dialect = _dialect(file, encoding, delimiter, header_line)
     for line, cells in _cells(file, encoding, delimiter, strict=True, **dialect):
@@ -199,31 +209,47 @@ def _dialect(file: DataFile, encoding: str, delimiter: str, header_line: int) ->
     """A space after each delimiter in the header is how the file is laid out, and not data."""
     header = next(cells for line, cells in _cells(file, encoding, delimiter) if line == header_line)
     dialect = {"skipinitialspace": len(header) > 1 and all(c[:1] == " " for c in header[1:])}
-    if delimiter == "\t":
-        # Spreadsheets quote the cells of a TSV file. Most programs write them as they are.
-        try:
-            for _ in _cells(file, encoding, delimiter, strict=True):
-                pass
-        except JobError:
-            return dialect | {"quoting": csv.QUOTE_NONE}
+    if delimiter == "\t" and _has_bare_quotes(file, encoding, header_line):
+        return dialect | {"quoting": csv.QUOTE_NONE}
     return dialect
 
 
-def _layout(file: DataFile, encoding: str, prompt_column: str) -> tuple[str, int]:
-    """The delimiter and the header's line: best, a row that names the prompt; else a wide one."""
+def _has_bare_quotes(file: DataFile, encoding: str, header_line: int) -> bool:
+    """Spreadsheets quote the cells of a TSV file. Most programs write them as they are."""
+    try:
+        rows = _cells(file, encoding, "\t", strict=True)
+        spans = [line for line, cells in rows if any("\t" in c and "\n" in c for c in cells)]
+    except JobError:
+        return True
+    # Two stray quotes make one cell of all the rows between them.
+    lines = _cells(file, encoding, "\t", quoting=csv.QUOTE_NONE)
+    if not spans or len({len(cells) for line, cells in lines if line >= header_line}) > 1:
+        return False
+    file.notes.append(f"{file.name}, line {spans[0]}: double quotes are read as part of the text")
+    return True
+
+
+def _layout(file: DataFile, encoding: str, dataset: Dataset) -> tuple[str, int]:
+    """The delimiter and the header's line.
+
+    Best is a row that names the prompt and the answer, then the first row of an even table.
+    """
+    wanted = {dataset.prompt_column.casefold(), dataset.answer_column.casefold()}
+    # A transform may make those columns, so a name far down is only a cell's text.
+    most_titles = 1 if dataset.transform else HEADER_WITHIN
     candidates = []
     for delimiter in "\t,;|" if suffix(file.name) == ".tsv" else ",;\t|":
-        rows = _cells(file, encoding, delimiter)
-        head = list(islice(rows, HEADER_WITHIN))
+        head = list(islice(_cells(file, encoding, delimiter), HEADER_WITHIN))
         usual = Counter(len(cells) for _, cells in reversed(head)).most_common(1)
-        first = True
+        above = 0
         for line, cells in head:
-            named = prompt_column.casefold() in (cell.strip().casefold() for cell in cells)
+            named = len(wanted & {cell.strip().casefold() for cell in cells})
             # A spreadsheet pads a title to the table's width, with empty cells.
             full = len(cells) == usual[0][0] and _width(cells) >= min(2, len(cells))
-            if named or (full and first):
-                candidates.append(((named, _width(cells), -line), delimiter, line))
-            first &= not full
+            even = usual[0][1] / len(head) if full and len(cells) > 1 else 0
+            if (named and above <= most_titles) or (full and not above):
+                candidates.append(((named, even, _width(cells), -line), delimiter, line))
+            above += full
     if not candidates:
         raise invalid(file.name, "there is no header row")
     return max(candidates, key=lambda candidate: candidate[0])[1:]

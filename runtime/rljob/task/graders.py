@@ -30,6 +30,7 @@ class Grader:
         self._url = f"{judge.base_url.rstrip('/')}/chat/completions" if judge else str(reward.url)
         self._slots = asyncio.Semaphore(reward.concurrency)
         self._session: aiohttp.ClientSession | None = None
+        self._key = ""
 
     def start(self) -> None:
         headers = {"Content-Type": "application/json"}
@@ -38,6 +39,7 @@ class Grader:
                 problem = f"apiKeyEnv names {variable}, which is not set; add it to env"
                 raise JobError("InvalidReward", f"reward {self._reward.name}: {problem}")
             headers["Authorization"] = f"Bearer {key}"
+            self._key = key
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             headers=headers,
@@ -67,7 +69,7 @@ class Grader:
                 else:
                     if status < 300:
                         return self._read(text)
-                    problem = f"answers {status}: {' '.join(text.split())[:300]}"
+                    problem = f"answers {status}: {self._quote(text):.300}"
                     if status < 500 and status not in (408, 409, 429):
                         break
                 if left:
@@ -76,6 +78,10 @@ class Grader:
                     )
                     pause *= 2
         return Score(error=f"{public_name(self._url)} {problem}")
+
+    def _quote(self, text: str) -> str:
+        """A server's words on one line, without the key, which some repeat."""
+        return " ".join((text.replace(self._key, "...") if self._key else text).split())
 
     def _explain(self, error: Exception) -> str:
         if isinstance(error, aiohttp.ClientConnectorError):
@@ -103,7 +109,8 @@ class Grader:
             return to_score(answer | {"score": answer["score"]})
         except (ValueError, LookupError, TypeError):
             wanted = "a chat completion" if self._reward.judge else 'a JSON object with "score"'
-            return Score(error=f"{public_name(self._url)} answers {text!r:.200}, not {wanted}")
+            problem = f"answers {self._quote(text)!r:.200}, not {wanted}"
+            return Score(error=f"{public_name(self._url)} {problem}")
 
 
 def _verdict(choice: dict[str, Any], pattern: str) -> Score:

@@ -2,7 +2,10 @@
 
 import hashlib
 import json
+import math
 import pickle
+import re
+import sys
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
@@ -21,6 +24,9 @@ from rljob.task.usercode import Workspace, explain, find
 Answers = Literal["all", "some", "none"]
 """How many rows must have an answer."""
 VERL_ANSWER = "reward_model.ground_truth"
+MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
+EVERYWHERE = sys.stdlib_module_names | {"numpy", "pandas"}
+"""The packages whose values every process can unpickle."""
 
 
 class Loader(Service):
@@ -39,6 +45,7 @@ class Loader(Service):
         digest = hashlib.sha256()
         names: dict[str, None] = {}
         notes: list[str] = []
+        doubts: dict[str, str] = {}
         unanswered = 0
         # The workspace is a copy: what lies above it is not what lies above the user's folder.
         above = ".." in Path(dataset.source).parts
@@ -60,6 +67,8 @@ class Loader(Service):
                 if row.answer is None and answers == "all":
                     raise invalid(where, _lacks("answerColumn", dataset.answer_column, record))
                 unanswered += row.answer is None
+                for doubt in _doubts(row, record, dataset):
+                    doubts.setdefault(doubt, where)
                 names.update(dict.fromkeys(record))
                 yield row
 
@@ -71,6 +80,7 @@ class Loader(Service):
             raise invalid(source, _lacks("answerColumn", dataset.answer_column, names))
         if answers == "some" and unanswered:
             notes.append(f"{unanswered} rows have no answer: rewards that need one skip them")
+        notes += [f"{where}: {doubt}" for doubt, where in doubts.items()]
         digest.update(str(count).encode())
         return Summary(path, digest.hexdigest(), tuple(names), tuple(notes))
 
@@ -108,14 +118,46 @@ def _row(where: str, record: dict[str, Any], dataset: Dataset) -> Row:
     prompt = _lookup(record, dataset.prompt_column)
     if prompt is None:
         raise invalid(where, _lacks("promptColumn", dataset.prompt_column, record))
-    answer = _lookup(record, dataset.answer_column)
+    answer = _answer(record, dataset.answer_column)
     if answer is None and dataset.answer_column == "answer":
-        answer = _lookup(record, VERL_ANSWER)
+        answer = _answer(record, VERL_ANSWER)
+    if kind := _foreign([prompt, answer]):
+        problem = f"the prompt and the answer must be plain data, but one holds a {kind}"
+        raise invalid(where, f"{problem}; put that in another column")
     try:
         packed = pickle.dumps(record)
     except Exception as error:
         raise invalid(where, f"a column holds a value that cannot be stored: {error}") from None
     return Row(where, _prompt(where, prompt, dataset), answer, packed)
+
+
+def _answer(record: dict[str, Any], column: str) -> Any:
+    """None for each way in which a table leaves a cell empty."""
+    answer = _lookup(record, column)
+    if isinstance(answer, float):
+        return None if math.isnan(answer) else answer
+    if isinstance(answer, str):
+        return answer if answer.strip() else None
+    return None if isinstance(answer, list) and not answer else answer
+
+
+def _foreign(value: Any) -> str | None:
+    """The name of a type in it that only processes with the user's code could unpickle."""
+    if type(value).__module__.partition(".")[0] not in EVERYWHERE:
+        return type(value).__name__
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if isinstance(value, list | tuple | set | frozenset):
+        return next(filter(None, map(_foreign, value)), None)
+    return None
+
+
+def _doubts(row: Row, record: dict[str, Any], dataset: Dataset) -> Iterator[str]:
+    if isinstance(row.prompt, str) and MESSAGES_AS_TEXT.match(row.prompt):
+        yield "the prompt looks like messages, but is text; parse it in dataset.transform"
+    verl = _answer(record, VERL_ANSWER) if dataset.answer_column == "answer" else None
+    if verl is not None and str(verl) != str(row.answer):
+        yield f"the column answer is used, but {VERL_ANSWER} differs; see dataset.answerColumn"
 
 
 def _prompt(where: str, prompt: Any, dataset: Dataset) -> Prompt:

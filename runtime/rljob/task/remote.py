@@ -1,9 +1,11 @@
 """Downloads, through fsspec."""
 
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from rljob.api.errors import JobError
@@ -43,14 +45,26 @@ def _explained(url: str, reason: str) -> Iterator[None]:
         parts = urlsplit(url)
         for secret in filter(None, (parts.query, parts.password)):
             problem = problem.replace(secret, "...")
+        # A client may spell the URL its own way, or name the one that it was redirected to.
+        problem = re.sub(r"(://)[^\s/]*@", r"\1", problem)
+        problem = re.sub(r"(://[^\s?]*)\?\S*", r"\1", problem)
         raise JobError(unavailable(error, reason), problem[:1000]) from None
 
 
-def download(url: str, target: Path, reason: str) -> Path:
+def _locate(url: str) -> Any:
     import fsspec
+    from aiohttp import ClientTimeout
 
+    if not url.startswith(("http://", "https://")):
+        return fsspec.url_to_fs(url)
+    # By default aiohttp ends a request after five minutes, however well it is going.
+    timeout = ClientTimeout(total=None, sock_connect=30, sock_read=120)
+    return fsspec.url_to_fs(url, client_kwargs={"timeout": timeout})
+
+
+def download(url: str, target: Path, reason: str) -> Path:
     with _explained(url, reason):
-        filesystem, path = fsspec.url_to_fs(url)
+        filesystem, path = _locate(url)
         if url.startswith(("http://", "https://")):
             filesystem.get_file(path, str(target))  # one GET: a signed URL may allow no HEAD
         else:
@@ -61,8 +75,6 @@ def download(url: str, target: Path, reason: str) -> Path:
 
 def list_files(url: str, reason: str) -> list[str]:
     """The files below a folder, relative to it."""
-    import fsspec
-
     with _explained(url, reason):
-        filesystem, path = fsspec.url_to_fs(url)
+        filesystem, path = _locate(url)
         return [name.removeprefix(path).lstrip("/") for name in filesystem.find(path)]

@@ -23,12 +23,14 @@ class RewardRunner:
         self._pool = Pool("rljob.task.scorer", reward, spec, workspace, limit=limit)
         self._grader = Grader(reward) if reward.url or reward.judge else None
         self._failures = 0
+        self._serial = False
 
     async def start(self) -> None:
         if self._grader:
             self._grader.start()
         try:
             await self._pool.start()
+            self._serial = await self._pool.call("is_serial")
         except WorkerLost as loss:
             raise loss.blame("InvalidReward", f"reward {self.reward.name}: loading it") from None
 
@@ -41,13 +43,19 @@ class RewardRunner:
             await self._grader.close()
 
     async def score(self, row: Row, attempts: list[Attempt]) -> list[Score]:
+        if self._serial and len(attempts) > 1:
+            return await self._singly(row, attempts)  # so that each has the whole timeout
         result = await self._call(row, attempts)
+        if isinstance(result, str) and self._serial:
+            result = await self._call(row, attempts)  # its process may have died while idle
         if not isinstance(result, str):
             return result
         if len(attempts) == 1:
             return [Score(error=result)]
-        # One sample may have spoilt the call for all, so try each alone. In an outage, where
-        # each try may cost a whole timeout, one try is enough to see that it goes on.
+        return await self._singly(row, attempts)  # one sample may have spoilt the call for all
+
+    async def _singly(self, row: Row, attempts: list[Attempt]) -> list[Score]:
+        # In an outage, where each try may cost a whole timeout, one is enough to see it go on.
         first: list[Score] = []
         if self._failures >= OUTAGE:
             first = await self.score(row, attempts[:1])

@@ -98,13 +98,19 @@ class Scorer(Service):
             problem = f"cannot call {self._reward.function}: {error}"
             raise self._invalid(f"{problem}. The columns are {', '.join(columns)}") from None
 
+    def is_serial(self) -> bool:
+        """Whether a group's samples would be scored one after another, by a call for each."""
+        if not self._reward.function or not self._is_verl():
+            return False
+        return not inspect.iscoroutinefunction(self._function)
+
     def questions(self, row: Row, attempts: list[Attempt]) -> list[bytes | None]:
         narrowed = self._narrow(attempts)
         return [question(self._reward, row, one) if one else None for one in narrowed]
 
     def _narrow(self, attempts: list[Attempt]) -> list[Attempt | None]:
         """Each attempt narrowed to the last match of `extract`, or None if there is none."""
-        if self._extract is None:
+        if self._extract is None or all(attempt.extracted for attempt in attempts):
             return list(attempts)
         narrowed: list[Attempt | None] = []
         for attempt in attempts:

@@ -23,6 +23,8 @@ class Attempt:
     version: int
     environment: bytes = b""
     """A pickled copy of the environment as the episode left it."""
+    extracted: bool = False
+    """Whether the text stands for what `extract` found, as in a trial of the rewards."""
 
 
 @dataclass(frozen=True)

@@ -17,12 +17,13 @@ SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|validation|val|dev|eval)(?![a-z]
 def records(dataset: Dataset, code: Path, scratch: Path, notes: list[str]) -> Records:
     source = dataset.source
     if "://" in source:
-        files = _download(dataset, scratch)
+        files = _download(dataset, scratch, notes)
     elif (path := code / Path(source).expanduser()).is_file():
         files = [DataFile(path, source)]
     elif path.is_dir() and not _saved_by_datasets(path):
         names = [str(file.relative_to(path)) for file in path.rglob("*") if file.is_file()]
-        files = [DataFile(path / name, f"{source}/{name}") for name in _split(dataset, names)]
+        names = _choose(dataset, names, notes)
+        files = [DataFile(path / name, f"{source}/{name}") for name in names]
     elif path.is_dir() or (HUB_ID.fullmatch(source) and suffix(source) not in SUFFIXES):
         yield from _through_datasets(dataset, path, scratch)
         return
@@ -31,22 +32,32 @@ def records(dataset: Dataset, code: Path, scratch: Path, notes: list[str]) -> Re
         raise invalid(source, f"no such file or folder. The job's code has {beside}")
     for file in files:
         try:
-            yield from file.records(dataset.prompt_column)
+            yield from file.records(dataset)
         except (OSError, ValueError, EOFError, zlib.error) as error:
             raise invalid(file.name, f"cannot be read: {error}") from None
         notes += file.notes[:5]
 
 
-def _download(dataset: Dataset, scratch: Path) -> list[DataFile]:
+def _download(dataset: Dataset, scratch: Path, notes: list[str]) -> list[DataFile]:
     urls = [dataset.source]
     if suffix(public_name(dataset.source)) not in SUFFIXES:
-        names = list_files(dataset.source, "InvalidDataset")
-        urls = [f"{dataset.source.rstrip('/')}/{name}" for name in _split(dataset, names)]
+        names = _choose(dataset, list_files(dataset.source, "InvalidDataset"), notes)
+        urls = [f"{dataset.source.rstrip('/')}/{name}" for name in names]
     folder = Path(tempfile.mkdtemp(dir=scratch))
     return [
         DataFile(download(url, folder / str(number), "InvalidDataset"), public_name(url))
         for number, url in enumerate(urls)
     ]
+
+
+def _choose(dataset: Dataset, names: list[str], notes: list[str]) -> list[str]:
+    """The split's files. Unless they are numbered shards, one may be a copy, or not data."""
+    chosen = _split(dataset, names)
+    kinds = {re.sub(r"\d+", "", name): name for name in reversed(chosen)}
+    if len(kinds) > 1:
+        listed = ", ".join(sorted(kinds.values())[:10])
+        notes.append(f"{public_name(dataset.source)}: all of these unlike files are read: {listed}")
+    return chosen
 
 
 def _split(dataset: Dataset, names: list[str]) -> list[str]:
@@ -56,7 +67,15 @@ def _split(dataset: Dataset, names: list[str]) -> list[str]:
     if not names:
         raise invalid(where, f"found no file whose name ends in {', '.join(SUFFIXES)}")
     word = re.compile(rf"(?<![a-z]){re.escape(dataset.split.lower())}(?![a-z])")
-    if chosen := [name for name in names if word.search(name.lower())]:
+
+    def belongs(name: str) -> bool:
+        """Of the usual splits, the last one in the path counts: `train_test_split/test.csv`."""
+        parts = name.lower().split("/")
+        if SPLIT_NAME.fullmatch(dataset.split.lower()):
+            parts = [part for part in parts if SPLIT_NAME.search(part)][-1:]
+        return bool(word.search("/".join(parts)))
+
+    if chosen := list(filter(belongs, names)):
         return chosen
     if dataset.split == "train" and not any(SPLIT_NAME.search(name.lower()) for name in names):
         return names

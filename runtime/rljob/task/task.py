@@ -17,7 +17,7 @@ from rljob.task.episodes import Played, Sampling, single_turn
 from rljob.task.formats import SUFFIXES, suffix
 from rljob.task.instances import Hosts
 from rljob.task.pool import Worker, WorkerLost
-from rljob.task.remote import UNAVAILABLE
+from rljob.task.remote import UNAVAILABLE, public_name
 from rljob.task.rewards import RewardRunner, total
 from rljob.task.rows import Rows
 from rljob.task.text import Text
@@ -25,6 +25,8 @@ from rljob.task.turns import multi_turn
 from rljob.task.usercode import Workspace
 
 TRIAL_ROWS = 32
+SELECTING = {"source", "config", "revision", "split", "transform", "prompt_column"}
+"""The fields of a dataset that say which prompts it has."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,9 @@ class Task:
     async def evaluate(self, name: str, row: int, policy: Policy) -> Group:
         return await self.attempt(self.held_out[name], row, policy)
 
-    async def attempt(self, split: Split, index: int, policy: Policy) -> Group:
+    async def attempt(
+        self, split: Split, index: int, policy: Policy, *, extracted: bool = False
+    ) -> Group:
         row = split.rows[index]
         try:
             if self._hosts:
@@ -114,7 +118,7 @@ class Task:
         except SkipRow as skip:
             raise SkipRow(skip.reason, f"{row.where}: {skip.message}") from None
         if whole := [one for one in played if not one.error]:
-            attempts = [one.attempt for one in whole]
+            attempts = [replace(one.attempt, extracted=extracted) for one in whole]
             results = await together(runner.score(row, attempts) for runner in self._rewards)
             for runner, scores in zip(self._rewards, results, strict=True):
                 for one, score in zip(whole, scores, strict=True):
@@ -162,6 +166,9 @@ class Task:
             name: str, dataset: Dataset, limit: int | None, n: int, temperature: float
         ) -> Split:
             summary = await loader.call("read", dataset, self._scratch / name, answers, limit)
+            if dataset is not spec.dataset and _same_prompts(dataset, spec.dataset):
+                note = "an evaluation set has the training rows; give it a source or a split"
+                summary = replace(summary, notes=(*summary.notes, note))
             return Split(Rows(summary), Sampling(dataset, spec.rollout, n, temperature))
 
         rollout = spec.rollout
@@ -171,9 +178,10 @@ class Task:
         self.held_out = {}
         for one in spec.evaluation.datasets if spec.evaluation else []:
             dataset = one.over(spec.dataset)
-            one_file = dataset.source == spec.dataset.source and suffix(dataset.source) in SUFFIXES
+            source = public_name(dataset.source)
+            one_file = dataset.source == spec.dataset.source and suffix(source) in SUFFIXES
             if one_file and dataset.split != spec.dataset.split:
-                problem = f"{dataset.source} is one file, with no split {one.split}; set its source"
+                problem = f"{source} is one file, with no split {one.split}; set its source"
                 raise JobError("InvalidDataset", f"evaluation set {one.name}: {problem}")
             self.held_out[one.name] = await read(
                 f"rows-{one.name}",
@@ -198,3 +206,7 @@ class Task:
             except SkipRow as skip:
                 problem = f"{row.where}: {skip.message}; no other row that was tried works either"
         raise JobError("InvalidDataset", problem)
+
+
+def _same_prompts(one: Dataset, other: Dataset) -> bool:
+    return all(getattr(one, name) == getattr(other, name) for name in SELECTING)

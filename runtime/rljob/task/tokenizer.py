@@ -68,7 +68,9 @@ class Tokenizer(Service):
         if isinstance(history, str) or isinstance(reply, str):
             return self._encode(str(reply))
         turn = {"role": "assistant", "content": TURN}
-        _, found, text = self._template([*history, turn, *reply], tools).partition(TURN)
+        # With no reply, a turn that was cut off goes on, and one that ended is followed by another.
+        ended = not reply and last in self._hidden
+        _, found, text = self._template([*history, turn, *reply], tools, ended).partition(TURN)
         if not found:
             raise SkipRow("TemplateFailed", "the chat template leaves out the assistant's turn")
         ending = self._added.get(last, "").strip()
@@ -94,11 +96,11 @@ class Tokenizer(Service):
         ids = self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
         return np.array(ids, np.int32)
 
-    def _template(self, messages: Messages, tools: Tools) -> str:
+    def _template(self, messages: Messages, tools: Tools, ended: bool = False) -> str:
         if not self._tokenizer.chat_template:
             problem = f"{self._model.name} has no chat template: set dataset.format to Raw"
             raise JobError("InvalidModel", problem)
-        begun = messages[-1]["role"] == "assistant"
+        begun = messages[-1]["role"] == "assistant" and not ended
         try:
             return str(
                 self._tokenizer.apply_chat_template(
