@@ -30,6 +30,7 @@ class Cache:
         self._families: dict[str, dict[str, Object]] = {}
         self._deleted: OrderedDict[str, int] = OrderedDict()
         self.departed: dict[str, Pod] = {}
+        self.evicted: dict[str, Pod] = {}
 
     def job(self, uid: str) -> Object | None:
         return self._families.get(uid, {}).get(uid)
@@ -68,15 +69,21 @@ class Cache:
         known = family.pop(uid, None)
         if key not in family:
             self.departed.pop(key, None)
+            self.evicted.pop(key, None)
         elif body["kind"] == "Pod" and self._is_kin(body):
-            pod, before = Pod(_slim(body)), self.departed.get(key)
-            if pod.role == "trainer" and (not before or before.attempt <= pod.attempt):
-                self.departed[key] = pod
-                self._changed(key)
+            self._remember(key, Pod(_slim(body)))
         if not family:
             self._families.pop(key, None)
         if known:
             self._changed(key)
+
+    def _remember(self, key: str, pod: Pod) -> None:
+        before = self.departed.get(key)
+        if pod.role == "trainer" and (not before or before.attempt <= pod.attempt):
+            self.departed[key] = pod
+        elif pod.role == "inference" and pod.status.get("reason"):
+            self.evicted[key] = pod
+        self._changed(key)
 
 
 def vanished(known: Iterable[Object], listed: list[Object], as_of: int) -> list[Object]:

@@ -42,8 +42,8 @@ def changes(view: View, plan: Plan) -> list[Create | Update]:
     for body in [*([] if keep_settings else [settings.config_map(job)]), *policy, *services]:
         result += _match(view, body)
     result += _inference(view)
-    if plan.launch:
-        result.append(Create(trainer.trainer_job(job, plan.launch.attempt, plan.launch.restarts)))
+    if new := plan.launch:
+        result.append(Create(trainer.trainer_job(job, new.attempt, new.restarts, new.setbacks)))
     elif plan.stop_trainer:  # only for a successor that the API server would take
         result.append(Create(trainer.trainer_job(job, view.attempt + 1, 0), dry_run=True))
     return result
@@ -81,7 +81,7 @@ def _covers(actual: Any, wanted: Any) -> bool:
 def _inference(view: View) -> Iterator[Create | Update]:
     job, child = view.job, view.stateful_set
     if child is None:
-        yield Create(inference.stateful_set(job))
+        yield Create(inference.stateful_set(rollout.accepted(view)))
         return
     replicas, revision = job.spec.inference.replicas, inference.revision(job)
     values: dict[str, Any] = {}

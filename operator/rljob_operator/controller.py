@@ -93,9 +93,8 @@ class Controller:
         except ValidationError as error:
             await self._reject(body, error)
             return None
-        view = View(
-            job, self._cache.children(uid), datetime.now(UTC), self._cache.departed.get(uid)
-        )
+        view = View(job, self._cache.children(uid), datetime.now(UTC))
+        view.departed, view.evicted = self._cache.departed.get(uid), self._cache.evicted.get(uid)
         contact = self._trainers.follow(job, view.trainer)
         if contact is None:
             return None  # a status without the report would forget what the last one said

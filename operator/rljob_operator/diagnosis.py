@@ -11,6 +11,8 @@ from rljob_operator.objects import Child, Object, Pod, dig, last_words, moment
 from rljob_operator.view import View
 
 SILENCE_SECONDS = 10
+START_PATIENCE = 3  # times a stall, since a download may be long
+TRAINS_ON = ("NoSignal", "StorageFailing", "CheckpointFailed")
 PULL_ERRORS = (
     "ErrImagePull",
     "ImagePullBackOff",
@@ -30,9 +32,27 @@ def of_inference(view: View) -> Notice | None:
     pods = view.pods("inference")
     problems = (_of_pod(view, pod) for pod in view.replicas)
     short = len(pods) < view.job.spec.inference.replicas
-    return next(filter(None, problems), None) or (
-        _refusal(view, view.stateful_set, pods) if short else None
+    refusal = _refusal(view, view.stateful_set, pods) if short else None
+    return next(filter(None, problems), None) or refusal or _eviction(view)
+
+
+def _eviction(view: View) -> Notice | None:
+    """Until the pod's successor is ready."""
+    gone = view.evicted
+    heir = next((pod for pod in view.replicas if gone and pod.name == gone.name), None)
+    if not gone or not heir or heir.ready or heir.revision != gone.revision:
+        return None
+    message = (
+        f"Its node ended pod {gone.name}: {gone.status.get('message') or gone.status['reason']} "
+        "If that recurs, request memory and ephemeral-storage in inference.resources."
     )
+    return Notice(reason="ReplicaEvicted", message=message)
+
+
+def remark(view: View) -> Notice | None:
+    """What is wrong with a run that still makes steps."""
+    notice = view.report.notice if view.report else None
+    return notice if notice and notice.reason in TRAINS_ON else None
 
 
 def of_run(view: View) -> Notice | None:
@@ -47,8 +67,16 @@ def of_run(view: View) -> Notice | None:
             )
             return Notice(reason="TrainerUnreachable", message=message)
     report = view.report
-    if not report or report.state != "Running" or report.notice:
-        return report.notice if report and report.state == "Running" else None
+    if pod and report and report.state == "Starting":
+        if not view.reached(pod.since("Ready"), START_PATIENCE * job.config.stall_seconds):
+            return None
+        doing = report.notice.message if report.notice else "the trainer gives no reason"
+        message = f"The job is slow to start: {doing}. See the trainer's and replicas' logs."
+        return Notice(reason="Stalled", message=message)
+    if not report or report.state != "Running":
+        return None
+    if report.notice and not remark(view):
+        return report.notice
     pace = report.progress.throughput
     limit = max(job.config.stall_seconds, 10 * pace.step_seconds if pace else 0)
     standing_still = job.status.phase == "Running" and report.progress.step == job.status.step

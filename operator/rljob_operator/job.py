@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
 
+from rljob.api.base import ADMITTED
 from rljob.api.spec import Spec
 from rljob.api.status import Condition, Images, Status
 from rljob_operator.config import Config
@@ -34,7 +35,7 @@ class Job:
             metadata["generation"],
             metadata.get("labels", {}),
             # During an upgrade the CRD gains its new fields before this process is replaced.
-            Spec.model_validate(body["spec"], extra="ignore"),
+            Spec.model_validate(body["spec"], extra="ignore", context=ADMITTED),
             Status.model_validate(body.get("status", {})),
             config,
             key,

@@ -24,8 +24,8 @@ class ApiError(Exception):
 
     @property
     def refused(self) -> bool:
-        """Whether the server would answer the same again."""
-        return self.status in (400, 403, 413, 422)
+        """Whether the server may well answer the same again. A failing webhook gives 500."""
+        return self.status in (400, 403, 413, 422, 500)
 
 
 class Kube:

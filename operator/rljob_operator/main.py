@@ -95,7 +95,13 @@ async def _serve_health(watches: Watches, host: str | None, port: int) -> web.Ap
             return web.Response(status=503, text=f"dead watches: {', '.join(dead)}\n")
         return web.Response(text="ok\n")
 
+    async def ready(request: web.Request) -> web.Response:
+        if not watches.can_list:
+            return web.Response(status=503, text="cannot list RLJobs\n")
+        return await health(request)
+
     app = web.Application()
+    app.router.add_get("/readyz", ready)
     app.router.add_get("/healthz", health)
     runner = web.AppRunner(app, access_log=None)
     await runner.setup()

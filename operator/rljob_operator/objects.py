@@ -15,6 +15,8 @@ ROLE_LABEL = f"{GROUP}/role"
 ATTEMPT_LABEL = f"{GROUP}/attempt"
 REVISION = f"{GROUP}/revision"
 RESTARTS = f"{GROUP}/restarts"
+SETBACKS = f"{GROUP}/setbacks"
+FIRST_STEP = f"{GROUP}/first-step"
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,9 @@ class Child:
     @property
     def attempt(self) -> int:
         return int(dig(self.metadata, "labels", ATTEMPT_LABEL) or 0)
+
+    def count(self, annotation: str) -> int:
+        return int(dig(self.metadata, "annotations", annotation) or 0)
 
     def condition(self, kind: str) -> Object:
         return next((c for c in self.status.get("conditions", ()) if c["type"] == kind), {})

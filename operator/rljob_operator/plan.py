@@ -19,6 +19,7 @@ class Ending:
 class Launch:
     attempt: int
     restarts: int
+    setbacks: int
 
 
 @dataclass(frozen=True)
@@ -61,4 +62,5 @@ def decide(view: View) -> Plan:
     if not restart.may_start(view, end):
         return Plan(exit=end)
     crashed = end is not None and end.kind == "Crashed"
-    return Plan(launch=Launch(view.attempt + 1, restart.restarts(view) + crashed), exit=end)
+    launch = Launch(view.attempt + 1, restart.restarts(view) + crashed, restart.setbacks(view, end))
+    return Plan(launch=launch, exit=end)

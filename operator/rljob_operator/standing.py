@@ -6,7 +6,7 @@ from rljob.api.status import Phase
 from rljob.api.wire import Notice
 from rljob_operator import diagnosis
 from rljob_operator.plan import Plan
-from rljob_operator.policies import placement, rollout
+from rljob_operator.policies import placement, restart, rollout
 from rljob_operator.view import View
 
 
@@ -29,11 +29,19 @@ def standing_of(view: View, plan: Plan, refusal: Notice | None) -> Standing:
                 reason="Suspending", message="Saving a checkpoint and freeing the pods."
             )
             return Standing(view.job.status.phase, notice)
-        message = "Set spec.suspend to false to resume."
+        message = f"{_parting_words(view)}Set spec.suspend to false to resume."
+        if view.job.status.phase == "Suspended" and not view.report:
+            message = view.job.status.message
         return Standing("Suspended", Notice(reason="Suspended", message=message))
     if plan.retry_time:
         return Standing("Pending", _released(view, plan), trouble=True)
     return _active(view, plan, refusal)
+
+
+def _parting_words(view: View) -> str:
+    """Such as that the last checkpoint failed."""
+    notice = view.report.notice if view.report and view.report.state == "Stopped" else None
+    return f"The trainer said: {notice.message.rstrip('.')}. " if notice else ""
 
 
 def _released(view: View, plan: Plan) -> Notice:
@@ -43,7 +51,7 @@ def _released(view: View, plan: Plan) -> Notice:
     cause = diagnosis.of_trainer(view) or diagnosis.of_inference(view)
     message = (
         f"Only some of the job's pods could be placed, so it released them all until "
-        f"{plan.retry_time:%Y-%m-%d %H:%M:%S} UTC. {cause.message if cause else ''}"
+        f"{plan.retry_time:%Y-%m-%d %H:%M:%S} UTC. {cause.message if cause else old.message}"
     )
     return Notice(reason="PodsReleased", message=message.strip())
 
@@ -57,7 +65,8 @@ def _active(view: View, plan: Plan, refusal: Notice | None) -> Standing:
 
     replicas = diagnosis.of_inference(view)
     serving = any(pod.ready for pod in view.replicas)
-    crash = end.notice if end and end.kind == "Crashed" else None
+    alarming = end and (end.kind == "Crashed" or restart.setbacks(view, end) > 1)
+    crash = end.notice if end and alarming else None
     blocker = (
         (None if running else refusal)
         or crash
@@ -67,12 +76,15 @@ def _active(view: View, plan: Plan, refusal: Notice | None) -> Standing:
     )
     if blocker:
         return Standing(phase, blocker, trouble=True)
-    if hindrance := refusal or rollout.refusal(view) or replicas:
+    if hindrance := refusal or rollout.refusal(view) or replicas or diagnosis.remark(view):
         return Standing(phase, hindrance, trouble=True, progressing=True)
     if running:
         notice = Notice(reason="Training", message="")
     elif end:
-        notice = Notice(reason="Restarting", message=f"{end.notice.message} Another will follow.")
+        notice = Notice(
+            reason="Restarting",
+            message=f"{end.notice.message} {_parting_words(view)}Another will follow.",
+        )
     elif phase == "Pending":
         notice = Notice(reason="Scheduling", message="Waiting for the pods to be placed.")
     else:

@@ -85,9 +85,10 @@ def _conditions(
     scheduled = plan.runs and placement.scheduled(view)
     well = plan.runs and standing.phase == "Running" and not standing.trouble
     short = sum(pod.ready for pod in view.replicas) < view.job.spec.inference.replicas
-    unapplied = refusal or rollout.unapplied(view)
+    unapplied = rollout.refusal(view) or refusal or rollout.unapplied(view)
     if not plan.runs:
-        unapplied = None if rollout.was_applied(view) else word("NotRunning")
+        idle = None if rollout.was_applied(view) else word("NotRunning")
+        unapplied = rollout.refusal(view) or idle
     result = {
         "Scheduled": (scheduled, word("Scheduled") if scheduled else brief),
         "Ready": (well and not short, word("ReplicasStarting") if well and short else notice),

@@ -29,6 +29,8 @@ class View:
     now: datetime
     departed: Pod | None = None
     """The last trainer pod to be deleted. No pass may have seen its termination message."""
+    evicted: Pod | None = None
+    """The last replica that its node ended. The StatefulSet deletes such a pod at once."""
     contact: Contact = field(default_factory=Contact)
     warnings: list[Object] = field(default_factory=list)
     """Warning events about the children. Some refusals show nowhere else."""

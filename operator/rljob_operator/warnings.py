@@ -1,10 +1,12 @@
 """Warning events, read on demand. To watch a whole cluster's events would cost far more."""
 
 import asyncio
-import time
+import logging
 
-from rljob_operator.kube import Kube
+from rljob_operator.kube import ApiError, Kube
 from rljob_operator.objects import Object, dig
+
+log = logging.getLogger(__name__)
 
 FRESH_SECONDS = 4
 NOISE = ("FailedScheduling", "Unhealthy", "BackOff", "Failed", "DNSConfigForming")
@@ -18,17 +20,19 @@ class Warnings:
 
     def __init__(self, kube: Kube) -> None:
         self._kube = kube
-        self._lock = asyncio.Lock()
-        self._listings: dict[str, tuple[float, dict[str, list[Object]]]] = {}
+        self._listings: dict[str, asyncio.Task[dict[str, list[Object]]]] = {}
 
     async def about(self, namespace: str, uids: list[str]) -> list[Object]:
-        async with self._lock:
-            oldest = time.monotonic() - FRESH_SECONDS
-            self._listings = {key: had for key, had in self._listings.items() if had[0] > oldest}
-            if namespace not in self._listings:
-                events = await self._list(namespace)
-                self._listings[namespace] = time.monotonic(), events
-            events = self._listings[namespace][1]
+        """Nothing if the listing fails, which must not hold up a status."""
+        if namespace not in self._listings:
+            later = asyncio.get_running_loop().call_later
+            task = self._listings[namespace] = asyncio.create_task(self._list(namespace))
+            task.add_done_callback(lambda _: later(FRESH_SECONDS, self._listings.pop, namespace))
+        try:
+            events = await self._listings[namespace]
+        except ApiError as error:
+            log.warning("Cannot list the events of %s: %s", namespace, error)
+            return []
         return [event for uid in uids for event in events.get(uid, ())]
 
     async def _list(self, namespace: str) -> dict[str, list[Object]]:

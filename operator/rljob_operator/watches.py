@@ -26,6 +26,7 @@ class Watches:
         self._kube = kube
         self._cache = cache
         self._scopes: list[str | None] = [*config.watch_namespaces] or [None]
+        self.can_list = False
         self._misses = Counter[tuple[str, str | None]]()
 
     @property
@@ -90,6 +91,7 @@ class Watches:
         while True:
             try:
                 await anext(self._kube.pages("RLJob", self._scopes[0], brief=True, limit="1"))
+                self.can_list = True
                 return
             except ApiError as error:
                 log.warning("Cannot list RLJobs yet: %s", error)

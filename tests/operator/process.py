@@ -109,9 +109,9 @@ class Operator:
         status = Path(f"/proc/{self.process.pid}/status").read_text()
         return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024
 
-    def health(self):
+    def health(self, probe="healthz"):
         try:
-            return httpx.get(f"http://127.0.0.1:{self.port}/healthz", trust_env=False).status_code
+            return httpx.get(f"http://127.0.0.1:{self.port}/{probe}", trust_env=False).status_code
         except httpx.TransportError:
             return None
 

@@ -80,11 +80,18 @@ def test_what_only_the_kubelet_knows(apply, site):
     site.kubelet.start(trainer)
     site.kubelet.set(replica, pod_status(replica, vllm=terminated(137, reason="OOMKilled")))
     blocked(job, "OOMKilled", "job-inference-0", "raise its memory limit")
-    site.kubelet.start(replica)
+    site.kubelet.set(replica, {"phase": "Failed", "reason": "Evicted", "message": "Low on disk."})
+    blocked(job, "ReplicaEvicted", "Low on disk.")
+    site.kubelet.reset()
     job.running()
     assert job.status["message"] == ""
     warnings = [event["reason"] for event in job.events() if event["type"] == "Warning"]
-    assert warnings == ["VolumeUnavailable", "ContainerConfigError", "OOMKilled"]
+    assert list(dict.fromkeys(warnings)) == [
+        "VolumeUnavailable",
+        "ContainerConfigError",
+        "OOMKilled",
+        "ReplicaEvicted",
+    ]
 
 
 def test_a_deleted_token_secret_comes_back_when_a_pod_misses_it(apply, site):

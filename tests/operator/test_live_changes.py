@@ -23,7 +23,7 @@ def test_settings_reach_the_trainer_and_restart_nothing(apply):
     job = apply(evaluation=FULL["evaluation"])
     _, coordinator = job.running()
     before, edit = uids(job.live_pods()), {}
-    paths = [path for path, effect in LIVE.items() if effect is Effect.SETTINGS]
+    paths = [path for path, effect in LIVE.items() if effect in (Effect.SETTINGS, Effect.SLOTS)]
     for path in paths:
         edit = merged(edit, nested(path, EDITS[path]))
     coordinator.fields["applying"] = {"reason": "Propagating", "message": "0 of 1 replicas"}
@@ -106,6 +106,21 @@ def test_an_edit_that_the_trainer_refuses_reaches_no_pod(apply, site):
     job.wait_for("SettingsApplied")
     assert uids(job.live_pods("inference")) == before
     job.wait(message="")
+
+
+def test_a_refused_edit_stays_refused_through_a_suspension(apply, site):
+    job = apply()
+    _, coordinator = job.running()
+    coordinator.refuses = lambda spec: {"reason": "InvalidModel", "message": "no experts"}
+    job.edit(routerReplay={"enabled": True})
+    job.wait_for("SettingsApplied", "False", "SettingsRefused")
+    job.edit(suspend=True)
+    job.wait_for("Suspended")
+    site.kubelet.starts = lambda pod: False
+    job.edit(suspend=False)
+    assert not replays(job.pod("inference"))
+    assert "routerReplay" not in job.children("ConfigMap")[0]["data"]["settings.json"]
+    job.wait_for("SettingsApplied", "False", "SettingsRefused")
 
 
 def test_mending_bad_images_replaces_the_broken_pods(apply, site):

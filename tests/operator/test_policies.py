@@ -1,10 +1,13 @@
 """Decisions that turn on the clock, or on states that are hard to stage in a cluster."""
 
+from dataclasses import replace
 from datetime import timedelta
 
 import pytest
 
+from rljob.api.status import Status
 from rljob_operator.changes import changes
+from rljob_operator.objects import SETBACKS
 from rljob_operator.plan import decide
 from rljob_operator.policies.cleanup import deletions
 from rljob_operator.view import Contact
@@ -92,6 +95,9 @@ def test_only_replicas_that_never_serve_fail_the_job(unready_since, others, fail
     unready = [condition("Ready", False, unready_since)]
     broken = {"status": {"containerStatuses": [vllm], "conditions": unready}}
     assert bool(decide(make_view(make_job(), 100, replicas=[broken, *others])).ending) == fails
+    trained = make_job(status=Status(step=1))
+    assert not decide(make_view(trained, 100, replicas=[broken, *others])).ending
+    assert bool(decide(make_view(trained, 700, replicas=[broken, *others])).ending) == fails
 
 
 def test_a_half_placed_job_lets_go_but_one_that_can_train_does_not():
@@ -139,3 +145,62 @@ def test_a_report_that_knows_nothing_or_is_of_another_attempt_changes_no_figure(
     before = status_of(make_view(make_job(), 0, contact=Contact(report(progress={"step": 3}))))
     view = make_view(make_job(status=before), 5, contact=Contact(report(**fields)))
     assert status_of(view).step == 3
+
+
+def test_a_node_that_keeps_ending_the_trainer_is_named_and_the_waits_grow():
+    pressure = condition("DisruptionTarget", message="The node was low on memory")
+    view = make_view(make_job(), 101, exited(137, conditions=[pressure]))
+    view.trainer_job.metadata["annotations"][SETBACKS] = "3"
+    (ready,) = (each for each in status_of(view).conditions if each.type == "Ready")
+    assert ready.reason == "TrainerDisrupted" and "low on memory" in ready.message
+    assert view.wake == START + timedelta(seconds=180)
+    view.now = view.wake
+    assert (decide(view).launch.setbacks, decide(view).launch.restarts) == (4, 0)
+    assert decide(replace(view, job=make_job(status=Status(step=1)))).launch.setbacks == 0
+
+
+def test_a_suspended_job_tells_of_a_failed_last_checkpoint():
+    last = report(state="Stopped", notice={"reason": "CheckpointFailed", "message": "disk full"})
+    view = make_view(make_job(suspend=True), 100, exited(143, last.model_dump_json()), replicas=[])
+    view.children.remove(view.stateful_set)
+    status = status_of(view)
+    assert status.phase == "Suspended" and "disk full" in status.message
+    later = replace(view, job=make_job(status=status, suspend=True), children=[])
+    assert status_of(later).message == status.message
+
+
+def test_an_edit_ends_the_wait_of_a_released_job():
+    for generation, waits in (1, True), (0, False):
+        status = Status(observed_generation=generation, retry_time=START + timedelta(seconds=600))
+        assert bool(decide(make_view(make_job(status=status), 0)).retry_time) == waits
+
+
+@pytest.mark.parametrize(
+    ("state", "reason", "seconds", "expected"),
+    [
+        ("Starting", "NoReplicas", 1799, ("True", "NoReplicas")),
+        ("Starting", "NoReplicas", 1800, ("False", "Stalled")),
+        ("Running", "NoSignal", 599, ("True", "NoSignal")),
+        ("Running", "NoSignal", 600, ("False", "Stalled")),
+        ("Running", "RewardsFailing", 600, ("False", "RewardsFailing")),
+    ],
+)
+def test_which_notices_mean_no_progress(state, reason, seconds, expected):
+    contact = Contact(report(state=state, notice={"reason": reason, "message": "why"}))
+    job = make_job(status=status_of(make_view(make_job(), 0, contact=contact)))
+    conditions = status_of(make_view(job, seconds, contact=contact)).conditions
+    assert [(c.status, c.reason) for c in conditions if c.type == "Progressing"] == [expected]
+
+
+def test_a_claim_that_another_node_holds_is_named():
+    pending = {"status": {"phase": "Pending", "conditions": [], "containerStatuses": None}}
+    view = make_view(make_job(), 5, replicas=[pending])
+    message = 'Multi-Attach error for volume "models" Volume is already used by pod(s) trainer'
+    view.warnings = [
+        {"uid": "replica-0", "reason": "FailedAttachVolume", "message": message, "time": at(1)}
+    ]
+    assert "model.cache needs ReadWriteMany" in status_of(view).message
+
+
+def test_a_job_that_was_admitted_before_a_rule_existed_still_runs():
+    assert decide(make_view(make_job(inference={"args": ["--dtype=half"]}), 0)).runs

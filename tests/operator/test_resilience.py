@@ -15,7 +15,6 @@ from tests.operator.process import NAME, NAMESPACE, Operator
 
 VALUES = {
     "watchNamespaces": ["team"],
-    "placementTimeoutSeconds": 2,
     "operator": {"resyncSeconds": 1},
 }
 CHILDREN = ("StatefulSet", "Job", "Service", "ConfigMap", "NetworkPolicy", "Secret")
@@ -93,7 +92,7 @@ def test_killing_the_operator_after_each_write_leads_to_the_same_objects(apply, 
 def test_with_frozen_watches_it_converges_never_repeats_an_attempt_and_reports_ill(apply, site):
     job = apply("frozen")
     job.running()
-    assert site.operator.health() == 200
+    until(lambda: site.operator.health() == 200)
     site.proxy.frozen |= {"rljobs", "jobs", "pods"}
     site.cluster.delete("Job", job.namespace, "frozen-trainer-1")
     job.running(attempt=2)
@@ -116,29 +115,6 @@ def test_it_converges_after_the_api_server_restarts_with_a_deletion_in_the_gap(a
     site.use(**VALUES)  # as a kubelet would, if the outage has ended the operator
     job.until(lambda: len(job.children("Service")) == 2)
     job.succeed(1)
-
-
-def test_of_two_jobs_that_block_each_other_one_runs_and_the_other_holds_nothing(apply, site):
-    site.cluster.add_node("small", gpus=2)
-    placing = {
-        "podTemplate": {"spec": {"nodeSelector": {"kubernetes.io/hostname": "small"}}},
-        "trainer": {"podTemplate": {"spec": {"nodeSelector": {"trainers": "yes"}}}},
-    }
-    jobs = [apply(name, backoffLimit=0, **placing) for name in ("first", "second")]
-    until(lambda: all(job.status.get("inference", {}).get("ready") for job in jobs))
-    site.cluster.patch("Node", None, "small", {"metadata": {"labels": {"trainers": "yes"}}})
-    winner = until(lambda: next((job for job in jobs if job.status["phase"] == "Running"), None))
-    (loser,) = (job for job in jobs if job is not winner)
-    until(lambda: not any("nodeName" in pod["spec"] for pod in loser.live_pods()))
-    released = until(lambda: [e for e in loser.events() if e["reason"] == "PodsReleased"])
-    assert (
-        "released them all" in released[0]["message"] and "fits no node" in released[0]["message"]
-    )
-    assert loser.status["phase"] == "Pending" and loser.status["message"]
-
-    winner.succeed(winner.status["attempt"])
-    loser.wait(phase="Running", restarts=0)
-    site.cluster.patch("Node", None, "small", {"spec": {"unschedulable": True}})
 
 
 def test_an_upgrade_delivers_a_new_field_and_leaves_running_pods_alone(apply, site, tmp_path):
@@ -168,11 +144,38 @@ def test_an_upgrade_delivers_a_new_field_and_leaves_running_pods_alone(apply, si
     assert set(fresh.wait(attempt=1)["images"].values()) == {"new"}
 
 
+def test_of_two_jobs_that_block_each_other_one_runs_and_the_other_holds_nothing(site, namespace):
+    site.use(**VALUES, placementTimeoutSeconds=2)
+    site.cluster.add_node("small", gpus=2)
+    placing = {
+        "podTemplate": {"spec": {"nodeSelector": {"kubernetes.io/hostname": "small"}}},
+        "trainer": {"podTemplate": {"spec": {"nodeSelector": {"trainers": "yes"}}}},
+    }
+    jobs = [
+        Handle(site.cluster, site.kubelet, namespace, name, backoffLimit=0, **placing)
+        for name in ("first", "second")
+    ]
+    until(lambda: all(job.status.get("inference", {}).get("ready") for job in jobs))
+    site.cluster.patch("Node", None, "small", {"metadata": {"labels": {"trainers": "yes"}}})
+    winner = until(lambda: next((job for job in jobs if job.status["phase"] == "Running"), None))
+    (loser,) = (job for job in jobs if job is not winner)
+    until(lambda: not any("nodeName" in pod["spec"] for pod in loser.live_pods()))
+    released = until(lambda: [e for e in loser.events() if e["reason"] == "PodsReleased"])
+    assert (
+        "released them all" in released[0]["message"] and "fits no node" in released[0]["message"]
+    )
+    assert loser.status["phase"] == "Pending" and loser.status["message"]
+
+    winner.succeed(winner.status["attempt"])
+    loser.wait(phase="Running", restarts=0)
+    site.cluster.patch("Node", None, "small", {"spec": {"unschedulable": True}})
+
+
 def test_a_standby_waits_and_takes_over_when_the_leader_falls_silent(site, namespace, tmp_path):
-    site.use(**VALUES | {"operator": {"leaseSeconds": 8}})
+    site.use(**VALUES | {"operator": {"leaseSeconds": 15}})
     leader, standby = site.operator, Operator(site.cluster, tmp_path / "standby").start()
     try:
-        until(lambda: standby.health() == 200)
+        until(lambda: standby.health("readyz") == 200)
         job = Handle(site.cluster, site.kubelet, namespace, "relay")
         _, coordinator = job.running()
         assert "Leading" not in standby.log.read_text()

@@ -50,7 +50,7 @@ spec:
           ports:
             - {name: health, containerPort: 8081}
           readinessProbe:
-            httpGet: {port: health, path: /healthz}
+            httpGet: {port: health, path: /readyz}
             periodSeconds: 2
             timeoutSeconds: 5
           livenessProbe:

@@ -4,7 +4,7 @@ from rljob.api.live import Effect
 from rljob.api.wire import COORDINATOR_PORT, TOKEN_VARIABLE
 from rljob_operator.builders import pod, settings, storage
 from rljob_operator.job import Job
-from rljob_operator.objects import ATTEMPT_LABEL, RESTARTS, REVISION, Object
+from rljob_operator.objects import ATTEMPT_LABEL, FIRST_STEP, RESTARTS, REVISION, SETBACKS, Object
 
 SETTINGS = "/etc/rljob"
 STORAGE = "/storage"
@@ -15,7 +15,7 @@ def revision(job: Job) -> str:
     return pod.revision(job, Effect.RESTART)
 
 
-def trainer_job(job: Job, attempt: int, restarts: int) -> Object:
+def trainer_job(job: Job, attempt: int, restarts: int, setbacks: int = 0) -> Object:
     labels = job.labels("trainer") | {ATTEMPT_LABEL: str(attempt)}
     spec = {
         "backoffLimit": 0,  # restarts are the operator's
@@ -23,8 +23,13 @@ def trainer_job(job: Job, attempt: int, restarts: int) -> Object:
     }
     result = job.child("Job", f"{job.name}-trainer-{attempt}", spec=spec)
     result["metadata"]["labels"] |= labels
-    # The count travels with the Job, so that one write both restarts and counts.
-    result["metadata"]["annotations"] = {REVISION: revision(job), RESTARTS: str(restarts)}
+    # The counts travel with the Job, so that one write both restarts and counts.
+    result["metadata"]["annotations"] = {
+        REVISION: revision(job),
+        RESTARTS: str(restarts),
+        SETBACKS: str(setbacks),
+        FIRST_STEP: str(job.status.step),
+    }
     return result
 
 

@@ -5,17 +5,20 @@ from rljob_operator.builders import inference
 from rljob_operator.objects import dig, last_words, moment
 from rljob_operator.view import View
 
-MIN_RESTARTS = 2
+RESTARTS = 3
+PATIENCE_SECONDS = 600
+"""For a job that has made steps, and so has more to lose by a passing fault or a bad edit."""
 
 
 def verdict(view: View) -> Notice | None:
     if any(pod.ready for pod in view.replicas):
         return None
-    limit = max(view.job.spec.backoff_limit, MIN_RESTARTS)
     for pod in view.replicas:
+        if view.job.status.step and not view.reached(pod.since("Ready"), PATIENCE_SECONDS):
+            continue
         for container in pod.containers:
             end = dig(container, "state", "terminated") or dig(container, "lastState", "terminated")
-            if not end or container["restartCount"] < limit or pod.holds("DisruptionTarget"):
+            if not end or container["restartCount"] < RESTARTS or pod.holds("DisruptionTarget"):
                 continue
             # Restarts add up over a long run. Only a life that never became ready is damning.
             started = moment(end.get("startedAt"))

@@ -15,7 +15,8 @@ def scheduled(view: View) -> bool:
 def retry_time(view: View) -> datetime | None:
     """Until when the job is to have no pods."""
     job, timeout = view.job, view.job.config.placement_timeout_seconds
-    if job.status.retry_time and not view.reached(job.status.retry_time):
+    edited = job.status.observed_generation != job.generation
+    if job.status.retry_time and not edited and not view.reached(job.status.retry_time):
         return job.status.retry_time
     before = job.condition("Scheduled")
     holding = [pod for pod in view.pods() if pod.placed and not pod.over and not pod.deleting]

@@ -1,12 +1,21 @@
 """How an attempt ended, and whether another follows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
 
 from rljob.api.errors import EXIT_PERMANENT
 from rljob.api.wire import Notice
-from rljob_operator.objects import RESTARTS, Object, Pod, dig, last_words, moment
+from rljob_operator.objects import (
+    FIRST_STEP,
+    RESTARTS,
+    SETBACKS,
+    Object,
+    Pod,
+    dig,
+    last_words,
+    moment,
+)
 from rljob_operator.view import View, final_report
 
 SETTLE_SECONDS = 5
@@ -18,11 +27,20 @@ class Exit:
     kind: Literal["Succeeded", "Permanent", "Crashed", "Disrupted"]
     notice: Notice
     time: datetime | None = None
+    """None if somebody asked for it."""
 
 
 def restarts(view: View) -> int:
-    counted = dig(view.trainer_job and view.trainer_job.metadata, "annotations", RESTARTS)
-    return max(view.job.status.restarts, int(counted or 0))
+    job = view.trainer_job
+    return max(view.job.status.restarts, job.count(RESTARTS) if job else 0)
+
+
+def setbacks(view: View, end: Exit | None) -> int:
+    """Attempts in a row that a node ended before any new step. They only lengthen the wait."""
+    job = view.trainer_job
+    if not (job and end and end.kind == "Disrupted" and end.time):
+        return 0
+    return job.count(SETBACKS) + 1 if view.job.status.step <= job.count(FIRST_STEP) else 0
 
 
 def exit_of(view: View) -> Exit | None:
@@ -60,15 +78,19 @@ def _disrupted(what: str, pod: Pod | None = None) -> Exit:
     return Exit("Disrupted", Notice(reason="TrainerDisrupted", message=message))
 
 
+def _ended_by_node(what: str, pod: Pod, end: Object | None) -> Exit:
+    return replace(_disrupted(what, pod), time=moment(dig(end, "finishedAt")) or pod.created)
+
+
 def _failure(pod: Pod, end: Object | None) -> Exit:
     if pod.holds("DisruptionTarget"):
-        return _disrupted("was evicted", pod)
+        return _ended_by_node("was evicted", pod, end)
     ends = [(c["name"], dig(c, "state", "terminated")) for c in pod.containers]
     failed = [("trainer", end)] if end else [(n, e) for n, e in ends if e and e["exitCode"]]
     if pod.status.get("reason") == "Evicted":  # for passing a limit of its own
         return _crashed(pod.status.get("message", "it was evicted"), pod.created)
     if not failed or failed[0][1].get("reason") in ("Unknown", "ContainerStatusUnknown"):
-        return _disrupted("was refused or lost by its node", pod)
+        return _ended_by_node("was refused or lost by its node", pod, end)
     name, how = failed[0]
     if (report := final_report(how)) is not None:
         how = how | {"message": report.notice.message if report.notice else ""}
@@ -97,5 +119,6 @@ def may_start(view: View, end: Exit | None) -> bool:
         return False
     delay = view.job.config.restart_delay_seconds
     if end and end.time:
-        return view.reached(end.time, min(delay * 2 ** min(restarts(view), 16), MAX_DELAY_SECONDS))
+        doublings = restarts(view) if end.kind == "Crashed" else setbacks(view, end)
+        return view.reached(end.time, min(delay * 2 ** min(doublings, 16), MAX_DELAY_SECONDS))
     return view.trainer_job is None or view.reached(view.trainer_job.created, delay)

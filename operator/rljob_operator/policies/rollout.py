@@ -1,5 +1,8 @@
 """When an edit may reach the pods, and when it has."""
 
+from dataclasses import replace
+
+from rljob.api.training import RouterReplay
 from rljob.api.wire import Notice
 from rljob_operator.builders import inference, trainer
 from rljob_operator.job import Job
@@ -21,11 +24,20 @@ def refusal(view: View) -> Notice | None:
 
 
 def recorded_refusal(job: Job) -> Notice | None:
-    """It outlasts the trainer that gave it."""
+    """It outlasts the trainer that gave it, and other edits while replay is still asked for."""
     before = job.condition("SettingsApplied")
-    if before and before.reason == REFUSED and before.observed_generation == job.generation:
-        return Notice(reason=REFUSED, message=before.message)
-    return None
+    if not before or before.reason != REFUSED:
+        return None
+    stands = before.observed_generation == job.generation or job.spec.router_replay.enabled
+    return Notice(reason=REFUSED, message=before.message) if stands else None
+
+
+def accepted(view: View) -> Job:
+    """For new replicas. Replay is the one live field that a model can rule out."""
+    job = view.job
+    if not refusal(view):
+        return job
+    return replace(job, spec=job.spec.model_copy(update={"router_replay": RouterReplay()}))
 
 
 def held(view: View) -> bool:
@@ -38,8 +50,6 @@ def held(view: View) -> bool:
 def unapplied(view: View) -> Notice | None:
     """Why the spec, as it is now, is not yet what runs."""
     job, report = view.job, view.contact.report
-    if refused := refusal(view):
-        return refused
     revision, wanted = inference.revision(job), job.spec.inference.replicas
     pods = view.pods("inference")
     done = sum(pod.ready and pod.revision == revision for pod in pods)

@@ -4,8 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationInfo, model_validator
 from pydantic.alias_generators import to_camel
+
+ADMITTED = "admitted"
+"""As a validation context, skips the rules: one that is newer than a job must not orphan it."""
 
 
 class Message(BaseModel):
@@ -39,8 +42,8 @@ class Section(Message):
     rules: ClassVar[tuple[Rule, ...]] = ()
 
     @model_validator(mode="after")
-    def _check_rules(self) -> Self:
-        for rule in self.rules:
+    def _check_rules(self, info: ValidationInfo) -> Self:
+        for rule in () if info.context == ADMITTED else self.rules:
             if not rule.holds(self):
                 raise ValueError(rule.message)
         return self

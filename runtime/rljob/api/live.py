@@ -6,6 +6,7 @@ from enum import Enum
 class Effect(Enum):
     OPERATOR = "at once"
     SETTINGS = "at once, with no restart"
+    SLOTS = "at once; above 2, also rolls the replicas"
     ROLL = "rolls the replicas"
     RESTART = "restarts the trainer"
     ROLL_AND_RESTART = "rolls the replicas and restarts the trainer"
@@ -18,7 +19,7 @@ LIVE = {
     "training.schedule": Effect.SETTINGS,
     "training.weightDecay": Effect.SETTINGS,
     "training.maxGradNorm": Effect.SETTINGS,
-    "sync.maxStaleness": Effect.SETTINGS,
+    "sync.maxStaleness": Effect.SLOTS,
     "sync.inFlight": Effect.SETTINGS,
     "sync.verify": Effect.SETTINGS,
     "evaluation.everySteps": Effect.SETTINGS,
