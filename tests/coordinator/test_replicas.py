@@ -97,6 +97,17 @@ async def test_work_moves_off_a_frozen_engine_and_the_status_says_when_none_is_l
     await finish(rig, trainer)
 
 
+async def test_an_engine_that_freezes_between_batches_is_noticed(rig):
+    rig.set(sync={"maxStaleness": 0})
+    engine = (await rig.replica(stall_seconds=2)).engine
+    trainer = rig.trainer()
+    trainer.child.awake.clear()
+    await until(lambda: len(engine.rollouts) == 4 and not engine.running)
+    engine.awake.clear()
+    trainer.child.awake.set()
+    await trainer.says("NoReplicas", "no progress")
+
+
 async def test_a_long_rollout_is_not_taken_for_a_freeze(rig):
     rig.set(rollout={"maxTokens": 60}, training={"steps": 1})
     replica = slow(await rig.replica(stall_seconds=6), 0.13)

@@ -67,6 +67,7 @@ class FakeEngine:
     async def _load(self, request):
         body = await request.json()
         name, file = body["lora_name"], Path(body["lora_path"], "adapter_model.safetensors")
+        await self.awake.wait()
         if name in self.adapters:
             return error(400, f"The lora adapter '{name}' has already been loaded.")
         if not file.exists():

@@ -29,7 +29,8 @@ class FakeTask:
         pass
 
     async def rollout(self, row, policy):
-        return await self._group(row, policy, self.spec.rollout.samples_per_prompt, 1.0)
+        rollout = self.spec.rollout
+        return await self._group(row, policy, rollout.samples_per_prompt, rollout.temperature)
 
     def evaluation_rows(self, name):
         return 5

@@ -329,7 +329,7 @@ async def test_a_frozen_engine_core_is_noticed_although_vllm_calls_itself_health
     try:
         for core in cores:
             core.send_signal(signal.SIGSTOP)
-        assert "no progress" in await trainer.says("NoReplicas")
+        await trainer.says("NoReplicas", "no progress")
         assert server.client.get("/health").is_success
     finally:
         for core in cores:

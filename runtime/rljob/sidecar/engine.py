@@ -81,7 +81,8 @@ class Engine:
         body: dict[str, Any] = {"lora_name": adapter.name, "lora_path": str(folder)}
         if adapter.config.get("target_parameters"):
             body["is_3d_lora_weight"] = True
-        await self._call("POST", "/v1/load_lora_adapter", body)
+        with self._counted():  # a frozen engine may have nothing but this to do
+            await self._call("POST", "/v1/load_lora_adapter", body)
 
     async def unload(self, name: str) -> None:
         with contextlib.suppress(EngineRefused):  # it did not have it
