@@ -12,4 +12,4 @@ $cluster which >/dev/null
 $cluster down
 [[ ${KEEP:-} ]] || trap '$cluster down' EXIT
 $cluster up || { tail -n 20 "$RLJOB_CACHE/clusters/$CLUSTER"/logs/* >&2; exit 1; }
-$cluster run .venv/bin/pytest e2e -v "$@" || exit 1
+$cluster run env HF_HUB_OFFLINE=1 .venv/bin/pytest e2e -v "$@" || exit 1
