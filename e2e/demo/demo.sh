@@ -47,6 +47,7 @@ on_a_cluster() {
   models=$($cluster run printenv E2E_MODELS)
   sed -e s/NAMESPACE/default/ -e "s|FOLDER|$models|" e2e/demo/models.yaml |
     quietly kubectl apply -f -
+  quietly kubectl wait pvc/models --for=jsonpath='{.status.phase}'=Bound --timeout=2m
 
   log "kubectl apply -k $overlay"
   quietly kubectl delete rljob quickstart --ignore-not-found --cascade=foreground
