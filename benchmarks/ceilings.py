@@ -1,0 +1,172 @@
+"""The coordinator's and sidecar's own limits, with an engine and a learner that take no time.
+
+    python -m benchmarks.ceilings
+
+The coordinator, its reward and tokenizer workers and the sidecar are real processes.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import random
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+from aiohttp import web
+
+from rljob.api.spec import Spec
+from rljob.api.wire import TOKEN_VARIABLE, Settings
+from rljob.channel import Child, serve
+from rljob.coordinator.main import main as coordinator_main
+from rljob.learner.results import Export, Update
+from rljob.local.process import Program, loopback, url
+from tests.fakes.engine import FakeEngine
+from tests.fakes.learner import FakeLearner
+
+SAMPLES, TOKENS = 8, 256
+
+
+class CannedEngine(FakeEngine):
+    """Answers at once, with a body of the size and shape that vLLM sends."""
+
+    def __init__(self, address: str) -> None:
+        super().__init__(address)
+        rng = random.Random(0)
+        choices = []
+        for index in range(SAMPLES):
+            ids = rng.choices(range(1000), k=TOKENS)
+            tops = [{"token_id": id_, "logprob": -10 * rng.random(), "rank": 99} for id_ in ids]
+            logprobs = {"content": [top | {"top_logprobs": [top]} for top in tops]}
+            choices.append(
+                {"index": index, "finish_reason": "length", "token_ids": ids, "logprobs": logprobs}
+            )
+        self._body = json.dumps({"choices": choices}).encode()
+
+    async def _generate(self, request: web.Request) -> web.Response:
+        await request.read()
+        return web.Response(body=self._body)
+
+
+class IdleLearner(FakeLearner):
+    def accumulate(self, samples: object) -> None:
+        pass
+
+    def update(self, training: object, step: int, last: bool) -> Update:
+        self._version = step
+        return Update(True, 1, {})
+
+    def export(self, check: object) -> Export:
+        version = getattr(self, "_version", 0)
+        return Export({}, json.dumps({"version": version}).encode())
+
+
+@dataclass(frozen=True)
+class Reading:
+    step: int
+    wall: float
+    cpu: dict[str, float]
+    mebibytes: dict[str, float]
+
+
+async def measure(folder: Path, prompts: int, steps: int) -> tuple[Reading, Reading]:
+    """Readings after a tenth of the steps, and near the end. Two batches are in flight."""
+    work = Path(tempfile.mkdtemp(dir=folder))
+    spec = {
+        "model": {"name": str(folder / "task/model"), "maxLength": 2 * TOKENS},
+        "dataset": {"source": "rows.jsonl", "format": "Raw"},
+        "rewards": [{"name": "even", "function": "rewards:even"}],
+        "rollout": {"promptsPerStep": prompts, "samplesPerPrompt": SAMPLES, "maxTokens": TOKENS},
+        "training": {"steps": 10 * steps},
+        "sync": {"maxStaleness": 1, "verify": False},
+    }
+    settings = Settings(generation=1, spec=Spec.model_validate(spec))
+    (work / "settings.json").write_text(settings.model_dump_json())
+    ours, theirs, metrics = loopback(), loopback(), work / "run/metrics.jsonl"
+    commands = {
+        "engine": ["benchmarks.ceilings", "engine", f"{work}/socket"],
+        "sidecar": [
+            *("rljob.sidecar", "--name=a", f"--url={url(theirs)}", f"--fd={theirs.fileno()}"),
+            *(f"--coordinator={url(ours)}", f"--engine={work}/socket", f"--folder={work}/adapters"),
+        ],
+        "coordinator": [
+            *("benchmarks.ceilings", f"--settings={work}/settings.json", f"--output={work}/run"),
+            *(f"--code={folder}/task", "--attempt=1", f"--fd={ours.fileno()}"),
+        ],
+    }
+    environment = {TOKEN_VARIABLE: "benchmark", "PYTHONPATH": os.pathsep.join(sys.path)}
+    async with contextlib.AsyncExitStack() as stack:
+        processes = {}
+        for name, command in commands.items():
+            log = work / f"{name}.log"
+            program = Program([sys.executable, "-m", *command], environment, log, [ours, theirs])
+            started = await stack.enter_async_context(program.running())
+            processes[name] = psutil.Process(started.pid)
+
+        async def reading(step: int) -> Reading:
+            while (done := metrics.read_bytes().count(b"\n") if metrics.exists() else 0) < step:
+                if started.returncode is not None:
+                    raise SystemExit(program.last_words())
+                await asyncio.sleep(0.02)
+            cpu = {name: sum(process.cpu_times()[:2]) for name, process in processes.items()}
+            rss = {name: process.memory_info().rss / 2**20 for name, process in processes.items()}
+            return Reading(done, time.monotonic(), cpu, rss)
+
+        await reading(1)  # its workers have started, and do not inherit the one core
+        processes["coordinator"].cpu_affinity(processes["coordinator"].cpu_affinity()[-1:])
+        return await reading(max(2, steps // 10)), await reading(steps)
+
+
+def report(title: str, prompts: int, first: Reading, last: Reading) -> None:
+    steps = last.step - first.step
+    tokens = steps * prompts * SAMPLES * TOKENS
+    print(f"{title}: {tokens / (last.wall - first.wall):,.0f} tokens/s, ", end="")
+    print(f"{(last.wall - first.wall) / steps:.3f} s a step")
+    for name in ("coordinator", "sidecar"):
+        cpu = last.cpu[name] - first.cpu[name]
+        print(
+            f"  {name}: {tokens / cpu:,.0f} tokens a CPU second, {cpu / steps:.3f} CPU s a step; "
+            f"{first.mebibytes[name]:.0f} MiB at step {first.step}, "
+            f"{last.mebibytes[name]:.0f} MiB at step {last.step}",
+            flush=True,
+        )
+
+
+def main() -> None:
+    from benchmarks.workloads import SMALL, Workload, prepare  # keeps torch out of the children
+
+    with tempfile.TemporaryDirectory(prefix="rljob-") as name:
+        folder = Path(name)
+        prepare(Workload(config=SMALL | {"num_hidden_layers": 1}), folder / "task")
+        for title, prompts, steps in (
+            ("2,048 samples in flight", 128, 30),
+            ("ten times the batch", 1280, 6),
+            ("1,000 steps", 16, 1000),
+        ):
+            report(title, prompts, *asyncio.run(measure(folder, prompts, steps)))
+
+
+async def run_engine(address: str) -> None:
+    await CannedEngine(address).start()
+    await asyncio.Event().wait()
+
+
+def start_learner() -> Any:
+    return Child.start("benchmarks.ceilings")
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case []:
+            main()
+        case ["engine", address]:
+            asyncio.run(run_engine(address))
+        case [_descriptor]:
+            serve(IdleLearner())
+        case _:
+            coordinator_main(start_learner=start_learner)
