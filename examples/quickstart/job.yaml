@@ -16,7 +16,7 @@ spec:
   rewards:
     - {name: correct, builtin: exact}
   rollout: {promptsPerStep: 4, samplesPerPrompt: 8, maxTokens: 2}
-  training: {steps: 16, learningRate: 0.001}
+  training: {steps: 12, learningRate: 0.001}
   sync: {maxStaleness: 1}
   inference: {replicas: 2, gpus: 0}
   trainer: {gpus: 0}
