@@ -68,7 +68,7 @@ def _progress(view: View, plan: Plan) -> Progress:
     progress.inference = InferenceStatus(
         replicas=len(names),
         ready=ready,
-        summary=f"{ready}/{job.spec.inference.replicas if plan.runs else 0}",
+        summary=f"{ready}/{job.spec.inference.replicas}" if plan.runs else "0/0",
         selector=",".join(f"{key}={value}" for key, value in job.labels("inference").items()),
         pods=[pod for pod in known if pod.name in names],
     )
