@@ -1,8 +1,9 @@
-"""A mixture of experts trains on the cluster, and router replay is turned on while it does."""
+"""A mixture of experts trains on the cluster, answers chat, and has router replay turned on."""
 
 import pytest
 
 from e2e import jobs
+from e2e.chat import chat_client
 from e2e.kube import condition, read_lines
 from tests.models import tiny_model
 
@@ -20,6 +21,9 @@ def test_replay_is_turned_on_in_a_live_job(namespace, tmp_path):
     job = jobs.submit(namespace, manifest)
     status = job.wait("a step", lambda status: status.get("step"))
     assert not status["routerReplay"]["active"]
+    with chat_client(job) as client:
+        reply = client.completions.create(model="policy", prompt="Hello", max_tokens=2)
+    assert int(reply.model.split("-")[0].removeprefix("v")) >= status["step"] - 1
 
     job.patch(routerReplay={"enabled": True})
     job.wait("the edit to be under way", lambda status: applied(status) == "False")
