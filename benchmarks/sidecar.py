@@ -30,6 +30,8 @@ from tests.engines import real_engine
 from tests.rig import TOKEN, Rig, until
 
 GPU = int(torch.cuda.is_available())
+DTYPE = "bfloat16" if GPU else "float32"
+NARROW = SMALL | {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32}
 GROUPS, SAMPLES, TOKENS = (32, 8, 256) if GPU else (8, 8, 32)
 
 
@@ -52,9 +54,9 @@ async def batch(session: aiohttp.ClientSession, address: str, model: str) -> flo
 
 
 async def compare(rig: Rig, rounds: int) -> None:
-    model = build_model("reference", rig.folder / "weights", **({} if GPU else SMALL))
+    model = build_model("reference", rig.folder / "weights", **({} if GPU else NARROW))
     settings = rig.set(
-        model={"name": str(model), "maxLength": 2 * TOKENS},
+        model={"name": str(model), "maxLength": 2 * TOKENS, "dtype": DTYPE},
         inference={"gpus": GPU, "gpuMemoryFraction": 0.2, "args": engine_flags(12) if GPU else []},
         trainer={"gpus": GPU},
         sync={"verify": False},
