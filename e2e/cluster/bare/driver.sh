@@ -10,7 +10,7 @@
 NODES=2
 # shellcheck disable=SC2034
 MODELS=$STATE/models
-declare -A DEBIAN_PACKAGES=(
+declare -gA DEBIAN_PACKAGES=( # -g: this file is sourced inside a function
   [buildah]=buildah [catatonit]=catatonit [containerd]=containerd [ip]=iproute2
   [iptables]=iptables [openssl]=openssl [pgrep]=procps [runc]=runc
   [/usr/lib/cni/bridge]=containernetworking-plugins
