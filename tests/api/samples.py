@@ -69,6 +69,9 @@ EDITS = {
     "inference.image": "other",
     "inference.resources": {"limits": {"memory": "1Gi"}},
     "inference.podTemplate": LABELLED,
+    "trainer.replicas": 3,
+    "trainer.gpus": 0,
+    "trainer.shardModel": True,
     "trainer.image": "other",
     "trainer.resources": {"requests": {"cpu": 2}},
     "trainer.podTemplate": LABELLED,
@@ -100,6 +103,12 @@ ARGUMENTS = [
             ["--api-key", "k"],
             ["--disable-log-stats"],
             ["-dp", "2"],
+            ["-tp", "2"],
+            ["--tensor_parallel=2"],
+            ["--pipeline-parallel-size", "2"],
+            ["-pp=2"],
+            ["--prefill-context-parallel-size=2"],
+            ["--distributed-executor-backend=ray"],
             ["--"],
         )
     ),
@@ -107,11 +116,8 @@ ARGUMENTS = [
         (args, replay, not replay)
         for replay in (False, True)
         for args in (
-            ["--pipeline-parallel-size", "2"],
-            ["--pipeline_par=2"],
-            ["-pp=2"],
             ["-dcp", "2"],
-            ["--prefill-context-parallel-size=2"],
+            ["--decode_context_par=2"],
             ["--no-enable-prefix-caching"],
             ["--no_enable_prefix_c"],
             ["--kv-transfer-config", "{}"],

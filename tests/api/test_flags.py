@@ -31,7 +31,7 @@ def reserved(flag):
     return any(group.found_in([flag]) for group in [*RESERVED, NEED_VERIFYING])
 
 
-@pytest.mark.parametrize("gpus", [0, 1])
+@pytest.mark.parametrize("gpus", [0, 1, 4])
 def test_each_flag_that_we_set_is_reserved_or_only_tunes(gpus):
     spec = manifest(
         model={"trustRemoteCode": True},

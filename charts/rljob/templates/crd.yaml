@@ -88,12 +88,10 @@ spec:
             - rule: self.training.updatesPerStep <= self.rollout.promptsPerStep
               message: training.updatesPerStep must not exceed rollout.promptsPerStep
             - rule: '!self.routerReplay.enabled || self.inference.args.all(arg, !arg.matches(''^-[-_A-Za-z]'')
-                || '' --pipeline-parallel-size -pp --decode-context-parallel-size -dcp --prefill-context-parallel-size
-                -pcp --no-enable-prefix-caching --kv-transfer-config''.indexOf('' '' + arg.find(''^-[-_A-Za-z][-_A-Za-z0-9]*'').replace(''_'',
-                ''-'')) < 0)'
-              message: 'routerReplay cannot work with pipeline or context parallelism, without prefix
-                caching, or with KV transfer: inference.args must not set --pipeline-parallel-size, -pp,
-                --decode-context-parallel-size, -dcp, --prefill-context-parallel-size, -pcp, --no-enable-prefix-caching,
+                || '' --decode-context-parallel-size -dcp --no-enable-prefix-caching --kv-transfer-config''.indexOf(''
+                '' + arg.find(''^-[-_A-Za-z][-_A-Za-z0-9]*'').replace(''_'', ''-'')) < 0)'
+              message: 'routerReplay cannot work with context parallelism, without prefix caching, or
+                with KV transfer: inference.args must not set --decode-context-parallel-size, -dcp, --no-enable-prefix-caching,
                 --kv-transfer-config'
             - rule: self.sync.verify || self.inference.args.all(arg, !arg.matches('^-[-_A-Za-z]') || '
                 --lora-target-modules'.indexOf(' ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_',
@@ -101,6 +99,12 @@ spec:
               message: inference.args may set --lora-target-modules only with sync.verify
             - rule: '!has(self.sharedGPU) || (self.inference.gpus == 1 && self.trainer.gpus == 1)'
               message: sharedGPU needs inference.gpus and trainer.gpus to be 1
+            - rule: '!has(self.sharedGPU) || self.trainer.replicas == 1'
+              message: sharedGPU needs trainer.replicas to be 1
+            - rule: '!has(self.sharedGPU) || !has(self.inference.gpuMemoryFraction) || self.inference.gpuMemoryFraction
+                * double(self.inference.replicas) <= 0.9'
+              message: with sharedGPU, inference.gpuMemoryFraction times inference.replicas must not exceed
+                0.9, or nothing is left for the trainer
             - rule: self.model == oldSelf.model
               message: 'model is immutable: create a new RLJob'
               fieldPath: .model
@@ -926,6 +930,12 @@ spec:
                     --ssl-certfile, --served-model-name, --enable-scale-out, --no-enable-scale-out, --tokens-only,
                     --skip-tokenizer-init, --api-server-count, -asc, --data-parallel-size, -dp, --headless,
                     --grpc: the sidecar needs one private server with its token and text routes'
+                - rule: self.args.all(arg, !arg.matches('^-[-_A-Za-z]') || ' --tensor-parallel-size -tp
+                    --pipeline-parallel-size -pp --prefill-context-parallel-size -pcp --distributed-executor-backend'.indexOf('
+                    ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_', '-')) < 0)
+                  message: 'inference.args must not set --tensor-parallel-size, -tp, --pipeline-parallel-size,
+                    -pp, --prefill-context-parallel-size, -pcp, --distributed-executor-backend: a replica
+                    splits the model over its own GPUs by tensor parallelism, so use inference.gpus'
                 - rule: self.args.all(arg, !arg.matches('^-[-_A-Za-z]') || ' --disable-log-stats'.indexOf('
                     ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_', '-')) < 0)
                   message: 'inference.args must not set --disable-log-stats: the sidecar tells a frozen
@@ -954,15 +964,16 @@ spec:
                     description: The number of vLLM servers. `kubectl scale` sets it.
                   gpus:
                     type: integer
-                    maximum: 1
+                    maximum: 16
                     minimum: 0
                     default: 1
-                    description: The GPUs of each replica. 0 runs on the CPU.
+                    description: The GPUs of each replica. Several split the model by tensor parallelism,
+                      so their number must divide its attention heads. 0 runs on the CPU.
                   gpuMemoryFraction:
                     type: number
                     maximum: 1
                     exclusiveMinimum: true
-                    description: 'vLLM''s share of its GPU''s memory: by default 0.9, or less with `sharedGPU`.'
+                    description: 'vLLM''s share of each GPU''s memory: by default 0.9, or less with `sharedGPU`.'
                     minimum: 0
                   args:
                     type: array
@@ -1012,18 +1023,33 @@ spec:
               trainer:
                 type: object
                 default:
+                  replicas: 1
                   gpus: 1
+                  shardModel: false
                   resources:
                     requests: {}
                     limits: {}
-                description: The pod that runs the coordinator and the learner.
+                description: The pods that run the coordinator and the learner.
                 properties:
+                  replicas:
+                    type: integer
+                    maximum: 128
+                    minimum: 1
+                    default: 1
+                    description: The number of trainer pods. The first also runs the coordinator, and
+                      alone mounts storage.
                   gpus:
                     type: integer
-                    maximum: 1
+                    maximum: 16
                     minimum: 0
                     default: 1
-                    description: The GPUs of the trainer. 0 runs on the CPU.
+                    description: The GPUs of each pod, with a rank of the learner on each. 0 runs one
+                      rank on the CPU.
+                  shardModel:
+                    type: boolean
+                    default: false
+                    description: Whether each rank holds only its share of the base model (FSDP2), and
+                      not a whole copy.
                   image:
                     type: string
                     maxLength: 512
@@ -1034,7 +1060,7 @@ spec:
                     default:
                       requests: {}
                       limits: {}
-                    description: Of the `trainer` container.
+                    description: Of the `trainer` container of each pod.
                     properties:
                       requests:
                         type: object
@@ -1058,13 +1084,9 @@ spec:
                           pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$
                   podTemplate:
                     type: object
-                    description: Merged into the trainer pod, over `spec.podTemplate`.
+                    description: Merged into the trainer pods, over `spec.podTemplate`.
                     additionalProperties:
                       x-kubernetes-preserve-unknown-fields: true
-                x-kubernetes-validations:
-                - rule: self.gpus == oldSelf.gpus
-                  message: 'trainer.gpus is immutable: create a new RLJob'
-                  fieldPath: .gpus
               sharedGPU:
                 type: object
                 required:
@@ -1072,10 +1094,18 @@ spec:
                 description: Lets inference and the trainer use the same GPU.
                 properties:
                   mode:
-                    type: string
-                    description: How the cluster lets several pods use one GPU.
                     enum:
                     - TimeSlicing
+                    - DRA
+                    type: string
+                    description: How the cluster lets several pods use one GPU. With `DRA` they share
+                      one ResourceClaim.
+                  deviceClassName:
+                    type: string
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
+                    default: gpu.nvidia.com
+                    description: With `DRA`, the DeviceClass of the GPU to claim.
               env:
                 type: array
                 items:

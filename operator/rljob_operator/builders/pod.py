@@ -69,7 +69,8 @@ def revision(job: Job, effect: Effect, *more: object) -> str:
     It is not of the template, so that a new operator or new chart values restart nothing.
     """
     paths = (path for path, how in LIVE.items() if how in (effect, Effect.ROLL_AND_RESTART))
-    given = {path: value for path in paths if (value := dig(job.given, *path.split(".")))}
+    values = {path: dig(job.given, *path.split(".")) for path in paths}
+    given = {path: value for path, value in values.items() if value or value == 0}
     text = json.dumps([given, job.secret, *more], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 

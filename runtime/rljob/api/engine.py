@@ -54,6 +54,8 @@ def _flags(spec: Spec) -> list[str]:
         flags.append("--enable-return-routed-experts")
     if spec.lora.experts:
         flags.append("--enable-mixed-moe-lora-format")
+    if spec.inference.gpus > 1:
+        flags.append(f"--tensor-parallel-size={spec.inference.gpus}")
     if spec.inference.gpus:
         return [*flags, f"--gpu-memory-utilization={_gpu_memory_fraction(spec)}"]
     return [

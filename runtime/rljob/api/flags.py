@@ -49,13 +49,16 @@ RESERVED = {
         "--enable-scale-out --no-enable-scale-out --tokens-only --skip-tokenizer-init "
         "--api-server-count -asc --data-parallel-size -dp --headless --grpc"
     ): "the sidecar needs one private server with its token and text routes",
+    Flags(
+        "--tensor-parallel-size -tp --pipeline-parallel-size -pp "
+        "--prefill-context-parallel-size -pcp --distributed-executor-backend"
+    ): "a replica splits the model over its own GPUs by tensor parallelism, so use inference.gpus",
     Flags("--disable-log-stats"): "the sidecar tells a frozen engine by its token counters",
     Flags("--config"): "flags in a file cannot be checked, so list them in args",
 }
 
 BREAK_REPLAY = Flags(
-    "--pipeline-parallel-size -pp --decode-context-parallel-size -dcp "
-    "--prefill-context-parallel-size -pcp --no-enable-prefix-caching --kv-transfer-config"
+    "--decode-context-parallel-size -dcp --no-enable-prefix-caching --kv-transfer-config"
 )
 
 NEED_VERIFYING = Flags("--lora-target-modules")

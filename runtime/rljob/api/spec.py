@@ -50,7 +50,7 @@ class Spec(Section):
     inference: Inference = Inference()
     """The vLLM replicas."""
     trainer: Trainer = Trainer()
-    """The pod that runs the coordinator and the learner."""
+    """The pods that run the coordinator and the learner."""
     shared_gpu: SharedGPU | None = Field(default=None, alias="sharedGPU")
     """Lets inference and the trainer use the same GPU."""
     env: list[EnvVar] = Field(default=[], max_length=128)
@@ -87,8 +87,8 @@ class Spec(Section):
             lambda self: (
                 not (self.router_replay.enabled and BREAK_REPLAY.found_in(self.inference.args))
             ),
-            "routerReplay cannot work with pipeline or context parallelism, without prefix "
-            f"caching, or with KV transfer: inference.args must not set {BREAK_REPLAY}",
+            "routerReplay cannot work with context parallelism, without prefix caching, "
+            f"or with KV transfer: inference.args must not set {BREAK_REPLAY}",
         ),
         Rule(
             f"self.sync.verify || {NEED_VERIFYING.absent_from('self.inference.args')}",
@@ -99,5 +99,20 @@ class Spec(Section):
             "!has(self.sharedGPU) || (self.inference.gpus == 1 && self.trainer.gpus == 1)",
             lambda self: not self.shared_gpu or self.inference.gpus == self.trainer.gpus == 1,
             "sharedGPU needs inference.gpus and trainer.gpus to be 1",
+        ),
+        Rule(
+            "!has(self.sharedGPU) || self.trainer.replicas == 1",
+            lambda self: not self.shared_gpu or self.trainer.replicas == 1,
+            "sharedGPU needs trainer.replicas to be 1",
+        ),
+        Rule(
+            "!has(self.sharedGPU) || !has(self.inference.gpuMemoryFraction) || "
+            "self.inference.gpuMemoryFraction * double(self.inference.replicas) <= 0.9",
+            lambda self: (
+                not self.shared_gpu
+                or (self.inference.gpu_memory_fraction or 0) * self.inference.replicas <= 0.9
+            ),
+            "with sharedGPU, inference.gpuMemoryFraction times inference.replicas must not "
+            "exceed 0.9, or nothing is left for the trainer",
         ),
     )

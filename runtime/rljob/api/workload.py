@@ -110,10 +110,11 @@ class Storage(Section):
 class Inference(Section):
     replicas: int = Field(default=1, ge=1, le=1024)
     """The number of vLLM servers. `kubectl scale` sets it."""
-    gpus: int = Field(default=1, ge=0, le=1)
-    """The GPUs of each replica. 0 runs on the CPU."""
+    gpus: int = Field(default=1, ge=0, le=16)
+    """The GPUs of each replica. Several split the model by tensor parallelism, so their number
+    must divide its attention heads. 0 runs on the CPU."""
     gpu_memory_fraction: float | None = Field(default=None, gt=0, le=1)
-    """vLLM's share of its GPU's memory: by default 0.9, or less with `sharedGPU`."""
+    """vLLM's share of each GPU's memory: by default 0.9, or less with `sharedGPU`."""
     args: list[Annotated[str, Field(max_length=4096)]] = Field(default=[], max_length=128)
     """More flags for `vllm serve`. Those that correctness depends on are refused."""
     image: Image | None = None
@@ -134,16 +135,26 @@ class Inference(Section):
 
 
 class Trainer(Section):
-    gpus: int = Field(default=1, ge=0, le=1)
-    """The GPUs of the trainer. 0 runs on the CPU."""
+    replicas: int = Field(default=1, ge=1, le=128)
+    """The number of trainer pods. The first also runs the coordinator, and alone mounts storage."""
+    gpus: int = Field(default=1, ge=0, le=16)
+    """The GPUs of each pod, with a rank of the learner on each. 0 runs one rank on the CPU."""
+    shard_model: bool = False
+    """Whether each rank holds only its share of the base model (FSDP2), and not a whole copy."""
     image: Image | None = None
     """The trainer image. By default, the operator's when the job first started."""
     resources: Resources = Resources()
-    """Of the `trainer` container."""
+    """Of the `trainer` container of each pod."""
     pod_template: PodTemplate | None = None
-    """Merged into the trainer pod, over `spec.podTemplate`."""
+    """Merged into the trainer pods, over `spec.podTemplate`."""
+
+    @property
+    def ranks(self) -> int:
+        return self.replicas * max(self.gpus, 1)
 
 
 class SharedGPU(Section):
-    mode: Literal["TimeSlicing"]
-    """How the cluster lets several pods use one GPU."""
+    mode: Literal["TimeSlicing", "DRA"]
+    """How the cluster lets several pods use one GPU. With `DRA` they share one ResourceClaim."""
+    device_class_name: ObjectName = "gpu.nvidia.com"
+    """With `DRA`, the DeviceClass of the GPU to claim."""
