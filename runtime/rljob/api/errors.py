@@ -4,6 +4,8 @@ EXIT_PERMANENT = 78
 """The trainer's exit code after a JobError. The operator does not restart it."""
 EXIT_STOPPED = 143
 """Its exit code after SIGTERM, once it has saved a checkpoint."""
+EXIT_WORKER_LOST = 75
+"""Its exit code after a worker's pod has gone. How that pod ended says whether it was a crash."""
 
 
 class JobError(Exception):
