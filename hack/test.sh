@@ -16,7 +16,7 @@ parallel_pytest() {
 tier_lint() { hack/lint.sh; }
 tier_quick() { parallel_pytest -m 'not (slow or apiserver or vllm or gpu)'; }
 tier_servers() {
-  hack/tools.sh etcd helm kube-{apiserver,controller-manager,scheduler} kubectl weed ||
+  hack/tools.sh etcd helm kube-{apiserver,controller-manager,scheduler} kubectl prom{etheus,tool} weed ||
     (($? == 3)) || return 1 # the tests that need a missing one skip
   if [[ -x .venv/bin/vllm ]]; then hack/model.sh || return 1; fi
   parallel_pytest -m 'slow or apiserver or vllm or gpu'

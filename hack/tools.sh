@@ -17,6 +17,7 @@ package_of() {
     etcd) echo etcd=3.4.16 ;;
     helm) echo kubernetes-helm=4.2.0 ;;
     kind) echo kubernetes-kind=0.31.0 ;;
+    prometheus | promtool) echo prometheus=2.34.0 ;;
     shellcheck) echo shellcheck=0.11.0 ;;
     weed) echo seaweedfs=4.18 ;;
     *) die "no package is known for $1" ;;

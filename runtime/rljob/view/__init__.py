@@ -1,0 +1,1 @@
+"""What people see of a run: in a terminal, and as a page."""
