@@ -23,6 +23,8 @@ from rljob.api.spec import Spec
 GROUP = "rljob.dev"
 VERSION = "v1alpha1"
 KIND = "RLJob"
+ARCHIVE = "rljob-code.tar.gz"
+"""The key under which `rljob submit` puts a whole folder in the ConfigMap `code.configMap`."""
 
 NAME = "^[a-z]([-a-z0-9]*[a-z0-9])?$"  # as for a Service
 MAX_NAME = 52 - len("-inference")  # a longer StatefulSet's name does not fit its revision label
@@ -58,8 +60,14 @@ class RLJob(Section):
 
 def load(path: Path) -> RLJob:
     """The one RLJob in a YAML or JSON file, which may hold other objects too."""
+    return read(path)[0]
+
+
+def read(path: Path) -> tuple[RLJob, list[dict[str, Any]]]:
+    """The RLJob, and every object in the file as it is written there."""
     try:
-        return parse(_the_job(kubeyaml.documents(path.read_bytes())))
+        objects = list(_objects(kubeyaml.documents(path.read_bytes())))
+        return parse(_the_job(objects)), objects
     except OSError as error:
         problem = error.strerror
     except yaml.YAMLError as error:
@@ -98,8 +106,8 @@ def _objects(documents: list[Any]) -> Iterator[dict[str, Any]]:
             yield from _objects(items) if isinstance(items, list) else [document]
 
 
-def _the_job(documents: list[Any]) -> dict[str, Any]:
-    jobs = [found for found in _objects(documents) if found.get("kind") == KIND]
+def _the_job(objects: list[dict[str, Any]]) -> dict[str, Any]:
+    jobs = [found for found in objects if found.get("kind") == KIND]
     if len(jobs) != 1:
         raise JobError("InvalidManifest", f"needs one object with `kind: {KIND}`, has {len(jobs)}")
     return jobs[0]
