@@ -1,0 +1,113 @@
+"""The curves of a run, and their axes. The terminal and the page each draw them their own way."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import fmean
+
+from rljob.view.run import Run
+from rljob.view.text import plain
+
+Point = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Curve:
+    name: str
+    points: list[Point]
+    """By step. Never empty."""
+    sparse: bool = False
+    """Whether it is measured only now and then, so that each point deserves a mark."""
+
+    def thinned(self, most: int) -> list[Point]:
+        """Neighbours are averaged until at most `most` points are left."""
+        size = math.ceil(len(self.points) / most)
+        runs = (self.points[start : start + size] for start in range(0, len(self.points), size))
+        return [(fmean(x for x, _ in run), fmean(y for _, y in run)) for run in runs]
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Covers some values, from one round number to another."""
+
+    ticks: list[float]
+
+    @classmethod
+    def over(cls, values: list[float], least_gap: float = 0) -> "Axis":
+        low, high = min(0, *values), max(0, *values)
+        rough = (high / 5 - low / 5) or 0.2
+        power = 10 ** math.floor(math.log10(rough))
+        gap = max(least_gap, next(n * power for n in (1, 2, 5, 10) if n * power >= 0.999 * rough))
+        first, last = math.floor(low / gap + 1e-9), math.ceil(high / gap - 1e-9)
+        return cls([index * gap for index in range(first, max(last, first + 1) + 1)])
+
+    def share(self, value: float) -> float:
+        """From 0 at the first tick to 1 at the last."""
+        return (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    curves: list[Curve]
+
+    def __bool__(self) -> bool:
+        return bool(self.curves)
+
+    def layout(self, most: int) -> tuple[Axis, Axis, list[list[Point]]]:
+        """The two axes, and at most `most` points of each curve as shares of them."""
+        lines = [curve.thinned(most) for curve in self.curves]
+        across = Axis.over([curve.points[-1][0] for curve in self.curves], least_gap=1)
+        up = Axis.over([y for line in lines for _, y in line])
+        return across, up, [[(across.share(x), up.share(y)) for x, y in line] for line in lines]
+
+
+def reward(run: Run) -> Chart:
+    held_out = defaultdict(list)
+    for result in run.evaluations:
+        if result.reward is not None:
+            held_out[plain(result.name)].append((float(result.step), result.reward))
+    evaluated = [Curve(name, points, sparse=True) for name, points in held_out.items()]
+    return Chart("Reward", [*_columns(run, training="reward"), *evaluated])
+
+
+def throughput(run: Run) -> Chart:
+    return Chart("Tokens a second", _columns(run, generated="tokensPerSecond"))
+
+
+def everything(run: Run) -> list[Chart]:
+    """Those that have something to show."""
+    parts = defaultdict(list)
+    for line in run.steps:
+        for name, value in line.get("rewards", {}).items():
+            parts[plain(name)].append((line["step"], value))
+    times = {
+        "step": "stepSeconds",
+        "waiting for inference": "inferenceWaitSeconds",
+        "waiting for rewards": "rewardWaitSeconds",
+        "sync": "syncSeconds",
+    }
+    charts = [
+        reward(run),
+        Chart("Each reward", [Curve(*part) for part in parts.items() if len(parts) > 1]),
+        throughput(run),
+        Chart("Seconds", _columns(run, **times)),
+        Chart("Completion length", _columns(run, tokens="completionLength")),
+        Chart("Share cut off at the token limit", _columns(run, samples="truncated")),
+        Chart("Groups with a signal", _columns(run, groups="groupsWithSignal")),
+        Chart("Gradient norm", _columns(run, norm="gradNorm")),
+        Chart("Mismatch KL", _columns(run, KL="mismatchKL")),
+        Chart("KL from the base model", _columns(run, KL="kl")),
+        Chart("Staleness", _columns(run, mean="staleness", largest="maxStaleness")),
+        Chart("Routing agreement", _columns(run, share="routingAgreement")),
+    ]
+    return [chart for chart in charts if chart]
+
+
+def _columns(run: Run, **columns: str) -> list[Curve]:
+    """A curve for each column of the metrics that has values, by the name that it is given."""
+    return [
+        Curve(name, points)
+        for name, key in columns.items()
+        if (points := [(row["step"], row[key]) for row in run.steps if row.get(key) is not None])
+    ]

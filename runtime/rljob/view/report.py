@@ -1,0 +1,35 @@
+"""A run as one HTML page that has no script and fetches nothing."""
+
+import jinja2
+import yaml
+
+from rljob.view import charts, facts, text
+from rljob.view.run import Run
+
+SAMPLES = 5
+"""Of the best, and of the worst."""
+
+
+def page(run: Run) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("rljob.view", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "plain": text.plain,
+        "number": text.number,
+        "conversation": text.conversation,
+        "caption": facts.caption,
+    }
+    return environment.get_template("report.html").render(
+        run=run,
+        time_left=facts.time_left(run.status),
+        trained=text.duration(sum(line["stepSeconds"] for line in run.steps)),
+        facts=facts.facts(run.status),
+        charts=charts.everything(run),
+        samples=run.extremes(SAMPLES),
+        spec=yaml.safe_dump(run.spec, sort_keys=False, allow_unicode=True),
+    )

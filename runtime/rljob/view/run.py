@@ -1,0 +1,85 @@
+"""A run, as read from the files of its folder."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from typing import Any, Self, TypeVar
+
+import msgspec
+from pydantic import TypeAdapter
+
+from rljob.api.errors import JobError
+from rljob.api.status import EvaluationStatus, Status
+
+STATUS, SPEC, METRICS, SAMPLES, EVALUATIONS = FILES = (
+    *("status.json", "spec.json", "metrics.jsonl", "samples.jsonl", "evaluation/*.json"),
+)
+Results = TypeAdapter(list[EvaluationStatus])
+T = TypeVar("T")
+
+
+class Sample(msgspec.Struct, frozen=True):
+    step: int
+    row: int
+    prompt: Any
+    completion: Any
+    reward: float | None
+    rewards: dict[str, float] = {}
+    advantage: float | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    status: Status
+    spec: dict[str, Any]
+    steps: list[dict[str, Any]]
+    """The metrics of each step."""
+    evaluations: list[EvaluationStatus]
+    """Oldest first."""
+    samples: list[Sample]
+
+    @classmethod
+    def load(cls, name: str, files: Mapping[str, bytes], status: Status | None = None) -> Self:
+        """`files` holds those of FILES that exist. A `status` replaces the stored one."""
+
+        def read(path: str, parse: Callable[[bytes], T], missing: bytes) -> T:
+            try:
+                return parse(files.get(path, missing))
+            except (ValueError, msgspec.DecodeError) as problem:
+                cause = str(problem).splitlines()[0]
+                raise JobError("InvalidRun", f"{path} of {name} is damaged: {cause}") from None
+
+        results = sorted(path for path in files if fnmatch(path, EVALUATIONS))
+        return cls(
+            name=name,
+            status=status or read(STATUS, Status.model_validate_json, b"{}"),
+            spec=read(SPEC, msgspec.json.Decoder(dict[str, Any]).decode, b"{}"),
+            steps=read(METRICS, _lines(dict[str, Any]), b""),
+            evaluations=[one for path in results for one in read(path, Results.validate_json, b"")],
+            samples=read(SAMPLES, _lines(Sample), b""),
+        )
+
+    @property
+    def total_steps(self) -> int | None:
+        total = self.status.progress.partition("/")[2]
+        return int(total) if total.isdecimal() else None
+
+    def extremes(self, count: int) -> dict[str, list[Sample]]:
+        """At most `count` recent samples under each title, the newer first among equals."""
+        newest = sorted(self.samples, key=lambda sample: -sample.step)
+        scored = [sample for sample in newest if sample.reward is not None]
+        scored.sort(key=lambda sample: -(sample.reward or 0))
+        split = min(count, (len(scored) + 1) // 2)
+        groups = {
+            "Best": scored[:split],
+            "Worst": sorted(scored[split:], key=lambda sample: sample.reward or 0)[:count],
+            "Not scored": [sample for sample in newest if sample.reward is None][:count],
+        }
+        return {title: samples for title, samples in groups.items() if samples}
+
+
+def _lines(kind: type[T]) -> Callable[[bytes], list[T]]:
+    """The file may be growing, so a last line without its end is left out."""
+    return lambda data: msgspec.json.Decoder(kind).decode_lines(data[: data.rfind(b"\n") + 1])
