@@ -1242,6 +1242,15 @@ spec:
                   secondsRemaining:
                     type: integer
                     description: The time to the last step, at this pace.
+                  bottleneck:
+                    enum:
+                    - Inference
+                    - Rewards
+                    - Trainer
+                    - Storage
+                    type: string
+                    description: The part that the others have waited for most. `Rewards` includes the
+                      environment.
               policy:
                 type: object
                 description: The adapter, and how closely the replicas follow it.

@@ -8,6 +8,23 @@ from pydantic import Field
 from rljob.api.base import Message
 
 Phase = Literal["Pending", "Starting", "Running", "Suspended", "Succeeded", "Failed"]
+Bottleneck = Literal["Inference", "Rewards", "Trainer", "Storage"]
+
+ADVICE: dict[Bottleneck, str] = {
+    "Inference": (
+        "Raise inference.replicas. If the engines are not full, raise sync.maxStaleness "
+        "or lower rollout.maxTokens."
+    ),
+    "Rewards": (
+        "Speed up the rewards or the environment, or raise their concurrency or sync.maxStaleness."
+    ),
+    "Trainer": (
+        "Raise trainer.gpus or trainer.replicas. At sync.maxStaleness 0, raise that, "
+        "so that sampling goes on during the update."
+    ),
+    "Storage": "Raise checkpoint.everySteps, turn off output.saveRollouts, or use faster storage.",
+}
+"""What to change."""
 
 
 class Throughput(Message):
@@ -17,6 +34,8 @@ class Throughput(Message):
     """The mean time between the last few steps."""
     seconds_remaining: int
     """The time to the last step, at this pace."""
+    bottleneck: Bottleneck | None = None
+    """The part that the others have waited for most. `Rewards` includes the environment."""
 
 
 class PolicyStatus(Message):

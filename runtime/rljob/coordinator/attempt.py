@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from prometheus_client import CollectorRegistry
+
 from rljob import hub, serving
 from rljob.api.errors import JobError
 from rljob.api.spec import Spec
@@ -17,6 +19,7 @@ from rljob.channel import Child
 from rljob.concurrency import race, together
 from rljob.coordinator.context import Context
 from rljob.coordinator.evaluation import Evaluator
+from rljob.coordinator.exporter import Exporter
 from rljob.coordinator.folder import CODE, METRICS, RunFolder
 from rljob.coordinator.grading import Grading
 from rljob.coordinator.identity import Identity
@@ -62,6 +65,8 @@ class Attempt:
         self.publisher = Publisher(context.changes)
         self.pool = Pool(context, self.publisher, options.lost_seconds)
         self.monitor = Monitor(context, self.pool, options.location)
+        self.metrics = CollectorRegistry()
+        self.metrics.register(Exporter(context, self.pool, self.monitor))
         self.folder: RunFolder | None = None
         self._loop: Loop | None = None
 
@@ -94,6 +99,8 @@ class Attempt:
         context.spawn(self.pool.watch())
         folder = self.folder = RunFolder(options.output, context.attempt, options.scratch)
         start = await self._patiently(find_start, folder, context.spec)
+        if not start.own:  # else the spec may yet be refused, and the run keeps the one it had
+            await self._patiently(folder.write_spec, context.spec)
         for damage in start.damage:
             context.warn("CheckpointDamaged", f"{damage}. Resuming from step {start.step}")
         await self._admit_model(start.origin.commit)
@@ -165,6 +172,7 @@ class Attempt:
         identity = Identity.of(spec, start.origin, task.fingerprint)
         ledger = Ledger(task.rows, spec.training.seed, start.ledger(identity))
         await asyncio.to_thread(folder.write, CODE, task.archive)
+        await asyncio.to_thread(folder.write_spec, spec)
         await asyncio.to_thread(folder.rewind, start.step)
         if task.notes:
             context.warn("DatasetGuessed", "; ".join(task.notes))
@@ -183,10 +191,11 @@ class Attempt:
         evaluator = Evaluator(context, task, self.publisher, folder, monitor, held_out)
         await evaluator.load(start.step if start.own else 0)
         recorder = Recorder(context, folder, monitor, evaluator.protected)
-        grading = Grading(context, task, proven=start.own)
+        grading = Grading(context, task, monitor.samples, proven=start.own)
         scheduler = Scheduler(context, self.pool, ledger, grading, new_policy, start.step)
         adapter = await self.publisher.publish(start.step, await learner.export())
         context.spawn(recorder.run())
+        context.spawn(recorder.keep_spec(spec))
         context.spawn(scheduler.run())
         return Loop(
             context=context,

@@ -1,5 +1,6 @@
 """One attempt's hold on the run's folder. Every call blocks: use a thread."""
 
+import json
 import re
 import shutil
 from collections.abc import Collection
@@ -9,14 +10,17 @@ from rljob import hub
 from rljob.api.errors import JobError
 from rljob.api.spec import Spec
 from rljob.api.status import Status
+from rljob.coordinator import samples
 from rljob.coordinator.checkpoints import Checkpoints, State
 from rljob.coordinator.context import Superseded
 from rljob.coordinator.identity import Origin
+from rljob.coordinator.masking import masked
 from rljob.coordinator.storage import DRAFTS, Storage, open_storage
 
 METRICS, OUTCOMES = HISTORY = ("metrics.jsonl", "outcomes.jsonl")
 ROLLOUTS, EVALUATION = "rollouts", "evaluation"
 ORIGIN, CODE = "run.json", "code.tar"
+SPEC, SAMPLES = "spec.json", "samples.jsonl"
 
 
 def last_attempt(storage: Storage) -> int:
@@ -55,8 +59,9 @@ class RunFolder:
 
     def rewind(self, step: int) -> None:
         """Make the history that of the restored checkpoint: later steps will happen again."""
-        for name in HISTORY:
-            text = (self.restored / name).read_bytes() if step else b""
+        for name in (*HISTORY, SAMPLES):
+            file = self.restored / name
+            text = file.read_bytes() if step and file.exists() else b""
             (self._scratch / name).write_bytes(text)
             self.storage.write(name, text)
         for folder in (ROLLOUTS, EVALUATION):
@@ -72,10 +77,15 @@ class RunFolder:
             with (self._scratch / name).open("ab") as file:
                 file.write(line + b"\n")
 
+    def add_samples(self, step: int, lines: bytes) -> None:
+        file = self._scratch / SAMPLES
+        file.write_bytes(samples.recent(file.read_bytes(), step) + lines)
+
     def flush(self, files: dict[str, bytes]) -> None:
         self.check_fence()
         for name in HISTORY:
             self.storage.extend(name, self._scratch / name)
+        self.storage.write(SAMPLES, (self._scratch / SAMPLES).read_bytes())
         for name, data in files.items():
             self.storage.write(name, data)
 
@@ -86,10 +96,13 @@ class RunFolder:
     def write_status(self, status: Status) -> None:
         self.write("status.json", status.model_dump_json(exclude_none=True, indent=1).encode())
 
+    def write_spec(self, spec: Spec) -> None:
+        self.write(SPEC, json.dumps(masked(spec), indent=1).encode())
+
     def save(self, folder: Path, state: State) -> None:
         """Complete the learner's files in `folder` to a checkpoint."""
         self.check_fence()
-        for name in HISTORY:
+        for name in (*HISTORY, SAMPLES):
             shutil.copyfile(self._scratch / name, folder / name)
         self.checkpoints.save(folder, state, self._attempt)
 

@@ -3,6 +3,8 @@
 import asyncio
 import itertools
 import time
+from collections import Counter
+from typing import Literal
 
 from rljob.api.errors import JobError
 from rljob.coordinator.context import Context
@@ -11,6 +13,7 @@ from rljob.task.task import Task
 
 OUTAGE = "RewardsFailing"
 TRIES_BEFORE_BLAMING_CODE = 8
+Outcome = Literal["scored", "failed", "inapplicable"]
 
 
 class Grading:
@@ -20,9 +23,12 @@ class Grading:
     failed groups wait for the rewards to come back, and no prompt is used up meanwhile.
     """
 
-    def __init__(self, context: Context, task: Task, *, proven: bool) -> None:
+    def __init__(
+        self, context: Context, task: Task, tally: Counter[Outcome], *, proven: bool
+    ) -> None:
         """`proven` says that these rewards have worked before, in an earlier attempt."""
         self._context, self._task, self._proven = context, task, proven
+        self._tally = tally
         self._good_row: int | None = None
         self._witnessing = asyncio.Lock()
         self._up_at = self._down_at = 0.0
@@ -31,7 +37,7 @@ class Grading:
         own_faults = 0
         while True:
             started = time.monotonic()
-            group = await self._task.rollout(row, policy)
+            group = await self._play(row, policy)
             if self._scored(group):
                 return group
             if not (error := _error(group)):
@@ -40,6 +46,13 @@ class Grading:
             own_faults += self._down_at < started
             if own_faults == 2:
                 raise SkipRow("RewardFailed", error)
+
+    async def _play(self, row: int, policy: Policy) -> Group:
+        group = await self._task.rollout(row, policy)
+        for episode in group.episodes:
+            unscored: Outcome = "failed" if episode.error else "inapplicable"
+            self._tally[unscored if episode.reward is None else "scored"] += 1
+        return group
 
     def _scored(self, group: Group) -> bool:
         if sum(episode.reward is not None for episode in group.episodes) < 2:
@@ -62,7 +75,7 @@ class Grading:
     async def _try(self, row: int, policy: Policy) -> str | None:
         started = time.monotonic()
         try:
-            group = await self._task.rollout(row, policy)
+            group = await self._play(row, policy)
         except SkipRow:
             return None
         if self._scored(group) or not (error := _error(group)):

@@ -10,6 +10,7 @@ from typing import Any
 from rljob.api.wire import Adapter
 from rljob.coordinator import records
 from rljob.coordinator.advantages import trainable
+from rljob.coordinator.bottleneck import Verdict
 from rljob.coordinator.checkpoints import State
 from rljob.coordinator.context import Context
 from rljob.coordinator.evaluation import Evaluator
@@ -51,7 +52,7 @@ class Loop:
         self._health = Health(self.context)
         self._saved = self.step
         self._clock = time.monotonic()
-        self._waited = 0.0
+        self._verdict = Verdict()
 
     async def train(self) -> None:
         self.evaluator.consider(self.adapter)
@@ -61,11 +62,11 @@ class Loop:
         while self.step < self.context.spec.training.steps:
             await offer_probes(self.context, self.publisher, self.learner)
             batch = self.scheduler.batch(self.step + 1)
+            await self.recorder.keep_up(batch.waits)
             updates = await self._feed(batch)
             # From the last update until the ledger has it, a stop must wait: see `stop`.
             self._ending = self.context.spawn(self._end_step(batch, updates))
             await asyncio.shield(self._ending)
-            await self.recorder.keep_up()
         if self.evaluator.consider(self.adapter, last=True):
             await self._snapshot()
         await self.evaluator.finish()
@@ -84,12 +85,9 @@ class Loop:
     async def _feed(self, batch: Batch) -> list[Update]:
         """Give the learner the batch, and make all its updates but the last."""
         shares = self.context.spec.training.updates_per_step
-        self._waited, since = 0.0, time.monotonic()
         async for arrived in self.scheduler.arrivals(batch):
-            self._waited += time.monotonic() - since
             if shares == 1:
                 await self._accumulate(arrived)
-            since = time.monotonic()
         updates = []
         if shares > 1:
             ordered = sorted(batch.groups, key=lambda scored: scored.draw)
@@ -121,9 +119,11 @@ class Loop:
         seconds, self._clock = updated - self._clock, updated
         line |= {
             "stepSeconds": seconds,
-            "waitSeconds": self._waited,
+            **batch.waits.columns(),
+            "bottleneck": self._verdict.after(batch.waits, seconds, spec.sync.max_staleness),
             "tokensPerSecond": line["tokens"] / seconds,
             "adapter": self.adapter.name,
+            "time": round(time.time(), 3),
         }
         self.recorder.add(StepRecord(batch, line, synced))
         self._health.observe(batch, line)

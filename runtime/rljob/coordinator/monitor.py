@@ -1,6 +1,7 @@
 """Turns what the run has done into its report."""
 
-from collections import deque
+import time
+from collections import Counter, defaultdict, deque
 from typing import Any, Literal
 
 from rljob.api.status import (
@@ -16,6 +17,7 @@ from rljob.api.status import (
 )
 from rljob.api.wire import Notice, Report
 from rljob.coordinator.context import Context
+from rljob.coordinator.grading import Outcome
 from rljob.coordinator.pool import Pool
 
 WINDOW = 5
@@ -32,19 +34,35 @@ class Monitor:
         self.checkpoint: int | None = None
         self.best: int | None = None
         self.evaluation: list[EvaluationStatus] = []
-        self._served = False
+        self.totals: defaultdict[str, float] = defaultdict(float)
+        """Each numeric column of the metrics, summed over this attempt's steps."""
+        self.skipped: Counter[str] = Counter()
+        self.samples: Counter[Outcome] = Counter()
+        """Counted as they are graded: while rewards are down, no step ends."""
+        self.stepped_at: float | None = None
+        """The Unix time of the last step, or of when training could first go on."""
+
+    def observe(self, line: dict[str, Any]) -> None:
+        self.lines.append(line)
+        self.stepped_at = line["time"]
+        self.skipped.update(line["skippedPrompts"])
+        for column, value in line.items():
+            if isinstance(value, int | float):
+                self.totals[column] += value
 
     def report(self) -> Report:
-        self._served = self._served or (bool(self._pool.ready) and not self.starting)
+        if self.stepped_at is None and self._pool.ready and not self.starting:
+            self.stepped_at = time.time()
+        notice = next(iter(self._context.holdups.values()), None)
         if self.starting:
-            notice: Notice | None = Notice(reason="Starting", message=self.starting)
+            notice = notice or Notice(reason="Starting", message=self.starting)
         else:
-            notice = self._pool.holdup() or next(iter(self._context.holdups.values()), None)
+            notice = self._pool.holdup() or notice
         return Report(
             attempt=self._context.attempt,
             generation=self._context.settings.generation,
             applying=self._context.refused or self._pool.applying(),
-            state="Running" if self._served else "Starting",
+            state="Running" if self.stepped_at else "Starting",
             progress=self._progress(),
             notice=notice,
             warnings=list(self._context.warnings.values()),
@@ -87,6 +105,7 @@ class Monitor:
                 tokens_per_second=round(sum(line["tokens"] for line in self.lines) / seconds),
                 step_seconds=float(f"{pace:.3g}"),
                 seconds_remaining=round(max(0, steps - last["step"]) * pace),
+                bottleneck=last.get("bottleneck"),
             )
         return progress
 

@@ -3,12 +3,15 @@
 import asyncio
 import logging
 import shutil
+import time
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from rljob.coordinator import records
+from rljob.api.spec import Spec
+from rljob.coordinator import records, samples
+from rljob.coordinator.bottleneck import Waits
 from rljob.coordinator.checkpoints import State
 from rljob.coordinator.context import Context
 from rljob.coordinator.folder import METRICS, OUTCOMES, ROLLOUTS, RunFolder, step_file
@@ -52,16 +55,21 @@ class Recorder:
         self._protected = protected
         self._queue: asyncio.Queue[StepRecord | Snapshot] = asyncio.Queue()
         self._hurried_at = 0
+        self._writing_seconds = 0.0
 
     def add(self, item: StepRecord | Snapshot) -> None:
         if isinstance(item, StepRecord):
-            self._monitor.lines.append(item.metrics)  # the status does not wait for storage
+            self._monitor.observe(item.metrics)  # the status does not wait for storage
         self._queue.put_nowait(item)
 
-    async def keep_up(self) -> None:
+    async def keep_up(self, waits: Waits) -> None:
         """Hold training back while storage is far behind."""
         if self._queue.qsize() > BACKLOG:
+            since, before = time.monotonic(), self._writing_seconds
             await self.flush()
+            seconds = time.monotonic() - since
+            waits.storage = min(seconds, self._writing_seconds - before)
+            waits.inference += seconds - waits.storage  # records wait for `synced` too
 
     def hurry(self, step: int) -> None:
         """Time is short: leave out waiting checkpoints that the one of `step` makes needless."""
@@ -78,14 +86,34 @@ class Recorder:
     async def run(self) -> NoReturn:
         while True:
             item = await self._queue.get()
+            if isinstance(item, StepRecord):
+                await item.synced
+            since = time.monotonic()
             await (self._step(item) if isinstance(item, StepRecord) else self._checkpoint(item))
+            self._writing_seconds += time.monotonic() - since
             self._queue.task_done()
 
+    async def keep_spec(self, written: Spec) -> NoReturn:
+        """Rewrite the run's copy of the spec whenever new settings apply."""
+        context = self._context
+
+        def changed() -> bool:
+            return context.spec is not written
+
+        while True:
+            await context.changes.until(changed)
+            try:
+                await asyncio.to_thread(self._folder.write_spec, spec := context.spec)
+                written = spec
+            except OSError:  # the steps' own writes report it
+                await asyncio.sleep(PATIENCE_SECONDS)
+
     async def _step(self, record: StepRecord) -> None:
-        await record.synced
         batch, line = record.batch, record.metrics
         lines = {METRICS: records.encode(line), OUTCOMES: records.outcomes(batch)}
         await asyncio.to_thread(self._folder.append, lines)
+        extremes = await asyncio.to_thread(samples.extremes, batch)
+        await asyncio.to_thread(self._folder.add_samples, batch.step, extremes)
         log.info("step %d: reward %.3f in %.1f s", batch.step, line["reward"], line["stepSeconds"])
         files = {}
         if self._context.spec.output.save_rollouts:

@@ -1,5 +1,6 @@
 """What is written down about a step."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from statistics import fmean
@@ -7,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from rljob.coordinator.scheduler import Batch
+from rljob.coordinator.scheduler import Batch, Scored
 from rljob.learner.results import Update
 from rljob.rollouts import Episode
 
@@ -52,25 +53,34 @@ def outcomes(batch: Batch) -> bytes:
 
 
 def rollouts(batch: Batch) -> bytes:
-    return b"".join(
-        encode(
-            {
-                "step": batch.step,
-                "epoch": scored.draw.epoch,
-                "row": scored.draw.row,
-                "version": episode.version,
-                "prompt": scored.group.prompt,
-                "completion": episode.completion,
-                "reward": episode.reward,
-                "rewards": episode.rewards,
-                "advantage": advantage,
-                "error": episode.error,
-            }
-        )
-        + b"\n"
-        for scored in sorted(batch.groups, key=lambda scored: scored.draw)
+    ordered = sorted(batch.groups, key=lambda scored: scored.draw)
+    return b"".join(line(sample) for scored in ordered for sample in samples(batch, scored))
+
+
+def samples(batch: Batch, scored: Scored) -> list[dict[str, Any]]:
+    return [
+        {
+            "step": batch.step,
+            "epoch": scored.draw.epoch,
+            "row": scored.draw.row,
+            "version": episode.version,
+            "prompt": scored.group.prompt,
+            "completion": episode.completion,
+            "reward": episode.reward,
+            "rewards": episode.rewards,
+            "advantage": advantage,
+            "error": episode.error,
+        }
         for episode, advantage in zip(scored.group.episodes, scored.advantages, strict=True)
-    )
+    ]
+
+
+def line(record: Mapping[str, Any]) -> bytes:
+    try:
+        return encode(record) + b"\n"
+    except UnicodeEncodeError:  # half a surrogate pair, from a dataset or the user's code
+        text = json.dumps(record, default=str, ensure_ascii=False, separators=(",", ":"))
+        return text.encode(errors="replace") + b"\n"
 
 
 def generated_tokens(episode: Episode) -> int:

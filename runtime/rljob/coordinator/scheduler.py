@@ -6,6 +6,7 @@ long completions are trained on as often as short ones, and no generated token i
 """
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
@@ -14,11 +15,13 @@ from typing import NoReturn
 from rljob.api.errors import JobError
 from rljob.api.wire import Adapter
 from rljob.coordinator.advantages import advantages
+from rljob.coordinator.bottleneck import Waits
 from rljob.coordinator.context import Context
 from rljob.coordinator.grading import Grading
 from rljob.coordinator.ledger import Draw, Ledger
 from rljob.coordinator.policy import GroupPolicy
 from rljob.coordinator.pool import Choose, Pool, Replica
+from rljob.coordinator.timing import Timer
 from rljob.rollouts import Group, SkipRow
 
 REFILLS_PER_PROMPT = 4
@@ -34,6 +37,8 @@ class Scored:
     group: Group
     advantages: list[float | None]
     policy: GroupPolicy
+    generating: float
+    """The share of its time that went to inference, and not to rewards or the environment."""
 
     @property
     def version(self) -> int:
@@ -48,6 +53,7 @@ class Batch:
     skips: Counter[str] = field(default_factory=Counter)
     discarded: int = 0
     """Groups that were sampled again: too old, or from a replica that proved wrong."""
+    waits: Waits = field(default_factory=Waits)
     arrived: asyncio.Queue[Scored] = field(default_factory=asyncio.Queue)
 
 
@@ -66,6 +72,9 @@ class Scheduler:
         self._grading, self._new_policy = grading, new_policy
         self._done = self._opened = step
         self._batches: dict[int, Batch] = {}
+        self._filling = 0
+        self._quiet_since = 0.0
+        """When a group was last delivered, or the learner last took up a batch."""
 
     async def run(self) -> NoReturn:
         while True:
@@ -79,8 +88,11 @@ class Scheduler:
 
     async def arrivals(self, batch: Batch) -> AsyncIterator[list[Scored]]:
         """The batch's groups, as soon as they are scored."""
+        self._quiet_since = time.monotonic()
         while len(batch.groups) < self._context.spec.rollout.prompts_per_step:
+            since = time.monotonic()
             waiting = [await batch.arrived.get()]
+            batch.waits.for_group(time.monotonic() - since, waiting[0].generating)
             waiting += [batch.arrived.get_nowait() for _ in range(batch.arrived.qsize())]
             accepted = []
             for scored in waiting:
@@ -88,12 +100,16 @@ class Scheduler:
                     accepted.append(scored)
                 else:
                     batch.discarded += 1
-                    self._context.spawn(self._fill(batch, scored.draw))
+                    self._start(batch, scored.draw)
             batch.groups += accepted
             yield accepted
 
     def settle(self, batch: Batch) -> None:
         """The batch has been trained on."""
+        spec = self._context.spec
+        # Near the end, sampling stands still for lack of steps, however fast the learner is.
+        if not self._filling and batch.step + spec.sync.max_staleness <= spec.training.steps:
+            batch.waits.trainer = time.monotonic() - self._quiet_since
         for draw in (*(one.draw for one in batch.groups), *(draw for draw, _ in batch.skipped)):
             self._ledger.settle(draw)
         del self._batches[batch.step]
@@ -112,30 +128,38 @@ class Scheduler:
         self._opened += 1
         batch = self._batches[self._opened] = Batch(self._opened)
         for _ in range(self._context.spec.rollout.prompts_per_step):
-            self._context.spawn(self._fill(batch, self._ledger.draw()))
+            self._start(batch, self._ledger.draw())
+
+    def _start(self, batch: Batch, draw: Draw) -> None:
+        self._filling += 1
+        self._context.spawn(self._fill(batch, draw))
 
     async def _fill(self, batch: Batch, draw: Draw) -> None:
         """Deliver one group to `batch`, drawing further prompts in place of those skipped."""
+        timer = Timer()
         while True:
             try:
-                return batch.arrived.put_nowait(await self._score(batch, draw))
+                batch.arrived.put_nowait(await self._score(batch, draw, timer))
+                break
             except SkipRow as skip:
                 self._skip(batch, draw, skip)
                 draw = self._ledger.draw()
+        self._filling -= 1
+        self._quiet_since = time.monotonic()
 
-    async def _score(self, batch: Batch, draw: Draw) -> Scored:
+    async def _score(self, batch: Batch, draw: Draw, timer: Timer) -> Scored:
         def young_enough(replica: Replica) -> Adapter | None:
             newest = self._pool.newest(replica)
             return newest if newest and newest.version >= self._oldest(batch) else None
 
         policy = self._new_policy((draw.epoch, draw.row), young_enough)
-        group = await self._grading.rollout(draw.row, policy)
+        group = await self._grading.rollout(draw.row, timer.timed(policy))
         spec = self._context.spec
         values = advantages([episode.reward for episode in group.episodes], spec.training.loss.name)
         refills = REFILLS_PER_PROMPT * spec.rollout.prompts_per_step if spec.rollout.refill else 0
         if not any(values) and batch.skips["NoSignal"] < refills:
             raise SkipRow("NoSignal", "all its rewards are equal")
-        return Scored(draw, group, values, policy)
+        return Scored(draw, group, values, policy, timer.generating())
 
     def _skip(self, batch: Batch, draw: Draw, skip: SkipRow) -> None:
         batch.skipped.append((draw, skip.reason))

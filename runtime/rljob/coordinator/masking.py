@@ -1,0 +1,35 @@
+"""The spec as it may be shown to anyone who can read the run's results."""
+
+import re
+from typing import Any
+
+from rljob.api.spec import Spec
+
+MASK = "***"
+SECRET = r"(?:api[-_]?key|token|secret|password|authorization|credentials?)"
+IN_TEXT = (
+    (re.compile(r"(://)[^\s/]*@"), rf"\1{MASK}@"),
+    (re.compile(r"(://[^\s?]*)\?\S+"), rf"\1?{MASK}"),  # a signature
+    (re.compile(rf"^(--[\w-]*{SECRET}=).+", re.IGNORECASE), rf"\1{MASK}"),
+)
+
+
+def masked(spec: Spec) -> dict[str, Any]:
+    return {name: _mask(value, name) for name, value in spec.to_dict().items()}
+
+
+def _mask(value: Any, name: str) -> Any:
+    """`name` is the value's key, or the flag before it."""
+    if isinstance(value, dict):
+        hidden = {"value": MASK} if {"name", "value"} <= value.keys() else {}  # as in `env`
+        return {key: _mask(item, key) for key, item in value.items()} | hidden
+    if isinstance(value, list):
+        flags = [item if str(item).startswith("--") else "" for item in value]
+        return [_mask(item, flag) for item, flag in zip(value, ["", *flags], strict=False)]
+    if not isinstance(value, str):
+        return value
+    if re.fullmatch(rf"[\w-]*{SECRET}", name, re.IGNORECASE):
+        return MASK
+    for pattern, replacement in IN_TEXT:
+        value = pattern.sub(replacement, value)
+    return value
