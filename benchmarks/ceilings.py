@@ -166,7 +166,7 @@ if __name__ == "__main__":
             main()
         case ["engine", address]:
             asyncio.run(run_engine(address))
-        case [_descriptor]:
+        case [descriptor, *_] if descriptor.isdigit():
             serve(IdleLearner())
         case _:
             coordinator_main(start_learner=start_learner)

@@ -1,15 +1,17 @@
 """What our HTTP servers and clients share: the token, size limits and start-up."""
 
+import asyncio
 import contextlib
 import hmac
 import logging
 import os
 import resource
 import socket
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from typing import TypeVar
 
 import aiohttp
+import prometheus_client
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from pydantic import ValidationError
@@ -19,17 +21,20 @@ from rljob.api.wire import TOKEN_VARIABLE
 
 M = TypeVar("M", bound=Message)
 MIB = 1 << 20
+SILENT_SECONDS = 30.0
+"""A transfer may take any time, but is given up when nothing has moved for this long."""
 
 
-def prepare_process() -> str:
-    """Set up logging and limits, and return the job's token. Children do not inherit it."""
+def prepare_process(variable: str = TOKEN_VARIABLE) -> str:
+    """Set up logging and limits, and return the token in `variable`. No child inherits it."""
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("rljob").setLevel(logging.INFO)
+    prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):  # each running request holds a connection
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    if not (token := os.environ.pop(TOKEN_VARIABLE, "")):
-        raise SystemExit(f"{TOKEN_VARIABLE} must hold the job's token")
+    if not (token := os.environ.pop(variable, "")):
+        raise SystemExit(f"{variable} must hold the job's token")
     return token
 
 
@@ -69,8 +74,39 @@ async def read(request: web.Request, kind: type[M]) -> M:
         raise web.HTTPBadRequest(text=str(problem)) from None
 
 
-def reply(message: Message) -> web.Response:
-    return web.json_response(text=message.model_dump_json(exclude_none=True))
+def reply(message: Message, status: int = 200) -> web.Response:
+    return web.json_response(text=message.model_dump_json(exclude_none=True), status=status)
+
+
+def exposition(registry: prometheus_client.CollectorRegistry, more: str = "") -> web.Response:
+    """The answer to Prometheus. `more` is in its text format already."""
+    return web.Response(
+        body=prometheus_client.generate_latest(registry) + more.encode(),
+        headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"},
+    )
+
+
+async def stream(
+    request: web.Request,
+    size: int,
+    piece: Callable[[int, int], Awaitable[bytes | memoryview]],
+    sent: prometheus_client.Counter,
+) -> web.StreamResponse:
+    """Send `size` bytes in bounded memory. `piece` gives those from a start, up to a length."""
+    response = web.StreamResponse()
+    response.content_length = size
+    try:
+        await response.prepare(request)
+        for start in range(0, size, 2 * MIB):
+            data = await piece(start, 2 * MIB)
+            async with asyncio.timeout(SILENT_SECONDS):  # else a frozen reader pins the weights
+                await response.write(data)
+            sent.inc(len(data))
+    except OSError:
+        if request.transport:
+            request.transport.abort()
+        raise web.HTTPServiceUnavailable() from None
+    return response
 
 
 def client(token: str) -> aiohttp.ClientSession:

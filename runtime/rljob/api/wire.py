@@ -19,6 +19,8 @@ CHAT_TOKEN_VARIABLE = "RLJOB_CHAT_TOKEN"
 ATTEMPT_HEADER = "RLJob-Attempt"
 POLL_SECONDS = 3
 """The coordinator answers a sidecar's long poll within this time, so polls are a heartbeat too."""
+REFERRED = 300
+"""The status with which the coordinator answers a request for weights with a `Referral`."""
 
 
 class Notice(Message):
@@ -73,6 +75,15 @@ class Adapter(Message):
     probe: Probe | None = None
 
 
+class Referral(Message):
+    """Coordinator to sidecar: a peer that has the weights which it asked for."""
+
+    peer: str
+    url: str
+    seconds: float
+    """A peer that takes longer is too slow: ask again."""
+
+
 class Verification(Message):
     """What a replica must pass before it takes traffic."""
 
@@ -96,6 +107,10 @@ class Desired(Message):
     interrupt_before: int = 0
     """Training rollouts under versions older than this are to be interrupted."""
 
+    @property
+    def with_probes(self) -> list[Adapter]:
+        return [*self.adapters, *(self.verification.adapters if self.verification else ())]
+
 
 class ReplicaState(Message):
     """Sidecar to coordinator: everything that the replica is."""
@@ -106,6 +121,8 @@ class ReplicaState(Message):
     state: Literal["Starting", "Ready", "Draining", "Wrong"]
     problem: Notice | None = None
     adapters: list[str] = Field(default=[])
+    digests: list[str] = Field(default=[])
+    """The desired weights that peers can fetch here."""
     verified: bool = False
     routing: bool = False
     """Whether responses are proven to carry routed experts."""

@@ -1,17 +1,31 @@
 """The coordinator's routes, for the operator and the sidecars."""
 
-from aiohttp import web
+import asyncio
 
-from rljob.api.wire import PROTOCOL, ReplicaState, Settings
+from aiohttp import web
+from prometheus_client import Counter
+
+from rljob.api.wire import POLL_SECONDS, PROTOCOL, REFERRED, Referral, ReplicaState, Settings
 from rljob.coordinator.attempt import Attempt
-from rljob.serving import MIB, application, error, read, reply
+from rljob.coordinator.fanout import Fanout
+from rljob.serving import MIB, application, error, exposition, read, reply, stream
 
 BODY_LIMIT = 2 * MIB
 
 
 def build(attempt: Attempt, token: str) -> web.Application:
+    fanout = Fanout(attempt.context, attempt.pool, attempt.publisher)
+    sent = Counter(
+        "rljob_adapter_sent_bytes_total",
+        "Adapter weights that the coordinator sent to replicas.",
+        registry=attempt.metrics,
+    )
+
     async def healthy(_: web.Request) -> web.Response:
         return web.Response(text="ok")
+
+    async def metrics(_: web.Request) -> web.Response:
+        return exposition(attempt.metrics)
 
     async def report(_: web.Request) -> web.Response:
         return reply(attempt.monitor.report())
@@ -30,17 +44,27 @@ def build(attempt: Attempt, token: str) -> web.Application:
         return reply(desired) if desired else web.Response(status=204)
 
     async def weights(request: web.Request) -> web.StreamResponse:
-        if (data := attempt.publisher.weights(request.match_info["digest"])) is None:
+        """The weights, a referral to a peer that has them, or 204 to ask again."""
+        digest, name = request.match_info["digest"], request.query.get("replica", "")
+        try:
+            async with asyncio.timeout(3 * POLL_SECONDS):
+                source = await fanout.source(name, digest, request.query.get("failed", ""))
+        except TimeoutError:
+            return web.Response(status=204)
+        if isinstance(source, Referral):
+            return reply(source, REFERRED)
+        if (data := attempt.publisher.weights(digest)) is None:
             return error(404, "that adapter is no longer wanted")
-        response = web.StreamResponse()
-        response.content_length = len(data)
-        await response.prepare(request)
-        for start in range(0, len(data), 4 * MIB):  # else each download buffers a whole copy
-            await response.write(memoryview(data)[start : start + 4 * MIB])
-        return response
 
-    app = application(token, limit=BODY_LIMIT, open_paths=["/healthz"])
+        async def piece(start: int, length: int) -> memoryview:
+            return memoryview(data)[start : start + length]
+
+        with fanout.sending(name, digest):
+            return await stream(request, len(data), piece, sent)
+
+    app = application(token, limit=BODY_LIMIT, open_paths=["/healthz", "/metrics"])
     app.router.add_get("/healthz", healthy)
+    app.router.add_get("/metrics", metrics)
     app.router.add_get("/v1/report", report)
     app.router.add_put("/v1/settings", settings)
     app.router.add_post("/v1/replicas", poll)

@@ -6,7 +6,7 @@ from aiohttp import web
 from rljob.api.engine import BASE_MODEL
 from rljob.serving import MIB, application, error
 from rljob.sidecar.replica import Replica
-from rljob.sidecar.server import relay
+from rljob.sidecar.server import counted, relay
 
 POLICY_MODEL = "policy"
 MODELS = (POLICY_MODEL, BASE_MODEL)
@@ -35,6 +35,6 @@ def build(replica: Replica, token: str) -> web.Application:
 
     app = application(token, limit=BODY_LIMIT)
     app.router.add_get("/v1/models", models)
-    app.router.add_post("/v1/chat/completions", complete)
-    app.router.add_post("/v1/completions", complete)
+    for path in ("/v1/chat/completions", "/v1/completions"):
+        app.router.add_post(path, counted(complete, replica, "chat"))
     return app

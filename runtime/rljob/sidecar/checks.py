@@ -46,7 +46,7 @@ async def verify(engine: Engine, store: Store, verification: Verification) -> No
         store.retire(adapter.name)
         if adapter.probe and (gap := await _excess(engine, adapter.name, adapter.probe)):
             failures.append(f"{adapter.probe.subject} ({gap})")
-        await store.sweep()
+        await store.sweep(keep=verification.adapters)
     if failures:
         raise Wrong(
             "AdapterNotApplied",

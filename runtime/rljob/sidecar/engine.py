@@ -49,6 +49,8 @@ class Engine:
         self._control = session(force_close=True)
         self.running = 0
         self.answered = 0
+        self.loading = 0
+        """The size of the adapter that it is loading."""
 
     async def close(self) -> None:
         await self._traffic.close()
@@ -81,8 +83,12 @@ class Engine:
         body: dict[str, Any] = {"lora_name": adapter.name, "lora_path": str(folder)}
         if adapter.config.get("target_parameters"):
             body["is_3d_lora_weight"] = True
-        with self._counted():  # a frozen engine may have nothing but this to do
-            await self._call("POST", "/v1/load_lora_adapter", body)
+        self.loading = adapter.size
+        try:
+            with self._counted():  # a frozen engine may have nothing but this to do
+                await self._call("POST", "/v1/load_lora_adapter", body)
+        finally:
+            self.loading = 0
 
     async def unload(self, name: str) -> None:
         with contextlib.suppress(EngineRefused):  # it did not have it

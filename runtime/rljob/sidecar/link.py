@@ -1,17 +1,15 @@
-"""The sidecar's calls to the coordinator."""
+"""The sidecar's long poll of the coordinator."""
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator
 from typing import NoReturn
 
 import aiohttp
 
-from rljob.api.wire import POLL_SECONDS, Adapter, Desired, ReplicaState
+from rljob.api.wire import POLL_SECONDS, Desired, ReplicaState
 from rljob.concurrency import race
-from rljob.serving import MIB, error_message
+from rljob.serving import error_message
 from rljob.sidecar.replica import Replica
-from rljob.sidecar.store import DownloadFailed
 
 log = logging.getLogger(__name__)
 
@@ -58,17 +56,3 @@ class Link:
         self._complaint = complaint
         await asyncio.sleep(0.5)
         return None
-
-    async def download(self, adapter: Adapter) -> AsyncGenerator[bytes, None]:
-        try:
-            async with self._session.get(
-                f"{self._url}/v1/adapters/{adapter.digest}",
-                timeout=aiohttp.ClientTimeout(sock_connect=POLL_SECONDS, sock_read=30),
-                read_bufsize=4 * MIB,
-            ) as response:
-                if not response.ok:
-                    raise DownloadFailed(await error_message(response))
-                async for chunk in response.content.iter_any():
-                    yield chunk
-        except (aiohttp.ClientError, TimeoutError) as problem:
-            raise DownloadFailed(str(problem) or "no answer") from problem

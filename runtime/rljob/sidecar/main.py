@@ -11,8 +11,10 @@ from rljob import serving
 from rljob.api.wire import CHAT_PORT, CHAT_TOKEN_VARIABLE, ENGINE_PORT, SIDECAR_PORT
 from rljob.concurrency import race, stop_on_signals
 from rljob.sidecar import chat, server
+from rljob.sidecar.download import Downloader
 from rljob.sidecar.engine import Engine
 from rljob.sidecar.link import Link
+from rljob.sidecar.metrics import Metrics
 from rljob.sidecar.replica import Options, Replica
 
 
@@ -29,8 +31,9 @@ async def run(
     """Serve until `stop`, then drain. `chat_door` is the chat API's socket and token."""
     options.folder.mkdir(parents=True, exist_ok=True)
     async with contextlib.AsyncExitStack() as stack:
-        link = Link(await stack.enter_async_context(serving.client(token)), coordinator)
-        replica = Replica(options, Engine(engine), link.download)
+        session, metrics = await stack.enter_async_context(serving.client(token)), Metrics()
+        downloader = Downloader(session, coordinator, options.name, metrics)
+        replica = Replica(options, Engine(engine), downloader, metrics)
         stack.push_async_callback(replica.engine.close)
         await stack.enter_async_context(serving.serve(server.build(replica, token), sock))
         if chat_door:
@@ -41,7 +44,7 @@ async def run(
             await stop.wait()
             await replica.drain()
 
-        await race(replica.run(), link.follow(replica), drain_when_told())
+        await race(replica.run(), Link(session, coordinator).follow(replica), drain_when_told())
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import logging
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -12,8 +13,11 @@ from rljob.api.engine import ENGINE_CONFIG
 from rljob.api.wire import Desired, Notice, ReplicaState
 from rljob.concurrency import Changes, race
 from rljob.sidecar import checks
+from rljob.sidecar.download import Downloader, DownloadFailed
 from rljob.sidecar.engine import Engine, EngineDown, EngineRefused
-from rljob.sidecar.store import Download, DownloadFailed, Store
+from rljob.sidecar.files import Files
+from rljob.sidecar.metrics import Metrics
+from rljob.sidecar.store import Store
 from rljob.sidecar.watchdog import watch
 
 log = logging.getLogger(__name__)
@@ -31,10 +35,13 @@ class Options:
 
 
 class Replica:
-    def __init__(self, options: Options, engine: Engine, download: Download) -> None:
-        self.options, self.engine = options, engine
+    def __init__(
+        self, options: Options, engine: Engine, downloader: Downloader, metrics: Metrics
+    ) -> None:
+        self.options, self.engine, self.metrics = options, engine, metrics
         self.changes = Changes()
-        self.store = Store(options.folder, engine, download, self.changes)
+        self.files = Files(options.folder, downloader, self.changes)
+        self.store = Store(self.files, engine, metrics, self.changes)
         self.desired = Desired(attempt=0, revision=0, generation=0)
         self.rollouts: dict[str, int | None] = {}
         """Running requests by id, each with its version if a new adapter may interrupt it."""
@@ -43,12 +50,20 @@ class Replica:
         self._verified = self._serving = self._wrong = self._draining = False
         self._problem: Notice | None = Notice(reason="EngineStarting", message="vLLM is starting")
         self._unchecked: asyncio.Queue[str] = asyncio.Queue()
+        gauge = metrics.gauge
+        gauge("policy_version", "The newest version that it serves, or NaN.", self._version)
+        gauge("ready", "Whether it takes traffic.", lambda: self.ready)
+        gauge("verified", "Whether its vLLM has matched the learner.", lambda: self._verified)
+        gauge("engine_up", "Whether its vLLM generates.", lambda: self.engine_up)
+        gauge("loaded_adapters", "Adapters in its vLLM.", lambda: len(self.store.loaded))
+        gauge("running_rollouts", "The coordinator's open requests.", lambda: len(self.rollouts))
 
     @property
     def ready(self) -> bool:
         return self._serving and not self._draining
 
     def state(self) -> ReplicaState:
+        whole = {adapter.digest for adapter in self.files.whole.values()}
         return ReplicaState(
             name=self.options.name,
             url=self.options.url,
@@ -60,6 +75,7 @@ class Replica:
             ),
             problem=self._problem,
             adapters=list(self.store.serving),
+            digests=[one.digest for one in self.desired.with_probes if one.digest in whole],
             verified=self._verified,
             routing=self.options.routing and self._serving,
             attempt=self.desired.attempt,
@@ -83,6 +99,7 @@ class Replica:
                 await race(watch(self.engine, self.store, self.options.stall_seconds), self._live())
             except EngineDown as down:
                 if self.engine_up:
+                    self.metrics.faults.labels("EngineDown").inc()
                     self._report(Notice(reason="EngineDown", message=str(down)))
             self.engine_up = self._verified = self._serving = self._wrong = False
             self.store.forget()
@@ -114,6 +131,7 @@ class Replica:
             problem = Notice(reason="EngineRefused", message=f"vLLM refuses: {refusal}")
         self.engine_up = self._wrong = True
         self._serving = self._verified = False
+        self.metrics.faults.labels(problem.reason).inc()
         self._report(problem)
         await asyncio.Event().wait()
 
@@ -131,7 +149,7 @@ class Replica:
                     self._report(Notice(reason="DownloadFailed", message=str(failure)))
                 continue
             self._report(None)
-            await self.store.sweep()
+            await self.store.sweep(keep=desired.with_probes)
             await self.changes.until(lambda: changed() or self.store.unused)
 
     async def _apply(self, desired: Desired) -> None:
@@ -171,6 +189,9 @@ class Replica:
             if (adapter := self.store.serving.get(name)) and adapter.probe:
                 with self.store.lease(name):
                     await checks.spot_check(self.engine, name, adapter.probe)
+
+    def _version(self) -> float:
+        return max((adapter.version for adapter in self.store.serving.values()), default=math.nan)
 
     def _report(self, problem: Notice | None) -> None:
         if problem and problem != self._problem:

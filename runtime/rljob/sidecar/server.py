@@ -1,17 +1,24 @@
-"""The sidecar's routes: probes, metrics and generation. Nothing else of vLLM can be reached."""
+"""The sidecar's routes: probes, metrics, weights and generation. No more of vLLM is reachable."""
 
+import asyncio
+import contextlib
+import os
 import uuid
 
 import aiohttp
 import msgspec
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from rljob.api.wire import ATTEMPT_HEADER
-from rljob.serving import MIB, application, error
+from rljob.serving import MIB, application, error, exposition, stream
 from rljob.sidecar.engine import GENERATE, Engine, EngineDown, EngineRefused
+from rljob.sidecar.metrics import bounded
 from rljob.sidecar.replica import Replica
 
 BODY_LIMIT = 32 * MIB
+SCRAPE_SECONDS = 3.0
+"""For vLLM's part. A frozen one must not cost us our own."""
 OPEN_PATHS = ("/healthz", "/readyz", "/engine/healthz", "/metrics")
 
 
@@ -38,10 +45,26 @@ def build(replica: Replica, token: str) -> web.Application:
         return probe(replica.engine_up)
 
     async def metrics(_: web.Request) -> web.Response:
+        engines = ""
+        with contextlib.suppress(EngineDown, EngineRefused, TimeoutError):
+            async with asyncio.timeout(SCRAPE_SECONDS):
+                engines = bounded(await replica.engine.metrics())
+        return exposition(replica.metrics.registry, engines)
+
+    async def weights(request: web.Request) -> web.StreamResponse:
         try:
-            return web.Response(text=await replica.engine.metrics())
-        except (EngineDown, EngineRefused) as problem:
-            return error(503, str(problem))
+            file = replica.files.open(request.match_info["digest"])
+        except OSError as problem:
+            return error(404, str(problem))
+
+        async def piece(_: int, length: int) -> bytes:
+            return await asyncio.to_thread(file.read, length)
+
+        try:
+            size = os.fstat(file.fileno()).st_size
+            return await stream(request, size, piece, replica.metrics.sent_bytes)
+        finally:
+            await asyncio.to_thread(file.close)  # which frees a removed file's blocks
 
     async def generate(request: web.Request) -> web.StreamResponse:
         try:
@@ -74,8 +97,18 @@ def build(replica: Replica, token: str) -> web.Application:
     app.router.add_get("/readyz", ready)
     app.router.add_get("/engine/healthz", engine_healthy)
     app.router.add_get("/metrics", metrics)
-    app.router.add_post("/v1/adapters/{name}/generate", generate)
+    app.router.add_get("/v1/adapters/{digest}", weights)
+    app.router.add_post("/v1/adapters/{name}/generate", counted(generate, replica, "rollout"))
     return app
+
+
+def counted(handler: Handler, replica: Replica, api: str) -> Handler:
+    async def count(request: web.Request) -> web.StreamResponse:
+        response = await handler(request)
+        replica.metrics.requests.labels(api, response.status).inc()
+        return response
+
+    return count
 
 
 async def relay(

@@ -1,23 +1,15 @@
-"""The adapters of one replica: on its disk, in its vLLM, and in use."""
+"""The adapters of one replica: in its vLLM, and in use."""
 
-import asyncio
 import contextlib
-import hashlib
-import json
-import shutil
-from collections.abc import AsyncGenerator, Callable, Iterator
+import time
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from rljob.api.wire import Adapter
 from rljob.concurrency import Changes
 from rljob.sidecar.engine import Engine
-
-Download = Callable[[Adapter], AsyncGenerator[bytes, None]]
-
-
-class DownloadFailed(Exception):
-    pass
+from rljob.sidecar.files import Files
+from rljob.sidecar.metrics import Metrics
 
 
 @dataclass
@@ -30,9 +22,8 @@ class Entry:
 class Store:
     """Only one task may add and remove. Any may hold a lease."""
 
-    def __init__(self, folder: Path, engine: Engine, download: Download, changes: Changes) -> None:
-        self._folder, self._engine, self._download = folder, engine, download
-        self._changes = changes
+    def __init__(self, files: Files, engine: Engine, metrics: Metrics, changes: Changes) -> None:
+        self._files, self._engine, self._metrics, self._changes = files, engine, metrics, changes
         self._entries: dict[str, Entry] = {}
 
     @property
@@ -54,15 +45,14 @@ class Store:
         """Remove whatever an earlier sidecar or engine left behind."""
         for name in await self._engine.adapters():
             await self._engine.unload(name)
-        for path in self._folder.iterdir():
-            if path.is_dir():
-                await asyncio.to_thread(shutil.rmtree, path)
+        await self._files.clear()
 
     async def add(self, adapter: Adapter) -> None:
         if adapter.name not in self._entries:
-            folder = self._folder / adapter.name
-            await self._fetch(adapter, folder)
+            folder = await self._files.fetch(adapter)
+            began = time.monotonic()
             await self._engine.load(adapter, folder)
+            self._metrics.load_seconds.observe(time.monotonic() - began)
             self._entries[adapter.name] = Entry(adapter)
         self._entries[adapter.name].retired = False
 
@@ -70,12 +60,13 @@ class Store:
         """Take no new requests for it."""
         self._entries[name].retired = True
 
-    async def sweep(self) -> None:
-        """Files go last: vLLM dies if a request needs an adapter whose files are gone."""
+    async def sweep(self, keep: Iterable[Adapter]) -> None:
+        """Unload what is retired and unused. The files of `keep` stay, for peers."""
         for name in self.unused:
             del self._entries[name]
             await self._engine.unload(name)
-            await asyncio.to_thread(shutil.rmtree, self._folder / name)
+        # Files go last: vLLM dies if a request needs an adapter whose files are gone.
+        await self._files.keep_only(self.loaded | {adapter.name for adapter in keep})
 
     @contextlib.contextmanager
     def lease(self, name: str) -> Iterator[None]:
@@ -87,23 +78,3 @@ class Store:
             entry.users -= 1
             if entry.retired and not entry.users:
                 self._changes.notify()
-
-    async def _fetch(self, adapter: Adapter, folder: Path) -> None:
-        digest = hashlib.sha256()
-        try:
-            folder.mkdir(exist_ok=True)
-            (folder / "adapter_config.json").write_text(json.dumps(adapter.config))
-            with (folder / "adapter_model.safetensors").open("wb") as file:
-
-                def keep(chunk: bytes) -> None:
-                    digest.update(chunk)
-                    file.write(chunk)
-
-                async with contextlib.aclosing(self._download(adapter)) as chunks:
-                    async for chunk in chunks:
-                        await asyncio.to_thread(keep, chunk)
-            if digest.hexdigest() != adapter.digest:
-                raise DownloadFailed("what arrived does not match its digest")
-        except (DownloadFailed, OSError) as problem:
-            shutil.rmtree(folder, ignore_errors=True)
-            raise DownloadFailed(f"cannot fetch adapter {adapter.name}: {problem}") from problem

@@ -7,6 +7,9 @@ from typing import NoReturn
 from rljob.sidecar.engine import Engine, EngineDown, EngineRefused
 from rljob.sidecar.store import Store
 
+SLOWEST_LOAD = 10_000_000
+"""Bytes a second. vLLM makes no token while it loads an adapter, so a large one earns time."""
+
 
 async def watch(engine: Engine, store: Store, stall_seconds: float) -> NoReturn:
     """Raise EngineDown. vLLM's own /health stays 200 while its engine core is frozen."""
@@ -29,6 +32,7 @@ async def watch(engine: Engine, store: Store, stall_seconds: float) -> NoReturn:
             raise frozen from None
         except EngineRefused as refusal:
             raise EngineDown(f"vLLM is unwell: {refusal}") from None
-        if time.monotonic() - progressed > stall_seconds:
+        loading = engine.loading / SLOWEST_LOAD
+        if engine.answered == answered and time.monotonic() - progressed > stall_seconds + loading:
             raise frozen
         await asyncio.sleep(min(1, stall_seconds / 10))

@@ -1,0 +1,117 @@
+"""Fetches an adapter's weights from where the coordinator says: from itself, or from a peer."""
+
+import asyncio
+import hashlib
+import logging
+import time
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+
+import aiohttp
+from pydantic import ValidationError
+
+from rljob.api.wire import POLL_SECONDS, REFERRED, Adapter, Referral
+from rljob.serving import MIB, SILENT_SECONDS, error_message
+from rljob.sidecar.metrics import Metrics
+
+log = logging.getLogger(__name__)
+PEER_SILENT_SECONDS = 10.0
+"""Shorter than we wait for the coordinator, since there are others to ask."""
+
+
+class DownloadFailed(Exception):
+    pass
+
+
+FAULTS = (DownloadFailed, aiohttp.ClientError, TimeoutError, ValidationError)
+"""Those of the source. Any other OSError is our own disk's."""
+
+
+class Downloader:
+    def __init__(
+        self, session: aiohttp.ClientSession, coordinator: str, name: str, metrics: Metrics
+    ) -> None:
+        self._session, self._coordinator = session, coordinator.rstrip("/")
+        self._name, self._metrics = name, metrics
+
+    async def fetch(self, adapter: Adapter, path: Path) -> None:
+        """Write the weights to `path`. It fails only if the coordinator or the disk does."""
+        began, failed = time.monotonic(), ""
+        while referral := await self._ask_coordinator(adapter, path, failed):
+            try:
+                await self._ask_peer(adapter, path, referral)
+                break
+            except FAULTS as fault:
+                log.info("%s did not give us %s: %s", referral.peer, adapter.name, _words(fault))
+                self._metrics.fetch_failures.labels("peer").inc()
+                failed = referral.peer
+        self._metrics.fetch_seconds.observe(time.monotonic() - began)
+
+    async def _ask_coordinator(self, adapter: Adapter, path: Path, failed: str) -> Referral | None:
+        """None means that it sent the weights itself."""
+        query = {"replica": self._name, "failed": failed}
+        status = None
+        try:
+            while True:
+                async with self._get(self._coordinator, adapter, SILENT_SECONDS, query) as response:
+                    if (status := response.status) == REFERRED:
+                        return Referral.model_validate_json(await response.read())
+                    if status != 204:
+                        await self._receive(response, adapter, path, "coordinator")
+                        return None
+                query["failed"] = ""
+        except FAULTS as fault:
+            if status != 404:  # a newer adapter has taken its place
+                self._metrics.fetch_failures.labels("coordinator").inc()
+            raise DownloadFailed(_words(fault)) from fault
+
+    async def _ask_peer(self, adapter: Adapter, path: Path, referral: Referral) -> None:
+        async with self._get(referral.url, adapter, PEER_SILENT_SECONDS, {}) as response:
+            await self._receive(response, adapter, path, "peer", referral.seconds)
+
+    def _get(
+        self, server: str, adapter: Adapter, silent_seconds: float, query: dict[str, str]
+    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        return self._session.get(
+            f"{server}/v1/adapters/{adapter.digest}",
+            params=query,
+            timeout=aiohttp.ClientTimeout(sock_connect=POLL_SECONDS, sock_read=silent_seconds),
+            read_bufsize=4 * MIB,
+            allow_redirects=False,
+        )
+
+    async def _receive(
+        self,
+        response: aiohttp.ClientResponse,
+        adapter: Adapter,
+        path: Path,
+        source: str,
+        seconds: float = float("inf"),
+    ) -> None:
+        """`seconds` is how long we wait for the source in all. Our own disk's time is free."""
+        if response.status != 200:
+            raise DownloadFailed(await error_message(response))
+        digest, size, waited = hashlib.sha256(), 0, 0.0
+        with await asyncio.to_thread(path.open, "wb") as file:
+
+            def keep(chunk: bytes) -> None:
+                digest.update(chunk)
+                file.write(chunk)
+
+            since = time.monotonic()
+            async for chunk in response.content.iter_any():
+                waited += time.monotonic() - since
+                size += len(chunk)
+                self._metrics.received_bytes.labels(source).inc(len(chunk))
+                if size > adapter.size:
+                    raise DownloadFailed(f"it sends more than the adapter's {adapter.size} bytes")
+                if waited > seconds and size < adapter.size:
+                    raise DownloadFailed(f"only {size / adapter.size:.0%} came in {waited:.0f} s")
+                await asyncio.to_thread(keep, chunk)
+                since = time.monotonic()
+        if digest.hexdigest() != adapter.digest:
+            raise DownloadFailed("what arrived does not match its digest")
+
+
+def _words(fault: Exception) -> str:
+    return str(fault) or "no answer"

@@ -1,0 +1,63 @@
+"""The adapters on a replica's disk, where its vLLM and its peers read them."""
+
+import asyncio
+import json
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+from typing import BinaryIO
+
+from rljob.api.wire import Adapter
+from rljob.concurrency import Changes
+from rljob.sidecar.download import Downloader, DownloadFailed
+
+WEIGHTS = "adapter_model.safetensors"
+
+
+class Files:
+    """Only one task may fetch and remove."""
+
+    def __init__(self, root: Path, downloader: Downloader, changes: Changes) -> None:
+        self._root, self._downloader, self._changes = root, downloader, changes
+        self.whole: dict[str, Adapter] = {}
+        """By name, those whose digest has been checked."""
+
+    async def fetch(self, adapter: Adapter) -> Path:
+        """The adapter's folder, in PEFT's format."""
+        folder = self._root / adapter.name
+        if adapter.name in self.whole:
+            return folder
+        try:
+            folder.mkdir(exist_ok=True)
+            (folder / "adapter_config.json").write_text(json.dumps(adapter.config))
+            await self._downloader.fetch(adapter, folder / WEIGHTS)
+        except (DownloadFailed, OSError) as problem:
+            await _remove(folder)
+            raise DownloadFailed(f"cannot fetch adapter {adapter.name}: {problem}") from problem
+        self.whole[adapter.name] = adapter
+        self._changes.notify()
+        return folder
+
+    def open(self, digest: str) -> BinaryIO:
+        """No file is ever written twice, so a reader gets it whole even if it is removed."""
+        for name, adapter in self.whole.items():
+            if adapter.digest == digest:
+                return (self._root / name / WEIGHTS).open("rb")
+        raise FileNotFoundError("this replica does not have that adapter")
+
+    async def keep_only(self, names: Collection[str]) -> None:
+        for name in self.whole.keys() - names:
+            del self.whole[name]
+            await _remove(self._root / name)
+
+    async def clear(self) -> None:
+        self.whole = {}
+        self._changes.notify()
+        for path in self._root.iterdir():
+            if path.is_dir():
+                await _remove(path)
+
+
+async def _remove(folder: Path) -> None:
+    # On NFS a folder cannot go while a peer has its file open. The file still does, afterwards.
+    await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
