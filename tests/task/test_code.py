@@ -14,6 +14,7 @@ from aiohttp.test_utils import TestServer as Server
 from fsspec.implementations.http import HTTPFileSystem
 
 from rljob.api.errors import JobError
+from rljob.api.manifest import ARCHIVE
 from rljob.task.remote import download
 from tests.task.helpers import Says, rewards, write
 
@@ -109,6 +110,18 @@ async def test_code_comes_from_an_archive_and_outlives_it(start, site, tmp_path,
     with pytest.raises(JobError, match=r"cannot fetch it: FileNotFoundError") as caught:
         await start(**fields)
     assert "secret" not in caught.value.message
+
+
+async def test_a_config_map_may_hold_a_whole_folder(start, tmp_path):
+    write(tmp_path / "sent", {"lib/m.py": giving(7), "lib/own.csv": "prompt\nHi\n"})
+    packed = Path(shutil.make_archive(tmp_path / "sent", "gztar", tmp_path / "sent")).read_bytes()
+    fields = {
+        "rewards": [{"name": "r", "function": "lib.m:r"}],
+        "dataset": {"source": "lib/own.csv"},
+    }
+    assert await first_reward(await start({ARCHIVE: packed}, **fields)) == 7
+    with pytest.raises(JobError, match=f"code.configMap: {ARCHIVE} is not a usable"):
+        await start({ARCHIVE: packed[:60]}, **fields)
 
 
 async def test_an_archive_cannot_write_outside_its_folder(start, site, tmp_path):

@@ -6,12 +6,14 @@ import io
 import os
 import tarfile
 import zipfile
+import zlib
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
 from rljob.api.errors import JobError
+from rljob.api.manifest import ARCHIVE
 from rljob.api.spec import Spec
 from rljob.api.task import Dataset
 from rljob.task import requirements
@@ -39,6 +41,9 @@ def prepare(
             if archive is None:
                 raise
             folder = None
+    elif folder and (folder / ARCHIVE).is_file():
+        target = workspace.code.with_name("fetched")
+        folder = _unpack(folder / ARCHIVE, target, f"code.configMap: {ARCHIVE}")
     if archive is None:
         archive = _pack(folder, _worth_recording(spec, folder) if folder else {})
     workspace.code.mkdir()
@@ -56,6 +61,14 @@ def prepare(
 
 def _fetch(url: str, target: Path) -> Path:
     file = download(url, target.with_suffix(".archive"), "InvalidCode")
+    _unpack(file, target, f"code.url: {public_name(url)}")
+    # A repository's archive wraps everything in one folder. A lone package is not such a wrapper.
+    top = [path for path in target.iterdir() if not path.name.startswith((".", "__MACOSX"))]
+    wrapped = len(top) == 1 and top[0].is_dir() and not (top[0] / "__init__.py").exists()
+    return top[0] if wrapped else target
+
+
+def _unpack(file: Path, target: Path, subject: str) -> Path:
     target.mkdir()
     try:
         if tarfile.is_tarfile(file):
@@ -64,13 +77,10 @@ def _fetch(url: str, target: Path) -> Path:
         else:
             with zipfile.ZipFile(file) as bundle:
                 bundle.extractall(target)
-    except (tarfile.TarError, zipfile.BadZipFile, EOFError) as error:
-        problem = f"code.url: {public_name(url)} is not a usable tar or zip archive: {error}"
+    except (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error) as error:
+        problem = f"{subject} is not a usable tar or zip archive: {error}"
         raise JobError("InvalidCode", problem) from None
-    # A repository's archive wraps everything in one folder. A lone package is not such a wrapper.
-    top = [path for path in target.iterdir() if not path.name.startswith((".", "__MACOSX"))]
-    wrapped = len(top) == 1 and top[0].is_dir() and not (top[0] / "__init__.py").exists()
-    return top[0] if wrapped else target
+    return target
 
 
 def _worth_recording(spec: Spec, folder: Path) -> dict[Path, bytes]:
