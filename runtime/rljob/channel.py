@@ -9,14 +9,18 @@ import signal
 import socket
 import struct
 import sys
+import tempfile
+import threading
 import traceback
-from typing import Any, Self
+from typing import IO, Any, NoReturn, Self
 
 from rljob.api.errors import JobError
+from rljob.learner.results import RankLost
 from rljob.rollouts import SkipRow
 
 HEADER = struct.Struct("<Q")
 PR_SET_PDEATHSIG = 1
+_aborting = threading.Lock()
 
 
 class ChildError(Exception):
@@ -35,21 +39,25 @@ class Child:
         process: asyncio.subprocess.Process,
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
+        last_words: IO[bytes],
     ) -> None:
         self._process, self._reader, self._writer = process, reader, writer
+        self._last_words = last_words
         self._turn = asyncio.Lock()
 
     @classmethod
     async def start(cls, module: str) -> Self:
         """Run `python -m module`, which must call `serve`."""
         ours, theirs = socket.socketpair()
+        last_words = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         with theirs:
+            descriptors = [theirs.fileno(), last_words.fileno()]
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", module, str(theirs.fileno())),
-                pass_fds=[theirs.fileno()],
+                *(sys.executable, "-P", "-m", module, *map(str, descriptors)),
+                pass_fds=descriptors,
                 stdin=asyncio.subprocess.DEVNULL,
             )
-        return cls(process, *await asyncio.open_connection(sock=ours, limit=1 << 24))
+        return cls(process, *await asyncio.open_connection(sock=ours, limit=1 << 24), last_words)
 
     async def call(self, method: str, *args: Any) -> Any:
         """A cancelled call still runs to its end in the child, ahead of later calls."""
@@ -72,8 +80,10 @@ class Child:
         return result
 
     async def ended(self) -> str:
-        """Wait for the child to end, and say how it did."""
+        """Wait for the child to end, and say how it did. If it called `abort`, raise that error."""
         code = await self._process.wait()
+        if not self._last_words.closed and self._last_words.tell():
+            raise pickle.loads(os.pread(self._last_words.fileno(), self._last_words.tell(), 0))
         return f"exit code {code}" if code >= 0 else f"killed by {signal.Signals(-code).name}"
 
     async def kill(self) -> None:
@@ -81,6 +91,7 @@ class Child:
             self._process.kill()
         await self._process.wait()
         self._writer.close()
+        self._last_words.close()
 
 
 def end_with_parent(number: signal.Signals) -> None:
@@ -89,21 +100,28 @@ def end_with_parent(number: signal.Signals) -> None:
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, number)
 
 
+def abort(error: Exception) -> NoReturn:
+    """End this child from any of its threads, and have the parent raise `error`."""
+    _aborting.acquire()
+    os.write(int(sys.argv[2]), pickle.dumps(error))
+    os._exit(1)
+
+
 def serve(target: object) -> None:
     """The child's end: answer calls to `target`'s methods until the parent goes away."""
     # The parent decides when we stop: it may still want a checkpoint after a SIGTERM.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     end_with_parent(signal.SIGKILL)
-    descriptor = int(sys.argv[1])
-    os.set_inheritable(descriptor, False)
-    with socket.socket(fileno=descriptor) as link, link.makefile("rwb") as stream:
+    for descriptor in sys.argv[1:]:
+        os.set_inheritable(int(descriptor), False)
+    with socket.socket(fileno=int(sys.argv[1])) as link, link.makefile("rwb") as stream:
         while header := stream.read(HEADER.size):
             method, args = pickle.loads(stream.read(HEADER.unpack(header)[0]))
             reply: tuple[Any, Exception | None]
             try:
                 reply = getattr(target, method)(*args), None
-            except (JobError, SkipRow) as error:
+            except (JobError, RankLost, SkipRow) as error:
                 reply = None, error
             except Exception:
                 reply = None, ChildError(traceback.format_exc())

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import functools
 import logging
 import socket
 import sys
@@ -14,12 +15,13 @@ from rljob import serving
 from rljob.api.errors import EXIT_PERMANENT, EXIT_STOPPED, JobError
 from rljob.api.status import Phase, Status
 from rljob.api.wire import COORDINATOR_PORT, Notice, Report, Settings
-from rljob.channel import ChildDied, ChildError
+from rljob.channel import Child, ChildDied, ChildError
 from rljob.concurrency import race, stop_on_signals
 from rljob.coordinator import server
 from rljob.coordinator.attempt import Attempt, Options
 from rljob.coordinator.context import Context, Superseded
 from rljob.coordinator.recorder import CHECKPOINT_FAILED
+from rljob.learner.results import RankLost
 
 log = logging.getLogger(__name__)
 TERMINATION_BYTES = 4096
@@ -50,6 +52,8 @@ async def run(
             code, report = failed(EXIT_PERMANENT, error.reason, error.message)
         except Superseded as error:
             return failed(1, "Superseded", str(error))
+        except RankLost as error:
+            code, report = failed(1, "RankLost", str(error))
         except ChildDied as error:
             code, report = failed(1, "LearnerDied", f"the learner ended: {error}")
         except ChildError as error:
@@ -110,7 +114,9 @@ def main(**parts: Any) -> None:
 
     async def start(scratch: Path) -> int:
         location = args.location or args.output
-        options = Options(args.output, location, scratch, token, args.code, **parts)
+        module = "rljob.learner" if settings.spec.trainer.ranks == 1 else "rljob.learner.local"
+        chosen = {"start_learner": functools.partial(Child.start, module)} | parts
+        options = Options(args.output, location, scratch, token, args.code, **chosen)
         attempt = Attempt(Context(settings, args.attempt), options)
         sock = serving.listener(args.port, args.fd)
         code, report = await run(attempt, sock, token, stop_on_signals())
