@@ -55,6 +55,14 @@ lock() {
   flock -n "$fd" || { log "waiting for another set-up of $1"; flock "$fd"; }
 }
 
+# apt_install PACKAGE...: needs root.
+apt_install() {
+  log "installing with apt-get: $*"
+  apt-get -qq update
+  DEBIAN_FRONTEND=noninteractive quietly apt-get -o DPkg::Lock::Timeout=300 install -y \
+    --no-install-recommends --no-remove "$@"
+}
+
 # The version that constraints.txt gives a Python package.
 pin() { sed -n "s/^$1==//p" "$ROOT/constraints.txt"; }
 

@@ -18,6 +18,9 @@ tier_quick() { parallel_pytest -m 'not (slow or apiserver or vllm or gpu)'; }
 tier_servers() {
   hack/tools.sh etcd helm kube-{apiserver,controller-manager,scheduler} kubectl prom{etheus,tool} weed ||
     (($? == 3)) || return 1 # the tests that need a missing one skip
+  if ! have chromium && ! have google-chrome && ((EUID == 0)) && have apt-get; then
+    apt_install chromium fonts-dejavu-core || return 1
+  fi
   if [[ -x .venv/bin/vllm ]]; then hack/model.sh || return 1; fi
   parallel_pytest -m 'slow or apiserver or vllm or gpu'
 }

@@ -1,0 +1,71 @@
+"""Runs to look at."""
+
+import json
+
+from rljob.api.status import Status
+from rljob.view.run import FILES, Run
+
+HOSTILE = (
+    "\x1b]0;title\x07\x1b[2J\x9b31m\r\b\u202e[bold red]markup[/] [/nothing] "
+    "</pre></dd></title><script>window.ran = 1</script><img src=x onerror='window.ran = 1'>"
+    '"><style>body {display: none}</style> {{ 6 * 7 }} &amp;'
+)
+
+
+def read(folder, name="job"):
+    paths = (path for pattern in FILES for path in folder.glob(pattern))
+    return Run.load(name, {str(path.relative_to(folder)): path.read_bytes() for path in paths})
+
+
+def lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+def steps(rewards, first=1):
+    pace = {"tokensPerSecond": 1200.0, "stepSeconds": 2.0}
+    return [{"step": step, "reward": r, **pace} for step, r in enumerate(rewards, first)]
+
+
+def sample(step=1, reward=1.0, **more):
+    return {"step": step, "row": 0, "prompt": "p", "completion": "c", "reward": reward} | more
+
+
+def made(metrics=(), samples=(), **status):
+    files = {"metrics.jsonl": lines(metrics), "samples.jsonl": lines(samples)}
+    return Run.load("job", files, Status.model_validate(status))
+
+
+def hostile():
+    """Every text that a model, a dataset or a manifest can choose."""
+    result = {"name": HOSTILE, "step": 1, "reward": 0.5}
+    rewards = {HOSTILE: 1.0, "other": 0.0}
+    chat = [{"role": HOSTILE, "content": HOSTILE, "tool_calls": [{"name": HOSTILE}]}]
+    files = {
+        "status.json": {
+            "phase": "Running",
+            "progress": HOSTILE,
+            "message": HOSTILE,
+            "evaluation": [result],
+            "inference": {"pods": [{"name": HOSTILE}]},
+        },
+        "spec.json": {"dataset": {"systemPrompt": HOSTILE}},
+        "metrics.jsonl": steps([0.5])[0] | {"rewards": rewards},
+        "evaluation/step-000001.json": [result],
+    }
+    samples = [
+        sample(prompt=HOSTILE, completion=HOSTILE, rewards=rewards),
+        sample(reward=None, prompt=chat, completion=chat, error=HOSTILE),
+    ]
+    encoded = {path: lines([content]) for path, content in files.items()}
+    return Run.load(HOSTILE, encoded | {"samples.jsonl": lines(samples)})
+
+
+async def train(rig):
+    """The folder that a real coordinator writes."""
+    rig.set(
+        training={"steps": 6},
+        evaluation={"everySteps": 3, "datasets": [{"name": "held-out", "source": "x.jsonl"}]},
+    )
+    await rig.replica()
+    await rig.trainer().succeeds()
+    return read(rig.output)

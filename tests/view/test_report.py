@@ -1,0 +1,87 @@
+"""The report, in a real browser."""
+
+import asyncio
+import shutil
+import subprocess
+
+import pytest
+import yaml
+from playwright.async_api import async_playwright
+
+from rljob.view import report
+from rljob.view.text import plain
+from tests.view.runs import HOSTILE, hostile, made, steps, train
+
+pytestmark = pytest.mark.slow
+
+CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
+
+
+def without_network(folder):
+    """A command for Chromium, in a network namespace of its own where one may be made."""
+    isolate = "unshare --map-root-user --net"
+    allowed = subprocess.run(f"{isolate} true", shell=True, capture_output=True).returncode == 0
+    command = folder / "chromium"
+    command.write_text(f'#!/bin/sh\nexec {isolate if allowed else ""} "{CHROMIUM}" "$@"\n')
+    command.chmod(0o755)
+    return command
+
+
+@pytest.fixture
+async def show(tmp_path):
+    """Opens a run's report from a file. The page may fetch nothing else, and log no error."""
+    if not CHROMIUM:
+        pytest.skip("needs chromium or google-chrome on PATH")
+    fetched, errors, file = set(), [], tmp_path / "report.html"
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(
+            executable_path=await asyncio.to_thread(without_network, tmp_path),
+            args=["--host-resolver-rules=MAP * ~NOTFOUND", "--disable-quic"],
+        )
+
+        async def show(run, **options):
+            file.write_text(report.page(run))
+            page = await browser.new_page(offline=True, **options)
+            page.on("request", lambda request: fetched.add(request.url))
+            page.on("console", lambda message: errors.append(message.text))
+            await page.goto(file.as_uri())
+            return page
+
+        yield show
+        await browser.close()
+    assert (fetched, errors) == ({file.as_uri()}, [])
+
+
+async def test_shows_curves_evaluation_samples_and_the_spec(rig, show):
+    run = await train(rig)
+    page = await show(run, viewport={"width": 375, "height": 700})
+    assert await page.locator("h1").inner_text() == "job Succeeded"
+
+    dots = await page.get_by_role("img", name="Reward by step").locator(".c0 circle").all()
+    heights = [-(await dot.bounding_box())["y"] for dot in dots]
+    by_height = sorted(zip(heights, [line["reward"] for line in run.steps], strict=True))
+    rewards = [reward for _, reward in by_height]
+    assert rewards == pytest.approx(sorted(rewards), abs=0.001)
+
+    rows = await page.locator("#evaluation tr").all_inner_texts()
+    assert [row.split()[:2] for row in rows[1:]] == [["held-out", step] for step in "036"]
+    best = max(run.samples, key=lambda sample: sample.reward)
+    assert best.prompt in await page.locator("article").first.inner_text()
+    assert yaml.safe_load(await page.locator("#spec pre").inner_text()) == run.spec
+    assert await page.evaluate("document.documentElement.scrollWidth") <= 375
+
+
+async def test_untrusted_text_stays_text_even_without_the_content_policy(show):
+    page = await show(hostile(), bypass_csp=True)
+    assert await page.evaluate("window.ran") is None
+    assert await page.locator("body :is(script, img, style)").count() == 0
+    for place in ("h1", "[role=status]", "figcaption", "td", "article b", "article dd"):
+        assert plain(HOSTILE) in await page.locator(place).first.text_content(), place
+    spec = yaml.safe_load(await page.locator("#spec pre").text_content())
+    assert spec == {"dataset": {"systemPrompt": HOSTILE}}
+
+
+async def test_a_run_of_no_steps_and_one_of_very_many(show):
+    assert "No step has been made yet" in await (await show(made())).inner_text("#curves")
+    page = await show(made(steps([0.5] * 100_000)))
+    assert await page.get_by_role("img", name="Reward by step").locator("circle").count() == 400

@@ -1,0 +1,69 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rljob.api.errors import JobError
+from rljob.view.charts import Axis, Curve
+from rljob.view.run import Run
+from rljob.view.text import conversation, duration, number, plain
+from tests.view.runs import lines, made, sample, steps, train
+
+
+async def test_reads_what_the_coordinator_writes(rig):
+    run = await train(rig)
+    assert (run.status.phase, run.total_steps) == ("Succeeded", 6)
+    assert [line["step"] for line in run.steps] == [1, 2, 3, 4, 5, 6]
+    assert [result.step for result in run.evaluations] == [0, 3, 6]
+    assert run.spec["training"]["steps"] == 6
+    assert max(one.step for one in run.samples) == 6
+
+
+def test_a_line_that_is_still_being_written_is_left_out():
+    run = Run.load("job", {"metrics.jsonl": lines(steps([0.1, 0.2]))[:-9]})
+    assert [line["step"] for line in run.steps] == [1]
+
+
+@pytest.mark.parametrize(
+    "path", ["status.json", "spec.json", "metrics.jsonl", "samples.jsonl", "evaluation/a.json"]
+)
+@pytest.mark.parametrize("content", [b"{nonsense\n", b"7\n", b"\xff\n"])
+def test_a_damaged_file_is_named(path, content):
+    with pytest.raises(JobError, match=f"{path} of job is damaged"):
+        Run.load("job", {path: content})
+
+
+def test_the_best_and_the_worst_never_overlap_and_prefer_the_newer():
+    rewards = [(1, 1.0), (2, 1.0), (1, 0.0), (2, 0.0), (2, 0.5), (2, None)]
+    run = made(samples=[sample(*one) for one in rewards])
+
+    def chosen(count):
+        return {k: [(s.step, s.reward) for s in v] for k, v in run.extremes(count).items()}
+
+    assert chosen(1) == {"Best": [(2, 1.0)], "Worst": [(2, 0.0)], "Not scored": [(2, None)]}
+    assert chosen(9)["Best"] == [(2, 1.0), (1, 1.0), (2, 0.5)]
+    assert chosen(9)["Worst"] == [(2, 0.0), (1, 0.0)]
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.lists(st.floats(-1e30, 1e30, allow_subnormal=False), min_size=1, max_size=5))
+def test_an_axis_covers_its_values_with_a_few_ticks(values):
+    axis = Axis.over(values)
+    assert 2 <= len(axis.ticks) <= 8
+    assert all(-1e-6 <= axis.share(value) <= 1 + 1e-6 for value in values)
+
+
+def test_thinning_averages_neighbours():
+    curve = Curve("c", [(1, 0.0), (2, 1.0), (3, 4.0), (4, 6.0), (5, 9.0)])
+    assert curve.thinned(3) == [(1.5, 0.5), (3.5, 5.0), (5, 9.0)]
+    assert curve.thinned(5) == curve.points
+
+
+def test_text_is_spelt_for_people():
+    assert plain("a\x1b[0m\tü 日本\r\n\u202e\ud800") == "a\\x1b[0m\tü 日本\\r\n\\u202e\\ud800"
+    call = {"role": "assistant", "content": "", "tool_calls": [{"name": "add"}]}
+    chat = [{"role": "user", "content": "1 + 1?"}, call]
+    assert conversation(chat) == 'user: 1 + 1?\nassistant: [{"name": "add"}]'
+    values = (None, 0.96875, 999.7, 18400.2, 6.2e-10)
+    assert [number(value) for value in values] == ["-", "0.969", "1,000", "18,400", "6.2e-10"]
+    times = ["59 s", "1 min 0 s", "2 h 1 min", "3 d 1 h"]
+    assert [duration(seconds) for seconds in (59, 59.6, 7290, 262800)] == times
