@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from rljob_operator.builders import inference, network, settings, storage, trainer
-from rljob_operator.objects import REVISION, Child, Object, dig
+from rljob_operator.builders import gpu, inference, network, settings, storage, trainer
+from rljob_operator.objects import REVISION, SETBACKS, Child, Object, dig
 from rljob_operator.plan import Plan
 from rljob_operator.policies import rollout
 from rljob_operator.view import View
@@ -31,28 +31,56 @@ def changes(view: View, plan: Plan) -> list[Create | Update]:
     if not plan.runs:
         return []
     job, result = view.job, list[Create | Update]()
-    if plan.launch or not view.stateful_set or _secret_is_missed(view):
+    fresh = plan.launch or not view.stateful_set
+    if fresh or _secret_is_missed(view):
         result.append(Create(settings.secret(job)))
+    if (device := gpu.claim(job)) and (fresh or _gpu_claim_is_missed(view)):
+        result.append(Create(device))
     # Only once: a claim that was deleted and made anew would restart the run without a word.
     if plan.launch and plan.launch.attempt == 1 and (claim := storage.claim(job)):
         result.append(Create(claim))
     policy = [network.network_policy(job)] if job.config.network_policy else []
     services = [network.trainer_service(job), network.chat_service(job)]
-    keep_settings = view.all("ConfigMap") and rollout.held(view)
-    for body in [*([] if keep_settings else [settings.config_map(job)]), *policy, *services]:
+    for body in [_settings(view, plan), *policy, *services]:
         result += _match(view, body)
     result += _inference(view)
+    return result + _trainer(view, plan)
+
+
+def _settings(view: View, plan: Plan) -> Object:
+    job, leader = view.job, None if plan.launch else view.trainer_job
+    held = next(iter(view.all("ConfigMap")), None) if rollout.held(view) else None
+    layout = leader.layout if leader else settings.layout(job)
+    return settings.config_map(job, layout, held.body if held else None)
+
+
+def _trainer(view: View, plan: Plan) -> list[Create]:
+    job, leader = view.job, view.trainer_job
     if new := plan.launch:
-        result.append(Create(trainer.trainer_job(job, new.attempt, new.restarts, new.setbacks)))
+        bodies = [
+            trainer.trainer_job(job, new.attempt, new.restarts, new.setbacks),
+            trainer.worker_job(job, new.attempt, new.setbacks),
+        ]
     elif plan.stop_trainer:  # only for a successor that the API server would take
-        result.append(Create(trainer.trainer_job(job, view.attempt + 1, 0), dry_run=True))
-    return result
+        attempt = view.attempt + 1
+        bodies = [trainer.trainer_job(job, attempt, 0), trainer.worker_job(job, attempt)]
+    elif leader and not view.worker_job and not plan.exit:  # the pass that launched it broke off
+        bodies = [trainer.worker_job(job, view.attempt, leader.count(SETBACKS))]
+    else:
+        bodies = []
+    return [Create(body, dry_run=plan.stop_trainer) for body in bodies if body]
 
 
 def _secret_is_missed(view: View) -> bool:
     """Secrets are not watched, but a pod that lacks one says so."""
     waits = (dig(c, "state", "waiting", "message") for p in view.pods() for c in p.containers)
     return any(f'"{view.job.secret}" not found' in (message or "") for message in waits)
+
+
+def _gpu_claim_is_missed(view: View) -> bool:
+    """Nor are ResourceClaims, which a cluster may not even have."""
+    waits = (pod.condition("PodScheduled").get("message", "") for pod in view.pods())
+    return any(f'{gpu.claim_name(view.job)}" not found' in message for message in waits)
 
 
 def _match(view: View, body: Object) -> Iterator[Create | Update]:

@@ -4,6 +4,7 @@ from pydantic import Field
 
 from rljob.api.base import Section
 from rljob.api.workload import PodTemplate
+from rljob_operator.objects import Object
 
 
 class DefaultImages(Section):
@@ -34,6 +35,8 @@ class Config(Section):
     image_pull_secrets: list[str] = Field(default=[])
     pod_defaults: PodDefaults = PodDefaults()
     network_policy: bool = True
+    metrics_from: list[Object] = Field(default=[])
+    """NetworkPolicy peers, such as Prometheus, that may reach each job's metrics ports."""
     placement_timeout_seconds: float = 300
     """0 never releases a half-placed job."""
     restart_delay_seconds: float = 5

@@ -27,6 +27,10 @@ from rljob_operator.warnings import Warnings
 log = logging.getLogger(__name__)
 
 RECHECK_SECONDS = 5
+NO_DRA = (
+    "sharedGPU.mode is DRA, but the cluster does not serve resource.k8s.io/v1, which came with "
+    "Kubernetes 1.34. Upgrade it, or create the job again with sharedGPU.mode TimeSlicing."
+)
 
 
 class Refused(Exception):
@@ -156,9 +160,11 @@ class Controller:
         try:
             created = await self._kube.create(change.body, dry_run=change.dry_run)
         except ApiError as error:
+            if kind == "ResourceClaim" and error.status == 404:
+                raise Refused("DRAUnavailable", NO_DRA) from None
             if error.refused:
                 raise Refused("ObjectRefused", _refusal(kind, name, error)) from None
-            # The names of the Secret and the claim come from the UID, so they can only be ours.
+            # The names of the Secret and the claims come from the UID, so they can only be ours.
             if error.status != 409 or (kind in WATCHED and not await self._exists(job, kind, name)):
                 raise
             return

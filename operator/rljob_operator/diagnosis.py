@@ -23,9 +23,15 @@ PULL_ERRORS = (
 
 
 def of_trainer(view: View) -> Notice | None:
-    if pod := view.trainer:
-        return _of_pod(view, pod)
-    return _refusal(view, view.trainer_job, [])
+    leader = _of_pod(view, view.trainer) if view.trainer else _refusal(view, view.trainer_job, [])
+    problems = (_of_pod(view, pod) for pod in view.workers)
+    refusal = _refusal(view, view.worker_job, view.workers) if _lacks_workers(view) else None
+    return leader or next(filter(None, problems), None) or refusal
+
+
+def _lacks_workers(view: View) -> bool:
+    job = view.worker_job
+    return job is not None and 1 + len(view.workers) < job.layout.get("replicas", 1)
 
 
 def of_inference(view: View) -> Notice | None:
@@ -97,6 +103,7 @@ def needs_events(view: View) -> bool:
     return (
         short
         or (view.trainer_job is not None and view.last_trainer is None)
+        or _lacks_workers(view)
         or any(_being_set_up(pod) for pod in view.pods())
     )
 
@@ -147,11 +154,21 @@ def _unplaced(pod: Pod) -> Notice | None:
         return Notice(reason="Queued", message=message)
     if condition.get("status") != "False":
         return None
-    why = re.split(r" preemption: | no new claims", condition.get("message", ""))[0].rstrip("., ")
+    why = re.split(
+        r" preemption: | no new claims| still not schedulable", condition.get("message", "")
+    )[0].rstrip("., ")
     if "persistentvolumeclaim" in why.lower():
         remedy = "Create the claim, or see with `kubectl describe pvc` why it has no volume."
+    elif "device class" in why:
+        remedy = "Install the GPUs' DRA driver, or name its class in sharedGPU.deviceClassName."
+    elif "claim" in why:
+        remedy = (
+            "The job needs one free device of sharedGPU.deviceClassName, on a node with room for "
+            "all its pods: see `kubectl get resourceslices,resourceclaims -A`."
+        )
     elif "nvidia.com/" in why:
-        remedy = "Free or add GPUs, or lower inference.replicas. For one GPU, set sharedGPU."
+        side = "inference" if pod.role == "inference" else "trainer"
+        remedy = f"Free or add GPUs, or lower {side}.replicas. For one GPU, set sharedGPU."
     else:
         remedy = "Add nodes, or change the job's resources, node selector or tolerations."
     return Notice(reason="Unschedulable", message=f"Pod {pod.name} fits no node: {why}. {remedy}")
@@ -202,8 +219,6 @@ def _of_containers(view: View, pod: Pod) -> Iterator[Notice]:
         elif end and end["exitCode"] and not container.get("ready") and pod.role == "inference":
             reason = "OOMKilled" if end.get("reason") == "OOMKilled" else "ReplicaCrashed"
             yield Notice(reason=reason, message=f"In pod {pod.name}, {last_words(name, end)}")
-    # The node controller takes Ready away, and leaves ContainersReady as the kubelet last set it.
-    gated = pod.condition("Ready").get("reason") == "ReadinessGatesNotReady"
-    if pod.holds("ContainersReady") and not gated:
+    if pod.cut_off:
         message = f"The node of pod {pod.name} does not answer. The pod will be replaced."
         yield Notice(reason="NodeLost", message=message)

@@ -132,7 +132,9 @@ class Kube:
         try:
             answer: Object = orjson.loads(data)
         except ValueError:
-            raise ApiError(0, f"{method} {path}: {response.status} {data[:200]!r}") from None
+            # A whole group that the server lacks gets its 404 in plain text.
+            status = 404 if response.status == 404 and method == "POST" else 0
+            raise ApiError(status, f"{method} {path}: {response.status} {data[:200]!r}") from None
         if response.status >= 400:
             raise ApiError(response.status, answer.get("message", ""))
         return answer

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import yaml
 from aiohttp import web
+from prometheus_client import REGISTRY, disable_created_metrics
+from prometheus_client.aiohttp import make_aiohttp_handler
 
 from rljob.concurrency import race
 from rljob_operator.cache import Cache
@@ -18,6 +20,7 @@ from rljob_operator.config import Config
 from rljob_operator.controller import Controller
 from rljob_operator.kube import Kube
 from rljob_operator.lease import Lease
+from rljob_operator.metrics import State
 from rljob_operator.queue import Queue
 from rljob_operator.trainers import Trainers
 from rljob_operator.watches import Watches
@@ -30,7 +33,9 @@ WORKERS = 16
 def main() -> None:
     parser = argparse.ArgumentParser("rljob_operator", description="Runs RLJobs.")
     parser.add_argument("--config", type=Path, required=True, help="as the chart writes it")
-    parser.add_argument("--host", help="where /healthz listens; by default on all addresses")
+    parser.add_argument(
+        "--host", help="where /healthz and /metrics listen; by default on all addresses"
+    )
     parser.add_argument("--port", type=int, default=8081)
     args = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
@@ -43,6 +48,9 @@ async def run(config: Config, host: str | None, port: int) -> None:
     kube, queue, stop = await Kube.connect(), Queue(), asyncio.Event()
     cache, trainers, lease = Cache(queue.add), Trainers(queue.add), Lease(config, kube)
     watches = Watches(config, kube, cache)
+    state = State(cache, queue, watches)
+    REGISTRY.register(state)
+    disable_created_metrics()  # type: ignore[no-untyped-call]
 
     def take_signals() -> None:
         """Again once kopf has taken them: its own way out lets our workers run on for seconds."""
@@ -60,6 +68,7 @@ async def run(config: Config, host: str | None, port: int) -> None:
         await watches.wait_for_crd()
         await lease.acquire()
         log.info("Leading")
+        state.leading = True
         try:
             await race(lease.hold(), watches.watch(started=take_signals), work())
         except TimeoutError:
@@ -103,6 +112,7 @@ async def _serve_health(watches: Watches, host: str | None, port: int) -> web.Ap
     app = web.Application()
     app.router.add_get("/readyz", ready)
     app.router.add_get("/healthz", health)
+    app.router.add_get("/metrics", make_aiohttp_handler())
     runner = web.AppRunner(app, access_log=None)
     await runner.setup()
     await web.TCPSite(runner, host, port).start()

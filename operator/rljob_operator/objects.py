@@ -1,5 +1,6 @@
 """Kubernetes objects as plain dictionaries: their kinds, our labels, and how to read them."""
 
+import json
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -17,6 +18,8 @@ REVISION = f"{GROUP}/revision"
 RESTARTS = f"{GROUP}/restarts"
 SETBACKS = f"{GROUP}/setbacks"
 FIRST_STEP = f"{GROUP}/first-step"
+LAYOUT = f"{GROUP}/layout"
+"""The fields of `trainer` that an attempt's pods were made for, as JSON."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ WATCHED = {
 KINDS = WATCHED | {
     "Secret": Kind("v1", "secrets"),
     "PersistentVolumeClaim": Kind("v1", "persistentvolumeclaims"),
+    "ResourceClaim": Kind("resource.k8s.io/v1", "resourceclaims"),
     "Event": Kind("v1", "events"),
     "Lease": Kind("coordination.k8s.io/v1", "leases"),
 }
@@ -80,6 +84,10 @@ class Child:
     def attempt(self) -> int:
         return int(dig(self.metadata, "labels", ATTEMPT_LABEL) or 0)
 
+    @property
+    def layout(self) -> Object:
+        return dict(json.loads(dig(self.metadata, "annotations", LAYOUT) or "{}"))
+
     def count(self, annotation: str) -> int:
         return int(dig(self.metadata, "annotations", annotation) or 0)
 
@@ -107,6 +115,12 @@ class Pod(Child):
         """Whether it holds nothing any more. After a forced deletion only finalizers keep it."""
         forced = self.metadata.get("deletionGracePeriodSeconds") == 0
         return forced or self.status.get("phase") in ("Succeeded", "Failed")
+
+    @property
+    def cut_off(self) -> bool:
+        """The node controller takes Ready away, and leaves ContainersReady as it was."""
+        gated = self.condition("Ready").get("reason") == "ReadinessGatesNotReady"
+        return self.holds("ContainersReady") and not self.holds("Ready") and not gated
 
     @property
     def containers(self) -> list[Object]:

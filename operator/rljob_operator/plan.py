@@ -5,7 +5,7 @@ from datetime import datetime
 
 from rljob.api.wire import Notice
 from rljob_operator.builders import trainer
-from rljob_operator.policies import crash_loop, deadline, placement, restart
+from rljob_operator.policies import crash_loop, deadline, exits, group, placement, restart
 from rljob_operator.view import View
 
 
@@ -30,7 +30,9 @@ class Plan:
     launch: Launch | None = None
     stop_trainer: bool = False
     """Whether the trainer must make way for one with other settings."""
-    exit: restart.Exit | None = None
+    stop_leader: bool = False
+    """Whether the leader has outlived one of its workers."""
+    exit: exits.Exit | None = None
     """How the newest attempt ended, if it has."""
 
     @property
@@ -45,7 +47,7 @@ def decide(view: View) -> Plan:
         done = job.condition("Complete") or job.condition("Failed")
         notice = Notice(reason=done.reason if done else "Finished", message=job.status.message)
         return Plan(Ending(job.status.phase == "Succeeded", notice))
-    end = restart.exit_of(view)
+    end = group.exit_of(view)
     if end and end.kind == "Succeeded":
         return Plan(Ending(True, end.notice))
     failure = (end and restart.verdict(view, end)) or deadline.exceeded(view)
@@ -55,12 +57,15 @@ def decide(view: View) -> Plan:
         return Plan(suspended=True)
     if failure := crash_loop.verdict(view):
         return Plan(Ending(False, failure))
-    if retry_time := placement.retry_time(view):
+    # To release the pods now would delete the evidence of a crash that is yet to be counted.
+    pending = end and end.kind in ("Crashed", "Unclear")
+    if not pending and (retry_time := placement.retry_time(view)):
         return Plan(retry_time=retry_time)
     if view.trainer_job and not end:
         return Plan(stop_trainer=view.trainer_job.revision != trainer.revision(job))
     if not restart.may_start(view, end):
-        return Plan(exit=end)
+        by_worker = end and end.kind != "Unclear" and not exits.of_leader(view)
+        return Plan(exit=end, stop_leader=bool(by_worker))
     crashed = end is not None and end.kind == "Crashed"
     launch = Launch(view.attempt + 1, restart.restarts(view) + crashed, restart.setbacks(view, end))
     return Plan(launch=launch, exit=end)

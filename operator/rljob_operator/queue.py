@@ -4,11 +4,17 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
+from prometheus_client import Counter, Histogram
+
 from rljob_operator.kube import ApiError
 
 log = logging.getLogger(__name__)
 
 MAX_BACKOFF_SECONDS = 10
+
+PASSES = Counter("rljob_operator_reconciles", "Passes over a job, by result.", ["result"])
+SUCCESS, CONFLICT, ERROR = map(PASSES.labels, ("success", "conflict", "error"))
+DURATION = Histogram("rljob_operator_reconcile_duration_seconds", "The time that a pass takes.")
 
 
 class Queue:
@@ -18,6 +24,10 @@ class Queue:
         self._busy: set[str] = set()
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._failures: dict[str, int] = {}
+
+    @property
+    def depth(self) -> int:
+        return len(self._wanted)
 
     def add(self, key: str) -> None:
         if key not in self._wanted:
@@ -45,12 +55,17 @@ class Queue:
         self, handle: Callable[[str], Awaitable[float | None]], key: str
     ) -> float | None:
         try:
-            delay = await handle(key)
+            with DURATION.time():
+                delay = await handle(key)
         except ApiError as error:
-            log.log(logging.DEBUG if error.status == 409 else logging.WARNING, "%s: %s", key, error)
+            conflict = error.status == 409  # the job changed during the pass, as it often does
+            (CONFLICT if conflict else ERROR).inc()
+            log.log(logging.DEBUG if conflict else logging.WARNING, "%s: %s", key, error)
         except Exception:
+            ERROR.inc()
             log.exception("Reconciling %s failed", key)
         else:
+            SUCCESS.inc()
             self._failures.pop(key, None)
             return delay
         failures = self._failures[key] = self._failures.get(key, 0) + 1

@@ -65,7 +65,7 @@ def _active(view: View, plan: Plan, refusal: Notice | None) -> Standing:
 
     replicas = diagnosis.of_inference(view)
     serving = any(pod.ready for pod in view.replicas)
-    alarming = end and (end.kind == "Crashed" or restart.setbacks(view, end) > 1)
+    alarming = end and (end.kind in ("Crashed", "Unclear") or restart.setbacks(view, end) > 1)
     crash = end.notice if end and alarming else None
     blocker = (
         (None if running else refusal)

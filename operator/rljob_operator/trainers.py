@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 import aiohttp
 
 from rljob.api.wire import COORDINATOR_PORT, Report
-from rljob_operator.builders.settings import settings
+from rljob_operator.builders.settings import for_layout, settings
 from rljob_operator.job import Job
 from rljob_operator.objects import Pod
 from rljob_operator.policies.rollout import recorded_refusal
@@ -71,6 +71,7 @@ class _Line:
         self._url = f"http://{f'[{address}]' if ':' in address else address}:{COORDINATOR_PORT}/v1"
         self._session = session
         self._changed = changed
+        self._layout = pod.layout
         self.job = job
         self.pod = pod.uid
         self.contact: Contact | None = None
@@ -101,7 +102,7 @@ class _Line:
 
     async def _deliver(self, job: Job, report: Report) -> Contact:
         try:
-            report = await self._ask("PUT", "settings", settings(job))
+            report = await self._ask("PUT", "settings", for_layout(settings(job), self._layout))
         except _Rejected as error:
             return Contact(report, refusal=str(error), refused_generation=job.generation)
         if report.generation >= job.generation:

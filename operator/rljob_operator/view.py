@@ -62,11 +62,24 @@ class View:
 
     @property
     def trainer_job(self) -> Child | None:
+        return self._job("trainer")
+
+    @property
+    def worker_job(self) -> Child | None:
+        return self._job("worker")
+
+    def _job(self, role: str) -> Child | None:
+        wanted = role, self.attempt
+        return next((job for job in self.all("Job") if (job.role, job.attempt) == wanted), None)
+
+    @property
+    def workers(self) -> list[Pod]:
         attempt = self.attempt
-        return next((job for job in self.all("Job") if job.attempt == attempt), None)
+        return [pod for pod in self.pods("worker") if pod.attempt == attempt]
 
     @property
     def trainer(self) -> Pod | None:
+        """The leader: the pod that runs the coordinator."""
         attempt = self.attempt
         return next((pod for pod in self.pods("trainer") if pod.attempt == attempt), None)
 

@@ -170,7 +170,8 @@ def test_the_model_cache_is_the_hub_cache_of_both_sides():
 
 def test_the_trainer_gets_the_whole_spec_but_for_what_is_the_pods():
     job = make_job(**FULL)
-    told = Settings.model_validate_json(settings.config_map(job)["data"]["settings.json"])
+    data = settings.config_map(job, settings.layout(job))["data"]
+    told = Settings.model_validate_json(data["settings.json"])
     assert told.spec == job.spec.model_copy(update={"env": []})
 
 
@@ -178,10 +179,11 @@ def test_only_the_job_and_the_operator_reach_its_private_ports():
     job = make_job()
     peers = {}
     for rule in network.network_policy(job)["spec"]["ingress"]:
-        for port in rule["ports"]:
+        for port in rule.get("ports", [{"port": "all"}]):
             peers.setdefault(port["port"], []).extend(p["podSelector"] for p in rule["from"])
     own, operator = {"matchLabels": job.labels()}, {"matchLabels": {"app": "operator"}}
-    assert peers == {8070: [own, operator], 8080: [own], 8090: [{}]}
+    group = [{"matchLabels": job.labels(role)} for role in ("trainer", "worker")]
+    assert peers == {8070: [own, operator], 8080: [own], 8090: [{}], "all": group}
 
 
 @pytest.mark.parametrize(

@@ -155,5 +155,5 @@ def test_deleted_and_edited_children_come_back(apply, site):
     site.cluster.patch("NetworkPolicy", job.namespace, "job-rljob", {"spec": {"ingress": [{}]}})
     job.until(lambda: job.children("StatefulSet") and job.children("ConfigMap"))
     job.until(lambda: "x" not in job.children("Service", "inference")[0]["spec"]["selector"])
-    job.until(lambda: len(job.children("NetworkPolicy")[0]["spec"]["ingress"]) == 3)
+    job.until(lambda: len(job.children("NetworkPolicy")[0]["spec"]["ingress"]) == 4)
     job.succeed(1)

@@ -59,14 +59,13 @@ def _vllm(job: Job, claims: Claims) -> Object:
 
 
 def _sidecar(job: Job) -> Object:
-    fields = {"RLJOB_POD_NAME": "metadata.name", "RLJOB_POD_IP": "status.podIP"}
-    env = [{"name": n, "valueFrom": {"fieldRef": {"fieldPath": f}}} for n, f in fields.items()]
+    env = pod.identity()
     env += [pod.token(job, TOKEN_VARIABLE, "job"), pod.token(job, CHAT_TOKEN_VARIABLE, "chat")]
     command = [
         *("python", "-m", "rljob.sidecar"),
         "--name=$(RLJOB_POD_NAME)",
         "--host=$(RLJOB_POD_IP)",
-        f"--coordinator={network.coordinator_url(job)}",
+        f"--coordinator={network.leader_url(job)}",
         f"--folder={ADAPTERS}",
         *(["--routing"] if job.spec.router_replay.enabled else []),
     ]

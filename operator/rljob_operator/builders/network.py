@@ -5,8 +5,9 @@ from rljob_operator.job import Job
 from rljob_operator.objects import Object
 
 
-def coordinator_url(job: Job) -> str:
-    return f"http://{job.name}-trainer.{job.namespace}.svc:{COORDINATOR_PORT}"
+def leader_url(job: Job, port: int = COORDINATOR_PORT) -> str:
+    """The Service is headless, so its name leads to every port of the leader's pod."""
+    return f"http://{job.name}-trainer.{job.namespace}.svc:{port}"
 
 
 def chat_url(job: Job) -> str:
@@ -35,8 +36,11 @@ def network_policy(job: Job) -> Object:
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": job.config.namespace}},
         "podSelector": {"matchLabels": job.config.pod_labels},
     }
-    ingress = [
-        {"from": [own], "ports": [{"port": COORDINATOR_PORT}, {"port": SIDECAR_PORT}]},
+    group = [{"podSelector": {"matchLabels": job.labels(role)}} for role in ("trainer", "worker")]
+    private = [{"port": COORDINATOR_PORT}, {"port": SIDECAR_PORT}]
+    ingress: list[Object] = [
+        {"from": [own, *job.config.metrics_from], "ports": private},
+        {"from": group},  # Ray, NCCL and gloo choose their ports
         {"from": [operator], "ports": [{"port": COORDINATOR_PORT}]},
         {"from": [{"podSelector": {}}], "ports": [{"port": CHAT_PORT}]},
     ]

@@ -7,14 +7,14 @@ from typing import Literal
 
 from rljob.api.live import LIVE, Effect
 from rljob.api.workload import Inference, Trainer
+from rljob_operator.builders import gpu
 from rljob_operator.builders.merge import TemplateError, merge
 from rljob_operator.job import Job
-from rljob_operator.objects import REVISION, UID_LABEL, Object, dig
+from rljob_operator.objects import REVISION, Object, dig
 
 Role = Literal["inference", "trainer"]
 
 USER = 65532
-GPU = "nvidia.com/gpu"
 MAIN = {"inference": "vllm", "trainer": "trainer"}
 QUEUE_LABELS = ("kueue.x-k8s.io/", "volcano.sh/", "scheduling.volcano.sh/", "scheduling.x-k8s.io/")
 
@@ -26,6 +26,12 @@ def literal(text: str) -> str:
 
 def variables(values: dict[str, str]) -> list[Object]:
     return [{"name": name, "value": literal(value)} for name, value in values.items()]
+
+
+def identity() -> list[Object]:
+    """For `$(RLJOB_POD_NAME)` and `$(RLJOB_POD_IP)` in a command."""
+    fields = {"RLJOB_POD_NAME": "metadata.name", "RLJOB_POD_IP": "status.podIP"}
+    return [{"name": n, "valueFrom": {"fieldRef": {"fieldPath": f}}} for n, f in fields.items()]
 
 
 def token(job: Job, variable: str, key: str) -> Object:
@@ -115,8 +121,9 @@ def _common(job: Job, side: Inference | Trainer) -> Object:
         for key in ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
     ]
     if side.gpus:
-        tolerations.append({"key": GPU, "operator": "Exists", "effect": "NoSchedule"})
-    spec: Object = {
+        tolerations.append({"key": gpu.RESOURCE, "operator": "Exists", "effect": "NoSchedule"})
+    shm = {"medium": "Memory", "sizeLimit": f"{max(8, 2 * side.gpus)}Gi"}
+    return {
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,  # a Service named vllm would set VLLM_PORT
         "imagePullSecrets": [{"name": name} for name in job.config.image_pull_secrets],
@@ -129,31 +136,16 @@ def _common(job: Job, side: Inference | Trainer) -> Object:
             "seccompProfile": {"type": "RuntimeDefault"},
         },
         "tolerations": tolerations,
-        "volumes": [
-            {"name": "tmp", "emptyDir": {}},
-            {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "8Gi"}},
-        ],
+        "volumes": [{"name": "tmp", "emptyDir": {}}, {"name": "shm", "emptyDir": shm}],
+        **gpu.sharing(job),
     }
-    if job.spec.shared_gpu:
-        together = {
-            "labelSelector": {"matchLabels": {UID_LABEL: job.uid}},
-            "topologyKey": "kubernetes.io/hostname",
-        }
-        spec["affinity"] = {
-            "podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [together]}
-        }
-    return spec
 
 
 def _fields(job: Job, role: Role, side: Inference | Trainer, names: Iterable[str]) -> Object:
     env = [variable.model_dump(mode="json", exclude_defaults=True) for variable in job.spec.env]
     env = [each | {"value": literal(each["value"])} if "value" in each else each for each in env]
-    resources = side.resources.to_dict()
-    # A limit such as nvidia.com/mig-3g.40gb or nvidia.com/gpu.shared names the GPU itself.
-    if side.gpus and not any(name.startswith("nvidia.com/") for name in resources["limits"]):
-        resources["limits"][GPU] = side.gpus
     containers: list[Object] = [{"name": name, "env": env} for name in names]
-    containers.append({"name": MAIN[role], "resources": resources})
+    containers.append({"name": MAIN[role], "resources": gpu.resources(job, side)})
     return {"spec": {"containers": containers}}
 
 

@@ -1,15 +1,28 @@
 """What the trainer is told: the spec, and the job's tokens."""
 
+import contextlib
 import json
 
 from rljob_operator.builders import storage
 from rljob_operator.builders.merge import merge
 from rljob_operator.job import Job
-from rljob_operator.objects import Object
+from rljob_operator.objects import Object, dig
 
 FILE = "settings.json"
 RESUME_FROM = "/resume-from"
 INIT_FROM = "/init-from"
+LAYOUT_FIELDS = ("replicas", "gpus", "shardModel")
+
+
+def layout(job: Job) -> Object:
+    given = job.given.get("trainer", {})
+    return {field: given[field] for field in LAYOUT_FIELDS if field in given}
+
+
+def for_layout(told: Object, pods: Object) -> Object:
+    """A trainer is told of the pods and GPUs that it has, and not of those of its successor."""
+    fields = {field: pods.get(field) for field in LAYOUT_FIELDS}
+    return merge(told, {"spec": {"trainer": fields}}, "settings")
 
 
 def settings(job: Job) -> Object:
@@ -28,10 +41,14 @@ def name(job: Job) -> str:
     return f"{job.name}-settings"
 
 
-def config_map(job: Job) -> Object:
-    return job.child("ConfigMap", name(job), data={FILE: json.dumps(settings(job))})
+def config_map(job: Job, pods: Object, keep: Object | None = None) -> Object:
+    """`keep` is the ConfigMap as it is, if the spec's settings are to be held back."""
+    told = settings(job)
+    with contextlib.suppress(TypeError, ValueError):  # there is none, or it has been damaged
+        told = dict(json.loads(dig(keep, "data", FILE)))
+    return job.child("ConfigMap", name(job), data={FILE: json.dumps(for_layout(told, pods))})
 
 
 def secret(job: Job) -> Object:
-    tokens = {purpose: job.token(purpose) for purpose in ("job", "chat")}
+    tokens = {purpose: job.token(purpose) for purpose in ("job", "chat", "group")}
     return job.child("Secret", job.secret, immutable=True, stringData=tokens)

@@ -1,10 +1,23 @@
-"""The trainer's Job. There is one for each attempt, and it never changes."""
+"""The trainer's Jobs: the leader's, and the workers'. Each attempt has its own, unchanging."""
 
+import json
+
+from rljob.api.engine import trainer_memory_fraction
+from rljob.api.group import GROUP_PORT, GROUP_TOKEN_VARIABLE
 from rljob.api.live import Effect
 from rljob.api.wire import COORDINATOR_PORT, TOKEN_VARIABLE
-from rljob_operator.builders import pod, settings, storage
+from rljob_operator.builders import network, pod, settings, storage
+from rljob_operator.builders.merge import merge
 from rljob_operator.job import Job
-from rljob_operator.objects import ATTEMPT_LABEL, FIRST_STEP, RESTARTS, REVISION, SETBACKS, Object
+from rljob_operator.objects import (
+    ATTEMPT_LABEL,
+    FIRST_STEP,
+    LAYOUT,
+    RESTARTS,
+    REVISION,
+    SETBACKS,
+    Object,
+)
 
 SETTINGS = "/etc/rljob"
 STORAGE = "/storage"
@@ -12,28 +25,43 @@ CODE = "/code"
 
 
 def revision(job: Job) -> str:
-    return pod.revision(job, Effect.RESTART)
+    return pod.revision(job, Effect.RESTART, *filter(None, [trainer_memory_fraction(job.spec)]))
 
 
 def trainer_job(job: Job, attempt: int, restarts: int, setbacks: int = 0) -> Object:
-    labels = job.labels("trainer") | {ATTEMPT_LABEL: str(attempt)}
-    spec = {
-        "backoffLimit": 0,  # restarts are the operator's
-        "template": pod.template(job, "trainer", _pod(job, attempt), labels, revision(job)),
-    }
-    result = job.child("Job", f"{job.name}-trainer-{attempt}", spec=spec)
-    result["metadata"]["labels"] |= labels
     # The counts travel with the Job, so that one write both restarts and counts.
-    result["metadata"]["annotations"] = {
-        REVISION: revision(job),
-        RESTARTS: str(restarts),
-        SETBACKS: str(setbacks),
-        FIRST_STEP: str(job.status.step),
-    }
+    counts = {RESTARTS: restarts, SETBACKS: setbacks, FIRST_STEP: job.status.step}
+    return _job(job, "trainer", attempt, _leader(job, attempt), counts, backoffLimit=0)
+
+
+def worker_job(job: Job, attempt: int, setbacks: int = 0) -> Object | None:
+    if not (count := job.spec.trainer.replicas - 1):
+        return None
+    # With a limit for each index, Kubernetes neither replaces a worker nor deletes the others, and
+    # it records which are gone. So the pods show what ended the attempt.
+    shape = {"completionMode": "Indexed", "completions": count, "parallelism": count}
+    counts = {SETBACKS: setbacks, FIRST_STEP: job.status.step}  # for when the leader's Job is gone
+    pod_spec = _worker(job, attempt)
+    return _job(job, "worker", attempt, pod_spec, counts, backoffLimitPerIndex=0, **shape)
+
+
+def _job(
+    job: Job, role: str, attempt: int, pod_spec: Object, counts: dict[str, int], **spec: object
+) -> Object:
+    """It restarts nothing: that is for the operator."""
+    labels = job.labels(role) | {ATTEMPT_LABEL: str(attempt)}
+    annotations = {REVISION: revision(job), LAYOUT: json.dumps(settings.layout(job))}
+    # The grace is for the leader to write a checkpoint, which the workers stay for.
+    pod_spec = pod_spec | {"restartPolicy": "Never", "terminationGracePeriodSeconds": 120}
+    template = pod.template(job, "trainer", pod_spec, labels, revision(job))
+    spec["template"] = merge(template, {"metadata": {"annotations": annotations}}, "podTemplate")
+    result = job.child("Job", f"{job.name}-{role}-{attempt}", spec=spec)
+    result["metadata"]["labels"] |= labels
+    result["metadata"]["annotations"] = annotations | {key: str(n) for key, n in counts.items()}
     return result
 
 
-def _pod(job: Job, attempt: int) -> Object:
+def _leader(job: Job, attempt: int) -> Object:
     spec, location, claims = job.spec, storage.location(job), storage.Claims(job)
     claims.mount(location, STORAGE)
     claims.mount(spec.checkpoint.resume_from, settings.RESUME_FROM, read_only=True)
@@ -50,23 +78,51 @@ def _pod(job: Job, attempt: int) -> Object:
     if spec.code and spec.code.config_map:
         maps.append(("code", spec.code.config_map, CODE))
         command.append(f"--code={CODE}")
-    container = pod.container(
+    command = [pod.literal(word) for word in command]
+    env = [pod.token(job, TOKEN_VARIABLE, "job"), *pod.variables(claims.environment)]
+    if spec.trainer.ranks > 1:
+        command.append("--ray-host=$(RLJOB_POD_IP)")
+        env += _group_variables(job)
+    mounts = [{"name": volume, "mountPath": at, "readOnly": True} for volume, _, at in maps]
+    port = {"name": "coordinator", "containerPort": COORDINATOR_PORT}
+    volumes = [{"name": volume, "configMap": {"name": of}} for volume, of, _ in maps]
+    return {
+        "containers": [_container(job, command, env, [*mounts, *claims.mounts], port)],
+        "volumes": [*volumes, *claims.volumes],
+    }
+
+
+def _worker(job: Job, attempt: int) -> Object:
+    """It needs only the model. The leader sends it all else."""
+    claims = storage.Claims(job)
+    command = [
+        *("python", "-m", "rljob.ray.worker"),
+        f"--leader={network.leader_url(job, GROUP_PORT)}",
+        f"--attempt={attempt}",
+        "--name=$(RLJOB_POD_NAME)",
+        "--host=$(RLJOB_POD_IP)",
+    ]
+    env = [*_group_variables(job), *pod.variables(claims.environment)]
+    port = {"name": "group", "containerPort": GROUP_PORT}
+    container = _container(job, command, env, claims.mounts, port)
+    return {"containers": [container], "volumes": claims.volumes}
+
+
+def _group_variables(job: Job) -> list[Object]:
+    return [*pod.identity(), pod.token(job, GROUP_TOKEN_VARIABLE, "group")]
+
+
+def _container(
+    job: Job, command: list[str], env: list[Object], mounts: list[Object], port: Object
+) -> Object:
+    return pod.container(
         job,
         "trainer",
-        spec.trainer.image or job.images.trainer,
-        [pod.token(job, TOKEN_VARIABLE, "job"), *pod.variables(claims.environment)],
-        [*({"name": v, "mountPath": at, "readOnly": True} for v, _, at in maps), *claims.mounts],
-        command=[pod.literal(word) for word in command],
-        ports=[{"name": "coordinator", "containerPort": COORDINATOR_PORT}],
-        readinessProbe=pod.probe(COORDINATOR_PORT, "/healthz", 2, 5),
-        livenessProbe=pod.probe(COORDINATOR_PORT, "/healthz", 10, 30),
+        job.spec.trainer.image or job.images.trainer,
+        env,
+        mounts,
+        command=command,
+        ports=[port],
+        readinessProbe=pod.probe(port["containerPort"], "/healthz", 2, 5),
+        livenessProbe=pod.probe(port["containerPort"], "/healthz", 10, 30),
     )
-    return {
-        "containers": [container],
-        "volumes": [
-            *({"name": v, "configMap": {"name": of}} for v, of, _ in maps),
-            *claims.volumes,
-        ],
-        "restartPolicy": "Never",
-        "terminationGracePeriodSeconds": 120,  # to write a checkpoint
-    }

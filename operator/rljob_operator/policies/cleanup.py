@@ -6,7 +6,7 @@ from datetime import datetime
 from rljob_operator.builders import inference
 from rljob_operator.objects import Child, dig, moment
 from rljob_operator.plan import Plan
-from rljob_operator.policies.restart import SETTLE_SECONDS
+from rljob_operator.policies.exits import SETTLE_SECONDS
 from rljob_operator.view import View
 
 LOST_SECONDS = 10
@@ -19,24 +19,38 @@ class Deletion:
 
 
 def deletions(view: View, plan: Plan) -> list[Deletion]:
-    doomed = [*_trainer_jobs(view, plan), *(view.all("Service") if plan.ending else [])]
+    doomed = [*_leader_jobs(view, plan), *_workers(view, plan)]
+    doomed += view.all("Service") if plan.ending else []
     doomed += _broken_replicas(view) if plan.runs else view.all("StatefulSet")
     doomed += [p for p in view.pods() if not p.metadata.get("ownerReferences") and not p.over]
     gentle = [Deletion(child) for child in doomed if not child.deleting]
     return gentle + [Deletion(pod, force=True) for pod in _lost(view)]
 
 
-def _trainer_jobs(view: View, plan: Plan) -> list[Child]:
+def _leader_jobs(view: View, plan: Plan) -> list[Child]:
+    trains = plan.runs and not (plan.stop_trainer or plan.stop_leader)
+    in_use = trains or bool(plan.ending and _is_winding_down(view))
+    return _unwanted(view, plan, "trainer", in_use=in_use)
+
+
+def _workers(view: View, plan: Plan) -> list[Child]:
+    """A Job that stays for the log of one worker must not keep the others."""
+    in_use = plan.runs and not plan.stop_trainer
+    jobs = _unwanted(view, plan, "worker", in_use=in_use)
+    spared = {job.attempt for job in view.all("Job") if job.role == "worker" and job not in jobs}
+    spared -= {view.attempt} if in_use else set()
+    return jobs + [pod for pod in view.pods("worker") if pod.attempt in spared and not pod.over]
+
+
+def _unwanted(view: View, plan: Plan, role: str, *, in_use: bool) -> list[Child]:
     """The newest pod that has ended is kept for its logs. It holds nothing."""
-    ended = {pod.attempt for pod in view.pods("trainer") if pod.over and not pod.deleting}
+    ended = {pod.attempt for pod in view.pods(role) if pod.over and not pod.deleting}
     keep = {max(ended, default=None)}
-    if plan.runs and not plan.stop_trainer:
+    if in_use:
         keep.add(view.attempt)
     elif not plan.ending:
         keep.discard(view.attempt)  # else its exit would be judged when the job resumes
-    elif _is_winding_down(view):
-        keep.add(view.attempt)
-    return [job for job in view.all("Job") if job.attempt not in keep]
+    return [job for job in view.all("Job") if job.role == role and job.attempt not in keep]
 
 
 def _is_winding_down(view: View) -> bool:

@@ -7,9 +7,12 @@ from rljob_operator.view import View
 
 
 def scheduled(view: View) -> bool:
-    """The trainer and one replica are enough to train."""
-    trainer = view.trainer
-    return bool(trainer and trainer.placed) and any(pod.placed for pod in view.pods("inference"))
+    """All of the trainer's pods and one replica are enough to train."""
+    leader = view.trainer
+    if not leader or not leader.placed:
+        return False
+    whole = 1 + sum(pod.placed for pod in view.workers) >= leader.layout.get("replicas", 1)
+    return whole and any(pod.placed for pod in view.pods("inference"))
 
 
 def retry_time(view: View) -> datetime | None:

@@ -1,5 +1,8 @@
 """How vLLM is started for a spec. The operator and `rljob run` share this."""
 
+from typing import Any
+
+from rljob.api.errors import JobError
 from rljob.api.spec import Spec
 
 BASE_MODEL = "base"
@@ -14,6 +17,8 @@ LINEAR_MODULES = (
 """What `all-linear` means to vLLM. Verification names any module of a model that is missing."""
 ENGINE_CONFIG = "engine.yaml"
 """In the adapter folder. The sidecar writes it once it knows the run's model commit."""
+SHARED_FRACTION = 0.4
+"""Of a GPU that is shared with the trainer, what the replicas get together by default."""
 
 # Constant text: the user's values reach it only as arguments, which the shell does not interpret.
 WAIT_THEN_EXEC = 'trap exit TERM; until [ -e "$0" ]; do sleep 0.2; done; exec "$@" --config "$0"'
@@ -81,8 +86,43 @@ def _adapted_modules(spec: Spec) -> list[str]:
 
 
 def _gpu_memory_fraction(spec: Spec) -> float:
-    default = round(0.4 / spec.inference.replicas, 3) if spec.shared_gpu else 0.9
+    default = round(SHARED_FRACTION / spec.inference.replicas, 3) if spec.shared_gpu else 0.9
     return spec.inference.gpu_memory_fraction or default
+
+
+def trainer_memory_fraction(spec: Spec) -> float | None:
+    """What the trainer may take of a shared GPU. vLLM does not start unless its share is free."""
+    if not spec.shared_gpu:
+        return None
+    each = spec.inference.gpu_memory_fraction
+    engines = each * spec.inference.replicas if each else SHARED_FRACTION
+    return round(max(0.95 - engines, 0.05), 3)  # the rest is for the CUDA contexts
+
+
+def check_split(spec: Spec, config: dict[str, Any]) -> None:
+    """Raise a JobError if vLLM cannot split this `config.json`'s model over `inference.gpus`."""
+    gpus, text = spec.inference.gpus, config.get("text_config") or config
+    if gpus > 1 and (obstacle := _indivisible(text, gpus)):
+        possible = [str(count) for count in range(1, 17) if not _indivisible(text, count)]
+        raise JobError(
+            "InvalidModel",
+            f"inference.gpus is {gpus}, but {spec.model.name} cannot be split {gpus} ways: "
+            f"{obstacle}. Use one of {', '.join(possible)}, and more inference.replicas.",
+        )
+
+
+def _indivisible(config: dict[str, Any], ways: int) -> str | None:
+    # A mixture's intermediate_size is only of its dense layers, and it may have none.
+    width = "moe_intermediate_size" if "moe_intermediate_size" in config else "intermediate_size"
+    for key in ("num_attention_heads", "n_head", "num_key_value_heads", width, "vocab_size"):
+        size = config.get(key)
+        if not isinstance(size, int) or size < 1:
+            continue
+        padded = size + -size % 64 if key == "vocab_size" else size
+        copied = key == "num_key_value_heads" and ways % size == 0
+        if padded % ways and not copied:
+            return f"its {key} is {size}"
+    return None
 
 
 def engine_environment(spec: Spec) -> dict[str, str]:
@@ -94,6 +134,8 @@ def engine_environment(spec: Spec) -> dict[str, str]:
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
     }
+    if spec.inference.gpus > 1:
+        return environment | {"NCCL_SOCKET_IFNAME": "lo"}  # its ranks have no password
     if spec.inference.gpus:
         return environment
     return environment | {
