@@ -1,13 +1,7 @@
-"""The learner's process, which the coordinator starts."""
-
-import logging
-
-from transformers.utils.logging import disable_progress_bar
+"""The learner's process, which the coordinator starts when there is one rank."""
 
 from rljob.channel import serve
-from rljob.learner.learner import Learner
+from rljob.learner.learner import Learner, prepare_process
 
-logging.basicConfig(format="%(asctime)s learner %(levelname)s %(message)s")
-logging.getLogger("rljob").setLevel(logging.INFO)
-disable_progress_bar()
+prepare_process("learner")
 serve(Learner())

@@ -1,69 +1,41 @@
 """Adapters in PEFT's format: a folder with a config and a safetensors file."""
 
 import json
-from pathlib import Path
 from typing import Any
 
-import fsspec
 import safetensors.torch
 import torch
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, RepositoryNotFoundError
 from safetensors import SafetensorError
 from torch import Tensor
 
-from rljob.api.errors import JobError
 from rljob.learner.adapter import PEFT_PREFIX, Adapter
+from rljob.learner.stored import CONFIG, WEIGHTS, Stored
 
-CONFIG = "adapter_config.json"
-WEIGHTS = "adapter_model.safetensors"
 VARIANTS = ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "alora_invocation_tokens")
 """Options of PEFT under which the same tensors mean something else."""
-UNREADABLE = (
-    EntryNotFoundError,
-    FileNotFoundError,
-    ImportError,
-    NotADirectoryError,
-    PermissionError,
-    RepositoryNotFoundError,
-    SafetensorError,
-    ValueError,
-)
 
 
 def serialise(tensors: dict[str, Tensor]) -> bytes:
     return safetensors.torch.save(tensors, metadata={"format": "pt"})
 
 
-def write_adapter(folder: Path, adapter: Adapter, flat: Tensor) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / CONFIG).write_text(json.dumps(adapter.config, indent=2) + "\n")
-    (folder / WEIGHTS).write_bytes(serialise(adapter.split(flat.cpu())))
+def adapter_files(adapter: Adapter, flat: Tensor) -> dict[str, bytes]:
+    config = json.dumps(adapter.config, indent=2) + "\n"
+    return {CONFIG: config.encode(), WEIGHTS: serialise(adapter.split(flat.cpu()))}
 
 
-def load_adapter(adapter: Adapter, location: str, *, reason: str, subject: str) -> None:
-    """Give `adapter` the weights at `location`, or raise a JobError that names what differs."""
+def load_adapter(adapter: Adapter, stored: Stored) -> None:
+    """Give `adapter` the stored weights, or raise a JobError that names what differs."""
     try:
-        config = json.loads(_read(location, CONFIG))
-        tensors = safetensors.torch.load(_read(location, WEIGHTS))
-    except UNREADABLE as error:
-        raise JobError(
-            reason, f"{subject}: cannot read an adapter at {location}: {error}"
-        ) from error
+        config = json.loads(stored.files[CONFIG])
+        tensors = safetensors.torch.load(stored.files[WEIGHTS])
+    except (SafetensorError, ValueError) as error:
+        raise stored.unreadable(error) from error
     if difference := _config_difference(adapter, config) or _tensor_difference(adapter, tensors):
-        raise JobError(reason, f"{subject}: the adapter at {location} {difference}.")
+        raise stored.unfit(difference)
     for name, view in adapter.split(adapter.master).items():
         view.copy_(tensors[name])
     adapter.refresh()
-
-
-def _read(location: str, name: str) -> bytes:
-    if "://" in location:
-        with fsspec.open(f"{location.rstrip('/')}/{name}", "rb") as file:
-            return bytes(file.read())
-    if location.startswith("/"):
-        return Path(location, name).read_bytes()
-    return Path(hf_hub_download(location, name)).read_bytes()
 
 
 def _config_difference(adapter: Adapter, config: Any) -> str | None:

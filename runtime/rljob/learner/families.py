@@ -57,6 +57,12 @@ def check(spec: Spec, config: dict[str, Any]) -> None:
         require_mixture("routerReplay.enabled", config)
     if spec.lora.experts:
         require_mixture("lora.experts", config)
+    if spec.trainer.shard_model and config.get("quantization_config"):
+        raise JobError(
+            "InvalidModel",
+            "trainer.shardModel cannot shard a quantised model. Turn it off, or use the model's "
+            "bfloat16 weights.",
+        )
 
 
 def require_mixture(field: str, config: dict[str, Any]) -> Mixture:

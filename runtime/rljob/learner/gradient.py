@@ -3,39 +3,49 @@
 import contextlib
 import gc
 import logging
+from collections.abc import Callable
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch._dynamo.exc import TorchDynamoException
 
 from rljob.api.errors import JobError
 from rljob.api.spec import Spec
 from rljob.learner import losses
 from rljob.learner.adapter import Adapter
+from rljob.learner.backlog import Backlog, samples_of
 from rljob.learner.model import checkpoint_layers
 from rljob.learner.packing import NO_RECORD, Branch, Pack, build, plan, size_of
+from rljob.learner.peers import Peers
 from rljob.learner.replay import Replay
 from rljob.learner.scorer import Scorer
 from rljob.rollouts import Sample
 
 log = logging.getLogger(__name__)
 
-WITNESSES = 8
-"""The samples that measure the mismatch when none has an advantage."""
+Mean = tuple[Tensor, int, dict[str, float]]
+"""The mean gradient over all trained tokens, how many were scored, and their metrics."""
+FILLER = plan([Sample(np.zeros(2, np.int32), np.array([False, True]), np.zeros(2, np.float32))], 0)[
+    0
+]
+"""A pack to run when only the pass matters."""
 
 
 class Gradient:
-    def __init__(self, spec: Spec, adapter: Adapter, scorer: Scorer) -> None:
+    def __init__(self, spec: Spec, adapter: Adapter, scorer: Scorer, peers: Peers) -> None:
         self._loss, self._temperature = spec.training.loss, spec.rollout.temperature
-        self._adapter, self._scorer = adapter, scorer
+        self._adapter, self._scorer, self._peers = adapter, scorer, peers
+        self._backlog = Backlog(spec, ranks=1)
+        self.sharded = False
+        """Whether passes are collectives. All ranks then make equally many, and none can be
+        tried again: the others have gone on."""
         self._reset()
 
     def _reset(self) -> None:
         self._sum = torch.zeros_like(self._adapter.master)
         self._totals: dict[str, Tensor | int] = {}
-        self._trained = 0
-        self._waiting: list[Sample] = []
-        self._idle: list[Sample] = []
 
     @cached_property
     def _replay(self) -> Replay:
@@ -44,43 +54,48 @@ class Gradient:
 
     def add(self, samples: list[Sample]) -> None:
         """Run every pack that is full. The rest waits for more samples, or for `finish`."""
+        self._backlog.add(samples)
+        self.train(*self._backlog.deal_full(self._scorer.budget))
+
+    def finish(self) -> Mean:
+        (samples,), trained = self._backlog.deal_rest(self._scorer.budget)
+        self.train(samples)
+        return self.mean(trained)
+
+    def train(self, samples: list[Sample]) -> None:
+        """Run these samples now. This and `mean` serve a driver, which has its own backlog."""
         for sample in samples:
-            if sample.trained[:1].any():
-                raise ValueError("A sample's first token cannot be trained: nothing predicts it.")
             if sample.routing is not None:
                 self._replay.check_shape(sample)
-            if count := int(sample.trained.sum()):
-                self._trained += count
-                if sample.advantage or self._loss.kl_coefficient:
-                    self._waiting.append(sample)
-                elif len(self._idle) < WITNESSES:
-                    self._idle.append(sample)
-        self._drain(leave=1)
+        packs = plan(samples, self._scorer.budget)
+        spare = max(self._peers.gather(len(packs))) - len(packs) if self.sharded else 0
+        while packs:
+            if self._attempt(self._train, packs[0]):
+                del packs[0]
+            else:
+                packs = plan(samples_of(packs), self._scorer.budget)
+        for _ in range(spare):
+            self.rehearse()
 
-    def finish(self) -> tuple[Tensor, int, dict[str, float]]:
-        """The mean gradient over all trained tokens, how many were scored, and their metrics."""
-        if not self._waiting and not self._totals:
-            self._waiting = self._idle
-        self._drain(leave=0)
-        gradient, trained = self._sum, max(self._trained, 1)
-        totals = {name: float(total) for name, total in self._totals.items()}
+    def rehearse(self) -> None:
+        """Make every pass that a pack takes, and keep nothing."""
+        self._attempt(self._passes, FILLER)
+
+    def mean(self, trained: int) -> Mean:
+        """Over all ranks, given the count of their trained tokens. It ends the update."""
+        gradient, trained = self._sum, max(trained, 1)
+        self._peers.add_up(gradient)
+        totals: dict[str, float] = {}
+        for part in self._peers.gather({name: float(own) for name, own in self._totals.items()}):
+            totals |= {name: totals.get(name, 0) + value for name, value in part.items()}
         self._reset()
         return gradient.div_(trained), int(totals.get("tokens", 0)), _means(totals, trained)
 
-    def _drain(self, leave: int) -> None:
-        packs = plan(self._waiting, self._scorer.budget)
-        while len(packs) > leave:
-            if self._attempt(packs[0]):
-                del packs[0]
-            else:
-                packs = plan(_samples(packs), self._scorer.budget)
-        self._waiting = _samples(packs)
-
-    def _attempt(self, branches: list[Branch]) -> bool:
-        """Train on a pack, or else step down to a way that may work. A failure adds nothing."""
+    def _attempt(self, run: Callable[[Pack], object], branches: list[Branch]) -> bool:
+        """Run a pack, or else step down to a way that may work. A failure adds nothing."""
         scorer, size = self._scorer, size_of(branches)
         try:
-            self._train(build(branches, scorer.width(size)))
+            run(build(branches, scorer.width(size)))
             return True
         except JobError:
             raise
@@ -95,15 +110,21 @@ class Gradient:
                 ) from error
             log.warning("Out of memory on %d tokens: turning gradient checkpointing on", size)
             checkpoint_layers(model)
-        except Exception:
-            if scorer.way != "compiled":
+        except Exception as error:
+            if self.sharded and isinstance(error, TorchDynamoException):
+                raise JobError(
+                    "CompileFailed",
+                    f"Compiling failed for {size} tokens, and a sharded model cannot go on "
+                    f"without it. Set TORCH_COMPILE_DISABLE to 1 in env. {str(error)[:500]}",
+                ) from error
+            if self.sharded or scorer.way != "compiled":
                 raise
             log.warning("The compiled model failed: going on without it", exc_info=True)
             scorer.way = "packed"
         gc.collect()  # The failed pass's activations hang on its traceback.
         return False
 
-    def _train(self, pack: Pack) -> None:
+    def _passes(self, pack: Pack) -> tuple[tuple[Tensor, ...], dict[str, Tensor | int]]:
         scorer, adapter = self._scorer, self._adapter
         with contextlib.ExitStack() as stack:
             stack.enter_context(scorer.running())
@@ -111,6 +132,10 @@ class Gradient:
                 stack.enter_context(self._replay.replaying(scorer.tensor(pack.routing)))
             loss, totals = self._loss_of(pack)
             parts = torch.autograd.grad(loss, adapter.parameters, materialize_grads=True)
+        return parts, totals
+
+    def _train(self, pack: Pack) -> None:
+        parts, totals = self._passes(pack)
         self._sum += torch.cat([part.flatten() for part in parts])
 
         totals["rows"] = pack.size
@@ -143,10 +168,6 @@ class Gradient:
         values["loss"] = loss
         totals = {name: value.detach().sum(dtype=torch.float64) for name, value in values.items()}
         return loss.sum(), {**totals, "tokens": len(loss)}
-
-
-def _samples(packs: list[list[Branch]]) -> list[Sample]:
-    return [branch.sample for branches in packs for branch in branches]
 
 
 def _means(totals: dict[str, float], trained: int) -> dict[str, float]:

@@ -7,54 +7,84 @@ from pathlib import Path
 import safetensors.torch
 import torch
 from torch import Tensor
+from transformers.utils.logging import disable_progress_bar
 
 from rljob.api.spec import Spec
 from rljob.api.training import Training
 from rljob.api.wire import Probe
 from rljob.learner.adapter import Adapter
-from rljob.learner.adapter_files import load_adapter, serialise, write_adapter
-from rljob.learner.gradient import Gradient
-from rljob.learner.model import checkpoint_layers, choose_device, load_model
+from rljob.learner.adapter_files import adapter_files, load_adapter, serialise
+from rljob.learner.gradient import Gradient, Mean
+from rljob.learner.model import checkpoint_layers, choose_device, fitting, load_model
 from rljob.learner.optimizer import Optimizer, learning_rate
+from rljob.learner.peers import Peers
 from rljob.learner.probes import Probes
-from rljob.learner.results import Export, Update
+from rljob.learner.results import PEAK_MEMORY, Export, Update
 from rljob.learner.scorer import Scorer, Way, fastest_way
+from rljob.learner.sharding import Shards
+from rljob.learner.stored import OPTIMIZER, RANDOM, Stored, read_start, write_files
 from rljob.learner.targets import add_lora
 from rljob.rollouts import Sample
 
 log = logging.getLogger(__name__)
 
-ADAPTER = "adapter"
-OPTIMIZER = "optimizer.safetensors"
-RANDOM = "random.safetensors"
+
+def prepare_process(name: str) -> None:
+    logging.basicConfig(format=f"%(asctime)s {name} %(levelname)s %(message)s")
+    logging.getLogger("rljob").setLevel(logging.INFO)
+    disable_progress_bar()
 
 
 class Learner:
-    def __init__(self, way: Way | None = None) -> None:
+    def __init__(self, way: Way | None = None, peers: Peers | None = None) -> None:
         """`way` is for comparisons. Left out, it is the fastest that suits model and device."""
-        self._way = way
+        self._way, self._peers = way, peers or Peers()
 
     def start(self, spec: Spec, commit: str | None, checkpoint: Path | None) -> None:
+        stored = read_start(spec, checkpoint)
+        self.load(spec, commit)
+        if stored:
+            self.restore(stored)
+
+    def load(self, spec: Spec, commit: str | None) -> None:
+        """Get the model ready, with a fresh adapter. This needs no other rank."""
+        with fitting(spec):
+            self._load(spec, commit)
+
+    def _load(self, spec: Spec, commit: str | None) -> None:
         torch.manual_seed(spec.training.seed)
-        model = load_model(spec, commit, choose_device(spec))
+        device = choose_device(spec)
+        shards = Shards(device) if spec.trainer.shard_model else None
+        model = shards.load(spec, commit) if shards else load_model(spec, commit, device)
         config = add_lora(model, spec.lora, spec.model.name, commit)
         self.adapter = Adapter(model, config, spec.training.seed)
-        if spec.training.gradient_checkpointing:
+        # A sharded model cannot step down in the middle of a pass, so it does that beforehand.
+        if spec.training.gradient_checkpointing or (
+            shards and model.supports_gradient_checkpointing
+        ):
             checkpoint_layers(model)
         way = self._way or fastest_way(model)
         self.scorer = Scorer(model, spec.training.micro_batch_tokens, way)
-        self.gradient = Gradient(spec, self.adapter, self.scorer)
-        self._probes = Probes(self.scorer, self.adapter, spec.model.max_length)
+        self.gradient = Gradient(spec, self.adapter, self.scorer, self._peers)
+        if shards:
+            if way == "compiled":
+                self.gradient.rehearse()
+            shards.hand_over(model)
+            self.gradient.sharded = True
+        sharers = self._peers if shards else Peers()
+        self.probes = Probes(self.scorer, self.adapter, spec.model.max_length, sharers)
         self._optimizer = Optimizer(self.adapter)
         self._step_start: tuple[Tensor, dict[str, Tensor]] | None = None
-        if checkpoint:
-            self._restore(checkpoint)
-        elif location := spec.lora.init_from:
-            load_adapter(self.adapter, location, reason="InvalidLora", subject="lora.initFrom")
-        log.info("Training %d weights on %s, %s", len(self.adapter.master), model.device, way)
+        log.info("Training %d weights on %s, %s", len(self.adapter.master), device, self.scorer.way)
+
+    def restore(self, stored: Stored) -> None:
+        load_adapter(self.adapter, stored)
+        if OPTIMIZER in stored.files:
+            self._optimizer.restore(safetensors.torch.load(stored.files[OPTIMIZER]))
+            torch.set_rng_state(safetensors.torch.load(stored.files[RANDOM])["cpu"])
 
     def verification(self) -> tuple[Probe, list[Export]]:
-        return self._probes.verification()
+        return self.probes.verification()
 
     def accumulate(self, samples: list[Sample]) -> None:
         """Add samples to the next update. Their advantages are final."""
@@ -62,10 +92,15 @@ class Learner:
 
     def update(self, training: Training, step: int, last: bool) -> Update:
         """Apply what has been accumulated. `step` counts from 1, and `last` ends it."""
+        return self.apply(self.gradient.finish(), training, step, last)
+
+    def apply(self, mean: Mean, training: Training, step: int, last: bool) -> Update:
         if not last and self._step_start is None:
             self._step_start = self._state()
-        gradient, tokens, metrics = self.gradient.finish()
-        norm, rate = float(gradient.square().sum().sqrt()), learning_rate(training, step)
+        gradient, tokens, metrics = mean
+        # Ranks with unequal threads would round the norm differently, and so drift apart.
+        norm = self._peers.from_first(float(gradient.square().sum().sqrt()))
+        rate = learning_rate(training, step)
         metrics |= {"gradNorm": norm, "learningRate": rate}
         finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
         applied = len(finite) == len(metrics)
@@ -74,27 +109,25 @@ class Learner:
         if last:
             self._step_start = None
         if gradient.is_cuda:
-            finite["peakMemoryGiB"] = torch.cuda.max_memory_allocated() / 2**30
+            finite[PEAK_MEMORY] = torch.cuda.max_memory_allocated() / 2**30
             torch.cuda.reset_peak_memory_stats()
         return Update(applied, tokens, finite)
 
     def export(self, check: list[int] | None) -> Export:
         """The adapter in the serving dtype, with a probe on the end of `check` if that is given."""
         weights = serialise(self.adapter.split(self.adapter.served.cpu()))
-        return Export(self.adapter.config, weights, self._probes.check(check) if check else None)
+        return Export(self.adapter.config, weights, self.probes.check(check) if check else None)
 
     def save(self, folder: Path) -> None:
-        """Write the state at the end of the last whole step."""
+        write_files(folder, self.files())
+
+    def files(self) -> dict[str, bytes]:
+        """The state at the end of the last whole step. It is the same on any number of ranks."""
         weights, optimizer = self._step_start or self._state()
-        write_adapter(folder / ADAPTER, self.adapter, weights)
-        (folder / OPTIMIZER).write_bytes(serialise(optimizer))
-        (folder / RANDOM).write_bytes(serialise({"cpu": torch.get_rng_state()}))
+        return adapter_files(self.adapter, weights) | {
+            OPTIMIZER: serialise(optimizer),
+            RANDOM: serialise({"cpu": torch.get_rng_state()}),
+        }
 
     def _state(self) -> tuple[Tensor, dict[str, Tensor]]:
         return self.adapter.master.to("cpu", copy=True), self._optimizer.state()
-
-    def _restore(self, folder: Path) -> None:
-        location = str((folder / ADAPTER).absolute())
-        load_adapter(self.adapter, location, reason="InvalidCheckpoint", subject="Cannot resume")
-        self._optimizer.restore(safetensors.torch.load((folder / OPTIMIZER).read_bytes()))
-        torch.set_rng_state(safetensors.torch.load((folder / RANDOM).read_bytes())["cpu"])

@@ -1,5 +1,7 @@
 """Loads the frozen base model."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -27,6 +29,20 @@ def choose_device(spec: Spec) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
+@contextlib.contextmanager
+def fitting(spec: Spec) -> Iterator[None]:
+    """For everything that puts weights on the GPU."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        remedy = "Raise" if spec.trainer.shard_model else "Set trainer.shardModel, and raise"
+        raise JobError(
+            "OutOfMemory",
+            f"{spec.model.name} does not fit on the trainer's GPU. "
+            f"{remedy} trainer.gpus or trainer.replicas.",
+        ) from error
+
+
 def load_model(spec: Spec, commit: str | None, device: torch.device) -> BaseModel:
     """In evaluation mode for good: dropout would make the trainer disagree with the sampler."""
     name = spec.model.name
@@ -45,8 +61,6 @@ def load_model(spec: Spec, commit: str | None, device: torch.device) -> BaseMode
             attn_implementation="eager" if config.get("attn_logit_softcapping") else None,
             output_loading_info=True,
         )
-    except torch.OutOfMemoryError as error:
-        raise JobError("OutOfMemory", f"{name} does not fit on the trainer's GPU.") from error
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         if isinstance(error, OSError) and commit and "does not appear to have" not in str(error):
             raise  # A download that broke off may work next time.

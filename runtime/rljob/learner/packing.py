@@ -53,14 +53,14 @@ class Branch:
     """How many of those it has in common with the branch before it."""
 
 
-def plan(samples: list[Sample], budget: int) -> list[list[Branch]]:
+def plan(samples: list[Sample], budget: int, *, share: bool = True) -> list[list[Branch]]:
     """Fill packs of at most `budget` tokens. A longer sample gets its own, as all do at 0."""
     packs: list[list[Branch]] = []
     used = 0
     # Sorting puts like beginnings side by side, and makes the order of arrival irrelevant.
     for sample in sorted(samples, key=lambda s: (s.tokens.tobytes(), s.advantage)):
         length = int(np.flatnonzero(sample.trained)[-1])
-        shared = _shared(packs[-1][-1], sample, length) if packs else 0
+        shared = _shared(packs[-1][-1], sample, length) if packs and share else 0
         if not packs or used + length - shared > budget:
             packs.append([])
             used = shared = 0
@@ -76,6 +76,8 @@ def _shared(previous: Branch, sample: Sample, length: int) -> int:
     ours, theirs = sample.routing, previous.sample.routing
     if ours is None or theirs is None:
         return shared if ours is theirs else 0
+    if ours.shape[1:] != theirs.shape[1:]:
+        return 0  # One is malformed, which replay will say.
     ours, theirs = ours[:shared], theirs[:shared]
     recorded = min(len(ours), len(theirs))
     equal = _equal_rows(ours[:recorded], theirs[:recorded])

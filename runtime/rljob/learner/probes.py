@@ -11,8 +11,10 @@ from torch import Tensor
 from rljob.api.wire import Probe
 from rljob.learner.adapter import PEFT_PREFIX, Adapter
 from rljob.learner.adapter_files import serialise
+from rljob.learner.peers import Peers
 from rljob.learner.results import Export
 from rljob.learner.scorer import Scorer
+from rljob.learner.sharding import whole
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +35,9 @@ STRENGTHS = (0.25, 0.5, 1, 2, 4, 8)
 
 
 class Probes:
-    def __init__(self, scorer: Scorer, adapter: Adapter, max_length: int) -> None:
+    def __init__(self, scorer: Scorer, adapter: Adapter, max_length: int, sharers: Peers) -> None:
+        """`sharers` hold the model's other shards."""
+        self._sharers = sharers
         self._scorer, self._model, self._adapter = scorer, scorer.model, adapter
         room = max_length - 1  # vLLM scores a prompt only if a token fits after it.
         self._longest = min(LONGEST_CHECK, room)
@@ -59,7 +63,9 @@ class Probes:
             gaps = torch.cat([self._rounded_otherwise(tokens, seed) - exact for seed in (0, 1)])
             noise = float(gaps.abs().quantile(NOISE_QUANTILE))
             tolerance = max(BFLOAT16_FLOOR, NOISE_MARGIN * noise)
-        return Probe(subject=subject, tokens=tokens, logprobs=exact.tolist(), tolerance=tolerance)
+        probe = Probe(subject=subject, tokens=tokens, logprobs=exact.tolist(), tolerance=tolerance)
+        # The probe decides how many more passes follow, so no rank may round it its own way.
+        return self._sharers.from_first(probe)
 
     def _rounded_otherwise(self, tokens: list[int], seed: int) -> Tensor:
         """Nudge the embeddings' last bit, so that every later rounding falls anew.
@@ -119,7 +125,7 @@ class Probes:
         for path in paths:
             module = self._model.get_submodule(path)
             weight = getattr(module.get_base_layer(), getattr(module, "parameter_name", "weight"))
-            deviation = (strength * float(weight.std()) * rank**0.5 / alpha) ** 0.5
+            deviation = (strength * float(whole(weight).std()) * rank**0.5 / alpha) ** 0.5
             for factor in "AB":
                 view = views[f"{PEFT_PREFIX}{path}.lora_{factor}.weight"]
                 view.normal_(std=deviation, generator=generator)

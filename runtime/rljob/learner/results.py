@@ -5,6 +5,8 @@ from typing import Any
 
 from rljob.api.wire import Probe
 
+PEAK_MEMORY = "peakMemoryGiB"
+
 
 @dataclass(frozen=True)
 class Export:
@@ -26,3 +28,15 @@ class Update:
     """The trained tokens that went through the model."""
     metrics: dict[str, float]
     """All finite. One that is not, or that has no tokens to be measured on, is left out."""
+
+
+class RankLost(Exception):
+    """A rank's process ended, fell silent or never came. The message names it, and the cause."""
+
+    def __init__(self, message: str, rank: int | None = None) -> None:
+        super().__init__(message, rank)
+        self.message = message
+        self.rank = rank
+
+    def __str__(self) -> str:
+        return self.message

@@ -2,9 +2,10 @@
 
 import contextlib
 import inspect
+import os
 from collections.abc import Iterator
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
@@ -33,7 +34,8 @@ def fastest_way(model: BaseModel) -> Way:
     rope = str(getattr(config, "rope_parameters", None))
     if config.model_type not in PACKABLE or "dynamic" in rope or "longrope" in rope:
         return "alone"
-    return "compiled" if model.device.type == "cuda" else "packed"
+    compiles = model.device.type == "cuda" and os.environ.get("TORCH_COMPILE_DISABLE") != "1"
+    return "compiled" if compiles else "packed"
 
 
 class Scorer:
@@ -49,9 +51,11 @@ class Scorer:
         torch._dynamo.config.recompile_limit = COMPILED_VARIANTS
         self.model.enable_input_require_grads()  # So the first layer shares the others' code.
         for layer in decoder_layers(self.model):
-            # Experts stay eager: replay and PEFT's expert adapter change them on every pass.
-            part: Any = layer.self_attn if self.model.config.model_type in MIXTURES else layer
-            part.compile(dynamic=False)
+            if self.model.config.model_type in MIXTURES:
+                # Experts stay eager: replay and PEFT's expert adapter change them on every pass.
+                cast(Any, layer.self_attn).compile(dynamic=False)
+            else:  # Only `forward`, so that FSDP's hooks stay outside.
+                layer.forward = torch.compile(layer.forward, dynamic=False)
 
     @property
     def budget(self) -> int:

@@ -1,0 +1,78 @@
+"""The learner's files as bytes, so that only one process needs the storage. Free of torch."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import fsspec
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, RepositoryNotFoundError
+
+from rljob.api.errors import JobError
+from rljob.api.spec import Spec
+
+CONFIG = "adapter/adapter_config.json"
+WEIGHTS = "adapter/adapter_model.safetensors"
+OPTIMIZER = "optimizer.safetensors"
+RANDOM = "random.safetensors"
+UNREADABLE = (
+    EntryNotFoundError,
+    FileNotFoundError,
+    ImportError,
+    NotADirectoryError,
+    PermissionError,
+    RepositoryNotFoundError,
+    ValueError,
+)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """An adapter to start from. A checkpoint also has the optimiser's and the generator's state."""
+
+    location: str
+    """The adapter's."""
+    reason: str
+    subject: str
+    files: dict[str, bytes] = field(default_factory=dict, repr=False)
+
+    def unreadable(self, error: Exception) -> JobError:
+        message = f"{self.subject}: cannot read an adapter at {self.location}: {error}"
+        return JobError(self.reason, message)
+
+    def unfit(self, difference: str) -> JobError:
+        message = f"{self.subject}: the adapter at {self.location} {difference}."
+        return JobError(self.reason, message)
+
+
+def read_start(spec: Spec, checkpoint: Path | None) -> Stored | None:
+    if checkpoint:
+        location = str((checkpoint / CONFIG).parent.absolute())
+        stored = Stored(location, "InvalidCheckpoint", "Cannot resume")
+    elif spec.lora.init_from:
+        stored = Stored(spec.lora.init_from, "InvalidLora", "lora.initFrom")
+    else:
+        return None
+    try:
+        for path in (CONFIG, WEIGHTS):
+            stored.files[path] = _read(stored.location, Path(path).name)
+    except UNREADABLE as error:
+        raise stored.unreadable(error) from error
+    if checkpoint:
+        for path in (OPTIMIZER, RANDOM):
+            stored.files[path] = (checkpoint / path).read_bytes()
+    return stored
+
+
+def _read(location: str, name: str) -> bytes:
+    if "://" in location:
+        with fsspec.open(f"{location.rstrip('/')}/{name}", "rb") as file:
+            return bytes(file.read())
+    if location.startswith("/"):
+        return Path(location, name).read_bytes()
+    return Path(hf_hub_download(location, name)).read_bytes()
+
+
+def write_files(folder: Path, files: dict[str, bytes]) -> None:
+    for path, content in files.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_bytes(content)
