@@ -32,9 +32,9 @@ def test_a_damaged_file_is_named(path, content):
         Run.load("job", {path: content})
 
 
-def test_the_best_and_the_worst_never_overlap_and_prefer_the_newer():
+def test_the_best_and_the_worst_never_repeat_and_prefer_the_newer():
     rewards = [(1, 1.0), (2, 1.0), (1, 0.0), (2, 0.0), (2, 0.5), (2, None)]
-    run = made(samples=[sample(*one) for one in rewards])
+    run = made(samples=[sample(*one, prompt=str(one)) for one in rewards for _ in range(2)])
 
     def chosen(count):
         return {k: [(s.step, s.reward) for s in v] for k, v in run.extremes(count).items()}

@@ -67,8 +67,9 @@ class Run:
         return int(total) if total.isdecimal() else None
 
     def extremes(self, count: int) -> dict[str, list[Sample]]:
-        """At most `count` recent samples under each title, the newer first among equals."""
-        newest = sorted(self.samples, key=lambda sample: -sample.step)
+        """At most `count` different samples under each title, the newer first among equals."""
+        distinct = {repr((one.prompt, one.completion, one.reward)): one for one in self.samples}
+        newest = sorted(distinct.values(), key=lambda sample: -sample.step)
         scored = [sample for sample in newest if sample.reward is not None]
         scored.sort(key=lambda sample: -(sample.reward or 0))
         split = min(count, (len(scored) + 1) // 2)
