@@ -3,27 +3,32 @@
 import asyncio
 import contextlib
 import fcntl
-import json
 import logging
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from rljob.api.errors import JobError
 from rljob.api.manifest import load
+from rljob.api.status import Status
 from rljob.api.wire import Report
+from rljob.cli.mirror import Mirror
+from rljob.cli.reader import Folder
+from rljob.cli.screen import Screen, open_screen
+from rljob.cli.sources import LOCK
 from rljob.concurrency import stop_on_signals
-from rljob.coordinator.folder import METRICS
 from rljob.local.runner import Runner
+from rljob.view.run import EVALUATIONS, METRICS, Run
+from rljob.view.text import plain
 
-LOCK = ".lock"
+log = logging.getLogger(__name__)
 SOCKET_ROOM = 60
 """A Unix socket's path has at most 107 bytes, and ours lie in the temporary folder."""
 
 
 def run(manifest: Path, output: Path) -> None:
     job, output = load(manifest), output.absolute()
-    logging.basicConfig(format="warning: %(message)s")
     short = None if len(tempfile.gettempdir()) < SOCKET_ROOM else "/tmp"
 
     async def train(scratch: Path) -> Report | None:
@@ -32,13 +37,20 @@ def run(manifest: Path, output: Path) -> None:
             print(f"Training {job.metadata.name} in {output}")
             chat = f"{runner.replicas[0].chat_url} (model `policy`, key {runner.chat_token})"
             print(f"OpenAI API while it runs: {chat}", flush=True)
-            return await runner.run(stop_on_signals(), Lines(output / METRICS).show)
+            with open_screen() as screen:
+                logging.basicConfig(handlers=[_warnings()])  # now, to print above a live view
+                view = View(job.metadata.name, output, screen)
+                try:
+                    return await runner.run(stop_on_signals(), view.show)
+                except JobError:
+                    view.fail()
+                    raise
 
     with tempfile.TemporaryDirectory(prefix="rljob-", dir=short) as scratch:
         report = asyncio.run(train(Path(scratch)))
     if not report or report.state != "Succeeded":
         raise JobError("Stopped", "stopped; the same command resumes from the last checkpoint")
-    print(f"Succeeded. The adapter is in {output / 'adapter'}")
+    print(f"The adapter is in {output / 'adapter'}")
 
 
 @contextlib.contextmanager
@@ -53,52 +65,59 @@ def _hold(output: Path) -> Iterator[None]:
     except OSError as problem:
         raise JobError("InvalidOutput", f"--output: {problem}") from None
     with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise JobError("InvalidOutput", f"--output: another run is using {output}") from None
+        for _ in range(10):  # `rljob watch` takes it for an instant, to see whether it is free
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            time.sleep(0.02)
+        else:
+            raise JobError("InvalidOutput", f"--output: another run is using {output}")
         yield
 
 
-class Lines:
-    """Prints each step, result and notice once."""
+def _warnings() -> logging.Handler:
+    class Disarming(logging.Formatter):
+        def format(self, record: logging.LogRecord) -> str:
+            return plain(super().format(record))
 
-    def __init__(self, metrics: Path) -> None:
-        self._metrics = metrics
-        self._attempt = self._offset = 0
-        self._notice = ""
-        self._said: set[str] = set()
+    handler = logging.StreamHandler()
+    handler.setFormatter(Disarming("warning: %(message)s"))
+    return handler
+
+
+class View:
+    """Shows the trainer's reports, with the history from the run's folder."""
+
+    def __init__(self, name: str, output: Path, screen: Screen) -> None:
+        self._name, self._folder, self._screen = name, Folder(str(output)), screen
+        self._mirror, self._status = Mirror([METRICS, EVALUATIONS]), Status()
+        self._warned: set[str] = set()
+        if earlier := self._load():
+            screen.pass_over(earlier)
 
     def show(self, report: Report) -> None:
-        progress = report.progress
-        if progress.step and self._metrics.exists():
-            self._steps(report)
-        news = [f"warning: {warning.message}" for warning in report.warnings] + [
-            f"evaluation {result.name} at step {result.step}: reward {result.reward}, "
-            f"pass@{result.k} {result.pass_at_k}"
-            for result in progress.evaluation or ()
-        ]
-        for line in news:
-            if line not in self._said:
-                self._said.add(line)
-                print(line, flush=True)
-        notice = report.notice.message if report.notice and report.state != "Failed" else ""
-        if notice and notice != self._notice:
-            print(notice, flush=True)
-        self._notice = notice
+        for warning in report.warnings:
+            if warning.message not in self._warned:
+                self._warned.add(warning.message)
+                log.warning("%s", warning.message)
+        if report.state == "Failed":  # the runner restarts it, or else says why not
+            return
+        self._status = Status(
+            **dict(report.progress),
+            phase="Suspended" if report.state == "Stopped" else report.state,
+            message=report.notice.message if report.notice else "",
+        )
+        if run := self._load():
+            self._screen.show(run)
 
-    def _steps(self, report: Report) -> None:
-        resumed = report.attempt != self._attempt and report.attempt > 1
-        if report.attempt != self._attempt:
-            self._attempt, self._offset = report.attempt, 0
-        with self._metrics.open("rb") as file:
-            file.seek(self._offset)
-            lines = [line for line in file if line.endswith(b"\n")]
-        self._offset += sum(map(len, lines))
-        total = report.progress.progress.partition("/")[2]
-        for step in map(json.loads, lines[-1:] if resumed else lines):
-            print(
-                f"step {step['step']:>{len(total)}}/{total}  reward {step['reward']:.3f}  "
-                f"{step['tokensPerSecond']:,.0f} tokens/s  {step['stepSeconds']:.1f} s",
-                flush=True,
-            )
+    def fail(self) -> None:
+        self._status = self._status.model_copy(update={"phase": "Failed", "message": ""})
+        if run := self._load():
+            self._screen.show(run)
+
+    def _load(self) -> Run | None:
+        """A damaged history must not stop the trainer, which restores it from a checkpoint."""
+        with contextlib.suppress(JobError, OSError):
+            self._mirror.update(self._folder)
+            return Run.load(self._name, self._mirror.files, self._status)
+        return None

@@ -1,10 +1,8 @@
 """`rljob validate`: tries a job's data and code the way a run would, with no model weights."""
 
 import asyncio
-import io
 import os
 import statistics
-import sys
 import tempfile
 import textwrap
 from collections.abc import Iterable
@@ -20,6 +18,7 @@ from rljob.learner import families
 from rljob.rollouts import Episode, Request, SkipRow, Tokens, Transition
 from rljob.task.graders import UNREACHABLE
 from rljob.task.task import Split, Task
+from rljob.view.text import plain
 
 ROWS_MEASURED = 2000
 ROWS_SCORED = 3
@@ -44,20 +43,18 @@ class Scripted:
 
 
 def validate(manifest: Path) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # prompts may hold what the terminal cannot show
-        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     job = load(manifest)
     spec = job.spec
-    print(f"manifest: {job.metadata.name} is a valid RLJob")
+    _say(f"manifest: {job.metadata.name} is a valid RLJob")
     os.environ.update({item.name: item.value for item in spec.env if item.value is not None})
     commit = hub.resolve(spec.model)
     families.check(spec, hub.read_config(spec.model, commit))
-    print(f"model: {spec.model.name}" + (f" at {commit[:12]}" if commit else ""))
+    _say(f"model: {spec.model.name}" + (f" at {commit[:12]}" if commit else ""))
     with tempfile.TemporaryDirectory(prefix="rljob-") as scratch:
         asyncio.run(
             _try_task(_without_secret_rewards(spec), manifest.parent, commit, Path(scratch))
         )
-    print("OK")
+    _say("OK")
 
 
 def _without_secret_rewards(spec: Spec) -> Spec:
@@ -65,9 +62,7 @@ def _without_secret_rewards(spec: Spec) -> Spec:
     away = {item.name for item in spec.env} - os.environ.keys()
     for reward in spec.rewards:
         if reward.key_variable in away:
-            print(
-                f"warning: reward {reward.name} is not tried, as {reward.key_variable} is not set"
-            )
+            _say(f"warning: reward {reward.name} is not tried, as {reward.key_variable} is not set")
     kept = [r.model_copy(update={"retries": 0}) for r in spec.rewards if r.key_variable not in away]
     return spec.model_copy(update={"rewards": kept})
 
@@ -77,14 +72,14 @@ async def _try_task(spec: Spec, folder: Path, commit: str | None, scratch: Path)
     try:
         held_out = {f"evaluation set {name}": split for name, split in task.held_out.items()}
         for title, split in {"dataset": task.training, **held_out}.items():
-            print(f"\n{title}: {len(split.rows)} rows; {', '.join(split.rows.summary.names)}")
+            _say(f"\n{title}: {len(split.rows)} rows; {', '.join(split.rows.summary.names)}")
             for note in split.rows.summary.notes:
-                print(f"  warning: {note}")
+                _say(f"  warning: {note}")
             usable = await _measure(spec, task, split)
             indices = usable[: ROWS_SCORED if split is task.training else 1]
             trials = await _score(task, split, indices, extracted=False)
             if any(reward.extract for reward in spec.rewards):
-                print("  and as if `extract` had found these texts:")
+                _say("  and as if `extract` had found these texts:")
                 trials = await _score(task, split, indices, extracted=True)
             _review(trials)
     finally:
@@ -106,14 +101,14 @@ async def _measure(spec: Spec, task: Task, split: Split) -> list[int]:
         raise JobError("InvalidDataset", f"no row that was tried works. {skipped[0]}")
     limit, wanted = spec.model.max_length, spec.rollout.max_tokens
     among = "all rows" if len(indices) == count else f"{len(indices)} evenly spread rows"
-    print(
+    _say(
         f"  prompt tokens, over {among}: median {statistics.median_low(lengths.values())}, "
         f"longest that fits {max(lengths.values())}; model.maxLength is {limit}"
     )
     if skipped:
-        print(f"  warning: {len(skipped)} of them will be skipped, such as {skipped[0]}")
+        _say(f"  warning: {len(skipped)} of them will be skipped, such as {skipped[0]}")
     if tight := [index for index, length in lengths.items() if length + wanted > limit]:
-        print(
+        _say(
             f"  warning: {len(tight)} of them leave less room than rollout.maxTokens ({wanted}), "
             f"such as {split.rows[tight[0]].where}"
         )
@@ -133,23 +128,23 @@ async def _score(
         try:
             group = await task.attempt(split.sampled(2), index, policy, extracted=extracted)
         except SkipRow as skip:
-            print(f"  warning: this row will be skipped: {skip.message}")
+            _say(f"  warning: this row will be skipped: {skip.message}")
             continue
-        print(f"  {row.where}:")
+        _say(f"  {row.where}:")
         if policy.prompts and not extracted:
-            print(textwrap.indent(_clip(await task.text.show(policy.prompts[0]), 800), "    | "))
+            _say(textwrap.indent(_clip(await task.text.show(policy.prompts[0]), 800), "    | "))
         for text, episode in zip(texts, group.episodes, strict=True):
             if episode.error and UNREACHABLE in episode.error:
-                print(f"    warning: from this computer, {episode.error}")
+                _say(f"    warning: from this computer, {episode.error}")
             elif episode.error:
                 given = "the extracted text" if extracted else "the completion"
                 faults.append(f"{row.where}, given {given} {_clip(text, 60)!r}: {episode.error}")
                 if not extracted:
                     raise JobError("InvalidReward", faults[0])
-                print(f"    warning: {episode.error}")
+                _say(f"    warning: {episode.error}")
             parts = ", ".join(f"{name} {value:.3g}" for name, value in episode.rewards.items())
             reward = "nothing" if episode.reward is None else f"{episode.reward:.3g} ({parts})"
-            print(f"    {_clip(text, 60)!r} scores {reward}")
+            _say(f"    {_clip(text, 60)!r} scores {reward}")
         trials.append(group.episodes)
     # A reward may count on the form that its pattern lets through, but must score something.
     if faults and len(faults) == sum(map(len, trials)):
@@ -159,10 +154,14 @@ async def _score(
 
 def _review(trials: list[list[Episode]]) -> None:
     if all(right.reward is None and wrong.reward is None for right, wrong in trials):
-        print("  warning: no reward applied to any of these; such samples are not trained on")
+        _say("  warning: no reward applied to any of these; such samples are not trained on")
     elif all(right.reward == wrong.reward for right, wrong in trials):
-        print("  warning: both texts score alike; a model learns only where rewards differ")
+        _say("  warning: both texts score alike; a model learns only where rewards differ")
 
 
 def _clip(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most // 2]} [...] {text[-most // 2 :]}"
+
+
+def _say(text: str) -> None:
+    print(plain(text))

@@ -1,0 +1,117 @@
+"""Reads a run's folder, in this process or as a program in a pod.
+
+The program is sent as text, so it depends on no release of ours: it uses only the standard library,
+and fsspec for a URL. Each line of input is a request, and its answer is a series of frames.
+"""
+
+import json
+import os
+import signal
+import struct
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+FRAME = struct.Struct(">cI")
+"""A kind, and the length of what follows."""
+DATA, END, MISSING, FAILED = b"D", b"E", b"M", b"F"
+CHUNK_BYTES = 1 << 20
+IDLE_SECONDS = 300
+STAMP = ("size", "ETag", "etag", "generation", "LastModified", "mtime")
+
+
+class Folder:
+    """A folder on a disk. Faults are OSErrors."""
+
+    def __init__(self, root: str) -> None:
+        self._root = root
+
+    def stamps(self, folder: str) -> dict[str, str]:
+        """The names in a folder, each with a text that changes when the file does."""
+        found = {}
+        for path in Path(self._root, folder).glob("*"):
+            try:
+                stat = path.stat()
+            except FileNotFoundError:
+                continue
+            found[path.name] = f"{stat.st_ino}-{stat.st_size}-{stat.st_mtime_ns}"
+        return found
+
+    def chunks(self, name: str, start: int = 0) -> Iterator[bytes]:
+        with Path(self._root, name).open("rb") as file:
+            file.seek(start)
+            while chunk := file.read(CHUNK_BYTES):
+                yield chunk
+
+    def read(self, name: str, start: int = 0) -> bytes | None:
+        try:
+            return b"".join(self.chunks(name, start))
+        except FileNotFoundError:
+            return None
+
+    def close(self) -> None:
+        pass
+
+
+class Bucket(Folder):
+    """A folder in an object store, whose libraries have exceptions of their own."""
+
+    def __init__(self, url: str) -> None:
+        import fsspec
+
+        self._fs, self._root = fsspec.url_to_fs(url.rstrip("/"), use_listings_cache=False)
+
+    def stamps(self, folder: str) -> dict[str, str]:
+        try:
+            entries = self._fs.ls(f"{self._root}/{folder}".rstrip("/"), detail=True)
+        except FileNotFoundError:
+            return {}
+        except Exception as problem:
+            raise OSError(str(problem)) from problem
+        return {Path(one["name"]).name: str([one.get(key) for key in STAMP]) for one in entries}
+
+    def chunks(self, name: str, start: int = 0) -> Iterator[bytes]:
+        try:
+            with self._fs.open(f"{self._root}/{name}", "rb", block_size=16 * CHUNK_BYTES) as file:
+                file.seek(start)
+                while chunk := file.read(CHUNK_BYTES):
+                    yield chunk
+        except FileNotFoundError:
+            raise
+        except Exception as problem:
+            raise OSError(str(problem)) from problem
+
+
+def open_folder(location: str) -> Folder:
+    return Bucket(location) if "://" in location else Folder(location)
+
+
+def serve(location: str) -> None:
+    import fcntl
+
+    def send(kind: bytes, payload: bytes = b"") -> None:
+        signal.alarm(IDLE_SECONDS)  # ends us, should the caller vanish with its connection open
+        sys.stdout.buffer.write(FRAME.pack(kind, len(payload)) + payload)
+        sys.stdout.buffer.flush()
+
+    fcntl.flock(os.open("/", os.O_RDONLY), fcntl.LOCK_SH)  # a reader pod stays while this is held
+    folder = open_folder(location)
+    send(END)
+    for line in sys.stdin:
+        request = json.loads(line)
+        try:
+            if "folder" in request:
+                send(DATA, json.dumps(folder.stamps(request["folder"])).encode())
+            else:
+                for chunk in folder.chunks(request["name"], request["start"]):
+                    send(DATA, chunk)
+        except FileNotFoundError:
+            send(MISSING)
+        except OSError as problem:
+            send(FAILED, str(problem).encode(errors="replace"))
+        else:
+            send(END)
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1])
