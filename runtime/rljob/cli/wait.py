@@ -43,8 +43,11 @@ def time_limit(seconds: float | None) -> Iterator[None]:
     def expire(*_: object) -> None:
         raise JobError("Timeout", f"the job has not ended within {seconds:g} s. It goes on")
 
+    if not seconds:
+        yield
+        return
     signal.signal(signal.SIGALRM, expire)
-    signal.setitimer(signal.ITIMER_REAL, seconds or 0)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
     try:
         yield
     finally:

@@ -1,0 +1,159 @@
+"""What `init` writes, and what of a folder `submit` ships."""
+
+import io
+import os
+import random
+import runpy
+import subprocess
+import sys
+import tarfile
+
+import pytest
+
+from rljob.api.errors import JobError
+from rljob.api.manifest import ARCHIVE, load
+from rljob.cli.archive import pack
+from rljob.task.code import prepare
+from rljob.task.usercode import Workspace
+from tests.cli.helpers import NO_CLUSTER, rljob
+from tests.rig import lines
+
+
+@pytest.fixture
+def project(tmp_path):
+    rljob("init", tmp_path / "digits")
+    return tmp_path / "digits"
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def edit(project, old, new):
+    text = (project / "job.yaml").read_text()
+    assert old in text
+    (project / "job.yaml").write_text(text.replace(old, new))
+
+
+def packed(project):
+    return pack(load(project / "job.yaml").spec, project / "job.yaml")
+
+
+def names(archive):
+    with tarfile.open(fileobj=io.BytesIO(archive.data)) as tar:
+        return set(tar.getnames())
+
+
+def test_the_reward_that_init_writes_scores_its_data(project):
+    rows = lines(project / "train.jsonl")
+    assert not [row for row in lines(project / "test.jsonl") if row in rows]
+    correct = runpy.run_path(project / "rewards.py")["correct"]
+    answer = rows[0]["answer"]
+    assert rows[0]["prompt"].endswith(f"{answer}. Last:")
+    assert correct(completions=[f" {answer}", "x"], answer=[answer] * 2, prompts=["", ""]) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("folder", "name"),
+    [("My Task_2", "my-task-2"), ("2024", "my-job"), ("no", "no"), ("a" * 41 + "-bc", "a" * 41)],
+)
+def test_the_job_is_named_for_its_folder(tmp_path, folder, name):
+    rljob("init", tmp_path / folder)
+    assert load(tmp_path / folder / "job.yaml").metadata.name == name
+
+
+def test_init_overwrites_nothing(tmp_path):
+    write(tmp_path, {"rewards.py": "mine"})
+    assert "already has rewards.py" in rljob("init", tmp_path, code=2)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+    assert "cannot write" in rljob("init", tmp_path / "rewards.py/below", code=2)
+
+
+def test_packages_reach_the_trainer_and_clutter_and_secrets_do_not(project, tmp_path):
+    shipped = {"task/__init__.py": "", "task/deep/secrets.py": "x = 1", "tokens.json": "[]"}
+    clutter = [".git/HEAD", ".env", "task/__pycache__/a.pyc", "env/pyvenv.cfg", "env/lib/a.py"]
+    clutter += ["runs/one/run.json", "out/adapter_config.json", "train.log"]
+    clutter += ["merged/config.json", "merged/model.safetensors"]
+    secrets = {"prod.env": "", "hf_token.txt": "", "task/tls.key": "", "db.yaml": "kind: Secret"}
+    secrets["notes.txt"] = "key: hf_" + "a" * 34
+    ours = {"other.yaml": "kind: RLJob", "r.html": '<meta name="generator" content="rljob">'}
+    write(project, shipped | secrets | ours | dict.fromkeys(clutter, ""))
+    write(tmp_path, {"common/util.py": "y = 2"})
+    (project / "common").symlink_to(tmp_path / "common")
+    (project / "task/circle").symlink_to(project)
+    (project / "dangling").symlink_to("nowhere")
+    (project / "task/deep/secrets.py").chmod(0o700)
+
+    archive = packed(project)
+    expected = {*shipped, "common/util.py", "rewards.py", "train.jsonl", "test.jsonl"}
+    assert names(archive) == expected
+    assert set(archive.secrets) == set(secrets)
+
+    (mount := tmp_path / "mount").mkdir()
+    (mount / ARCHIVE).write_bytes(archive.data)
+    workspace = Workspace(tmp_path / "code", tmp_path / "packages")
+    prepare(load(project / "job.yaml").spec, mount, None, workspace)
+    for name in expected:
+        assert (workspace.code / name).read_bytes() == (project / name).read_bytes()
+    assert os.access(workspace.code / "task/deep/secrets.py", os.X_OK)
+
+
+def test_the_digest_follows_the_files_alone(project):
+    before = packed(project)
+    os.utime(project / "rewards.py", (0, 0))
+    edit(project, "steps: 12", "steps: 13")
+    assert packed(project).data == before.data
+    write(project, {"rewards.py": "def correct(): ..."})
+    assert packed(project).digest != before.digest
+
+
+def test_the_ignore_file_leaves_out_and_takes_in(project):
+    write(project, {".rljobignore": "notes/\n!.style\n!ca.pem", "notes/a": "", ".style": ""})
+    write(project, {"ca.pem": ""})
+    assert names(packed(project)) == {".style", "ca.pem", "rewards.py", "train.jsonl", "test.jsonl"}
+
+
+def test_a_job_that_uses_nothing_of_its_folder_ships_nothing(project):
+    for name in ("train", "test"):
+        edit(project, f"{name}.jsonl", f"org/{name}")
+    assert "rewards.py" in names(packed(project))
+    edit(project, 'function: "rewards:correct"', "builtin: exact")
+    assert packed(project) is None
+
+
+@pytest.mark.parametrize(
+    ("files", "source", "said"),
+    [
+        ({}, "absent.csv", "no file absent.csv"),
+        ({"../rows.csv": ""}, "../rows.csv", "outside the manifest's folder"),
+        ({".rljobignore": "*.jsonl"}, "train.jsonl", "`!train.jsonl` in .rljobignore"),
+        ({"rewards.py": f"KEY = 'AKIA{'A' * 16}'"}, "train.jsonl", "rewards.py.*holds a secret"),
+        (
+            {"data/big.txt": random.Random(0).randbytes(1_100_000).hex()},
+            "train.jsonl",
+            r"largest files are data/big.txt \(2.1 MiB\), train.jsonl.*code.url",
+        ),
+    ],
+)
+def test_a_job_that_would_lack_a_file_is_refused(project, files, source, said):
+    write(project, files)
+    edit(project, "source: train.jsonl", f"source: {source}")
+    with pytest.raises(JobError, match=said):
+        packed(project)
+
+
+def test_the_cluster_commands_need_none_of_the_trainers_libraries(tmp_path):
+    program = """
+import importlib, sys
+sys.modules.update(dict.fromkeys(["torch", "numpy", "fsspec", "huggingface_hub", "aiohttp"]))
+for name in "init submit watch logs wait export".split():
+    importlib.import_module(f"rljob.cli.{name}")
+importlib.import_module("rljob.view.report")
+importlib.import_module("rljob.cli").main()
+"""
+    command = [sys.executable, "-c", program, "export", tmp_path, "--merge"]
+    done = subprocess.run(command, env=os.environ | NO_CLUSTER, capture_output=True, text=True)
+    said = "error: --merge needs torch. Install rljob with its `trainer` extra\n"
+    assert (done.returncode, done.stderr) == (1, said)
