@@ -308,8 +308,8 @@ spec:
                     type: string
                     minLength: 1
                     maxLength: 253
-                    description: A ConfigMap whose keys are your files. `rljob run` uses the manifest's
-                      folder instead.
+                    description: A ConfigMap whose keys are your files. `rljob submit` and `rljob run`
+                      use the manifest's folder instead.
                   url:
                     type: string
                     maxLength: 4096
@@ -442,6 +442,10 @@ spec:
                       minimum: 1
                       default: 16
                       description: The most calls at once. Each call of a function has a process to itself.
+                    spread:
+                      type: boolean
+                      default: false
+                      description: Whether those processes are shared out over all the trainer's pods.
                 maxItems: 32
                 default: []
                 description: What makes a completion good. They are summed by weight. Optional with an
@@ -492,6 +496,10 @@ spec:
                     default: 4
                     description: The most processes that hold environments. Each episode has a thread
                       in one of them.
+                  spread:
+                    type: boolean
+                    default: false
+                    description: Whether those processes are shared out over all the trainer's pods.
               rollout:
                 type: object
                 default:
@@ -883,12 +891,67 @@ spec:
                 type: object
                 default:
                   saveRollouts: false
+                  trackers:
+                    tensorboard: false
                 description: What else is recorded.
                 properties:
                   saveRollouts:
                     type: boolean
                     default: false
                     description: Whether every sample's text and reward is written to `rollouts/`.
+                  trackers:
+                    type: object
+                    default:
+                      tensorboard: false
+                    description: Experiment trackers that get each step's metrics and the evaluation results.
+                    properties:
+                      wandb:
+                        type: object
+                        description: Weights & Biases. Set `WANDB_API_KEY` in `env`, and `WANDB_BASE_URL`
+                          for your own server.
+                        properties:
+                          project:
+                            type: string
+                            maxLength: 128
+                            pattern: ^[^/\\#?%:]+$
+                            default: rljob
+                            description: The project. It is created if need be.
+                          entity:
+                            type: string
+                            minLength: 1
+                            maxLength: 256
+                            description: The team or user. By default, the API key's own.
+                          name:
+                            type: string
+                            minLength: 1
+                            maxLength: 256
+                            description: The run's name. By default, that of its folder.
+                      mlflow:
+                        type: object
+                        description: MLflow. Its credentials, such as `MLFLOW_TRACKING_TOKEN`, go in `env`.
+                        properties:
+                          trackingURI:
+                            type: string
+                            minLength: 1
+                            maxLength: 1024
+                            description: The server, such as `http://mlflow:5000`. By default, `MLFLOW_TRACKING_URI`
+                              from `env`.
+                          experiment:
+                            type: string
+                            minLength: 1
+                            maxLength: 256
+                            default: rljob
+                            description: The experiment. It is created if need be.
+                          name:
+                            type: string
+                            minLength: 1
+                            maxLength: 256
+                            description: The run's name. By default, that of its folder.
+                      tensorboard:
+                        type: boolean
+                        default: false
+                        description: Whether TensorBoard's event file is written to `tensorboard/` in
+                          the run's storage.
               inference:
                 type: object
                 x-kubernetes-validations:

@@ -74,6 +74,11 @@ def of_run(view: View) -> Notice | None:
             return Notice(reason="TrainerUnreachable", message=message)
     report = view.report
     if pod and report and report.state == "Starting":
+        reason = report.notice.reason if report.notice else None
+        if reason == "ModelDownloadFailing":
+            return report.notice
+        if reason == "DownloadingModel":  # it shows its own progress, and may take hours
+            return None
         if not view.reached(pod.since("Ready"), START_PATIENCE * job.config.stall_seconds):
             return None
         doing = report.notice.message if report.notice else "the trainer gives no reason"

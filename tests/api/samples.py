@@ -62,6 +62,7 @@ EDITS = {
     "checkpoint.keep": 1,
     "evaluation.everySteps": 5,
     "output.saveRollouts": True,
+    "output.trackers": {"tensorboard": True},
     "routerReplay.enabled": True,
     "inference.replicas": 3,
     "inference.gpuMemoryFraction": 0.5,

@@ -17,9 +17,11 @@ ROOT = Path(__file__).parents[2]
 TOOLS = ("kubectl", "helm", "etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler")
 CONTROLLERS = (
     "statefulset,job,garbagecollector,namespace,serviceaccount,resourcequota,"
-    "clusterrole-aggregation,persistentvolume-binder"
+    "clusterrole-aggregation,persistentvolume-binder,resourceclaim-controller"
 )
 ALL_KINDS = KINDS | {
+    "DeviceClass": Kind("resource.k8s.io/v1", "deviceclasses"),
+    "ResourceSlice": Kind("resource.k8s.io/v1", "resourceslices"),
     "Namespace": Kind("v1", "namespaces"),
     "Node": Kind("v1", "nodes"),
     "PersistentVolume": Kind("v1", "persistentvolumes"),

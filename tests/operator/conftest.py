@@ -64,6 +64,7 @@ def site(shared_site):
     yield shared_site
     shared_site.kubelet.reset()
     shared_site.proxy.frozen.clear()
+    shared_site.proxy.reroute = lambda path: path
     shared_site.proxy.after_write = lambda: None
     if shared_site.operator.log.exists():
         assert "Reconciling " not in shared_site.operator.log.read_text(), "a pass raised"

@@ -13,7 +13,7 @@ import httpx
 from aiohttp import web
 
 from rljob.api.wire import COORDINATOR_PORT, Report, Settings
-from rljob_operator.objects import ATTEMPT_LABEL, KINDS, UID_LABEL
+from rljob_operator.objects import ATTEMPT_LABEL, KINDS, ROLE_LABEL, UID_LABEL
 
 
 def now():
@@ -162,8 +162,8 @@ class Kubelet:
 
     def start(self, pod, **fields):
         metadata, address = pod["metadata"], next(self._addresses)
-        if attempt := metadata["labels"].get(ATTEMPT_LABEL):
-            coordinator = Coordinator(int(attempt), *self._mounted(pod))
+        if metadata["labels"][ROLE_LABEL] == "trainer":
+            coordinator = Coordinator(int(metadata["labels"][ATTEMPT_LABEL]), *self._mounted(pod))
             coordinator.fields |= fields
             self.coordinators[metadata["uid"]] = coordinator
             server = self.loop.serve(coordinator.handle, address, COORDINATOR_PORT)

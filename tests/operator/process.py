@@ -20,11 +20,12 @@ NAMESPACE, NAME = "rljob-system", "rljob-operator"
 
 
 class Proxy:
-    """Records the operator's writes, and can freeze its watches or act after a write."""
+    """Records the operator's writes, and can freeze its watches, misdirect it or act on writes."""
 
     def __init__(self, cluster, loop):
         self.writes = []
         self.frozen = set()
+        self.reroute = lambda path: path
         self.after_write = lambda: None
         self._cluster = cluster
         self._session = loop.run(self._connect())
@@ -43,7 +44,7 @@ class Proxy:
     async def _handle(self, request):
         names = ("Authorization", "Content-Type", "Accept")
         headers = {name: request.headers[name] for name in names if name in request.headers}
-        url, data = self._cluster.server + request.raw_path, await request.read()
+        url, data = self._cluster.server + self.reroute(request.raw_path), await request.read()
         response = web.StreamResponse(headers={"Content-Type": "application/json"})
         try:
             async with self._session.request(
@@ -114,6 +115,9 @@ class Operator:
             return httpx.get(f"http://127.0.0.1:{self.port}/{probe}", trust_env=False).status_code
         except httpx.TransportError:
             return None
+
+    def metrics(self):
+        return httpx.get(f"http://127.0.0.1:{self.port}/metrics", trust_env=False).text
 
     def stop(self):
         if self.alive:

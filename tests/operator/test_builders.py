@@ -5,7 +5,7 @@ import pytest
 
 from rljob.api.live import LIVE, Effect
 from rljob.api.wire import Settings
-from rljob_operator.builders import inference, network, settings, storage, trainer
+from rljob_operator.builders import gpu, inference, network, settings, storage, trainer
 from rljob_operator.builders.merge import TemplateError
 from rljob_operator.objects import REVISION
 from tests.api.samples import EDITS, FULL, merged, nested
@@ -68,6 +68,76 @@ def test_pods_that_share_a_gpu_share_a_node():
         wanted = term["labelSelector"]["matchLabels"].items()
         assert all(wanted <= each["metadata"]["labels"].items() for each in templates(job))
     assert "--gpu-memory-utilization=0.4" in containers(job)["vllm"]["command"]
+
+
+def test_with_dra_only_the_two_that_compute_get_the_claim_and_no_other_gpu():
+    job = make_job(sharedGPU={"mode": "DRA"})
+    found, name = containers(job), gpu.claim(job)["metadata"]["name"]
+    for template in templates(job):
+        assert template["spec"]["resourceClaims"] == [{"name": "gpu", "resourceClaimName": name}]
+    for each in ("vllm", "trainer"):
+        assert found[each]["resources"]["claims"] == [{"name": "gpu"}]
+        assert not found[each]["resources"]["limits"]
+    assert "claims" not in found["sidecar"]["resources"]
+    assert "--gpu-memory-utilization=0.4" in found["vllm"]["command"]
+    assert gpu.claim(make_job(sharedGPU={"mode": "TimeSlicing"})) is None
+
+
+def test_the_trainer_restarts_when_its_share_of_a_gpu_changes():
+    def revision(**side):
+        return trainer.revision(make_job(sharedGPU={"mode": "DRA"}, inference=side))
+
+    assert revision() == revision(replicas=2) == revision(replicas=2, gpuMemoryFraction=0.2)
+    assert revision() != revision(replicas=2, gpuMemoryFraction=0.4)
+
+
+def test_a_replica_with_several_gpus_has_them_all_and_more_shared_memory():
+    job = make_job(inference={"gpus": 8})
+    vllm = containers(job)["vllm"]
+    assert vllm["resources"]["limits"] == {"nvidia.com/gpu": 8}
+    assert "--tensor-parallel-size=8" in vllm["command"]
+    (shm,) = (each for each in templates(job)[0]["spec"]["volumes"] if each["name"] == "shm")
+    assert shm["emptyDir"] == {"medium": "Memory", "sizeLimit": "16Gi"}
+
+
+def test_only_a_leader_of_several_ranks_starts_ray():
+    assert trainer.worker_job(make_job(trainer={"gpus": 8}), 1) is None
+    for side, group in ({}, False), ({"gpus": 2}, True), ({"replicas": 2, "gpus": 0}, True):
+        found = containers(make_job(trainer=side))
+        assert ("--ray-host=$(RLJOB_POD_IP)" in found["trainer"]["command"]) == group
+        holders = {name for name, each in found.items() if "RLJOB_GROUP_TOKEN" in environment(each)}
+        assert holders == ({"trainer"} if group else set())
+
+
+def test_a_worker_is_like_its_leader_but_has_only_the_model():
+    job = make_job(
+        labels={"kueue.x-k8s.io/queue-name": "gpus"},
+        model={"cache": {"claimName": "models"}},
+        code={"configMap": "task"},
+        storage={"url": None},
+        checkpoint={"resumeFrom": "pvc://old/run"},
+        env=[{"name": "HF_TOKEN", "value": "x"}],
+        trainer={"replicas": 4, "gpus": 8, "podTemplate": {"spec": {"schedulerName": "volcano"}}},
+    )
+    owner = trainer.worker_job(job, 1)
+    assert owner["spec"]["parallelism"] == owner["spec"]["completions"] == 3
+    labels, spec = (
+        owner["spec"]["template"]["metadata"]["labels"],
+        owner["spec"]["template"]["spec"],
+    )
+    assert (labels["kueue.x-k8s.io/queue-name"], spec["schedulerName"]) == ("gpus", "volcano")
+    assert not network.trainer_service(job)["spec"]["selector"].items() <= labels.items()
+    (worker,), leader = spec["containers"], containers(job)["trainer"]
+    assert (worker["image"], worker["resources"]) == (leader["image"], leader["resources"])
+    assert {mount["mountPath"] for mount in worker["volumeMounts"]} == {
+        "/tmp",
+        "/dev/shm",
+        "/cache",
+    }
+    claims = [v["persistentVolumeClaim"] for v in spec["volumes"] if "emptyDir" not in v]
+    assert [claim["claimName"] for claim in claims] == ["models"]
+    assert environment(leader).keys() - environment(worker).keys() == {"RLJOB_TOKEN"}
+    assert "coordinator" not in [port["name"] for port in worker["ports"]]
 
 
 @pytest.mark.parametrize(
@@ -186,6 +256,13 @@ def test_only_the_job_and_the_operator_reach_its_private_ports():
     assert peers == {8070: [own, operator], 8080: [own], 8090: [{}], "all": group}
 
 
+def test_prometheus_can_be_let_in_to_the_metrics_ports_alone():
+    peer = {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}
+    rules = network.network_policy(make_job(config={"metricsFrom": [peer]}))["spec"]["ingress"]
+    (rule,) = (rule for rule in rules if peer in rule["from"])
+    assert rule["ports"] == [{"port": 8070}, {"port": 8080}]
+
+
 @pytest.mark.parametrize(
     ("path", "value", "base"),
     [(path, value, {"sharedGPU": None}) for path, value in EDITS.items()]
@@ -199,6 +276,9 @@ def test_an_edit_replaces_just_the_pods_that_it_changes(path, value, base):
     spec = merged(FULL, base)
     pairs = list(zip(facts(spec), facts(merged(spec, nested(path, value))), strict=True))
     replaced = [old[0] != new[0] for old, new in pairs]
-    assert replaced == [old[1] != new[1] for old, new in pairs]
+    read_at_start = [False, path == "output.trackers"]
+    assert replaced == [
+        o[1] != n[1] or read for (o, n), read in zip(pairs, read_at_start, strict=True)
+    ]
     rolls = LIVE[path] in (Effect.ROLL, Effect.ROLL_AND_RESTART) or value != EDITS[path]
     assert replaced == [rolls, LIVE[path] in (Effect.RESTART, Effect.ROLL_AND_RESTART)]

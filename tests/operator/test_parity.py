@@ -16,12 +16,14 @@ from tests.api.samples import (
     edges,
     leaves,
     manifest,
+    merged,
     other_value,
     with_value,
 )
 from tests.operator.cluster import ROOT
 
 DRY = {"dryRun": "All", "fieldValidation": "Strict"}
+APART = merged(FULL, {"sharedGPU": None})  # with it, the counts of pods and GPUs are not free
 
 
 def ours(read, source):
@@ -41,7 +43,8 @@ def test_every_field_has_the_same_type_bounds_and_default(control):
     accepted = refused = 0
     for path, field in leaves():
         for value in edges(field):
-            document = manifest() | {"spec": with_value(FULL, path, value)}
+            base = APART if path.endswith((".gpus", ".replicas")) else FULL
+            document = manifest() | {"spec": with_value(base, path, value)}
             result = ours(parse, document)
             assert result == theirs(control, document), f"{path}: {value!r:.60}"
             accepted, refused = accepted + bool(result), refused + (not result)
@@ -73,6 +76,13 @@ def test_engine_flags(control):
         ({"storage": {"claimName": "both"}}, "at most one of"),
         ({"storage": {"url": "pvc://claim"}}, "storage.claimName"),
         ({"sharedGPU": {"mode": "TimeSlicing"}, "trainer": {"gpus": 0}}, "sharedGPU needs"),
+        ({"sharedGPU": {"mode": "DRA"}, "inference": {"gpus": 2}}, "sharedGPU needs"),
+        ({"sharedGPU": {"mode": "DRA"}, "trainer": {"replicas": 2}}, "trainer.replicas to be 1"),
+        (
+            {"sharedGPU": {"mode": "DRA"}, "inference": {"replicas": 2, "gpuMemoryFraction": 0.5}},
+            "nothing is left for the trainer",
+        ),
+        ({"inference": {"args": ["--tensor-parallel-size=2"]}}, "use inference.gpus"),
         ({"env": [{"name": "RLJOB_TOKEN", "value": "x"}]}, "reserved"),
         ({"env": [{"name": "A", "valueFrom": {}}]}, "exactly one of"),
         (
@@ -149,16 +159,17 @@ def test_the_examples_are_accepted(control):
 
 def test_every_field_is_either_live_or_refused_as_immutable(control, namespace):
     control.create("RLJob", namespace, "full", spec=FULL | {"suspend": True})
-    path = KINDS["RLJob"].path(namespace, "full")
+    apart = control.create("RLJob", namespace, "apart", spec=APART | {"suspend": True})["spec"]
     spec = control.get("RLJob", namespace, "full")["spec"]
 
-    def answer(edited):
+    def answer(edited, name="full"):
+        path = KINDS["RLJob"].path(namespace, name)
         patch = [{"op": "replace", "path": "/spec", "value": edited}]
         headers = {"Content-Type": "application/json-patch+json"}
         return control.http.patch(path, json=patch, params=DRY, headers=headers)
 
     for field_path, value in EDITS.items():
-        assert answer(with_value(spec, field_path, value)).is_success, field_path
+        assert answer(with_value(apart, field_path, value), "apart").is_success, field_path
     for field_path, field in leaves():
         has_choice = "enum" not in field or len(field["enum"]) > 1
         if has_choice and not live.effect(field_path.replace("[]", "")):

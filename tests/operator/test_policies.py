@@ -11,24 +11,17 @@ from rljob_operator.objects import SETBACKS
 from rljob_operator.plan import decide
 from rljob_operator.policies.cleanup import deletions
 from rljob_operator.view import Contact
-from tests.operator.views import START, at, condition, make_job, make_view, report, status_of
-
-UNPLACED = {
-    "spec": {"nodeName": None},
-    "status": {
-        "phase": "Pending",
-        "conditions": [condition("PodScheduled", False, message="1 Insufficient nvidia.com/gpu")],
-        "containerStatuses": None,
-    },
-}
-
-
-def exited(code, message="", reason="Error", name="trainer", **status):
-    end = {"exitCode": code, "reason": reason, "message": message, "finishedAt": at(100)}
-    containers = [{"name": name, "restartCount": 0, "state": {"terminated": end}}]
-    return {
-        "status": {"phase": "Failed", "conditions": [], "containerStatuses": containers} | status
-    }
+from tests.operator.views import (
+    START,
+    UNPLACED,
+    at,
+    condition,
+    exited,
+    make_job,
+    make_view,
+    report,
+    status_of,
+)
 
 
 @pytest.mark.parametrize(
@@ -180,6 +173,8 @@ def test_an_edit_ends_the_wait_of_a_released_job():
     [
         ("Starting", "NoReplicas", 1799, ("True", "NoReplicas")),
         ("Starting", "NoReplicas", 1800, ("False", "Stalled")),
+        ("Starting", "DownloadingModel", 9999, ("True", "DownloadingModel")),
+        ("Starting", "ModelDownloadFailing", 1, ("False", "ModelDownloadFailing")),
         ("Running", "NoSignal", 599, ("True", "NoSignal")),
         ("Running", "NoSignal", 600, ("False", "Stalled")),
         ("Running", "RewardsFailing", 600, ("False", "RewardsFailing")),

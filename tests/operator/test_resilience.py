@@ -179,6 +179,8 @@ def test_a_standby_waits_and_takes_over_when_the_leader_falls_silent(site, names
         job = Handle(site.cluster, site.kubelet, namespace, "relay")
         _, coordinator = job.running()
         assert "Leading" not in standby.log.read_text()
+        assert "rljob_operator_leader 0" in standby.metrics()
+        assert "rljob_operator_jobs" not in standby.metrics()
         leader.process.send_signal(signal.SIGSTOP)
         coordinator.fields["progress"] = {"step": 3}
         job.wait(step=3, attempt=1)

@@ -8,6 +8,7 @@ from rljob_operator.config import Config
 from rljob_operator.job import Job
 from rljob_operator.objects import Child, Pod
 from rljob_operator.plan import decide
+from rljob_operator.policies.group import INDEX
 from rljob_operator.standing import standing_of
 from rljob_operator.status import next_status
 from rljob_operator.view import Contact, View
@@ -65,12 +66,37 @@ def condition(kind, holds=True, since=0, **more):
     return {"type": kind, "status": str(holds), "lastTransitionTime": at(since), **more}
 
 
-def make_view(job, seconds, trainer_pod=None, replicas=({},), restarts=0, contact=None):
+UNPLACED = {
+    "spec": {"nodeName": None},
+    "status": {
+        "phase": "Pending",
+        "conditions": [condition("PodScheduled", False, message="1 Insufficient nvidia.com/gpu")],
+        "containerStatuses": None,
+    },
+}
+
+
+def exited(code, message="", reason="Error", name="trainer", **status):
+    end = {"exitCode": code, "reason": reason, "message": message, "finishedAt": at(100)}
+    containers = [{"name": name, "restartCount": 0, "state": {"terminated": end}}]
+    return {
+        "status": {"phase": "Failed", "conditions": [], "containerStatuses": containers} | status
+    }
+
+
+def make_view(
+    job, seconds, trainer_pod=None, replicas=({},), restarts=0, contact=None, workers=None
+):
     """A healthy first attempt that began at 0, with patches to its pods."""
     owners = inference.stateful_set(job), trainer.trainer_job(job, 1, restarts)
     children = [Child(_stored(owner, owner["metadata"]["name"])) for owner in owners]
     children += [_pod(owners[0], f"replica-{i}", patch) for i, patch in enumerate(replicas)]
     children.append(_pod(owners[1], "trainer", trainer_pod or {}))
+    if owner := trainer.worker_job(job, 1):
+        children.append(Child(_stored(owner, "workers")))
+        for index, patch in enumerate(workers or [{}] * owner["spec"]["completions"]):
+            indexed = {"metadata": {"annotations": {INDEX: str(index)}}}
+            children.append(_pod(owner, f"worker-{index}", merged(indexed, patch)))
     return View(job, children, START + timedelta(seconds=seconds), contact=contact or Contact())
 
 

@@ -44,10 +44,7 @@ install_packages() {
   local packages
   mapfile -t packages < <(missing_packages)
   ((${#packages[@]})) || return 0
-  log "installing with apt-get: ${packages[*]}"
-  apt-get -qq update
-  DEBIAN_FRONTEND=noninteractive quietly apt-get -o DPkg::Lock::Timeout=300 install -y \
-    --no-install-recommends --no-remove "${packages[@]}"
+  apt_install "${packages[@]}"
 }
 
 # A pid file also holds the start time, so that a recycled pid is never entered or signalled.

@@ -35,6 +35,8 @@ def _leader_jobs(view: View, plan: Plan) -> list[Child]:
 
 def _workers(view: View, plan: Plan) -> list[Child]:
     """A Job that stays for the log of one worker must not keep the others."""
+    if plan.ending and plan.ending.succeeded:
+        return [job for job in view.all("Job") if job.role == "worker"]
     in_use = plan.runs and not plan.stop_trainer
     jobs = _unwanted(view, plan, "worker", in_use=in_use)
     spared = {job.attempt for job in view.all("Job") if job.role == "worker" and job not in jobs}

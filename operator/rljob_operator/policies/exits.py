@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
-from rljob.api.errors import EXIT_PERMANENT
+from rljob.api.errors import EXIT_PERMANENT, EXIT_WORKER_LOST
 from rljob.api.wire import Notice
 from rljob_operator.objects import Object, Pod, dig, last_words, moment
 from rljob_operator.view import View, final_report
@@ -45,12 +45,17 @@ def of_leader(view: View) -> Exit | None:
 
 def of_worker(view: View, pod: Pod) -> Exit | None:
     """None while it runs, and if it has only followed its leader out."""
-    end = pod.state("trainer", "terminated")
-    if end and end["exitCode"] == 0:
+    if has_left(pod):
         return None
+    end = pod.state("trainer", "terminated")
     if end and end["exitCode"] == EXIT_PERMANENT:
         return _permanent(pod, end)
     return _taken(pod, "was deleted") if pod.deleting else _failure(view, pod, end)
+
+
+def has_left(pod: Pod) -> bool:
+    """Whether it has ended for want of the others, and by no fault of its own."""
+    return dig(pod.state("trainer", "terminated"), "exitCode") in (0, EXIT_WORKER_LOST)
 
 
 def disrupted(what: str, time: datetime | None = None) -> Exit:

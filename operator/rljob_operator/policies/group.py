@@ -7,7 +7,6 @@ restart of the operator. That needs them to stay: no worker is deleted before th
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rljob.api.errors import EXIT_WORKER_LOST
 from rljob_operator.objects import Object, Pod, dig
 from rljob_operator.policies import exits
 from rljob_operator.policies.exits import SETTLE_SECONDS, Exit
@@ -31,11 +30,13 @@ def exit_of(view: View) -> Exit | None:
     ends = list(filter(None, [*_of_workers(view), None if stopped else leader]))
     if decisive := next((end for end in ends if end.kind != "Crashed"), None):
         return decisive
-    if stopped:
-        return ends[0] if ends else leader
     if not ends:
-        return _deserted(view)
-    return _blame(view, ends[0], leader)
+        return leader or _deserted(view)
+    bereaved = leader if view.trainer and exits.has_left(view.trainer) else None
+    first = min(ends, key=lambda end: (end is bereaved, end.time))
+    if stopped:
+        return first
+    return _once_clear(view, _lost_touch(view, first) if first is bereaved else first, leader)
 
 
 def _without_workers(view: View, leader: Exit | None) -> Exit | None:
@@ -45,7 +46,9 @@ def _without_workers(view: View, leader: Exit | None) -> Exit | None:
         return leader
     had_some = view.workers or (view.report and view.report.state == "Running")
     if had_some or leader:
-        return exits.disrupted("The trainer's workers were deleted", leader and leader.time)
+        return exits.disrupted(
+            "The trainer's workers were deleted", leader.time if leader else None
+        )
     return None
 
 
@@ -71,14 +74,20 @@ def _of_job(view: View) -> Object:
 
 def _deserted(view: View) -> Exit | None:
     """Workers leave just before a leader that ends. One that stays on cannot train."""
-    for pod in filter(_has_left, view.workers):
+    for pod in filter(exits.has_left, view.workers):
         if view.reached(exits.finished(pod), PATIENCE_SECONDS):
             what = f"Worker pod {pod.name} lost touch with the trainer"
             return exits.disrupted(what, exits.finished(pod))
     return _vanished(view, "completedIndexes")
 
 
-def _blame(view: View, crash: Exit, leader: Exit | None) -> Exit:
+def _lost_touch(view: View, end: Exit) -> Exit:
+    """For a leader that has lost a worker, though none has crashed."""
+    words = view.report.notice.message if view.report and view.report.notice else "it is gone"
+    return exits.disrupted(f"The trainer lost a worker: {words.rstrip('.')}", end.time)
+
+
+def _once_clear(view: View, crash: Exit, leader: Exit | None) -> Exit:
     """A crash counts once it is clear that no pod was taken away."""
     for pod in filter(None, [view.trainer, *view.workers]):
         if pod.cut_off:
@@ -91,17 +100,9 @@ def _blame(view: View, crash: Exit, leader: Exit | None) -> Exit:
         answers = view.contact.report and not view.contact.error
         idle = not view.trainer or view.trainer.status.get("phase") != "Running"
         clear = idle or bool(answers and view.reached(since, SETTLE_SECONDS))
-    end = view.trainer.state("trainer", "terminated") if view.trainer else None
-    if crash is leader and dig(end, "exitCode") == EXIT_WORKER_LOST:  # yet no worker crashed
-        words = view.report.notice.message if view.report and view.report.notice else "it is gone"
-        crash = exits.disrupted(f"The trainer lost a worker: {words.rstrip('.')}", crash.time)
     settled = clear or view.reached(since, PATIENCE_SECONDS)
     return crash if settled else replace(crash, kind="Unclear")
 
 
-def _has_left(pod: Pod) -> bool:
-    return bool(dig(pod.state("trainer", "terminated"), "exitCode") == 0)
-
-
 def _seems_to_run(pod: Pod) -> bool:
-    return pod.status.get("phase") == "Running" and not _has_left(pod)
+    return pod.status.get("phase") == "Running" and not exits.has_left(pod)

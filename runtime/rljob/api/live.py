@@ -26,6 +26,7 @@ LIVE = {
     "checkpoint.everySteps": Effect.SETTINGS,
     "checkpoint.keep": Effect.SETTINGS,
     "output.saveRollouts": Effect.SETTINGS,
+    "output.trackers": Effect.RESTART,
     "routerReplay.enabled": Effect.ROLL,
     "inference.replicas": Effect.OPERATOR,
     "inference.gpuMemoryFraction": Effect.ROLL,

@@ -1,0 +1,56 @@
+"""How a model and a GPU's memory are divided."""
+
+import pytest
+
+from rljob.api.engine import check_split, engine_command, trainer_memory_fraction
+from rljob.api.errors import JobError
+from rljob.api.manifest import parse
+from tests.api.samples import manifest
+
+QWEN = {
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "intermediate_size": 18944,
+    "vocab_size": 152064,
+}
+
+
+def split(config, gpus):
+    check_split(parse(manifest(inference={"gpus": gpus})).spec, config)
+
+
+@pytest.mark.parametrize(
+    ("config", "possible"),
+    [
+        (QWEN, [1, 2, 4]),
+        ({"text_config": QWEN}, [1, 2, 4]),
+        (QWEN | {"num_attention_heads": 32}, [1, 2, 4, 8, 16]),
+        ({"num_attention_heads": 12, "num_key_value_heads": 3}, [1, 3, 6, 12]),
+        ({"n_head": 12, "vocab_size": 50257}, [1, 2, 3, 4, 6, 12]),
+        ({"n_head": 12, "vocab_size": 32000}, [1, 2, 4]),
+        ({"n_head": 8, "intermediate_size": 7, "moe_intermediate_size": 12}, [1, 2, 4]),
+        ({"num_key_value_heads": None, "intermediate_size": [8, 16]}, range(1, 17)),
+    ],
+)
+def test_which_numbers_of_gpus_split_a_model(config, possible):
+    for gpus in range(17):
+        if gpus in (0, *possible):
+            split(config, gpus)
+            continue
+        with pytest.raises(JobError, match=f"Use one of {', '.join(map(str, possible))}, and"):
+            split(config, gpus)
+
+
+def test_the_refusal_names_what_does_not_divide():
+    with pytest.raises(JobError, match="8 ways: its num_attention_heads is 28"):
+        split(QWEN, 8)
+
+
+@pytest.mark.parametrize("side", [{}, {"replicas": 3}, {"replicas": 2, "gpuMemoryFraction": 0.45}])
+def test_the_shares_of_one_gpu_leave_a_little_free(side):
+    spec = parse(manifest(sharedGPU={"mode": "DRA"}, inference=side)).spec
+    command = engine_command(spec, vllm="vllm", folder="/a", listen=[])
+    (each,) = (word.partition("=")[2] for word in command if "--gpu-memory-utilization" in word)
+    total = float(each) * spec.inference.replicas + trainer_memory_fraction(spec)
+    assert total == pytest.approx(0.95, abs=0.002)
+    assert trainer_memory_fraction(parse(manifest(inference=side)).spec) is None
