@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import io
 import os
 import pickle
 import signal
@@ -20,6 +21,7 @@ from rljob.rollouts import SkipRow
 
 HEADER = struct.Struct("<Q")
 PR_SET_PDEATHSIG = 1
+LARGE_BYTES = 1 << 24
 _aborting = threading.Lock()
 
 
@@ -31,6 +33,22 @@ class ChildDied(Exception):
     pass
 
 
+class _Blocking(io.RawIOBase):
+    """The event loop's reader, for another thread."""
+
+    def __init__(self, reader: asyncio.StreamReader) -> None:
+        self._reader, self._loop = reader, asyncio.get_running_loop()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        reading = self._reader.read(len(buffer))
+        piece = asyncio.run_coroutine_threadsafe(reading, self._loop).result()
+        buffer[: len(piece)] = piece
+        return len(piece)
+
+
 class Child:
     """The parent's end. Calls run one at a time, in order."""
 
@@ -40,14 +58,18 @@ class Child:
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
         last_words: IO[bytes],
+        leads: bool,
     ) -> None:
         self._process, self._reader, self._writer = process, reader, writer
-        self._last_words = last_words
+        self._last_words, self._leads = last_words, leads
         self._turn = asyncio.Lock()
 
     @classmethod
-    async def start(cls, module: str) -> Self:
-        """Run `python -m module`, which must call `serve`."""
+    async def start(cls, module: str, *, leads: bool = False) -> Self:
+        """Run `python -m module`, which must call `serve`.
+
+        If it `leads` a process group, `kill` also ends whatever it has started.
+        """
         ours, theirs = socket.socketpair()
         last_words = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         with theirs:
@@ -56,8 +78,10 @@ class Child:
                 *(sys.executable, "-P", "-m", module, *map(str, descriptors)),
                 pass_fds=descriptors,
                 stdin=asyncio.subprocess.DEVNULL,
+                start_new_session=leads,
             )
-        return cls(process, *await asyncio.open_connection(sock=ours, limit=1 << 24), last_words)
+        streams = await asyncio.open_connection(sock=ours, limit=LARGE_BYTES)
+        return cls(process, *streams, last_words, leads)
 
     async def call(self, method: str, *args: Any) -> Any:
         """A cancelled call still runs to its end in the child, ahead of later calls."""
@@ -72,8 +96,12 @@ class Child:
                 self._writer.write(request)
                 await self._writer.drain()
                 (size,) = HEADER.unpack(await self._reader.readexactly(HEADER.size))
-                result, error = pickle.loads(await self._reader.readexactly(size))
-            except (asyncio.IncompleteReadError, ConnectionError):
+                if size > LARGE_BYTES:  # in one piece it would stall the loop, and be held twice
+                    stream = io.BufferedReader(_Blocking(self._reader))
+                    result, error = await asyncio.to_thread(pickle.load, stream)
+                else:
+                    result, error = pickle.loads(await self._reader.readexactly(size))
+            except (EOFError, ConnectionError, pickle.UnpicklingError):
                 raise ChildDied(await self.ended()) from None
         if error:
             raise error
@@ -87,6 +115,10 @@ class Child:
         return f"exit code {code}" if code >= 0 else f"killed by {signal.Signals(-code).name}"
 
     async def kill(self) -> None:
+        if self._leads:
+            self._leads = False  # its number may be used again
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
         with contextlib.suppress(ProcessLookupError):
             self._process.kill()
         await self._process.wait()

@@ -19,7 +19,7 @@ async def start(tmp_path, tokenizer_folder, monkeypatch):
     """Starts tasks from files and spec fields. To save time, the tokenizer runs in this process."""
     tasks = []
 
-    async def start(files=None, *, archive=None, real_tokenizer=False, **fields):
+    async def start(files=None, *, archive=None, real_tokenizer=False, spread=None, **fields):
         folder = tmp_path / "job"
         write(folder, {"data.jsonl": '{"prompt": "Hi", "answer": "4"}\n'} | (files or {}))
         with monkeypatch.context() as patch:
@@ -31,6 +31,7 @@ async def start(tmp_path, tokenizer_folder, monkeypatch):
                 archive=archive,
                 commit=None,
                 scratch=tmp_path / "scratch",
+                spread=spread,
             )
         tasks.append(task)
         return task

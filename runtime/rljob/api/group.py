@@ -22,5 +22,5 @@ class Welcome(Message):
     attempt: int
     head: str | None = None
     """The address of Ray's head."""
-    gpus: int = 0
-    """How many each pod gives to Ray."""
+    ranks: int = 0
+    """How many run in each pod."""

@@ -46,7 +46,8 @@ class Dataset(Section):
 
 class Code(Section):
     config_map: str | None = Field(default=None, min_length=1, max_length=253)
-    """A ConfigMap whose keys are your files. `rljob run` uses the manifest's folder instead."""
+    """A ConfigMap whose keys are your files. `rljob submit` and `rljob run` use the manifest's
+    folder instead."""
     url: str | None = Field(default=None, max_length=4096, pattern=r"^[a-z][a-z0-9]*://.+$")
     """A tar or zip archive of your files, such as `https://...` or `s3://...`."""
     requirements: list[Annotated[str, Field(max_length=1024, pattern=r"^[^-\s]")]] = Field(
@@ -102,6 +103,8 @@ class Reward(Section):
     """How long one call may take. After that its samples count as unscored."""
     concurrency: int = Field(default=16, ge=1, le=4096)
     """The most calls at once. Each call of a function has a process to itself."""
+    spread: bool = False
+    """Whether those processes are shared out over all the trainer's pods."""
 
     rules = (
         Rule(
@@ -140,6 +143,8 @@ class Environment(Section):
     """How long an episode may spend in the environment, in all. After that it is unscored."""
     processes: int = Field(default=4, ge=1, le=256)
     """The most processes that hold environments. Each episode has a thread in one of them."""
+    spread: bool = False
+    """Whether those processes are shared out over all the trainer's pods."""
 
 
 class EvaluationSet(Section):

@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import functools
 import logging
+import os
 import socket
 import sys
 import tempfile
@@ -12,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from rljob import serving
-from rljob.api.errors import EXIT_PERMANENT, EXIT_STOPPED, JobError
+from rljob.api.errors import EXIT_PERMANENT, EXIT_STOPPED, EXIT_WORKER_LOST, JobError
+from rljob.api.group import GROUP_TOKEN_VARIABLE
 from rljob.api.status import Phase, Status
 from rljob.api.wire import COORDINATOR_PORT, Notice, Report, Settings
 from rljob.channel import Child, ChildDied, ChildError
@@ -22,6 +24,8 @@ from rljob.coordinator.attempt import Attempt, Options
 from rljob.coordinator.context import Context, Superseded
 from rljob.coordinator.recorder import CHECKPOINT_FAILED
 from rljob.learner.results import RankLost
+from rljob.ray.leader import Leader, PodLeft, PodLost
+from rljob.task.task import Task
 
 log = logging.getLogger(__name__)
 TERMINATION_BYTES = 4096
@@ -29,7 +33,11 @@ STATUS_SECONDS = 5
 
 
 async def run(
-    attempt: Attempt, sock: socket.socket, token: str, stop: asyncio.Event
+    attempt: Attempt,
+    sock: socket.socket,
+    token: str,
+    stop: asyncio.Event,
+    leader: Leader | None = None,
 ) -> tuple[int, Report]:
     """Return the exit code and the last report."""
     monitor = attempt.monitor
@@ -40,7 +48,8 @@ async def run(
 
     async with serving.serve(server.build(attempt, token), sock):
         try:
-            if await race(attempt.run(stop), _keep_status(attempt)):
+            work = leader.oversee(attempt.run, stop) if leader else attempt.run(stop)
+            if await race(work, _keep_status(attempt)):
                 code, report = (
                     0,
                     monitor.final_report("Succeeded", attempt.context.holdups.get("NoSignal")),
@@ -52,6 +61,10 @@ async def run(
             code, report = failed(EXIT_PERMANENT, error.reason, error.message)
         except Superseded as error:
             return failed(1, "Superseded", str(error))
+        except PodLost as error:
+            code, report = failed(EXIT_WORKER_LOST, "WorkerLost", str(error))
+            if isinstance(error, PodLeft):
+                report.state = "Stopped"
         except RankLost as error:
             code, report = failed(1, "RankLost", str(error))
         except ChildDied as error:
@@ -108,18 +121,27 @@ def main(**parts: Any) -> None:
     add("--port", type=int, default=COORDINATOR_PORT)
     add("--fd", type=int, help="an inherited listening socket, in place of --port")
     add("--termination-log", type=Path, help="gets the last report")
+    add("--ray-host", help="this pod's IP address; the ranks then run under Ray Train")
     args = parser.parse_args()
     token = serving.prepare_process()
+    group_token = os.environ.pop(GROUP_TOKEN_VARIABLE, "")
+    if args.ray_host and not group_token:
+        parser.error(f"--ray-host needs a token in {GROUP_TOKEN_VARIABLE}")
     settings = Settings.model_validate_json(args.settings.read_bytes())
 
     async def start(scratch: Path) -> int:
         location = args.location or args.output
         module = "rljob.learner" if settings.spec.trainer.ranks == 1 else "rljob.learner.local"
-        chosen = {"start_learner": functools.partial(Child.start, module)} | parts
-        options = Options(args.output, location, scratch, token, args.code, **chosen)
-        attempt = Attempt(Context(settings, args.attempt), options)
+        chosen: dict[str, Any] = {"start_learner": functools.partial(Child.start, module)}
+        context, leader = Context(settings, args.attempt), None
+        if args.ray_host:
+            leader = Leader(context, args.ray_host, group_token, scratch)
+            start_task = functools.partial(Task.start, spread=leader.spread)
+            chosen = {"start_learner": leader.start_learner, "start_task": start_task}
+        options = Options(args.output, location, scratch, token, args.code, **chosen | parts)
+        attempt = Attempt(context, options)
         sock = serving.listener(args.port, args.fd)
-        code, report = await run(attempt, sock, token, stop_on_signals())
+        code, report = await run(attempt, sock, token, stop_on_signals(), leader)
         if args.termination_log:
             args.termination_log.write_text(termination_message(report))
         return code

@@ -16,14 +16,13 @@ from rljob.api.spec import Spec
 from rljob.channel import HEADER, serve
 from rljob.task import bridges
 from rljob.task.environment import Environment, Step
-from rljob.task.pool import Service
 from rljob.task.rows import Prompt, Row
 from rljob.task.scores import Score, number, numbers, to_score
 from rljob.task.usercode import Workspace, explain, find
 
 
-class Host(Service):
-    def load(self, spec: Spec, workspace: Workspace, address: str) -> None:
+class Host:
+    def load(self, spec: Spec, address: str, workspace: Workspace) -> None:
         assert spec.environment
         workspace.enter()
         self.settings = spec.environment

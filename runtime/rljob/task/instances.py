@@ -2,20 +2,18 @@
 
 import asyncio
 import contextlib
-import itertools
-import pickle
-import shutil
-import tempfile
 import time
+from collections import Counter
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from typing import Any
 
 from rljob.api.errors import JobError
 from rljob.api.spec import Spec
-from rljob.channel import HEADER, ChildDied, ChildError
-from rljob.concurrency import cancel
-from rljob.task.pool import Worker, WorkerLost, load_worker
-from rljob.task.usercode import Workspace
+from rljob.channel import ChildDied, ChildError
+from rljob.concurrency import cancel, together
+from rljob.task.pool import Line, Worker, WorkerLost
+from rljob.task.sites import Site
 
 CROWD = 64
 """Another process starts once each holds this many episodes."""
@@ -28,6 +26,7 @@ class EnvironmentFailed(Exception):
 
 @dataclass(eq=False)
 class Host:
+    site: Site
     worker: Worker
     address: str
     episodes: int = 0
@@ -36,21 +35,21 @@ class Host:
 
 
 class Hosts:
-    def __init__(self, spec: Spec, workspace: Workspace) -> None:
+    def __init__(self, spec: Spec) -> None:
         assert spec.environment
         self.settings = spec.environment
-        self._spec, self._workspace = spec, workspace
-        # A socket's path holds only about 100 bytes.
-        short = len(tempfile.gettempdir()) < 70
-        self._folder = tempfile.mkdtemp(prefix="rljob-", dir=None if short else "/tmp")
-        self._numbers = itertools.count()
+        self._spec = spec
+        self._tries: Counter[Site] = Counter()
+        """Starts that are under way or have failed, so that other sites get their turn."""
         self._hosts: list[Host] = []
         self._starting: asyncio.Task[str | None] | None = None
-        self._endings: set[asyncio.Task[None]] = set()
+        self._endings: set[asyncio.Future[None]] = set()
 
-    async def start(self) -> None:
+    async def start(self, sites: list[Site]) -> None:
+        """The first site is this computer."""
+        self._sites = sites[: self.settings.processes if self.settings.spread else 1]
         try:
-            await self._add()
+            await together(self._add() for _ in self._sites)
         except WorkerLost as loss:
             raise loss.blame("InvalidEnvironment", "environment.factory: loading it") from None
 
@@ -58,15 +57,16 @@ class Hosts:
         await cancel(filter(None, [self._starting]))
         await asyncio.gather(*self._endings, *map(self._end, self._hosts))
         self._hosts.clear()
-        shutil.rmtree(self._folder, ignore_errors=True)
 
     async def join(self) -> Host:
         """The least busy process. The caller must `leave` it."""
         while True:
             live = [host for host in self._hosts if not host.retired]
             best = min(live, key=lambda host: host.episodes, default=None)
-            crowded = best is None or (
-                best.episodes >= CROWD and len(live) < self.settings.processes
+            crowded = (
+                best is None
+                or len(live) < len(self._sites)
+                or (best.episodes >= CROWD and len(live) < self.settings.processes)
             )
             if crowded and (self._starting is None or self._starting.done()):
                 self._starting = asyncio.create_task(self._try_to_add())
@@ -76,17 +76,26 @@ class Hosts:
             if self._starting and (problem := await asyncio.shield(self._starting)):
                 raise EnvironmentFailed(f"its process did not start again: {problem}")
 
-    def leave(self, host: Host) -> None:
+    def leave(self, host: Host, line: Line | None) -> None:
+        if line:
+            self._in_background(line.kill())
         host.episodes -= 1
         if host.retired and not host.episodes and host in self._hosts:
             self._hosts.remove(host)
-            self._endings.add(ending := asyncio.create_task(host.worker.kill()))
-            ending.add_done_callback(self._endings.discard)
+            self._in_background(host.worker.kill())
+
+    def _in_background(self, work: Awaitable[None]) -> None:
+        self._endings.add(ending := asyncio.ensure_future(work))
+        ending.add_done_callback(self._endings.discard)
 
     async def _add(self) -> None:
-        address = f"{self._folder}/{next(self._numbers)}"
-        worker = await load_worker("rljob.task.host", self._spec, self._workspace, address)
-        self._hosts.append(Host(worker, address))
+        shares = self._tries + Counter(host.site for host in self._hosts if not host.retired)
+        site = min(self._sites, key=shares.__getitem__)
+        self._tries[site] += 1
+        address = site.new_address()
+        worker = await site.load("rljob.task.host", self._spec, address)
+        self._tries[site] -= 1
+        self._hosts.append(Host(site, worker, address))
 
     async def _try_to_add(self) -> str | None:
         try:
@@ -109,22 +118,20 @@ class Instance:
         self._hosts = hosts
         self._seconds_left = float(hosts.settings.timeout_seconds)
         self._host: Host | None = None
-        self._line: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+        self._line: Line | None = None
 
     async def call(self, method: str, *args: Any) -> Any:
-        reader, writer = self._line or await self._connect()
+        line = self._line or await self._connect()
         assert self._host
         began = time.monotonic()
         try:
             async with asyncio.timeout(self._seconds_left):
-                writer.write(pickle.dumps((method, args)))
-                (size,) = HEADER.unpack(await reader.readexactly(HEADER.size))
-                result, problem = pickle.loads(await reader.readexactly(size))
+                result, problem = await line.call(method, *args)
         except TimeoutError:
             self._host.retired = True
             limit = self._hosts.settings.timeout_seconds
             problem = f"{method} used up environment.timeoutSeconds ({limit})"
-        except (asyncio.IncompleteReadError, ConnectionError):
+        except ChildDied:
             self._host.retired = True
             problem = f"its process died during {method}"
         self._seconds_left -= time.monotonic() - began
@@ -133,17 +140,15 @@ class Instance:
         return result
 
     def close(self) -> None:
-        if self._line:
-            self._line[1].close()
         if self._host:
-            self._hosts.leave(self._host)
+            self._hosts.leave(self._host, self._line)
         self._line = self._host = None
 
-    async def _connect(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    async def _connect(self) -> Line:
         for _ in range(self._hosts.settings.processes + 1):
             self._host = await self._hosts.join()
             try:
-                self._line = await asyncio.open_unix_connection(self._host.address, limit=1 << 24)
+                self._line = await self._host.site.connect(self._host.address)
                 return self._line
             except OSError as error:  # it died while idle
                 self._host.retired, problem = True, str(error)

@@ -16,7 +16,6 @@ from rljob.api.task import Dataset
 from rljob.channel import serve
 from rljob.task import code, sources
 from rljob.task.formats import invalid
-from rljob.task.pool import Service
 from rljob.task.remote import public_name
 from rljob.task.rows import Prompt, Row, Summary, write_rows
 from rljob.task.usercode import Workspace, explain, find
@@ -29,7 +28,7 @@ EVERYWHERE = sys.stdlib_module_names | {"numpy", "pandas"}
 """The packages whose values every process can unpickle."""
 
 
-class Loader(Service):
+class Loader:
     workspace: Workspace
     folder: Path | None = None
 

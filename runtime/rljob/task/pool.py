@@ -1,17 +1,15 @@
 """Worker processes that may hang or crash without harming anything but the call they were on."""
 
 import asyncio
-import contextlib
-import os
-import signal
 import time
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from rljob.api.errors import JobError
 from rljob.channel import Child, ChildDied, ChildError
-from rljob.concurrency import cancel
+from rljob.concurrency import cancel, together
 
 LOAD_SECONDS = 600
 LEAST_PATIENCE = 0.25
@@ -26,21 +24,23 @@ class WorkerLost(Exception):
         return WorkerLost(message) if "SIGKILL" in str(self) else JobError(reason, message)
 
 
+class Line(Protocol):
+    """Calls into another process. They raise ChildDied once it has gone."""
+
+    async def call(self, method: str, *args: Any) -> Any: ...
+
+    async def kill(self) -> None: ...
+
+
 @dataclass(frozen=True)
 class Worker:
     """A child that leads a process group, so that what user code started ends with it."""
 
-    child: Child
-    pid: int
+    child: Line
 
     @classmethod
     async def start(cls, module: str) -> Self:
-        child = await Child.start(module)
-        try:
-            return cls(child, await child.call("detach"))
-        except BaseException:
-            await child.kill()
-            raise
+        return cls(await Child.start(module, leads=True))
 
     async def call(self, method: str, *args: Any, seconds: float | None = None) -> Any:
         try:
@@ -52,22 +52,14 @@ class Worker:
             raise WorkerLost(f"its process died ({death})") from None
 
     async def kill(self) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)
         await self.child.kill()
 
 
-class Service:
-    """The base of what a worker process serves."""
-
-    def detach(self) -> int:
-        os.setsid()
-        return os.getpid()
-
-
-async def load_worker(module: str, *args: Any) -> Worker:
+async def load_worker(
+    module: str, *args: Any, start: Callable[[str], Awaitable[Worker]] = Worker.start
+) -> Worker:
     """Start a worker and call its `load`."""
-    worker = await Worker.start(module)
+    worker = await start(module)
     try:
         await worker.call("load", *args, seconds=LOAD_SECONDS)
     except BaseException:
@@ -76,25 +68,32 @@ async def load_worker(module: str, *args: Any) -> Worker:
     return worker
 
 
+Source = Callable[[], Awaitable[Worker]]
+"""Starts and loads a worker, in one of the trainer's pods."""
+
+
 class Pool:
     """Gives each call a process to itself.
 
-    It starts with one process, and adds more only once a call has waited for as long as a start
-    takes: quick work never pays for a second import of heavy code.
+    It starts with one process of each source, and adds more only once a call has waited for as long
+    as a start takes: quick work never pays for a second import of heavy code.
     """
 
-    def __init__(self, module: str, *args: Any, limit: int) -> None:
-        self._recipe, self._limit = (module, *args), limit
-        self._workers: set[Worker] = set()
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._workers: dict[Worker, Source] = {}
+        self._shares: Counter[Source] = Counter()
+        """A failed start stays counted, so that the other sources get their turn."""
         self._idle: list[Worker] = []
         self._waiting: deque[tuple[float, asyncio.Future[Worker]]] = deque()
         self._patience = LEAST_PATIENCE
         self._tasks: set[asyncio.Task[Any]] = set()
         self._grower: asyncio.Task[None] | None = None
 
-    async def start(self) -> None:
+    async def start(self, sources: Sequence[Source]) -> None:
+        self._sources = sources
         began = time.monotonic()
-        await self._add()
+        await together(self._add() for _ in sources[: self._limit])
         self._patience = max(LEAST_PATIENCE, time.monotonic() - began)
 
     async def call(self, method: str, *args: Any, seconds: float | None = None) -> Any:
@@ -125,7 +124,7 @@ class Pool:
             return await worker.call(method, *args, seconds=seconds)
         except WorkerLost:
             await worker.kill()
-            self._workers.discard(worker)
+            self._shares[self._workers.pop(worker)] -= 1
             raise
         finally:
             if worker in self._workers:
@@ -152,8 +151,10 @@ class Pool:
         self._idle.append(worker)
 
     async def _add(self) -> None:
-        worker = await load_worker(*self._recipe)
-        self._workers.add(worker)
+        source = min(self._sources, key=self._shares.__getitem__)
+        self._shares[source] += 1
+        worker = await source()
+        self._workers[worker] = source
         self._release(worker)
 
     async def _grow(self) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Mapping
+from functools import partial
 
 from rljob.api.spec import Spec
 from rljob.api.task import Reward
@@ -10,26 +11,29 @@ from rljob.task.graders import Grader
 from rljob.task.pool import Pool, WorkerLost
 from rljob.task.rows import Row
 from rljob.task.scores import Attempt, Score
-from rljob.task.usercode import Workspace
+from rljob.task.sites import Site
 
 OUTAGE = 32
 """After this many samples in a row have failed alone, the reward itself is taken to be down."""
 
 
 class RewardRunner:
-    def __init__(self, reward: Reward, spec: Spec, workspace: Workspace) -> None:
-        self.reward = reward
+    def __init__(self, reward: Reward, spec: Spec) -> None:
+        self.reward, self._spec = reward, spec
         limit = 2 if reward.url or reward.judge else reward.concurrency
-        self._pool = Pool("rljob.task.scorer", reward, spec, workspace, limit=limit)
+        self._pool = Pool(limit)
         self._grader = Grader(reward) if reward.url or reward.judge else None
         self._failures = 0
         self._serial = False
 
-    async def start(self) -> None:
+    async def start(self, sites: list[Site]) -> None:
+        """The first site is this computer."""
+        sites = sites if self.reward.spread else sites[:1]
+        recipe = "rljob.task.scorer", self.reward, self._spec
         if self._grader:
             self._grader.start()
         try:
-            await self._pool.start()
+            await self._pool.start([partial(site.load, *recipe) for site in sites])
             self._serial = await self._pool.call("is_serial")
         except WorkerLost as loss:
             raise loss.blame("InvalidReward", f"reward {self.reward.name}: loading it") from None

@@ -18,7 +18,6 @@ from rljob.api.spec import Spec
 from rljob.api.task import Reward
 from rljob.channel import serve
 from rljob.task.builtin import BUILTINS, NEED_ANSWER, Builtin
-from rljob.task.pool import Service
 from rljob.task.questions import question, unknown_placeholders
 from rljob.task.rows import Row
 from rljob.task.scores import Attempt, Score, numbers, to_score
@@ -28,7 +27,7 @@ TRL_NAMES = {"prompts", "completions", "completion_ids", "environments"}
 VERL_NAME = "solution_str"
 
 
-class Scorer(Service):
+class Scorer:
     def load(self, reward: Reward, spec: Spec, workspace: Workspace) -> None:
         self._reward, self._steps = reward, spec.training.steps
         self._field = f"reward {reward.name}"

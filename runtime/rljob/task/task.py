@@ -20,6 +20,7 @@ from rljob.task.pool import Worker, WorkerLost
 from rljob.task.remote import UNAVAILABLE, public_name
 from rljob.task.rewards import RewardRunner, total
 from rljob.task.rows import Rows
+from rljob.task.sites import Site, Spread
 from rljob.task.text import Text
 from rljob.task.turns import multi_turn
 from rljob.task.usercode import Workspace
@@ -53,9 +54,11 @@ class Task:
         self._spec = spec
         self._scratch = Path(tempfile.mkdtemp(prefix="task-", dir=scratch)).resolve()
         self._workspace = Workspace(self._scratch / "code", self._scratch / "packages")
+        short = len(tempfile.gettempdir()) < 70  # a socket's path holds only about 100 bytes
+        self._sockets = tempfile.mkdtemp(prefix="rljob-", dir=None if short else "/tmp")
         self.text = Text(spec.model, commit)
-        self._rewards = [RewardRunner(reward, spec, self._workspace) for reward in spec.rewards]
-        self._hosts = Hosts(spec, self._workspace) if spec.environment else None
+        self._rewards = [RewardRunner(reward, spec) for reward in spec.rewards]
+        self._hosts = Hosts(spec) if spec.environment else None
         self._weights = {reward.name: reward.weight for reward in spec.rewards}
 
     @classmethod
@@ -67,10 +70,11 @@ class Task:
         archive: bytes | None,
         commit: str | None,
         scratch: Path,
+        spread: Spread | None = None,
     ) -> Self:
         task = cls(spec, commit, scratch)
         try:
-            await together([task.text.start(), task._load(folder, archive)])
+            await together([task.text.start(), task._load(folder, archive, spread)])
             for split in (task.training, *task.held_out.values()):
                 await task._check(split)
         except BaseException as error:
@@ -127,7 +131,8 @@ class Task:
 
     async def close(self) -> None:
         await asyncio.gather(self.text.close(), *(one.close() for one in self._user_code()))
-        await asyncio.to_thread(shutil.rmtree, self._scratch, ignore_errors=True)
+        for folder in (self._scratch, self._sockets):
+            await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
 
     def _user_code(self) -> list[RewardRunner | Hosts]:
         return [*self._rewards, *filter(None, [self._hosts])]
@@ -144,18 +149,28 @@ class Task:
             error=played.error or error,
         )
 
-    async def _load(self, folder: Path | None, archive: bytes | None) -> None:
+    async def _load(
+        self, folder: Path | None, archive: bytes | None, spread: Spread | None
+    ) -> None:
         loader = await Worker.start("rljob.task.loader")
         try:
             folder = folder and folder.resolve()
             self.archive, self.code_changed = await loader.call(
                 "prepare", self._spec, folder, archive, self._workspace
             )
-            await together([self._read_all(loader), *(one.start() for one in self._user_code())])
+            await together([self._read_all(loader), self._start_user_code(spread)])
         except WorkerLost as loss:
             raise loss.blame("InvalidDataset", "reading the dataset") from None
         finally:
             await loader.kill()
+
+    async def _start_user_code(self, spread: Spread | None) -> None:
+        sites = [Site(self._workspace, self._sockets)]
+        if spread and any(
+            one.spread for one in (*self._spec.rewards, self._spec.environment) if one
+        ):
+            sites += await spread(self._workspace)
+        await together(one.start(sites) for one in self._user_code())
 
     async def _read_all(self, loader: Worker) -> None:
         spec = self._spec

@@ -1,10 +1,11 @@
 """The tokenizer, as the event loop sees it."""
 
+from functools import partial
 from typing import Any
 
 from rljob.api.training import Model
 from rljob.rollouts import SkipRow, Tokens
-from rljob.task.pool import Pool, WorkerLost
+from rljob.task.pool import Pool, WorkerLost, load_worker
 from rljob.task.rows import Prompt
 from rljob.task.tokenizer import Tools
 
@@ -15,10 +16,11 @@ SECONDS = 300
 class Text:
     def __init__(self, model: Model, commit: str | None) -> None:
         self.max_length = model.max_length
-        self._pool = Pool("rljob.task.tokenizer", model, commit, limit=PROCESSES)
+        self._load = partial(load_worker, "rljob.task.tokenizer", model, commit)
+        self._pool = Pool(PROCESSES)
 
     async def start(self) -> None:
-        await self._pool.start()
+        await self._pool.start([self._load])
 
     async def close(self) -> None:
         await self._pool.close()

@@ -11,7 +11,6 @@ from rljob.api.errors import JobError
 from rljob.api.training import Model
 from rljob.channel import serve
 from rljob.rollouts import SkipRow, Tokens
-from rljob.task.pool import Service
 from rljob.task.remote import unavailable
 from rljob.task.rows import Messages, Prompt
 
@@ -22,7 +21,7 @@ TOOL_MARKS = ("<tool_call>", "</tool_call>")
 """Some tokenizers count these as special, but the text must keep them."""
 
 
-class Tokenizer(Service):
+class Tokenizer:
     def load(self, model: Model, commit: str | None) -> None:
         if __name__ == "__main__" and not model.trust_remote_code:
             # transformers uses these whenever it can. torch makes the start six times as long,

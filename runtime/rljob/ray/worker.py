@@ -1,0 +1,135 @@
+"""A trainer pod other than the leader. It lends the leader a Ray node, and room for rewards."""
+
+import argparse
+import asyncio
+import contextlib
+import logging
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import aiohttp
+from aiohttp import web
+
+from rljob import serving
+from rljob.api.errors import EXIT_STOPPED
+from rljob.api.group import GROUP_TOKEN_VARIABLE, Hello, Welcome
+from rljob.channel import Child, ChildDied, ChildError
+from rljob.concurrency import race, stop_on_signals
+from rljob.ray import link, spread
+from rljob.ray.node import Place
+
+log = logging.getLogger("rljob.ray")
+RETRY_SECONDS = 1
+
+
+@dataclass
+class Worker:
+    leader: str
+    attempt: int
+    name: str
+    host: str
+    token: str = field(repr=False)
+    scratch: Path
+
+    async def run(self, stop: asyncio.Event) -> int:
+        """Returns the exit code: 0 unless this pod is at fault, or was told to stop."""
+
+        async def healthy(_: web.Request) -> web.Response:
+            return web.Response(text="ok")
+
+        app = serving.application(self.token, limit=sys.maxsize, open_paths=["/healthz"])
+        app.router.add_get("/healthz", healthy)
+        spread.Lender(self.scratch).add_routes(app)
+        async with (
+            serving.serve(app, link.listener(self.host)),
+            serving.client(self.token) as session,
+        ):
+            code, said = None, None
+            while code is None and not stop.is_set():
+                try:
+                    code = await self._visit(session, stop)
+                    problem = "it is of an earlier attempt, or has all its workers"
+                except (aiohttp.ClientError, OSError) as error:
+                    refused = getattr(error, "status", None) == 401
+                    problem = "it refuses this pod's token" if refused else "it cannot be reached"
+                if code is None:
+                    if problem != said:
+                        log.info("waiting for the leader at %s: %s", self.leader, said := problem)
+                    await race(asyncio.sleep(RETRY_SECONDS), stop.wait())
+        return EXIT_STOPPED if stop.is_set() else code or 0
+
+    async def _visit(self, session: aiohttp.ClientSession, stop: asyncio.Event) -> int | None:
+        """None if the leader that answered is not ours, which may yet come."""
+        hello = Hello(name=self.name, attempt=self.attempt, url=link.url(self.host))
+        address = self.leader + link.JOIN
+        async with session.ws_connect(address, heartbeat=link.HEARTBEAT_SECONDS) as socket:
+            await socket.send_str(hello.model_dump_json())
+
+            async def give_notice() -> None:
+                await stop.wait()
+                log.info("told to stop: staying until the leader has saved a checkpoint")
+                with contextlib.suppress(ConnectionError):
+                    await socket.send_str(link.LEAVING)
+                await asyncio.Event().wait()
+
+            code: int | None = await race(self._follow(socket), give_notice())
+            return code
+
+    async def _follow(self, socket: aiohttp.ClientWebSocketResponse) -> int | None:
+        async def until_closed() -> int:
+            async for _ in socket:
+                pass
+            log.info("the leader has ended, or cannot be reached")
+            return 0
+
+        first = await socket.receive()
+        if first.type is not aiohttp.WSMsgType.TEXT:
+            return await until_closed()
+        welcome = Welcome.model_validate_json(first.data)
+        if welcome.attempt > self.attempt:
+            log.info("attempt %d has taken over from this one", welcome.attempt)
+            return 0
+        if welcome.head is None:
+            return None
+        code: int = await race(until_closed(), self._lend_node(welcome))
+        return code
+
+    async def _lend_node(self, welcome: Welcome) -> int:
+        token = link.ray_token(self.token, self.attempt)
+        place = Place(self.host, self.scratch / "ray", welcome.ranks, token, welcome.head)
+        node = await Child.start("rljob.ray.node", leads=True)
+        try:
+            await node.call("start", place)
+            log.info("joined the Ray cluster at %s", welcome.head)
+            problem = await node.call("watch")
+        except (ChildDied, ChildError) as error:
+            problem = str(error)
+        finally:
+            await node.kill()
+        log.error("this pod's Ray node has failed: %s", problem)
+        return 1
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("rljob.ray.worker", description="One more pod for a trainer.")
+    add = parser.add_argument
+    add("--leader", required=True, help="the leader's URL")
+    add("--attempt", type=int, required=True)
+    add("--name", required=True, help="this pod's name")
+    add("--host", required=True, help="this pod's IP address")
+    args = parser.parse_args()
+    token = serving.prepare_process(GROUP_TOKEN_VARIABLE)
+
+    async def start(scratch: Path) -> int:
+        worker = Worker(args.leader, args.attempt, args.name, args.host, token, scratch)
+        return await worker.run(stop_on_signals())
+
+    with tempfile.TemporaryDirectory(prefix="rljob-", ignore_cleanup_errors=True) as scratch:
+        code = asyncio.run(start(Path(scratch)))
+    sys.exit(code)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""A leader in the test's event loop, and workers as processes. No Ray starts."""
+
+import asyncio
+import os
+import random
+import sys
+
+from rljob.api.group import GROUP_TOKEN_VARIABLE
+from rljob.api.spec import Spec
+from rljob.api.wire import Settings
+from rljob.concurrency import cancel, race
+from rljob.coordinator.context import Context
+from rljob.ray import link
+from rljob.ray.leader import WAITING, Leader
+from tests.rig import until
+
+TOKEN, ATTEMPT = "group-token", 2
+
+
+def address():
+    """All pods use one port, so each has a loopback address of its own."""
+    return ".".join(["127", *(str(random.SystemRandom().randrange(2, 250)) for _ in range(3))])
+
+
+class Pods:
+    def __init__(self, scratch):
+        self._scratch, self.host = scratch, address()
+        self.stop, self.halted = asyncio.Event(), asyncio.Event()
+        self.outcome = asyncio.get_running_loop().create_future()
+        """What the attempt returns or raises."""
+        self._workers, self._tasks = [], []
+
+    def lead(self, replicas=2):
+        spec = {
+            "model": {"name": "/unused"},
+            "dataset": {"source": "unused.jsonl"},
+            "rewards": [{"name": "r", "builtin": "exact"}],
+            "training": {"steps": 1},
+            "trainer": {"replicas": replicas},
+        }
+        self.context = Context(Settings(generation=1, spec=Spec.model_validate(spec)), ATTEMPT)
+        self.leader = Leader(self.context, self.host, TOKEN, self._scratch)
+        self._tasks.append(task := asyncio.create_task(self.leader.oversee(self._run, self.stop)))
+        return task
+
+    async def worker(self, name="second", *, attempt=ATTEMPT, token=TOKEN):
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-m", "rljob.ray.worker", f"--leader={link.url(self.host)}"),
+            *(f"--attempt={attempt}", f"--name={name}", f"--host={address()}"),
+            env=os.environ | {GROUP_TOKEN_VARIABLE: token, "POD": name},
+            stderr=asyncio.subprocess.PIPE,
+        )
+        self._workers.append(process)
+        return process
+
+    @property
+    def waiting(self):
+        notice = self.context.holdups.get(WAITING)
+        return notice and notice.message
+
+    async def gathered(self):
+        await asyncio.sleep(0)
+        await until(lambda: not self.waiting)
+
+    async def close(self):
+        await cancel(self._tasks)
+        for process in self._workers:
+            if process.returncode is None:
+                process.kill()
+            await process.wait()
+
+    async def _run(self, halt):
+        async def work():
+            return await self.outcome
+
+        self.halted = halt
+        try:
+            return await race(work(), self.context.failure())
+        finally:
+            await self.context.cancel_background()
+
+
+async def says(process, words):
+    async with asyncio.timeout(120):
+        while words not in (line := (await process.stderr.readline()).decode()):
+            assert line, f"it ended without saying {words!r}"

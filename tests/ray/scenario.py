@@ -1,0 +1,118 @@
+"""A leader and a worker with real Ray, for test_cluster.py. It writes down what it saw.
+
+It runs in namespaces of its own, where the only addresses are the two pods' and loopback.
+"""
+
+import asyncio
+import json
+import os
+import socket
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from rljob.api.group import GROUP_TOKEN_VARIABLE
+from rljob.api.spec import Spec
+from rljob.api.wire import Settings
+from rljob.channel import Child, ChildDied, ChildError
+from rljob.concurrency import race
+from rljob.coordinator.context import Context
+from rljob.coordinator.learner import Learner
+from rljob.ray import link
+from rljob.ray.leader import Leader, PodLost
+from rljob.ray.node import Place
+from rljob.rollouts import Sample
+
+LEADER, WORKER, TOKEN, ATTEMPT = "10.0.0.1", "10.0.0.2", "group-token", 2
+
+
+def unroutable():
+    """How many connections and packets so far were for an address outside this namespace."""
+    names, values = (line.split() for line in Path("/proc/net/snmp").read_text().splitlines()[:2])
+    six = Path("/proc/net/snmp6")
+    six = dict(map(str.split, six.read_text().splitlines())) if six.exists() else {}
+    return int(values[names.index("OutNoRoutes")]) + int(six.get("Ip6OutNoRoutes", 0))
+
+
+async def intrude(head, folder):
+    """A node with the token of the attempt before."""
+    node = await Child.start("rljob.ray.node", leads=True)
+    try:
+        token = link.ray_token(TOKEN, ATTEMPT - 1)
+        return await node.call("start", Place(WORKER, folder / "old", 1, token, head))
+    except (ChildDied, ChildError) as error:
+        return str(error)
+    finally:
+        await node.kill()
+
+
+async def main(model, folder):
+    seen = {}
+    resolver = socket.socket(type=socket.SOCK_DGRAM)
+    resolver.bind(("127.0.0.1", 53))
+    resolver.setblocking(False)
+    spec = Spec.model_validate(
+        {
+            "model": {"name": model, "dtype": "float32", "maxLength": 64},
+            "dataset": {"source": "unused.jsonl"},
+            "rewards": [{"name": "r", "builtin": "exact"}],
+            "training": {"steps": 2},
+            "trainer": {"replicas": 2, "gpus": 0},
+        }
+    )
+    context = Context(Settings(generation=1, spec=spec), ATTEMPT)
+    leader = Leader(context, LEADER, TOKEN, folder)
+    worker = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", "rljob.ray.worker", f"--leader={link.url(LEADER)}"),
+        *(f"--attempt={ATTEMPT}", "--name=second", f"--host={WORKER}"),
+        env=os.environ | {GROUP_TOKEN_VARIABLE: TOKEN},
+    )
+
+    async def train(learner, halt):
+        await learner.start(spec, None, None)
+        sample = Sample(np.arange(8, dtype=np.int32), np.arange(8) > 3, np.full(8, -5, np.float32))
+        await learner.accumulate([[replace(sample, advantage=a) for a in (1.0, 0.5)]])
+        seen["tokens"] = (await learner.update(spec.training, 1, last=True)).tokens
+        seen["intruder"] = await intrude(leader._head, folder)
+        seen["processes"] = [" ".join(one.cmdline()) for one in psutil.process_iter()]
+        worker.terminate()
+        await halt.wait()
+        await learner.accumulate([[replace(sample, advantage=a) for a in (1.0, 0.5)]])
+        await learner.update(spec.training, 2, last=True)
+        await learner.save(folder / "checkpoint")
+        return False
+
+    async def run(halt):
+        learner = Learner(child := await leader.start_learner())
+        try:
+            return await race(train(learner, halt), context.failure(), learner.death())
+        finally:
+            await child.kill()
+
+    (folder / "checkpoint").mkdir()
+    try:
+        await leader.oversee(run, asyncio.Event())
+    except PodLost as error:
+        seen["ending"] = repr(error)
+    seen["exit"] = await worker.wait()
+    seen["imported"] = sorted({"ray", "torch"} & set(sys.modules))
+
+    seen["unroutable"] = unroutable()
+    try:
+        seen["look-up"] = repr(resolver.recv(512))
+    except BlockingIOError:
+        seen["look-up"] = None
+    # The count must be one that can rise: take the worker's address away, and aim at it.
+    subprocess.run(["ip", "addr", "del", f"{WORKER}/32", "dev", "lo"], check=True)
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect_ex((WORKER, 9))
+    seen["unroutable after a try"] = unroutable()
+    (folder / "seen.json").write_text(json.dumps(seen))
+
+
+if __name__ == "__main__":
+    asyncio.run(main(sys.argv[1], Path(sys.argv[2])))
