@@ -1,6 +1,9 @@
-"""Pins a model to a commit, and reads its configuration. Free of torch, so it is quick."""
+"""Pins a model to a commit, and finds its files. Free of torch, so it is quick."""
 
+import contextlib
 import json
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,32 +12,86 @@ from huggingface_hub import constants, errors, hf_hub_download
 from rljob.api.errors import JobError
 from rljob.api.training import Model
 
+WEIGHTS = (
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+)
+"""In the order in which transformers looks for them."""
+
 
 class HubUnreachable(JobError):
     """Ends a job that is just starting. One that has run before waits for the hub."""
 
 
+@dataclass(frozen=True)
+class Weights:
+    snapshot: Path
+    """The commit's folder in the cache."""
+    files: list[str]
+    size: int
+    """Zero if it is not known."""
+
+    @property
+    def missing(self) -> list[str]:
+        return [name for name in self.files if not (self.snapshot / name).exists()]
+
+
 def resolve(model: Model) -> str | None:
     """The commit that `model.revision` names now, or None for a path."""
-    path = _config_file(model, model.revision)
+    path = download(model, model.revision, "config.json")
     return None if model.name.startswith("/") else path.parent.name
 
 
 def read_config(model: Model, commit: str | None) -> dict[str, Any]:
     try:
-        return dict(json.loads(_config_file(model, commit).read_text()))
+        return dict(json.loads(download(model, commit, "config.json").read_text()))
     except (ValueError, TypeError) as problem:
         message = f"the config.json of {model.name} is not valid: {problem}"
         raise JobError("InvalidModel", message) from None
 
 
-def _config_file(model: Model, revision: str | None) -> Path:
+def find_weights(model: Model, commit: str) -> Weights:
+    """The files that transformers and vLLM will want. A full cache answers without the hub."""
+    snapshot = download(model, commit, "config.json").parent
+    for name in sorted(WEIGHTS, key=lambda name: not (snapshot / name).exists()):
+        if (size := _size(model, commit, snapshot / name)) is None:
+            continue
+        if not name.endswith(".json"):
+            return Weights(snapshot, [name], size)
+        path = download(model, commit, name)
+        try:
+            index = json.loads(path.read_text())
+            size = int(index.get("metadata", {}).get("total_size", 0))
+            return Weights(snapshot, sorted(set(index["weight_map"].values())), size)
+        except (ValueError, TypeError, KeyError, AttributeError) as problem:
+            message = f"the {name} of {model.name} is not valid: {problem!r}"
+            raise JobError("InvalidModel", message) from None
+    return Weights(snapshot, [], 0)  # loading the model will say what is wrong
+
+
+def download(model: Model, revision: str | None, name: str) -> Path:
     if model.name.startswith("/"):
-        if not (path := Path(model.name, "config.json")).is_file():
+        if not (path := Path(model.name, name)).is_file():
             raise JobError("InvalidModel", f"model.name: there is no file {path}")
         return path
+    with _explained(model, revision, name):
+        return Path(hf_hub_download(model.name, name, revision=revision))
+
+
+def _size(model: Model, commit: str, path: Path) -> int | None:
+    """None if the model has no such file."""
+    if path.exists():
+        return path.stat().st_size
+    with _explained(model, commit, path.name), contextlib.suppress(errors.RemoteEntryNotFoundError):
+        return hf_hub_download(model.name, path.name, revision=commit, dry_run=True).file_size or 0
+    return None
+
+
+@contextlib.contextmanager
+def _explained(model: Model, revision: str | None, name: str) -> Iterator[None]:
     try:
-        return Path(hf_hub_download(model.name, "config.json", revision=revision))
+        yield
+        return
     except errors.GatedRepoError:
         cause = "is gated: accept its terms on the hub, and set HF_TOKEN in env"
     except errors.RepositoryNotFoundError:
@@ -46,7 +103,7 @@ def _config_file(model: Model, revision: str | None) -> Path:
         if not constants.HF_HUB_OFFLINE:
             raise HubUnreachable("InvalidModel", f"model.name: {model.name} {cause}") from None
     except errors.EntryNotFoundError:
-        cause = "has no config.json, so it is not a transformers model"
+        cause = f"has no {name}, so it is not a transformers model"
     except errors.HFValidationError as problem:
         cause = f"is not a valid hub id: {problem}"
     except errors.HfHubHTTPError as problem:
