@@ -30,8 +30,11 @@ class FakeEngine:
         self.errors = []
         """Rollouts get these (status, message) first. Status 0 drops the connection."""
         self.spoil = lambda choice: None
-        self.awake = asyncio.Event()
+        self.awake, self.answering = asyncio.Event(), asyncio.Event()
+        """Clear the first to freeze its core, and the second to freeze its metrics."""
         self.awake.set()
+        self.answering.set()
+        self.load_seconds = 0
         self.adapters, self.running, self.aborted = {}, {}, set()
         self.loads, self.rollouts = [], []
         self.tokens = 0
@@ -62,17 +65,26 @@ class FakeEngine:
         return web.json_response({"data": [{"id": name} for name in ("base", *self.adapters)]})
 
     async def _metrics(self, _):
-        return web.Response(text=f'vllm:generation_tokens_total{{engine="0"}} {self.tokens}\n')
+        await self.answering.wait()
+        lines = [
+            "# TYPE vllm:lora_requests_info gauge",
+            *(f'vllm:lora_requests_info{{running_lora_adapters="{n}"}} 1' for n in {*self.loads}),
+            "# TYPE vllm:generation_tokens_total counter",
+            f'vllm:generation_tokens_total{{engine="0"}} {self.tokens}',
+        ]
+        return web.Response(text="\n".join(lines) + "\n")
 
     async def _load(self, request):
         body = await request.json()
         name, file = body["lora_name"], Path(body["lora_path"], "adapter_model.safetensors")
         await self.awake.wait()
+        await asyncio.sleep(self.load_seconds)
         if name in self.adapters:
             return error(400, f"The lora adapter '{name}' has already been loaded.")
         if not file.exists():
             return error(404, f"No adapter found for {body['lora_path']}")
-        self.adapters[name] = json.loads(file.read_bytes())
+        with file.open("rb") as weights:  # what follows the first line is only there for its size
+            self.adapters[name] = json.loads(weights.readline())
         self.loads.append(name)
         return web.Response(text="Success")
 

@@ -7,6 +7,7 @@ import pytest
 from rljob.api.wire import Adapter
 from rljob.coordinator.choices import parse
 from rljob.sidecar.engine import GENERATE, Engine, EngineRefused
+from rljob.sidecar.metrics import bounded
 
 PROMPT = list(range(10, 20))
 
@@ -45,6 +46,14 @@ class Contract:
         await engine.unload("a")
         assert await engine.adapters() == set()
         assert await self.rollout(engine, "a", max_tokens=1) == 404
+
+    async def test_no_metric_that_we_pass_on_names_an_adapter(self, engine, weights):
+        await engine.load(self.adapter("v7-telltale"), weights)
+        await self.rollout(engine, "v7-telltale", max_tokens=4)
+        metrics = await engine.metrics()
+        assert "telltale" in metrics
+        assert "telltale" not in bounded(metrics)
+        assert "vllm:generation_tokens_total" in bounded(metrics)
 
     async def test_choice_i_is_seeded_with_seed_plus_i(self, engine):
         first, second = await self.rollout(engine, n=2, seed=7, max_tokens=6)

@@ -38,10 +38,12 @@ async def replica(rig):
 async def test_only_health_and_metrics_are_open(rig, replica):
     for path in server.OPEN_PATHS:
         assert await call("GET", replica.url + path) == 200
-    assert await call("GET", f"{rig.url}/healthz") == 200
+    for path in ("/healthz", "/metrics"):
+        assert await call("GET", rig.url + path) == 200
 
     guarded = [
         ("POST", replica.generate),
+        ("GET", f"{replica.url}/v1/adapters/{'0' * 64}"),
         ("GET", f"{rig.url}/v1/report"),
         ("PUT", f"{rig.url}/v1/settings"),
         ("POST", f"{rig.url}/v1/replicas"),

@@ -39,6 +39,8 @@ class Spread:
     """How one adapter is getting around."""
 
     copies: int = 0
+    expected: dict[str, float] = field(default_factory=dict)
+    """Those who got one, and until when we wait for each to report that it has the adapter."""
     seconds: list[float] = field(default_factory=list)
     """What each whole copy from the coordinator took."""
     failed: set[str] = field(default_factory=set)
@@ -48,8 +50,10 @@ class Spread:
 
 @dataclass
 class Transfer:
+    """From a peer."""
+
     digest: str
-    peer: str | None
+    peer: str
     deadline: float
     """A replica may stop without a word, and must not hold its source for ever."""
     began: float = field(default_factory=time.monotonic)
@@ -67,12 +71,13 @@ class Fanout:
 
     async def source(self, name: str, digest: str, failed: str) -> Source:
         """Wait for a free source. `failed` is the peer that the replica has just given up on."""
-        if (last := self._transfers.pop(name, None)) and last.peer == failed:
-            self._blame(failed, last)
-        if last and last.peer:
+        if last := self._transfers.pop(name, None):
+            if last.peer == failed:
+                self._blame(last)
             self._context.changes.notify()
         self._spreads = {d: one for d, one in self._spreads.items() if self._publisher.weights(d)}
         spread = self._spreads.setdefault(digest, Spread())
+        spread.expected.pop(name, None)
         choose = functools.partial(self._choose, name, digest, spread)
         async with spread.turn:
             while not (source := choose()):
@@ -85,15 +90,15 @@ class Fanout:
     @contextlib.contextmanager
     def sending(self, name: str, digest: str) -> Iterator[None]:
         """Enter it as soon as `source` says "Coordinator", with no await in between."""
-        spread = self._spreads.setdefault(digest, Spread())
+        spread, began = self._spreads.setdefault(digest, Spread()), time.monotonic()
         spread.copies += 1
-        transfer = self._transfers[name] = Transfer(digest, None, math.inf)
+        spread.expected[name] = math.inf
         try:
             yield
         finally:
-            transfer.deadline = 0
-        spread.seconds.append(time.monotonic() - transfer.began)
-        transfer.deadline = time.monotonic() + PATIENCE_SECONDS  # to take the end, and report
+            spread.expected.pop(name, None)
+        spread.seconds.append(time.monotonic() - began)
+        spread.expected[name] = time.monotonic() + PATIENCE_SECONDS
 
     def _choose(self, name: str, digest: str, spread: Spread) -> Source | None:
         if (weights := self._publisher.weights(digest)) is None:
@@ -102,13 +107,6 @@ class Fanout:
         if spread.copies < COPIES or len(spread.failed) >= MOST_FAILED or not known:
             return "Coordinator"
         now = time.monotonic()
-        running = {
-            to: one
-            for to, one in self._transfers.items()
-            if (receiver := self._replicas.get(to))
-            and one.digest not in receiver.state.digests
-            and now < one.deadline
-        }
         peers = {
             other: replica.state
             for other, replica in self._replicas.items()
@@ -119,16 +117,22 @@ class Fanout:
         }
         holders = [other for other, state in peers.items() if digest in state.digests]
         if not holders:
-            coming = any(one.digest == digest and to in peers for to, one in running.items())
+            coming = any(other in peers and now < until for other, until in spread.expected.items())
             return None if coming else "Coordinator"
-        uploads = Counter(one.peer for one in running.values())
+        uploads = Counter(
+            transfer.peer
+            for to, transfer in self._transfers.items()
+            if (receiver := self._replicas.get(to))
+            and transfer.digest not in receiver.state.digests
+            and now < transfer.deadline
+        )
         if uploads[peer := min(holders, key=uploads.__getitem__)] >= UPLOADS:
             return None
         usual = statistics.median(spread.seconds or [len(weights) / UNKNOWN_PACE])
         return Referral(peer=peer, url=peers[peer].url, seconds=PATIENCE_SECONDS + SLOWER * usual)
 
-    def _blame(self, peer: str, transfer: Transfer) -> None:
-        now = time.monotonic()
+    def _blame(self, transfer: Transfer) -> None:
+        peer, now = transfer.peer, time.monotonic()
         self._shunned_until[peer] = now + SHUNNED * (now - transfer.began)
         # Once an adapter is unwanted, its holders are right to have removed it.
         if self._publisher.weights(transfer.digest) is None:
