@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # usage: tools.sh PROGRAM...
-# Installs pinned programs from conda-forge, and links them into $RLJOB_CACHE/bin. It exits with 3,
-# saying why, if this machine cannot have one of them.
+# Installs programs, most pinned from conda-forge, and links them into $RLJOB_CACHE/bin. It exits
+# with 3, saying why, if this machine cannot have one of them.
 . "$(dirname "$0")/common.sh"
 
 # Later kubelets drop cgroup v1 and containerd 1.x, which the Docker-free cluster runs on.
@@ -17,7 +17,7 @@ package_of() {
     etcd) echo etcd=3.4.16 ;;
     helm) echo kubernetes-helm=4.2.0 ;;
     kind) echo kubernetes-kind=0.31.0 ;;
-    prometheus | promtool) echo prometheus=2.34.0 ;;
+    prometheus) echo prometheus=2.34.0 ;;
     shellcheck) echo shellcheck=0.11.0 ;;
     weed) echo seaweedfs=4.18 ;;
     *) die "no package is known for $1" ;;
@@ -44,14 +44,33 @@ install() {
     fi
     touch "$prefix/done"
   fi
+  [[ -x $prefix/bin/$1 ]] || die "$package does not hold $1"
   ln -sfn "$prefix/bin/$1" "$RLJOB_CACHE/bin/$1"
+}
+
+# conda-forge has none. Debian's package is only unpacked, since installing it would start a server.
+install_promtool() {
+  local prefix=$RLJOB_CACHE/tools/promtool package=prometheus
+  local apt=(-o "Dir::State::Lists=$prefix/lists" -o "Dir::Cache=$prefix/cache")
+  if [[ ! -e $prefix/done ]]; then
+    have apt-get || { echo "it comes with Prometheus, or apt-get would fetch it"; return; }
+    log "unpacking promtool from the system's packages"
+    rm -rf "$prefix"
+    mkdir -p "$prefix"/{lists/partial,cache}
+    quietly apt-get "${apt[@]}" update
+    [[ ! $(apt-cache "${apt[@]}" search --names-only '^promtool$') ]] || package=promtool
+    (cd "$prefix" && quietly apt-get "${apt[@]}" download $package && dpkg -x ./*.deb .)
+    rm -r "$prefix"/{lists,cache,*.deb}
+    touch "$prefix/done"
+  fi
+  ln -sfn "$prefix/usr/bin/promtool" "$RLJOB_CACHE/bin/promtool"
 }
 
 lock tools
 mkdir -p "$RLJOB_CACHE/bin" "$RLJOB_CACHE/tools"
 status=0
 for program in "$@"; do
-  reason=$(install "$program")
+  reason=$(if [[ $program == promtool ]]; then install_promtool; else install "$program"; fi)
   if [[ $reason ]] && ! have "$program"; then # the machine's own copy will do
     echo "$program is missing: $reason" >&2
     status=3
