@@ -1,6 +1,7 @@
 import functools
 
 import pytest
+import torch.distributed as dist
 
 from tests.models import tiny_model
 
@@ -19,3 +20,11 @@ def model_of(tmp_path_factory):
 @pytest.fixture(scope="session")
 def dense(model_of):
     return model_of("qwen3")
+
+
+@pytest.fixture(scope="module")
+def own_group():
+    """A sharded learner on its own makes a process group for its device, which must not stay."""
+    yield
+    if dist.is_initialized():
+        dist.destroy_process_group()

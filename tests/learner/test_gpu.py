@@ -2,12 +2,15 @@
 
 import pytest
 import torch
+from torch.distributed.tensor import DTensor
 
+from rljob.channel import Child
 from tests.learner.helpers import (
     assert_same,
     gradient_of,
     groups,
     make_spec,
+    start,
     trained,
     with_random_routing,
 )
@@ -67,3 +70,44 @@ def test_the_fused_optimiser_moves_the_weights_as_the_plain_one_does(dense, tmp_
             learner.start(spec, None, tmp_path)
         moves.append((learner.adapter.master - before).cpu())
     assert_same(*moves, 1e-2)
+
+
+SHARDED = {"trainer": {"gpus": 1, "shardModel": True}}
+
+
+@pytest.mark.usefixtures("own_group")
+@pytest.mark.parametrize("family", ["qwen3", "olmoe"])
+def test_a_sharded_model_gives_the_plain_gradient_and_probes(model_of, family):
+    model, moe = model_of(family, tie_word_embeddings=True), family == "olmoe"
+    training = TRAINING | {"loss": {"klCoefficient": 0.1}}
+    settings = {"lora": {"experts": moe}, "training": training}
+    sharded = trained(make_spec(model, **settings, **SHARDED))
+    plain = trained(make_spec(model, gpus=1, **settings), way="alone")
+    samples = with_random_routing(long_groups(), layers=2) if moe else long_groups()
+    assert_same(gradient_of(sharded, samples)[0], gradient_of(plain, samples)[0], 2e-3)
+    assert sharded.scorer.way == "compiled"
+    weights = list(sharded.scorer.model.parameters())
+    assert all(weight.is_cuda for weight in weights)
+    assert any(isinstance(weight, DTensor) for weight in weights)
+    for ours, theirs in zip(sharded.verification()[1], plain.verification()[1], strict=True):
+        assert ours.probe.logprobs == pytest.approx(theirs.probe.logprobs, abs=1e-3)
+
+
+async def test_the_driver_trains_saves_and_resumes_over_nccl(dense, tmp_path):
+    """On every GPU that there is, up to four."""
+    trainer = {"gpus": min(torch.cuda.device_count(), 4), "shardModel": True}
+    spec = make_spec(dense, training=TRAINING, trainer=trainer)
+    plain = start(make_spec(dense, training=TRAINING), way="alone")
+    driver = await Child.start("rljob.learner.local")
+    try:
+        for step, checkpoint in ((1, None), (2, tmp_path)):
+            await driver.call("start", spec, None, checkpoint)
+            await driver.call("accumulate", long_groups())
+            update = await driver.call("update", spec.training, step, True)
+            await driver.call("save", tmp_path)
+            plain.accumulate(long_groups())
+            expected = plain.update(spec.training, step, True).metrics["gradNorm"]
+            assert update.metrics["gradNorm"] == pytest.approx(expected, rel=1e-2)
+            assert update.metrics["peakMemoryGiB"] > 0
+    finally:
+        await driver.kill()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from rljob.api.engine import check_split
 from rljob.api.errors import JobError
 from rljob.api.spec import Spec
 
@@ -53,6 +54,7 @@ def is_moe(config: dict[str, Any]) -> bool:
 
 def check(spec: Spec, config: dict[str, Any]) -> None:
     """Raise a JobError if the spec asks for something that this model's family cannot do."""
+    check_split(spec, config)
     if spec.router_replay.enabled:
         require_mixture("routerReplay.enabled", config)
     if spec.lora.experts:

@@ -138,10 +138,11 @@ class Gradient:
         parts, totals = self._passes(pack)
         self._sum += torch.cat([part.flatten() for part in parts])
 
-        totals["rows"] = pack.size
+        # A shared token counts for each of its samples, so that the packing makes no difference.
+        totals["rows"] = int(pack.readers.sum())
         if pack.routing is not None:
-            totals["recorded"] = int((pack.routing[:, 0, 0] != NO_RECORD).sum())
-            totals["agreed"] = self._replay.agreed()
+            totals["recorded"] = int(pack.readers[pack.routing[:, 0, 0] != NO_RECORD].sum())
+            totals["agreed"] = (self._replay.agreed() * self._scorer.tensor(pack.readers)).sum()
         for name, total in totals.items():
             self._totals[name] = self._totals.get(name, 0) + total
 

@@ -21,16 +21,13 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 class LocalLauncher:
     address = ("127.0.0.1", 0)
 
-    def __init__(self, module: str = "rljob.learner.local_rank") -> None:
-        self._module = module
-
     def launch(self, spec: Spec, invitation: Invitation, lost: Callable[[RankLost], None]) -> None:
         size = spec.trainer.ranks
         # The ranks meet in a file, so no two runs can race for a port.
         meeting = f"{tempfile.mkdtemp(prefix='ranks-')}/store"
         processes = [
             subprocess.Popen(
-                [sys.executable, "-P", "-m", self._module],
+                [sys.executable, "-P", "-m", "rljob.learner.local_rank"],
                 stdin=subprocess.PIPE,
                 env=LOOPBACK | os.environ,
                 preexec_fn=lambda: channel.end_with_parent(signal.SIGKILL),

@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
 
+from rljob.api.engine import trainer_memory_fraction
 from rljob.api.errors import JobError
 from rljob.api.spec import Spec
 from rljob.learner import families
@@ -26,6 +27,8 @@ def choose_device(spec: Spec) -> torch.device:
             f"trainer.gpus is {spec.trainer.gpus}, but torch {torch.__version__} finds no GPU. "
             "Check the driver and the image, or set trainer.gpus to 0 to train on the CPU.",
         )
+    if fraction := trainer_memory_fraction(spec):
+        torch.cuda.set_per_process_memory_fraction(fraction)
     return torch.device("cuda", torch.cuda.current_device())
 
 

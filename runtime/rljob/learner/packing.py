@@ -29,6 +29,8 @@ class Pack:
     positions: Indices
     ends: Indices
     """One past the last token that continues this one."""
+    readers: Indices
+    """How many samples it is part of."""
     routing: NDArray[np.int32] | None
     """[tokens, layers, top k]"""
 
@@ -98,7 +100,7 @@ def build(branches: list[Branch], width: int = 0) -> Pack:
     size = size_of(branches)
     width = max(width, size)
     tokens, positions = np.zeros(width, np.int64), np.zeros(width, np.int64)
-    ends = np.arange(1, width + 1)
+    ends, readers = np.arange(1, width + 1), np.zeros(width, np.int64)
     samples = [branch.sample for branch in branches]
     record = next((s.routing for s in samples if s.routing is not None), None)
     routing = None if record is None else np.full((width, *record.shape[1:]), NO_RECORD, np.int32)
@@ -114,6 +116,7 @@ def build(branches: list[Branch], width: int = 0) -> Pack:
             routing[start : start + len(rows)] = rows
         path = np.concatenate([path[: branch.shared], np.arange(start, stop)])
         ends[path] = stop
+        readers[path] += 1
         sources.append(path[np.flatnonzero(sample.trained) - 1])
         start = stop
 
@@ -124,6 +127,7 @@ def build(branches: list[Branch], width: int = 0) -> Pack:
         tokens=tokens,
         positions=positions,
         ends=ends,
+        readers=readers,
         routing=routing,
         sources=np.concatenate(sources),
         targets=np.concatenate([s.tokens[s.trained] for s in samples], dtype=np.int64),

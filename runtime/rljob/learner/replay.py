@@ -66,8 +66,8 @@ class Replay:
             )
 
     def agreed(self) -> Tensor:
-        """For how many recorded tokens of the last pass a router, on average, agreed anyway."""
-        return torch.stack([*self._agreed.values()]).float().mean()
+        """For each token of the last pass, the share of routers that agreed with its record."""
+        return torch.stack([*self._agreed.values()]).double().mean(0)
 
     def _check_choices(self, routing: Tensor) -> None:
         ids = routing[routing[:, 0, 0] != NO_RECORD][:, [*self._routers]].sort(-1).values
@@ -85,7 +85,7 @@ class Replay:
     ) -> tuple[Tensor, ...]:
         live = dict(zip(self._mixture.returns, outputs, strict=True))
         ids = torch.where(record == NO_RECORD, live["ids"], record)
-        self._agreed[index] = (record[:, :, None] == live["ids"][:, None, :]).any(-1).all(-1).sum()
+        self._agreed[index] = (record[:, :, None] == live["ids"][:, None, :]).any(-1).all(-1)
         weights = _gate(self._mixture, router, live["logits"], ids).to(live["weights"].dtype)
         replayed = live | {"ids": ids, "weights": weights}
         return tuple(replayed[name] for name in self._mixture.returns)

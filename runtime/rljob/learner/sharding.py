@@ -4,6 +4,7 @@ Everything else is whole on every rank. The adapter is small. Embeddings and hea
 for the length of every pass anyway, and this way they may be tied, and be used outside the model.
 """
 
+import ctypes
 import os
 from functools import cache
 from typing import Any
@@ -18,6 +19,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.modules import module as modules
 from transformers import PreTrainedModel
 
+from rljob.api.errors import JobError
 from rljob.api.spec import Spec
 from rljob.learner.model import BaseModel, decoder_layers, load_model
 
@@ -57,6 +59,7 @@ class Shards:
             if new and weight.ndim > 1 and module in in_layers():
                 self._parts[weight] = _own_rows(weight.data).to(self._device, copy=True)
                 weight.data = zeros(weight.shape, weight.dtype)
+                _trim_heap()
 
         with (
             # Else transformers' threads read ahead without limit.
@@ -73,13 +76,22 @@ class Shards:
         mesh = DeviceMesh.from_group(dist.group.WORLD, self._device.type)
         ignored = {weight for weight in model.parameters() if weight not in self._parts}
         options: dict[str, Any] = {"mesh": mesh, "ignored_params": ignored}
-        for layer in decoder_layers(model):
+        layers = decoder_layers(model)
+        found = sum(weight not in ignored for layer in layers for weight in layer.parameters())
+        if not 0 < found == len(self._parts):
+            raise JobError(
+                "InvalidModel",
+                f"trainer.shardModel cannot shard {type(model).__name__}, whose layers share "
+                "weights or replace them after loading. Turn it off.",
+            )
+        for layer in layers:
             for weight in layer.parameters():
                 if weight not in ignored:
                     # FSDP takes these same rows from what it believes is the whole matrix.
                     weight.data = torch.empty_like(weight)
                     _own_rows(weight.data).copy_(self._parts.pop(weight))
             fully_shard(layer, reshard_after_forward=True, **options)
+            _trim_heap()
         fully_shard(model.get_decoder(), **options)  # It has no shard, and leads the prefetching.
 
 
@@ -92,6 +104,12 @@ def _own_rows(matrix: Tensor) -> Tensor:
     """As `torch.chunk` cuts them: the last ranks may get fewer, or none."""
     rows = -(-len(matrix) // dist.get_world_size())
     return matrix[dist.get_rank() * rows :][:rows]
+
+
+def _trim_heap() -> None:
+    """Else glibc keeps the freed matrices between the parts, and they add up to a whole copy."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _join_alone(device: torch.device) -> None:

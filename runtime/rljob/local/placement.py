@@ -1,5 +1,6 @@
 """Which of this computer's GPUs and cores each process gets."""
 
+import logging
 import os
 import shutil
 import subprocess
@@ -9,11 +10,16 @@ from rljob.api.errors import JobError
 from rljob.api.spec import Spec
 from rljob.api.workload import SharedGPU
 
+log = logging.getLogger(__name__)
+
+ENGINES_AT_MOST = 0.9
+"""Of one GPU's memory, all replicas together."""
+
 
 @dataclass(frozen=True)
 class Placement:
     spec: Spec
-    """With `sharedGPU` set, if the processes have to share."""
+    """Cut down to one GPU, with `sharedGPU` set, if the processes have to share."""
     trainer: dict[str, str]
     replicas: list[dict[str, str]]
     """Environment variables."""
@@ -30,24 +36,54 @@ def visible_gpus() -> list[str]:
 
 
 def place(spec: Spec, gpus: list[str], cores: int) -> Placement:
-    counts = [spec.trainer.gpus, *[spec.inference.gpus] * spec.inference.replicas]
-    if any(counts) and (spec.shared_gpu or len(gpus) == 1 < sum(counts)) and gpus:
-        spec = spec.model_copy(update={"shared_gpu": SharedGPU(mode="TimeSlicing")})
-        gpus = gpus[:1] * sum(counts)
+    if gpus and (spec.shared_gpu or len(gpus) == 1 < sum(_counts(spec))):
+        spec = _on_one_gpu(spec)
+        gpus = gpus[:1] * sum(_counts(spec))
+    counts = _counts(spec)
     if len(gpus) < sum(counts):
         raise JobError(
             "InvalidManifest",
-            f"the job asks for {sum(counts)} GPUs, and this computer has {len(gpus)}. Lower "
-            "inference.replicas, or set inference.gpus and trainer.gpus to 0 to use the CPU",
+            f"the job asks for {sum(counts)} GPUs, and this computer has {len(gpus)}. Lower the "
+            "replicas or gpus of inference and trainer, or set both gpus to 0 to use the CPU",
         )
-    free = iter(gpus)
+    free, replicas, ranks = iter(gpus), spec.inference.replicas, spec.trainer.ranks
     # With no staleness the two sides take turns, and each can have all the cores.
     turns = spec.sync.max_staleness == 0
-    shares = [1, *[len(counts) - 1] * (len(counts) - 1)] if turns else [len(counts)] * len(counts)
-    trainer, *replicas = (
-        {"CUDA_VISIBLE_DEVICES": ",".join(next(free) for _ in range(count))}
-        if count
-        else {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores // share)))}
-        for count, share in zip(counts, shares, strict=True)
+
+    def environment(count: int, share: int, *, limit: bool) -> dict[str, str]:
+        devices = {"CUDA_VISIBLE_DEVICES": ",".join(next(free) for _ in range(count))}
+        threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(cores // share or 1))}
+        return (devices if count else {}) | (threads if limit or not count else {})
+
+    trainer = environment(counts[0], ranks * (1 if turns else replicas + 1), limit=ranks > 1)
+    share = replicas if turns else replicas + 1
+    return Placement(spec, trainer, [environment(n, share, limit=False) for n in counts[1:]])
+
+
+def _counts(spec: Spec) -> list[int]:
+    """The GPUs of the whole trainer, and then of each replica."""
+    trainer, inference = spec.trainer, spec.inference
+    return [trainer.replicas * trainer.gpus, *[inference.gpus] * inference.replicas]
+
+
+def _on_one_gpu(spec: Spec) -> Spec:
+    """Ranks cannot share a GPU, nor can the parts of one replica. So there is one of each."""
+    trainer, inference = spec.trainer, spec.inference
+    if trainer.gpus and trainer.ranks > 1:
+        log.warning("there is one GPU, so the trainer has 1 rank in place of %d", trainer.ranks)
+        trainer = trainer.model_copy(update={"replicas": 1, "gpus": 1})
+    if inference.gpus > 1:
+        log.warning("there is one GPU, so each replica has 1 in place of %d", inference.gpus)
+        inference = inference.model_copy(update={"gpus": 1})
+    shared = SharedGPU(mode="TimeSlicing") if trainer.gpus and inference.gpus else None
+    if inference.gpus:
+        fraction, room = inference.gpu_memory_fraction, ENGINES_AT_MOST / inference.replicas
+        if fraction and fraction > room and (shared or inference.replicas > 1):
+            log.warning("there is one GPU to share, so inference.gpuMemoryFraction is ignored")
+            fraction = None
+        if not shared:
+            fraction = fraction or round(room, 3)
+        inference = inference.model_copy(update={"gpu_memory_fraction": fraction})
+    return spec.model_copy(
+        update={"trainer": trainer, "inference": inference, "shared_gpu": shared}
     )
-    return Placement(spec, trainer, replicas)

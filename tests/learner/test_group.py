@@ -1,0 +1,127 @@
+"""The driver's side of faults, with threads in place of ranks."""
+
+import contextlib
+import pickle
+import queue
+import socket
+import threading
+import time
+
+import pytest
+
+from rljob.api.errors import JobError
+from rljob.channel import HEADER
+from rljob.learner import group, links
+from rljob.learner.group import Group, RankFailed
+from rljob.learner.links import Link
+from rljob.learner.results import RankLost
+from tests.learner.helpers import make_spec
+
+pytestmark = pytest.mark.timeout(120)
+
+
+class Threads:
+    """Each rank answers with what `behave(rank, link)` returns, or not at all if that is None."""
+
+    address = ("127.0.0.1", 0)
+
+    def __init__(self, behave=lambda rank, _link: (rank, None), before=lambda _invitation: None):
+        self._behave, self._before = behave, before
+        self.links, self.losses, self.ended = {}, queue.Queue(), queue.Queue()
+
+    def group(self):
+        return Group(self, make_spec("/model", trainer={"replicas": 2}), self.losses.put)
+
+    def launch(self, _spec, invitation, lost):
+        self.lost = lost
+        self._before(invitation)
+        for rank in (0, 1):
+            threading.Thread(target=self._serve, args=(rank, invitation), daemon=True).start()
+
+    def _serve(self, rank, invitation):
+        with contextlib.suppress(OSError):
+            link = self.links[rank] = Link(dial(invitation), invitation.key, "rank")
+            link.send((rank, f"pod-{rank}"))
+            while link.receive():
+                if reply := self._behave(rank, link):
+                    link.send(reply)
+        self.ended.put(rank)
+
+
+def dial(invitation):
+    return socket.create_connection((invitation.host, invitation.port))
+
+
+@pytest.fixture(autouse=True)
+def hurried(monkeypatch):
+    monkeypatch.setattr(group, "CAUSE_SECONDS", 0.1)
+
+
+def test_a_loss_between_calls_is_reported_at_once_and_ends_the_other_ranks():
+    threads = Threads()
+    ranks = threads.group()
+    assert ranks.all("work") == [0, 1]
+    threads.links[1].close()
+    assert str(threads.losses.get()) == "rank 1 of 2 (on pod-1) was lost: its connection closed"
+    assert {threads.ended.get(), threads.ended.get()} == {0, 1}
+    with pytest.raises(RankLost, match="rank 1"):
+        ranks.one("files")
+    assert threads.losses.empty()
+
+
+def test_a_slow_rank_is_waited_for_and_a_silent_one_is_not(monkeypatch):
+    monkeypatch.setattr(links, "SILENT_SECONDS", 1.5)
+    threads = Threads(lambda rank, _link: (time.sleep(2), None))
+    ranks = threads.group()
+    assert ranks.all("work") == [None, None]
+    with threads.links[0]._writing, pytest.raises(RankLost, match=r"rank 0 .* silent for 1.5 s"):
+        ranks.all("work")
+
+
+def test_a_failure_is_named_without_waiting_for_the_other_ranks():
+    threads = Threads(lambda rank, _link: (None, RuntimeError("KeyError: 7")) if rank else None)
+    with pytest.raises(RankFailed, match=r"^rank 1 of 2 \(on pod-1\) failed: KeyError: 7$"):
+        threads.group().all("work")
+    assert {threads.ended.get(), threads.ended.get()} == {0, 1}
+    assert threads.losses.empty()
+
+
+def test_a_collective_that_fails_because_a_rank_died_is_not_taken_for_the_cause():
+    def behave(rank, link):
+        if rank == 0:
+            link.send((None, RuntimeError("Connection closed by peer")))
+            threads.links[1].close()
+
+    threads = Threads(behave)
+    with pytest.raises(RankLost, match="rank 1"):
+        threads.group().all("work")
+
+
+def test_after_a_job_error_only_the_rank_that_raised_it_is_asked_for_files():
+    replies = [(None, JobError("OutOfMemory", "Too big.")), ("files", None)]
+    ranks = Threads(lambda rank, _link: replies.pop(0) if rank else None).group()
+    for _ in range(2):
+        with pytest.raises(JobError, match=r"rank 1 of 2 \(on pod-1\): Too big."):
+            ranks.all("work")
+    assert ranks.one("files") == "files"
+
+
+def test_a_rank_that_never_starts_ends_the_wait():
+    class Failing(Threads):
+        def launch(self, _spec, _invitation, lost):
+            threading.Timer(0.1, lost, [RankLost("no such image")]).start()
+
+    with pytest.raises(RankLost, match="no such image"):
+        Failing().group()
+
+
+def test_callers_without_the_key_neither_join_nor_hold_up_the_ranks(caplog):
+    def strangers(invitation):
+        _mute, wrong = (sockets.enter_context(dial(invitation)) for _ in range(2))
+        hello = pickle.dumps((0, "stranger"))
+        wrong.sendall(bytes(64) + HEADER.pack(len(hello)) + hello)
+
+    with contextlib.ExitStack() as sockets:
+        assert Threads(before=strangers).group().all("work") == [0, 1]
+        while "the rank has another key" not in caplog.text:
+            time.sleep(0.01)

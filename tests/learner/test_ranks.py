@@ -1,0 +1,249 @@
+"""Real rank processes over gloo, against one learner on its own."""
+
+import contextlib
+import queue
+import shutil
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import safetensors.torch
+import torch
+
+from rljob.api.errors import JobError
+from rljob.learner.driver import Driver
+from rljob.learner.learner import Learner
+from rljob.learner.local import LocalLauncher
+from rljob.learner.results import RankLost
+from tests.learner.helpers import assert_same, groups, make_spec, with_random_routing
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
+LAYOUTS = [(1, True), (2, False), (2, True), (3, False), (3, True)]
+TRAINING = {"microBatchTokens": 48, "maxGradNorm": 0.5}
+
+
+class Ranks(LocalLauncher):
+    """A driver in this process, and its ranks' processes."""
+
+    def __init__(self):
+        self.losses, self.processes = queue.Queue(), []
+        self.driver = Driver(self, self.losses.put)
+
+    def launch(self, *args):
+        before = set(psutil.Process().children())
+        super().launch(*args)
+        self.processes = sorted(set(psutil.Process().children()) - before, key=lambda p: p.pid)
+
+    def kill(self):
+        for process in self.processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+
+    def wait_until_gone(self):
+        while any(process.is_running() for process in self.processes):
+            time.sleep(0.02)
+
+
+@pytest.fixture(scope="module")
+def pool(own_group):
+    """Groups by their size. Starting one takes seconds, so each serves many jobs in turn."""
+    started = {}
+    yield started
+    for ranks in started.values():
+        ranks.kill()
+
+
+@pytest.fixture
+def begin(pool):
+    def begin(spec, size=1, sharded=False, checkpoint=None):
+        trainer = spec.trainer.model_copy(update={"replicas": size, "shard_model": sharded})
+        learner = pool.setdefault(size, Ranks()).driver if size > 1 else Learner()
+        learner.start(spec.model_copy(update={"trainer": trainer}), None, checkpoint)
+        return learner
+
+    return begin
+
+
+def flat(weights):
+    tensors = safetensors.torch.load(weights)
+    return torch.cat([tensors[name].flatten().float() for name in sorted(tensors)])
+
+
+def batches(routed=False):
+    """Each a list of calls. Plenty; one sample, so ranks go empty; no signal; uneven; nothing."""
+    idle = [replace(sample, advantage=0.0) for sample in groups(count=4, seed=3)]
+    steps = [
+        [groups(count=3, seed=0), idle, groups(count=4, seed=1)],
+        [groups(count=1, size=1, seed=2)],
+        [idle],
+        [groups(count=1, size=1, completion=90, seed=4), groups(count=3, seed=5)],
+        [],
+    ]
+    if routed:
+        return [[with_random_routing(call, layers=3) for call in calls] for calls in steps]
+    return steps
+
+
+def run(learner, spec, steps, first=1):
+    updates = []
+    for step, calls in enumerate(steps, first):
+        for samples in calls:
+            learner.accumulate(samples)
+        updates.append(learner.update(spec.training, step, True))
+    return updates
+
+
+def assert_same_updates(found, expected):
+    """Adam would hide a gradient of the wrong scale. `gradNorm` does not."""
+    assert [(u.applied, u.tokens) for u in found] == [(u.applied, u.tokens) for u in expected]
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours.metrics == pytest.approx(theirs.metrics, rel=1e-3, abs=1e-6)
+
+
+CASES = {
+    "dense": ("qwen3", {}, {}),
+    "tied, KL, GSPO": (
+        "llama",
+        {"tie_word_embeddings": True},
+        {"training": TRAINING | {"loss": {"name": "GSPO", "klCoefficient": 0.5}}},
+    ),
+    "replay": ("qwen3_moe", {}, {"routerReplay": {"enabled": True}}),
+    "replay, experts": (
+        "qwen3_moe",
+        {},
+        {"routerReplay": {"enabled": True}, "lora": {"experts": True}},
+    ),
+    "never packed": ("gpt2", {}, {}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_any_number_of_ranks_gives_the_same_adapter(begin, model_of, case):
+    family, config, settings = CASES[case]
+    spec = make_spec(model_of(family, **config), **{"training": TRAINING} | settings)
+    steps = batches(routed=spec.router_replay.enabled)
+
+    def outcome(*layout):
+        learner = begin(spec, *layout)
+        before = flat(learner.export(None).weights)
+        updates = run(learner, spec, steps)
+        export = learner.export(list(range(40)))
+        return updates, flat(export.weights) - before, export.probe
+
+    expected, expected_move, expected_probe = outcome()
+    assert ("routingAgreement" in expected[0].metrics) == spec.router_replay.enabled
+    for layout in LAYOUTS:
+        updates, move, probe = outcome(*layout)
+        assert_same_updates(updates, expected)
+        assert_same(move, expected_move, 1e-3)
+        assert probe.logprobs == pytest.approx(expected_probe.logprobs, abs=1e-3)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_verification_gives_the_probes_of_one_rank(begin, model_of, sharded):
+    lora = {"targetModules": ["k_proj"], "experts": True}
+    spec = make_spec(model_of("qwen3_moe"), dtype="bfloat16", lora=lora)
+    assert begin(spec, 3, sharded).verification() == begin(spec).verification()
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_one_ranks_nan_drops_the_update_on_all(begin, dense, sharded):
+    spec, samples = make_spec(dense, training=TRAINING), groups(count=6)
+    samples[-1] = replace(samples[-1], advantage=np.nan)
+    steps = [[groups(seed=1)], [samples], [groups(count=6, seed=2)]]
+    updates = run(begin(spec, 3, sharded), spec, steps)
+    assert [update.applied for update in updates] == [True, False, True]
+    assert_same_updates(updates, run(begin(spec), spec, steps))
+
+
+def test_a_checkpoint_resumes_on_another_number_of_ranks(begin, dense, tmp_path):
+    spec = make_spec(dense, training=TRAINING)
+    steps = [[groups(count=4, seed=seed)] for seed in range(8)]
+    steady, checkpoint, updates = begin(spec), None, []
+    expected = run(steady, spec, steps)
+    for turn, layout in enumerate([(2, False), (3, True), (1, False), (3, False)]):
+        learner = begin(spec, *layout, checkpoint=checkpoint)
+        updates += run(learner, spec, steps[2 * turn :][:2], first=2 * turn + 1)
+        learner.save(checkpoint := tmp_path / str(turn))
+    assert_same_updates(updates, expected)
+    assert_same(flat(learner.export(None).weights), flat(steady.export(None).weights), 1e-3)
+
+
+def test_init_from_reaches_every_rank(begin, dense, tmp_path):
+    spec, steps = make_spec(dense, training=TRAINING), [[groups(count=4)]]
+    run(source := begin(spec), spec, steps)
+    source.save(tmp_path)
+    spec = make_spec(dense, training=TRAINING, lora={"initFrom": str(tmp_path / "adapter")})
+    assert_same_updates(run(begin(spec, 2), spec, steps), run(begin(spec), spec, steps))
+
+
+def private_bytes(process):
+    """Not the mapped files, which all ranks share and the kernel can drop."""
+    memory = process.memory_info()
+    return memory.rss - memory.shared
+
+
+def test_sharded_loading_never_holds_a_whole_copy(begin, pool, dense, model_of):
+    """Experts are merged as they load, so they cannot just stay in the mapped file."""
+    shape = {"num_hidden_layers": 24, "hidden_size": 256, "moe_intermediate_size": 512}
+    model = model_of("qwen3_moe", **shape)
+    size = (model / "model.safetensors").stat().st_size
+    begin(make_spec(dense), 3)
+    processes, growth = pool[3].processes, {}
+    for sharded in (True, False):
+        before = peak = np.array([private_bytes(process) for process in processes])
+        with ThreadPoolExecutor() as threads:
+            loading = threads.submit(begin, make_spec(model), 3, sharded)
+            while not loading.done():
+                peak = np.maximum(peak, [private_bytes(process) for process in processes])
+                time.sleep(0.005)
+        loading.result()
+        growth[sharded] = (peak - before) / size
+    shutil.rmtree(model)
+    print(f"Growth of private memory, as a share of {size} bytes, by sharding: {growth}")
+    assert growth[True].max() < 0.6 < growth[False].min()
+
+
+# These two come last, as each uses up a group.
+
+
+def test_one_ranks_job_error_is_raised_while_the_others_wait_for_it(
+    begin, pool, model_of, tmp_path
+):
+    spec = make_spec(model_of("qwen3_moe"), routerReplay={"enabled": True})
+    driver = begin(spec, 2, sharded=True)
+    run(driver, spec, batches(routed=True)[:1])
+    driver.save(tmp_path / "before")
+    ranks = pool.pop(2)
+    try:
+        long, short = with_random_routing(groups(1, 1, prompt=30) + groups(1, 1), layers=3)
+        with pytest.raises(JobError, match=r"rank 1 of 2: The routing .* is all zeros") as raised:
+            run(driver, spec, [[[long, replace(short, routing=short.routing * 0)]]])
+        assert raised.value.reason == "BadRouting"
+
+        driver.save(tmp_path / "after")
+        for path in ("adapter/adapter_model.safetensors", "optimizer.safetensors"):
+            before, after = (Path(tmp_path, when, path) for when in ("before", "after"))
+            assert before.read_bytes() == after.read_bytes()
+    finally:
+        ranks.kill()
+
+
+def test_a_killed_rank_is_named_and_ends_the_others_even_in_a_collective(begin, pool, dense):
+    spec = make_spec(dense, training=TRAINING)
+    driver = begin(spec, 3, sharded=True)
+    ranks = pool.pop(3)
+    try:
+        ranks.processes[1].suspend()
+        threading.Timer(0.5, ranks.processes[1].kill).start()
+        with pytest.raises(RankLost, match="rank 1 of 3 was lost: killed by SIGKILL") as raised:
+            run(driver, spec, batches())
+        assert raised.value.rank == ranks.losses.get(timeout=60).rank == 1
+        ranks.wait_until_gone()
+    finally:
+        ranks.kill()

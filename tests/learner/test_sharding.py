@@ -1,0 +1,87 @@
+"""A sharded model on one rank: every family, and the ways of stepping down."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch.distributed.tensor import DTensor
+
+from rljob.api.errors import JobError
+from rljob.learner import families, masks
+from rljob.learner.model import decoder_layers
+from tests.learner.helpers import assert_same, gradient_of, groups, make_spec, trained
+from tests.learner.test_gradient import fail_in_backward
+
+pytestmark = pytest.mark.usefixtures("own_group")
+SHARDED = {"trainer": {"gpus": 0, "shardModel": True}}
+WIDE = {"training": {"microBatchTokens": 512}}
+
+
+@pytest.mark.parametrize("family", [*families.MIXTURES, "gemma3_text", "phi3"])
+def test_the_layers_matrices_are_sharded_and_the_gradient_is_the_same(model_of, family):
+    settings = {"lora": {"targetModules": ["o_proj"], "experts": family in families.MIXTURES}}
+    learner = trained(make_spec(model_of(family), **settings, **SHARDED))
+    gradient, _ = gradient_of(learner, groups())
+    for name, weight in learner.scorer.model.named_parameters():
+        frozen_matrix = ".layers." in name and weight.ndim > 1 and "lora_" not in name
+        assert isinstance(weight, DTensor) == frozen_matrix, name
+    plain = trained(make_spec(model_of(family), **settings))
+    assert_same(gradient, gradient_of(plain, groups())[0], 1e-5)
+
+
+def test_running_out_of_memory_is_not_tried_again(dense):
+    learner, passes = trained(make_spec(dense, **SHARDED)), []
+    fail_in_backward(learner, torch.OutOfMemoryError(), lambda: not passes.append(1))
+    with pytest.raises(JobError, match="microBatchTokens"):
+        gradient_of(learner, groups())
+    assert len(passes) == 1
+
+
+@pytest.fixture
+def compiling_with(monkeypatch):
+    """FlexAttention has no backward pass on a CPU, so this compiles around a dense mask."""
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as attention
+
+    monkeypatch.setitem(attention, "flex_attention", attention["sdpa"])
+    monkeypatch.setattr(masks, "block_mask", lambda e, p, w: masks.dense_mask(e, p, torch.float, w))
+    torch.compiler.reset()
+    yield lambda backend: monkeypatch.setattr(
+        torch, "compile", partial(torch.compile, backend=backend)
+    )
+    torch.compiler.reset()
+
+
+def no_compiler(_graph, _inputs):
+    raise RuntimeError("no C compiler")
+
+
+@pytest.mark.slow
+def test_compiled_layers_work_under_fsdp(dense, compiling_with):
+    compiling_with("aot_eager")
+    learner = trained(make_spec(dense, **WIDE, **SHARDED), way="compiled")
+    gradient, _ = gradient_of(learner, groups())
+    assert learner.scorer.way == "compiled"
+    assert_same(gradient, gradient_of(trained(make_spec(dense)), groups())[0])
+
+
+def test_a_model_that_cannot_be_compiled_steps_down_before_it_is_sharded(dense, compiling_with):
+    compiling_with(no_compiler)
+    learner = trained(make_spec(dense, **WIDE, **SHARDED), way="compiled")
+    assert learner.scorer.way == "packed"
+    expected, _ = gradient_of(trained(make_spec(dense)), groups())
+    assert_same(gradient_of(learner, groups())[0], expected)
+
+
+def test_a_later_failure_to_compile_names_the_remedy(dense):
+    learner = trained(make_spec(dense, **SHARDED))
+    layer = decoder_layers(learner.scorer.model)[0]
+    layer.mlp.forward = torch.compile(layer.mlp.forward, backend=no_compiler)
+    learner.scorer.running = torch.enable_grad
+    with pytest.raises(JobError, match=r"(?s)TORCH_COMPILE_DISABLE.*no C compiler"):
+        gradient_of(learner, groups())
+
+
+def test_a_quantised_model_is_refused():
+    config = {"model_type": "llama", "quantization_config": {"quant_method": "awq"}}
+    with pytest.raises(JobError, match="cannot shard a quantised model"):
+        families.check(make_spec("/model", **SHARDED), config)
