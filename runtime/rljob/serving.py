@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import hmac
 import logging
 import os
@@ -30,6 +31,7 @@ def prepare_process(variable: str = TOKEN_VARIABLE) -> str:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("rljob").setLevel(logging.INFO)
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+    gc.set_threshold(50_000)  # else full collections grow faster than the samples in flight
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):  # each running request holds a connection
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -89,16 +91,16 @@ def exposition(registry: prometheus_client.CollectorRegistry, more: str = "") ->
 async def stream(
     request: web.Request,
     size: int,
-    piece: Callable[[int, int], Awaitable[bytes | memoryview]],
+    piece: Callable[[int], Awaitable[bytes]],
     sent: prometheus_client.Counter,
 ) -> web.StreamResponse:
-    """Send `size` bytes in bounded memory. `piece` gives those from a start, up to a length."""
+    """Send `size` bytes in bounded memory. `piece` gives the next ones, up to a length."""
     response = web.StreamResponse()
     response.content_length = size
     try:
         await response.prepare(request)
-        for start in range(0, size, 2 * MIB):
-            data = await piece(start, 2 * MIB)
+        for _ in range(0, size, 2 * MIB):
+            data = await piece(2 * MIB)
             async with asyncio.timeout(SILENT_SECONDS):  # else a frozen reader pins the weights
                 await response.write(data)
             sent.inc(len(data))

@@ -2,7 +2,10 @@
 
 import asyncio
 import dataclasses
+import gc
 import hashlib
+import itertools
+import sys
 import tracemalloc
 from collections import Counter
 
@@ -37,14 +40,14 @@ class Uploads:
         self.copies, self.running, self.most = Counter(), Counter(), 0
         monkeypatch.setattr(module, "stream", self._stream)
 
-    async def spoil(self, url, start, data):
+    async def spoil(self, url, number, data):
         return data
 
     async def _stream(self, request, size, piece, sent):
-        url = f"http://{request.host}"
+        url, numbers = f"http://{request.host}", itertools.count()
 
-        async def spoilt(start, length):
-            return await self.spoil(url, start, await piece(start, length))
+        async def spoilt(length):
+            return await self.spoil(url, next(numbers), await piece(length))
 
         self.copies[request.match_info["digest"]] += 1
         self.running[url] += 1
@@ -90,7 +93,7 @@ def only_adapter(trainer):
 
 
 async def test_a_few_replicas_all_fetch_from_the_coordinator_at_once(rig, origin, peers):
-    async def together(url, start, data):
+    async def together(url, number, data):
         await until(lambda: origin.most == 4)
         return data
 
@@ -100,7 +103,7 @@ async def test_a_few_replicas_all_fetch_from_the_coordinator_at_once(rig, origin
 
 
 async def test_many_replicas_cost_the_coordinator_four_copies_and_swamp_no_peer(rig, origin, peers):
-    async def slowly(url, start, data):
+    async def slowly(url, number, data):
         await asyncio.sleep(0.05)
         return data
 
@@ -162,9 +165,9 @@ async def test_another_peer_stands_in_for_one_that_is(rig, origin, peers, monkey
         first = next(iter(trainer.attempt.pool.replicas))
         (rig.folder / first / adapter.name / WEIGHTS).unlink()
 
-    async def spoil(url, start, data):
+    async def spoil(url, number, data):
         bad.append(url)
-        if url != bad[0] or not start or way == "emptied":
+        if url != bad[0] or not number or way == "emptied":
             return data
         if way == "dead":
             await next(replica for replica in replicas if replica.url == url).kill()
@@ -190,7 +193,7 @@ async def test_a_peer_that_wasted_time_is_left_out_for_the_next_adapters_too(
     monkeypatch.setattr(fanout, "SHUNNED", 1000)
     asked = []
 
-    async def first_is_frozen(url, start, data):
+    async def first_is_frozen(url, number, data):
         asked.append(url)
         await asyncio.sleep(1000 * (url == asked[0]))
         return data
@@ -202,7 +205,7 @@ async def test_a_peer_that_wasted_time_is_left_out_for_the_next_adapters_too(
 
 
 async def test_when_no_peer_works_the_coordinator_serves_everyone_and_says_so(rig, origin, peers):
-    async def refuse(url, start, data):
+    async def refuse(url, number, data):
         raise ConnectionResetError
 
     peers.spoil = refuse
@@ -230,7 +233,7 @@ async def test_a_reader_gets_all_of_a_file_that_is_retired_meanwhile(rig, peers)
     trainer, (replica,) = await held(rig, 1, size=5 * MIB)
     adapter = only_adapter(trainer)
 
-    async def once_it_is_gone(url, start, data):
+    async def once_it_is_gone(url, number, data):
         await until(lambda: not (replica.folder / adapter.name).exists())
         return data
 
@@ -252,6 +255,25 @@ async def test_a_frozen_reader_is_dropped(rig, origin, peers, monkeypatch):
         async with serving.client(TOKEN) as session, session.get(url + path) as response:
             assert response.ok
             await until(lambda uploads=uploads: not uploads.running.total())
+
+
+@pytest.mark.parametrize("reader", ["frozen", "gone"])
+async def test_a_broken_download_keeps_no_weights_in_memory(rig, origin, monkeypatch, reader):
+    """Not even until the next full collection, which may be many steps away."""
+    rig.set(sync={"verify": False})
+    trainer, _ = await held(rig, 0, size=32 * MIB)
+    (adapter,) = await until(lambda: trainer.attempt.publisher.wanted)
+    weights = trainer.attempt.publisher.weights(adapter.digest)
+    before = sys.getrefcount(weights)
+    monkeypatch.setattr(serving, "SILENT_SECONDS", 0.2 if reader == "frozen" else 1000)
+    gc.disable()
+    try:
+        address = f"{rig.url}/v1/adapters/{adapter.digest}"
+        async with serving.client(TOKEN) as session, session.get(address):
+            await until(lambda: reader == "gone" or not origin.running.total())
+        await until(lambda: sys.getrefcount(weights) <= before, 5)
+    finally:
+        gc.enable()
 
 
 async def test_a_large_adapter_passes_through_little_memory(rig, peers, monkeypatch):

@@ -1,6 +1,7 @@
 """The coordinator's routes, for the operator and the sidecars."""
 
 import asyncio
+import io
 
 from aiohttp import web
 from prometheus_client import Counter
@@ -55,12 +56,16 @@ def build(attempt: Attempt, token: str) -> web.Application:
             return reply(source, REFERRED)
         if (data := attempt.publisher.weights(digest)) is None:
             return error(404, "that adapter is no longer wanted")
+        # A broken download's traceback keeps this frame until the next full collection, so only
+        # `file` may hold the weights. It makes no copy of them, and lets go when it is closed.
+        file, size = io.BytesIO(data), len(data)
+        del data
 
-        async def piece(start: int, length: int) -> memoryview:
-            return memoryview(data)[start : start + length]
+        async def piece(length: int) -> bytes:
+            return file.read(length)
 
-        with fanout.sending(name, digest):
-            return await stream(request, len(data), piece, sent)
+        with file, fanout.sending(name, digest):
+            return await stream(request, size, piece, sent)
 
     app = application(token, limit=BODY_LIMIT, open_paths=["/healthz", "/metrics"])
     app.router.add_get("/healthz", healthy)

@@ -57,7 +57,7 @@ def build(replica: Replica, token: str) -> web.Application:
         except OSError as problem:
             return error(404, str(problem))
 
-        async def piece(_: int, length: int) -> bytes:
+        async def piece(length: int) -> bytes:
             return await asyncio.to_thread(file.read, length)
 
         try:
