@@ -7,6 +7,7 @@ from pydantic import Field
 from rljob.api.base import Section
 
 Location = Annotated[str, Field(min_length=1, max_length=1024)]
+Title = Annotated[str, Field(min_length=1, max_length=256)]
 
 
 class ModelCache(Section):
@@ -124,6 +125,35 @@ class Checkpoint(Section):
     """The folder or URL of another run, whose newest checkpoint this run continues."""
 
 
+class Wandb(Section):
+    project: str = Field(default="rljob", max_length=128, pattern=r"^[^/\\#?%:]+$")
+    """The project. It is created if need be."""
+    entity: Title | None = None
+    """The team or user. By default, the API key's own."""
+    name: Title | None = None
+    """The run's name. By default, that of its folder."""
+
+
+class MLflow(Section):
+    tracking_uri: Location | None = Field(default=None, alias="trackingURI")
+    """The server, such as `http://mlflow:5000`. By default, `MLFLOW_TRACKING_URI` from `env`."""
+    experiment: Title = "rljob"
+    """The experiment. It is created if need be."""
+    name: Title | None = None
+    """The run's name. By default, that of its folder."""
+
+
+class Trackers(Section):
+    wandb: Wandb | None = None
+    """Weights & Biases. Set `WANDB_API_KEY` in `env`, and `WANDB_BASE_URL` for your own server."""
+    mlflow: MLflow | None = None
+    """MLflow. Its credentials, such as `MLFLOW_TRACKING_TOKEN`, go in `env`."""
+    tensorboard: bool = False
+    """Whether TensorBoard's event file is written to `tensorboard/` in the run's storage."""
+
+
 class Output(Section):
     save_rollouts: bool = False
     """Whether every sample's text and reward is written to `rollouts/`."""
+    trackers: Trackers = Trackers()
+    """Experiment trackers that get each step's metrics and the evaluation results."""

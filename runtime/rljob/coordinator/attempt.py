@@ -17,6 +17,7 @@ from rljob.api.errors import JobError
 from rljob.api.spec import Spec
 from rljob.channel import Child
 from rljob.concurrency import race, together
+from rljob.coordinator import model_cache
 from rljob.coordinator.context import Context
 from rljob.coordinator.evaluation import Evaluator
 from rljob.coordinator.exporter import Exporter
@@ -33,6 +34,7 @@ from rljob.coordinator.publisher import Publisher
 from rljob.coordinator.recorder import Recorder
 from rljob.coordinator.resume import Start, find_start
 from rljob.coordinator.scheduler import Scheduler
+from rljob.coordinator.tracking import Tracking, check_trackers
 from rljob.learner import families
 from rljob.task.task import Task
 
@@ -69,6 +71,7 @@ class Attempt:
         self.metrics.register(Exporter(context, self.pool, self.monitor))
         self.folder: RunFolder | None = None
         self._loop: Loop | None = None
+        self._tracking = Tracking(context, self.monitor.trackers)
 
     async def run(self, stop: asyncio.Event) -> bool:
         """Say whether the run is complete. If `stop` came first, its steps have been saved."""
@@ -85,11 +88,14 @@ class Attempt:
                 return False
 
             try:
-                return bool(await race(work(), self.context.failure(), learner.death()))
+                complete = bool(await race(work(), self.context.failure(), learner.death()))
+                await self._tracking.finish("Succeeded" if complete else "Stopped")
+                return complete
             except JobError:
                 if self._loop:  # keep the steps so far, for checkpoint.resumeFrom
                     with contextlib.suppress(Exception):
                         await asyncio.wait_for(self._loop.stop(), LAST_SAVE_SECONDS)
+                await self._tracking.finish("Failed")
                 raise
             finally:
                 await self.context.cancel_background()
@@ -101,6 +107,7 @@ class Attempt:
         start = await self._patiently(find_start, folder, context.spec)
         if not start.own:  # else the spec may yet be refused, and the run keeps the one it had
             await self._patiently(folder.write_spec, context.spec)
+        check_trackers(context.spec)
         for damage in start.damage:
             context.warn("CheckpointDamaged", f"{damage}. Resuming from step {start.step}")
         await self._admit_model(start.origin.commit)
@@ -158,6 +165,7 @@ class Attempt:
             families.check(spec, config)
 
         context.admit = admit
+        await model_cache.fill(context, commit)
         self.pool.open(commit)
 
     async def _assemble(
@@ -190,6 +198,7 @@ class Attempt:
         held_out = functools.partial(new_policy, training=False)
         evaluator = Evaluator(context, task, self.publisher, folder, monitor, held_out)
         await evaluator.load(start.step if start.own else 0)
+        await self._tracking.start(folder, self._options.scratch, self._options.location)
         recorder = Recorder(context, folder, monitor, evaluator.protected)
         grading = Grading(context, task, monitor.samples, proven=start.own)
         scheduler = Scheduler(context, self.pool, ledger, grading, new_policy, start.step)

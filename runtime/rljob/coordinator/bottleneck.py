@@ -22,15 +22,11 @@ class Waits:
 
     inference: float = 0
     rewards: float = 0
-    """The learner waited for a group: shared out as that group spent its own time."""
+    """The learner waited for samples: shared out as the batch's last group spent its own time."""
     storage: float = 0
     """The learner waited for earlier steps to be written."""
     trainer: float = 0
     """All groups that the staleness bound allows were scored, and waited for the learner."""
-
-    def for_group(self, seconds: float, generating: float) -> None:
-        self.inference += seconds * generating
-        self.rewards += seconds * (1 - generating)
 
     def columns(self) -> dict[str, float]:
         return {

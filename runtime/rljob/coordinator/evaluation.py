@@ -13,7 +13,7 @@ from rljob.api.task import EvaluationSet
 from rljob.api.wire import Adapter
 from rljob.concurrency import together
 from rljob.coordinator.context import Context
-from rljob.coordinator.folder import EVALUATION, RunFolder, step_file
+from rljob.coordinator.folder import EVALUATION, EVALUATIONS, RunFolder, step_file
 from rljob.coordinator.monitor import Monitor
 from rljob.coordinator.pool import Choose, Replica
 from rljob.coordinator.publisher import Publisher
@@ -49,7 +49,7 @@ class Evaluator:
         storage = self._folder.storage
         for name in await asyncio.to_thread(storage.names, EVALUATION):
             if text := await asyncio.to_thread(storage.read, f"{EVALUATION}/{name}"):
-                self._show(Results.validate_json(text))
+                await self._show(Results.validate_json(text))
         if evaluation := self._context.spec.evaluation:
             due = range(0, step, evaluation.every_steps)
             if missed := [str(one) for one in due if one > max(self._scores, default=-1)]:
@@ -94,7 +94,7 @@ class Evaluator:
             await asyncio.to_thread(self._folder.write, name, Results.dump_json(results))
         except OSError as problem:
             self._context.warn("EvaluationNotSaved", f"cannot write {name}: {problem}")
-        self._show(results)
+        await self._show(results)
         del self._running[adapter.version]
         for result in results:
             log.info("step %d: %s scores %s", result.step, result.name, result.reward)
@@ -139,10 +139,11 @@ class Evaluator:
             unscored=unscored,
         )
 
-    def _show(self, results: list[EvaluationStatus]) -> None:
+    async def _show(self, results: list[EvaluationStatus]) -> None:
         self._monitor.evaluation = results
         self._scores[results[0].step] = results[0].reward
         ranked = [
             (score, step) for step, score in self._scores.items() if step and score is not None
         ]
         self._monitor.best = max(ranked)[1] if ranked else None
+        await asyncio.to_thread(self._folder.append, {EVALUATIONS: Results.dump_json(results)})

@@ -59,6 +59,8 @@ class Exporter(Collector):
             self._monitor.stepped_at,
         )
         yield _gauge("checkpoint_step", "The newest checkpoint's step.", self._monitor.checkpoint)
+        speed = pace.tokens_per_second if pace else None
+        yield _gauge("throughput_tokens_per_second", "Over the last few steps.", speed)
         remaining = pace.seconds_remaining if pace else None
         yield _gauge("remaining_seconds", "The time left, at this pace.", remaining)
         yield _gauge(
@@ -73,6 +75,7 @@ class Exporter(Collector):
         states = [replica.state.state for replica in self._pool.replicas.values()]
         known = {state: states.count(state) for state in ("Starting", "Ready", "Draining", "Wrong")}
         yield _gauge("replicas", "The replicas that have called in.", known, "state")
+        yield _gauge("tracker_up", "1 while it works.", self._monitor.trackers, "tracker")
 
     def _learning(self) -> Iterator[Metric]:
         monitor, spec = self._monitor, self._context.spec

@@ -21,6 +21,8 @@ METRICS, OUTCOMES = HISTORY = ("metrics.jsonl", "outcomes.jsonl")
 ROLLOUTS, EVALUATION = "rollouts", "evaluation"
 ORIGIN, CODE = "run.json", "code.tar"
 SPEC, SAMPLES = "spec.json", "samples.jsonl"
+EVALUATIONS = "evaluations.jsonl"
+"""In the scratch folder only, for trackers."""
 
 
 def last_attempt(storage: Storage) -> int:
@@ -64,6 +66,7 @@ class RunFolder:
             text = file.read_bytes() if step and file.exists() else b""
             (self._scratch / name).write_bytes(text)
             self.storage.write(name, text)
+        (self._scratch / EVALUATIONS).write_bytes(b"")
         for folder in (ROLLOUTS, EVALUATION):
             for name in self.storage.names(folder):
                 if (match := re.match(r"step-(\d+)\.", name)) and (
@@ -92,6 +95,16 @@ class RunFolder:
     def write(self, name: str, data: bytes) -> None:
         self.check_fence()
         self.storage.write(name, data)
+
+    def begin_copy(self, name: str) -> None:
+        """Make room for a growing file, which replaces all that is in its top folder."""
+        self.check_fence()
+        self.storage.remove(name.partition("/")[0])
+        self.storage.write(name, b"")
+
+    def extend_copy(self, name: str, file: Path) -> None:
+        self.check_fence()
+        self.storage.extend(name, file)
 
     def write_status(self, status: Status) -> None:
         self.write("status.json", status.model_dump_json(exclude_none=True, indent=1).encode())

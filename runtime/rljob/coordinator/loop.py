@@ -28,6 +28,8 @@ CHECK_EVERY_STEPS = 10
 CHECK_TOKENS = 256
 SYNC_PATIENCE = 10
 """Seconds that a step's record waits to learn how long its adapter took to be served."""
+SLOW_LINK = 50e6
+"""Bytes a second. The time that the adapter takes over such a link is added."""
 
 
 @dataclass
@@ -106,7 +108,7 @@ class Loop:
         spec = self.context.spec
         updates.append(await self.learner.update(spec.training, batch.step, last=True))
         updated = time.monotonic()
-        self.scheduler.settle(batch)
+        self.scheduler.settle(batch, updated)
         self.step = batch.step
         check = spec.sync.verify and self.step % CHECK_EVERY_STEPS == 0
         export = await self.learner.export(_check_tokens(batch) if check else None)
@@ -131,7 +133,7 @@ class Loop:
             await self._snapshot()
 
     async def _time_sync(self, adapter: Adapter, since: float, line: dict[str, Any]) -> None:
-        served = await self.pool.served(adapter, SYNC_PATIENCE)
+        served = await self.pool.served(adapter, SYNC_PATIENCE + adapter.size / SLOW_LINK)
         line["syncSeconds"] = time.monotonic() - since if served else None
 
     async def _snapshot(self, *, final: bool = False) -> None:

@@ -18,6 +18,12 @@ def masked(spec: Spec) -> dict[str, Any]:
     return {name: _mask(value, name) for name, value in spec.to_dict().items()}
 
 
+def masked_text(text: str) -> str:
+    for pattern, replacement in IN_TEXT:
+        text = pattern.sub(replacement, text)
+    return text
+
+
 def _mask(value: Any, name: str) -> Any:
     """`name` is the value's key, or the flag before it."""
     if isinstance(value, dict):
@@ -30,6 +36,4 @@ def _mask(value: Any, name: str) -> Any:
         return value
     if re.fullmatch(rf"[\w-]*{SECRET}", name, re.IGNORECASE):
         return MASK
-    for pattern, replacement in IN_TEXT:
-        value = pattern.sub(replacement, value)
-    return value
+    return masked_text(value)

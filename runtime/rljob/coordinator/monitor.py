@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict, deque
-from typing import Any, Literal
+from typing import Any
 
 from rljob.api.status import (
     CheckpointStatus,
@@ -19,9 +19,9 @@ from rljob.api.wire import Notice, Report
 from rljob.coordinator.context import Context
 from rljob.coordinator.grading import Outcome
 from rljob.coordinator.pool import Pool
+from rljob.trackers.base import Ending
 
 WINDOW = 5
-Ending = Literal["Stopped", "Succeeded", "Failed"]
 
 
 class Monitor:
@@ -39,6 +39,8 @@ class Monitor:
         self.skipped: Counter[str] = Counter()
         self.samples: Counter[Outcome] = Counter()
         """Counted as they are graded: while rewards are down, no step ends."""
+        self.trackers: dict[str, bool] = {}
+        """Whether each works."""
         self.stepped_at: float | None = None
         """The Unix time of the last step, or of when training could first go on."""
 

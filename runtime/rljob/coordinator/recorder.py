@@ -4,7 +4,7 @@ import asyncio
 import logging
 import shutil
 import time
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -28,7 +28,7 @@ CHECKPOINT_FAILED = "CheckpointFailed"
 class StepRecord:
     batch: Batch
     metrics: dict[str, Any]
-    synced: Awaitable[None]
+    synced: asyncio.Future[None]
     """Adds `syncSeconds` to the metrics."""
 
 
@@ -55,7 +55,8 @@ class Recorder:
         self._protected = protected
         self._queue: asyncio.Queue[StepRecord | Snapshot] = asyncio.Queue()
         self._hurried_at = 0
-        self._writing_seconds = 0.0
+        self._hurried: asyncio.Future[None] = asyncio.Future()
+        self._writing, self._writing_seconds = False, 0.0
 
     def add(self, item: StepRecord | Snapshot) -> None:
         if isinstance(item, StepRecord):
@@ -74,22 +75,27 @@ class Recorder:
     def hurry(self, step: int) -> None:
         """Time is short: leave out waiting checkpoints that the one of `step` makes needless."""
         self._hurried_at = step
+        self._hurried.cancel()  # nor does any record wait for `synced`
 
     async def flush(self) -> None:
-        try:
-            await asyncio.wait_for(self._queue.join(), PATIENCE_SECONDS)
-        except TimeoutError:
-            self._context.hold("StorageSlow", "waiting for the storage to take what was written")
-            await self._queue.join()
-            self._context.release("StorageSlow")
+        while True:
+            try:
+                await asyncio.wait_for(self._queue.join(), PATIENCE_SECONDS)
+                return self._context.release("StorageSlow")
+            except TimeoutError:
+                if self._writing:
+                    message = "waiting for the storage to take what was written"
+                    self._context.hold("StorageSlow", message)
 
     async def run(self) -> NoReturn:
         while True:
             item = await self._queue.get()
             if isinstance(item, StepRecord):
-                await item.synced
-            since = time.monotonic()
+                await asyncio.wait([item.synced, self._hurried], return_when="FIRST_COMPLETED")
+                item.metrics.setdefault("syncSeconds", None)
+            self._writing, since = True, time.monotonic()
             await (self._step(item) if isinstance(item, StepRecord) else self._checkpoint(item))
+            self._writing = False
             self._writing_seconds += time.monotonic() - since
             self._queue.task_done()
 

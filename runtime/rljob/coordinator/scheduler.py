@@ -88,13 +88,13 @@ class Scheduler:
 
     async def arrivals(self, batch: Batch) -> AsyncIterator[list[Scored]]:
         """The batch's groups, as soon as they are scored."""
-        self._quiet_since = time.monotonic()
+        self._quiet_since, waited, generating = time.monotonic(), 0.0, 1.0
         while len(batch.groups) < self._context.spec.rollout.prompts_per_step:
             since = time.monotonic()
             waiting = [await batch.arrived.get()]
-            batch.waits.for_group(time.monotonic() - since, waiting[0].generating)
+            waited += max(0, self._quiet_since - since)
             waiting += [batch.arrived.get_nowait() for _ in range(batch.arrived.qsize())]
-            accepted = []
+            accepted, generating = [], waiting[-1].generating
             for scored in waiting:
                 if scored.version >= self._oldest(batch) and not scored.policy.tainted:
                     accepted.append(scored)
@@ -103,13 +103,17 @@ class Scheduler:
                     self._start(batch, scored.draw)
             batch.groups += accepted
             yield accepted
+        # The last group set the length of the wait, and all of its time counts: not just its end,
+        # which is always with the rewards.
+        batch.waits.inference += waited * generating
+        batch.waits.rewards += waited * (1 - generating)
 
-    def settle(self, batch: Batch) -> None:
-        """The batch has been trained on."""
+    def settle(self, batch: Batch, updated: float) -> None:
+        """The batch has been trained on, with its last update ending at that time."""
         spec = self._context.spec
         # Near the end, sampling stands still for lack of steps, however fast the learner is.
         if not self._filling and batch.step + spec.sync.max_staleness <= spec.training.steps:
-            batch.waits.trainer = time.monotonic() - self._quiet_since
+            batch.waits.trainer = max(0, updated - self._quiet_since)
         for draw in (*(one.draw for one in batch.groups), *(draw for draw, _ in batch.skipped)):
             self._ledger.settle(draw)
         del self._batches[batch.step]

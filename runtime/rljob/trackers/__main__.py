@@ -1,0 +1,4 @@
+from rljob.channel import serve
+from rljob.trackers.sender import Sender
+
+serve(Sender())

@@ -1,0 +1,61 @@
+import asyncio
+import json
+
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tests.rig import until
+
+HELD_OUT = "evaluation/test.reward"
+
+
+def curves(rig):
+    """What the run's own files say, as (step, value) by a tracker's name for it."""
+    results = [json.loads(file.read_text())[0] for file in sorted(rig.output.glob("evaluation/*"))]
+    return {
+        "reward": [(line["step"], line["reward"]) for line in rig.metrics()],
+        HELD_OUT: [(result["step"], result["reward"]) for result in results],
+    }
+
+
+def scalars(folder, name):
+    """As TensorBoard reads them."""
+    events = EventAccumulator(str(folder), {"scalars": 0}).Reload()
+    return (
+        [(one.step, one.value) for one in events.Scalars(name)]
+        if name in events.Tags()["scalars"]
+        else []
+    )
+
+
+def pause(trainer, after):
+    """Hold the learner once it has made `after` steps, until `trainer.child.awake` is set."""
+    update = trainer.learner.update
+
+    def counted(training, step, last):
+        if step == after:
+            trainer.child.awake.clear()
+        return update(training, step, last)
+
+    trainer.learner.update = counted
+    return trainer
+
+
+async def eventually(blocking):
+    async with asyncio.timeout(120):
+        while not await asyncio.to_thread(blocking):
+            await asyncio.sleep(0.1)
+
+
+async def killed_after_step_6(rig, has_step_6):
+    """The tracker gets steps 5 and 6, which the next attempt takes again with other rewards."""
+    trainer = pause(rig.trainer(), after=6)
+    await until(lambda: trainer.attempt.monitor.checkpoint == 4 and trainer.attempt.monitor.best)
+    await eventually(has_step_6)
+    await trainer.kill()
+    reward = rig.task.reward
+    rig.task.reward = lambda row, tokens: 10 + reward(row, tokens)
+
+
+async def warning(trainer, reason):
+    warnings = trainer.attempt.context.warnings
+    return (await until(lambda: warnings.get(reason))).message

@@ -1,0 +1,120 @@
+"""The real MLflow client, against MLflow's own server on loopback."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import urllib.request
+from urllib.parse import urlencode
+
+import pytest
+
+from rljob.local.process import loopback, url
+from rljob.trackers.sender import NO_TELEMETRY
+from tests.trackers.helpers import curves, eventually, killed_after_step_6, pause, warning
+
+pytestmark = pytest.mark.slow
+
+
+class Server:
+    def __init__(self, process, address):
+        self.process, self.url = process, address
+
+    def call(self, path, body=None, **query):
+        request = urllib.request.Request(
+            f"{self.url}/api/2.0/mlflow/{path}?{urlencode(query)}",
+            body and json.dumps(body).encode(),
+            {"Content-Type": "application/json"},
+        )
+        with urllib.request.urlopen(request, timeout=120) as response:
+            return json.load(response)
+
+    def runs(self, experiment):
+        known = self.call("experiments/search", {"max_results": 100})["experiments"]
+        ids = [one["experiment_id"] for one in known if one["name"] == experiment]
+        return self.call("runs/search", {"experiment_ids": ids}).get("runs", []) if ids else []
+
+    def points(self, run, name):
+        query = {"run_id": run["info"]["run_id"], "metric_key": name, "max_results": 1000}
+        history = self.call("metrics/get-history", **query)["metrics"]
+        history.sort(key=lambda one: one["timestamp"])
+        return [(one["step"], one["value"]) for one in history]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mlflow")
+    # What `mlflow server` starts, without its further workers.
+    store = {
+        "_MLFLOW_SERVER_FILE_STORE": f"sqlite:///{folder}/mlflow.db",
+        "_MLFLOW_SERVER_ARTIFACT_ROOT": str(folder),
+    }
+    with loopback() as sock:
+        app = ("mlflow.server:app", "--interface=wsgi", f"--fd={sock.fileno()}")
+        process = subprocess.Popen(
+            [sys.executable, "-m", "uvicorn", *app, "--log-level=warning"],
+            env=os.environ | NO_TELEMETRY | store | {"HOME": str(folder)},
+            pass_fds=[sock.fileno()],
+            cwd=folder,
+        )
+        server = Server(process, url(sock))
+    try:
+        server.runs("Default")
+        yield server
+    finally:
+        process.kill()
+        process.wait()
+
+
+def has_all_steps(rig, server, experiment, steps):
+    def check():
+        tags = [tag for run in server.runs(experiment) for tag in run["data"]["tags"]]
+        lines = rig.metrics()
+        return (
+            len(lines) == steps
+            and {"key": "rljob.training", "value": str(lines[-1]["time"])} in tags
+        )
+
+    return check
+
+
+async def test_a_resumed_job_continues_its_run_and_sends_repeated_steps_again(rig, server):
+    rig.set(output={"trackers": {"mlflow": {"trackingURI": server.url, "experiment": "resumed"}}})
+    await killed_after_step_6(rig, has_all_steps(rig, server, "resumed", 6))
+    rig.set(training={"learningRate": 0.5})  # MLflow refuses a changed parameter
+    assert not (await rig.trainer().succeeds()).warnings
+    (run,) = server.runs("resumed")
+    assert (run["info"]["run_name"], run["info"]["status"]) == ("run", "FINISHED")
+    assert [step for step, _ in server.points(run, "reward")] == [*range(1, 7), *range(5, 13)]
+    for name, points in curves(rig).items():
+        assert dict(server.points(run, name)) == dict(points)
+    assert {"key": "training.steps", "value": "12"} in run["data"]["params"]
+    assert "hunter2" not in json.dumps(run)
+
+
+async def test_a_frozen_server_is_a_warning_and_catches_up(rig, server, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", server.url.replace("//", "//user:hunter2@"))
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "3")
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    rig.set(output={"trackers": {"mlflow": {"experiment": "frozen", "name": "mine"}}})
+    trainer = pause(rig.trainer(), after=3)
+    await trainer.reaches(3)
+    await eventually(has_all_steps(rig, server, "frozen", 3))
+    trainer.attempt.context.warnings.clear()
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        pause(trainer, after=9).child.awake.set()
+        await trainer.reaches(9)
+        message = await warning(trainer, "MLflowFailing")
+        assert "timeout" in message and "hunter2" not in message
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+    await eventually(has_all_steps(rig, server, "frozen", 9))
+    trainer.stop.set()
+    trainer.child.awake.set()
+    await trainer.ends()
+    (run,) = server.runs("frozen")
+    assert (run["info"]["run_name"], run["info"]["status"]) == ("mine", "KILLED")
+    for name, points in curves(rig).items():
+        assert server.points(run, name) == points

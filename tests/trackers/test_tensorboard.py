@@ -1,0 +1,123 @@
+"""TensorBoard; and, since it starts quickly, what holds for any tracker's process."""
+
+import json
+import os
+import signal
+
+import psutil
+import pytest
+from pytest import approx
+
+from rljob.coordinator import tracking
+from rljob.trackers.base import LIBRARIES, Run
+from rljob.trackers.history import History
+from tests.rig import until
+from tests.trackers.helpers import (
+    HELD_OUT,
+    curves,
+    eventually,
+    killed_after_step_6,
+    pause,
+    scalars,
+    warning,
+)
+
+
+@pytest.fixture(autouse=True)
+def tensorboard(rig):
+    rig.set(output={"trackers": {"tensorboard": True}})
+
+
+def assert_complete(rig):
+    assert len(list((rig.output / "tensorboard").iterdir())) == 1
+    for name, points in curves(rig).items():
+        assert scalars(rig.output / "tensorboard", name) == [approx(point) for point in points]
+
+
+def has_step(rig, step):
+    folder = rig.output / "tensorboard"
+    return lambda: folder.exists() and step in dict(scalars(folder, "reward"))
+
+
+def processes():
+    children = psutil.Process().children()
+    return [
+        one for one in children if one.status() != "zombie" and "rljob.trackers" in one.cmdline()
+    ]
+
+
+async def test_after_a_resume_it_has_each_step_once_as_the_run_has_it(rig):
+    await killed_after_step_6(rig, has_step(rig, 6))
+    report = await rig.trainer().succeeds()
+    assert not report.warnings and not processes()
+    assert [step for step, _ in curves(rig)[HELD_OUT]] == [0, 4, 8, 12]
+    assert_complete(rig)
+
+
+@pytest.mark.slow
+async def test_its_file_reaches_an_object_store(rig, s3, s3_server):
+    await rig.trainer(output=f"{s3}/run").succeeds()
+    s3_server.client().get(f"{s3}/run", str(rig.output), recursive=True)
+    assert len(rig.metrics()) == 12
+    assert_complete(rig)
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"), [(signal.SIGKILL, "its process died"), (signal.SIGSTOP, "no answer")]
+)
+async def test_a_crash_or_a_hang_is_a_warning_and_nothing_is_lost(rig, monkeypatch, fault, words):
+    trainer = pause(rig.trainer(), after=3)
+    await eventually(has_step(rig, 3))
+    with monkeypatch.context() as patch:
+        patch.setattr(tracking, "CALL_SECONDS", 1)
+        os.kill(processes()[0].pid, fault)
+        assert words in await warning(trainer, "TensorBoardFailing")
+        assert trainer.attempt.monitor.trackers == {"tensorboard": False}
+    trainer.child.awake.set()
+    await trainer.succeeds()
+    assert_complete(rig)
+
+
+async def test_a_hung_tracker_holds_up_neither_the_steps_nor_the_end(rig, monkeypatch):
+    monkeypatch.setattr(tracking, "CALL_SECONDS", 10_000)
+    monkeypatch.setitem(tracking.LAST_SECONDS, "Succeeded", 0.2)
+    trainer = pause(rig.trainer(), after=1)
+    os.kill((await until(processes))[0].pid, signal.SIGSTOP)
+    await trainer.reaches(1)
+    trainer.child.awake.set()
+    assert [one.reason for one in (await trainer.succeeds()).warnings] == ["TensorBoardIncomplete"]
+    assert not processes()
+    rig.assert_whole_history()
+
+    monkeypatch.setitem(tracking.LAST_SECONDS, "Succeeded", 120)
+    await rig.trainer().succeeds()  # as when `rljob run` is given a finished run
+    assert_complete(rig)
+
+
+async def test_a_missing_library_or_address_fails_the_job_by_name(rig, monkeypatch):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    rig.set(output={"trackers": {"mlflow": {}}})
+    assert "MLFLOW_TRACKING_URI" in await rig.trainer().fails("InvalidTracker")
+    monkeypatch.setitem(LIBRARIES, "tensorboard", "not_installed")
+    message = await rig.trainer().fails("InvalidTracker")
+    assert "output.trackers.tensorboard needs the package not_installed" in message
+
+
+def test_history_waits_for_whole_lines_and_gives_names_that_any_tracker_takes(tmp_path):
+    metrics, evaluations = tmp_path / "metrics", tmp_path / "evaluations"
+    rewards = {"r": 1, "r/../a b!": 2}
+    line = json.dumps({"step": 1, "time": 9.0, "rewards": rewards, "adapter": "v1", "loss": None})
+    result = {"name": "test", "step": 1, "reward": 0.5, "passAtK": None, "unscored": 0}
+    metrics.write_text(line[:20])
+    evaluations.write_text(json.dumps([result]) + "\n")
+    history = History(Run("id", "name", 1.0, None, {}, metrics, evaluations, tmp_path))
+    assert history.more() == {}
+    metrics.write_text(line + "\n")
+    found = {
+        series: [(p.step, p.time, p.values) for p in new] for series, new in history.more().items()
+    }
+    assert found == {
+        "training": [(1, 9.0, {"rewards/r": 1, "rewards/r.a.b": 2})],
+        "evaluation": [(1, 9.0, {HELD_OUT: 0.5, "evaluation/test.unscored": 0})],
+    }
+    assert history.more() == {}
