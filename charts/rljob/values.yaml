@@ -36,6 +36,27 @@ restartDelaySeconds: 5
 # A run is Stalled after this long without a step, or ten of its own steps if that is longer.
 stallSeconds: 600
 
+# All but `from` are objects for other programs, which pick them up by their `labels`.
+monitoring:
+  # NetworkPolicy peers that may reach each job's metrics. If empty while podMonitor is enabled:
+  # pods of any namespace whose app.kubernetes.io/name is prometheus or prometheus-agent.
+  from: []
+  # For the Prometheus operator: every job's pods, and our operator.
+  podMonitor:
+    enabled: false
+    labels: {}
+    interval: 30s
+  # Alerts, as a PrometheusRule.
+  rules:
+    enabled: false
+    labels: {}
+    mismatchKL: 0.01
+    rewardFailureRatio: 0.1
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard:
+    enabled: false
+    labels: {grafana_dashboard: "1"}
+
 operator:
   # One leads, and the others stand by.
   replicas: 1

@@ -24,12 +24,33 @@ namespace: {{ .Release.Namespace | quote }}
 labels: {{- include "rljob.labels" . | nindent 2 }}
 {{- end }}
 
+{{/* Takes the root, the end of the object's name, and its section of the values. */}}
+{{- define "rljob.monitoringMetadata" -}}
+{{- $root := first . -}}
+name: {{ $root.Release.Name | trunc 50 | trimSuffix "-" }}-{{ index . 1 }}
+namespace: {{ $root.Release.Namespace | quote }}
+labels: {{- merge (dict) (default dict (last .).labels) (include "rljob.labels" $root | fromYaml) | toYaml | nindent 2 }}
+{{- end }}
+
+{{- define "rljob.metricsFrom" -}}
+{{- if .Values.monitoring.from }}
+metricsFrom: {{ toJson .Values.monitoring.from }}
+{{- else if .Values.monitoring.podMonitor.enabled }}
+metricsFrom:
+  - namespaceSelector: {}
+    podSelector:
+      matchExpressions:
+        - {key: app.kubernetes.io/name, operator: In, values: [prometheus, prometheus-agent]}
+{{- end }}
+{{- end }}
+
 {{- define "rljob.config" -}}
 name: {{ include "rljob.name" . }}
 namespace: {{ .Release.Namespace | quote }}
 podLabels: {{- include "rljob.selector" . | nindent 2 }}
 {{ pick .Values "images" "imagePullPolicy" "imagePullSecrets" "watchNamespaces" "podDefaults" "networkPolicy" "placementTimeoutSeconds" "restartDelaySeconds" "stallSeconds" | toYaml }}
 {{ pick .Values.operator "leaseSeconds" "resyncSeconds" | toYaml }}
+{{- include "rljob.metricsFrom" . }}
 {{- end }}
 
 {{- define "rljob.subjects" -}}

@@ -1,0 +1,73 @@
+"""The coordinator's figures, against what the run did and against the manual."""
+
+import re
+from dataclasses import replace
+
+import httpx
+import pytest
+
+from rljob.coordinator import exporter
+from tests.prometheus import documented, exported
+from tests.rig import until
+
+
+async def test_the_metrics_say_what_the_history_says(rig):
+    rig.set(evaluation={"everySteps": 4, "datasets": [{"name": "test"}]})
+    await rig.replica()
+    trainer = rig.trainer()
+    value = trainer.attempt.metrics.get_sample_value
+    assert (value("rljob_step"), value("rljob_reward"), value("rljob_checkpoint_step")) == (
+        0,
+        None,
+        None,
+    )
+    report = await trainer.succeeds()
+    history = rig.metrics()
+    assert value("rljob_step") == value("rljob_target_steps") == value("rljob_checkpoint_step") == 8
+    assert value("rljob_last_step_timestamp_seconds") == history[-1]["time"]
+    for column, (name, _) in exporter.LAST_STEP.items():
+        assert value(f"rljob_{name}") == history[-1].get(column)
+    assert value("rljob_generated_tokens_total") == 8 * 4 * 2 * 4
+    assert value("rljob_samples_total", {"outcome": "scored"}) == 8 * 4 * 2
+    waited = sum(line["inferenceWaitSeconds"] for line in history)
+    assert value("rljob_wait_seconds_total", {"part": "Inference"}) == pytest.approx(waited)
+    held_out = {"dataset": "test"}
+    assert value("rljob_evaluation_reward", held_out) == report.progress.evaluation[0].reward
+    assert value("rljob_evaluation_step", held_out) == 8
+
+
+async def test_failing_rewards_show_although_no_step_ends(rig):
+    await rig.replica()
+    rig.set(training={"steps": 100_000})
+    trainer = rig.trainer()
+    value = trainer.attempt.metrics.get_sample_value
+    await trainer.reaches(1)
+
+    def down(row, tokens):
+        raise RuntimeError("the grader is down")
+
+    rig.task.reward, reward = down, rig.task.reward
+    await until(lambda: value("rljob_holdup", {"reason": "RewardsFailing"}))
+    failed = value("rljob_samples_total", {"outcome": "failed"})
+    await until(lambda: value("rljob_samples_total", {"outcome": "failed"}) > failed)
+    rig.task.reward = reward
+    await until(lambda: value("rljob_holdup", {"reason": "RewardsFailing"}) is None)
+
+
+async def test_the_manual_lists_every_metric_with_its_labels(rig):
+    rig.set(training={"steps": 100_000}, evaluation={"datasets": [{"name": "test"}]})
+    episode = rig.task._episode
+    rig.task._episode = lambda *args: replace(episode(*args), rewards={"r": 1, "r/made-up": 1})
+    replica = await rig.replica()
+    trainer = rig.trainer()
+    monitor = trainer.attempt.monitor
+    await until(lambda: monitor.evaluation and monitor.lines)
+    # A metric shows its labels only once it has a sample.
+    trainer.attempt.context.hold("Anything", "")
+    monitor.trackers["wandb"], monitor.skipped["NoSignal"] = True, 1
+    async with httpx.AsyncClient(trust_env=False, timeout=60) as client:
+        coordinator = (await client.get(f"{rig.url}/metrics")).text
+        sidecar = (await client.get(f"{replica.url}/metrics")).text
+    sidecar = re.sub(r"# TYPE (\w+_faults_total) .*", r'\g<0>\n\1{reason="EngineDown"} 1', sidecar)
+    assert exported(coordinator) == documented("The coordinator") and "made-up" not in coordinator
+    assert exported(sidecar) == documented("Each sidecar")
