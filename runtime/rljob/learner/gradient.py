@@ -27,10 +27,8 @@ log = logging.getLogger(__name__)
 
 Mean = tuple[Tensor, int, dict[str, float]]
 """The mean gradient over all trained tokens, how many were scored, and their metrics."""
-FILLER = plan([Sample(np.zeros(2, np.int32), np.array([False, True]), np.zeros(2, np.float32))], 0)[
-    0
-]
-"""A pack to run when only the pass matters."""
+FILLER = Sample(np.zeros(2, np.int32), np.array([False, True]), np.zeros(2, np.float32))
+"""What to run when only the pass matters."""
 
 
 class Gradient:
@@ -79,7 +77,7 @@ class Gradient:
 
     def rehearse(self) -> None:
         """Make every pass that a pack takes, and keep nothing."""
-        self._attempt(self._passes, FILLER)
+        self._attempt(self._passes, *plan([FILLER], 0))
 
     def mean(self, trained: int) -> Mean:
         """Over all ranks, given the count of their trained tokens. It ends the update."""

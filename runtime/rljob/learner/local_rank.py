@@ -22,7 +22,7 @@ def main() -> NoReturn:
         torch.cuda.set_device(device)
     dist.init_process_group(
         "nccl" if device else "gloo",
-        store=dist.FileStore(meeting, size),
+        store=dist.FileStore(meeting, size),  # type: ignore[attr-defined]
         rank=rank,
         world_size=size,
         device_id=device,

@@ -7,8 +7,7 @@ for the length of every pass anyway, and this way they may be tied, and be used 
 import ctypes
 import os
 from functools import cache
-from typing import Any
-from unittest import mock
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -61,9 +60,8 @@ class Shards:
                 weight.data = zeros(weight.shape, weight.dtype)
                 _trim_heap()
 
+        os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # Its threads would read ahead without limit.
         with (
-            # Else transformers' threads read ahead without limit.
-            mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
             modules.register_module_module_registration_hook(built),
             modules.register_module_parameter_registration_hook(assigned),
         ):
@@ -73,7 +71,7 @@ class Shards:
 
     def hand_over(self, model: BaseModel) -> None:
         """From here on, every pass through the model is a collective."""
-        mesh = DeviceMesh.from_group(dist.group.WORLD, self._device.type)
+        mesh = DeviceMesh.from_group(cast(dist.ProcessGroup, dist.group.WORLD), self._device.type)
         ignored = {weight for weight in model.parameters() if weight not in self._parts}
         options: dict[str, Any] = {"mesh": mesh, "ignored_params": ignored}
         layers = decoder_layers(model)
@@ -116,4 +114,5 @@ def _join_alone(device: torch.device) -> None:
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(variable, "lo")
     backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    store = dist.HashStore()  # type: ignore[attr-defined]
+    dist.init_process_group(backend, store=store, rank=0, world_size=1)
