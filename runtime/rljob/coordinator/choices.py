@@ -1,6 +1,5 @@
 """vLLM's answers, and completions put together from one or more of them."""
 
-import base64
 import io
 from typing import Literal
 
@@ -26,7 +25,7 @@ class Choice(msgspec.Struct, gc=False):
     finish_reason: str
     token_ids: list[int]
     logprobs: Logprobs | None = None
-    routed_experts: str | None = None
+    routed_experts: bytes | None = None  # msgspec undoes the base64
 
 
 class Answer(msgspec.Struct, gc=False):
@@ -68,7 +67,7 @@ class Completion:
         self._version = version if self._version is None else min(version, self._version)
         self.budget -= len(logprobs)
         if routing and choice.routed_experts:
-            rows = np.load(io.BytesIO(base64.b64decode(choice.routed_experts)))
+            rows = np.load(io.BytesIO(choice.routed_experts))
             self._rows.append(rows[: len(self.context) - 1 - self.routed])
             self.routed += len(self._rows[-1])
         if choice.finish_reason == "stop":
