@@ -29,12 +29,15 @@ async def test_the_spec_is_kept_whole_but_for_its_secrets(rig):
         rewards=[
             {"name": "r", "url": "http://grader", "apiKeyEnv": "A", "args": {"api_key": "hunter2"}}
         ],
+        storage={"url": "s3://key:a/hunter2@bucket"},
+        code={"url": "https://code.test:8443/task@v1.tar"},
         inference={"args": ["--hf-token", "hunter2", "--hf-token=hunter2", "--seed", "1"]},
     )
     await rig.trainer().succeeds()
     assert "hunter2" not in (rig.output / "spec.json").read_text()
     spec = Spec.model_validate(written_spec(rig))
     assert spec.dataset.source == "https://***@data.test/rows.jsonl?***"
+    assert spec.code.url == "https://code.test:8443/task@v1.tar"
     assert spec.inference.args == ["--hf-token", "***", "--hf-token=***", "--seed", "1"]
     assert (spec.env[0].name, spec.rewards[0].api_key_env, spec.rollout.max_tokens) == ("A", "A", 4)
     assert written_spec(rig)["sync"]["maxStaleness"] == 2  # a default
@@ -102,11 +105,3 @@ async def test_samples_stay_small_and_readable_whatever_was_said(rig):
     assert "characters left out" in failed["prompt"]
     assert failed["completion"][0]["content"].startswith("turn 0 ")
     assert failed["completion"][-1]["content"].startswith("turn 299 ")
-
-
-@pytest.mark.slow
-async def test_both_reach_an_object_store(rig, s3, s3_server):
-    await rig.trainer(output=f"{s3}/run").succeeds()
-    s3_server.client().get(f"{s3}/run", str(rig.output), recursive=True)
-    assert written_spec(rig)["training"]["steps"] == 8
-    assert lines(rig.output / "samples.jsonl")[-1]["step"] == 8

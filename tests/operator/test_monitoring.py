@@ -163,7 +163,7 @@ async def test_prometheus_scrapes_a_run_and_every_query_has_data(
     addresses = {port: url.removeprefix("http://") for port, url in urls.items()}
     monitors = [one for (kind, _), one in render(*ON).items() if kind == "PodMonitor"]
     config = {
-        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+        "global": {"scrape_interval": "2s", "evaluation_interval": "1s"},
         "rule_files": [str(write_rules(tmp_path))],
         "scrape_configs": [
             one for monitor in monitors for one in scrape_configs(monitor, pods, addresses)
@@ -181,7 +181,7 @@ async def test_prometheus_scrapes_a_run_and_every_query_has_data(
         await trainer.reaches(2)
         deadline = time.monotonic() + 120
         while queries := [query for query in queries if not await server.query(query)]:
-            assert time.monotonic() < deadline, queries
+            assert time.monotonic() < deadline, "\n".join(queries)
             await asyncio.sleep(0.5)
         for variable in dashboard()["templating"]["list"][1:]:
             query = Template(variable["query"]).substitute(variables)

@@ -11,7 +11,7 @@ from pytest import approx
 from rljob.coordinator import tracking
 from rljob.trackers.base import LIBRARIES, Run
 from rljob.trackers.history import History
-from tests.rig import until
+from tests.rig import lines, until
 from tests.trackers.helpers import (
     HELD_OUT,
     curves,
@@ -55,10 +55,11 @@ async def test_after_a_resume_it_has_each_step_once_as_the_run_has_it(rig):
 
 
 @pytest.mark.slow
-async def test_its_file_reaches_an_object_store(rig, s3, s3_server):
+async def test_its_file_reaches_an_object_store_as_do_the_spec_and_samples(rig, s3, s3_server):
     await rig.trainer(output=f"{s3}/run").succeeds()
     s3_server.client().get(f"{s3}/run", str(rig.output), recursive=True)
-    assert len(rig.metrics()) == 12
+    assert len(rig.metrics()) == lines(rig.output / "samples.jsonl")[-1]["step"] == 12
+    assert json.loads((rig.output / "spec.json").read_text())["training"]["steps"] == 12
     assert_complete(rig)
 
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import sys
 
+import psutil
 import pytest
 
 from rljob import serving
@@ -48,12 +49,13 @@ async def test_a_resumed_job_continues_its_run_and_sends_repeated_steps_again(ri
         assert dict(server.points(name)) == dict(points)
     config = json.loads(run["config"])
     assert config["training"]["value"]["steps"] == 12 and "hunter2" not in run["config"]
-    assert server.paths == {"graphql", "files", "upload"}  # and no telemetry
 
 
 async def test_an_outage_is_a_warning_and_what_it_missed_is_sent_later(rig, server, monkeypatch):
     trainer = pause(rig.trainer(), after=3)
     await until(lambda: len(server.points("reward")) == 3)
+    (core,) = (one for one in psutil.Process().children(True) if one.name() == "wandb-core")
+    assert "--no-observability" in core.cmdline()  # it reports no errors to its makers
     server.down = True
     pause(trainer, after=9).child.awake.set()
     await trainer.reaches(9)

@@ -9,6 +9,7 @@ MASK = "***"
 SECRET = r"(?:api[-_]?key|token|secret|password|authorization|credentials?)"
 IN_TEXT = (
     (re.compile(r"(://)[^\s/]*@"), rf"\1{MASK}@"),
+    (re.compile(r"(://)[^\s/:\[]*:(?!\d+/)[^\s@]*@"), rf"\1{MASK}@"),  # a password with a slash
     (re.compile(r"(://[^\s?]*)\?\S+"), rf"\1?{MASK}"),  # a signature
     (re.compile(rf"^(--[\w-]*{SECRET}=).+", re.IGNORECASE), rf"\1{MASK}"),
 )

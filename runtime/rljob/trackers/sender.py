@@ -17,15 +17,13 @@ NO_TELEMETRY = {
 
 
 class Sender:
-    _tracker: Tracker
-
     def open(self, name: str, run: Run) -> Copy | None:
         os.environ.update(NO_TELEMETRY)  # the libraries read these when they are imported
         with _briefly():
-            self._tracker = importlib.import_module(f"rljob.trackers.{name}").Client(run)
-            self._had = {series: self._tracker.newest(series) for series in SERIES}
-        self._history = History(run)
-        return self._tracker.copy
+            tracker: Tracker = importlib.import_module(f"rljob.trackers.{name}").Client(run)
+            self._had = {series: tracker.newest(series) for series in SERIES}
+        self._tracker, self._history = tracker, History(run)
+        return tracker.copy
 
     def send(self) -> bool:
         """Send some of the points that the tracker lacks. Say whether any were read."""
