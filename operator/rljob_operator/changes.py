@@ -31,10 +31,12 @@ def changes(view: View, plan: Plan) -> list[Create | Update]:
     if not plan.runs:
         return []
     job, result = view.job, list[Create | Update]()
-    fresh = plan.launch or not view.stateful_set
-    if fresh or _secret_is_missed(view):
+    if plan.launch or not view.stateful_set or _secret_is_missed(view):
         result.append(Create(settings.secret(job)))
-    if (device := gpu.claim(job)) and (fresh or _gpu_claim_is_missed(view)):
+    # Not watched, as a cluster may lack the kind. It cannot go while a pod has its device, and a
+    # pod that lacks it gets no word from the scheduler.
+    in_use = any(pod.placed and not pod.over for pod in view.pods())
+    if (device := gpu.claim(job)) and not in_use:
         result.append(Create(device))
     # Only once: a claim that was deleted and made anew would restart the run without a word.
     if plan.launch and plan.launch.attempt == 1 and (claim := storage.claim(job)):
@@ -75,12 +77,6 @@ def _secret_is_missed(view: View) -> bool:
     """Secrets are not watched, but a pod that lacks one says so."""
     waits = (dig(c, "state", "waiting", "message") for p in view.pods() for c in p.containers)
     return any(f'"{view.job.secret}" not found' in (message or "") for message in waits)
-
-
-def _gpu_claim_is_missed(view: View) -> bool:
-    """Nor are ResourceClaims, which a cluster may not even have."""
-    waits = (pod.condition("PodScheduled").get("message", "") for pod in view.pods())
-    return any(f'{gpu.claim_name(view.job)}" not found' in message for message in waits)
 
 
 def _match(view: View, body: Object) -> Iterator[Create | Update]:

@@ -32,9 +32,10 @@ make_root() {
   mapfile -t -O ${#files[@]} files < <(/sbin/ldconfig -p |
     grep -P '^\slib(stdc\+\+|gomp|gcc_s|z|m|dl|rt|util|pthread|resolv)\.so\.\d+ .*x86-64' |
     grep -oP '=> \K.*')
-  for program in cat env ls lscpu sh sleep tar uname; do files+=("$(type -P "$program")"); done
+  local programs=(bash cat env ls lscpu sh sleep tar uname) # Ray starts its processes with bash
+  for program in "${programs[@]}"; do files+=("$(type -P "$program")"); done
   copy_with_libraries "$root" "${files[@]}"
-  for program in "${files[@]: -8}"; do
+  for program in "${files[@]: -${#programs[@]}}"; do
     [[ $program == /bin/* ]] || ln -s "$program" "$root/bin/"
   done
   chroot "$root" "$python" -m venv --without-pip /opt/venv

@@ -101,6 +101,7 @@ def _worker(job: Job, attempt: int) -> Object:
         f"--attempt={attempt}",
         "--name=$(RLJOB_POD_NAME)",
         "--host=$(RLJOB_POD_IP)",
+        "--termination-log=/dev/termination-log",
     ]
     env = [*_group_variables(job), *pod.variables(claims.environment)]
     port = {"name": "group", "containerPort": GROUP_PORT}
