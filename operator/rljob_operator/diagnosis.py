@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 
 from rljob.api.wire import COORDINATOR_PORT, Notice
+from rljob_operator.builders import gpu
 from rljob_operator.objects import Child, Object, Pod, dig, last_words, moment
 from rljob_operator.view import View
 
@@ -146,27 +147,26 @@ def _of_pod(view: View, pod: Pod) -> Notice | None:
     if pod.ready or pod.deleting:
         return None
     if not pod.placed:
-        return _unplaced(pod)
+        return _unplaced(pod, shares_claim=bool(gpu.claim_name(view.job)))
     if _being_set_up(pod):
         return _set_up(view, pod)
     return next(_of_containers(view, pod), None)
 
 
-def _unplaced(pod: Pod) -> Notice | None:
+def _unplaced(pod: Pod, shares_claim: bool) -> Notice | None:
     condition = pod.condition("PodScheduled")
     if condition.get("reason") == "SchedulingGated":
         message = f"Pod {pod.name} waits for its queue to admit it. Check the queue's quota."
         return Notice(reason="Queued", message=message)
     if condition.get("status") != "False":
         return None
-    why = re.split(
-        r" preemption: | no new claims| still not schedulable", condition.get("message", "")
-    )[0].rstrip("., ")
+    asides = r" preemption: | no new claims| still not schedulable"
+    why = re.split(asides, condition.get("message", ""))[0].rstrip("., ")
     if "persistentvolumeclaim" in why.lower():
         remedy = "Create the claim, or see with `kubectl describe pvc` why it has no volume."
-    elif "device class" in why:
+    elif shares_claim and "device class" in why:
         remedy = "Install the GPUs' DRA driver, or name its class in sharedGPU.deviceClassName."
-    elif "claim" in why:
+    elif shares_claim and "claim" in why:
         remedy = (
             "The job needs one free device of sharedGPU.deviceClassName, on a node with room for "
             "all its pods: see `kubectl get resourceslices,resourceclaims -A`."

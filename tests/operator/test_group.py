@@ -9,6 +9,7 @@ import pytest
 from rljob.api.status import Status
 from rljob_operator.builders import settings
 from rljob_operator.changes import Create, changes
+from rljob_operator.diagnosis import needs_events
 from rljob_operator.objects import Child
 from rljob_operator.plan import decide
 from rljob_operator.policies.cleanup import deletions
@@ -174,6 +175,16 @@ def test_a_crash_is_counted_even_if_its_wait_outlasts_the_placement_timeout():
     status = status_of(after(110, Status(attempt=1)))
     assert not doomed(after(299, status))
     assert decide(after(300, status)).launch.restarts == 1
+
+
+def test_a_quota_that_refuses_some_of_the_workers_is_named():
+    view = without(group({}, {}, {}), "worker-1")
+    message = 'pods "job-worker-1-1-x" is forbidden: exceeded quota: gpus'
+    view.warnings = [
+        {"uid": "workers", "reason": "FailedCreate", "message": message, "time": at(1)}
+    ]
+    assert needs_events(view)
+    assert "refuses the worker pods: exceeded quota" in status_of(view).message
 
 
 def test_a_worker_that_cannot_pull_its_image_is_named():

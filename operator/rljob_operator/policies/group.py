@@ -46,9 +46,8 @@ def _without_workers(view: View, leader: Exit | None) -> Exit | None:
         return leader
     had_some = view.workers or (view.report and view.report.state == "Running")
     if had_some or leader:
-        return exits.disrupted(
-            "The trainer's workers were deleted", leader.time if leader else None
-        )
+        time = leader.time if leader else None
+        return exits.disrupted("The trainer's workers were deleted", time)
     return None
 
 

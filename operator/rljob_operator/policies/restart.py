@@ -32,13 +32,11 @@ def verdict(view: View, end: Exit) -> Notice | None:
     return None
 
 
-def leader_lives(view: View) -> bool:
-    return any(not p.over and not p.state("trainer", "terminated") for p in view.pods("trainer"))
-
-
 def may_start(view: View, end: Exit | None) -> bool:
     """One leader at a time, and not in a tight loop. Workers write nothing, so they may overlap."""
-    if leader_lives(view) or (end and end.kind == "Unclear"):
+    if any(not p.over and not p.state("trainer", "terminated") for p in view.pods("trainer")):
+        return False
+    if end and end.kind == "Unclear":
         return False
     delay = view.job.config.restart_delay_seconds
     if end and end.time:
