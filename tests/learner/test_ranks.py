@@ -25,6 +25,8 @@ from tests.learner.helpers import assert_same, groups, make_spec, with_random_ro
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 LAYOUTS = [(1, True), (2, False), (2, True), (3, False), (3, True)]
 TRAINING = {"microBatchTokens": 48, "maxGradNorm": 0.5}
+ATTENTION = {"targetModules": ["k_proj", "o_proj"]}
+REPLAY = {"routerReplay": {"enabled": True}, "lora": ATTENTION}
 
 
 class Ranks(LocalLauncher):
@@ -112,12 +114,8 @@ CASES = {
         {"tie_word_embeddings": True},
         {"training": TRAINING | {"loss": {"name": "GSPO", "klCoefficient": 0.5}}},
     ),
-    "replay": ("qwen3_moe", {}, {"routerReplay": {"enabled": True}}),
-    "replay, experts": (
-        "qwen3_moe",
-        {},
-        {"routerReplay": {"enabled": True}, "lora": {"experts": True}},
-    ),
+    "replay": ("qwen3_moe", {}, REPLAY),
+    "replay, experts": ("qwen3_moe", {}, REPLAY | {"lora": ATTENTION | {"experts": True}}),
     "never packed": ("gpt2", {}, {}),
 }
 
@@ -198,7 +196,7 @@ def test_sharded_loading_never_holds_a_whole_copy(begin, pool, dense, model_of):
     for sharded in (True, False):
         before = peak = np.array([private_bytes(process) for process in processes])
         with ThreadPoolExecutor() as threads:
-            loading = threads.submit(begin, make_spec(model), 3, sharded)
+            loading = threads.submit(begin, make_spec(model, lora=ATTENTION), 3, sharded)
             while not loading.done():
                 peak = np.maximum(peak, [private_bytes(process) for process in processes])
                 time.sleep(0.005)
@@ -215,7 +213,7 @@ def test_sharded_loading_never_holds_a_whole_copy(begin, pool, dense, model_of):
 def test_one_ranks_job_error_is_raised_while_the_others_wait_for_it(
     begin, pool, model_of, tmp_path
 ):
-    spec = make_spec(model_of("qwen3_moe"), routerReplay={"enabled": True})
+    spec = make_spec(model_of("qwen3_moe"), **REPLAY)
     driver = begin(spec, 2, sharded=True)
     run(driver, spec, batches(routed=True)[:1])
     driver.save(tmp_path / "before")

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import logging
+import traceback
 from collections.abc import Callable
 from functools import cached_property
 
@@ -119,6 +120,8 @@ class Gradient:
                 raise
             log.warning("The compiled model failed: going on without it", exc_info=True)
             scorer.way = "packed"
+            # In torch 2.11, a checkpointed layer's hooks stay in force while its frame lives.
+            traceback.clear_frames(error.__traceback__)
         gc.collect()  # The failed pass's activations hang on its traceback.
         return False
 
