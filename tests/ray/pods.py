@@ -25,7 +25,6 @@ def address():
 class Pods:
     def __init__(self, scratch):
         self._scratch, self.host = scratch, address()
-        self.stop, self.halted = asyncio.Event(), asyncio.Event()
         self.outcome = asyncio.get_running_loop().create_future()
         """What the attempt returns or raises."""
         self._workers, self._tasks = [], []
@@ -40,7 +39,9 @@ class Pods:
         }
         self.context = Context(Settings(generation=1, spec=Spec.model_validate(spec)), ATTEMPT)
         self.leader = Leader(self.context, self.host, TOKEN, self._scratch)
-        self._tasks.append(task := asyncio.create_task(self.leader.oversee(self._run, self.stop)))
+        self._tasks.append(
+            task := asyncio.create_task(self.leader.oversee(self._run, asyncio.Event()))
+        )
         return task
 
     async def worker(self, name="second", *, attempt=ATTEMPT, token=TOKEN):
@@ -73,7 +74,6 @@ class Pods:
         async def work():
             return await self.outcome
 
-        self.halted = halt
         try:
             return await race(work(), self.context.failure())
         finally:

@@ -6,10 +6,12 @@ import signal
 import pytest
 
 from rljob.api.errors import JobError
+from rljob.coordinator import main
 from rljob.learner.results import RankLost
 from rljob.ray import leader, link
-from rljob.ray.leader import PodLeft, PodLost
-from tests.ray.pods import ATTEMPT, Pods, says
+from rljob.ray.leader import Leader, PodLost
+from rljob.ray.node import Node, Place
+from tests.ray.pods import ATTEMPT, TOKEN, Pods, says
 from tests.rig import until
 
 pytestmark = pytest.mark.slow
@@ -29,35 +31,50 @@ async def test_only_workers_of_this_job_and_attempt_join_and_they_end_with_the_l
         await pods.worker(**how)
         for how in ({"attempt": ATTEMPT - 1}, {"attempt": ATTEMPT + 1}, {"token": "another"})
     ]
-    assert await old.wait() == 0
+    assert await old.wait() == 75
     await says(next_one, "earlier attempt")
     await says(stranger, "refuses this pod's token")
     await until(lambda: "1 of 2 have joined" in pods.waiting)
 
     pods.outcome.set_result(True)
     assert await leading is True
-    assert await early.wait() == 0
+    assert await early.wait() == 75
     stranger.terminate()
     assert await stranger.wait() == 143
     assert next_one.returncode is None
 
 
-@pytest.mark.parametrize("leader_too", [False, True])
-async def test_a_worker_that_is_told_to_stop_stays_while_the_leader_saves(pods, leader_too):
-    leading, worker = pods.lead(), await pods.worker()
-    await pods.gathered()
+@pytest.mark.parametrize(
+    ("leader_too", "code", "notice"),
+    [(False, 75, ("WorkerLost", "worker second was told to stop")), (True, 143, None)],
+)
+async def test_every_step_is_saved_when_a_worker_is_told_to_stop(
+    pods, rig, monkeypatch, tmp_path, leader_too, code, notice
+):
+    def run(attempt, *args, run=main.run):
+        return run(attempt, *args, Leader(attempt.context, pods.host, TOKEN, tmp_path))
+
+    monkeypatch.setattr(main, "run", run)
+    rig.set(trainer={"replicas": 2}, training={"steps": 10**6}, checkpoint={"everySteps": 10**6})
+    await rig.replica()
+    trainer = rig.trainer()
+    await trainer.says("WaitingForWorkers", "0 of 1 have joined")
+    await trainer.reaches(2)  # the fake learner needs no worker
+    trainer.child.awake.clear()
+    worker = await pods.worker(attempt=1)
+    await until(lambda: not trainer.attempt.context.holdups)
+
     worker.terminate()
-    await until(pods.halted.is_set)
+    await says(worker, "staying until the leader has saved")
     if leader_too:
-        pods.stop.set()
+        trainer.stop.set()
     await asyncio.sleep(0.3)
-    assert worker.returncode is None
-    pods.outcome.set_result(False)
-    if leader_too:
-        assert await leading is False
-    else:
-        with pytest.raises(PodLeft, match="worker second was told to stop"):
-            await leading
+    assert worker.returncode is None and not trainer.task.done()
+    trainer.child.awake.set()
+    ended, report = await trainer.ends()
+    assert (ended, report.state) == (code, "Stopped")
+    assert (report.notice and (report.notice.reason, report.notice.message)) == notice
+    assert report.progress.checkpoint.step == len(trainer.learner.steps) > 2
     assert await worker.wait() == 143
 
 
@@ -78,7 +95,7 @@ async def test_a_live_worker_is_not_blamed(pods, monkeypatch):
     pods.outcome.set_exception(JobError("InvalidModel", "no such model"))
     with pytest.raises(JobError):
         await leading
-    assert await worker.wait() == 0
+    assert await worker.wait() == 75
 
 
 async def test_a_silent_worker_is_given_up_and_ends_when_it_wakes(pods, monkeypatch):
@@ -89,4 +106,11 @@ async def test_a_silent_worker_is_given_up_and_ends_when_it_wakes(pods, monkeypa
     with pytest.raises(PodLost, match="worker second has stopped answering"):
         await leading
     worker.send_signal(signal.SIGCONT)
-    assert await worker.wait() == 0
+    assert await worker.wait() == 75
+
+
+def test_an_image_without_bash_is_refused(tmp_path, monkeypatch):
+    for name in ("PATH", "HOME"):
+        monkeypatch.setenv(name, str(tmp_path))
+    with pytest.raises(JobError, match="bash, which the trainer's image does not have"):
+        Node().start(Place("127.0.0.2", tmp_path, 1, TOKEN))

@@ -6,6 +6,7 @@ import os
 import pytest
 
 from rljob.api.errors import JobError
+from rljob.concurrency import cancel
 from tests.ray.pods import Pods
 from tests.task.helpers import Says, is_running, rewards, until
 from tests.task.test_code import wheel
@@ -28,7 +29,7 @@ CODE = """
             child = subprocess.Popen(["sleep", "600"])
             pathlib.Path(os.environ["MARKS"], f"pid-{child.pid}").touch()
             time.sleep(600)
-        if text == "slow":
+        if text == "crash":
             time.sleep(0.1)
         if text == "token":
             return float(any("TOKEN" in name and "RLJOB" in name for name in os.environ))
@@ -51,7 +52,7 @@ async def pods(tmp_path, monkeypatch):
     monkeypatch.setenv("MARKS", str(tmp_path))
     pods = Pods(tmp_path)
     pods.lead()
-    pods.second = await pods.worker()
+    await pods.worker()
     yield pods
     await pods.close()
 
@@ -75,13 +76,15 @@ async def twice(task, text):
     return sorted(episodes, key=lambda one: (one.reward is None, one.reward))
 
 
-async def in_both_pods(task):
-    """Keep calls waiting until a new process has started in the worker."""
-    groups, count = [], 4
+async def first_error(task, text, at_once):
+    """Keep asking, until a new process has started in the worker and failed."""
     async with asyncio.timeout(120):
-        while [1] not in map(rewards, groups):
-            groups = await asyncio.gather(*(once(task, "slow") for _ in range(count)))
-            count = count + 4
+        while True:
+            calls = [asyncio.create_task(once(task, text)) for _ in range(at_once)]
+            for call in asyncio.as_completed(calls):
+                if error := (await call).episodes[0].error:
+                    await cancel(calls)
+                    return error
 
 
 async def hung_programs_end(folder):
@@ -94,6 +97,9 @@ async def test_a_reward_has_the_same_files_and_faults_in_a_worker(spread, tmp_pa
     monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    (tmp_path / "job/lib").mkdir(parents=True)
+    for name in ("loop", "another"):
+        (tmp_path / "job/lib" / name).symlink_to("..")
     reward = {"function": "m:reward", "concurrency": 2, "timeoutSeconds": 3}
     task = await spread(
         {"lib/big.bin": bytes(5 << 20)},  # too big to be recorded with the run
@@ -107,9 +113,7 @@ async def test_a_reward_has_the_same_files_and_faults_in_a_worker(spread, tmp_pa
     assert (here.reward, away.error) == (0, "reward r: no answer within 3 s")
     await hung_programs_end(tmp_path)
 
-    await in_both_pods(task)
-    here, away = await twice(task, "crash")
-    assert (here.reward, away.error) == (0, "reward r: its process died (exit code 3)")
+    assert await first_error(task, "crash", 600) == "reward r: its process died (exit code 3)"
 
 
 async def test_an_environment_has_the_same_faults_in_a_worker(spread, tmp_path):
@@ -123,10 +127,7 @@ async def test_an_environment_has_the_same_faults_in_a_worker(spread, tmp_path):
     assert "step used up environment.timeoutSeconds (3)" in away.error
     await hung_programs_end(tmp_path)
 
-    await in_both_pods(task)
-    here, away = await twice(task, "crash")
-    assert here.reward == 0
-    assert "its process died during step" in away.error
+    assert "its process died during step" in await first_error(task, "crash", 2)
 
 
 async def test_only_what_asks_to_be_spread_is(spread):

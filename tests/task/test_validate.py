@@ -129,6 +129,7 @@ STAND_INS = {
     "PrimeIntellect/Reverse-Text-RL": {"prompt": "Was it a cat?"},
 }
 SCORES = {
+    "multi-node": "scores 1 (correct 1)",
     "custom-reward": "scores 1.2 (",
     "gsm8k": "scores 1 (correct 1)",
     "moe-router-replay": "scores 1 (correct 1)",

@@ -5,7 +5,8 @@ EXIT_PERMANENT = 78
 EXIT_STOPPED = 143
 """Its exit code after SIGTERM, once it has saved a checkpoint."""
 EXIT_WORKER_LOST = 75
-"""Its exit code after a worker's pod has gone. How that pod ended says whether it was a crash."""
+"""Its exit code after a worker's pod has gone. How that pod ended says whether it was a crash.
+It is also a worker's, once its leader has gone."""
 
 
 class JobError(Exception):

@@ -2,11 +2,13 @@
 
 import logging
 import os
+import shutil
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rljob.api.errors import JobError
 from rljob.channel import serve
 
 OBJECT_STORE_BYTES = 80 << 20
@@ -56,6 +58,9 @@ class Node:
 
     def start(self, place: Place) -> str:
         """Returns the head's address."""
+        if not shutil.which("bash"):  # Ray would try for ever
+            problem = "Ray starts its processes with bash, which the trainer's image does not have"
+            raise JobError("InvalidImage", f"trainer.image: {problem}")
         secure = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": place.token}
         os.environ.update({**LOGGING, **os.environ, **LEAN, **OFFLINE, **secure})
         # Without this file, Ray's usage module asks three clouds' metadata servers where it runs.

@@ -48,7 +48,9 @@ def _pack(workspace: Workspace, archive: str) -> None:
     """Links are followed, since they lead to volumes that a worker does not have."""
     with tarfile.open(archive, "w", dereference=True) as tar:
         for name, root in (("code", workspace.code), ("packages", workspace.packages)):
-            for folder, _, files in os.walk(root, followlinks=True):
+            for folder, below, files in os.walk(root, followlinks=True):
+                above = {path.resolve() for path in (Path(folder), *Path(folder).parents)}
+                below[:] = [one for one in below if Path(folder, one).resolve() not in above]
                 for path in (Path(folder), *(Path(folder, file) for file in files)):
                     if os.access(path, os.R_OK) and (path.is_file() or path.is_dir()):
                         tar.add(path, Path(name, path.relative_to(root)), recursive=False)

@@ -13,7 +13,7 @@ import aiohttp
 from aiohttp import web
 
 from rljob import serving
-from rljob.api.errors import EXIT_STOPPED
+from rljob.api.errors import EXIT_STOPPED, EXIT_WORKER_LOST
 from rljob.api.group import GROUP_TOKEN_VARIABLE, Hello, Welcome
 from rljob.channel import Child, ChildDied, ChildError
 from rljob.concurrency import race, stop_on_signals
@@ -32,9 +32,10 @@ class Worker:
     host: str
     token: str = field(repr=False)
     scratch: Path
+    termination_log: Path | None = None
 
     async def run(self, stop: asyncio.Event) -> int:
-        """Returns the exit code: 0 unless this pod is at fault, or was told to stop."""
+        """Returns the exit code. Never 0: Kueue keeps the place of a pod that has succeeded."""
 
         async def healthy(_: web.Request) -> web.Response:
             return web.Response(text="ok")
@@ -58,7 +59,7 @@ class Worker:
                     if problem != said:
                         log.info("waiting for the leader at %s: %s", self.leader, said := problem)
                     await race(asyncio.sleep(RETRY_SECONDS), stop.wait())
-        return EXIT_STOPPED if stop.is_set() else code or 0
+        return EXIT_STOPPED if code is None or stop.is_set() else code
 
     async def _visit(self, session: aiohttp.ClientSession, stop: asyncio.Event) -> int | None:
         """None if the leader that answered is not ours, which may yet come."""
@@ -82,7 +83,7 @@ class Worker:
             async for _ in socket:
                 pass
             log.info("the leader has ended, or cannot be reached")
-            return 0
+            return EXIT_WORKER_LOST
 
         first = await socket.receive()
         if first.type is not aiohttp.WSMsgType.TEXT:
@@ -90,7 +91,7 @@ class Worker:
         welcome = Welcome.model_validate_json(first.data)
         if welcome.attempt > self.attempt:
             log.info("attempt %d has taken over from this one", welcome.attempt)
-            return 0
+            return EXIT_WORKER_LOST
         if welcome.head is None:
             return None
         code: int = await race(until_closed(), self._lend_node(welcome))
@@ -109,6 +110,8 @@ class Worker:
         finally:
             await node.kill()
         log.error("this pod's Ray node has failed: %s", problem)
+        if self.termination_log:  # the log's own last lines are the other helpers' complaints
+            self.termination_log.write_text(problem.strip().splitlines()[-1])
         return 1
 
 
@@ -119,11 +122,14 @@ def main() -> None:
     add("--attempt", type=int, required=True)
     add("--name", required=True, help="this pod's name")
     add("--host", required=True, help="this pod's IP address")
+    add("--termination-log", type=Path, help="gets the cause of a failure")
     args = parser.parse_args()
     token = serving.prepare_process(GROUP_TOKEN_VARIABLE)
 
     async def start(scratch: Path) -> int:
-        worker = Worker(args.leader, args.attempt, args.name, args.host, token, scratch)
+        worker = Worker(
+            args.leader, args.attempt, args.name, args.host, token, scratch, args.termination_log
+        )
         return await worker.run(stop_on_signals())
 
     with tempfile.TemporaryDirectory(prefix="rljob-", ignore_cleanup_errors=True) as scratch:
