@@ -42,10 +42,10 @@ ISOLATED = "RLJOB_BENCHMARK_ISOLATED"
 @dataclass
 class Sidecar:
     url: str
-    process: psutil.Process
+    process: asyncio.subprocess.Process
 
     def is_uploading(self, size: int) -> bool:
-        files = self.process.open_files()
+        files = psutil.Process(self.process.pid).open_files()
         return any(
             f.path.endswith(WEIGHTS) and f.mode == "r" and 0 < f.position < size / 2 for f in files
         )
@@ -72,14 +72,12 @@ async def cluster(count: int) -> AsyncIterator[tuple[Rig, list[Sidecar]]]:
                 log = rig.folder / f"{name}.log"
                 program = Program(command, {TOKEN_VARIABLE: TOKEN}, log, [sock])
                 started = await stack.enter_async_context(program.running())
-                sidecars.append(Sidecar(url(sock), psutil.Process(started.pid)))
+                sidecars.append(Sidecar(url(sock), started))
         await together(scrape(sidecar.url) for sidecar in sidecars)
-        try:
-            yield rig, sidecars
-        finally:
-            for sidecar in sidecars:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    sidecar.process.kill()
+        yield rig, sidecars
+        for sidecar in sidecars:  # else each would drain in turn
+            sidecar.process.kill()
+            await sidecar.process.wait()
 
 
 def limit_links(urls: list[str], mbit: int) -> None:
