@@ -2,11 +2,9 @@
 
 import contextlib
 import io
-import re
 import signal
 import sys
 from collections.abc import Iterator
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,28 +12,16 @@ import typer
 from typer import Argument, Option
 
 from rljob.api.errors import JobError
+from rljob.cli import options
+from rljob.cli.options import Context, Image, Job, Kubeconfig, Manifest, Namespace, Run
 from rljob.view.text import plain
 
 if TYPE_CHECKING:
     from rljob.cli.sources import Source
 
 EXIT_TIMEOUT = 124
-CLUSTER = "Cluster"
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-Manifest = Annotated[Path, Argument(metavar="JOB.yaml", help="An RLJob manifest.")]
-Job = Annotated[str, Argument(metavar="JOB", help="An RLJob's name.")]
-Run = Annotated[str, Argument(metavar="RUN", help="An RLJob's name, or a run's folder or URL.")]
-Namespace = Annotated[
-    str | None, Option("--namespace", "-n", help="As for kubectl.", rich_help_panel=CLUSTER)
-]
-Context = Annotated[str | None, Option(help="As for kubectl.", rich_help_panel=CLUSTER)]
-Kubeconfig = Annotated[Path | None, Option(help="As for kubectl.", rich_help_panel=CLUSTER)]
-Image = Annotated[
-    str | None, Option(help="An image with Python, for the reader pod.", rich_help_panel=CLUSTER)
-]
-Role = StrEnum("Role", ["trainer", "worker", "inference"])
-Dtype = StrEnum("Dtype", ["bfloat16", "float16", "float32"])
 
 
 def _print_version(asked: bool) -> None:
@@ -44,15 +30,6 @@ def _print_version(asked: bool) -> None:
 
         print(f"rljob {importlib.metadata.version('rljob')}")
         raise typer.Exit
-
-
-def _seconds(text: str) -> float:
-    units = {"h": 3600, "m": 60, "s": 1, "": 1}
-    parts = re.findall(r"(\d+(?:\.\d+)?)([hms]?)", text)
-    seconds = sum(float(count) * units[unit] for count, unit in parts)
-    if "".join(map("".join, parts)) != text or not 0 < seconds < 1e8:
-        raise typer.BadParameter("give a time such as 90s, 10m or 1h30m")
-    return seconds
 
 
 @app.callback()
@@ -150,7 +127,7 @@ def samples(
 @app.command()
 def logs(
     job: Job,
-    role: Annotated[Role, Option(help="Whose log.")] = Role.trainer,
+    role: Annotated[options.Role, Option(help="Whose log.")] = options.Role.trainer,
     index: Annotated[int, Option(min=0, help="Which replica or worker.")] = 0,
     container: Annotated[str | None, Option("--container", "-c", help="Such as sidecar.")] = None,
     follow: Annotated[bool, Option("--follow", "-f", help="Go on until the job ends.")] = False,
@@ -173,7 +150,7 @@ def logs(
 def wait(
     run: Run,
     timeout: Annotated[
-        float | None, Option(parser=_seconds, metavar="TIME", help="Such as 90s or 2h.")
+        float | None, Option(parser=options.seconds_in, metavar="TIME", help="Such as 90s or 2h.")
     ] = None,
     namespace: Namespace = None,
     context: Context = None,
@@ -214,7 +191,9 @@ def export(
     ] = None,
     merge: Annotated[bool, Option("--merge", help="Write a whole model, with tokenizer.")] = False,
     base: Annotated[str | None, Option(help="With --merge: a copy of the base model.")] = None,
-    dtype: Annotated[Dtype | None, Option(help="With --merge: by default the run's.")] = None,
+    dtype: Annotated[
+        options.Dtype | None, Option(help="With --merge: by default the run's.")
+    ] = None,
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="With --merge: run the model's own code here.")
     ] = False,
@@ -265,6 +244,8 @@ def _errors() -> Iterator[None]:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model may say what the terminal cannot show
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that we tidy up
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, lambda caught, _: sys.exit(128 + caught))  # so that we tidy up
     is_plugin = sys.argv[0].endswith("kubectl-rljob")
     app(prog_name="kubectl rljob" if is_plugin else "rljob")

@@ -24,7 +24,7 @@ MOST_UNPACKED_BYTES = 64 << 20
 CLUTTER = GitIgnoreSpec.from_lines(
     """.* *~ *.log *.pyc nohup.out __pycache__/ *.egg-info/ node_modules/ wandb/ mlruns/""".split()  # noqa: SIM905
 )
-OUTPUTS = ("run.json", "status.json", "pyvenv.cfg", "conda-meta", "adapter_config.json")
+OUTPUTS = ("run.json", ".lock", "pyvenv.cfg", "conda-meta", "adapter_config.json")
 """What marks the folder of a run, an installed Python or an adapter."""
 OURS = re.compile(rb"^\W*kind\W+RLJob\b|name=\"generator\" content=\"rljob", re.MULTILINE)
 """Manifests and reports. They change while a job's code does not."""
@@ -148,7 +148,7 @@ class _Chooser:
     def _takes(self, name: str, path: Path) -> bool:
         if (ignored := self._own.check_file(name).include) is not None:
             return not ignored
-        if name.rstrip("/") in self._data:
+        if any(f"{source}/".startswith(f"{name.rstrip('/')}/") for source in self._data):
             return True
         if name == self._manifest or CLUTTER.match_file(name):
             return False

@@ -26,6 +26,7 @@ CAUSES = {
     "Forbidden": r"\(Forbidden\)|is forbidden",
     "NotFound": r"\(NotFound\)",
     "InvalidManifest": r"\(Invalid\)|\(BadRequest\)|is invalid|denied the request|no matches for",
+    "ClusterError": r"Error from server",  # such as of a node that it cannot reach
     UNREACHABLE: r"Unable to connect|connection to the server|dial tcp",
 }
 """What kubectl says, by our reason. The first that matches counts."""

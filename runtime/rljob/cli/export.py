@@ -66,7 +66,9 @@ def _whole(output: Path) -> Iterator[Path]:
     """A folder that takes the name `output` once it is complete."""
     output = output.resolve()
     try:
-        if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        if output.exists() and (
+            not output.is_dir() or any(output.iterdir()) or output == Path.cwd()
+        ):
             raise JobError(
                 "InvalidOutput", f"{output} exists. Remove it, or choose another --output"
             )

@@ -2,21 +2,24 @@
 
 import contextlib
 import re
+import select
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from rljob.api.errors import JobError
 from rljob.api.manifest import GROUP
-from rljob.cli.cluster import Cluster, Job, Object, explain, passing
+from rljob.cli.cluster import UNREACHABLE, Cluster, Job, Object, explain, passing
 from rljob.view.text import plain
 
 CONTAINERS = {"trainer": "trainer", "worker": "trainer", "inference": "vllm"}
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 STAMP = re.compile(r"(\d{4}-\d\d-\d\dT\S+) (.*)", re.DOTALL)
 RETRY_SECONDS = 2
+SILENCE_SECONDS = 15
 
 
 @dataclass
@@ -34,20 +37,20 @@ class Log:
     def show(self, name: str) -> None:
         job = self.cluster.job(name)
         if not self.follow or self.previous:
-            self._print(self._find(job))
+            self._print(job)
             return
         said = ""
         while True:
             try:
                 job = self.cluster.again(job)
-                self._print(self._find(job))
+                self._print(job)
                 if job.finished:  # it had, before we read: so no line is missing
                     return
             except JobError as error:
                 if error.reason == "NoLogs" and job.finished and self._pod:
                     return
-                waits = error.reason in ("NoLogs", "NotFound") and not job.finished
-                if not waits and not passing(error):
+                may_mend = passing(error) or error.reason in ("NoLogs", "NotFound")
+                if error.reason != UNREACHABLE and (job.finished or not may_mend):
                     raise
                 if error.message != said:
                     print(plain(f"waiting: {(said := error.message)}"), file=sys.stderr)
@@ -63,7 +66,8 @@ class Log:
             raise JobError("NoLogs", f"{job.metadata['name']} has no {which}. Its phase is {state}")
         return pod
 
-    def _print(self, pod: Object) -> None:
+    def _print(self, job: Job) -> None:
+        pod = self._find(job)
         name, container = pod["metadata"]["name"], self.container or CONTAINERS[self.role]
         names = [
             c["name"] for c in pod["spec"]["containers"] + pod["spec"].get("initContainers", [])
@@ -81,30 +85,46 @@ class Log:
             self._printed_until = ""
         elif self._printed_until:
             flags.append(f"--since-time={self._printed_until}")
-        self._stream(self.cluster.command("logs", name, *flags), pod["metadata"]["uid"])
+        self._stream(self.cluster.command("logs", name, *flags), job, pod["metadata"]["uid"])
 
-    def _stream(self, command: list[str], pod: str) -> None:
+    def _stream(self, command: list[str], job: Job, pod: str) -> None:
         """Each line's time says whether an earlier connection has brought it."""
         seen = self._printed_until
-        with contextlib.ExitStack() as stack:
-            errors = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
-            process = stack.enter_context(
-                subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors)
-            )
-            stack.callback(process.kill)
-            for line in process.stdout or ():
-                text = line.decode(errors="replace").rstrip("\r\n")
-                if stamped := STAMP.fullmatch(text):
-                    stamp, text = stamped.groups()
-                    if stamp <= seen:
-                        continue
-                    self._pod, self._printed_until = pod, max(stamp, self._printed_until)
-                print(plain(COLOUR.sub("", text).rpartition("\r")[2]), flush=True)
-            if process.wait():
-                errors.seek(0)
-                error = explain(errors.read())
-                raise JobError("NoLogs", error.message) if "Invalid" in error.reason else error
-            self._pod = pod
+        for line in _lines(command, wanted=lambda: self._find(job)["metadata"]["uid"] == pod):
+            if stamped := STAMP.fullmatch(line):
+                stamp, line = stamped.groups()
+                if stamp <= seen:
+                    continue
+                self._pod, self._printed_until = pod, max(stamp, self._printed_until)
+            shown = COLOUR.sub("", line).rstrip("\r").rpartition("\r")[2]  # a bar's last state
+            print(plain(shown), flush=True)
+        self._pod = pod
+
+
+def _lines(command: list[str], wanted: Callable[[], bool]) -> Iterator[str]:
+    """The log of a pod on a lost node neither ends nor fails, so silence makes us ask."""
+    with contextlib.ExitStack() as stack:
+        errors = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
+        process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, bufsize=0)
+        stack.enter_context(process)
+        stack.callback(process.kill)
+        assert process.stdout
+        rest = b""
+        while True:
+            if not select.select([process.stdout], [], [], SILENCE_SECONDS)[0]:
+                if not wanted():
+                    return
+            elif data := process.stdout.read(1 << 16):
+                *lines, rest = (rest + data).split(b"\n")
+                yield from (line.decode(errors="replace") for line in lines)
+            else:
+                break
+        if process.wait():
+            errors.seek(0)
+            error = explain(errors.read())
+            raise JobError("NoLogs", error.message) if "Invalid" in error.reason else error
+        if rest:
+            yield rest.decode(errors="replace")
 
 
 def _index(pod: Object) -> int:

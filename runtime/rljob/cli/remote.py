@@ -13,7 +13,7 @@ from rljob.api.errors import JobError
 from rljob.cli import reader
 from rljob.cli.cluster import explain
 
-SILENCE_SECONDS = 60
+SILENCE_SECONDS = 30
 
 
 class Broken(JobError):

@@ -23,6 +23,7 @@ START_SECONDS = 300
 class Source:
     """A run that this computer can read by itself."""
 
+    poll_seconds = 1
     in_use = False
     """Whether `rljob run` held the folder at the last look. Its status may be an earlier run's."""
 
@@ -110,6 +111,7 @@ class OfJob(OnClaim):
     """Its trainer has the storage at hand, and the credentials for it."""
 
     job: Job
+    poll_seconds = 2
 
     def __init__(self, job: Job, cluster: Cluster, image: str | None) -> None:
         super().__init__(job.metadata["name"], "", cluster, image)

@@ -28,8 +28,8 @@ def submit(manifest: Path, cluster: Cluster, name: str | None) -> None:
     name, spec = job.metadata.name, job.spec
     cluster = _in_namespace(cluster, job.metadata.namespace)
 
-    maps = [each.get("metadata", {}).get("name") for each in others]
-    brings_code = spec.code and (spec.code.url or (spec.code.config_map or "") in maps)
+    named = [(each.get("kind"), (each.get("metadata") or {}).get("name")) for each in others]
+    brings_code = spec.code and (spec.code.url or ("ConfigMap", spec.code.config_map) in named)
     config_map = None
     if archive := None if brings_code else archives.pack(spec, manifest):
         config_map = _config_map(name, archive)

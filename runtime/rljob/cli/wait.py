@@ -10,13 +10,11 @@ from rljob.api.status import Status
 from rljob.cli.cluster import passing
 from rljob.cli.sources import Source
 
-POLL_SECONDS = 1
-
 
 def wait(source: Source) -> None:
     status = source.status()
     while not source.has_ended(status):
-        time.sleep(POLL_SECONDS)
+        time.sleep(source.poll_seconds)
         try:
             status = source.status()
         except JobError as error:

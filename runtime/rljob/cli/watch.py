@@ -12,7 +12,7 @@ from rljob.cli.mirror import Mirror
 from rljob.cli.remote import Broken
 from rljob.cli.screen import open_screen
 from rljob.cli.sources import Source
-from rljob.cli.wait import POLL_SECONDS, conclude
+from rljob.cli.wait import conclude
 from rljob.view import terminal
 from rljob.view.run import FILES, SAMPLES, Run
 
@@ -40,7 +40,7 @@ def watch(source: Source) -> None:
             show()
             if source.has_ended(status):
                 break
-            time.sleep(POLL_SECONDS)
+            time.sleep(source.poll_seconds)
             try:
                 status, outage = source.status(), ""
             except JobError as error:

@@ -1,0 +1,34 @@
+"""The arguments and options that commands share."""
+
+import re
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+CLUSTER = "Cluster"
+
+Manifest = Annotated[Path, Argument(metavar="JOB.yaml", help="An RLJob manifest.")]
+Job = Annotated[str, Argument(metavar="JOB", help="An RLJob's name.")]
+Run = Annotated[str, Argument(metavar="RUN", help="An RLJob's name, or a run's folder or URL.")]
+Namespace = Annotated[
+    str | None, Option("--namespace", "-n", help="As for kubectl.", rich_help_panel=CLUSTER)
+]
+Context = Annotated[str | None, Option(help="As for kubectl.", rich_help_panel=CLUSTER)]
+Kubeconfig = Annotated[Path | None, Option(help="As for kubectl.", rich_help_panel=CLUSTER)]
+Image = Annotated[
+    str | None, Option(help="An image with Python, for the reader pod.", rich_help_panel=CLUSTER)
+]
+Role = StrEnum("Role", ["trainer", "worker", "inference"])
+Dtype = StrEnum("Dtype", ["bfloat16", "float16", "float32"])
+
+
+def seconds_in(text: str) -> float:
+    units = {"h": 3600, "m": 60, "s": 1, "": 1}
+    parts = re.findall(r"(\d+(?:\.\d+)?)([hms]?)", text)
+    seconds = sum(float(count) * units[unit] for count, unit in parts)
+    if "".join(map("".join, parts)) != text or not 0 < seconds < 1e8:
+        raise typer.BadParameter("give a time such as 90s, 10m or 1h30m")
+    return seconds
