@@ -115,6 +115,16 @@ def test_a_rank_that_never_starts_ends_the_wait():
         Failing().group()
 
 
+def test_a_rank_that_never_starts_and_is_never_reported_ends_it_too(monkeypatch):
+    class Stuck(Threads):
+        def launch(self, *_):
+            pass
+
+    monkeypatch.setattr(group, "JOIN_SECONDS", 0.2)
+    with pytest.raises(RankLost, match=r"rank 0 of 2 did not start within 0\.2 s; 0 did"):
+        Stuck().group()
+
+
 def test_callers_without_the_key_neither_join_nor_hold_up_the_ranks(caplog):
     def strangers(invitation):
         _mute, wrong = (sockets.enter_context(dial(invitation)) for _ in range(2))

@@ -6,6 +6,7 @@ import queue
 import secrets
 import socket
 import threading
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, Protocol
 
@@ -16,6 +17,8 @@ from rljob.learner.results import RankLost
 
 log = logging.getLogger(__name__)
 
+JOIN_SECONDS = 600
+"""From the end of the launch. Ranks join before they load the model."""
 CAUSE_SECONDS = 2
 """How long the launcher gets to say why a rank's connection closed."""
 
@@ -51,7 +54,11 @@ class Group:
         with socket.create_server(launcher.address, family=family, backlog=self.size + 8) as door:
             launcher.launch(spec, Invitation(host, door.getsockname()[1], key), self._lose)
             door.settimeout(0.1)
-            while len(self._links) < self.size:
+            deadline = time.monotonic() + JOIN_SECONDS
+            while absent := [rank for rank in range(self.size) if rank not in self._links]:
+                if time.monotonic() > deadline:
+                    late = f"rank {absent[0]} of {self.size} did not start within {JOIN_SECONDS} s"
+                    self._lose(RankLost(f"{late}; {len(self._links)} did", absent[0]))
                 if self._error:
                     raise self._error
                 with contextlib.suppress(TimeoutError):
