@@ -8,6 +8,7 @@ e2e/run.sh starts one, and sets these variables:
     E2E_NODE_COMMAND  optional: a program that takes `cut NODE` and `mend NODE`
 """
 
+import contextlib
 import os
 import subprocess
 import uuid
@@ -15,6 +16,7 @@ import uuid
 import pytest
 
 from e2e.kube import RELEASE, ROOT, SYSTEM, Namespace, install_chart
+from e2e.plugin import Plugin
 from tests.models import tiny_model
 
 
@@ -41,6 +43,12 @@ def namespace(system, request):
         namespace.describe()
         system.describe()
     namespace.kubectl("delete", "namespace", namespace.name, "--ignore-not-found", "--wait=false")
+
+
+@pytest.fixture
+def plugin(namespace, tmp_path):
+    with contextlib.closing(Plugin(namespace, tmp_path)) as plugin:
+        yield plugin
 
 
 @pytest.fixture(scope="session")

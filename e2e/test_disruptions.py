@@ -1,6 +1,7 @@
 """One real run lives through everything that a cluster does to it."""
 
 import os
+import re
 import shutil
 from collections import Counter
 
@@ -21,7 +22,7 @@ from e2e.kube import (
 
 @pytest.mark.timeout(2400)
 @pytest.mark.usefixtures("tiny_task")
-def test_a_run_survives_every_disruption(system, namespace, tmp_path):
+def test_a_run_survives_every_disruption(system, namespace, plugin, tmp_path):
     manifest = jobs.tiny("survivor")
     spec = manifest["spec"]
     spec["backoffLimit"] = 0  # none of this may count as a crash
@@ -34,6 +35,7 @@ def test_a_run_survives_every_disruption(system, namespace, tmp_path):
         for key in ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
     ]
     job = jobs.submit(namespace, manifest)
+    watched, logged = plugin.start("watch", job.name), plugin.start("logs", job.name, "--follow")
 
     mend_the_image(job)
     job.scale(3)
@@ -52,6 +54,9 @@ def test_a_run_survives_every_disruption(system, namespace, tmp_path):
     wait_for("every pod to be released", lambda: not job.pods(), 120)
     assert status["restarts"] == 0
     check_history(job.download(tmp_path / "run"), status["step"])
+    shown = re.findall(r"^step +(\d+)/", watched(), re.MULTILINE)
+    assert set(map(int, shown)) == set(range(1, status["step"] + 1))
+    assert "step 1: reward" in logged() and f"step {status['step']}: reward" in logged()
 
 
 def steps_go_on(job, replicas=None):

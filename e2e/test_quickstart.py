@@ -1,4 +1,4 @@
-"""helm install, kubectl apply, and a real model learns."""
+"""helm install, then the commands of `kubectl rljob`, and a real model learns."""
 
 import re
 import statistics
@@ -7,11 +7,12 @@ from datetime import datetime
 
 import pytest
 import torch
+import yaml
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from e2e import jobs
-from e2e.kube import ROOT, read_lines, wait_for
+from e2e.kube import ROOT, Job, light_image, read_lines, wait_for
 
 LONGEST_NAME = "the-longest-name-that-a-job-may-have-is-42"
 # Its variable VLLM_PORT=tcp://... would crash vLLM, were it injected.
@@ -27,13 +28,17 @@ VLLM_SERVICE = {
 @pytest.mark.parametrize(
     ("device", "most_mismatch"), [("cpu", 1e-4), pytest.param("gpu", 1e-2, marks=pytest.mark.gpu)]
 )
-def test_the_quickstart_learns(namespace, tmp_path, device, most_mismatch):
+def test_the_quickstart_learns(namespace, plugin, tmp_path, device, most_mismatch):
     nodes = namespace.list("nodes")
     if device == "gpu" and not any("nvidia.com/gpu" in n["status"]["allocatable"] for n in nodes):
         pytest.skip("the cluster has no GPU: run `make e2e GPU=1` on a GPU host")
     namespace.apply(VLLM_SERVICE)
     manifest = jobs.quickstart(namespace, device)
+    project = tmp_path / "digits"
+    plugin("init", project)
     spec = manifest["spec"]
+    spec |= task_in_a_package(project)
+    del spec["code"]
     spec["sync"]["maxStaleness"] = 0
     spec["inference"]["podTemplate"] = jobs.spread()
 
@@ -41,18 +46,29 @@ def test_the_quickstart_learns(namespace, tmp_path, device, most_mismatch):
     with pytest.raises(AssertionError, match=r"metadata\.name|at most 42"):
         jobs.submit(namespace, manifest)
     manifest["metadata"]["name"] = LONGEST_NAME
-    job = jobs.submit(namespace, manifest)
+    (project / "job.yaml").write_text(yaml.safe_dump(manifest))
+    assert "created" in plugin("submit", project / "job.yaml")
+    job = Job(namespace, LONGEST_NAME)
+    watched, waited = plugin.start("watch", job.name), plugin.start("wait", job.name)
+    logged = plugin.start("logs", job.name, "--follow")
 
     job.wait("two verified replicas", has_two_verified_replicas)
     replicas = job.pods("inference")
-    shown_at = {}
+    engine_log = plugin.start("logs", job.name, "--role=inference", "--index=1")
+    shown_at, early = {}, []
 
     def succeeded(status):
         shown_at.setdefault(status["step"], time.time())
+        if "checkpoint" in status and not early:
+            early.append(plugin.start("export", job.name, "--checkpoint=newest", "-o", "early"))
         return status["phase"] == "Succeeded"
 
     job.wait("success", succeeded)
     wait_for("every pod to be released", lambda: not job.pods(), 120)
+
+    exported = plugin.start("export", job.name, "-o", "adapter")
+    reported = plugin.start("report", job.name, "-o", "report.html")
+    sampled = plugin.start("samples", job.name)
 
     steps = spec["training"]["steps"]
     header, row = (line.split() for line in namespace.kubectl("get", "rljobs").splitlines())
@@ -68,11 +84,12 @@ def test_the_quickstart_learns(namespace, tmp_path, device, most_mismatch):
     if device == "cpu":  # the run's claim is ReadWriteOnce, and did not tie the pods to one node
         assert len({pod["spec"]["nodeName"] for pod in replicas}) == 2
 
-    results = job.download(tmp_path)
+    assert f"adapter of step {steps} " in exported()
+    results = job.download(tmp_path / "run")
     metrics = read_lines(results / "metrics.jsonl")
     rewards = [line["reward"] for line in metrics]
     mismatch = max(line["mismatchKL"] for line in metrics)
-    solved = share_solved(spec["model"]["name"], results / "adapter")
+    solved = share_solved(spec["model"]["name"], project, tmp_path / "adapter")
     print(f"rewards {rewards}, worst mismatch KL {mismatch:.1e}, unseen prompts solved {solved}")
     assert [line["step"] for line in metrics] == list(range(1, steps + 1))
     assert {line["staleness"] for line in metrics} == {0}
@@ -80,6 +97,41 @@ def test_the_quickstart_learns(namespace, tmp_path, device, most_mismatch):
     assert statistics.mean(rewards[-3:]) > 0.8
     assert mismatch < most_mismatch
     assert solved > 0.8
+
+    every_step = [str(step) for step in range(1, steps + 1)]
+    assert re.findall(r"^step +(\d+)/", watched(), re.MULTILINE) == every_step
+    assert watched().endswith("Succeeded\n") and "cannot be shown" not in watched()
+    assert re.findall(r"step (\d+): reward", logged()) == every_step
+    assert "succeeded" in waited()
+    assert "vllm" in engine_log().lower() and "\x1b" not in engine_log()
+    assert re.search(r"Best.*List: \d \d \d.*Worst", sampled(), re.DOTALL)
+    assert "report.html" in reported() and "Last:" in (tmp_path / "report.html").read_text()
+    step = int(re.search(r"of step (\d+)", early[0]())[1])
+    assert weights(tmp_path / "adapter") == weights(results / "adapter")
+    assert (weights(tmp_path / "early") == weights(results / "adapter")) == (step == steps)
+
+    location = job.status["output"]["location"]
+    namespace.kubectl("delete", "rljob", job.name)
+    plugin("export", location, f"--image={light_image()}", "-o", "late")
+    assert weights(tmp_path / "late") == weights(results / "adapter")
+    assert not namespace.list("pods", "rljob.dev/role=reader")
+    wait_for("the code to go", lambda: not namespace.list("configmaps", "rljob.dev/job"), 120)
+
+
+def task_in_a_package(project):
+    """What `init` adds to the quickstart, with its reward moved to where `kubectl` cannot ship."""
+    written = yaml.safe_load((project / "job.yaml").read_text())["spec"]
+    example = yaml.safe_load((ROOT / "examples/quickstart/job.yaml").read_text())["spec"]
+    for section in ("model", "lora", "dataset", "rollout", "training"):
+        assert written[section] == example[section]
+    (project / "task").mkdir()
+    (project / "rewards.py").rename(project / "task/rewards.py")
+    rewards = [each | {"function": f"task.{each['function']}"} for each in written["rewards"]]
+    return {"rewards": rewards, "evaluation": written["evaluation"]}
+
+
+def weights(adapter):
+    return (adapter / "adapter_model.safetensors").read_bytes()
 
 
 def has_two_verified_replicas(status):
@@ -102,9 +154,8 @@ def status_lags(job, shown_at):
     ]
 
 
-def share_solved(model_name, adapter):
+def share_solved(model_name, folder, adapter):
     """With plain peft, and none of our code."""
-    folder = ROOT / "examples/quickstart"
     unseen = read_lines(folder / "test.jsonl")
     trained = {row["prompt"] for row in read_lines(folder / "train.jsonl")}
     assert trained.isdisjoint(row["prompt"] for row in unseen)
