@@ -19,7 +19,7 @@ install: ## Create .venv, with rljob and a vllm that works on this computer
 demo: install ## Start a cluster and watch a model learn (GPU=1 on a GPU host)
 	@e2e/demo/demo.sh
 
-shell: ## Open a shell in which kubectl and helm reach the demo's cluster
+shell: ## Open a shell in which kubectl, kubectl rljob and helm reach the demo's cluster
 	@$(CLUSTER_SH) run env PATH="$(CURDIR)/.venv/bin:$(RLJOB_CACHE)/bin:$$PATH" bash
 
 demo-down: ## Remove the demo's cluster

@@ -41,7 +41,7 @@ def facts(status: Status) -> dict[str, str]:
     if results := status.evaluation:
         found["Evaluation"] = "\n".join(map(evaluation, results))
     if saved := status.checkpoint:
-        best = f", and the best of step {saved.best_step}" if saved.best_step else ""
+        best = f"; the best is step {saved.best_step}" if saved.best_step else ""
         found["Checkpoint"] = f"step {saved.step}{best}"
     if status.restarts:
         found["Restarts"] = str(status.restarts)
