@@ -1,12 +1,15 @@
 """Whole local runs: real vLLM, the real learner, real reward workers."""
 
 import json
+import re
 import signal
 
 import pytest
 import safetensors.torch
 import torch
 
+from tests.cli.helpers import Terminal, has_curves, rljob
+from tests.cli.test_merge import assert_merged
 from tests.engines import require_vllm
 from tests.models import tiny_model
 from tests.rig import lines
@@ -48,6 +51,8 @@ def test_runs_side_by_side_and_a_much_killed_one_ends_where_a_calm_one_does(tmp_
         calm.ends(0)
 
     assert "restarting the vLLM" in text
+    assert re.findall(r"^step +(\d+)/", calm.text, re.MULTILINE) == [*map(str, range(1, STEPS + 1))]
+    assert "step  1/" not in text
     assert json.loads((rough.output / "status.json").read_text())["attempt"] == 3
     expected, found = lines(calm.output / "metrics.jsonl"), lines(rough.output / "metrics.jsonl")
     assert [line["reward"] for line in found] == [line["reward"] for line in expected]
@@ -62,11 +67,17 @@ def test_runs_side_by_side_and_a_much_killed_one_ends_where_a_calm_one_does(tmp_
 def test_a_mixture_of_experts_trains_with_replay(tmp_path):
     model = tiny_model(tmp_path / "model", "qwen3_moe")
     job = write_job(tmp_path / "job", model, routerReplay={"enabled": True})
-    with Run(job, tmp_path / "run") as run:
-        run.ends(0)
+    output = tmp_path / "run"
+    with Terminal("run", job, f"--output={output}") as terminal:
+        picture = terminal.ends(0)
 
-    for line in lines(run.output / "metrics.jsonl"):
+    assert re.search(r"^test +Succeeded .* 3/3", picture, re.MULTILINE) and has_curves(picture)
+    assert "Starting" not in picture and "Starting" in terminal.raw.decode()
+    assert "Row " in rljob("samples", output)
+    rljob("export", output, "--merge", "-o", tmp_path / "merged")
+    assert_merged(tmp_path / "merged", model, output / "adapter", moved=0.01)
+    for line in lines(output / "metrics.jsonl"):
         assert line["routingAgreement"] > 0.99
         assert line["routingUnrecorded"] == 0
         assert line["mismatchKL"] < 1e-6 < line["gradNorm"]
-    assert json.loads((run.output / "status.json").read_text())["routerReplay"]["active"]
+    assert json.loads((output / "status.json").read_text())["routerReplay"]["active"]

@@ -56,7 +56,11 @@ class Job:
 
     @cached_property
     def status(self) -> Status:
-        return Status.model_validate(self.body.get("status", {}))
+        try:
+            return Status.model_validate(self.body.get("status", {}))
+        except ValueError:
+            message = "the job's status is of a newer operator: upgrade the rljob command"
+            raise JobError("UnknownStatus", message) from None
 
     @property
     def finished(self) -> bool:
@@ -123,7 +127,11 @@ class Cluster:
         done = _run(self.command(*arguments), json.dumps(body) if body else "")
         if done.returncode:
             raise explain(done.stderr)
-        return dict(json.loads(done.stdout))
+        try:
+            return dict(json.loads(done.stdout))
+        except ValueError:  # such as a proxy's login page
+            message = f"the answer is not that of a Kubernetes API: {done.stdout[:80]}"
+            raise JobError("ClusterError", message) from None
 
     def path(self, plural: str, name: str = "") -> str:
         root = {"rljobs": f"/apis/{GROUP}/{VERSION}", "jobs": "/apis/batch/v1"}

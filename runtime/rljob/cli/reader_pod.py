@@ -66,7 +66,7 @@ def build(
     trainer: Object = next((c for c in given.get("containers", ()) if c["name"] == "trainer"), {})
     if not image and job and (images := job.status.images):  # the small one has no fsspec
         image = images.sidecar if claim else trainer.get("image", images.trainer)
-    container = {
+    container: Object = {
         "name": CONTAINER,
         "image": image or STOCK_IMAGE,
         "command": ["python", "-c", IDLE],
