@@ -16,7 +16,7 @@ from tests.api.samples import manifest
 TUNING = {
     *("--gpu-memory-utilization", "--kv-cache-memory-bytes", "--enforce-eager", "--block-size"),
     *("--max-num-batched-tokens", "--max-num-seqs", "--disable-uvicorn-access-log"),
-    "--no-enable-chunked-prefill",
+    *("--no-enable-chunked-prefill", "--config-format", "--load-format", "--tokenizer-mode"),
 }
 OPTIONS = """
 import json

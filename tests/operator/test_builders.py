@@ -60,6 +60,13 @@ def test_a_named_kind_of_gpu_replaces_the_usual_one():
     assert containers(job)["vllm"]["resources"]["limits"] == limits
 
 
+def test_a_network_card_is_no_gpu_and_too_few_gpus_are_refused():
+    job = make_job(trainer={"gpus": 8, "resources": {"limits": {"nvidia.com/hostdev": 1}}})
+    assert containers(job)["trainer"]["resources"]["limits"]["nvidia.com/gpu"] == 8
+    with pytest.raises(TemplateError, match=r"trainer\.gpus is 8, but"):
+        templates(make_job(trainer={"gpus": 8, "resources": {"limits": {"nvidia.com/gpu": "1"}}}))
+
+
 def test_pods_that_share_a_gpu_share_a_node():
     job = make_job(sharedGPU={"mode": "TimeSlicing"})
     for template in templates(job):

@@ -7,7 +7,7 @@ import pytest
 
 from rljob.api.status import Status
 from rljob_operator.changes import changes
-from rljob_operator.objects import SETBACKS
+from rljob_operator.objects import REVISION, SETBACKS
 from rljob_operator.plan import decide
 from rljob_operator.policies.cleanup import deletions
 from rljob_operator.view import Contact
@@ -101,6 +101,14 @@ def test_a_half_placed_job_lets_go_but_one_that_can_train_does_not():
 
     assert after(299, [UNPLACED]) == after(9999, [UNPLACED, {}]) == set()
     assert after(450, [UNPLACED]) == {"Job", "StatefulSet"}
+
+
+@pytest.mark.parametrize(("shared", "replaced"), [({"mode": "DRA"}, ["replica-0"]), (None, [])])
+def test_on_a_shared_gpu_an_old_replica_makes_room_at_once(shared, replaced):
+    old = {"metadata": {"annotations": {REVISION: "old"}}}
+    view = make_view(make_job(sharedGPU=shared, inference={"replicas": 2}), 0, replicas=[old, {}])
+    view.stateful_set.status = {"observedGeneration": 1}
+    assert [each.child.name for each in deletions(view, decide(view))] == replaced
 
 
 def test_a_pod_that_waits_for_its_queue_says_so():

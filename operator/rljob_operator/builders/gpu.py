@@ -1,10 +1,13 @@
 """How pods get their GPUs: from the device plugin, or through one claim that they share."""
 
 from rljob.api.workload import Inference, Trainer
+from rljob_operator.builders.merge import TemplateError
 from rljob_operator.job import Job
 from rljob_operator.objects import UID_LABEL, Object
 
 RESOURCE = "nvidia.com/gpu"
+KINDS = (RESOURCE, "nvidia.com/mig-")
+"""Such as nvidia.com/gpu.shared and nvidia.com/mig-3g.40gb. Network cards share the domain."""
 REQUEST = "gpu"
 
 
@@ -40,9 +43,15 @@ def sharing(job: Job) -> Object:
 def resources(job: Job, side: Inference | Trainer) -> Object:
     """Of the container that computes."""
     result = side.resources.to_dict()
+    named = {name: count for name, count in result["limits"].items() if name.startswith(KINDS)}
     if claim_name(job):
         result["claims"] = [{"name": REQUEST}]
-    # A limit such as nvidia.com/mig-3g.40gb or nvidia.com/gpu.shared names the GPU itself.
-    elif side.gpus and not any(name.startswith("nvidia.com/") for name in result["limits"]):
+    elif side.gpus and not named:
         result["limits"][RESOURCE] = side.gpus
+    elif sum(int(count) for count in named.values() if str(count).isdigit()) < side.gpus:
+        role = type(side).__name__.lower()
+        raise TemplateError(
+            f"{role}.gpus is {side.gpus}, but {role}.resources.limits has fewer of "
+            f"{', '.join(named)}: raise or remove that limit"
+        )
     return result

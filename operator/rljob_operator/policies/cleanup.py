@@ -69,7 +69,9 @@ def _broken_replicas(view: View) -> list[Child]:
         return []
     if owner.status.get("observedGeneration") != owner.metadata["generation"]:
         return []  # the pod would come back as it was
-    return [pod for pod in view.replicas if pod.revision != revision and not pod.ready]
+    # On a shared GPU, an old replica may hold the very memory that a new one waits for.
+    shared = view.job.spec.shared_gpu
+    return [pod for pod in view.replicas if pod.revision != revision and (shared or not pod.ready)]
 
 
 def _lost(view: View) -> list[Child]:

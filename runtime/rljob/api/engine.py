@@ -41,6 +41,8 @@ def _flags(spec: Spec) -> list[str]:
         f"--served-model-name={BASE_MODEL}",
         f"--dtype={spec.model.dtype}",
         f"--max-model-len={spec.model.max_length}",
+        # The trainer's files. From a Mistral repository vLLM would fetch a copy in another format.
+        *("--config-format=hf", "--load-format=hf", "--tokenizer-mode=hf"),
         "--enable-scale-out",
         "--enable-lora",
         "--lora-target-modules",
