@@ -3,34 +3,33 @@
 . "$(dirname "$0")/../../hack/common.sh"
 cd "$ROOT"
 
-export CLUSTER=demo
+export CLUSTER=demo PATH=$ROOT/.venv/bin:$PATH
 cluster=e2e/cluster/cluster.sh
 overlay=e2e/demo/cpu
 [[ ! ${GPU:-} ]] || overlay=e2e/demo/gpu
 kubectl() { $cluster run kubectl "$@"; }
 
-# Prints the job's row and message when either changes, and every 15 seconds, until it finishes.
-follow() {
-  local table message now shown='' at=0
-  kubectl get rljob quickstart -o name >/dev/null
-  printf '%-8s %-10s %-6s %-7s %-9s %s\n' TIME PHASE STEP REWARD TOKENS/S INFERENCE
-  while :; do
-    table=$(kubectl get rljob quickstart -o jsonpath="$(printf '{.status.%s}|' \
-      phase progress reward throughput.tokensPerSecond inference.summary){.status.message}")
-    IFS='|' read -r phase step reward speed replicas message <<<"$table"
-    now=$(printf '%-10s %-6s %-7.5s %-9s %-9s %s' \
-      "${phase:-Pending}" "$step" "$reward" "$speed" "$replicas" "$message")
-    if [[ $now != "$shown" ]] || ((SECONDS - at >= 15)); then
-      printf '%(%T)T %s\n' -1 "$now"
-      shown=$now at=$SECONDS
-    fi
-    [[ $phase != Succeeded && $phase != Failed ]] || break
-    sleep 1
+# The Docker-free cluster has no route to the hub, so all jobs there get the nodes' model cache.
+offline_values() {
+  local name
+  cat <<YAML
+podDefaults:
+  all:
+    spec:
+      volumes: [{name: demo-models, hostPath: {path: "$1"}}]
+      containers:
+YAML
+  for name in vllm trainer; do
+    cat <<YAML
+        - name: $name
+          volumeMounts: [{name: demo-models, mountPath: /demo-models}]
+          env: [{name: HF_HUB_CACHE, value: /demo-models}, {name: HF_HUB_OFFLINE, value: "1"}]
+YAML
   done
 }
 
 on_a_cluster() {
-  local models
+  local models values='{}' outcome=0
   trap 'echo "Remove the cluster with: make demo-down" >&2' EXIT
   if kubectl get --raw /readyz >/dev/null 2>&1; then
     log "the cluster of an earlier demo is still up"
@@ -41,10 +40,11 @@ on_a_cluster() {
   fi
 
   log "helm install rljob charts/rljob"
+  models=$($cluster run printenv E2E_MODELS)
+  [[ $driver != bare ]] || values=$(offline_values "$models")
   # shellcheck disable=SC2016
   quietly $cluster run sh -c 'helm upgrade --install rljob charts/rljob --values "$E2E_VALUES" \
-    --namespace rljob-system --create-namespace --wait'
-  models=$($cluster run printenv E2E_MODELS)
+    --values - --namespace rljob-system --create-namespace --wait' <<<"$values"
   sed -e s/NAMESPACE/default/ -e "s|FOLDER|$models|" e2e/demo/models.yaml |
     quietly kubectl apply -f -
   quietly kubectl wait pvc/models --for=jsonpath='{.status.phase}'=Bound --timeout=2m
@@ -52,20 +52,24 @@ on_a_cluster() {
   log "kubectl apply -k $overlay"
   quietly kubectl delete rljob quickstart --ignore-not-found --cascade=foreground
   kubectl apply -k $overlay
-  follow
+  log "kubectl rljob watch quickstart"
+  kubectl rljob watch quickstart || outcome=$?
   trap - EXIT
   cat <<TEXT
 
-The cluster is still up. \`make shell\` gives you a shell in which kubectl and helm reach it. Try:
-  kubectl describe rljob quickstart
-  kubectl explain rljob.spec
-  kubectl delete rljob quickstart && kubectl apply -k $overlay && kubectl get rljobs --watch
-\`make demo-down\` removes the cluster. \`make clean-cache\` also removes all that was downloaded.
-
-\$ kubectl get rljobs
-TEXT
+The cluster is still up. \`make shell\` gives you a shell in which kubectl and helm reach it.
+Look at this run there:
   kubectl get rljobs
-  [[ $phase == Succeeded ]]
+  kubectl rljob samples quickstart
+  kubectl rljob report quickstart --output runs/quickstart.html
+  kubectl rljob export quickstart --output runs/quickstart-adapter
+Or train on a reward of your own:
+  kubectl rljob init runs/mine    # then edit runs/mine/rewards.py
+  kubectl rljob submit runs/mine/job.yaml
+  kubectl rljob watch mine
+\`make demo-down\` removes the cluster. \`make clean-cache\` also removes all that was downloaded.
+TEXT
+  return "$outcome"
 }
 
 with_no_cluster() {
@@ -82,11 +86,15 @@ with_no_cluster() {
   fi
   hack/model.sh
   log "rljob run $manifest --output $output"
-  PATH=$ROOT/.venv/bin:$PATH rljob run "$manifest" --output "$output"
+  rljob run "$manifest" --output "$output"
   cat <<TEXT
 
-The adapter, checkpoints and metrics.jsonl are in $output. To try a change, edit a copy of
-$manifest and give it to \`.venv/bin/rljob run\`.
+Look at this run:
+  .venv/bin/rljob samples $output
+  .venv/bin/rljob report $output --output $output.html
+Or train on a reward of your own:
+  .venv/bin/rljob init runs/mine    # then edit runs/mine/rewards.py
+  .venv/bin/rljob run runs/mine/job.yaml --output runs/mine/first
 Nothing is left running. Delete runs/ when done; \`make clean-cache\` removes all that was downloaded.
 TEXT
 }
