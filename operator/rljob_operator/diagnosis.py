@@ -12,6 +12,7 @@ from rljob_operator.objects import Child, Object, Pod, dig, last_words, moment
 from rljob_operator.view import View
 
 SILENCE_SECONDS = 10
+BIND_SECONDS = 60
 START_PATIENCE = 3  # times a stall, since a download may be long
 TRAINS_ON = ("NoSignal", "StorageFailing", "CheckpointFailed")
 PULL_ERRORS = (
@@ -147,13 +148,13 @@ def _of_pod(view: View, pod: Pod) -> Notice | None:
     if pod.ready or pod.deleting:
         return None
     if not pod.placed:
-        return _unplaced(pod, shares_claim=bool(gpu.claim_name(view.job)))
+        return _unplaced(view, pod)
     if _being_set_up(pod):
         return _set_up(view, pod)
     return next(_of_containers(view, pod), None)
 
 
-def _unplaced(pod: Pod, shares_claim: bool) -> Notice | None:
+def _unplaced(view: View, pod: Pod) -> Notice | None:
     condition = pod.condition("PodScheduled")
     if condition.get("reason") == "SchedulingGated":
         message = f"Pod {pod.name} waits for its queue to admit it. Check the queue's quota."
@@ -162,6 +163,10 @@ def _unplaced(pod: Pod, shares_claim: bool) -> Notice | None:
         return None
     asides = r" preemption: | no new claims| still not schedulable"
     why = re.split(asides, condition.get("message", ""))[0].rstrip("., ")
+    binding = "unbound immediate" in why or f'"{view.job.run}" not found' in why
+    if binding and not view.reached(pod.created, BIND_SECONDS):
+        return None  # a new claim takes a moment to get its volume
+    shares_claim = gpu.claim_name(view.job)
     if "persistentvolumeclaim" in why.lower():
         remedy = "Create the claim, or see with `kubectl describe pvc` why it has no volume."
     elif shares_claim and "device class" in why:

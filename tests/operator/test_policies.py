@@ -111,6 +111,15 @@ def test_on_a_shared_gpu_an_old_replica_makes_room_at_once(shared, replaced):
     assert [each.child.name for each in deletions(view, decide(view))] == replaced
 
 
+@pytest.mark.parametrize(("seconds", "named"), [(59, False), (60, True)])
+def test_a_new_claim_is_given_time_to_bind(seconds, named):
+    why = [
+        condition("PodScheduled", False, message="pod has unbound immediate PersistentVolumeClaims")
+    ]
+    waiting = UNPLACED | {"status": UNPLACED["status"] | {"conditions": why}}
+    assert ("fits no node" in status_of(make_view(make_job(), seconds, waiting)).message) == named
+
+
 def test_a_pod_that_waits_for_its_queue_says_so():
     gate = [condition("PodScheduled", False, reason="SchedulingGated")]
     gated = UNPLACED | {"status": UNPLACED["status"] | {"conditions": gate}}
