@@ -43,6 +43,7 @@ def test_the_merged_model_has_the_logits_of_base_plus_adapter(tmp_path, family):
     assert_merged(tmp_path / "merged", model, run / "adapter")
 
 
+@pytest.mark.filterwarnings("ignore:.*adapter keys")
 def test_it_merges_into_the_runs_commit_or_a_named_copy(tmp_path, monkeypatch):
     model = tiny_model(tmp_path / "model")
     run = finished_run(tmp_path / "run", model)
@@ -50,8 +51,12 @@ def test_it_merges_into_the_runs_commit_or_a_named_copy(tmp_path, monkeypatch):
     shutil.move(model, cached / "snapshots" / commit)
     merge = ("export", run, "--merge", "-o", tmp_path / "merged")
     assert "--base" in rljob(*merge, code=2)
-    other = tiny_model(tmp_path / "other", hidden_size=32)
-    assert "does not fit" in rljob(*merge, f"--base={other}", code=2)
+    for shape in ({"hidden_size": 32}, {"num_hidden_layers": 1}, {"num_hidden_layers": 3}):
+        other = tiny_model(tmp_path / "other", **shape)
+        assert "does not fit" in rljob(*merge, f"--base={other}", code=2)
+    assert "not a folder" in rljob(*merge, f"--base={other}/config.json", code=2)
+    (other / "model.safetensors").write_bytes(b"half a copy")
+    assert "cannot load the base model" in rljob(*merge, f"--base={other}", code=2)
 
     tiny_model(cached / "snapshots" / newer, seed=1)
     (cached / "refs").mkdir()

@@ -16,6 +16,7 @@ from rljob.cli.archive import pack
 from rljob.task.code import prepare
 from rljob.task.usercode import Workspace
 from tests.cli.helpers import NO_CLUSTER, rljob
+from tests.models import tiny_model
 from tests.rig import lines
 
 
@@ -73,11 +74,13 @@ def test_init_overwrites_nothing(tmp_path):
 
 def test_packages_reach_the_trainer_and_clutter_and_secrets_do_not(project, tmp_path):
     shipped = {"task/__init__.py": "", "task/deep/secrets.py": "x = 1", "tokens.json": "[]"}
+    shipped["task/wandb/__init__.py"] = ""
     clutter = [".git/HEAD", ".env", "task/__pycache__/a.pyc", "env/pyvenv.cfg", "env/lib/a.py"]
     clutter += ["runs/one/run.json", "out/adapter_config.json", "train.log"]
     clutter += ["merged/config.json", "merged/model.safetensors"]
     secrets = {"prod.env": "", "hf_token.txt": "", "task/tls.key": "", "db.yaml": "kind: Secret"}
-    secrets["notes.txt"] = "key: hf_" + "a" * 34
+    secrets |= {"notes.txt": "key: hf_" + "a" * 34, "list.json": '{"items": [{"kind": "Secret"}]}'}
+    secrets["setup.sh"] = "export WANDB_API_KEY=" + "0" * 40
     ours = {"other.yaml": "kind: RLJob", "r.html": '<meta name="generator" content="rljob">'}
     write(project, shipped | secrets | ours | dict.fromkeys(clutter, ""))
     write(tmp_path, {"common/util.py": "y = 2"})
@@ -89,7 +92,8 @@ def test_packages_reach_the_trainer_and_clutter_and_secrets_do_not(project, tmp_
     archive = packed(project)
     expected = {*shipped, "common/util.py", "rewards.py", "train.jsonl", "test.jsonl"}
     assert names(archive) == expected
-    assert set(archive.secrets) == set(secrets)
+    assert set(archive.selection.secrets) == set(secrets)
+    assert set(archive.selection.left_out) == {*ours, "env/", "runs/one/", "out/", "merged/"}
 
     (mount := tmp_path / "mount").mkdir()
     (mount / ARCHIVE).write_bytes(archive.data)
@@ -115,6 +119,19 @@ def test_the_ignore_file_leaves_out_and_takes_in(project):
     assert names(packed(project)) == {".style", "ca.pem", "rewards.py", "train.jsonl", "test.jsonl"}
 
 
+def test_an_allow_list_lets_no_secret_through(project):
+    write(project, dict.fromkeys(["lib/a.py", "lib/.env", "lib/id_rsa", "notes.md"], ""))
+    write(project, {".rljobignore": "/*\n!/lib/\n!/*.py"})
+    assert names(packed(project)) == {"lib/a.py", "rewards.py", "train.jsonl", "test.jsonl"}
+
+
+def test_what_git_ignores_stays_unless_it_is_data_or_taken_in(project):
+    write(project, dict.fromkeys(["keys.json", "words.txt", "rows/train.csv", "old.jsonl"], ""))
+    write(project, {".gitignore": "*.json*\n*.txt\nrows/", ".rljobignore": "!*.txt"})
+    edit(project, "source: train.jsonl", "source: rows")
+    assert names(packed(project)) == {"words.txt", "rows/train.csv", "rewards.py", "test.jsonl"}
+
+
 def test_a_job_that_uses_nothing_of_its_folder_ships_nothing(project):
     for name in ("train", "test"):
         edit(project, f"{name}.jsonl", f"org/{name}")
@@ -128,7 +145,7 @@ def test_a_job_that_uses_nothing_of_its_folder_ships_nothing(project):
     [
         ({}, "absent.csv", "no file absent.csv"),
         ({"../rows.csv": ""}, "../rows.csv", "outside the manifest's folder"),
-        ({".rljobignore": "*.jsonl"}, "train.jsonl", "`!train.jsonl` in .rljobignore"),
+        ({".rljobignore": "*.py"}, "train.jsonl", "`!rewards.py` in .rljobignore"),
         ({"rewards.py": f"KEY = 'AKIA{'A' * 16}'"}, "train.jsonl", "rewards.py.*holds a secret"),
         (
             {"data/big.txt": random.Random(0).randbytes(1_100_000).hex()},
@@ -157,3 +174,11 @@ importlib.import_module("rljob.cli").main()
     done = subprocess.run(command, env=os.environ | NO_CLUSTER, capture_output=True, text=True)
     said = "error: --merge needs torch. Install rljob with its `trainer` extra\n"
     assert (done.returncode, done.stderr) == (1, said)
+
+
+@pytest.mark.slow
+def test_validate_accepts_the_project_and_warns_of_a_tracker_with_no_address(project, tmp_path):
+    edit(project, "HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model(tmp_path / "model")))
+    edit(project, "  sync:", "  output: {trackers: {mlflow: {}}}\n  sync:")
+    said = rljob("validate", project / "job.yaml")
+    assert "scores 1 (correct 1)" in said and "mlflow needs trackingURI" in said

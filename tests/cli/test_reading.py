@@ -94,7 +94,8 @@ def test_samples_and_the_report_keep_model_text_as_text(run, tmp_path):
         text = terminal.ends(0)
     assert re.search(r"Best.*Worst", text, re.DOTALL) and terminal.screen.title == ""
     assert text.count(r"\x1b]0;title\x07\x1b[2J[bold]") == 2
-    assert rljob("report", run) == "Wrote run.html\n"
+    assert rljob("report", run) == rljob("report", run) == "Wrote run.html\n"
+    assert "not an earlier report" in rljob("report", run, "-o", run / "metrics.jsonl", code=2)
     assert r"\x1b]0;title" in (tmp_path / "run.html").read_text()
     assert "cannot write" in rljob("report", run, "-o", tmp_path, code=2)
 
@@ -107,6 +108,11 @@ def test_watch_and_wait_end_as_the_run_did(run, tmp_path):
     (run / ".lock").touch()  # as `rljob run` leaves it when it is killed
     assert "stopped at step 5" in rljob("watch", run, code=1)
     assert "not the folder of a run" in rljob("watch", tmp_path, code=2)
+    assert "metadata.name" in rljob("watch", run / "spec.json", code=2)
+    (run / ".lock").unlink()
+    (run / "status.json").write_text(json.dumps({"phase": "Suspended"}))  # as after a preemption
+    in_a_cluster = Source("job", str(run))
+    assert not in_a_cluster.has_ended(in_a_cluster.status())
 
 
 def test_export_takes_the_final_adapter_or_a_checkpoints(run, tmp_path):

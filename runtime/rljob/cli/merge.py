@@ -7,10 +7,11 @@ from typing import Any
 import torch
 import transformers
 from peft import PeftModel
+from safetensors import SafetensorError, safe_open
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 
 from rljob.api.errors import JobError
-from rljob.cli.export import CONFIG
+from rljob.cli.export import CONFIG, WEIGHTS
 
 
 def merge(
@@ -19,8 +20,8 @@ def merge(
     """The adapter's config names the model, and the commit that the run trained on."""
     config = json.loads((adapter / CONFIG).read_bytes())
     name, commit = base or config["base_model_name_or_path"], config.get("revision")
-    if name.startswith("/") and not Path(name).is_dir():
-        message = f"the base model {name} is not on this computer. Name a copy with --base"
+    if (name.startswith("/") or Path(name).exists()) and not Path(name).is_dir():
+        message = f"the base model {name} is not a folder on this computer. Name one with --base"
         raise JobError("InvalidModel", message)
     transformers.logging.disable_progress_bar()
     try:
@@ -34,7 +35,7 @@ def merge(
         tokenizer = AutoTokenizer.from_pretrained(
             name, revision=commit, trust_remote_code=trust_remote_code
         )
-    except (OSError, ValueError) as problem:
+    except (OSError, ValueError, RuntimeError, SafetensorError) as problem:
         cause = " ".join(str(problem).split())
         if "trust_remote_code" in cause:
             cause = "it has code of its own. To run that here, give --trust-remote-code"
@@ -42,6 +43,11 @@ def merge(
     try:
         with torch.no_grad():
             adapted: Any = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
+            # PEFT only warns of tensors that it has no place for, and of places that get none.
+            places = sum(".lora_" in key for key in adapted.state_dict())
+            with safe_open(adapter / WEIGHTS, "pt") as file:
+                if (tensors := len(file.keys())) != places:
+                    raise ValueError(f"it has {tensors} tensors, and the model takes {places}")
             merged = adapted.merge_and_unload(safe_merge=True)
     except (RuntimeError, ValueError) as problem:
         cause = " ".join(str(problem).split())[:300]

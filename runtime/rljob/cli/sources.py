@@ -24,8 +24,8 @@ class Source:
     """A run that this computer can read by itself."""
 
     poll_seconds = 1
-    in_use = False
-    """Whether `rljob run` held the folder at the last look. Its status may be an earlier run's."""
+    in_use: bool | None = None
+    """Whether `rljob run` held the folder at the last look, or None if it is not a local run's."""
 
     def __init__(self, name: str, location: str) -> None:
         self.name, self.location = name, location
@@ -34,8 +34,7 @@ class Source:
 
     def status(self) -> Status:
         """As it is now."""
-        held = self._held()  # first: a run writes its last status before it lets go
-        self.in_use = bool(held)
+        self.in_use = self._held()  # first: a run writes its last status before it lets go
         with self.reading() as folder:
             if (text := folder.read("status.json")) is None and not MARKS & {*folder.stamps("")}:
                 raise JobError("InvalidRun", f"{self.location} is not the folder of a run")
@@ -43,13 +42,14 @@ class Source:
             status = Status.model_validate_json(text or "{}")
         except ValidationError:
             raise JobError("InvalidRun", f"{self.location}/status.json is damaged") from None
-        if held is False and status.phase not in ("Succeeded", "Failed"):
+        if self.in_use is False and status.phase not in ("Succeeded", "Failed"):
             message = "Nothing trains here now. `rljob run` resumes from the last checkpoint"
             return status.model_copy(update={"phase": "Suspended", "message": message})
         return status
 
     def has_ended(self, status: Status) -> bool:
-        return status.phase in ("Succeeded", "Failed", "Suspended") and not self.in_use
+        """A folder in use may still have an earlier status, and a cluster resumes by itself."""
+        return status.phase in ("Succeeded", "Failed") if self.in_use is None else not self.in_use
 
     @contextlib.contextmanager
     def reading(self, start_seconds: float = START_SECONDS) -> Iterator[Folder]:
@@ -77,7 +77,6 @@ class Source:
             raise JobError("InvalidRun", message) from None
 
     def _held(self) -> bool | None:
-        """None if the folder is not that of a local run."""
         try:
             with Path(self.location, LOCK).open() as lock:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -150,6 +149,9 @@ def open_source(text: str, cluster: Cluster, image: str | None = None) -> Iterat
         source: Source = OnClaim(name, text.rstrip("/"), cluster, image)
     elif "://" in text:
         source = Source(name, text.rstrip("/"))
+    elif path.is_file() and path.suffix:
+        message = f"{text} is a file. Give the job's metadata.name, or a run's folder"
+        raise JobError("InvalidRun", message)
     elif job_name(text) != text or not (
         "/" in text
         or text in (".", "..")

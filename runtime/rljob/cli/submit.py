@@ -16,6 +16,7 @@ APPLY = ("apply", "--filename=-", "--output=json")
 # A client-side apply would also copy the archive into an annotation, which holds only 256 KiB.
 SHIP = (*APPLY, "--server-side", "--force-conflicts", "--field-manager=rljob")
 REHEARSE = "--dry-run=server"
+MOST_LISTED = 40
 
 
 def submit(manifest: Path, cluster: Cluster, name: str | None) -> None:
@@ -35,8 +36,6 @@ def submit(manifest: Path, cluster: Cluster, name: str | None) -> None:
         config_map = _config_map(name, archive)
         code = {"configMap": config_map["metadata"]["name"]}
         body["spec"]["code"] = (body["spec"].get("code") or {}) | code
-        if archive.secrets:
-            print(plain(f"Left out, as likely secrets: {', '.join(archive.secrets)}"))
 
     found = cluster.get("rljobs", name)
     before = Job(found) if found else None
@@ -56,14 +55,21 @@ def submit(manifest: Path, cluster: Cluster, name: str | None) -> None:
     if archive and config_map:
         config_map["metadata"]["ownerReferences"] = [after.reference]
         cluster.call(*SHIP, body=config_map)
-        count, packed = len(archive.files), archives.size(len(archive.data))
-        print(f"Shipped {count} file{'s' * (count != 1)} ({packed}) as {code['configMap']}")
+        _list(f"Shipped ({archives.size(len(archive.data))})", [*archive.selection.files])
+        _list("Left out", archive.selection.left_out)
+        _list("Left out, as likely secrets", archive.selection.secrets)
 
     print(f"rljob.{GROUP}/{name} {_outcome(before, after)}")
     if after.finished:
         print(f"It has already {after.status.phase.lower()}. To train again, use --name")
     else:
         print(f"Follow it with: {shlex.join(['kubectl', 'rljob', 'watch', name, *cluster.flags])}")
+
+
+def _list(title: str, names: list[str]) -> None:
+    more = f" and {len(names) - MOST_LISTED} more" if len(names) > MOST_LISTED else ""
+    if names:
+        print(plain(f"{title}: {', '.join(names[:MOST_LISTED])}{more}"))
 
 
 def _in_namespace(cluster: Cluster, written: str | None) -> Cluster:

@@ -46,6 +46,7 @@ def validate(manifest: Path) -> None:
     job = load(manifest)
     spec = job.spec
     _say(f"manifest: {job.metadata.name} is a valid RLJob")
+    _check_tracker(spec)
     os.environ.update({item.name: item.value for item in spec.env if item.value is not None})
     commit = hub.resolve(spec.model)
     families.check(spec, hub.read_config(spec.model, commit))
@@ -55,6 +56,17 @@ def validate(manifest: Path) -> None:
             _try_task(_without_secret_rewards(spec), manifest.parent, commit, Path(scratch))
         )
     _say("OK")
+
+
+def _check_tracker(spec: Spec) -> None:
+    """Only a warning, as a pod template, the chart or the shell may set the variable too."""
+    mlflow = spec.output.trackers.mlflow
+    if (
+        mlflow
+        and not mlflow.tracking_uri
+        and "MLFLOW_TRACKING_URI" not in (e.name for e in spec.env)
+    ):
+        _say("warning: output.trackers.mlflow needs trackingURI, or MLFLOW_TRACKING_URI in env")
 
 
 def _without_secret_rewards(spec: Spec) -> Spec:

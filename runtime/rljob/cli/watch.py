@@ -11,6 +11,7 @@ from rljob.cli.cluster import passing
 from rljob.cli.mirror import Mirror
 from rljob.cli.remote import Broken
 from rljob.cli.screen import open_screen
+from rljob.cli.selection import REPORT
 from rljob.cli.sources import Source
 from rljob.cli.wait import conclude
 from rljob.view import terminal
@@ -88,6 +89,10 @@ def report(source: Source, output: Path | None) -> None:
     from rljob.view.report import page
 
     output = output or Path(f"{source.name}.html")
+    if output.is_file() and output.stat().st_size:
+        with output.open("rb") as file:
+            if REPORT not in file.read(4096):
+                raise JobError("InvalidOutput", f"{output} exists, and is not an earlier report")
     text = page(_load(source, *FILES))
     try:
         output.parent.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,95 @@
+"""Which files of the manifest's folder `submit` ships."""
+
+import re
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from rljob.api.errors import JobError
+
+IGNORE_FILE = ".rljobignore"
+CLUTTER = re.compile(r"\..*|.*(~|\.log|\.pyc|\.egg-info)|nohup\.out|__pycache__")
+MADE_BY_TOOLS = ("node_modules", "wandb", "mlruns")
+MARKS = ("run.json", ".lock", "pyvenv.cfg", "conda-meta", "adapter_config.json")
+"""What marks the folder of a run, an installed Python or an adapter."""
+REPORT = b'name="generator" content="rljob'
+KINDS = re.compile(rb"\bkind[\"']?: *[\"']?(\w+)")
+SECRET_NAME = re.compile(
+    r".*\.(env|key|p12|pem|pfx)|.*(kubeconfig|api_key).*|(id_(rsa|ecdsa|ed25519)|credentials).*"
+    r"|(secrets?|(.*_)?token)(\..*)?"
+)
+SECRET_TEXT = re.compile(
+    rb"-----BEGIN [A-Z ]*PRIVATE KEY-----|\bhf_[A-Za-z0-9]{34}\b|\bAKIA[A-Z0-9]{16}\b"
+    rb"|\bgh[pos]_[A-Za-z0-9]{36}\b|\bsk-(proj-|ant-)[\w-]{40}"
+    rb"|(API_KEY|SECRET|TOKEN|PASSWORD)=[\"']?[A-Za-z0-9]{24}"
+)
+
+
+class Selection:
+    def __init__(self, root: Path, manifest: str, data: list[str]) -> None:
+        """`data` is what the spec names as its datasets."""
+        self.files: dict[str, Path] = {}
+        self.secrets: list[str] = []
+        self.left_out: list[str] = []
+        """What else is missing, but for clutter that nobody would look for."""
+        self._root, self._manifest, self._data = root, manifest, data
+        self._git, _ = _rules(root / ".gitignore")
+        self._own, lines = _rules(root / IGNORE_FILE)
+        # Only by name: `!lib/` or `!*.json` must not let a secret through.
+        self._forced = [line.strip()[1:].strip("/") for line in lines if line.startswith("!")]
+        self._walk("")
+
+    def _walk(self, prefix: str) -> None:
+        """Links are followed, as a local run would follow them, but never in a circle."""
+        for path in sorted((self._root / prefix).iterdir()):
+            name = prefix + path.name + ("/" if path.is_dir() else "")
+            if path.is_file() and self._takes(name, path):
+                self.files[name] = path
+            elif path.is_dir() and not _leads_back(path) and self._takes(name, path):
+                self._walk(name)
+
+    def _takes(self, name: str, path: Path) -> bool:
+        if any(f"{one}/".startswith(f"{name.rstrip('/')}/") for one in self._forced + self._data):
+            return True
+        if name == self._manifest or CLUTTER.fullmatch(path.name):
+            return False
+        is_data = any(name.startswith(f"{source}/") for source in self._data)
+        if (ignored := self._own.check_file(name).include) is None:
+            ignored = not is_data and self._git.match_file(name)
+        if not ignored and path.is_dir():
+            ignored = _is_output(path)
+        elif not ignored and not is_data:
+            with path.open("rb") as file:
+                head = file.read(1 << 16)
+            kinds = KINDS.findall(head) if path.suffix in ("", ".yaml", ".yml", ".json") else []
+            # Manifests and reports change while a job's code does not.
+            ignored = b"RLJob" in kinds or (path.suffix == ".html" and REPORT in head)
+            named = path.suffix != ".py" and any(
+                map(SECRET_NAME.fullmatch, name.lower().split("/"))
+            )
+            secret = named or {b"Secret", b"Config"} & {*kinds} or SECRET_TEXT.search(head)
+            if secret and not ignored:
+                self.secrets.append(name)
+                return False
+        if ignored:
+            self.left_out.append(name)
+        return not ignored
+
+
+def _rules(file: Path) -> tuple[GitIgnoreSpec, list[str]]:
+    try:
+        lines = file.read_text().splitlines() if file.exists() else []
+        return GitIgnoreSpec.from_lines(lines), lines
+    except ValueError as problem:
+        raise JobError("InvalidCode", f"{file}: {problem}") from None
+
+
+def _leads_back(folder: Path) -> bool:
+    return folder.resolve() in {above.resolve() for above in folder.parents}
+
+
+def _is_output(folder: Path) -> bool:
+    if (folder / "__init__.py").exists():
+        return False
+    is_model = (folder / "config.json").exists() and any(folder.glob("*.safetensors"))
+    return is_model or folder.name in MADE_BY_TOOLS or any((folder / m).exists() for m in MARKS)
