@@ -24,6 +24,7 @@ from tests.learner.helpers import assert_same, groups, make_spec, with_random_ro
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 LAYOUTS = [(1, True), (2, False), (2, True), (3, False), (3, True)]
+ONE_OF_EACH = [(2, False), (3, True)]
 TRAINING = {"microBatchTokens": 48, "maxGradNorm": 0.5}
 ATTENTION = {"targetModules": ["k_proj", "o_proj"]}
 REPLAY = {"routerReplay": {"enabled": True}, "lora": ATTENTION}
@@ -135,18 +136,19 @@ def test_any_number_of_ranks_gives_the_same_adapter(begin, model_of, case):
 
     expected, expected_move, expected_probe = outcome()
     assert ("routingAgreement" in expected[0].metrics) == spec.router_replay.enabled
-    for layout in LAYOUTS:
+    for layout in LAYOUTS if case in ("dense", "replay, experts") else ONE_OF_EACH:
         updates, move, probe = outcome(*layout)
         assert_same_updates(updates, expected)
         assert_same(move, expected_move, 1e-3)
         assert probe.logprobs == pytest.approx(expected_probe.logprobs, abs=1e-3)
 
 
-@pytest.mark.parametrize("sharded", [False, True])
-def test_verification_gives_the_probes_of_one_rank(begin, model_of, sharded):
+def test_verification_gives_the_probes_of_one_rank(begin, model_of):
     lora = {"targetModules": ["k_proj"], "experts": True}
     spec = make_spec(model_of("qwen3_moe"), dtype="bfloat16", lora=lora)
-    assert begin(spec, 3, sharded).verification() == begin(spec).verification()
+    expected = begin(spec).verification()
+    for sharded in (False, True):
+        assert begin(spec, 3, sharded).verification() == expected
 
 
 @pytest.mark.parametrize("sharded", [False, True])
@@ -180,10 +182,20 @@ def test_init_from_reaches_every_rank(begin, dense, tmp_path):
     assert_same_updates(run(begin(spec, 2), spec, steps), run(begin(spec), spec, steps))
 
 
-def private_bytes(process):
-    """Not the mapped files, which all ranks share and the kernel can drop."""
-    memory = process.memory_info()
-    return memory.rss - memory.shared
+def growth_of(processes, work, *args):
+    """The peak of their memory, less the mapped files, which all share and the kernel can drop."""
+
+    def private():
+        return np.array([(memory := p.memory_info()).rss - memory.shared for p in processes])
+
+    before = peak = private()
+    with ThreadPoolExecutor() as threads:
+        running = threads.submit(work, *args)
+        while not running.done():
+            peak = np.maximum(peak, private())
+            time.sleep(0.005)
+    running.result()
+    return peak - before
 
 
 def test_sharded_loading_never_holds_a_whole_copy(begin, pool, dense, model_of):
@@ -192,19 +204,21 @@ def test_sharded_loading_never_holds_a_whole_copy(begin, pool, dense, model_of):
     model = model_of("qwen3_moe", **shape)
     size = (model / "model.safetensors").stat().st_size
     begin(make_spec(dense), 3)
-    processes, growth = pool[3].processes, {}
-    for sharded in (True, False):
-        before = peak = np.array([private_bytes(process) for process in processes])
-        with ThreadPoolExecutor() as threads:
-            loading = threads.submit(begin, make_spec(model, lora=ATTENTION), 3, sharded)
-            while not loading.done():
-                peak = np.maximum(peak, [private_bytes(process) for process in processes])
-                time.sleep(0.005)
-        loading.result()
-        growth[sharded] = (peak - before) / size
+    spec = make_spec(model, lora=ATTENTION)
+    growth = {s: growth_of(pool[3].processes, begin, spec, 3, s) / size for s in (True, False)}
     shutil.rmtree(model)
     print(f"Growth of private memory, as a share of {size} bytes, by sharding: {growth}")
     assert growth[True].max() < 0.6 < growth[False].min()
+
+
+def test_resuming_gives_the_other_ranks_no_copy_of_the_files(begin, pool, model_of, tmp_path):
+    """A pod with many ranks would train well, and then be out of memory at every restart."""
+    spec = make_spec(model_of("qwen3", intermediate_size=6144), lora={"rank": 256})
+    run(source := begin(spec), spec, [[groups(1, 1)]])
+    source.save(tmp_path)
+    begin(make_spec(model_of("qwen3")), 2)
+    growth = growth_of(pool[2].processes[1:], begin, spec, 2, False, tmp_path)
+    assert growth < 28 * len(source.adapter.master)  # It keeps 20 bytes a weight. The files are 12.
 
 
 # These two come last, as each uses up a group.

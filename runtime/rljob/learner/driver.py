@@ -33,7 +33,8 @@ class Driver:
         # Loading runs no collective, which would time out waiting for one rank's slow download.
         self._budget: int = min(group.all("load", spec, commit))
         if stored:
-            group.each("restore", [(stored,), *[(None,)] * (group.size - 1)])
+            group.one("restore", stored)
+        group.all("meet")
 
     def verification(self) -> tuple[Probe, list[Export]]:
         return cast(tuple[Probe, list[Export]], self._group.all("verification")[0])

@@ -74,10 +74,10 @@ class Group:
             raise self._refusal[1]
         return self._call(method, dict(enumerate(arguments)))
 
-    def one(self, method: str) -> Any:
+    def one(self, method: str, *args: Any) -> Any:
         """For what needs no other rank. This still works after a JobError, through the rank that
         raised it: the others may be waiting for it in a collective, for good."""
-        return self._call(method, {self._refusal[0] if self._refusal else 0: ()})[0]
+        return self._call(method, {self._refusal[0] if self._refusal else 0: args})[0]
 
     def _call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> list[Any]:
         if self._error:

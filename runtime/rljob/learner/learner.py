@@ -83,6 +83,14 @@ class Learner:
             self._optimizer.restore(safetensors.torch.load(stored.files[OPTIMIZER]))
             torch.set_rng_state(safetensors.torch.load(stored.files[RANDOM])["cpu"])
 
+    def follow_first(self) -> None:
+        """Take what rank 0 has restored, from device to device. As files, it would be in every
+        rank's main memory several times over."""
+        self._peers.copy_first(self.adapter.master)
+        self.adapter.refresh()
+        self._optimizer.follow_first(self._peers)
+        torch.set_rng_state(self._peers.from_first(torch.get_rng_state()))
+
     def verification(self) -> tuple[Probe, list[Export]]:
         return self.probes.verification()
 

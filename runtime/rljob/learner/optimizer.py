@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rljob.api.training import Training
 from rljob.learner.adapter import Adapter
+from rljob.learner.peers import Peers
 
 
 def learning_rate(training: Training, step: int) -> float:
@@ -45,3 +46,14 @@ class Optimizer:
     def restore(self, state: dict[str, Tensor]) -> None:
         if state:
             self._adamw.load_state_dict(self._adamw.state_dict() | {"state": {0: state}})
+
+    def follow_first(self, peers: Peers) -> None:
+        """Take rank 0's state. Only that rank may have any so far."""
+        master = self._adapter.master
+        own = self._adamw.state.get(master)
+        if step := peers.from_first(float(own["step"]) if own else 0.0):
+            moments = ("exp_avg", "exp_avg_sq")
+            state = own or {name: torch.empty_like(master) for name in moments}
+            for name in moments:
+                peers.copy_first(state[name])
+            self.restore({**state, "step": torch.tensor(step)})

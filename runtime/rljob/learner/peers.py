@@ -14,6 +14,9 @@ class Peers:
     def add_up(self, tensor: Tensor) -> None:
         """In place."""
 
+    def copy_first(self, tensor: Tensor) -> None:
+        """In place."""
+
     def gather(self, value: T) -> list[T]:
         return [value]
 
@@ -26,6 +29,9 @@ class World(Peers):
 
     def add_up(self, tensor: Tensor) -> None:
         dist.all_reduce(tensor)
+
+    def copy_first(self, tensor: Tensor) -> None:
+        dist.broadcast(tensor, src=0)
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * dist.get_world_size()

@@ -30,19 +30,22 @@ class Rank:
     """
 
     def __init__(self) -> None:
-        self._peers, self._first = World(), dist.get_rank() == 0
+        self._first = dist.get_rank() == 0
 
     def load(self, spec: Spec, commit: str | None) -> int:
-        self._learner = Learner(peers=self._peers)
+        self._learner = Learner(peers=World())
         self._learner.load(spec, commit)
         self._runs_probes = self._first or spec.trainer.shard_model
         return self._learner.scorer.budget
 
-    def restore(self, stored: Stored | None) -> None:
-        """Only rank 0 is given the files, which spares the driver's link."""
-        stored = self._peers.from_first(stored)
-        assert stored
+    def restore(self, stored: Stored) -> None:
         self._learner.restore(stored)
+
+    def meet(self) -> None:
+        self._learner.follow_first()
+        # NCCL takes memory for a collective at its first use, and torch's cache may leave it none
+        # after a pass. So the update's are used now, on nothing.
+        self._learner.gradient.mean(0)
 
     def verification(self) -> tuple[Probe, list[Export]] | None:
         result = self._learner.verification() if self._runs_probes else None
