@@ -78,13 +78,15 @@ SHARDED = {"trainer": {"gpus": 1, "shardModel": True}}
 @pytest.mark.usefixtures("own_group")
 @pytest.mark.parametrize("family", ["qwen3", "olmoe"])
 def test_a_sharded_model_gives_the_plain_gradient_and_probes(model_of, family):
+    """At the default budget, every row has the width that the start compiles."""
     model, moe = model_of(family, tie_word_embeddings=True), family == "olmoe"
-    training = TRAINING | {"loss": {"klCoefficient": 0.1}}
+    training = {"loss": {"klCoefficient": 0.1}}
     settings = {"lora": {"experts": moe}, "training": training}
     sharded = trained(make_spec(model, **settings, **SHARDED))
     plain = trained(make_spec(model, gpus=1, **settings), way="alone")
     samples = with_random_routing(long_groups(), layers=2) if moe else long_groups()
-    assert_same(gradient_of(sharded, samples)[0], gradient_of(plain, samples)[0], 2e-3)
+    for part in (samples[:8], samples[8:]):
+        assert_same(gradient_of(sharded, part)[0], gradient_of(plain, part)[0], 2e-3)
     assert sharded.scorer.way == "compiled"
     weights = list(sharded.scorer.model.parameters())
     assert all(weight.is_cuda for weight in weights)
@@ -94,13 +96,13 @@ def test_a_sharded_model_gives_the_plain_gradient_and_probes(model_of, family):
 
 
 async def test_the_driver_trains_saves_and_resumes_over_nccl(dense, tmp_path):
-    """On every GPU that there is, up to four."""
-    trainer = {"gpus": min(torch.cuda.device_count(), 4), "shardModel": True}
-    spec = make_spec(dense, training=TRAINING, trainer=trainer)
-    plain = start(make_spec(dense, training=TRAINING), way="alone")
+    """On every GPU that there is, up to four: sharded, and then data parallel."""
+    gpus = min(torch.cuda.device_count(), 4)
+    plain = start(make_spec(dense), way="alone")
     driver = await Child.start("rljob.learner.local")
     try:
         for step, checkpoint in ((1, None), (2, tmp_path)):
+            spec = make_spec(dense, trainer={"gpus": gpus, "shardModel": step == 1})
             await driver.call("start", spec, None, checkpoint)
             await driver.call("accumulate", long_groups())
             update = await driver.call("update", spec.training, step, True)

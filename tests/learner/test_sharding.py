@@ -5,9 +5,10 @@ from functools import partial
 import pytest
 import torch
 from torch.distributed.tensor import DTensor
+from torch.nn.attention import flex_attention
 
 from rljob.api.errors import JobError
-from rljob.learner import families, masks
+from rljob.learner import families
 from rljob.learner.model import decoder_layers
 from tests.learner.helpers import assert_same, gradient_of, groups, make_spec, trained
 from tests.learner.test_gradient import fail_in_backward
@@ -39,11 +40,8 @@ def test_running_out_of_memory_is_not_tried_again(dense):
 
 @pytest.fixture
 def compiling_with(monkeypatch):
-    """FlexAttention has no backward pass on a CPU, so this compiles around a dense mask."""
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as attention
-
-    monkeypatch.setitem(attention, "flex_attention", attention["sdpa"])
-    monkeypatch.setattr(masks, "block_mask", lambda e, p, w: masks.dense_mask(e, p, torch.float, w))
+    """FlexAttention refuses a backward pass on a CPU, but only Inductor lacks one."""
+    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
     torch.compiler.reset()
     yield lambda backend: monkeypatch.setattr(
         torch, "compile", partial(torch.compile, backend=backend)
