@@ -86,6 +86,26 @@ async def test_rewards_are_not_blamed_just_for_coming_last(rig):
     await assert_names("Inference", rig, rig.trainer())
 
 
+@pytest.mark.parametrize("part", ["Inference", "Rewards"])
+async def test_a_queue_is_named_before_a_longer_latency_that_batches_overlap(rig, part):
+    def late(call):
+        async def slow(*args):
+            await asyncio.sleep(3 * SLOW)
+            return await call(*args)
+
+        return slow
+
+    def queued(call):
+        return one_at_a_time(call, 2 * SLOW / 4)
+
+    rig.set(sync={"maxStaleness": 2, "verify": False}, training={"steps": 8})
+    engine = (await rig.replica()).engine
+    slow_engine, slow_rewards = (queued, late) if part == "Inference" else (late, queued)
+    engine._decode = slow_engine(engine._decode)
+    rig.task.before_scoring = slow_rewards(rig.task.before_scoring)
+    await assert_names(part, rig, rig.trainer(), settled=5)
+
+
 async def test_slow_storage_is_named(rig, monkeypatch):
     flush = RunFolder.flush
     monkeypatch.setattr(RunFolder, "flush", lambda *args: time.sleep(SLOW) or flush(*args))

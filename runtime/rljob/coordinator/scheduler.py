@@ -21,7 +21,7 @@ from rljob.coordinator.grading import Grading
 from rljob.coordinator.ledger import Draw, Ledger
 from rljob.coordinator.policy import GroupPolicy
 from rljob.coordinator.pool import Choose, Pool, Replica
-from rljob.coordinator.timing import Timer
+from rljob.coordinator.timing import Blame, Spent, Timer
 from rljob.rollouts import Group, SkipRow
 
 REFILLS_PER_PROMPT = 4
@@ -37,8 +37,7 @@ class Scored:
     group: Group
     advantages: list[float | None]
     policy: GroupPolicy
-    generating: float
-    """The share of its time that went to inference, and not to rewards or the environment."""
+    spent: Spent
 
     @property
     def version(self) -> int:
@@ -73,6 +72,7 @@ class Scheduler:
         self._done = self._opened = step
         self._batches: dict[int, Batch] = {}
         self._filling = 0
+        self._blame = Blame()
         self._quiet_since = 0.0
         """When a group was last delivered, or the learner last took up a batch."""
 
@@ -88,14 +88,15 @@ class Scheduler:
 
     async def arrivals(self, batch: Batch) -> AsyncIterator[list[Scored]]:
         """The batch's groups, as soon as they are scored."""
-        self._quiet_since, waited, generating = time.monotonic(), 0.0, 1.0
+        self._quiet_since, waited = time.monotonic(), 0.0
         while len(batch.groups) < self._context.spec.rollout.prompts_per_step:
             since = time.monotonic()
             waiting = [await batch.arrived.get()]
             waited += max(0, self._quiet_since - since)
             waiting += [batch.arrived.get_nowait() for _ in range(batch.arrived.qsize())]
-            accepted, generating = [], waiting[-1].generating
+            accepted = []
             for scored in waiting:
+                self._blame.see(scored.spent)
                 if scored.version >= self._oldest(batch) and not scored.policy.tainted:
                     accepted.append(scored)
                 else:
@@ -105,8 +106,10 @@ class Scheduler:
             yield accepted
         # The last group set the length of the wait, and all of its time counts: not just its end,
         # which is always with the rewards.
-        batch.waits.inference += waited * generating
-        batch.waits.rewards += waited * (1 - generating)
+        batches = self._context.spec.sync.max_staleness + 1
+        share = self._blame.of_inference(batch.groups[-1].spent, batches)
+        batch.waits.inference += waited * share
+        batch.waits.rewards += waited * (1 - share)
 
     def settle(self, batch: Batch, updated: float) -> None:
         """The batch has been trained on, with its last update ending at that time."""
@@ -163,7 +166,7 @@ class Scheduler:
         refills = REFILLS_PER_PROMPT * spec.rollout.prompts_per_step if spec.rollout.refill else 0
         if not any(values) and batch.skips["NoSignal"] < refills:
             raise SkipRow("NoSignal", "all its rewards are equal")
-        return Scored(draw, group, values, policy, timer.generating())
+        return Scored(draw, group, values, policy, timer.spent())
 
     def _skip(self, batch: Batch, draw: Draw, skip: SkipRow) -> None:
         batch.skipped.append((draw, skip.reason))

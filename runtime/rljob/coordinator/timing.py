@@ -1,9 +1,41 @@
 """How much of a group's time goes to inference."""
 
+import math
 import time
 from collections import defaultdict
+from typing import NamedTuple
 
 from rljob.rollouts import Policy, Request, Transition
+
+
+class Spent(NamedTuple):
+    """A group's seconds."""
+
+    inference: float
+    """Waiting for a replica or an adapter is part of it."""
+    rewards: float
+    """All the rest."""
+
+
+class Blame:
+    """Shares a wait for a group out between inference and rewards.
+
+    The least that a part has ever taken is its latency, which the batches in flight all sit out at
+    once. What it takes beyond that is mostly a queue, which more batches only make longer.
+    """
+
+    def __init__(self) -> None:
+        self._least = Spent(math.inf, math.inf)
+
+    def see(self, spent: Spent) -> None:
+        self._least = Spent(*map(min, self._least, spent))
+
+    def of_inference(self, spent: Spent, batches: int) -> float:
+        inference, rewards = (
+            seconds - least + least / batches
+            for seconds, least in zip(spent, self._least, strict=True)
+        )
+        return inference / (inference + rewards)
 
 
 class TimedPolicy:
@@ -46,7 +78,7 @@ class Timer:
         self._policies.append(TimedPolicy(policy))
         return self._policies[-1]
 
-    def generating(self) -> float:
-        """The share of the time so far. Waiting for a replica or an adapter is part of it."""
+    def spent(self) -> Spent:
         elapsed = time.monotonic() - self._since
-        return min(1, sum(policy.seconds for policy in self._policies) / elapsed)
+        inference = min(elapsed, sum(policy.seconds for policy in self._policies))
+        return Spent(inference, elapsed - inference)
