@@ -22,13 +22,16 @@ def written_spec(rig):
 
 async def test_the_spec_is_kept_whole_but_for_its_secrets(rig):
     variables = [{"name": "A", "value": "hunter2"}]
+    arguments = {
+        **dict.fromkeys(("api_key", "aws_secret_access_key", "privateKey"), "hunter2"),
+        "api_keys": ["hunter2"],
+        "credentials": {"pass": "hunter2"},
+    }
     rig.set(
         env=variables,
         podTemplate={"spec": {"containers": [{"name": "trainer", "env": variables}]}},
         dataset={"source": "https://me:hunter2@data.test/rows.jsonl?signature=hunter2"},
-        rewards=[
-            {"name": "r", "url": "http://grader", "apiKeyEnv": "A", "args": {"api_key": "hunter2"}}
-        ],
+        rewards=[{"name": "r", "url": "http://grader", "apiKeyEnv": "A", "args": arguments}],
         storage={"url": "s3://key:a/hunter2@bucket"},
         code={"url": "https://code.test:8443/task@v1.tar"},
         inference={"args": ["--hf-token", "hunter2", "--hf-token=hunter2", "--seed", "1"]},

@@ -6,7 +6,8 @@ from typing import Any
 from rljob.api.spec import Spec
 
 MASK = "***"
-SECRET = r"(?:api[-_]?key|token|secret|password|authorization|credentials?)"
+KEY = r"(?:api|secret|access|private)[-_]?key"
+SECRET = rf"(?:{KEY}s?|token|secrets?|passwords?|authorization|credentials?)"
 IN_TEXT = (
     (re.compile(r"(://)[^\s/]*@"), rf"\1{MASK}@"),
     (re.compile(r"(://)[^\s/:\[]*:(?!\d+/)[^\s@]*@"), rf"\1{MASK}@"),  # a password with a slash
@@ -27,14 +28,12 @@ def masked_text(text: str) -> str:
 
 def _mask(value: Any, name: str) -> Any:
     """`name` is the value's key, or the flag before it."""
+    if re.fullmatch(rf"[\w-]*{SECRET}", name, re.IGNORECASE) and not isinstance(value, bool):
+        return MASK
     if isinstance(value, dict):
         hidden = {"value": MASK} if {"name", "value"} <= value.keys() else {}  # as in `env`
         return {key: _mask(item, key) for key, item in value.items()} | hidden
     if isinstance(value, list):
         flags = [item if str(item).startswith("--") else "" for item in value]
         return [_mask(item, flag) for item, flag in zip(value, ["", *flags], strict=False)]
-    if not isinstance(value, str):
-        return value
-    if re.fullmatch(rf"[\w-]*{SECRET}", name, re.IGNORECASE):
-        return MASK
-    return masked_text(value)
+    return masked_text(value) if isinstance(value, str) else value
