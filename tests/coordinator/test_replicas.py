@@ -44,6 +44,24 @@ async def test_replicas_that_are_still_starting_do_not_hold_the_others_back(rig)
     await until(lambda: len(working.engine.running) == 3 * 4)
 
 
+@pytest.mark.parametrize("shared", [None, {"mode": "DRA"}])
+async def test_an_engine_waits_for_the_learner_to_load_only_if_they_share_a_gpu(rig, shared):
+    rig.settings["sharedGPU"] = shared
+    may_start = (await rig.replica()).folder / "engine.yaml"
+    trainer, seen = rig.trainer(), []
+    call = trainer.child.call
+
+    async def loading(method, *args):
+        if method == "verification":
+            await (asyncio.sleep(0.5) if shared else until(may_start.exists))
+            seen.append(may_start.exists())
+        return await call(method, *args)
+
+    trainer.child.call = loading
+    await trainer.reaches(1)
+    assert seen == [not shared] and may_start.exists()
+
+
 async def test_a_replica_joins_and_catches_up(rig):
     slow(await rig.replica())
     trainer = rig.trainer()

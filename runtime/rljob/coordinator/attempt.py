@@ -111,6 +111,8 @@ class Attempt:
         for damage in start.damage:
             context.warn("CheckpointDamaged", f"{damage}. Resuming from step {start.step}")
         await self._admit_model(start.origin.commit)
+        if not context.spec.shared_gpu:
+            self.pool.open(start.origin.commit)
 
         async def start_task() -> Task:
             task = await options.start_task(
@@ -128,6 +130,9 @@ class Attempt:
             checkpoint = folder.restored if start.state else None
             await learner.start(context.spec, start.origin.commit, checkpoint)
             await offer_probes(context, self.publisher, learner)
+            # A starting vLLM takes what anyone allocates on its GPU for its own, out of its cache.
+            if context.spec.shared_gpu:
+                self.pool.open(start.origin.commit)
 
         self.monitor.starting = "loading the dataset, the rewards and the model"
         task, _ = await together([start_task(), start_learner()])
@@ -166,7 +171,6 @@ class Attempt:
 
         context.admit = admit
         await model_cache.fill(context, commit)
-        self.pool.open(commit)
 
     async def _assemble(
         self,
