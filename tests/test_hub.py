@@ -206,6 +206,20 @@ async def test_without_flock_a_killed_downloads_lock_is_broken_but_not_a_live_on
     assert not parts(cache)
 
 
+async def test_a_download_that_hangs_is_named_and_started_again(rig, server, cache, monkeypatch):
+    (name,) = server.shard(1, SHARD)
+    server.flowing.clear()
+    await rig.replica()
+    trainer = rig.trainer()
+    await trainer.says("DownloadingModel", "10 MB of 24 MB")
+    with monkeypatch.context() as impatient:
+        impatient.setattr(model_cache, "STALLED_SECONDS", 0.2)
+        await trainer.says("ModelDownloadFailing", "nothing has arrived")
+    server.flowing.set()
+    await trainer.succeeds()
+    assert_cached(cache, server, [name])
+
+
 async def test_a_volume_that_cannot_be_written_is_named_and_waited_for(rig, server, cache):
     server.files["model.safetensors"] = b"weights"
     hub.resolve(Model(name="org/good"))

@@ -25,6 +25,8 @@ DOWNLOADING = "DownloadingModel"
 FAILING = "ModelDownloadFailing"
 ABANDONED_SECONDS = 300.0
 """A download that has written nothing for this long was killed."""
+STALLED_SECONDS = 2 * ABANDONED_SECONDS
+"""Then ours starts again. Another's abandoned lock has been broken well before."""
 LOOK_SECONDS = 1.0
 RETRY_SECONDS = 5.0
 STREAMS = 8
@@ -52,9 +54,14 @@ async def _fill(context: Context, model: Model, commit: str) -> None:
     weights = await asyncio.to_thread(hub.find_weights, model, commit)
 
     async def watch() -> NoReturn:
+        done, grown = 0, time.monotonic()
         while True:
             await asyncio.to_thread(_tidy, weights, began)
-            done = await asyncio.to_thread(_downloaded, weights, began)
+            before, done = done, await asyncio.to_thread(_downloaded, weights, began)
+            if done > before:
+                grown = time.monotonic()
+            elif time.monotonic() - grown > STALLED_SECONDS:
+                raise TimeoutError(f"nothing has arrived for {STALLED_SECONDS:.0f} seconds")
             total = f" of {_amount(weights.size)}" if weights.size else ""
             message = f"downloading {model.name} into model.cache: {_amount(done)}{total}"
             context.hold(DOWNLOADING, f"{message}. The replicas wait for it")
