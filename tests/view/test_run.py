@@ -42,6 +42,7 @@ def test_the_best_and_the_worst_never_repeat_and_prefer_the_newer():
     assert chosen(1) == {"Best": [(2, 1.0)], "Worst": [(2, 0.0)], "Not scored": [(2, None)]}
     assert chosen(9)["Best"] == [(2, 1.0), (1, 1.0), (2, 0.5)]
     assert chosen(9)["Worst"] == [(2, 0.0), (1, 0.0)]
+    assert list(made(samples=[sample(prompt=text) for text in "ab"]).extremes(1)) == ["Best"]
 
 
 @settings(derandomize=True, database=None, deadline=None)
@@ -50,6 +51,14 @@ def test_an_axis_covers_its_values_with_a_few_ticks(values):
     axis = Axis.over(values)
     assert 2 <= len(axis.ticks) <= 8
     assert all(-1e-6 <= axis.share(value) <= 1 + 1e-6 for value in values)
+
+
+def test_the_steps_end_with_the_last_one():
+    assert [Axis.of_steps(last).ticks for last in (0, 12, 201)] == [
+        [0, 1],
+        [0, 5, 10, 12],
+        [0, 50, 100, 150, 201],
+    ]
 
 
 def test_thinning_averages_neighbours():

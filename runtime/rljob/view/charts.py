@@ -28,7 +28,7 @@ class Curve:
 
 @dataclass(frozen=True)
 class Axis:
-    """Covers some values, from one round number to another."""
+    """Covers some values, with ticks at round numbers."""
 
     ticks: list[float]
 
@@ -40,6 +40,12 @@ class Axis:
         gap = max(least_gap, next(n * power for n in (1, 2, 5, 10) if n * power >= 0.999 * rough))
         first, last = math.floor(low / gap + 1e-9), math.ceil(high / gap - 1e-9)
         return cls([index * gap for index in range(first, max(last, first + 1) + 1)])
+
+    @classmethod
+    def of_steps(cls, last: float) -> "Axis":
+        """Ends with the last step, and has no tick that would crowd that one."""
+        ticks = cls.over([last], least_gap=1).ticks
+        return cls([0, *(tick for tick in ticks[1:] if tick < 0.85 * last), max(last, 1)])
 
     def share(self, value: float) -> float:
         """From 0 at the first tick to 1 at the last."""
@@ -57,7 +63,7 @@ class Chart:
     def layout(self, most: int) -> tuple[Axis, Axis, list[list[Point]]]:
         """The two axes, and at most `most` points of each curve as shares of them."""
         lines = [curve.thinned(most) for curve in self.curves]
-        across = Axis.over([curve.points[-1][0] for curve in self.curves], least_gap=1)
+        across = Axis.of_steps(max(curve.points[-1][0] for curve in self.curves))
         up = Axis.over([y for line in lines for _, y in line])
         return across, up, [[(across.share(x), up.share(y)) for x, y in line] for line in lines]
 

@@ -67,14 +67,18 @@ class Run:
         return int(total) if total.isdecimal() else None
 
     def extremes(self, count: int) -> dict[str, list[Sample]]:
-        """At most `count` different samples under each title, the newer first among equals."""
+        """At most `count` different samples under each title, the newer first among equals.
+
+        The best lie in the upper half of the rewards' range, so equal rewards make none the worst.
+        """
         distinct = {repr((one.prompt, one.completion, one.reward)): one for one in self.samples}
         newest = sorted(distinct.values(), key=lambda sample: -sample.step)
         scored = [sample for sample in newest if sample.reward is not None]
         scored.sort(key=lambda sample: -(sample.reward or 0))
-        split = min(count, (len(scored) + 1) // 2)
+        rewards = [sample.reward or 0 for sample in scored] or [0]
+        split = sum(2 * reward >= rewards[0] + rewards[-1] for reward in rewards)
         groups = {
-            "Best": scored[:split],
+            "Best": scored[:split][:count],
             "Worst": sorted(scored[split:], key=lambda sample: sample.reward or 0)[:count],
             "Not scored": [sample for sample in newest if sample.reward is None][:count],
         }
