@@ -100,7 +100,8 @@ async def test_samples_stay_small_and_readable_whatever_was_said(rig):
         return replace(group, prompt="start" + "y" * 100_000 + "end", episodes=[failed, *rest])
 
     rig.task.rollout = wordy
-    await rig.trainer().succeeds()
+    report = await rig.trainer().succeeds()
+    assert "half a pair: ?" in report.model_dump_json()
     *scored, failed = lines(rig.output / "samples.jsonl")
     assert (len(scored), failed["reward"], failed["error"]) == (6, None, "half a pair: ?")
     assert len(json.dumps(failed)) < 4 * samples.TEXT_CHARACTERS

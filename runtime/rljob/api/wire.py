@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import Field, FiniteFloat
+from pydantic import Field, FiniteFloat, field_validator
 
 from rljob.api.base import Message
 from rljob.api.spec import Spec
@@ -26,6 +26,12 @@ REFERRED = 300
 class Notice(Message):
     reason: str
     message: str
+
+    @field_validator("message")
+    @classmethod
+    def _encodable(cls, message: str) -> str:
+        """The user's code or data may hold half a surrogate pair, which no report could carry."""
+        return message.encode(errors="replace").decode()
 
 
 class Settings(Message):

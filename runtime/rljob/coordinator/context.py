@@ -47,9 +47,10 @@ class Context:
 
     def hold(self, reason: str, message: str) -> None:
         """Show a problem on the status until it is released."""
+        notice = Notice(reason=reason, message=message)
         if reason not in self.holdups:
-            log.warning("%s: %s", reason, message)
-        self.holdups[reason] = Notice(reason=reason, message=message)
+            log.warning("%s: %s", reason, notice.message)
+        self.holdups[reason] = notice
 
     def release(self, reason: str) -> None:
         self.holdups.pop(reason, None)
@@ -57,8 +58,8 @@ class Context:
     def warn(self, reason: str, message: str) -> None:
         """Tell the user, once for each reason."""
         if reason not in self.warnings:
-            log.warning("%s: %s", reason, message)
-            self.warnings[reason] = Notice(reason=reason, message=message)
+            notice = self.warnings[reason] = Notice(reason=reason, message=message)
+            log.warning("%s: %s", reason, notice.message)
 
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Run in the background. An error there ends the run."""
