@@ -1,8 +1,12 @@
+import pickle
+import socket
+import subprocess
+import sys
 import threading
 
 import pytest
 
-from rljob.channel import LARGE_BYTES, Child, abort, serve
+from rljob.channel import HEADER, LARGE_BYTES, Child, abort, serve
 from rljob.learner.results import RankLost
 
 
@@ -34,6 +38,19 @@ async def test_a_child_says_why_it_ends_whether_or_not_a_call_is_running(child, 
         await child.ended()
     with pytest.raises(RankLost):
         await child.call("large")
+
+
+@pytest.mark.parametrize("sent", [3, HEADER.size + 3, None])
+def test_a_child_ends_quietly_whenever_its_parent_goes(request, sent):
+    call = pickle.dumps(("large", ()))
+    ours, theirs = socket.socketpair()
+    with ours:
+        ours.sendall((HEADER.pack(len(call)) + call)[:sent])
+    with theirs:
+        command = [sys.executable, "-m", "tests.test_channel", str(theirs.fileno())]
+        options = {"pass_fds": [theirs.fileno()], "cwd": request.config.rootpath}
+        done = subprocess.run(command, capture_output=True, **options)
+    assert (done.returncode, done.stderr) == (0, b"")
 
 
 if __name__ == "__main__":

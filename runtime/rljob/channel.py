@@ -139,6 +139,15 @@ def abort(error: Exception) -> NoReturn:
     os._exit(1)
 
 
+def _receive(stream: io.BufferedIOBase) -> bytes | None:
+    """None if the parent has gone, even in the middle of a request."""
+    if len(header := stream.read(HEADER.size)) < HEADER.size:
+        return None
+    (size,) = HEADER.unpack(header)
+    request = stream.read(size)
+    return request if len(request) == size else None
+
+
 def serve(target: object) -> None:
     """The child's end: answer calls to `target`'s methods until the parent goes away."""
     # The parent decides when we stop: it may still want a checkpoint after a SIGTERM.
@@ -147,9 +156,13 @@ def serve(target: object) -> None:
     end_with_parent(signal.SIGKILL)
     for descriptor in sys.argv[1:]:
         os.set_inheritable(int(descriptor), False)
-    with socket.socket(fileno=int(sys.argv[1])) as link, link.makefile("rwb") as stream:
-        while header := stream.read(HEADER.size):
-            method, args = pickle.loads(stream.read(HEADER.unpack(header)[0]))
+    with (
+        contextlib.suppress(ConnectionError),  # a killed parent's socket closes before we are told
+        socket.socket(fileno=int(sys.argv[1])) as link,
+        link.makefile("rwb") as stream,
+    ):
+        while request := _receive(stream):
+            method, args = pickle.loads(request)
             reply: tuple[Any, Exception | None]
             try:
                 reply = getattr(target, method)(*args), None

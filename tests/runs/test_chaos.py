@@ -97,4 +97,5 @@ async def test_fifty_kills_leave_one_outcome_for_each_prompt(rig):
     assert set(kills) == {"coordinator", "learner", "sidecar", "engine"}
     assert_one_outcome_each(rig.output, steps, rows=37)
     assert max(line["maxStaleness"] for line in lines(metrics)) <= 2
-    assert "Traceback" not in (rig.folder / "coordinator.log").read_text()
+    _, found, after = (rig.folder / "coordinator.log").read_text().partition("Traceback")
+    assert not found, after[:3000]
