@@ -60,6 +60,7 @@ in_node() { nsenter -t "$(running "$1")" -n -m -p -u -C -- "${@:2}"; }
 enter() {
   local hub
   hub=$(running hub)
+  export HF_HUB_OFFLINE=1 # there is no route out, and the hub client would retry for minutes
   exec nsenter -t "$hub" -n -- "$@"
 }
 set_link() { in_hub ip link set "$1" "$2"; }
