@@ -1,6 +1,7 @@
 """Storage and the hub, when they are slow, full or away."""
 
 import errno
+import json
 import threading
 
 import fsspec
@@ -9,6 +10,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from rljob import hub
 from rljob.coordinator.folder import RunFolder
+from tests.rig import until
 
 
 class Flaky(MemoryFileSystem):
@@ -87,3 +89,37 @@ async def test_a_stop_that_could_not_save_says_so(rig, monkeypatch):
     trainer.stop.set()
     _, report = await trainer.ends()
     assert (report.state, report.notice.reason) == ("Stopped", "CheckpointFailed")
+
+
+async def test_a_slow_status_does_not_replace_the_last_one(rig, monkeypatch):
+    begun, overtaken, landed = (threading.Event() for _ in range(3))
+    write = RunFolder.write_status
+
+    def slow(folder, status):
+        if status.phase == "Suspended":
+            write(folder, status)
+            overtaken.set()
+        elif status.phase == "Running":
+            begun.set()
+            overtaken.wait(2)
+            write(folder, status)
+            landed.set()
+
+    monkeypatch.setattr("rljob.coordinator.main.STATUS_SECONDS", 0.05)
+    monkeypatch.setattr(RunFolder, "write_status", slow)
+    trainer = rig.trainer()
+    await until(begun.is_set)
+    trainer.stop.set()
+    await trainer.ends()
+    await until(landed.is_set)
+    assert json.loads((rig.output / "status.json").read_text())["phase"] == "Suspended"
+
+
+async def test_a_last_status_that_cannot_be_written_is_logged(rig, monkeypatch, caplog):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(RunFolder, "write_status", full)
+    rig.set(training={"steps": 2})
+    await rig.trainer().succeeds()
+    assert "status.json does not say Succeeded: [Errno 28]" in caplog.text

@@ -18,7 +18,7 @@ from rljob.api.group import GROUP_TOKEN_VARIABLE
 from rljob.api.status import Phase, Status
 from rljob.api.wire import COORDINATOR_PORT, Notice, Report, Settings
 from rljob.channel import Child, ChildDied, ChildError
-from rljob.concurrency import race, stop_on_signals
+from rljob.concurrency import race, stop_on_signals, whole_in_thread
 from rljob.coordinator import server
 from rljob.coordinator.attempt import Attempt, Options
 from rljob.coordinator.context import Context, Superseded
@@ -75,14 +75,18 @@ async def run(
         except Exception as error:
             log.exception("the coordinator crashed")
             code, report = failed(1, "TrainerCrashed", f"{type(error).__name__}: {error}")
-        await _write_status(attempt, report)
+        try:
+            await _write_status(attempt, report)
+        except Exception as problem:
+            log.warning("status.json does not say %s: %s", report.state, problem)
     return code, report
 
 
 async def _keep_status(attempt: Attempt) -> None:
     while True:
         await asyncio.sleep(STATUS_SECONDS)
-        await _write_status(attempt, attempt.monitor.report())
+        with contextlib.suppress(Exception):  # the recorder reports storage faults
+            await _write_status(attempt, attempt.monitor.report())
 
 
 async def _write_status(attempt: Attempt, report: Report) -> None:
@@ -90,8 +94,7 @@ async def _write_status(attempt: Attempt, report: Report) -> None:
     message = report.notice.message if report.notice else ""
     status = Status(**dict(report.progress), phase=phase, message=message, attempt=report.attempt)
     if attempt.folder:
-        with contextlib.suppress(Exception):  # the recorder reports storage faults
-            await asyncio.to_thread(attempt.folder.write_status, status)
+        await whole_in_thread(attempt.folder.write_status, status)
 
 
 def termination_message(report: Report) -> str:

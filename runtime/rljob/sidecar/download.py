@@ -11,6 +11,7 @@ import aiohttp
 from pydantic import ValidationError
 
 from rljob.api.wire import POLL_SECONDS, REFERRED, Adapter, Referral
+from rljob.concurrency import whole_in_thread
 from rljob.serving import MIB, SILENT_SECONDS, error_message
 from rljob.sidecar.metrics import Metrics
 
@@ -92,7 +93,7 @@ class Downloader:
         if response.status != 200:
             raise DownloadFailed(await error_message(response))
         digest, size, waited = hashlib.sha256(), 0, 0.0
-        with await asyncio.to_thread(path.open, "wb") as file:
+        with await whole_in_thread(path.open, "wb") as file:
 
             def keep(chunk: bytes) -> None:
                 digest.update(chunk)

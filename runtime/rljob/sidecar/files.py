@@ -1,6 +1,6 @@
 """The adapters on a replica's disk, where its vLLM and its peers read them."""
 
-import asyncio
+import functools
 import json
 import shutil
 from collections.abc import Collection
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from rljob.api.wire import Adapter
-from rljob.concurrency import Changes
+from rljob.concurrency import Changes, whole_in_thread
 from rljob.sidecar.download import Downloader, DownloadFailed
 
 WEIGHTS = "adapter_model.safetensors"
@@ -60,4 +60,4 @@ class Files:
 
 async def _remove(folder: Path) -> None:
     # On NFS a folder cannot go while a peer has its file open. The file still does, afterwards.
-    await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+    await whole_in_thread(functools.partial(shutil.rmtree, folder, ignore_errors=True))
