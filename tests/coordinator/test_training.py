@@ -1,11 +1,13 @@
 """The loop on a good day: batches, staleness, overlap, live settings and the records."""
 
 import asyncio
+import gc
 import json
 from collections import Counter
 
 import pytest
 
+from rljob.coordinator.scheduler import Batch
 from tests.rig import lines, until
 
 
@@ -163,3 +165,18 @@ async def test_a_long_rollout_finishes_or_resumes_at_a_swap(rig, mode, versions)
         assert len(Counter(tokens // 1000)) == versions
         assert sample.logprobs[sample.trained] == pytest.approx(-(1 + tokens % 1000) / 1000)
     assert rig.metrics()[1]["staleness"] == 1
+
+
+async def test_a_trained_batch_is_freed_without_the_cycle_collector(rig):
+    rig.set(training={"steps": 100_000})
+    await rig.replica()
+    gc.collect()
+    before = [one for one in gc.get_objects() if type(one) is Batch]
+    gc.disable()
+    try:
+        trainer = rig.trainer()
+        await trainer.reaches(30)
+        alive = sum(type(one) is Batch for one in gc.get_objects()) - len(before)
+    finally:
+        gc.enable()
+    assert 0 < alive < 15  # being sampled, trained on or written

@@ -97,7 +97,7 @@ class Scheduler:
             accepted = []
             for scored in waiting:
                 self._blame.see(scored.spent)
-                if scored.version >= self._oldest(batch) and not scored.policy.tainted:
+                if scored.version >= self._oldest(batch.step) and not scored.policy.tainted:
                     accepted.append(scored)
                 else:
                     batch.discarded += 1
@@ -127,9 +127,9 @@ class Scheduler:
         spec = self._context.spec
         return min(spec.training.steps, self._done + 1 + spec.sync.max_staleness)
 
-    def _oldest(self, batch: Batch) -> int:
+    def _oldest(self, step: int) -> int:
         """Step n trains version n - 1."""
-        return batch.step - 1 - self._context.spec.sync.max_staleness
+        return step - 1 - self._context.spec.sync.max_staleness
 
     def _open(self) -> None:
         self._opened += 1
@@ -155,9 +155,11 @@ class Scheduler:
         self._quiet_since = time.monotonic()
 
     async def _score(self, batch: Batch, draw: Draw, timer: Timer) -> Scored:
+        step = batch.step  # the batch will hold the policy, which must not hold the batch
+
         def young_enough(replica: Replica) -> Adapter | None:
             newest = self._pool.newest(replica)
-            return newest if newest and newest.version >= self._oldest(batch) else None
+            return newest if newest and newest.version >= self._oldest(step) else None
 
         policy = self._new_policy((draw.epoch, draw.row), young_enough)
         group = await self._grading.rollout(draw.row, timer.timed(policy))

@@ -93,7 +93,7 @@ class Downloader:
         if response.status != 200:
             raise DownloadFailed(await error_message(response))
         digest, size, waited = hashlib.sha256(), 0, 0.0
-        with await whole_in_thread(path.open, "wb") as file:
+        with await whole_in_thread(lambda: path.open("wb")) as file:
 
             def keep(chunk: bytes) -> None:
                 digest.update(chunk)
