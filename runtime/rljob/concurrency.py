@@ -48,6 +48,7 @@ async def race(*coroutines: Coroutine[Any, Any, Any]) -> Any:
         return next(task for task in tasks if task.done()).result()
     finally:
         await cancel(tasks)
+        tasks.clear()  # else they, their error and its traceback form a cycle
 
 
 async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
@@ -57,6 +58,7 @@ async def together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
         return await asyncio.gather(*tasks)
     except BaseException:
         await cancel(tasks)
+        tasks.clear()  # as in `race`
         raise
 
 
