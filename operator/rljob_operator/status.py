@@ -54,11 +54,24 @@ def next_status(view: View, plan: Plan, standing: Standing, refusal: Notice | No
     return new
 
 
+def _newest(view: View) -> Progress:
+    shown, report = view.job.status, view.report
+    if view.job.finished:
+        return shown
+    # An attempt reports step 0 until it has read its checkpoint.
+    if report and (report.state == "Running" or report.progress.step):
+        return report.progress
+    previous = view.previous_report
+    return previous.progress if previous and _saved(previous.progress) > _saved(shown) else shown
+
+
+def _saved(progress: Progress) -> int:
+    return progress.checkpoint.step if progress.checkpoint else 0
+
+
 def _progress(view: View, plan: Plan) -> Progress:
     job, report = view.job, view.report
-    # An attempt reports step 0 until it has read its checkpoint.
-    informed = report and not job.finished and (report.state == "Running" or report.progress.step)
-    progress = (report.progress if report and informed else job.status).model_copy()
+    progress = _newest(view).model_copy()
     share = f"{progress.step}/{job.spec.training.steps}"
     progress.progress = job.status.progress if job.finished else share
     if not plan.runs and not plan.ending:

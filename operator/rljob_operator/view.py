@@ -96,10 +96,19 @@ class View:
     @property
     def report(self) -> Report | None:
         """This attempt's newest report: its termination message, or else its last answer."""
-        pod = self.last_trainer
-        end = pod.state("trainer", "terminated") if pod else None
-        report = (end and final_report(end)) or self.contact.report
+        report = _farewell(self.last_trainer) or self.contact.report
         return report if report and report.attempt == self.attempt else None
+
+    @property
+    def previous_report(self) -> Report | None:
+        """How the attempt before ended. The pass that first sees it may already start the next."""
+        pods, before = [*self.pods("trainer"), self.departed], self.attempt - 1
+        return _farewell(next((pod for pod in pods if pod and pod.attempt == before), None))
+
+
+def _farewell(pod: Pod | None) -> Report | None:
+    end = pod.state("trainer", "terminated") if pod else None
+    return final_report(end) if end else None
 
 
 def final_report(end: Object) -> Report | None:

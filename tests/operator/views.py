@@ -38,7 +38,7 @@ def make_job(config=None, status=None, labels=None, **spec):
     return Job.parse(body, Config.model_validate(CONFIG | (config or {})), b"key")
 
 
-def _stored(body, name):
+def stored(body, name):
     stamp = {"name": name, "uid": name, "creationTimestamp": at(0), "generation": 1}
     return body | {"metadata": body["metadata"] | stamp}
 
@@ -59,7 +59,7 @@ def _pod(owner, name, patch):
             "containerStatuses": containers,
         },
     }
-    return Pod(merged(_stored(body, name), patch))
+    return Pod(merged(stored(body, name), patch))
 
 
 def condition(kind, holds=True, since=0, **more):
@@ -89,11 +89,11 @@ def make_view(
 ):
     """A healthy first attempt that began at 0, with patches to its pods."""
     owners = inference.stateful_set(job), trainer.trainer_job(job, 1, restarts)
-    children = [Child(_stored(owner, owner["metadata"]["name"])) for owner in owners]
+    children = [Child(stored(owner, owner["metadata"]["name"])) for owner in owners]
     children += [_pod(owners[0], f"replica-{i}", patch) for i, patch in enumerate(replicas)]
     children.append(_pod(owners[1], "trainer", trainer_pod or {}))
     if owner := trainer.worker_job(job, 1):
-        children.append(Child(_stored(owner, "workers")))
+        children.append(Child(stored(owner, "workers")))
         for index, patch in enumerate(workers or [{}] * owner["spec"]["completions"]):
             indexed = {"metadata": {"annotations": {INDEX: str(index)}}}
             children.append(_pod(owner, f"worker-{index}", merged(indexed, patch)))
