@@ -1,3 +1,4 @@
+import dataclasses
 import io
 import re
 
@@ -112,3 +113,13 @@ def test_lines_say_each_thing_once_and_repeat_the_steps_that_a_resume_repeats():
         f"bottleneck: Trainer. {ADVICE['Trainer']}",
     ]
     assert news(2, **more) == []
+
+
+def test_steps_that_come_before_the_first_status_have_their_total_from_the_spec():
+    def first_line(spec):
+        run = dataclasses.replace(made(steps([0.5]), progress=""), spec=spec)
+        return terminal.Lines().news(run)[0]
+
+    assert first_line({"training": {"steps": 8}}).startswith("step 1/8 ")
+    for unknown in ({}, {"training": None}, {"training": {"steps": "many"}}):
+        assert first_line(unknown).startswith("step 1/? ")

@@ -63,8 +63,12 @@ class Run:
 
     @property
     def total_steps(self) -> int | None:
-        total = self.status.progress.partition("/")[2]
-        return int(total) if total.isdecimal() else None
+        if (total := self.status.progress.partition("/")[2]).isdecimal():
+            return int(total)
+        match self.spec:  # the first steps may come before the first status
+            case {"training": {"steps": int(steps)}}:
+                return steps
+        return None
 
     def extremes(self, count: int) -> dict[str, list[Sample]]:
         """At most `count` different samples under each title, the newer first among equals.
