@@ -54,7 +54,9 @@ class Program:
         with self.log.open("rb") as log:
             log.seek(max(0, self.log.stat().st_size - 50_000))
             text = log.read().decode(errors="replace").strip()
-        words = list(dict.fromkeys(ERROR_LINE.findall(text)))[-3:] or text.splitlines()[-1:]
+        lines = text.splitlines()
+        errors = ERROR_LINE.findall("\n".join(line for line in lines if " WARNING " not in line))
+        words = list(dict.fromkeys(errors))[-3:] or lines[-1:]
         return f"{' / '.join(line[:400] for line in words)} (see {self.log})"
 
 
