@@ -1,7 +1,9 @@
 import functools
 
 import pytest
+import torch
 import torch.distributed as dist
+from torch.nn.attention import flex_attention
 
 from tests.models import tiny_model
 
@@ -28,3 +30,14 @@ def own_group():
     yield
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+@pytest.fixture
+def compiling_with(monkeypatch):
+    """FlexAttention refuses a backward pass on a CPU, but only Inductor lacks one."""
+    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
+    torch.compiler.reset()
+    yield lambda backend: monkeypatch.setattr(
+        torch, "compile", functools.partial(torch.compile, backend=backend)
+    )
+    torch.compiler.reset()

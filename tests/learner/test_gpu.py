@@ -78,7 +78,6 @@ SHARDED = {"trainer": {"gpus": 1, "shardModel": True}}
 @pytest.mark.usefixtures("own_group")
 @pytest.mark.parametrize("family", ["qwen3", "olmoe"])
 def test_a_sharded_model_gives_the_plain_gradient_and_probes(model_of, family):
-    """At the default budget, every row has the width that the start compiles."""
     model, moe = model_of(family, tie_word_embeddings=True), family == "olmoe"
     training = {"loss": {"klCoefficient": 0.1}}
     settings = {"lora": {"experts": moe}, "training": training}

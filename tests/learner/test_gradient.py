@@ -1,5 +1,4 @@
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pytest
@@ -155,11 +154,24 @@ def test_running_out_of_memory_even_so_names_the_remedy(dense):
     assert raised.value.reason == "OutOfMemory"
 
 
-def test_a_model_that_cannot_be_compiled_trains_the_plain_way(dense, caplog, monkeypatch):
-    def no_compiler(_graph, _inputs):
-        raise RuntimeError("no C compiler")
+@pytest.mark.slow
+def test_rows_of_either_width_are_compiled_at_the_start(dense, compiling_with):
+    graphs = []
+    compiling_with(lambda graph, _inputs: graphs.append(graph) or graph.forward)
+    learner = trained(make_spec(dense, training={"microBatchTokens": 512}), way="compiled")
+    at_start = len(graphs)
+    for samples in (groups(count=1), groups(count=2, completion=70)):
+        gradient_of(learner, samples)
+    assert learner.scorer.way == "compiled"
+    assert len(graphs) == at_start
 
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=no_compiler))
+
+def no_compiler(_graph, _inputs):
+    raise RuntimeError("no C compiler")
+
+
+def test_a_model_that_cannot_be_compiled_trains_the_plain_way(dense, caplog, compiling_with):
+    compiling_with(no_compiler)
     spec = make_spec(dense, training={"microBatchTokens": 512})
     learner = trained(spec, way="compiled")
     gradient, _ = gradient_of(learner, groups())

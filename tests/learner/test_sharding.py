@@ -1,17 +1,14 @@
 """A sharded model on one rank: every family, and the ways of stepping down."""
 
-from functools import partial
-
 import pytest
 import torch
 from torch.distributed.tensor import DTensor
-from torch.nn.attention import flex_attention
 
 from rljob.api.errors import JobError
 from rljob.learner import families
 from rljob.learner.model import decoder_layers
 from tests.learner.helpers import assert_same, gradient_of, groups, make_spec, trained
-from tests.learner.test_gradient import fail_in_backward
+from tests.learner.test_gradient import fail_in_backward, no_compiler
 
 pytestmark = pytest.mark.usefixtures("own_group")
 SHARDED = {"trainer": {"gpus": 0, "shardModel": True}}
@@ -36,21 +33,6 @@ def test_running_out_of_memory_is_not_tried_again(dense):
     with pytest.raises(JobError, match="microBatchTokens"):
         gradient_of(learner, groups())
     assert len(passes) == 1
-
-
-@pytest.fixture
-def compiling_with(monkeypatch):
-    """FlexAttention refuses a backward pass on a CPU, but only Inductor lacks one."""
-    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
-    torch.compiler.reset()
-    yield lambda backend: monkeypatch.setattr(
-        torch, "compile", partial(torch.compile, backend=backend)
-    )
-    torch.compiler.reset()
-
-
-def no_compiler(_graph, _inputs):
-    raise RuntimeError("no C compiler")
 
 
 @pytest.mark.slow

@@ -74,11 +74,22 @@ class Gradient:
             else:
                 packs = plan(samples_of(packs), self._scorer.budget)
         for _ in range(spare):
-            self.rehearse()
+            self._rehearse()
 
-    def rehearse(self) -> None:
+    def compile(self, batch_tokens: int) -> None:
+        """For the widths that such a batch can need, so that no later step stalls on one.
+
+        The widest goes first: if it takes gradient checkpointing, all are compiled with that.
+        """
+        scorer = self._scorer
+        widths = {scorer.width(min(batch_tokens, scorer.budget)), scorer.width(1)}
+        for width in sorted(widths, reverse=True):
+            while scorer.way == "compiled" and not self._rehearse(width):
+                pass
+
+    def _rehearse(self, width: int = 0) -> bool:
         """Make every pass that a pack takes, and keep nothing."""
-        self._attempt(self._passes, *plan([FILLER], 0))
+        return self._attempt(self._passes, plan([FILLER], 0)[0], width)
 
     def mean(self, trained: int) -> Mean:
         """Over all ranks, given the count of their trained tokens. It ends the update."""
@@ -90,9 +101,11 @@ class Gradient:
         self._reset()
         return gradient.div_(trained), int(totals.get("tokens", 0)), _means(totals, trained)
 
-    def _attempt(self, run: Callable[[Pack], object], branches: list[Branch]) -> bool:
+    def _attempt(
+        self, run: Callable[[Pack], object], branches: list[Branch], width: int = 0
+    ) -> bool:
         """Run a pack, or else step down to a way that may work. A failure adds nothing."""
-        scorer, size = self._scorer, size_of(branches)
+        scorer, size = self._scorer, max(size_of(branches), width)
         try:
             run(build(branches, scorer.width(size)))
             return True

@@ -66,9 +66,9 @@ class Learner:
         way = self._way or fastest_way(model)
         self.scorer = Scorer(model, spec.training.micro_batch_tokens, way)
         self.gradient = Gradient(spec, self.adapter, self.scorer, self._peers)
+        samples = spec.rollout.prompts_per_step * spec.rollout.samples_per_prompt
+        self.gradient.compile(samples * spec.model.max_length)
         if shards:
-            if way == "compiled":
-                self.gradient.rehearse()
             shards.hand_over(model)
             self.gradient.sharded = True
         sharers = self._peers if shards else Peers()
