@@ -12,13 +12,13 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
 
+from benchmarks import usage
 from benchmarks.workloads import WORKLOADS, prepare
 
 ON_POLICY = {"sync": {"maxStaleness": 0}}
@@ -58,7 +58,8 @@ def engine_flags(cache_gib: float) -> list[str]:
 
 def rljob_command(options: argparse.Namespace, variant: str, steps: int, output: Path) -> list[str]:
     workload, folder = WORKLOADS[options.workload], options.folder / options.workload
-    flags = engine_flags(options.cache_gib)
+    engines = options.engines
+    flags, share = engine_flags(options.cache_gib / engines), options.memory_fraction / engines
     spec = {
         "model": {"name": str(folder / "model"), "maxLength": workload.max_length},
         "dataset": {"source": "rows.jsonl", "format": "Raw"},
@@ -69,7 +70,7 @@ def rljob_command(options: argparse.Namespace, variant: str, steps: int, output:
             "maxTokens": workload.max_tokens,
         },
         "training": {"steps": steps, "learningRate": workload.learning_rate},
-        "inference": {"args": flags, "gpuMemoryFraction": options.memory_fraction},
+        "inference": {"replicas": engines, "args": flags, "gpuMemoryFraction": share},
         "sharedGPU": {"mode": "TimeSlicing"},
         "backoffLimit": 0,
     }
@@ -82,31 +83,28 @@ def rljob_command(options: argparse.Namespace, variant: str, steps: int, output:
 def trl_command(options: argparse.Namespace, steps: int, output: Path) -> list[str]:
     share = {"gpu_memory_utilization": options.memory_fraction}
     engine = json.dumps(engine_settings(options.cache_gib) | share)
-    arguments = options.workload, options.folder / options.workload, output, steps, engine
+    batch = options.trl_batch or WORKLOADS[options.workload].trl_micro_batch
+    arguments = options.workload, options.folder / options.workload, output, steps, batch, engine
     return [sys.executable, "-m", "benchmarks.trl_grpo", *map(str, arguments)]
 
 
-def peak_memory(command: list[str], log: Path) -> float:
-    """Run the command, and return the most that was in use on the GPU, in GiB."""
-    peak = 0
+def run(command: list[str], log: Path) -> list[usage.Reading]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = {"MASTER_PORT": str(free.getsockname()[1])}
     with log.open("w") as file:
         environment = os.environ | OFFLINE | LOOPBACK | port
         process = subprocess.Popen(command, stdout=file, stderr=file, env=environment)
-    while process.poll() is None:
-        peak = max(peak, torch.cuda.device_memory_used())
-        time.sleep(0.25)
+    readings = usage.watch(process)
     if process.returncode:
         raise SystemExit(f"{log} ends:\n{log.read_text()[-2000:]}")
-    return peak / 2**30
+    return readings
 
 
 def measure(options: argparse.Namespace, variant: str) -> dict[str, float]:
-    # While the first step compiles, generation runs ahead; over the last steps it runs out.
+    # The first batches are generated side by side, and over the last steps generation runs out.
     # Both would flatter us, so those steps are not timed.
     ahead = VARIANTS[variant]["sync"]["maxStaleness"] if variant in VARIANTS else 0
-    warm_up, timed = 2 + ahead, options.steps or WORKLOADS[options.workload].steps
+    warm_up, timed = 1 + ahead, options.steps or WORKLOADS[options.workload].steps
     steps = warm_up + timed + ahead
     output = options.folder / "runs" / f"{options.workload}-{variant}"
     shutil.rmtree(output, ignore_errors=True)
@@ -115,7 +113,7 @@ def measure(options: argparse.Namespace, variant: str) -> dict[str, float]:
         command = trl_command(options, steps, output)
     else:
         command = rljob_command(options, variant, steps, output)
-    memory = peak_memory(command, output.with_suffix(".log"))
+    readings = run(command, output.with_suffix(".log"))
 
     history = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
     lines = history[warm_up : warm_up + timed]
@@ -123,7 +121,7 @@ def measure(options: argparse.Namespace, variant: str) -> dict[str, float]:
     result = {
         "stepSeconds": seconds,
         "tokensPerSecond": fmean(line["tokens"] for line in lines) / seconds,
-        "peakGiB": memory,
+        **usage.summary(readings, history[warm_up - 1]["time"], lines[-1]["time"]),
         "lastReward": history[-1]["reward"],
     } | {key: fmean(line[key] for line in lines) for key in AVERAGED if key in lines[0]}
     if learnt := [step for step, line in enumerate(history, 1) if line["reward"] >= LEARNT]:
@@ -140,6 +138,8 @@ def main() -> None:
     add("--run", nargs="*", choices=["trl", *VARIANTS], default=["trl", "default", "on-policy"])
     add("--steps", type=int, help="timed steps")
     add("--cache-gib", type=float, default=28, help="the size of vLLM's KV cache")
+    add("--engines", type=int, default=1, help="our replicas, which share the cache's size")
+    add("--trl-batch", type=int, help="the samples in TRL's micro-batch")
     add("--memory-fraction", type=float, default=0.45, help="of the GPU, free when vLLM starts")
     add("--folder", type=Path, default=Path(tempfile.gettempdir(), "rljob-benchmarks"))
     options = parser.parse_args()

@@ -31,10 +31,10 @@ class Metrics(TrainerCallback):
         tokens = logs["completions/mean_length"] * self._samples
         with self._path.open("a") as file:
             line = {"reward": logs["reward"], "tokens": tokens, "stepSeconds": seconds}
-            file.write(json.dumps(line) + "\n")
+            file.write(json.dumps(line | {"time": time.time()}) + "\n")
 
 
-def main(name: str, folder: Path, output: Path, steps: int, engine: dict[str, Any]) -> None:
+def main(name: str, folder: Path, output: Path, steps: int, batch: int, engine: Any) -> None:
     workload = WORKLOADS[name]
     samples = workload.prompts * workload.samples
     # GRPOConfig has no way to pass engine settings on.
@@ -45,8 +45,8 @@ def main(name: str, folder: Path, output: Path, steps: int, engine: dict[str, An
         max_steps=steps,
         num_generations=workload.samples,
         max_completion_length=workload.max_tokens,
-        per_device_train_batch_size=workload.trl_micro_batch,
-        gradient_accumulation_steps=samples // workload.trl_micro_batch,
+        per_device_train_batch_size=batch,
+        gradient_accumulation_steps=samples // batch,
         learning_rate=workload.learning_rate,
         lr_scheduler_type="constant",
         model_init_kwargs={"dtype": torch.bfloat16},
@@ -56,6 +56,7 @@ def main(name: str, folder: Path, output: Path, steps: int, engine: dict[str, An
         vllm_mode="colocate",
         vllm_max_model_length=workload.max_length,
         vllm_importance_sampling_correction=False,  # saves a forward pass over the batch
+        generation_kwargs={"detokenize": False},
         logging_steps=1,
         save_strategy="no",
         report_to="none",
@@ -73,5 +74,5 @@ def main(name: str, folder: Path, output: Path, steps: int, engine: dict[str, An
 
 
 if __name__ == "__main__":
-    name, folder, output, steps, engine = sys.argv[1:]
-    main(name, Path(folder), Path(output), int(steps), json.loads(engine))
+    name, folder, output, steps, batch, engine = sys.argv[1:]
+    main(name, Path(folder), Path(output), int(steps), int(batch), json.loads(engine))

@@ -17,6 +17,9 @@ from rljob.api.spec import Spec
 from rljob.learner.learner import Learner
 from rljob.rollouts import Sample
 
+MOST_MEMORY = 79e9
+"""What torch may take, on a GPU of any size. With CUDA's own, that is 80 GB."""
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -78,7 +81,9 @@ def measure(workload: Workload, options: argparse.Namespace) -> dict[str, Any]:
         }
     )
     learner = Learner(options.way)
+    began = time.perf_counter()
     learner.start(spec, None, None)
+    starting = time.perf_counter() - began
     random = np.random.default_rng(0)
     updates, exports = [], []
     for step in range(1, options.steps + 2):
@@ -98,7 +103,7 @@ def measure(workload: Workload, options: argparse.Namespace) -> dict[str, Any]:
         "way": learner.scorer.way,
         "gradientCheckpointing": learner.scorer.model.is_gradient_checkpointing,
         "trainedTokens": update.tokens,
-        "firstUpdateSeconds": round(updates[0], 1),
+        "startSeconds": round(starting, 1),
         "updateSeconds": round(statistics.median(updates[1:]), 3),
         "exportSeconds": round(statistics.median(exports[1:]), 3),
         "adapterMB": round(size / 1e6, 1),
@@ -109,10 +114,13 @@ def measure(workload: Workload, options: argparse.Namespace) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
-    parser.add_argument("--steps", type=int, default=5, help="timed, after one that compiles")
+    parser.add_argument("--steps", type=int, default=5, help="timed, after one that is not")
     parser.add_argument("--way", choices=["compiled", "packed", "alone"])
     parser.add_argument("--models", type=Path, default=Path(tempfile.gettempdir(), "rljob-models"))
     options = parser.parse_args()
+    if torch.cuda.is_available():
+        whole = torch.cuda.get_device_properties().total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, MOST_MEMORY / whole))
     print(torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU", torch.__version__)
     for name in options.workloads:
         print(name, json.dumps(measure(WORKLOADS[name], options)), flush=True)

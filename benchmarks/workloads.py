@@ -43,7 +43,7 @@ WORKLOADS = {
     ),
     "moe": Workload("moe", prompts=16),
     "learning": Workload(
-        config=SMALL, prompts=8, prompt_tokens=(8, 8), max_tokens=16, learning_rate=1e-3, steps=60
+        config=SMALL, prompts=8, prompt_tokens=(8, 8), max_tokens=16, learning_rate=1e-3, steps=99
     ),
 }
 
