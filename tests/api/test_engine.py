@@ -54,3 +54,10 @@ def test_the_shares_of_one_gpu_leave_a_little_free(side):
     total = float(each) * spec.inference.replicas + trainer_memory_fraction(spec)
     assert total == pytest.approx(0.95, abs=0.002)
     assert trainer_memory_fraction(parse(manifest(inference=side)).spec) is None
+
+
+@pytest.mark.parametrize("gpus", [0, 1, 2])
+def test_only_on_gpus_does_the_worker_get_a_process_of_its_own(gpus):
+    spec = parse(manifest(inference={"gpus": gpus})).spec
+    command = engine_command(spec, vllm="vllm", folder="/a", listen=[])
+    assert ("--distributed-executor-backend=mp" in command) == bool(gpus)

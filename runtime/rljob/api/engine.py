@@ -64,7 +64,12 @@ def _flags(spec: Spec) -> list[str]:
     if spec.inference.gpus > 1:
         flags.append(f"--tensor-parallel-size={spec.inference.gpus}")
     if spec.inference.gpus:
-        return [*flags, f"--gpu-memory-utilization={_gpu_memory_fraction(spec)}"]
+        return [
+            *flags,
+            f"--gpu-memory-utilization={_gpu_memory_fraction(spec)}",
+            # A small model waits for vLLM's Python. This gives scheduler and worker a core each.
+            "--distributed-executor-backend=mp",
+        ]
     return [
         *flags,
         "--enforce-eager",
