@@ -21,7 +21,7 @@ from rljob.rollouts import SkipRow
 
 HEADER = struct.Struct("<Q")
 PR_SET_PDEATHSIG = 1
-LARGE_BYTES = 1 << 24
+LARGE_BYTES = 1 << 22
 _aborting = threading.Lock()
 
 
@@ -33,20 +33,26 @@ class ChildDied(Exception):
     pass
 
 
-class _Blocking(io.RawIOBase):
-    """The event loop's reader, for another thread."""
+class _Reply(io.RawIOBase):
+    """The next `size` bytes of a blocking socket. A read gives up the GIL once, however long."""
 
-    def __init__(self, reader: asyncio.StreamReader) -> None:
-        self._reader, self._loop = reader, asyncio.get_running_loop()
+    def __init__(self, link: socket.socket, size: int) -> None:
+        self._link, self._left = link, size
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        reading = self._reader.read(len(buffer))
-        piece = asyncio.run_coroutine_threadsafe(reading, self._loop).result()
-        buffer[: len(piece)] = piece
-        return len(piece)
+        count = self._link.recv_into(memoryview(buffer)[: self._left], 0, socket.MSG_WAITALL)
+        self._left -= count
+        return count
+
+
+class _Pieces(list[memoryview]):
+    """A file for a pickler, which hands over a large string of bytes without copying it."""
+
+    def write(self, piece: bytes) -> None:
+        self.append(pickle.PickleBuffer(piece).raw())
 
 
 class Child:
@@ -55,12 +61,11 @@ class Child:
     def __init__(
         self,
         process: asyncio.subprocess.Process,
-        reader: asyncio.StreamReader,
-        writer: asyncio.StreamWriter,
+        link: socket.socket,
         last_words: IO[bytes],
         leads: bool,
     ) -> None:
-        self._process, self._reader, self._writer = process, reader, writer
+        self._process, self._link = process, link
         self._last_words, self._leads = last_words, leads
         self._turn = asyncio.Lock()
 
@@ -80,8 +85,7 @@ class Child:
                 stdin=asyncio.subprocess.DEVNULL,
                 start_new_session=leads,
             )
-        streams = await asyncio.open_connection(sock=ours, limit=LARGE_BYTES)
-        return cls(process, *streams, last_words, leads)
+        return cls(process, ours, last_words, leads)
 
     async def call(self, method: str, *args: Any) -> Any:
         """A cancelled call still runs to its end in the child, ahead of later calls."""
@@ -92,16 +96,9 @@ class Child:
     async def _exchange(self, request: bytes) -> Any:
         async with self._turn:
             try:
-                self._writer.write(HEADER.pack(len(request)))
-                self._writer.write(request)
-                await self._writer.drain()
-                (size,) = HEADER.unpack(await self._reader.readexactly(HEADER.size))
-                if size > LARGE_BYTES:  # in one piece it would stall the loop, and be held twice
-                    stream = io.BufferedReader(_Blocking(self._reader))
-                    result, error = await asyncio.to_thread(pickle.load, stream)
-                else:
-                    result, error = pickle.loads(await self._reader.readexactly(size))
-            except (EOFError, ConnectionError, pickle.UnpicklingError):
+                with self._link.dup() as link:  # so that `kill` closes nothing that is in use
+                    result, error = await _exchange(link, request)
+            except (EOFError, OSError, pickle.UnpicklingError):
                 raise ChildDied(await self.ended()) from None
         if error:
             raise error
@@ -122,8 +119,32 @@ class Child:
         with contextlib.suppress(ProcessLookupError):
             self._process.kill()
         await self._process.wait()
-        self._writer.close()
+        with contextlib.suppress(OSError):  # for a running call, if a fork holds the other end
+            self._link.shutdown(socket.SHUT_RDWR)
+        self._link.close()
         self._last_words.close()
+
+
+async def _exchange(link: socket.socket, request: bytes) -> Any:
+    loop = asyncio.get_running_loop()
+
+    async def receive(size: int) -> bytearray:
+        data = bytearray(size)
+        rest = memoryview(data)
+        while rest:
+            if not (count := await loop.sock_recv_into(link, rest)):
+                raise EOFError
+            rest = rest[count:]
+        return data
+
+    link.setblocking(False)
+    await loop.sock_sendall(link, HEADER.pack(len(request)))
+    await loop.sock_sendall(link, request)
+    (size,) = HEADER.unpack(await receive(HEADER.size))
+    if size <= LARGE_BYTES:
+        return pickle.loads(await receive(size))
+    link.setblocking(True)  # here it would stall the loop, and be held twice
+    return await asyncio.to_thread(pickle.load, io.BufferedReader(_Reply(link, size)))
 
 
 def end_with_parent(number: signal.Signals) -> None:
@@ -170,7 +191,7 @@ def serve(target: object) -> None:
                 reply = None, error
             except Exception:
                 reply = None, ChildError(traceback.format_exc())
-            data = pickle.dumps(reply, protocol=5)
-            stream.write(HEADER.pack(len(data)))
-            stream.write(data)
+            pickle.dump(reply, pieces := _Pieces(), protocol=5)
+            stream.write(HEADER.pack(sum(map(len, pieces))))
+            stream.writelines(pieces)
             stream.flush()

@@ -11,6 +11,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from rljob.api.errors import JobError
+from rljob.learner.adapter_files import serialise
 from tests.learner.helpers import make_spec, plain_logprobs, start, trained
 from tests.models import MOE_FAMILIES
 
@@ -159,6 +160,18 @@ def test_a_model_that_cannot_be_loaded_whole_is_refused(dense, tmp_path, fault):
         del tensors["model.norm.weight"]
         safetensors.torch.save_file(tensors, weights)
     assert str(folder) in refusal(make_spec(folder), "InvalidModel")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_every_export_is_the_file_that_safetensors_would_write(model_of, dtype):
+    """With more than ten layers, the order of names is not that of the layers."""
+    learner = start(make_spec(model_of(num_hidden_layers=11), dtype=dtype))
+    adapter, exports, files = learner.adapter, [], []
+    for _ in range(2):
+        adapter.served.normal_()
+        exports.append(learner.export(None).weights)
+        files.append(serialise(adapter.split(adapter.served)))
+    assert exports == files
 
 
 def test_a_missing_gpu_is_named(dense, monkeypatch):

@@ -1,6 +1,7 @@
 """Adapters in PEFT's format: a folder with a config and a safetensors file."""
 
 import json
+from functools import cached_property
 from typing import Any
 
 import safetensors.torch
@@ -17,6 +18,26 @@ VARIANTS = ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "alora_in
 
 def serialise(tensors: dict[str, Tensor]) -> bytes:
     return safetensors.torch.save(tensors, metadata={"format": "pt"})
+
+
+class ServedFile:
+    """`serialise` for the served weights, in two copies. A safetensors file ends with its tensors
+    in the order of their names, as the adapter holds them, so only that end changes."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        self._adapter = adapter
+
+    @cached_property
+    def _file(self) -> Tensor:
+        served = self._adapter.served
+        data = bytearray(serialise(self._adapter.split(served.cpu())))
+        file = torch.frombuffer(data, dtype=torch.uint8)
+        return file.pin_memory() if served.is_cuda else file
+
+    def read(self) -> bytes:
+        weights = self._adapter.served.view(torch.uint8)
+        self._file[-len(weights) :].copy_(weights)
+        return self._file.numpy().tobytes()
 
 
 def adapter_files(adapter: Adapter, flat: Tensor) -> dict[str, bytes]:

@@ -13,7 +13,7 @@ from rljob.api.spec import Spec
 from rljob.api.training import Training
 from rljob.api.wire import Probe
 from rljob.learner.adapter import Adapter
-from rljob.learner.adapter_files import adapter_files, load_adapter, serialise
+from rljob.learner.adapter_files import ServedFile, adapter_files, load_adapter, serialise
 from rljob.learner.gradient import Gradient, Mean
 from rljob.learner.model import checkpoint_layers, choose_device, fitting, load_model
 from rljob.learner.optimizer import Optimizer, learning_rate
@@ -74,6 +74,7 @@ class Learner:
         sharers = self._peers if shards else Peers()
         self.probes = Probes(self.scorer, self.adapter, spec.model.max_length, sharers)
         self._optimizer = Optimizer(self.adapter)
+        self._served_file = ServedFile(self.adapter)
         self._step_start: tuple[Tensor, dict[str, Tensor]] | None = None
         log.info("Training %d weights on %s, %s", len(self.adapter.master), device, self.scorer.way)
 
@@ -123,7 +124,7 @@ class Learner:
 
     def export(self, check: list[int] | None) -> Export:
         """The adapter in the serving dtype, with a probe on the end of `check` if that is given."""
-        weights = serialise(self.adapter.split(self.adapter.served.cpu()))
+        weights = self._served_file.read()
         return Export(self.adapter.config, weights, self.probes.check(check) if check else None)
 
     def save(self, folder: Path) -> None:

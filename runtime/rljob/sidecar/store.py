@@ -1,6 +1,7 @@
 """The adapters of one replica: in its vLLM, and in use."""
 
 import contextlib
+import logging
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from rljob.concurrency import Changes
 from rljob.sidecar.engine import Engine
 from rljob.sidecar.files import Files
 from rljob.sidecar.metrics import Metrics
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -49,10 +52,13 @@ class Store:
 
     async def add(self, adapter: Adapter) -> None:
         if adapter.name not in self._entries:
+            asked = time.monotonic()
             folder = await self._files.fetch(adapter)
             began = time.monotonic()
             await self._engine.load(adapter, folder)
-            self._metrics.load_seconds.observe(time.monotonic() - began)
+            seconds = time.monotonic() - began
+            self._metrics.load_seconds.observe(seconds)
+            log.info("%s: fetch %.2f s, load %.2f s", adapter.name, began - asked, seconds)
             self._entries[adapter.name] = Entry(adapter)
         self._entries[adapter.name].retired = False
 
