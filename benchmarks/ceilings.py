@@ -1,6 +1,6 @@
 """The coordinator's and sidecar's own limits, with an engine and a learner that take no time.
 
-    python -m benchmarks.ceilings
+    python -m benchmarks.ceilings [LOAD ...]
 
 The coordinator, its reward and tokenizer workers and the sidecar are real processes.
 """
@@ -10,6 +10,7 @@ import contextlib
 import json
 import os
 import random
+import statistics
 import sys
 import tempfile
 import time
@@ -30,6 +31,23 @@ from tests.fakes.engine import FakeEngine
 from tests.fakes.learner import FakeLearner
 
 SAMPLES, TOKENS = 8, 256
+ADAPTER_BYTES = "BENCHMARK_ADAPTER_BYTES"
+
+
+@dataclass(frozen=True)
+class Load:
+    prompts: int
+    steps: int
+    staleness: int = 1
+    adapter_bytes: int = 0
+
+
+LOADS = {
+    "2048-in-flight": Load(128, 30),
+    "ten-times": Load(1280, 6),
+    "1000-steps": Load(16, 1000),
+    "40-mb": Load(1, 50, staleness=0, adapter_bytes=40_000_000),
+}
 
 
 class CannedEngine(FakeEngine):
@@ -62,8 +80,8 @@ class IdleLearner(FakeLearner):
         return Update(True, 1, {})
 
     def export(self, check: object) -> Export:
-        version = getattr(self, "_version", 0)
-        return Export({}, json.dumps({"version": version}).encode())
+        line = json.dumps({"version": getattr(self, "_version", 0)}).encode() + b"\n"
+        return Export({}, line.ljust(int(os.environ[ADAPTER_BYTES])))
 
 
 @dataclass(frozen=True)
@@ -74,16 +92,16 @@ class Reading:
     mebibytes: dict[str, float]
 
 
-async def measure(folder: Path, prompts: int, steps: int) -> tuple[Reading, Reading]:
-    """Readings after a tenth of the steps, and near the end. Two batches are in flight."""
-    work = Path(tempfile.mkdtemp(dir=folder))
+async def measure(folder: Path, work: Path, load: Load) -> tuple[Reading, Reading]:
+    """Readings after a tenth of the steps, and near the end."""
+    prompts, steps = load.prompts, load.steps
     spec = {
         "model": {"name": str(folder / "task/model"), "maxLength": 2 * TOKENS},
         "dataset": {"source": "rows.jsonl", "format": "Raw"},
         "rewards": [{"name": "even", "function": "rewards:even"}],
         "rollout": {"promptsPerStep": prompts, "samplesPerPrompt": SAMPLES, "maxTokens": TOKENS},
         "training": {"steps": 10 * steps},
-        "sync": {"maxStaleness": 1, "verify": False},
+        "sync": {"maxStaleness": load.staleness, "verify": False},
     }
     settings = Settings(generation=1, spec=Spec.model_validate(spec))
     (work / "settings.json").write_text(settings.model_dump_json())
@@ -100,6 +118,7 @@ async def measure(folder: Path, prompts: int, steps: int) -> tuple[Reading, Read
         ],
     }
     environment = {TOKEN_VARIABLE: "benchmark", "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment[ADAPTER_BYTES] = str(load.adapter_bytes)
     async with contextlib.AsyncExitStack() as stack:
         processes = {}
         for name, command in commands.items():
@@ -118,7 +137,8 @@ async def measure(folder: Path, prompts: int, steps: int) -> tuple[Reading, Read
             return Reading(done, time.monotonic(), cpu, rss)
 
         await reading(1)  # its workers have started, and do not inherit the one core
-        processes["coordinator"].cpu_affinity(processes["coordinator"].cpu_affinity()[-1:])
+        if not load.adapter_bytes:
+            processes["coordinator"].cpu_affinity(processes["coordinator"].cpu_affinity()[-1:])
         return await reading(max(2, steps // 10)), await reading(steps)
 
 
@@ -137,18 +157,21 @@ def report(title: str, prompts: int, first: Reading, last: Reading) -> None:
         )
 
 
-def main() -> None:
+def main(titles: list[str]) -> None:
     from benchmarks.workloads import SMALL, Workload, prepare  # keeps torch out of the children
 
     with tempfile.TemporaryDirectory(prefix="rljob-") as name:
         folder = Path(name)
         prepare(Workload(config=SMALL | {"num_hidden_layers": 1}), folder / "task")
-        for title, prompts, steps in (
-            ("2,048 samples in flight", 128, 30),
-            ("ten times the batch", 1280, 6),
-            ("1,000 steps", 16, 1000),
-        ):
-            report(title, prompts, *asyncio.run(measure(folder, prompts, steps)))
+        for title in titles:
+            load, work = LOADS[title], Path(tempfile.mkdtemp(dir=folder))
+            report(title, load.prompts, *asyncio.run(measure(folder, work, load)))
+            if load.adapter_bytes:
+                lines = map(json.loads, (work / "run/metrics.jsonl").read_text().splitlines())
+                seconds = statistics.median(
+                    line["syncSeconds"] for line in list(lines)[: load.steps]
+                )
+                print(f"  from update to serving: {seconds:.3f} s")
 
 
 async def run_engine(address: str) -> None:
@@ -162,8 +185,8 @@ def start_learner() -> Any:
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case []:
-            main()
+        case titles if set(titles) <= LOADS.keys():
+            main(titles or list(LOADS))
         case ["engine", address]:
             asyncio.run(run_engine(address))
         case [descriptor, *_] if descriptor.isdigit():

@@ -41,6 +41,19 @@ SHAPES: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 384,
         "norm_topk_prob": True,
     },
+    "moe-large": _REFERENCE  # Qwen3-30B-A3B, with 32 of its 48 layers so that two copies fit
+    | {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 32,
+        "hidden_size": 2048,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+        "tie_word_embeddings": False,
+    },
 }
 
 

@@ -6,6 +6,7 @@ python -m benchmarks.throughput moe --run on-policy replay replay-experts
 
 import argparse
 import json
+import math
 import os
 import shutil
 import socket
@@ -32,7 +33,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
 LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-AVERAGED = ("mismatchKL", "syncSeconds", "waitSeconds", "routingAgreement")
+MANY_ENDS = {"VLLM_MAX_STOP_TOKEN_IDS": "512"}
+AVERAGED = ("tokens", "mismatchKL", "syncSeconds", "waitSeconds", "routingAgreement")
 LEARNT = 0.9
 
 
@@ -92,7 +94,7 @@ def run(command: list[str], log: Path) -> list[usage.Reading]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = {"MASTER_PORT": str(free.getsockname()[1])}
     with log.open("w") as file:
-        environment = os.environ | OFFLINE | LOOPBACK | port
+        environment = os.environ | OFFLINE | LOOPBACK | MANY_ENDS | port
         process = subprocess.Popen(command, stdout=file, stderr=file, env=environment)
     readings = usage.watch(process)
     if process.returncode:
@@ -152,6 +154,8 @@ def main() -> None:
         result[f"speedOver:{options.run[0]}"] = first["stepSeconds"] / result["stepSeconds"]
         figures = "  ".join(f"{name} {value:.4g}" for name, value in result.items())
         print(f"{options.workload} {variant}: {figures}", flush=True)
+        if not math.isclose(result["tokens"], first["tokens"], rel_tol=0.2):
+            raise SystemExit("These runs did not do the same work: compare their tokens.")
 
 
 if __name__ == "__main__":

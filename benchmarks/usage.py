@@ -10,7 +10,8 @@ import psutil
 import torch
 
 ROLES = {
-    "engineCores": ("VLLM::EngineCore", "VLLM::Worker"),
+    "schedulerCores": ("VLLM::EngineCore",),
+    "workerCores": ("VLLM::Worker",),
     "apiCores": (" serve ",),
     "sidecarCores": ("rljob.sidecar",),
     "coordinatorCores": ("rljob.coordinator",),

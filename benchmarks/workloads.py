@@ -42,6 +42,7 @@ WORKLOADS = {
         prompt_tokens=(64, 1024), max_tokens=2048, end_tokens=300, steps=3, trl_micro_batch=4
     ),
     "moe": Workload("moe", prompts=16),
+    "moe-large": Workload("moe-large", prompts=16, steps=3),
     "learning": Workload(
         config=SMALL, prompts=8, prompt_tokens=(8, 8), max_tokens=16, learning_rate=1e-3, steps=99
     ),
