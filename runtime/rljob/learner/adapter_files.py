@@ -1,5 +1,6 @@
 """Adapters in PEFT's format: a folder with a config and a safetensors file."""
 
+import io
 import json
 from functools import cached_property
 from typing import Any
@@ -21,23 +22,24 @@ def serialise(tensors: dict[str, Tensor]) -> bytes:
 
 
 class ServedFile:
-    """`serialise` for the served weights, in two copies. A safetensors file ends with its tensors
-    in the order of their names, as the adapter holds them, so only that end changes."""
+    """`serialise` for the served weights, in one copy and no new memory.
+
+    A safetensors file ends with its tensors in the order of their names, as the adapter holds them,
+    so only that end changes. BytesIO copies its bytes only if the last ones are still in use.
+    """
 
     def __init__(self, adapter: Adapter) -> None:
         self._adapter = adapter
 
     @cached_property
-    def _file(self) -> Tensor:
-        served = self._adapter.served
-        data = bytearray(serialise(self._adapter.split(served.cpu())))
-        file = torch.frombuffer(data, dtype=torch.uint8)
-        return file.pin_memory() if served.is_cuda else file
+    def _file(self) -> io.BytesIO:
+        return io.BytesIO(serialise(self._adapter.split(self._adapter.served.cpu())))
 
     def read(self) -> bytes:
         weights = self._adapter.served.view(torch.uint8)
-        self._file[-len(weights) :].copy_(weights)
-        return self._file.numpy().tobytes()
+        with self._file.getbuffer() as file:
+            torch.frombuffer(file, dtype=torch.uint8)[-len(weights) :].copy_(weights)
+        return self._file.getvalue()
 
 
 def adapter_files(adapter: Adapter, flat: Tensor) -> dict[str, bytes]:

@@ -1,6 +1,5 @@
 """Fetches an adapter's weights from where the coordinator says: from itself, or from a peer."""
 
-import asyncio
 import hashlib
 import logging
 import time
@@ -11,13 +10,15 @@ import aiohttp
 from pydantic import ValidationError
 
 from rljob.api.wire import POLL_SECONDS, REFERRED, Adapter, Referral
-from rljob.concurrency import whole_in_thread
+from rljob.concurrency import together, whole_in_thread
 from rljob.serving import MIB, SILENT_SECONDS, error_message
 from rljob.sidecar.metrics import Metrics
 
 log = logging.getLogger(__name__)
 PEER_SILENT_SECONDS = 10.0
 """Shorter than we wait for the coordinator, since there are others to ask."""
+BATCH = 16
+"""The chunks, each one read of the socket, that are hashed and written side by side."""
 
 
 class DownloadFailed(Exception):
@@ -93,14 +94,15 @@ class Downloader:
         if response.status != 200:
             raise DownloadFailed(await error_message(response))
         digest, size, waited = hashlib.sha256(), 0, 0.0
-        with await whole_in_thread(lambda: path.open("wb")) as file:
+        batch: list[bytes] = []
 
-            def keep(chunk: bytes) -> None:
+        def add_up(chunks: list[bytes]) -> None:
+            for chunk in chunks:
                 digest.update(chunk)
-                file.write(chunk)
 
+        with await whole_in_thread(lambda: path.open("wb")) as file:
             since = time.monotonic()
-            async for chunk in response.content.iter_any():
+            async for chunk, _ in response.content.iter_chunks():
                 waited += time.monotonic() - since
                 size += len(chunk)
                 self._metrics.received_bytes.labels(source).inc(len(chunk))
@@ -108,7 +110,10 @@ class Downloader:
                     raise DownloadFailed(f"it sends more than the adapter's {adapter.size} bytes")
                 if waited > seconds and size < adapter.size:
                     raise DownloadFailed(f"only {size / adapter.size:.0%} came in {waited:.0f} s")
-                await asyncio.to_thread(keep, chunk)
+                batch.append(chunk)
+                if len(batch) == BATCH or size == adapter.size:
+                    await together(whole_in_thread(use, batch) for use in (add_up, file.writelines))
+                    batch = []
                 since = time.monotonic()
         if digest.hexdigest() != adapter.digest:
             raise DownloadFailed("what arrived does not match its digest")
