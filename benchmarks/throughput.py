@@ -36,9 +36,10 @@ LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKE
 MANY_ENDS = {"VLLM_MAX_STOP_TOKEN_IDS": "512"}
 AVERAGED = ("tokens", "mismatchKL", "syncSeconds", "waitSeconds", "routingAgreement")
 LEARNT = 0.9
+SEQUENCES = 768
 
 
-def engine_settings(cache_gib: float) -> dict[str, Any]:
+def engine_settings(cache_gib: float, sequences: int) -> dict[str, Any]:
     """Both systems get these."""
     compilation: dict[str, Any] = {
         "cudagraph_capture_sizes": [1, 8, 16, 32, 64, 128, 192, 256, 384, 512, 640, 768]
@@ -49,19 +50,20 @@ def engine_settings(cache_gib: float) -> dict[str, Any]:
         "compilation_config": compilation,
         "kv_cache_memory_bytes": int(cache_gib * 2**30),
         "max_num_batched_tokens": 8192,
-        "max_num_seqs": 768,
+        "max_num_seqs": sequences,
     }
 
 
-def engine_flags(cache_gib: float) -> list[str]:
-    settings = engine_settings(cache_gib).items()
+def engine_flags(cache_gib: float, sequences: int = SEQUENCES) -> list[str]:
+    settings = engine_settings(cache_gib, sequences).items()
     return [f"--{name.replace('_', '-')}={json.dumps(value)}" for name, value in settings]
 
 
 def rljob_command(options: argparse.Namespace, variant: str, steps: int, output: Path) -> list[str]:
     workload, folder = WORKLOADS[options.workload], options.folder / options.workload
     engines = options.engines
-    flags, share = engine_flags(options.cache_gib / engines), options.memory_fraction / engines
+    flags = engine_flags(options.cache_gib / engines, options.sequences)
+    share = options.memory_fraction / engines
     spec = {
         "model": {"name": str(folder / "model"), "maxLength": workload.max_length},
         "dataset": {"source": "rows.jsonl", "format": "Raw"},
@@ -84,7 +86,7 @@ def rljob_command(options: argparse.Namespace, variant: str, steps: int, output:
 
 def trl_command(options: argparse.Namespace, steps: int, output: Path) -> list[str]:
     share = {"gpu_memory_utilization": options.memory_fraction}
-    engine = json.dumps(engine_settings(options.cache_gib) | share)
+    engine = json.dumps(engine_settings(options.cache_gib, options.sequences) | share)
     batch = options.trl_batch or WORKLOADS[options.workload].trl_micro_batch
     arguments = options.workload, options.folder / options.workload, output, steps, batch, engine
     return [sys.executable, "-m", "benchmarks.trl_grpo", *map(str, arguments)]
@@ -140,6 +142,7 @@ def main() -> None:
     add("--run", nargs="*", choices=["trl", *VARIANTS], default=["trl", "default", "on-policy"])
     add("--steps", type=int, help="timed steps")
     add("--cache-gib", type=float, default=28, help="the size of vLLM's KV cache")
+    add("--sequences", type=int, default=SEQUENCES, help="the most that an engine runs at once")
     add("--engines", type=int, default=1, help="our replicas, which share the cache's size")
     add("--trl-batch", type=int, help="the samples in TRL's micro-batch")
     add("--memory-fraction", type=float, default=0.45, help="of the GPU, free when vLLM starts")

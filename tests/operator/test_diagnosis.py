@@ -9,8 +9,14 @@ from tests.operator.kubelet import now, pod_status, terminated, waiting
 
 
 def blocked(job, reason, *words):
-    job.until(lambda: all(word in job.status.get("message", "") for word in words))
-    assert job.wait_for("Progressing", "False", reason)["message"] == job.status["message"]
+    def shown():
+        status = job.status  # read once: the next may be about another pod
+        return all(word in status.get("message", "") for word in words) and status
+
+    status = job.until(shown)
+    (progressing,) = (each for each in status["conditions"] if each["type"] == "Progressing")
+    assert (progressing["status"], progressing["reason"]) == ("False", reason)
+    assert progressing["message"] == status["message"]
 
 
 def test_a_quota(apply, site, namespace):
