@@ -1,4 +1,28 @@
+import sys
+from multiprocessing.shared_memory import SharedMemory
+from pathlib import Path
+
 from rljob.local.process import Program
+from tests.rig import until
+
+SHARES_MEMORY = """
+import signal, time
+from multiprocessing.shared_memory import SharedMemory
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+memory = SharedMemory(create=True, size=1)
+print(memory.name, flush=True)
+time.sleep(60)
+"""
+
+
+async def test_a_killed_program_leaves_no_shared_memory_and_takes_nobody_elses(tmp_path):
+    program = Program([sys.executable, "-c", SHARES_MEMORY], {}, tmp_path / "log", grace_seconds=0)
+    ours = SharedMemory(create=True, size=1)
+    async with program.running():
+        file = Path("/dev/shm", await until(lambda: program.log.read_text().strip()))
+        assert file.exists()
+    assert not file.exists()
+    ours.unlink()  # which fails if it is gone
 
 
 def test_last_words_are_errors_and_not_warnings_that_quote_one(tmp_path):

@@ -13,6 +13,7 @@ from pathlib import Path
 from rljob.channel import end_with_parent
 
 ERROR_LINE = re.compile(r"\w+(?:Error|Exception): .+|\berror: .+|Value error, .+")
+SHARED_MEMORY = re.compile(r"/dev/shm/psm_\w+")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Program:
         try:
             yield process
         finally:
+            shared = _shared_memory(group=process.pid)
             try:
                 with contextlib.suppress(ProcessLookupError, TimeoutError):
                     process.terminate()
@@ -47,6 +49,8 @@ class Program:
             finally:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
+                for file in shared:
+                    file.unlink(missing_ok=True)
                 await process.wait()
 
     def last_words(self) -> str:
@@ -58,6 +62,17 @@ class Program:
         errors = ERROR_LINE.findall("\n".join(line for line in lines if " WARNING " not in line))
         words = list(dict.fromkeys(errors))[-3:] or lines[-1:]
         return f"{' / '.join(line[:400] for line in words)} (see {self.log})"
+
+
+def _shared_memory(group: int) -> set[Path]:
+    """Python's, in use by that process group. vLLM kills the process that would remove it."""
+    files: set[Path] = set()
+    for folder in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if os.getpgid(int(folder.name)) == group:
+                maps = (folder / "maps").read_text(errors="replace")
+                files.update(map(Path, SHARED_MEMORY.findall(maps)))
+    return files
 
 
 def loopback() -> socket.socket:
