@@ -68,6 +68,7 @@ class Child:
         self._process, self._link = process, link
         self._last_words, self._leads = last_words, leads
         self._turn = asyncio.Lock()
+        self._killed = False
 
     @classmethod
     async def start(cls, module: str, *, leads: bool = False) -> Self:
@@ -96,9 +97,10 @@ class Child:
     async def _exchange(self, request: bytes) -> Any:
         async with self._turn:
             try:
-                with self._link.dup() as link:  # so that `kill` closes nothing that is in use
-                    result, error = await _exchange(link, request)
-            except (EOFError, OSError, pickle.UnpicklingError):
+                if self._killed:
+                    raise EOFError
+                result, error = await _exchange(self._link, request)
+            except (EOFError, ConnectionError, pickle.UnpicklingError):
                 raise ChildDied(await self.ended()) from None
         if error:
             raise error
@@ -119,9 +121,11 @@ class Child:
         with contextlib.suppress(ProcessLookupError):
             self._process.kill()
         await self._process.wait()
-        with contextlib.suppress(OSError):  # for a running call, if a fork holds the other end
+        self._killed = True
+        with contextlib.suppress(OSError):  # ends a running call, even if a fork has the other end
             self._link.shutdown(socket.SHUT_RDWR)
-        self._link.close()
+        async with self._turn:
+            self._link.close()
         self._last_words.close()
 
 
