@@ -166,6 +166,25 @@ def test_rows_of_either_width_are_compiled_at_the_start(dense, compiling_with):
     assert len(graphs) == at_start
 
 
+def test_a_width_that_does_not_fit_costs_nothing_until_a_row_needs_it(dense, compiling_with):
+    def narrow_only(graph, _inputs):
+        def run(*inputs):
+            if any(torch.is_tensor(one) and one.shape[:2] == (1, 512) for one in inputs):
+                refused.append(graph)
+                raise torch.OutOfMemoryError
+            return graph.forward(*inputs)
+
+        return run
+
+    refused = []
+    compiling_with(narrow_only)
+    learner = trained(make_spec(dense, training={"microBatchTokens": 512}), way="compiled")
+    assert refused
+    gradient_of(learner, groups(count=1))
+    assert learner.scorer.way == "compiled"
+    assert not learner.scorer.model.is_gradient_checkpointing
+
+
 def no_compiler(_graph, _inputs):
     raise RuntimeError("no C compiler")
 

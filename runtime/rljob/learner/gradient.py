@@ -74,22 +74,21 @@ class Gradient:
             else:
                 packs = plan(samples_of(packs), self._scorer.budget)
         for _ in range(spare):
-            self._rehearse()
+            self._attempt(self._passes, *plan([FILLER], 0))
 
     def compile(self, batch_tokens: int) -> None:
-        """For the widths that such a batch can need, so that no later step stalls on one.
+        """For the widths that such a batch can need, so that no later step stalls on one."""
 
-        The widest goes first: if it takes gradient checkpointing, all are compiled with that.
-        """
+        def passes(pack: Pack) -> None:
+            with contextlib.suppress(torch.OutOfMemoryError):  # No real row need be that wide.
+                self._passes(pack)
+
         scorer = self._scorer
-        widths = {scorer.width(min(batch_tokens, scorer.budget)), scorer.width(1)}
-        for width in sorted(widths, reverse=True):
-            while scorer.way == "compiled" and not self._rehearse(width):
-                pass
-
-    def _rehearse(self, width: int = 0) -> bool:
-        """Make every pass that a pack takes, and keep nothing."""
-        return self._attempt(self._passes, plan([FILLER], 0)[0], width)
+        for width in sorted({scorer.width(1), scorer.width(min(batch_tokens, scorer.budget))}):
+            if scorer.way == "compiled":
+                self._attempt(passes, *plan([FILLER], 0), width=width)
+                gc.collect()
+                torch.cuda.empty_cache()  # NCCL, and a vLLM on the same GPU, have yet to start.
 
     def mean(self, trained: int) -> Mean:
         """Over all ranks, given the count of their trained tokens. It ends the update."""
@@ -102,7 +101,7 @@ class Gradient:
         return gradient.div_(trained), int(totals.get("tokens", 0)), _means(totals, trained)
 
     def _attempt(
-        self, run: Callable[[Pack], object], branches: list[Branch], width: int = 0
+        self, run: Callable[[Pack], object], branches: list[Branch], *, width: int = 0
     ) -> bool:
         """Run a pack, or else step down to a way that may work. A failure adds nothing."""
         scorer, size = self._scorer, max(size_of(branches), width)
