@@ -9,7 +9,9 @@ import multiprocessing
 
 
 def apply() -> None:
-    gc.set_threshold(50_000)  # the imports make a million objects, and no garbage
+    from vllm.utils import gc_utils
+
+    gc_utils.freeze_gc_heap = gc.freeze  # it would look for garbage first
 
     from vllm.model_executor.models import registry
     from vllm.v1.engine import utils

@@ -5,10 +5,13 @@ import signal
 import sys
 from typing import NoReturn
 
-import torch
-import torch.distributed as dist
+from rljob.imports import uncollected
 
-from rljob.learner.rank import serve
+with uncollected():
+    import torch
+    import torch.distributed as dist
+
+    from rljob.learner.rank import serve
 
 
 def main() -> NoReturn:

@@ -7,6 +7,7 @@ import ray.train
 from ray.train.collective import broadcast_from_rank_zero
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
+from rljob.imports import uncollected
 from rljob.learner.links import Invitation
 
 NOT_NEEDED = ("DatasetsCallback", "PlacementGroupCleanerCallback")
@@ -35,11 +36,12 @@ def fit(invitation: Invitation, ranks: int, on_gpus: bool, folder: Path) -> None
 
 
 def _run_rank(invitation: Invitation, on_gpus: bool) -> None:
-    import torch
-    import torch.distributed as dist
-    from torch.distributed import TCPStore  # type: ignore[attr-defined]
+    with uncollected():
+        import torch
+        import torch.distributed as dist
+        from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-    from rljob.learner import rank
+        from rljob.learner import rank
 
     context = ray.train.get_context()
     number, count = context.get_world_rank(), context.get_world_size()
