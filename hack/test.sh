@@ -7,9 +7,10 @@
 cd "$ROOT"
 PATH=$ROOT/.venv/bin:$PATH
 
-# Tests of one file share their servers, so a file stays on one worker.
+# Tests of one file share their servers, so a file stays on one worker. Many tests mostly wait, so
+# there is a worker more than there are cores.
 parallel_pytest() {
-  OMP_NUM_THREADS=1 pytest -n logical --maxprocesses 8 --dist loadfile --durations 10 "$@" || return 1
+  OMP_NUM_THREADS=1 pytest -n $(($(nproc) + 1)) --maxprocesses 8 --dist loadfile --durations 25 "$@" || return 1
 }
 
 # A tier that this machine cannot run says why and returns 3.
