@@ -62,6 +62,13 @@ async def test_an_engine_waits_for_the_learner_to_load_only_if_they_share_a_gpu(
     assert seen == [not shared] and may_start.exists()
 
 
+@pytest.mark.parametrize(("verify", "words"), [(True, "being checked"), (False, "loading")])
+async def test_the_status_says_what_a_starting_replica_is_busy_with(rig, verify, words):
+    rig.set(sync={"verify": verify})
+    (await rig.replica()).engine.load_seconds = 600
+    await rig.trainer().says("NoReplicas", f"they are {words}")
+
+
 async def test_a_replica_joins_and_catches_up(rig):
     slow(await rig.replica())
     trainer = rig.trainer()

@@ -55,7 +55,7 @@ def test_bad_input_exits_with_2(run, changes, named):
 @pytest.mark.slow
 def test_an_engine_that_dies_at_start_is_quoted(run, tmp_path):
     text = run(1, engine="echo 'ValueError: No available memory for the cache blocks'; exit 1")
-    assert "No available memory" in text
+    assert "No available memory" in text and "Suspended" not in text
     status = json.loads((tmp_path / "out/status.json").read_text())
     assert status["phase"] == "Failed"
     assert "No available memory" in status["message"]

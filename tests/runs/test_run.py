@@ -36,7 +36,7 @@ def test_runs_side_by_side_and_a_much_killed_one_ends_where_a_calm_one_does(tmp_
             rough.reaches(3)
             children = rough.children()
             rough.process.send_signal(signal.SIGINT)
-            assert "the same command resumes" in rough.ends(1)
+            assert re.search(r"^Suspended.*the same command resumes", rough.ends(1), re.M | re.S)
             assert not [
                 child for child in children if child.is_running() and child.status() != "zombie"
             ]

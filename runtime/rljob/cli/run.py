@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rljob.api.errors import JobError
 from rljob.api.manifest import load
-from rljob.api.status import Status
+from rljob.api.status import Phase, Status
 from rljob.api.wire import Report
 from rljob.cli.mirror import Mirror
 from rljob.cli.reader import Folder
@@ -41,10 +41,13 @@ def run(manifest: Path, output: Path) -> None:
                 logging.basicConfig(handlers=[_warnings()])  # now, to print above a live view
                 view = View(job.metadata.name, output, screen)
                 try:
-                    return await runner.run(stop_on_signals(), view.show)
+                    report = await runner.run(stop_on_signals(), view.show)
                 except JobError:
-                    view.fail()
+                    view.end("Failed")
                     raise
+                if report and report.state == "Stopped":
+                    view.end("Suspended")
+                return report
 
     with tempfile.TemporaryDirectory(prefix="rljob-", dir=short) as scratch:
         report = asyncio.run(train(Path(scratch)))
@@ -107,11 +110,12 @@ class View:
             phase="Suspended" if report.state == "Stopped" else report.state,
             message=report.notice.message if report.notice else "",
         )
-        if run := self._load():
+        # The trainer is also stopped when a replica has failed, so `end` says which it was.
+        if report.state != "Stopped" and (run := self._load()):
             self._screen.show(run)
 
-    def fail(self) -> None:
-        self._status = self._status.model_copy(update={"phase": "Failed", "message": ""})
+    def end(self, phase: Phase) -> None:
+        self._status = self._status.model_copy(update={"phase": phase, "message": ""})
         if run := self._load():
             self._screen.show(run)
 

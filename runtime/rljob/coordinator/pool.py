@@ -160,9 +160,16 @@ class Pool:
             for name, replica in sorted(self.replicas.items())
             if replica.state.problem or replica.failures
         ]
-        fallback = "they are loading the adapter" if self.replicas else "none has called in"
-        message = f"waiting for an inference replica ({causes[0] if causes else fallback})"
+        message = f"waiting for an inference replica ({causes[0] if causes else self._stage()})"
         return Notice(reason="NoReplicas", message=message)
+
+    def _stage(self) -> str:
+        if not self.replicas:
+            return "none has called in"
+        verified = any(replica.state.verified for replica in self.replicas.values())
+        if self._context.spec.sync.verify and not verified:
+            return "they are being checked against the trainer"
+        return "they are loading the adapter"
 
     def applying(self) -> Notice | None:
         """Why the settings are not yet in effect everywhere, if so."""
