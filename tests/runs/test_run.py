@@ -1,6 +1,7 @@
 """Whole local runs: real vLLM, the real learner, real reward workers."""
 
 import json
+import os
 import re
 import signal
 
@@ -11,12 +12,14 @@ import torch
 from tests.cli.helpers import Terminal, has_curves, rljob
 from tests.cli.test_merge import assert_merged
 from tests.engines import require_vllm
-from tests.models import tiny_model
+from tests.models import MOE_FAMILIES, tiny_model
 from tests.rig import lines
 from tests.runs.helpers import Run, write_job
 
 pytestmark = pytest.mark.vllm
 STEPS = 24
+SERVED = [family for family in MOE_FAMILIES if family != "deepseek_v3"]
+"""For latent attention on a CPU, vLLM turns off the prefix cache, which routing needs."""
 
 
 @pytest.fixture(autouse=True)
@@ -64,8 +67,9 @@ def test_runs_side_by_side_and_a_much_killed_one_ends_where_a_calm_one_does(tmp_
     assert moved > 0.01
 
 
-def test_a_mixture_of_experts_trains_with_replay(tmp_path):
-    model = tiny_model(tmp_path / "model", "qwen3_moe")
+@pytest.mark.parametrize("family", SERVED if os.environ.get("ALL_FAMILIES") else ["qwen3_moe"])
+def test_a_mixture_of_experts_trains_with_replay(tmp_path, family):
+    model = tiny_model(tmp_path / "model", family)
     job = write_job(tmp_path / "job", model, routerReplay={"enabled": True})
     output = tmp_path / "run"
     with Terminal("run", job, f"--output={output}") as terminal:
