@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rljob.api.errors import JobError
 from rljob.api.manifest import load
-from rljob.api.status import Phase, Status
+from rljob.api.status import Status
 from rljob.api.wire import Report
 from rljob.cli.mirror import Mirror
 from rljob.cli.reader import Folder
@@ -43,10 +43,10 @@ def run(manifest: Path, output: Path) -> None:
                 try:
                     report = await runner.run(stop_on_signals(), view.show)
                 except JobError:
-                    view.end("Failed")
+                    view.fail()
                     raise
                 if report and report.state == "Stopped":
-                    view.end("Suspended")
+                    view.draw()
                 return report
 
     with tempfile.TemporaryDirectory(prefix="rljob-", dir=short) as scratch:
@@ -110,12 +110,14 @@ class View:
             phase="Suspended" if report.state == "Stopped" else report.state,
             message=report.notice.message if report.notice else "",
         )
-        # The trainer is also stopped when a replica has failed, so `end` says which it was.
-        if report.state != "Stopped" and (run := self._load()):
-            self._screen.show(run)
+        if report.state != "Stopped":  # a failed replica stops it too, so the caller decides
+            self.draw()
 
-    def end(self, phase: Phase) -> None:
-        self._status = self._status.model_copy(update={"phase": phase, "message": ""})
+    def fail(self) -> None:
+        self._status = self._status.model_copy(update={"phase": "Failed", "message": ""})
+        self.draw()
+
+    def draw(self) -> None:
         if run := self._load():
             self._screen.show(run)
 
