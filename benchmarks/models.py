@@ -65,7 +65,7 @@ def build_model(shape: str, folder: Path, **config: Any) -> Path:
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = AutoModelForCausalLM.from_config(settings, dtype=torch.bfloat16)
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, max_shard_size="4GB")
     del model
     torch.cuda.empty_cache()
 

@@ -100,6 +100,26 @@ def test_init_from_continues_a_peft_adapter(dense, foreign, remote):
     assert start(spec).export(TOKENS).probe.logprobs == pytest.approx(logprobs, abs=1e-4)
 
 
+def test_mixtrals_experts_are_read_by_pefts_name_and_written_by_vllms(model_of, tmp_path):
+    weights = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    config = LoraConfig(
+        r=4,
+        lora_alpha=8,
+        target_modules=["q_proj"],
+        target_parameters=weights,
+        init_lora_weights=False,
+    )
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(model_of("mixtral")), config)
+    model.save_pretrained(tmp_path)
+    lora = {"experts": True, "targetModules": ["q_proj"], "initFrom": str(tmp_path)}
+    learner = start(make_spec(model_of("mixtral"), lora=lora))
+    export = learner.export(TOKENS)
+    assert export.probe.logprobs == pytest.approx(plain_logprobs(model, TOKENS).tolist(), abs=1e-4)
+    for one in (export, *learner.verification()[1]):
+        names = safetensors.torch.load(one.weights)
+        assert {name.split(".")[5] for name in names} <= {"self_attn", "block_sparse_moe"}
+
+
 def test_a_checkpoint_needs_its_init_from_no_more(dense, tmp_path):
     learner = trained(make_spec(dense))
     learner.save(tmp_path)

@@ -38,14 +38,19 @@ def passes(model, probe):
     return np.median(gaps) <= probe.tolerance
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
-def test_each_kind_of_module_is_checked_on_its_own(model_of, tmp_path, family, dtype):
-    experts = family == "qwen3_moe"
-    spec = make_spec(model_of(family), dtype=dtype, lora={"experts": experts})
+@pytest.mark.parametrize(
+    ("family", "dtype", "others"),
+    [
+        *(("qwen3", dtype, MLP) for dtype in ("float32", "bfloat16")),
+        *(("qwen3_moe", dtype, MLP + EXPERTS) for dtype in ("float32", "bfloat16")),
+        ("mixtral", "float32", EXPERTS),
+    ],
+)
+def test_each_kind_of_module_is_checked_on_its_own(model_of, tmp_path, family, dtype, others):
+    spec = make_spec(model_of(family), dtype=dtype, lora={"experts": family != "qwen3"})
     _, adapters = trained(spec).verification()
     subjects = [export.probe.subject for export in adapters]
-    assert sorted(subjects) == sorted(ATTENTION + MLP + EXPERTS * experts)
+    assert sorted(subjects) == sorted(ATTENTION + others)
     for export in adapters:
         assert bool(export.config["target_parameters"]) == (export.probe.subject in EXPERTS)
         assert passes(loaded(spec, export, tmp_path), export.probe)

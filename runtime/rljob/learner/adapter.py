@@ -9,6 +9,7 @@ import torch
 from peft import LoraConfig
 from torch import Tensor
 
+from rljob.learner.families import MIXTURES
 from rljob.learner.model import BaseModel
 
 PEFT_PREFIX = "base_model.model."
@@ -23,18 +24,25 @@ class Adapter:
 
     def __init__(self, model: BaseModel, config: LoraConfig, seed: int) -> None:
         self.config: dict[str, Any] = json.loads(json.dumps(config.to_dict(), default=sorted))
+        self._mixture = MIXTURES.get(model.config.model_type)
         named = sorted(
-            (PEFT_PREFIX + name.replace(".default.", "."), parameter)
+            (self.in_files(PEFT_PREFIX + name.replace(".default.", ".")), parameter)
             for name, parameter in model.named_parameters()
             if parameter.requires_grad
         )
         self.shapes = {name: parameter.shape for name, parameter in named}
-        """By the tensors' names in PEFT's files."""
+        """By the tensors' names in files."""
         self.parameters = [parameter for _, parameter in named]
         self.master = self._first_values(seed).to(model.device)
         self.served = self.master.to(model.dtype, copy=True)
         for parameter, view in zip(self.parameters, self.split(self.served).values(), strict=True):
             parameter.data = view
+
+    def in_files(self, name: str) -> str:
+        """Our spelling of a name that PEFT gives. vLLM ignores tensors that it cannot place."""
+        if self._mixture and self._mixture.served_as:
+            return name.replace(f".{self._mixture.experts}.", f".{self._mixture.served_as}.")
+        return name
 
     def _first_values(self, seed: int) -> Tensor:
         """As PEFT draws them, but the same on every device and in every process."""

@@ -51,9 +51,10 @@ def load_adapter(adapter: Adapter, stored: Stored) -> None:
     """Give `adapter` the stored weights, or raise a JobError that names what differs."""
     try:
         config = json.loads(stored.files[CONFIG])
-        tensors = safetensors.torch.load(stored.files[WEIGHTS])
+        found = safetensors.torch.load(stored.files[WEIGHTS])
     except (SafetensorError, ValueError) as error:
         raise stored.unreadable(error) from error
+    tensors = {adapter.in_files(name): tensor for name, tensor in found.items()}
     if difference := _config_difference(adapter, config) or _tensor_difference(adapter, tensors):
         raise stored.unfit(difference)
     for name, view in adapter.split(adapter.master).items():

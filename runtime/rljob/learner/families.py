@@ -16,6 +16,8 @@ class Mixture:
     experts: str
     gate: Literal["softmax", "softmax of chosen", "sigmoid"]
     returns: tuple[str, str, str] = ("logits", "weights", "ids")
+    served_as: str | None = None
+    """vLLM's path for `experts`, if it has another. PEFT reads adapters that use either."""
 
 
 MIXTURES = {
@@ -28,7 +30,9 @@ MIXTURES = {
         "softmax of chosen",
         returns=("ids", "weights", "logits"),
     ),
-    "mixtral": Mixture("mlp.gate", "mlp.experts", "softmax of chosen"),
+    "mixtral": Mixture(
+        "mlp.gate", "mlp.experts", "softmax of chosen", served_as="block_sparse_moe.experts"
+    ),
     "olmoe": Mixture("mlp.gate", "mlp.experts", "softmax"),
     "qwen2_moe": Mixture("mlp.gate", "mlp.experts", "softmax"),
     "qwen3_moe": Mixture("mlp.gate", "mlp.experts", "softmax"),

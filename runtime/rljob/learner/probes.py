@@ -3,9 +3,11 @@
 import logging
 import re
 from collections import defaultdict
+from operator import itemgetter
 from typing import Any
 
 import torch
+from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
 from rljob.api.wire import Probe
@@ -84,11 +86,10 @@ class Probes:
     def _kinds(self) -> dict[str, list[str]]:
         """The adapted modules, by their path within a layer."""
         kinds = defaultdict(list)
-        for name in self._adapter.shapes:
-            if name.endswith(".lora_A.weight"):
-                path = name.removeprefix(PEFT_PREFIX).removesuffix(".lora_A.weight")
+        for path, module in sorted(self._model.named_modules(), key=itemgetter(0)):
+            if isinstance(module, LoraLayer):
                 kind = re.split(r"\.\d+\.", path, maxsplit=1)[1].removesuffix(".base_layer")
-                weight = getattr(self._model.get_submodule(path), "parameter_name", None)
+                weight = getattr(module, "parameter_name", None)
                 kinds[f"{kind}.{weight}" if weight else kind].append(path)
         return kinds
 
@@ -108,7 +109,7 @@ class Probes:
         self._randomise(paths, strength)
 
         # vLLM takes an expert adapter only with both of its weights, so the other goes as zeros.
-        modules = tuple(f"{PEFT_PREFIX}{path.removesuffix('.base_layer')}." for path in paths)
+        modules = tuple(self._prefix(path.removesuffix(".base_layer")) for path in paths)
         views = self._adapter.split(self._adapter.served)
         weights = serialise({n: view.cpu() for n, view in views.items() if n.startswith(modules)})
         self._adapter.served.zero_()
@@ -127,8 +128,11 @@ class Probes:
             weight = getattr(module.get_base_layer(), getattr(module, "parameter_name", "weight"))
             deviation = (strength * float(whole(weight).std()) * rank**0.5 / alpha) ** 0.5
             for factor in "AB":
-                view = views[f"{PEFT_PREFIX}{path}.lora_{factor}.weight"]
+                view = views[f"{self._prefix(path)}lora_{factor}.weight"]
                 view.normal_(std=deviation, generator=generator)
+
+    def _prefix(self, path: str) -> str:
+        return self._adapter.in_files(f"{PEFT_PREFIX}{path}.")
 
 
 def _seeded(seed: int, device: torch.device | str = "cpu") -> torch.Generator:
