@@ -45,8 +45,10 @@ MOE_FAMILIES = {
         "kv_lora_rank": 32,
         "head_dim": 16,
         "qk_rope_head_dim": 16,
-        "qk_nope_head_dim": 16,
+        "qk_nope_head_dim": 48,  # the two add up to a size that vLLM's CPU attention takes
         "v_head_dim": 32,
+        "topk_method": "noaux_tc",  # these two are in real checkpoints, and vLLM reads them
+        "scoring_func": "sigmoid",
     },
     "glm4_moe": _GROUPED_EXPERTS,
 }

@@ -17,6 +17,9 @@ pytestmark = [
 ]
 LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 """The only sizes that vLLM's kernels for latent attention take."""
+WIDE = {"hidden_size": 128}
+"""For families in which vLLM divides it by the heads, and does not read `head_dim`."""
+SIZES = {"deepseek_v3": LATENT, "granitemoe": WIDE, "olmoe": WIDE}
 GRAPHS_ALONE = '{"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}'
 ENGINE = [f"-cc={GRAPHS_ALONE}", "--kv-cache-memory-bytes=100000000", "--max-num-seqs=8"]
 
@@ -25,7 +28,7 @@ ENGINE = [f"-cc={GRAPHS_ALONE}", "--kv-cache-memory-bytes=100000000", "--max-num
 @pytest.mark.parametrize("family", MOE_FAMILIES)
 def test_a_mixture_of_experts_trains_with_replay(tmp_path, family, experts):
     require_vllm()
-    sizes = {"head_dim": 64} | (LATENT if family == "deepseek_v3" else {})
+    sizes = {"head_dim": 64} | SIZES.get(family, {})
     job = write_job(
         tmp_path / "job",
         tiny_model(tmp_path / "model", family, initializer_range=0.05, **sizes),

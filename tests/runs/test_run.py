@@ -18,8 +18,12 @@ from tests.runs.helpers import Run, write_job
 
 pytestmark = pytest.mark.vllm
 STEPS = 24
-SERVED = [family for family in MOE_FAMILIES if family != "deepseek_v3"]
-"""For latent attention on a CPU, vLLM turns off the prefix cache, which routing needs."""
+LATENT_ON_A_CPU = {
+    # With its own kernels for latent attention, vLLM has no prefix cache, which routing needs.
+    "env": [{"name": "VLLM_MLA_DISABLE", "value": "1"}],
+    # The rotary kernel gives wrong logprobs here, and the replica would fail verification.
+    "inference": {"args": ['-cc={"mode":0,"custom_ops":["all","-rotary_embedding"]}']},
+}
 
 
 @pytest.fixture(autouse=True)
@@ -67,10 +71,13 @@ def test_runs_side_by_side_and_a_much_killed_one_ends_where_a_calm_one_does(tmp_
     assert moved > 0.01
 
 
-@pytest.mark.parametrize("family", SERVED if os.environ.get("ALL_FAMILIES") else ["qwen3_moe"])
+@pytest.mark.parametrize(
+    "family", MOE_FAMILIES if os.environ.get("ALL_FAMILIES") else ["qwen3_moe"]
+)
 def test_a_mixture_of_experts_trains_with_replay(tmp_path, family):
     model = tiny_model(tmp_path / "model", family)
-    job = write_job(tmp_path / "job", model, routerReplay={"enabled": True})
+    settings = LATENT_ON_A_CPU if family == "deepseek_v3" else {}
+    job = write_job(tmp_path / "job", model, routerReplay={"enabled": True}, **settings)
     output = tmp_path / "run"
     with Terminal("run", job, f"--output={output}") as terminal:
         picture = terminal.ends(0)
