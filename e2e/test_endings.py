@@ -33,7 +33,10 @@ def test_pods_that_die_at_start_fail_the_job_with_their_last_words(namespace):
 
 
 def test_a_live_job_outlives_the_chart_and_lets_its_namespace_go(namespace):
-    job = jobs.submit(namespace, jobs.tiny("orphan"))
+    manifest = jobs.tiny("orphan")
+    # While vLLM starts, it ignores SIGTERM.
+    manifest["spec"]["podTemplate"]["spec"]["terminationGracePeriodSeconds"] = 5
+    job = jobs.submit(namespace, manifest)
 
     def running():
         return {p["metadata"]["uid"] for p in job.pods() if p["status"]["phase"] == "Running"}

@@ -13,24 +13,38 @@ parallel_pytest() {
   OMP_NUM_THREADS=1 pytest -n $(($(nproc) + 1)) --maxprocesses 8 --dist loadfile --durations 25 "$@" || return 1
 }
 
-# A tier that this machine cannot run says why and returns 3.
-tier_lint() { hack/lint.sh; }
-tier_quick() { parallel_pytest -m 'not (slow or apiserver or vllm or gpu)'; }
-tier_servers() {
+prepare_servers() {
   hack/tools.sh etcd helm kube-{apiserver,controller-manager,scheduler} kubectl prom{etheus,tool} weed ||
     (($? == 3)) || return 1 # the tests that need a missing one skip
   if ! have chromium && ! have google-chrome && ((EUID == 0)) && have apt-get; then
     apt_install chromium fonts-dejavu-core || return 1
   fi
   if [[ -x .venv/bin/vllm ]]; then hack/model.sh || return 1; fi
-  parallel_pytest -m 'slow or apiserver or vllm or gpu'
 }
-tier_e2e() { e2e/run.sh; }
+
+# Set-up mostly waits for downloads, so it runs beside the tiers that need none. Its own tier does it
+# again, which is quick and shows any failure.
+prepare() {
+  trap - INT # a background job would ignore Ctrl-C
+  for tier; do
+    case $tier in
+      servers) prepare_servers ;;
+      e2e) e2e/cluster/cluster.sh prepare ;;
+    esac || true
+  done
+}
+
+# A tier that this machine cannot run says why and returns 3.
+tier_lint() { hack/lint.sh; }
+tier_quick() { parallel_pytest -m 'not (slow or apiserver or vllm or gpu)'; }
+tier_servers() { wait && prepare_servers && parallel_pytest -m 'slow or apiserver or vllm or gpu'; }
+tier_e2e() { wait && e2e/run.sh; }
 
 (($#)) || set -- lint quick servers e2e
+for tier; do declare -F "tier_$tier" >/dev/null || die "there is no tier named $tier"; done
+[[ $1 != lint && $1 != quick ]] || prepare "$@" &>/dev/null &
 summary='' failed=0
-for tier in "$@"; do
-  declare -F "tier_$tier" >/dev/null || die "there is no tier named $tier"
+for tier; do
   printf '\n==== %s\n' "$tier"
   began=$SECONDS status=0
   "tier_$tier" || status=$?

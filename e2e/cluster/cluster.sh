@@ -2,6 +2,7 @@
 # A throwaway cluster on this machine: kind where Docker runs, else one that needs no Docker.
 #
 #   cluster.sh which        print the driver that would be used; exit 3, saying why, if none can
+#   cluster.sh prepare      do ahead of time what `up` needs no cluster for
 #   cluster.sh up           start the cluster, and load the images
 #   cluster.sh load         build the images from this checkout, and load them
 #   cluster.sh run COMMAND  run a command, such as kubectl or bash, against the cluster
@@ -21,12 +22,14 @@ export KUBECONFIG=$STATE/admin.kubeconfig KUBECACHEDIR=$STATE/kubectl
 
 # A driver is DRIVER/driver.sh. It defines these functions:
 #   why_not             prints why it cannot run on this machine, or nothing
+#   prepare             optional: downloads and builds that make the next start faster
 #   start, stop         stop also cleans up after a start that failed
 #   load_images         prints the chart values that select the images
 #   enter COMMAND       execs it where the API server can be reached
 #   set_link NODE up|down
 # and MODELS, the path at which every node sees $STATE/models.
 use() {
+  prepare() { :; }
   # shellcheck source=/dev/null
   . "$HERE/$1/driver.sh"
 }
@@ -64,6 +67,12 @@ load() {
 command=${1:-}
 case $command in
   which) choose_driver; exit ;;
+  prepare)
+    driver=$(choose_driver)
+    use "$driver"
+    prepare
+    exit
+    ;;
   up)
     [[ ! -e $STATE ]] || die "the cluster $CLUSTER exists; remove it with: CLUSTER=$CLUSTER $0 down"
     driver=$(choose_driver)

@@ -47,6 +47,11 @@ install_packages() {
   apt_install "${packages[@]}"
 }
 
+prepare() {
+  install_packages
+  build_images
+}
+
 # A pid file also holds the start time, so that a recycled pid is never entered or signalled.
 start_time() { sed 's/.*) //' "/proc/$1/stat" 2>/dev/null | cut -d' ' -f20; }
 pid_of() {
