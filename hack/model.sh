@@ -6,10 +6,16 @@
 
 [[ -t 2 ]] || export HF_HUB_DISABLE_PROGRESS_BARS=1
 snapshot=$("$ROOT/.venv/bin/python" - <<'PYTHON'
-from huggingface_hub import snapshot_download
+from pathlib import Path
 
+from huggingface_hub import hf_hub_download, snapshot_download
+
+name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The commit that a job pins is that of config.json. A mirror's index may name another.
+commit = Path(hf_hub_download(name, "config.json")).parent.name
 print(snapshot_download(
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    name,
+    revision=commit,
     allow_patterns=["*.json", "*.safetensors", "*.txt"],
     ignore_patterns=["onnx/*", "runs/*"],
 ))
