@@ -1,6 +1,7 @@
 """Runs with one slow part, which the status must name."""
 
 import asyncio
+import gc
 import time
 
 import pytest
@@ -27,6 +28,14 @@ class Chat(Environment):
         await asyncio.sleep(self.seconds * random.uniform(0.5, 1.5))
         return Step("Go on.", reward=random.random())
 """
+
+
+@pytest.fixture(autouse=True)
+def no_collections():
+    """One of a test worker's heap stalls the loop for longer than the slow part takes."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def one_at_a_time(call, seconds):
@@ -70,7 +79,7 @@ async def assert_names(part, rig, trainer, settled=3):
 )
 async def test_the_slow_part_is_named(rig, part, slow, staleness):
     rig.set(sync={"maxStaleness": staleness}, training={"steps": 5 + staleness})
-    await assert_names(part, rig, await start(rig, **{slow: SLOW}), settled=staleness + 1)
+    await assert_names(part, rig, await start(rig, **{slow: 2 * SLOW}), settled=staleness + 1)
 
 
 async def test_a_learner_that_is_mostly_busy_is_not_the_bottleneck_while_it_waits(rig):
