@@ -6,16 +6,15 @@
 
 [[ -t 2 ]] || export HF_HUB_DISABLE_PROGRESS_BARS=1
 snapshot=$("$ROOT/.venv/bin/python" - <<'PYTHON'
-from pathlib import Path
+from huggingface_hub import snapshot_download
 
-from huggingface_hub import hf_hub_download, snapshot_download
+from rljob import hub
+from rljob.api.training import Model
 
-name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# The commit that a job pins is that of config.json. A mirror's index may name another.
-commit = Path(hf_hub_download(name, "config.json")).parent.name
+model = Model(name="HuggingFaceTB/SmolLM2-135M-Instruct")
 print(snapshot_download(
-    name,
-    revision=commit,
+    model.name,
+    revision=hub.resolve(model),  # as a job does: a mirror's index may name another commit
     allow_patterns=["*.json", "*.safetensors", "*.txt"],
     ignore_patterns=["onnx/*", "runs/*"],
 ))

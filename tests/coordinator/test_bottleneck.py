@@ -32,7 +32,7 @@ class Chat(Environment):
 
 @pytest.fixture(autouse=True)
 def no_collections():
-    """One of a test worker's heap stalls the loop for longer than the slow part takes."""
+    """A full garbage collection can stall the loop for longer than the slow part takes."""
     gc.disable()
     yield
     gc.enable()
