@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import Field, FiniteFloat, field_validator
 
 from rljob.api.base import Message
+from rljob.api.reasons import Severity, severity_of
 from rljob.api.spec import Spec
 from rljob.api.status import Progress
 
@@ -24,8 +25,15 @@ REFERRED = 300
 
 
 class Notice(Message):
+    """Something to tell the user."""
+
     reason: str
+    """A `Reason`. It travels as text, since the other end may be of another release."""
     message: str
+
+    @property
+    def severity(self) -> Severity:
+        return severity_of(self.reason)
 
     @field_validator("message")
     @classmethod

@@ -1,0 +1,195 @@
+"""Every reason that a status, an event or an error can give, with its severity."""
+
+from enum import IntEnum, StrEnum
+from typing import Self
+
+
+class Severity(IntEnum):
+    """What a reason means for the run."""
+
+    INFO = 0
+    """An ordinary wait, or good news."""
+    WARNING = 1
+    """Something is wrong, and training goes on."""
+    ERROR = 2
+    """Training stands still, or has ended."""
+
+
+INFO, WARNING, ERROR = Severity
+
+
+class Reason(StrEnum):
+    """One CamelCase word for a cause. Users match on these, so a released word never changes."""
+
+    severity: Severity
+
+    def __new__(cls, word: str, severity: Severity = ERROR) -> Self:
+        reason = str.__new__(cls, word)
+        reason._value_, reason.severity = word, severity
+        return reason
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    # Nothing is wrong.
+    ACTIVE = "Active", INFO
+    APPLIED = "Applied", INFO
+    COMPLETED = "Completed", INFO
+    DELIVERING = "Delivering", INFO
+    DOWNLOADING_MODEL = "DownloadingModel", INFO
+    ENGINE_STARTING = "EngineStarting", INFO
+    FINISHED = "Finished", INFO
+    NOT_RUNNING = "NotRunning", INFO
+    PROPAGATING = "Propagating", INFO
+    REPLICAS_STARTING = "ReplicasStarting", INFO
+    RESTARTING = "Restarting", INFO
+    RESTARTING_TRAINER = "RestartingTrainer", INFO
+    ROLLING_REPLICAS = "RollingReplicas", INFO
+    SCHEDULED = "Scheduled", INFO
+    SCHEDULING = "Scheduling", INFO
+    STARTED = "Started", INFO
+    STARTING = "Starting", INFO
+    SUSPENDED = "Suspended", INFO
+    SUSPENDING = "Suspending", INFO
+    TRAINING = "Training", INFO
+    UPDATING_REPLICAS = "UpdatingReplicas", INFO
+    WAITING_FOR_WORKERS = "WaitingForWorkers", INFO
+
+    # Something is wrong, and training goes on.
+    CHECKPOINT_DAMAGED = "CheckpointDamaged", WARNING
+    CHECKPOINT_FAILED = "CheckpointFailed", WARNING
+    CODE_CHANGED = "CodeChanged", WARNING
+    DATASET_GUESSED = "DatasetGuessed", WARNING
+    EVALUATION_BEHIND = "EvaluationBehind", WARNING
+    EVALUATION_FAILED = "EvaluationFailed", WARNING
+    EVALUATION_LOST = "EvaluationLost", WARNING
+    EVALUATION_NOT_SAVED = "EvaluationNotSaved", WARNING
+    MLFLOW_FAILING = "MLflowFailing", WARNING
+    MLFLOW_INCOMPLETE = "MLflowIncomplete", WARNING
+    NO_SIGNAL = "NoSignal", WARNING
+    PEERS_FAILING = "PeersFailing", WARNING
+    PROTOCOL_MISMATCH = "ProtocolMismatch", WARNING
+    ROUTER_REPLAY_OFF = "RouterReplayOff", WARNING
+    SAMPLES_UNSCORED = "SamplesUnscored", WARNING
+    STORAGE_FAILING = "StorageFailing", WARNING
+    TENSORBOARD_FAILING = "TensorBoardFailing", WARNING
+    TENSORBOARD_INCOMPLETE = "TensorBoardIncomplete", WARNING
+    WANDB_FAILING = "WandbFailing", WARNING
+    WANDB_INCOMPLETE = "WandbIncomplete", WARNING
+
+    # A row is skipped.
+    EMPTY_PROMPT = "EmptyPrompt", WARNING
+    INVALID_LOGPROBS = "InvalidLogprobs", WARNING
+    PROMPT_TOO_LONG = "PromptTooLong", WARNING
+    REWARD_FAILED = "RewardFailed", WARNING
+    TEMPLATE_FAILED = "TemplateFailed", WARNING
+    TOKENIZER_FAILED = "TokenizerFailed", WARNING
+    UNSCORED = "Unscored", WARNING
+
+    # The job waits.
+    CONTAINER_CONFIG_ERROR = "ContainerConfigError"
+    DOWNLOAD_FAILED = "DownloadFailed"
+    DRA_UNAVAILABLE = "DRAUnavailable"
+    ENGINE_DOWN = "EngineDown"
+    IMAGE_PULL_FAILED = "ImagePullFailed"
+    INVALID_POD_TEMPLATE = "InvalidPodTemplate"
+    MODEL_DOWNLOAD_FAILING = "ModelDownloadFailing"
+    NAME_TAKEN = "NameTaken"
+    NODE_LOST = "NodeLost"
+    NO_REPLICAS = "NoReplicas"
+    OBJECT_REFUSED = "ObjectRefused"
+    POD_REFUSED = "PodRefused"
+    POD_SETUP_FAILED = "PodSetupFailed"
+    PODS_RELEASED = "PodsReleased"
+    QUEUED = "Queued"
+    REPLICA_CRASHED = "ReplicaCrashed"
+    REPLICA_EVICTED = "ReplicaEvicted"
+    REWARDS_FAILING = "RewardsFailing"
+    SETTINGS_REFUSED = "SettingsRefused"
+    STALLED = "Stalled"
+    STORAGE_SLOW = "StorageSlow"
+    TRAINER_UNREACHABLE = "TrainerUnreachable"
+    UNSCHEDULABLE = "Unschedulable"
+    VOLUME_UNAVAILABLE = "VolumeUnavailable"
+
+    # An attempt has ended, and another may follow.
+    LEARNER_DIED = "LearnerDied"
+    LEARNER_FAILED = "LearnerFailed"
+    OOM_KILLED = "OOMKilled"
+    RANK_LOST = "RankLost"
+    SOURCE_UNAVAILABLE = "SourceUnavailable"
+    SUPERSEDED = "Superseded"
+    TRAINER_CRASHED = "TrainerCrashed"
+    TRAINER_DISRUPTED = "TrainerDisrupted"
+    WORKER_LOST = "WorkerLost"
+
+    # The job has failed over its input.
+    INVALID_CHECKPOINT = "InvalidCheckpoint"
+    INVALID_CODE = "InvalidCode"
+    INVALID_DATASET = "InvalidDataset"
+    INVALID_ENVIRONMENT = "InvalidEnvironment"
+    INVALID_IMAGE = "InvalidImage"
+    INVALID_LORA = "InvalidLora"
+    INVALID_MANIFEST = "InvalidManifest"
+    INVALID_MODEL = "InvalidModel"
+    INVALID_PROMPTS = "InvalidPrompts"
+    INVALID_RESUME = "InvalidResume"
+    INVALID_REWARD = "InvalidReward"
+    INVALID_SOURCE = "InvalidSource"
+    INVALID_STORAGE = "InvalidStorage"
+    INVALID_TRACKER = "InvalidTracker"
+
+    # The job has failed for another cause.
+    ADAPTER_NOT_APPLIED = "AdapterNotApplied"
+    BACKOFF_LIMIT_EXCEEDED = "BackoffLimitExceeded"
+    BAD_ROUTING = "BadRouting"
+    BASE_WEIGHTS_DIFFER = "BaseWeightsDiffer"
+    CHECKPOINTS_DAMAGED = "CheckpointsDamaged"
+    COMPILE_FAILED = "CompileFailed"
+    DEADLINE_EXCEEDED = "DeadlineExceeded"
+    ENGINE_FAILED = "EngineFailed"
+    ENGINE_REFUSED = "EngineRefused"
+    GENERATION_FAILED = "GenerationFailed"
+    GENERATION_REFUSED = "GenerationRefused"
+    INFERENCE_CRASHED = "InferenceCrashed"
+    NO_ENGINE = "NoEngine"
+    NO_GPU = "NoGPU"
+    NOT_FINITE = "NotFinite"
+    OUT_OF_MEMORY = "OutOfMemory"
+    POLICY_DIFFERS = "PolicyDiffers"
+    REPLAY_NOT_APPLIED = "ReplayNotApplied"
+    ROUTING_MISSING = "RoutingMissing"
+    SIDECAR_FAILED = "SidecarFailed"
+    TRAINER_FAILED = "TrainerFailed"
+
+    # A command has failed. These reach no status.
+    CLUSTER_ERROR = "ClusterError"
+    CLUSTER_UNREACHABLE = "ClusterUnreachable"
+    DAMAGED = "Damaged"
+    DELETED = "Deleted"
+    DELETING = "Deleting"
+    FAILED = "Failed"
+    FORBIDDEN = "Forbidden"
+    INVALID_CHANGE = "InvalidChange"
+    INVALID_CONTAINER = "InvalidContainer"
+    INVALID_JOB = "InvalidJob"
+    INVALID_KUBECONFIG = "InvalidKubeconfig"
+    INVALID_OUTPUT = "InvalidOutput"
+    INVALID_RUN = "InvalidRun"
+    MISSING = "Missing"
+    NO_KUBECTL = "NoKubectl"
+    NO_LOGS = "NoLogs"
+    NO_RESULTS = "NoResults"
+    NOT_FOUND = "NotFound"
+    NOT_INSTALLED = "NotInstalled"
+    READER_FAILED = "ReaderFailed"
+    READ_INTERRUPTED = "ReadInterrupted"
+    STOPPED = "Stopped"
+    TIMEOUT = "Timeout"
+    UNAUTHORIZED = "Unauthorized"
+    UNKNOWN_STATUS = "UnknownStatus"
+
+
+def severity_of(word: str) -> Severity:
+    """The severity of a reason as it arrived. One of a newer release counts as an error."""
+    return next((reason.severity for reason in Reason if reason == word), ERROR)
