@@ -8,7 +8,7 @@ TAG ?= $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 DOCKER ?= docker
 CLUSTER_SH := e2e/cluster/cluster.sh
 
-.PHONY: help install demo shell demo-down test quick lint e2e crds images push clean clean-cache
+.PHONY: help install demo shell demo-down test quick lint e2e soak crds images push clean clean-cache
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z][a-z0-9 -]+:.*## / { printf "%-15s %s\n", $$1, $$2 }' Makefile
@@ -25,11 +25,14 @@ shell: ## Open a shell in which kubectl, kubectl rljob and helm reach the demo's
 demo-down: ## Remove the demo's cluster
 	@$(CLUSTER_SH) down
 
-test: install ## Run lint, types and every tier of tests (or TIERS="...")
+test: install ## Run lint, types and every tier of tests but soak (or TIERS="...")
 	@hack/test.sh $(TIERS)
 
 quick lint e2e: install ## Run that tier alone
 	@hack/test.sh $@
+
+soak: install ## Run the long chaos, disruption and learning runs
+	@hack/test.sh soak soak-e2e
 
 crds: install ## Generate the CRD, the chart's copy and the field reference from the API models
 	.venv/bin/python -m rljob.api.crd

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # usage: run.sh [PYTEST_ARGUMENT...]
 # Runs the end-to-end tests on a throwaway cluster. It exits with 3, saying why, if none can run.
-# KEEP=1 leaves the cluster up afterwards.
+# `-m soak` runs the long ones in their place. KEEP=1 leaves the cluster up afterwards.
 . "$(dirname "$0")/../hack/common.sh"
 cd "$ROOT"
 
@@ -12,4 +12,4 @@ $cluster which >/dev/null
 $cluster down
 [[ ${KEEP:-} ]] || trap '$cluster down' EXIT
 $cluster up || { tail -n 20 "$RLJOB_CACHE/clusters/$CLUSTER"/logs/* >&2; exit 1; }
-$cluster run env HF_HUB_OFFLINE=1 .venv/bin/pytest e2e -v "$@" || exit 1
+$cluster run env HF_HUB_OFFLINE=1 .venv/bin/pytest e2e -v -m 'not soak' "$@" || exit 1

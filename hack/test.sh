@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
 # usage: test.sh [TIER...]
-# Runs the named tiers (by default all), each even if an earlier one failed, and sums them up.
+# Runs the named tiers (by default all but soak), each even if another failed, and sums them up.
 # shellcheck disable=SC2329  # tiers are called by name
 
 . "$(dirname "$0")/common.sh"
 cd "$ROOT"
 PATH=$ROOT/.venv/bin:$PATH
+SERVERS='slow or apiserver or vllm or gpu'
 
 # Tests of one file share their servers, so a file stays on one worker. Many tests mostly wait, so
 # there is a worker more than there are cores.
@@ -36,9 +37,11 @@ prepare() {
 
 # A tier that this machine cannot run says why and returns 3.
 tier_lint() { hack/lint.sh; }
-tier_quick() { parallel_pytest -m 'not (slow or apiserver or vllm or gpu)'; }
-tier_servers() { wait && prepare_servers && parallel_pytest -m 'slow or apiserver or vllm or gpu'; }
+tier_quick() { parallel_pytest -m "not ($SERVERS or soak)"; }
+tier_servers() { wait && prepare_servers && parallel_pytest -m "($SERVERS) and not soak"; }
 tier_e2e() { wait && e2e/run.sh; }
+tier_soak() { wait && prepare_servers && parallel_pytest -m soak; }
+tier_soak-e2e() { wait && e2e/run.sh -m soak; }
 
 (($#)) || set -- lint quick servers e2e
 for tier; do declare -F "tier_$tier" >/dev/null || die "there is no tier named $tier"; done
