@@ -1,4 +1,4 @@
-# Set-up that is slow to make is kept for each user in $(RLJOB_CACHE). See docs/contributing.md.
+# Set-up that is slow to make is kept for each user in $(RLJOB_CACHE). See docs/contributing/testing.md.
 export RLJOB_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/rljob
 override GPU := $(filter-out 0,$(GPU))
 export GPU

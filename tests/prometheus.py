@@ -12,7 +12,7 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-MANUAL = Path(__file__).parents[1] / "docs/metrics.md"
+MANUAL = Path(__file__).parents[1] / "docs/reference/metrics.md"
 
 
 def require(program):

@@ -6,7 +6,7 @@ import re
 from tests.operator.cluster import ROOT
 
 TAKE_A_REASON = {"JobError", "Refused", "failed", "hold", "warn", "word", "_crashed"}
-PAGE = (ROOT / "docs/troubleshooting.md").read_text()
+PAGE = (ROOT / "docs/guides/troubleshooting.md").read_text()
 SOURCES = [
     path.read_text()
     for folder in ("operator", "runtime")

@@ -12,7 +12,7 @@ why_not() {
     echo "it needs a running Docker that this user may use"
   elif [[ ${GPU:-} ]] &&
     ! docker run --rm -v "/dev/null:$ALL_GPUS" ubuntu:24.04 nvidia-smi -L >/dev/null 2>&1; then
-    echo "Docker cannot pass GPUs to kind; docs/contributing.md has the three commands for that"
+    echo "Docker cannot pass GPUs to kind; docs/contributing/testing.md has the three commands for that"
   else
     why_no_tools helm kind kubectl
   fi

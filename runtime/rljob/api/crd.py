@@ -131,7 +131,7 @@ def files() -> dict[str, str]:
         "charts/rljob/templates/crd.yaml": (
             "{{- if .Values.crd.install }}\n" + HEADER + template + "{{- end }}\n"
         ),
-        "docs/fields.md": reference(schema()),
+        "docs/reference/fields.md": reference(schema()),
     }
 
 
