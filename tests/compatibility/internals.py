@@ -1,0 +1,46 @@
+"""All that these tests take from behind a public surface. When code moves, only this changes."""
+
+import typer
+
+from rljob.api.wire import Report
+from tests.models import tiny_model
+from tests.operator.cluster import Unavailable, control_plane
+from tests.operator.process import Operator
+
+__all__ = ["Operator", "Unavailable", "command_line", "control_plane", "reconcile", "tiny_model"]
+
+
+def command_line():
+    from rljob.cli import app
+
+    return typer.main.get_command(app)
+
+
+def reconcile(body, children, config, key, now, report=None):
+    """One pass of the operator over an RLJob, with no cluster. All is plain JSON.
+
+    Returns the objects that it would create, the values that it would set in its children (by
+    name, then by JSON pointer), and the job's next status.
+    """
+    from rljob_operator.changes import Create, Update, changes
+    from rljob_operator.config import Config
+    from rljob_operator.job import Job
+    from rljob_operator.objects import Child, Pod
+    from rljob_operator.plan import decide
+    from rljob_operator.standing import standing_of
+    from rljob_operator.status import next_status
+    from rljob_operator.view import Contact, View
+
+    view = View(
+        Job.parse(body, Config.model_validate(config), key),
+        [(Pod if child["kind"] == "Pod" else Child)(child) for child in children],
+        now,
+        contact=Contact(report and Report.model_validate(report)),
+    )
+    plan = decide(view)
+    writes = changes(view, plan)
+    return (
+        [write.body for write in writes if isinstance(write, Create)],
+        {write.child.name: write.values for write in writes if isinstance(write, Update)},
+        next_status(view, plan, standing_of(view, plan, None), None).to_dict(),
+    )

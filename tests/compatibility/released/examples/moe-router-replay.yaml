@@ -1,0 +1,28 @@
+# GSM8K with a mixture-of-experts model. The trainer reuses the experts that the sampler chose.
+# The weights take 61 GB, and each of the three pods holds them on one GPU: it needs 80 GB or more.
+#   kubectl apply -f examples/moe-router-replay/job.yaml
+apiVersion: rljob.dev/v1alpha1
+kind: RLJob
+metadata:
+  name: moe-router-replay
+spec:
+  model:
+    name: Qwen/Qwen3-30B-A3B
+    maxLength: 1024
+    chatTemplateArgs: {enable_thinking: false}
+  lora: {rank: 16, targetModules: [q_proj, k_proj, v_proj, o_proj]}  # and `experts: true`, if it fits
+  routerReplay: {enabled: true}
+  dataset:
+    source: openai/gsm8k
+    config: main
+    promptColumn: question
+    systemPrompt: Solve the problem step by step, and put the final number in \boxed{}.
+  rewards:
+    - {name: correct, builtin: math}
+  rollout: {promptsPerStep: 32, samplesPerPrompt: 8, maxTokens: 512}
+  training:
+    steps: 100
+    learningRate: 0.00002
+    microBatchTokens: 8192
+    gradientCheckpointing: true
+  inference: {replicas: 2}

@@ -1,0 +1,39 @@
+# GSM8K with a model that fits no single GPU, on four nodes of 8 GPUs of 80 GB.
+# The weights take 145 GB: 36 GB on each GPU of a replica, and 9 GB on each of the trainer's.
+# It needs a ReadWriteMany claim named `models` of 200Gi, into which they are downloaded once.
+#   kubectl apply -f examples/multi-node/job.yaml
+apiVersion: rljob.dev/v1alpha1
+kind: RLJob
+metadata:
+  name: multi-node
+spec:
+  model:
+    name: Qwen/Qwen2.5-72B-Instruct
+    maxLength: 2048
+    cache: {claimName: models}
+  lora: {rank: 16}
+  dataset:
+    source: openai/gsm8k
+    config: main
+    promptColumn: question
+    systemPrompt: Solve the problem step by step, and put the final number in \boxed{}.
+  rewards:
+    - {name: correct, builtin: math}
+  rollout: {promptsPerStep: 128, samplesPerPrompt: 8, maxTokens: 1024}
+  training:
+    steps: 100
+    learningRate: 0.00001
+    microBatchTokens: 8192
+    gradientCheckpointing: true
+  storage: {size: 100Gi}
+  inference:
+    replicas: 4
+    gpus: 4  # tensor parallelism
+    resources:
+      requests: {cpu: 16, memory: 128Gi, ephemeral-storage: 20Gi}
+  trainer:
+    replicas: 2
+    gpus: 8  # in each pod, so 16 ranks
+    shardModel: true
+    resources:
+      requests: {cpu: 32, memory: 256Gi}
