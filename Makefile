@@ -35,7 +35,7 @@ soak: install ## Run the long chaos, disruption and learning runs
 	@hack/test.sh soak soak-e2e
 
 crds: install ## Generate the CRD, the chart's copy and the field reference from the API models
-	.venv/bin/python -m rljob.api.crd
+	.venv/bin/python -m rljob.api.generators.crd
 
 images: ## Build the operator and trainer images, named by REGISTRY and TAG
 	$(DOCKER) build --target operator -t $(REGISTRY)/rljob-operator:$(TAG) .

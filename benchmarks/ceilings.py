@@ -23,8 +23,8 @@ from aiohttp import web
 
 from rljob.api.spec import Spec
 from rljob.api.wire import TOKEN_VARIABLE, Settings
-from rljob.channel import Child, serve
 from rljob.coordinator.main import main as coordinator_main
+from rljob.core.process import Child, serve
 from rljob.learner.results import Export, Update
 from rljob.local.process import Program, loopback, url
 from tests.fakes.engine import FakeEngine

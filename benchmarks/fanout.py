@@ -27,9 +27,9 @@ import aiohttp
 import psutil
 
 from rljob.api.wire import TOKEN_VARIABLE
-from rljob.concurrency import cancel, race, together
-from rljob.coordinator import fanout
+from rljob.core.concurrency import cancel, race, together
 from rljob.local.process import Program, loopback, url
+from rljob.replicas import fanout
 from rljob.sidecar.files import WEIGHTS
 from tests.rig import TOKEN, Rig, Trainer
 from tests.sidecar.test_fanout import Padded

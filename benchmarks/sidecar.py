@@ -22,9 +22,9 @@ from benchmarks.models import build_model
 from benchmarks.throughput import engine_flags
 from benchmarks.workloads import SMALL
 from rljob.api.wire import ATTEMPT_HEADER, TOKEN_VARIABLE
+from rljob.core.serving import client
 from rljob.learner.learner import Learner
 from rljob.local.process import Program, loopback, url
-from rljob.serving import client
 from rljob.sidecar.engine import GENERATE
 from tests.engines import real_engine
 from tests.rig import TOKEN, Rig, until

@@ -14,8 +14,8 @@ import torch
 
 from benchmarks.models import SHAPES, build_model
 from rljob.api.spec import Spec
+from rljob.core.types import Sample
 from rljob.learner.learner import Learner
-from rljob.rollouts import Sample
 
 MOST_MEMORY = 79e9
 """What torch may take, on a GPU of any size. With CUDA's own, that is 80 GB."""

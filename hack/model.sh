@@ -8,7 +8,7 @@
 snapshot=$("$ROOT/.venv/bin/python" - <<'PYTHON'
 from huggingface_hub import snapshot_download
 
-from rljob import hub
+from rljob.models import hub
 from rljob.api.training import Model
 
 model = Model(name="HuggingFaceTB/SmolLM2-135M-Instruct")

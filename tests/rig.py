@@ -7,14 +7,14 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from rljob import serving
 from rljob.api.spec import Spec
 from rljob.api.wire import Settings
-from rljob.concurrency import cancel
 from rljob.coordinator import main as coordinator
 from rljob.coordinator.attempt import Attempt, Options
 from rljob.coordinator.context import Context
 from rljob.coordinator.ledger import Ledger, LedgerState
+from rljob.core import serving
+from rljob.core.concurrency import cancel
 from rljob.local.process import loopback, url
 from rljob.sidecar import main as sidecar
 from rljob.sidecar.replica import Options as SidecarOptions

@@ -14,7 +14,7 @@ from aiohttp import web
 from prometheus_client import REGISTRY, disable_created_metrics
 from prometheus_client.aiohttp import make_aiohttp_handler
 
-from rljob.concurrency import race
+from rljob.core.concurrency import race
 from rljob_operator.cache import Cache
 from rljob_operator.config import Config
 from rljob_operator.controller import Controller

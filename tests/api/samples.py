@@ -3,8 +3,8 @@
 import copy
 import re
 
-from rljob.api.crd import schema
-from rljob.api.reference import fields
+from rljob.api.generators.crd import schema
+from rljob.api.generators.reference import fields
 
 SCHEMA = schema()["properties"]["spec"]
 

@@ -13,11 +13,11 @@ import pytest
 import safetensors.numpy
 
 from rljob.api.errors import JobError
-from rljob.cli.export import WEIGHTS, export
-from rljob.cli.mirror import OVERLAP, Mirror
-from rljob.cli.reader import Folder
-from rljob.cli.remote import Broken, Remote
+from rljob.cli.cluster.pod_folder import Broken, Remote
+from rljob.cli.commands.export import WEIGHTS, export
 from rljob.cli.sources import Source
+from rljob.store.mirror import OVERLAP, Mirror
+from rljob.store.reader import Folder
 from tests.cli.helpers import COMMAND, Program, Terminal, has_curves, rljob
 from tests.fakes.learner import FakeLearner
 

@@ -7,9 +7,9 @@ import time
 import pytest
 
 from rljob.api.status import ADVICE
-from rljob.coordinator.bottleneck import Verdict, Waits
-from rljob.coordinator.folder import RunFolder
+from rljob.store.folder import RunFolder
 from rljob.task import task as real
+from rljob.telemetry.bottleneck import Verdict, Waits
 from tests.models import byte_tokenizer
 from tests.task.helpers import LocalText, write
 

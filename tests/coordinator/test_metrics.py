@@ -6,7 +6,7 @@ from dataclasses import replace
 import httpx
 import pytest
 
-from rljob.coordinator import exporter
+from rljob.telemetry import prometheus
 from tests.prometheus import documented, exported
 from tests.rig import until
 
@@ -25,7 +25,7 @@ async def test_the_metrics_say_what_the_history_says(rig):
     history = rig.metrics()
     assert value("rljob_step") == value("rljob_target_steps") == value("rljob_checkpoint_step") == 8
     assert value("rljob_last_step_timestamp_seconds") == history[-1]["time"]
-    for column, (name, _) in exporter.LAST_STEP.items():
+    for column, (name, _) in prometheus.LAST_STEP.items():
         assert value(f"rljob_{name}") == history[-1].get(column)
     assert value("rljob_generated_tokens_total") == 8 * 4 * 2 * 4
     assert value("rljob_samples_total", {"outcome": "scored"}) == 8 * 4 * 2

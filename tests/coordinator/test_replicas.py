@@ -7,7 +7,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from rljob import serving
+from rljob.core import serving
 from rljob.local.process import loopback, url
 from tests.rig import TOKEN, until
 

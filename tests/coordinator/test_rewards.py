@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rljob.coordinator.advantages import advantages
+from rljob.algorithms.policy_gradient import advantages
 from tests.rig import lines
 
 

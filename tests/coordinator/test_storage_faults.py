@@ -8,8 +8,8 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from rljob import hub
-from rljob.coordinator.folder import RunFolder
+from rljob.models import hub
+from rljob.store.folder import RunFolder
 from tests.rig import until
 
 
@@ -67,7 +67,7 @@ async def test_a_hub_outage_ends_a_new_job_but_only_delays_a_restart(rig, monkey
 
 async def test_a_hung_write_shows_on_the_status_and_so_do_the_steps_since(rig, monkeypatch):
     freed, save = threading.Event(), RunFolder.save
-    monkeypatch.setattr("rljob.coordinator.recorder.PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr("rljob.telemetry.recorder.PATIENCE_SECONDS", 0.5)
     monkeypatch.setattr(RunFolder, "save", lambda *args: freed.wait(300) and save(*args))
     trainer = rig.trainer()
     try:

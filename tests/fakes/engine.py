@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from aiohttp import web
 
-from rljob.serving import error
+from rljob.core.serving import error
 from tests.fakes import model
 
 

@@ -4,7 +4,7 @@ import asyncio
 import json
 
 from rljob.api.wire import Probe
-from rljob.channel import serve
+from rljob.core.process import serve
 from rljob.learner.results import Export, Update
 from tests.fakes import model
 

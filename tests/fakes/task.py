@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rljob.rollouts import Episode, Group, Request, Sample
+from rljob.core.types import Episode, Group, Request, Sample
 
 
 class FakeTask:

@@ -1,7 +1,7 @@
 """The real coordinator as a process, with the fake task and the fake learner as its child."""
 
-from rljob.channel import Child
 from rljob.coordinator.main import main
+from rljob.core.process import Child
 from tests.fakes.task import FakeTask
 
 if __name__ == "__main__":

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from rljob.api.spec import Spec
+from rljob.core.types import Sample
 from rljob.learner.learner import Learner
-from rljob.rollouts import Sample
 
 
 def make_spec(

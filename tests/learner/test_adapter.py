@@ -11,7 +11,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from rljob.api.errors import JobError
-from rljob.learner.adapter_files import serialise
+from rljob.learner.weights.lora_files import serialise
 from tests.learner.helpers import make_spec, plain_logprobs, start, trained
 from tests.models import MOE_FAMILIES
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from rljob.learner.backlog import WITNESSES, Backlog
-from rljob.learner.packing import plan, size_of
+from rljob.learner.model.packing import plan, size_of
 from tests.learner.helpers import groups, make_spec
 
 BUDGET = 2048

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.distributed.tensor import DTensor
 
-from rljob.channel import Child
+from rljob.core.process import Child
 from tests.learner.helpers import (
     assert_same,
     gradient_of,
@@ -98,7 +98,7 @@ async def test_the_driver_trains_saves_and_resumes_over_nccl(dense, tmp_path):
     """On every GPU that there is, up to four: sharded, and then data parallel."""
     gpus = min(torch.cuda.device_count(), 4)
     plain = start(make_spec(dense), way="alone")
-    driver = await Child.start("rljob.learner.local")
+    driver = await Child.start("rljob.learner.distributed.local")
     try:
         for step, checkpoint in ((1, None), (2, tmp_path)):
             spec = make_spec(dense, trainer={"gpus": gpus, "shardModel": step == 1})

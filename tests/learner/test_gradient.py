@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from rljob.api.errors import JobError
-from rljob.learner.model import decoder_layers
-from rljob.learner.packing import plan
+from rljob.learner.model.loading import decoder_layers
+from rljob.learner.model.packing import plan
 from tests.learner.helpers import (
     as_sampled,
     assert_same,

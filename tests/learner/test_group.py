@@ -10,10 +10,10 @@ import time
 import pytest
 
 from rljob.api.errors import JobError
-from rljob.channel import HEADER
-from rljob.learner import group, links
-from rljob.learner.group import Group, RankFailed
-from rljob.learner.links import Link
+from rljob.core.process import HEADER
+from rljob.learner.distributed import group, links
+from rljob.learner.distributed.group import Group, RankFailed
+from rljob.learner.distributed.links import Link
 from rljob.learner.results import RankLost
 from tests.learner.helpers import make_spec
 

@@ -4,10 +4,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rljob.learner import masks
-from rljob.learner.families import PACKABLE
-from rljob.learner.packing import NO_RECORD, build, plan
-from rljob.rollouts import Sample
+from rljob.core.types import Sample
+from rljob.learner.model import masks
+from rljob.learner.model.packing import NO_RECORD, build, plan
+from rljob.models.families import PACKABLE
 from tests.learner.helpers import (
     as_sampled,
     gradient_of,

@@ -16,9 +16,9 @@ import safetensors.torch
 import torch
 
 from rljob.api.errors import JobError
-from rljob.learner.driver import Driver
+from rljob.learner.distributed.driver import Driver
+from rljob.learner.distributed.local import LocalLauncher
 from rljob.learner.learner import Learner
-from rljob.learner.local import LocalLauncher
 from rljob.learner.results import RankLost
 from tests.learner.helpers import assert_same, groups, make_spec, with_random_routing
 

@@ -24,11 +24,11 @@ def test_two_sharded_ranks_train_and_resume_after_one_is_killed(tmp_path, model_
     job = write_job(tmp_path / "job", model_of("qwen3_moe"), **settings)
     with Run(job, tmp_path / "run") as run:
         run.reaches(4)
-        ranks = run.children("rljob.learner.local_rank")
+        ranks = run.children("rljob.learner.distributed.local_rank")
         assert len(ranks) == 2
         max(ranks, key=lambda rank: rank.pid).kill()
         run.reaches(STEPS - 1)
-        ranks += run.children("rljob.learner.local_rank")
+        ranks += run.children("rljob.learner.distributed.local_rank")
         assert "rank 1 of 2 was lost: killed by SIGKILL" in run.ends(0)
 
     while any(rank.is_running() and rank.status() != "zombie" for rank in ranks):

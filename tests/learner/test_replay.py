@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from rljob.api.errors import JobError
-from rljob.learner import families
-from rljob.learner.model import decoder_layers
-from rljob.learner.packing import plan
-from rljob.rollouts import Sample
+from rljob.core.types import Sample
+from rljob.learner.model.loading import decoder_layers
+from rljob.learner.model.packing import plan
+from rljob.models import families
 from tests.learner.helpers import (
     as_sampled,
     assert_same,

@@ -5,8 +5,8 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from rljob.api.errors import JobError
-from rljob.learner import families
-from rljob.learner.model import decoder_layers
+from rljob.learner.model.loading import decoder_layers
+from rljob.models import families
 from tests.learner.helpers import assert_same, gradient_of, groups, make_spec, trained
 from tests.learner.test_gradient import fail_in_backward, no_compiler
 

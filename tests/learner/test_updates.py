@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 from rljob.api.training import Training
-from rljob.channel import Child
+from rljob.core.process import Child
 from rljob.learner.optimizer import learning_rate
 from tests.learner.helpers import as_sampled, gradient_of, groups, make_spec, start, trained
 

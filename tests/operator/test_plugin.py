@@ -145,7 +145,7 @@ def test_each_failure_is_one_line(apply, namespace, plugin, user, manifest, tmp_
 
 def test_a_cluster_that_lacks_the_crd(site, plugin, manifest, monkeypatch):
     """Other tests need ours, so the commands ask for a version that it does not serve."""
-    monkeypatch.setattr("rljob.cli.cluster.VERSION", "v0")
+    monkeypatch.setattr("rljob.cli.cluster.kubectl.VERSION", "v0")
     assert "install the rljob chart" in plugin("watch", "job", code=1)
     assert "install the rljob chart" in plugin("submit", manifest, code=1)
 

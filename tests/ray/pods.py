@@ -8,8 +8,8 @@ import sys
 from rljob.api.group import GROUP_TOKEN_VARIABLE
 from rljob.api.spec import Spec
 from rljob.api.wire import Settings
-from rljob.concurrency import cancel, race
 from rljob.coordinator.context import Context
+from rljob.core.concurrency import cancel, race
 from rljob.ray import link
 from rljob.ray.leader import WAITING, Leader
 from tests.rig import until

@@ -18,14 +18,14 @@ import psutil
 from rljob.api.group import GROUP_TOKEN_VARIABLE
 from rljob.api.spec import Spec
 from rljob.api.wire import Settings
-from rljob.channel import Child, ChildDied, ChildError
-from rljob.concurrency import race
 from rljob.coordinator.context import Context
-from rljob.coordinator.learner import Learner
+from rljob.core.concurrency import race
+from rljob.core.process import Child, ChildDied, ChildError
+from rljob.core.types import Sample
+from rljob.learner.client import Learner
 from rljob.ray import link
 from rljob.ray.leader import Leader, PodLost
 from rljob.ray.node import Place
-from rljob.rollouts import Sample
 
 LEADER, WORKER, TOKEN, ATTEMPT = "10.0.0.1", "10.0.0.2", "group-token", 2
 

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from rljob.api.wire import TOKEN_VARIABLE
-from rljob.concurrency import cancel
+from rljob.core.concurrency import cancel
 from rljob.local.process import Program, loopback, url
 from tests.rig import TOKEN, assert_one_outcome_each, lines, until
 

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from rljob.api.wire import Adapter
-from rljob.coordinator.choices import parse
+from rljob.replicas.completions import parse
 from rljob.sidecar.engine import GENERATE, Engine, EngineRefused
 from rljob.sidecar.metrics import bounded
 

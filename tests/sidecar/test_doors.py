@@ -7,8 +7,8 @@ import aiohttp
 import pytest
 
 from rljob.api.wire import ATTEMPT_HEADER
-from rljob.concurrency import cancel
 from rljob.coordinator import server as coordinator
+from rljob.core.concurrency import cancel
 from rljob.sidecar import chat, server
 from tests.rig import CHAT_TOKEN, TOKEN, until
 

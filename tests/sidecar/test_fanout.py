@@ -11,9 +11,9 @@ from collections import Counter
 
 import pytest
 
-from rljob import serving
-from rljob.coordinator import fanout
 from rljob.coordinator import server as coordinator
+from rljob.core import serving
+from rljob.replicas import fanout
 from rljob.sidecar import download, server, watchdog
 from rljob.sidecar.files import WEIGHTS
 from tests.fakes.learner import FakeLearner

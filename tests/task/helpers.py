@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from rljob.api.spec import Spec
-from rljob.rollouts import Transition
-from rljob.task.text import Text
-from rljob.task.tokenizer import Tokenizer
+from rljob.core.types import Transition
+from rljob.task.text.client import Text
+from rljob.task.text.tokenizer import Tokenizer
 
 END = 258
 SPECIAL = {"<|endoftext|>": 256, "<|im_start|>": 257, "<|im_end|>": END}

@@ -15,7 +15,7 @@ from fsspec.implementations.http import HTTPFileSystem
 
 from rljob.api.errors import JobError
 from rljob.api.manifest import ARCHIVE
-from rljob.task.remote import download
+from rljob.task.download import download
 from tests.task.helpers import Says, rewards, write
 
 pytestmark = pytest.mark.slow

@@ -10,9 +10,9 @@ import pytest
 
 from rljob.api.errors import JobError
 from rljob.api.task import Dataset
-from rljob.task.loader import Loader
-from rljob.task.rows import Rows
-from rljob.task.usercode import Workspace
+from rljob.task.code.workspace import Workspace
+from rljob.task.data.loader import Loader
+from rljob.task.data.rows import Rows
 from tests.task.helpers import write
 
 ROWS = [

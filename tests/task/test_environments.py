@@ -5,7 +5,7 @@ import json
 import pytest
 
 from rljob.api.errors import JobError
-from rljob.task import bridges, toolcalls
+from rljob.task.environments import bridges, toolcalls
 from tests.task.helpers import Says, is_running, rewards, spell, until
 
 pytestmark = pytest.mark.slow

@@ -6,7 +6,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
 from rljob.api.errors import JobError
-from rljob.task import graders
+from rljob.task.rewards import graders
 from tests.task.helpers import Says, rewards
 
 

@@ -9,7 +9,7 @@ import pytest
 import trl
 
 from rljob.api.training import Model
-from rljob.task.tokenizer import Tokenizer
+from rljob.task.text.tokenizer import Tokenizer
 from tests.models import byte_tokenizer
 from tests.task.helpers import Says, rewards
 

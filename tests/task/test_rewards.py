@@ -6,8 +6,8 @@ import signal
 import pytest
 
 from rljob.api.errors import JobError
-from rljob.task import builtin
-from rljob.task import rewards as rewards_module
+from rljob.task.rewards import builtin
+from rljob.task.rewards import runner as rewards_module
 from tests.task.helpers import Says, is_running, rewards, until
 
 pytestmark = pytest.mark.slow

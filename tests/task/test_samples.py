@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from rljob.rollouts import Transition
-from rljob.task.samples import BrokenTurn, Trace
+from rljob.core.types import Transition
+from rljob.task.trajectory import BrokenTurn, Trace
 from tests.models import CHAT_TEMPLATE, byte_tokenizer
 from tests.task.helpers import END, Says, spell
 

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from rljob.api.errors import JobError
-from rljob.concurrency import cancel
+from rljob.core.concurrency import cancel
 from tests.ray.pods import Pods
 from tests.task.helpers import Says, is_running, rewards, until
 from tests.task.test_code import wheel

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from rljob.api.errors import JobError
-from rljob.rollouts import SkipRow
+from rljob.core.types import SkipRow
 from tests.task.helpers import END, Says, is_running, rewards, spell
 
 
@@ -117,7 +117,7 @@ async def test_the_policys_errors_pass_through(start):
 @pytest.mark.skipif(sys.platform != "linux", reason="finds processes through /proc")
 async def test_a_stalled_or_killed_tokenizer_stops_no_other_group(start, tmp_path):
     task = await start(real_tokenizer=True)
-    (tokenizer,) = workers("rljob.task.tokenizer")
+    (tokenizer,) = workers("rljob.task.text.tokenizer")
     assert "libtorch" not in Path(f"/proc/{tokenizer}/maps").read_text()
 
     os.kill(tokenizer, signal.SIGSTOP)

@@ -1,6 +1,6 @@
 import pytest
 
-from rljob.coordinator import tracking
+from rljob.telemetry.trackers import tracking
 
 
 @pytest.fixture(autouse=True)

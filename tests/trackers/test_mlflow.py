@@ -11,7 +11,7 @@ from urllib.parse import urlencode
 import pytest
 
 from rljob.local.process import loopback, url
-from rljob.trackers.sender import NO_TELEMETRY
+from rljob.telemetry.trackers.sender import NO_TELEMETRY
 from tests.trackers.helpers import curves, eventually, killed_after_step_6, pause, warning
 
 pytestmark = pytest.mark.slow

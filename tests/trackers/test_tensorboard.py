@@ -8,9 +8,9 @@ import psutil
 import pytest
 from pytest import approx
 
-from rljob.coordinator import tracking
-from rljob.trackers.base import LIBRARIES, Run
-from rljob.trackers.history import History
+from rljob.telemetry.trackers import tracking
+from rljob.telemetry.trackers.base import LIBRARIES, Run
+from rljob.telemetry.trackers.points import History
 from tests.rig import lines, until
 from tests.trackers.helpers import (
     HELD_OUT,
@@ -42,7 +42,9 @@ def has_step(rig, step):
 def processes():
     children = psutil.Process().children()
     return [
-        one for one in children if one.status() != "zombie" and "rljob.trackers" in one.cmdline()
+        one
+        for one in children
+        if one.status() != "zombie" and "rljob.telemetry.trackers" in one.cmdline()
     ]
 
 

@@ -1,1 +1,6 @@
 """The RLJob API and the messages between its processes. Free of torch."""
+
+from pathlib import Path
+
+# The generators were released as `rljob.api.crd`, `rljob.api.reference` and `rljob.api.schema`.
+__path__.append(str(Path(__file__).with_name("generators")))

@@ -17,7 +17,7 @@ from pydantic_core import ErrorDetails
 from rljob.api import kubeyaml
 from rljob.api.base import Message, Rule, Section
 from rljob.api.errors import JobError
-from rljob.api.schema import ANYTHING, Schema, structural
+from rljob.api.generators.schema import ANYTHING, Schema, structural
 from rljob.api.spec import Spec
 
 GROUP = "rljob.dev"

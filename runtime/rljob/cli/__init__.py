@@ -51,7 +51,7 @@ def _root(
 def init(folder: Annotated[Path, Argument(metavar="DIR", help="Where.")] = Path()) -> None:
     """Write a small working project: a manifest, data and a reward function."""
     with _errors():
-        from rljob.cli.init import init
+        from rljob.cli.commands.init import init
 
         init(folder)
 
@@ -60,7 +60,7 @@ def init(folder: Annotated[Path, Argument(metavar="DIR", help="Where.")] = Path(
 def validate(manifest: Manifest) -> None:
     """Check the manifest, the dataset and the reward code, with no GPU."""
     with _errors():
-        from rljob.cli.validate import validate
+        from rljob.cli.commands.validate import validate
 
         validate(manifest)
 
@@ -72,7 +72,7 @@ def run(
 ) -> None:
     """Train on this computer, with no cluster. Run again, it resumes."""
     with _errors():
-        from rljob.cli.run import run
+        from rljob.cli.commands.run import run
 
         run(manifest, output)
 
@@ -87,8 +87,8 @@ def submit(
 ) -> None:
     """Ship the manifest's folder to the cluster, and apply the job."""
     with _errors():
-        from rljob.cli.cluster import Cluster
-        from rljob.cli.submit import submit
+        from rljob.cli.cluster.kubectl import Cluster
+        from rljob.cli.commands.submit import submit
 
         submit(manifest, Cluster(namespace, context, kubeconfig), name)
 
@@ -103,7 +103,7 @@ def watch(
 ) -> None:
     """Show a run's progress and curves until it ends."""
     with _errors(), _source(run, namespace, context, kubeconfig, image) as source:
-        from rljob.cli.watch import watch
+        from rljob.cli.commands.watch import watch
 
         watch(source)
 
@@ -119,7 +119,7 @@ def samples(
 ) -> None:
     """Show the best and the worst recent samples."""
     with _errors(), _source(run, namespace, context, kubeconfig, image) as source:
-        from rljob.cli.watch import samples
+        from rljob.cli.commands.watch import samples
 
         samples(source, count)
 
@@ -139,8 +139,8 @@ def logs(
 ) -> None:
     """Print the log of a job's trainer, or of another of its containers."""
     with _errors():
-        from rljob.cli.cluster import Cluster
-        from rljob.cli.logs import Log
+        from rljob.cli.cluster.kubectl import Cluster
+        from rljob.cli.commands.logs import Log
 
         cluster = Cluster(namespace, context, kubeconfig)
         Log(cluster, role, index, container, follow, previous, tail).show(job)
@@ -158,7 +158,7 @@ def wait(
 ) -> None:
     """Wait for a run's end. Exit with 0 on success, 1 on failure, 124 on a timeout."""
     with _errors():
-        from rljob.cli.wait import time_limit, wait
+        from rljob.cli.commands.wait import time_limit, wait
 
         with time_limit(timeout), _source(run, namespace, context, kubeconfig, None) as source:
             wait(source)
@@ -175,7 +175,7 @@ def report(
 ) -> None:
     """Write one HTML page with a run's curves, evaluation, samples and spec."""
     with _errors(), _source(run, namespace, context, kubeconfig, image) as source:
-        from rljob.cli.watch import report
+        from rljob.cli.commands.watch import report
 
         report(source, output)
 
@@ -206,7 +206,7 @@ def export(
     if not merge and (base or dtype or trust_remote_code):
         raise typer.BadParameter("--base, --dtype and --trust-remote-code need --merge")
     with _errors(), _source(run, namespace, context, kubeconfig, image) as source:
-        from rljob.cli.export import Merging, export
+        from rljob.cli.commands.export import Merging, export
 
         merging = Merging(base, dtype and dtype.value, trust_remote_code) if merge else None
         export(source, output, checkpoint, merging)
@@ -215,7 +215,7 @@ def export(
 def _source(
     run: str, namespace: str | None, context: str | None, kubeconfig: Path | None, image: str | None
 ) -> "contextlib.AbstractContextManager[Source]":
-    from rljob.cli.cluster import Cluster
+    from rljob.cli.cluster.kubectl import Cluster
     from rljob.cli.sources import open_source
 
     return open_source(run, Cluster(namespace, context, kubeconfig), image)

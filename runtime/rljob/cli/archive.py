@@ -12,7 +12,7 @@ from rljob.api.errors import JobError
 from rljob.api.manifest import ARCHIVE
 from rljob.api.spec import Spec
 from rljob.cli.selection import IGNORE_FILE, Selection
-from rljob.task.formats import SUFFIXES, suffix
+from rljob.task.data.formats import SUFFIXES, suffix
 
 MOST_BYTES = (1 << 20) - len(ARCHIVE)
 """A ConfigMap's limit."""

@@ -9,10 +9,10 @@ from pydantic import ValidationError
 
 from rljob.api.errors import JobError
 from rljob.api.status import Status
-from rljob.cli import reader_pod
-from rljob.cli.cluster import Cluster, Job, job_name
-from rljob.cli.reader import Folder, open_folder
-from rljob.cli.remote import Broken, Remote
+from rljob.cli.cluster import reader_pod
+from rljob.cli.cluster.kubectl import Cluster, Job, job_name
+from rljob.cli.cluster.pod_folder import Broken, Remote
+from rljob.store.reader import Folder, open_folder
 
 LOCK = ".lock"
 """`rljob run` holds it."""

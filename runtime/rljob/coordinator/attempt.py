@@ -12,31 +12,30 @@ from typing import TypeVar
 
 from prometheus_client import CollectorRegistry
 
-from rljob import hub, serving
 from rljob.api.errors import JobError
 from rljob.api.spec import Spec
-from rljob.channel import Child
-from rljob.concurrency import race, together
-from rljob.coordinator import model_cache
 from rljob.coordinator.context import Context
 from rljob.coordinator.evaluation import Evaluator
-from rljob.coordinator.exporter import Exporter
-from rljob.coordinator.folder import CODE, METRICS, RunFolder
 from rljob.coordinator.grading import Grading
-from rljob.coordinator.identity import Identity
-from rljob.coordinator.learner import Learner
 from rljob.coordinator.ledger import Ledger
 from rljob.coordinator.loop import Loop, offer_probes
 from rljob.coordinator.monitor import Monitor
-from rljob.coordinator.policy import GroupPolicy
-from rljob.coordinator.pool import LOST_SECONDS, Pool
-from rljob.coordinator.publisher import Publisher
-from rljob.coordinator.recorder import Recorder
-from rljob.coordinator.resume import Start, find_start
 from rljob.coordinator.scheduler import Scheduler
-from rljob.coordinator.tracking import Tracking, check_trackers
-from rljob.learner import families
+from rljob.core import serving
+from rljob.core.concurrency import race, together
+from rljob.core.process import Child
+from rljob.learner.client import Learner
+from rljob.models import cache, families, hub
+from rljob.replicas.pool import LOST_SECONDS, Pool
+from rljob.replicas.publisher import Publisher
+from rljob.replicas.sampler import GroupPolicy
+from rljob.store.folder import CODE, METRICS, RunFolder
+from rljob.store.identity import Identity
+from rljob.store.resume import Start, find_start
 from rljob.task.task import Task
+from rljob.telemetry.prometheus import Exporter
+from rljob.telemetry.recorder import Recorder
+from rljob.telemetry.trackers.tracking import Tracking, check_trackers
 
 log = logging.getLogger(__name__)
 LAST_SAVE_SECONDS = 100
@@ -170,7 +169,7 @@ class Attempt:
             families.check(spec, config)
 
         context.admit = admit
-        await model_cache.fill(context, commit)
+        await cache.fill(context, commit)
 
     async def _assemble(
         self,

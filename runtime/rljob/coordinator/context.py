@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from rljob.api.errors import JobError
 from rljob.api.spec import Spec
 from rljob.api.wire import Notice, Settings
-from rljob.concurrency import Changes, cancel
+from rljob.core.concurrency import Changes, cancel
 
 log = logging.getLogger(__name__)
 

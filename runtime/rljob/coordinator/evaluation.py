@@ -11,13 +11,13 @@ from pydantic import TypeAdapter
 from rljob.api.status import EvaluationStatus
 from rljob.api.task import EvaluationSet
 from rljob.api.wire import Adapter
-from rljob.concurrency import together
 from rljob.coordinator.context import Context
-from rljob.coordinator.folder import EVALUATION, EVALUATIONS, RunFolder, step_file
 from rljob.coordinator.monitor import Monitor
-from rljob.coordinator.pool import Choose, Replica
-from rljob.coordinator.publisher import Publisher
-from rljob.rollouts import Policy, SkipRow
+from rljob.core.concurrency import together
+from rljob.core.types import Policy, SkipRow
+from rljob.replicas.pool import Choose, Replica
+from rljob.replicas.publisher import Publisher
+from rljob.store.folder import EVALUATION, EVALUATIONS, RunFolder, step_file
 from rljob.task.task import Task
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from typing import Literal
 
 from rljob.api.errors import JobError
 from rljob.coordinator.context import Context
-from rljob.rollouts import Group, Policy, SkipRow
+from rljob.core.types import Group, Policy, SkipRow
 from rljob.task.task import Task
 
 OUTAGE = "RewardsFailing"

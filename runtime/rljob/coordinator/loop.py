@@ -7,22 +7,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rljob.algorithms.policy_gradient import trainable
 from rljob.api.wire import Adapter
-from rljob.coordinator import records
-from rljob.coordinator.advantages import trainable
-from rljob.coordinator.bottleneck import Verdict
-from rljob.coordinator.checkpoints import State
 from rljob.coordinator.context import Context
 from rljob.coordinator.evaluation import Evaluator
-from rljob.coordinator.health import Health
-from rljob.coordinator.identity import Identity
-from rljob.coordinator.learner import Learner
 from rljob.coordinator.ledger import Ledger
-from rljob.coordinator.pool import Pool
-from rljob.coordinator.publisher import Publisher
-from rljob.coordinator.recorder import CHECKPOINT_FAILED, Recorder, Snapshot, StepRecord
 from rljob.coordinator.scheduler import Batch, Scheduler, Scored
+from rljob.learner.client import Learner
 from rljob.learner.results import Update
+from rljob.replicas.pool import Pool
+from rljob.replicas.publisher import Publisher
+from rljob.store.checkpoints import State
+from rljob.store.identity import Identity
+from rljob.telemetry import records
+from rljob.telemetry.bottleneck import Verdict
+from rljob.telemetry.health import Health
+from rljob.telemetry.recorder import CHECKPOINT_FAILED, Recorder, Snapshot, StepRecord
 
 CHECK_EVERY_STEPS = 10
 CHECK_TOKENS = 256

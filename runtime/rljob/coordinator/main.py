@@ -12,20 +12,20 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from rljob import serving
 from rljob.api.errors import EXIT_PERMANENT, EXIT_STOPPED, EXIT_WORKER_LOST, JobError
 from rljob.api.group import GROUP_TOKEN_VARIABLE
 from rljob.api.status import Phase, Status
 from rljob.api.wire import COORDINATOR_PORT, Notice, Report, Settings
-from rljob.channel import Child, ChildDied, ChildError
-from rljob.concurrency import race, stop_on_signals, whole_in_thread
 from rljob.coordinator import server
 from rljob.coordinator.attempt import Attempt, Options
 from rljob.coordinator.context import Context, Superseded
-from rljob.coordinator.recorder import CHECKPOINT_FAILED
+from rljob.core import serving
+from rljob.core.concurrency import race, stop_on_signals, whole_in_thread
+from rljob.core.process import Child, ChildDied, ChildError
 from rljob.learner.results import RankLost
 from rljob.ray.leader import Leader, PodLeft, PodLost
 from rljob.task.task import Task
+from rljob.telemetry.recorder import CHECKPOINT_FAILED
 
 log = logging.getLogger(__name__)
 TERMINATION_BYTES = 4096
@@ -134,7 +134,11 @@ def main(**parts: Any) -> None:
 
     async def start(scratch: Path) -> int:
         location = args.location or args.output
-        module = "rljob.learner" if settings.spec.trainer.ranks == 1 else "rljob.learner.local"
+        module = (
+            "rljob.learner"
+            if settings.spec.trainer.ranks == 1
+            else "rljob.learner.distributed.local"
+        )
         chosen: dict[str, Any] = {"start_learner": functools.partial(Child.start, module)}
         context, leader = Context(settings, args.attempt), None
         if args.ray_host:

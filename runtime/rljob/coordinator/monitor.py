@@ -18,8 +18,8 @@ from rljob.api.status import (
 from rljob.api.wire import Notice, Report
 from rljob.coordinator.context import Context
 from rljob.coordinator.grading import Outcome
-from rljob.coordinator.pool import Pool
-from rljob.trackers.base import Ending
+from rljob.replicas.pool import Pool
+from rljob.telemetry.trackers.base import Ending
 
 WINDOW = 5
 

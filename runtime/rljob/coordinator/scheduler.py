@@ -12,17 +12,17 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from typing import NoReturn
 
+from rljob.algorithms.policy_gradient import advantages
 from rljob.api.errors import JobError
 from rljob.api.wire import Adapter
-from rljob.coordinator.advantages import advantages
-from rljob.coordinator.bottleneck import Waits
 from rljob.coordinator.context import Context
 from rljob.coordinator.grading import Grading
 from rljob.coordinator.ledger import Draw, Ledger
-from rljob.coordinator.policy import GroupPolicy
-from rljob.coordinator.pool import Choose, Pool, Replica
-from rljob.coordinator.timing import Blame, Spent, Timer
-from rljob.rollouts import Group, SkipRow
+from rljob.core.types import Group, SkipRow
+from rljob.replicas.pool import Choose, Pool, Replica
+from rljob.replicas.sampler import GroupPolicy
+from rljob.telemetry.bottleneck import Waits
+from rljob.telemetry.timing import Blame, Spent, Timer
 
 REFILLS_PER_PROMPT = 4
 SKIPS_PER_PROMPT = 50

@@ -8,8 +8,8 @@ from prometheus_client import Counter
 
 from rljob.api.wire import POLL_SECONDS, PROTOCOL, REFERRED, Referral, ReplicaState, Settings
 from rljob.coordinator.attempt import Attempt
-from rljob.coordinator.fanout import Fanout
-from rljob.serving import MIB, application, error, exposition, read, reply, stream
+from rljob.core.serving import MIB, application, error, exposition, read, reply, stream
+from rljob.replicas.fanout import Fanout
 
 BODY_LIMIT = 2 * MIB
 

@@ -1,7 +1,7 @@
 """The learner's process, which the coordinator starts when there is one rank."""
 
-from rljob.channel import serve
-from rljob.imports import uncollected
+from rljob.core.imports import uncollected
+from rljob.core.process import serve
 
 with uncollected():
     from rljob.learner.learner import Learner, prepare_process

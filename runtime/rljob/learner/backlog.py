@@ -3,8 +3,8 @@
 import bisect
 
 from rljob.api.spec import Spec
-from rljob.learner.packing import Branch, plan, size_of
-from rljob.rollouts import Sample
+from rljob.core.types import Sample
+from rljob.learner.model.packing import Branch, plan, size_of
 
 WITNESSES = 8
 """The samples that measure the mismatch when none has an advantage."""

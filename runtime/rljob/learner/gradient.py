@@ -14,15 +14,15 @@ from torch._dynamo.exc import TorchDynamoException
 
 from rljob.api.errors import JobError
 from rljob.api.spec import Spec
+from rljob.core.types import Sample
 from rljob.learner import losses
-from rljob.learner.adapter import Adapter
 from rljob.learner.backlog import Backlog, samples_of
-from rljob.learner.model import checkpoint_layers
-from rljob.learner.packing import NO_RECORD, Branch, Pack, build, plan, size_of
-from rljob.learner.peers import Peers
-from rljob.learner.replay import Replay
-from rljob.learner.scorer import Scorer
-from rljob.rollouts import Sample
+from rljob.learner.collectives import Peers
+from rljob.learner.model.forward import Scorer
+from rljob.learner.model.loading import checkpoint_layers
+from rljob.learner.model.packing import NO_RECORD, Branch, Pack, build, plan, size_of
+from rljob.learner.model.replay import Replay
+from rljob.learner.weights.lora import Adapter
 
 log = logging.getLogger(__name__)
 

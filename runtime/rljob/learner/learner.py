@@ -12,19 +12,19 @@ from transformers.utils.logging import disable_progress_bar
 from rljob.api.spec import Spec
 from rljob.api.training import Training
 from rljob.api.wire import Probe
-from rljob.learner.adapter import Adapter
-from rljob.learner.adapter_files import ServedFile, adapter_files, load_adapter, serialise
+from rljob.core.types import Sample
+from rljob.learner.collectives import Peers
 from rljob.learner.gradient import Gradient, Mean
-from rljob.learner.model import checkpoint_layers, choose_device, fitting, load_model
+from rljob.learner.model.forward import Scorer, Way, fastest_way
+from rljob.learner.model.loading import checkpoint_layers, choose_device, fitting, load_model
+from rljob.learner.model.sharding import Shards
 from rljob.learner.optimizer import Optimizer, learning_rate
-from rljob.learner.peers import Peers
 from rljob.learner.probes import Probes
 from rljob.learner.results import PEAK_MEMORY, Export, Update
-from rljob.learner.scorer import Scorer, Way, fastest_way
-from rljob.learner.sharding import Shards
-from rljob.learner.stored import OPTIMIZER, RANDOM, Stored, read_start, write_files
-from rljob.learner.targets import add_lora
-from rljob.rollouts import Sample
+from rljob.learner.weights.lora import Adapter
+from rljob.learner.weights.lora_files import ServedFile, adapter_files, load_adapter, serialise
+from rljob.learner.weights.lora_targets import add_lora
+from rljob.learner.weights.stored import OPTIMIZER, RANDOM, Stored, read_start, write_files
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from rljob.api.training import Training
-from rljob.learner.adapter import Adapter
-from rljob.learner.peers import Peers
+from rljob.learner.collectives import Peers
+from rljob.learner.weights.lora import Adapter
 
 
 def learning_rate(training: Training, step: int) -> float:

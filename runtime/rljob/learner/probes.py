@@ -11,12 +11,12 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
 from rljob.api.wire import Probe
-from rljob.learner.adapter import PEFT_PREFIX, Adapter
-from rljob.learner.adapter_files import serialise
-from rljob.learner.peers import Peers
+from rljob.learner.collectives import Peers
+from rljob.learner.model.forward import Scorer
+from rljob.learner.model.sharding import whole
 from rljob.learner.results import Export
-from rljob.learner.scorer import Scorer
-from rljob.learner.sharding import whole
+from rljob.learner.weights.lora import PEFT_PREFIX, Adapter
+from rljob.learner.weights.lora_files import serialise
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ import aiohttp
 from rljob.api.engine import engine_command, engine_environment
 from rljob.api.errors import JobError
 from rljob.api.spec import Spec
-from rljob.concurrency import race
+from rljob.core.concurrency import race
 from rljob.local.process import Program, loopback, url
 
 log = logging.getLogger(__name__)

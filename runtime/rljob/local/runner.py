@@ -12,17 +12,17 @@ from typing import NoReturn
 
 import aiohttp
 
-from rljob import serving
 from rljob.api.errors import EXIT_PERMANENT, JobError
 from rljob.api.spec import Spec
 from rljob.api.status import Status
 from rljob.api.wire import CHAT_TOKEN_VARIABLE, TOKEN_VARIABLE, Notice, Report, Settings
-from rljob.concurrency import cancel, race
-from rljob.coordinator.folder import RunFolder, last_attempt
-from rljob.coordinator.storage import open_storage
+from rljob.core import serving
+from rljob.core.concurrency import cancel, race
 from rljob.local.placement import place, visible_gpus
 from rljob.local.process import Program, loopback, url
 from rljob.local.replica import LocalReplica
+from rljob.store.backends import open_storage
+from rljob.store.folder import RunFolder, last_attempt
 
 log = logging.getLogger(__name__)
 GRACE_SECONDS = 120

@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable
 
 from rljob.api.spec import Spec
-from rljob.channel import abort, serve
-from rljob.learner.driver import Driver
-from rljob.learner.links import Invitation
+from rljob.core.process import abort, serve
+from rljob.learner.distributed.driver import Driver
+from rljob.learner.distributed.links import Invitation
 from rljob.learner.results import RankLost
 from rljob.ray.node import Node, Place
 

@@ -9,16 +9,16 @@ from typing import Any
 
 from aiohttp import web
 
-from rljob import serving
 from rljob.api.group import Hello, Welcome
-from rljob.channel import Child
-from rljob.concurrency import Changes, race
 from rljob.coordinator.context import Context, Superseded
+from rljob.core import serving
+from rljob.core.concurrency import Changes, race
+from rljob.core.process import Child
 from rljob.ray import link
 from rljob.ray.node import Place
 from rljob.ray.spread import send_workspace
-from rljob.task.sites import Site
-from rljob.task.usercode import Workspace
+from rljob.task.code.sites import Site
+from rljob.task.code.workspace import Workspace
 
 log = logging.getLogger(__name__)
 WAITING = "WaitingForWorkers"

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rljob.api.errors import JobError
-from rljob.channel import serve
+from rljob.core.process import serve
 
 OBJECT_STORE_BYTES = 80 << 20
 """About Ray's least. Samples and weights do not pass through it."""

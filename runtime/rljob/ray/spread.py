@@ -16,12 +16,12 @@ from typing import Any
 import aiohttp
 from aiohttp import web
 
-from rljob.channel import ChildDied
-from rljob.concurrency import cancel, together
-from rljob.serving import MIB
-from rljob.task.pool import Line, Worker
-from rljob.task.sites import Site
-from rljob.task.usercode import Workspace
+from rljob.core.concurrency import cancel, together
+from rljob.core.pool import Line, Worker
+from rljob.core.process import ChildDied
+from rljob.core.serving import MIB
+from rljob.task.code.sites import Site
+from rljob.task.code.workspace import Workspace
 
 WORKSPACE, PROCESS, EPISODE = "/v1/workspace", "/v1/process", "/v1/episode"
 CLOSE_SECONDS = 2

@@ -7,8 +7,8 @@ import ray.train
 from ray.train.collective import broadcast_from_rank_zero
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-from rljob.imports import uncollected
-from rljob.learner.links import Invitation
+from rljob.core.imports import uncollected
+from rljob.learner.distributed.links import Invitation
 
 NOT_NEEDED = ("DatasetsCallback", "PlacementGroupCleanerCallback")
 """Each costs a process. We use no Ray Data, and this cluster ends with its one run."""
@@ -41,7 +41,7 @@ def _run_rank(invitation: Invitation, on_gpus: bool) -> None:
         import torch.distributed as dist
         from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-        from rljob.learner import rank
+        from rljob.learner.distributed import rank
 
     context = ray.train.get_context()
     number, count = context.get_world_rank(), context.get_world_size()

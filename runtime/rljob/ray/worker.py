@@ -12,11 +12,11 @@ from pathlib import Path
 import aiohttp
 from aiohttp import web
 
-from rljob import serving
 from rljob.api.errors import EXIT_STOPPED, EXIT_WORKER_LOST
 from rljob.api.group import GROUP_TOKEN_VARIABLE, Hello, Welcome
-from rljob.channel import Child, ChildDied, ChildError
-from rljob.concurrency import race, stop_on_signals
+from rljob.core import serving
+from rljob.core.concurrency import race, stop_on_signals
+from rljob.core.process import Child, ChildDied, ChildError
 from rljob.ray import link, spread
 from rljob.ray.node import Place
 

@@ -4,7 +4,7 @@ import msgspec
 from aiohttp import web
 
 from rljob.api.engine import BASE_MODEL
-from rljob.serving import MIB, application, error
+from rljob.core.serving import MIB, application, error
 from rljob.sidecar.replica import Replica
 from rljob.sidecar.server import counted, relay
 

@@ -10,8 +10,8 @@ import aiohttp
 from pydantic import ValidationError
 
 from rljob.api.wire import POLL_SECONDS, REFERRED, Adapter, Referral
-from rljob.concurrency import together, whole_in_thread
-from rljob.serving import MIB, SILENT_SECONDS, error_message
+from rljob.core.concurrency import together, whole_in_thread
+from rljob.core.serving import MIB, SILENT_SECONDS, error_message
 from rljob.sidecar.metrics import Metrics
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ import msgspec
 
 from rljob.api.engine import BASE_MODEL
 from rljob.api.wire import Adapter
-from rljob.serving import error_message
+from rljob.core.serving import error_message
 
 GENERATE = "/inference/v1/generate"
 TOKEN_COUNTERS = re.compile(r"^vllm:(?:generation|prompt)_tokens_total\S* (\S+)$", re.MULTILINE)

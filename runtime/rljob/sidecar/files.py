@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from rljob.api.wire import Adapter
-from rljob.concurrency import Changes, whole_in_thread
+from rljob.core.concurrency import Changes, whole_in_thread
 from rljob.sidecar.download import Downloader, DownloadFailed
 
 WEIGHTS = "adapter_model.safetensors"

@@ -7,8 +7,8 @@ from typing import NoReturn
 import aiohttp
 
 from rljob.api.wire import POLL_SECONDS, Desired, ReplicaState
-from rljob.concurrency import race
-from rljob.serving import error_message
+from rljob.core.concurrency import race
+from rljob.core.serving import error_message
 from rljob.sidecar.replica import Replica
 
 log = logging.getLogger(__name__)

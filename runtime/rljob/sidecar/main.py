@@ -7,9 +7,9 @@ import os
 import socket
 from pathlib import Path
 
-from rljob import serving
 from rljob.api.wire import CHAT_PORT, CHAT_TOKEN_VARIABLE, ENGINE_PORT, SIDECAR_PORT
-from rljob.concurrency import race, stop_on_signals
+from rljob.core import serving
+from rljob.core.concurrency import race, stop_on_signals
 from rljob.sidecar import chat, server
 from rljob.sidecar.download import Downloader
 from rljob.sidecar.engine import Engine

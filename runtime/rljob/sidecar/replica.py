@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from rljob.api.engine import ENGINE_CONFIG
 from rljob.api.wire import Desired, Notice, ReplicaState
-from rljob.concurrency import Changes, race
+from rljob.core.concurrency import Changes, race
 from rljob.sidecar import checks
 from rljob.sidecar.download import Downloader, DownloadFailed
 from rljob.sidecar.engine import Engine, EngineDown, EngineRefused

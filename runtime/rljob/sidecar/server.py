@@ -11,7 +11,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from rljob.api.wire import ATTEMPT_HEADER
-from rljob.serving import MIB, application, error, exposition, stream
+from rljob.core.serving import MIB, application, error, exposition, stream
 from rljob.sidecar.engine import GENERATE, Engine, EngineDown, EngineRefused
 from rljob.sidecar.metrics import bounded
 from rljob.sidecar.replica import Replica

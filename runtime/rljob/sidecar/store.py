@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from rljob.api.wire import Adapter
-from rljob.concurrency import Changes
+from rljob.core.concurrency import Changes
 from rljob.sidecar.engine import Engine
 from rljob.sidecar.files import Files
 from rljob.sidecar.metrics import Metrics

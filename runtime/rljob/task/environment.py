@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from rljob.task.rows import Prompt
+from rljob.task.data.rows import Prompt
 
 __all__ = ["Environment", "Prompt", "Step"]
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 from rljob.api.task import Dataset
 from rljob.api.training import Rollout
-from rljob.rollouts import Policy, Request, Sample, Tokens
-from rljob.task.rows import Prompt, Row
-from rljob.task.samples import BrokenTurn, Trace
-from rljob.task.scores import Attempt, Score
-from rljob.task.text import Text
+from rljob.core.types import Policy, Request, Sample, Tokens
+from rljob.task.data.rows import Prompt, Row
+from rljob.task.rewards.scores import Attempt, Score
+from rljob.task.text.client import Text
+from rljob.task.trajectory import BrokenTurn, Trace
 
 
 @dataclass(frozen=True)

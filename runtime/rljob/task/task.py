@@ -10,20 +10,20 @@ from typing import Self
 from rljob.api.errors import JobError
 from rljob.api.spec import Spec
 from rljob.api.task import Dataset
-from rljob.concurrency import together
-from rljob.rollouts import Episode, Group, Policy, SkipRow
-from rljob.task.builtin import NEED_ANSWER
+from rljob.core.concurrency import together
+from rljob.core.pool import Worker, WorkerLost
+from rljob.core.types import Episode, Group, Policy, SkipRow
+from rljob.task.code.sites import Site, Spread
+from rljob.task.code.workspace import Workspace
+from rljob.task.data.formats import SUFFIXES, suffix
+from rljob.task.data.rows import Rows
+from rljob.task.download import UNAVAILABLE, public_name
+from rljob.task.environments.client import Hosts
+from rljob.task.environments.runner import multi_turn
 from rljob.task.episodes import Played, Sampling, single_turn
-from rljob.task.formats import SUFFIXES, suffix
-from rljob.task.instances import Hosts
-from rljob.task.pool import Worker, WorkerLost
-from rljob.task.remote import UNAVAILABLE, public_name
-from rljob.task.rewards import RewardRunner, total
-from rljob.task.rows import Rows
-from rljob.task.sites import Site, Spread
-from rljob.task.text import Text
-from rljob.task.turns import multi_turn
-from rljob.task.usercode import Workspace
+from rljob.task.rewards.builtin import NEED_ANSWER
+from rljob.task.rewards.runner import RewardRunner, total
+from rljob.task.text.client import Text
 
 TRIAL_ROWS = 32
 SELECTING = {"source", "config", "revision", "split", "transform", "prompt_column"}
@@ -152,7 +152,7 @@ class Task:
     async def _load(
         self, folder: Path | None, archive: bytes | None, spread: Spread | None
     ) -> None:
-        loader = await Worker.start("rljob.task.loader")
+        loader = await Worker.start("rljob.task.data.loader")
         try:
             folder = folder and folder.resolve()
             self.archive, self.code_changed = await loader.call(

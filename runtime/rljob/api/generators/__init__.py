@@ -1,0 +1,1 @@
+"""Generates the CRD and the field reference from the API's models."""

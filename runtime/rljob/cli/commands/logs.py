@@ -1,0 +1,134 @@
+"""`rljob logs`: one container's log, with no escape sequences, across restarts."""
+
+import contextlib
+import re
+import select
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from rljob.api.errors import JobError
+from rljob.api.manifest import GROUP
+from rljob.cli.cluster.kubectl import UNREACHABLE, Cluster, Job, Object, explain, passing
+from rljob.view.text import plain
+
+CONTAINERS = {"trainer": "trainer", "worker": "trainer", "inference": "vllm"}
+COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+STAMP = re.compile(r"(\d{4}-\d\d-\d\dT\S+) (.*)", re.DOTALL)
+RETRY_SECONDS = 2
+SILENCE_SECONDS = 15
+
+
+@dataclass
+class Log:
+    cluster: Cluster
+    role: str
+    index: int
+    container: str | None
+    follow: bool
+    previous: bool
+    tail: int
+    _pod: str = ""
+    _printed_until: str = ""
+
+    def show(self, name: str) -> None:
+        job = self.cluster.job(name)
+        if not self.follow or self.previous:
+            self._print(job)
+            return
+        said = ""
+        while True:
+            try:
+                job = self.cluster.again(job)
+                self._print(job)
+                if job.finished:  # it had, before we read: so no line is missing
+                    return
+            except JobError as error:
+                if error.reason == "NoLogs" and job.finished and self._pod:
+                    return
+                may_mend = passing(error) or error.reason in ("NoLogs", "NotFound")
+                if error.reason != UNREACHABLE and (job.finished or not may_mend):
+                    raise
+                if error.message != said:
+                    print(plain(f"waiting: {(said := error.message)}"), file=sys.stderr)
+            time.sleep(RETRY_SECONDS)
+
+    def _find(self, job: Job) -> Object:
+        pods = self.cluster.select("pods", job.selector(self.role))
+        pod = next((pod for pod in reversed(pods) if _index(pod) == self.index), None)
+        if not pod:
+            status = job.status
+            which = f"{self.role} pod {self.index or ''}".strip()
+            state = f"{status.phase}: {status.message}".removesuffix(": ")
+            raise JobError("NoLogs", f"{job.metadata['name']} has no {which}. Its phase is {state}")
+        return pod
+
+    def _print(self, job: Job) -> None:
+        pod = self._find(job)
+        name, container = pod["metadata"]["name"], self.container or CONTAINERS[self.role]
+        names = [
+            c["name"] for c in pod["spec"]["containers"] + pod["spec"].get("initContainers", [])
+        ]
+        if container not in names:
+            message = f"the pod {name} has no container {container}, but {', '.join(names)}"
+            raise JobError("InvalidContainer", message)
+        if "nodeName" not in pod["spec"]:
+            raise JobError("NoLogs", f"the pod {name} has no node yet")
+        flags = [f"--container={container}", "--timestamps"]
+        flags += ["--previous"] if self.previous else ["--follow"] if self.follow else []
+        if not self._pod:
+            flags.append(f"--tail={self.tail}")
+        elif self._pod != pod["metadata"]["uid"]:
+            self._printed_until = ""
+        elif self._printed_until:
+            flags.append(f"--since-time={self._printed_until}")
+        self._stream(self.cluster.command("logs", name, *flags), job, pod["metadata"]["uid"])
+
+    def _stream(self, command: list[str], job: Job, pod: str) -> None:
+        """Each line's time says whether an earlier connection has brought it."""
+        seen = self._printed_until
+        for line in _lines(command, wanted=lambda: self._find(job)["metadata"]["uid"] == pod):
+            if stamped := STAMP.fullmatch(line):
+                stamp, line = stamped.groups()
+                if stamp <= seen:
+                    continue
+                self._pod, self._printed_until = pod, max(stamp, self._printed_until)
+            shown = COLOUR.sub("", line).rstrip("\r").rpartition("\r")[2]  # a bar's last state
+            print(plain(shown), flush=True)
+        self._pod = pod
+
+
+def _lines(command: list[str], wanted: Callable[[], bool]) -> Iterator[str]:
+    """The log of a pod on a lost node neither ends nor fails, so silence makes us ask."""
+    with contextlib.ExitStack() as stack:
+        errors = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
+        process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, bufsize=0)
+        stack.enter_context(process)
+        stack.callback(process.kill)
+        assert process.stdout
+        rest = b""
+        while True:
+            if not select.select([process.stdout], [], [], SILENCE_SECONDS)[0]:
+                if not wanted():
+                    return
+            elif data := process.stdout.read(1 << 16):
+                *lines, rest = (rest + data).split(b"\n")
+                yield from (line.decode(errors="replace") for line in lines)
+            else:
+                break
+        if process.wait():
+            errors.seek(0)
+            error = explain(errors.read())
+            raise JobError("NoLogs", error.message) if "Invalid" in error.reason else error
+        if rest:
+            yield rest.decode(errors="replace")
+
+
+def _index(pod: Object) -> int:
+    metadata = pod["metadata"]
+    if metadata["labels"].get(f"{GROUP}/role") == "inference":
+        return int(metadata["name"].rpartition("-")[2])
+    return int(metadata.get("annotations", {}).get("batch.kubernetes.io/job-completion-index", 0))

@@ -1,0 +1,56 @@
+"""Folds an adapter into its base model, for programs that know nothing of LoRA."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from peft import PeftModel
+from safetensors import SafetensorError, safe_open
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
+
+from rljob.api.errors import JobError
+from rljob.cli.commands.export import CONFIG, WEIGHTS
+
+
+def merge(
+    adapter: Path, target: Path, base: str | None, dtype: str, *, trust_remote_code: bool
+) -> None:
+    """The adapter's config names the model, and the commit that the run trained on."""
+    config = json.loads((adapter / CONFIG).read_bytes())
+    name, commit = base or config["base_model_name_or_path"], config.get("revision")
+    if (name.startswith("/") or Path(name).exists()) and not Path(name).is_dir():
+        message = f"the base model {name} is not a folder on this computer. Name one with --base"
+        raise JobError("InvalidModel", message)
+    transformers.logging.disable_progress_bar()
+    try:
+        kind = PreTrainedConfig.get_config_dict(name, revision=commit)[0].get("model_type", "")
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            name,
+            revision=commit,
+            dtype=dtype,
+            trust_remote_code=trust_remote_code and kind not in CONFIG_MAPPING,  # as the learner
+        )
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, revision=commit, trust_remote_code=trust_remote_code
+        )
+    except (OSError, ValueError, RuntimeError, SafetensorError) as problem:
+        cause = " ".join(str(problem).split())
+        if "trust_remote_code" in cause:
+            cause = "it has code of its own. To run that here, give --trust-remote-code"
+        raise JobError("InvalidModel", f"cannot load the base model {name}: {cause}") from None
+    try:
+        with torch.no_grad():
+            adapted: Any = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
+            # PEFT only warns of tensors that it has no place for, and of places that get none.
+            places = sum(".lora_" in key for key in adapted.state_dict())
+            with safe_open(adapter / WEIGHTS, "pt") as file:
+                if (tensors := len(file.keys())) != places:
+                    raise ValueError(f"it has {tensors} tensors, and the model takes {places}")
+            merged = adapted.merge_and_unload(safe_merge=True)
+    except (RuntimeError, ValueError) as problem:
+        cause = " ".join(str(problem).split())[:300]
+        raise JobError("InvalidModel", f"the adapter does not fit {name}: {cause}") from None
+    merged.save_pretrained(target)
+    tokenizer.save_pretrained(target)

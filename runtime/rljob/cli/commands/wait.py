@@ -1,0 +1,52 @@
+"""`rljob wait`: for scripts."""
+
+import contextlib
+import signal
+import time
+from collections.abc import Iterator
+
+from rljob.api.errors import JobError
+from rljob.api.status import Status
+from rljob.cli.cluster.kubectl import passing
+from rljob.cli.sources import Source
+
+
+def wait(source: Source) -> None:
+    status = source.status()
+    while not source.has_ended(status):
+        time.sleep(source.poll_seconds)
+        try:
+            status = source.status()
+        except JobError as error:
+            if not passing(error):
+                raise
+    conclude(source.name, status)
+    print(f"{source.name} succeeded")
+
+
+def conclude(name: str, status: Status) -> None:
+    if status.phase == "Suspended":
+        raise JobError("Stopped", f"{name} was stopped at step {status.step}")
+    if status.phase == "Failed":
+        cause = next((each.reason for each in status.conditions if each.type == "Failed"), "")
+        raise JobError(
+            "Failed", f"{name} failed: {': '.join(filter(None, [cause, status.message]))}"
+        )
+
+
+@contextlib.contextmanager
+def time_limit(seconds: float | None) -> Iterator[None]:
+    """It also cuts short a request that hangs."""
+
+    def expire(*_: object) -> None:
+        raise JobError("Timeout", f"the job has not ended within {seconds:g} s. It goes on")
+
+    if not seconds:
+        yield
+        return
+    signal.signal(signal.SIGALRM, expire)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)

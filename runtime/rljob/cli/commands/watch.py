@@ -1,0 +1,117 @@
+"""`rljob watch`, `samples` and `report`: the commands that look at a run."""
+
+import time
+from pathlib import Path
+
+from rich.console import Console
+
+from rljob.api.errors import JobError
+from rljob.api.status import Status
+from rljob.cli.cluster.kubectl import passing
+from rljob.cli.cluster.pod_folder import Broken
+from rljob.cli.commands.wait import conclude
+from rljob.cli.screen import open_screen
+from rljob.cli.selection import REPORT
+from rljob.cli.sources import Source
+from rljob.store.mirror import Mirror
+from rljob.view import terminal
+from rljob.view.run import FILES, SAMPLES, Run
+
+START_SECONDS = 60
+RETRY_SECONDS = 20
+BREAKS = 3
+"""So many failures in a row go unsaid, as every restart of the trainer causes some."""
+AT_REST = ("Succeeded", "Failed", "Suspended")
+
+
+def watch(source: Source) -> None:
+    history, status, outage = History(source), source.status(), ""
+    with open_screen() as screen:
+
+        def show() -> None:
+            message = outage or ". ".join(filter(None, [status.message, history.trouble]))
+            shown = status.model_copy(update={"message": message})
+            screen.show(Run.load(source.name, history.mirror.files, shown))
+
+        while True:
+            if screen.is_live:
+                show()  # the files may take a while
+            if not outage:
+                history.update(status)
+            show()
+            if source.has_ended(status):
+                break
+            time.sleep(source.poll_seconds)
+            try:
+                status, outage = source.status(), ""
+            except JobError as error:
+                if not passing(error):
+                    raise
+                outage = f"Trying again: {error.message}"
+    conclude(source.name, status)
+
+
+class History:
+    """The run's files, as far as they can be had. The status is worth showing without them."""
+
+    def __init__(self, source: Source) -> None:
+        self.mirror, self.trouble = Mirror(FILES), ""
+        self._source, self._failures = source, 0
+        self._next_try = 0.0
+        self._rested: object = None
+
+    def update(self, status: Status) -> None:
+        """Only a run at rest gets a reader pod, whose hold on the volume could delay a trainer."""
+        at_rest = status.phase in AT_REST and not self._source.in_use
+        rested, self._rested = self._rested, at_rest and (status.phase, status.attempt)
+        if rested == self._rested if at_rest else time.monotonic() < self._next_try:
+            return
+        if at_rest:
+            self._source.close()  # a connection to the trainer has died with it
+        try:
+            with self._source.reading(START_SECONDS if at_rest else 0) as folder:
+                self.mirror.update(folder)
+            self.trouble, self._failures = "", 0
+        except JobError as error:
+            self._failures = 0 if error.reason == "NoResults" else self._failures + 1
+            if self._failures > (0 if at_rest else BREAKS):
+                self.trouble = f"The steps cannot be shown: {error.message}"
+                self._next_try = time.monotonic() + RETRY_SECONDS
+        if at_rest:
+            self._source.close()
+
+
+def samples(source: Source, count: int) -> None:
+    Console(highlight=False).print(terminal.samples(_load(source, SAMPLES), count))
+
+
+def report(source: Source, output: Path | None) -> None:
+    from rljob.view.report import page
+
+    output = output or Path(f"{source.name}.html")
+    if output.is_file() and output.stat().st_size:
+        with output.open("rb") as file:
+            if REPORT not in file.read(4096):
+                raise JobError("InvalidOutput", f"{output} exists, and is not an earlier report")
+    text = page(_load(source, *FILES))
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.write_text(text, encoding="utf-8")
+    except OSError as problem:
+        raise JobError("InvalidOutput", f"cannot write {output}: {problem.strerror}") from None
+    print(f"Wrote {output}")
+
+
+def _load(source: Source, *patterns: str) -> Run:
+    def read() -> Status:
+        status = source.status()
+        with source.reading() as folder:
+            mirror.update(folder)
+        return status
+
+    mirror = Mirror(patterns)
+    try:
+        status = read()
+    except Broken:  # the trainer may have ended just now
+        status = read()
+    return Run.load(source.name, mirror.files, status)

@@ -1,0 +1,1 @@
+"""What every other package builds on: the vocabulary, errors, and calls between processes."""

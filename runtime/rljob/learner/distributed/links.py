@@ -1,0 +1,88 @@
+"""The socket between the driver and a rank. Free of torch."""
+
+import contextlib
+import hmac
+import pickle
+import secrets
+import socket
+import threading
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from rljob.core.process import HEADER
+
+SILENT_SECONDS = 60.0
+"""Both ends send heartbeats, so one that says nothing for this long is frozen or cut off."""
+NONCE_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Invitation:
+    """All that a rank needs to join its driver."""
+
+    host: str
+    port: int
+    key: bytes = field(repr=False)
+
+
+class Link:
+    """Pickles in both directions. None is read before each end has proved that it has the key.
+
+    Whatever goes wrong with the connection is an OSError.
+    """
+
+    def __init__(self, sock: socket.socket, key: bytes, end: Literal["driver", "rank"]) -> None:
+        sock.settimeout(SILENT_SECONDS)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._sock, self._reader, self._writer = sock, sock.makefile("rb"), sock.makefile("wb")
+        self._writing, self._closed = threading.Lock(), threading.Event()
+        try:
+            self._authenticate(key, end, "rank" if end == "driver" else "driver")
+        except OSError:
+            self.close()
+            raise
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    def _authenticate(self, key: bytes, ours: str, theirs: str) -> None:
+        challenge = secrets.token_bytes(NONCE_BYTES)
+        self._write(challenge)
+        self._write(hmac.digest(key, ours.encode() + self._read(NONCE_BYTES), "sha256"))
+        expected = hmac.digest(key, theirs.encode() + challenge, "sha256")
+        if not hmac.compare_digest(self._read(len(expected)), expected):
+            raise PermissionError(f"the {theirs} has another key")
+
+    def send(self, message: object) -> None:
+        data = pickle.dumps(message, protocol=5)
+        self._write(HEADER.pack(len(data)), data)
+
+    def receive(self) -> Any:
+        """Some thread must always be in here, or the other end's writes stall."""
+        while not (size := HEADER.unpack(self._read(HEADER.size))[0]):
+            pass
+        return pickle.loads(self._read(size))
+
+    def close(self) -> None:
+        """This also wakes any thread that is sending or receiving."""
+        self._closed.set()
+        with contextlib.suppress(OSError):
+            self._sock.shutdown(socket.SHUT_RDWR)
+        self._sock.close()
+
+    def _beat(self) -> None:
+        with contextlib.suppress(OSError):
+            while not self._closed.wait(SILENT_SECONDS / 12):
+                self._write(HEADER.pack(0))
+
+    def _write(self, *parts: bytes) -> None:
+        with self._writing:
+            self._writer.writelines(parts)
+            self._writer.flush()
+
+    def _read(self, size: int) -> bytes:
+        try:
+            data = self._reader.read(size)
+        except TimeoutError:
+            raise TimeoutError(f"it has been silent for {SILENT_SECONDS:g} seconds") from None
+        if len(data) < size:
+            raise ConnectionError("its connection closed")
+        return data

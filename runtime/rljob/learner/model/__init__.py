@@ -1,0 +1,1 @@
+"""The base model: loading, packing, the forward pass and router replay."""

@@ -1,0 +1,138 @@
+"""Runs a pack through the model, by the fastest way that is right for it."""
+
+import contextlib
+import inspect
+import os
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, Literal, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rljob.core.types import Sample
+from rljob.learner.model import masks
+from rljob.learner.model.head import CPU_CHUNK, Head
+from rljob.learner.model.loading import BaseModel, decoder_layers
+from rljob.learner.model.packing import Pack, build, plan
+from rljob.models.families import MIXTURES, PACKABLE
+
+Way = Literal["compiled", "packed", "alone"]
+"""`compiled`: packs, FlexAttention, and layers and head compiled at a few fixed widths.
+`packed`: packs under a dense mask. `alone`: one sample at a time through the model's own forward.
+"""
+
+DENSE_MASK_TOKENS = 2048
+"""Attention under a dense mask costs the square of a pack's size."""
+COMPILED_VARIANTS = 64
+
+
+def fastest_way(model: BaseModel) -> Way:
+    config = model.config
+    # These kinds of RoPE change with the longest position in the pass.
+    rope = str(getattr(config, "rope_parameters", None))
+    if config.model_type not in PACKABLE or "dynamic" in rope or "longrope" in rope:
+        return "alone"
+    compiles = model.device.type == "cuda" and os.environ.get("TORCH_COMPILE_DISABLE") != "1"
+    return "compiled" if compiles else "packed"
+
+
+class Scorer:
+    def __init__(self, model: BaseModel, micro_batch_tokens: int, way: Way) -> None:
+        self.model, self.way = model, way
+        self._micro_batch_tokens = micro_batch_tokens
+        self._head = Head(model)
+        self._own_attention = model.config._attn_implementation
+        if way == "compiled":
+            self._compile()
+
+    def _compile(self) -> None:
+        torch._dynamo.config.recompile_limit = COMPILED_VARIANTS
+        self.model.enable_input_require_grads()  # So the first layer shares the others' code.
+        for layer in decoder_layers(self.model):
+            if self.model.config.model_type in MIXTURES:
+                # Experts stay eager: replay and PEFT's expert adapter change them on every pass.
+                cast(Any, layer.self_attn).compile(dynamic=False)
+            else:  # Only `forward`, so that FSDP's hooks stay outside.
+                layer.forward = torch.compile(layer.forward, dynamic=False)
+
+    @property
+    def budget(self) -> int:
+        """The most tokens to put in a pack."""
+        if self.way == "packed":
+            return min(self._micro_batch_tokens, DENSE_MASK_TOKENS)
+        return self._micro_batch_tokens if self.way == "compiled" else 0
+
+    def width(self, size: int) -> int:
+        """What to pad a pack to. Each new width costs a compilation, so there are few."""
+        if self.way != "compiled":
+            return size
+        quarter = _round_up(self.budget, 4 * masks.BLOCK) // 4
+        return quarter if size <= quarter else max(4 * quarter, _round_up(size, quarter))
+
+    def logprobs(self, pack: Pack, temperature: float) -> Tensor:
+        """Of the pack's trained tokens. Call it, and its backward pass, within `running`."""
+        return self._logprobs(pack, temperature, compiled=self.way == "compiled")
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with self._mode(compiled=self.way == "compiled"):
+            yield
+
+    @torch.no_grad()
+    def sequence(self, tokens: list[int]) -> Tensor:
+        """Logprobs of `tokens[1:]` at temperature 1. It compiles nothing."""
+        trained = np.arange(len(tokens)) > 0
+        sample = Sample(np.array(tokens, np.int32), trained, np.zeros(len(tokens), np.float32))
+        with self._mode(compiled=False):
+            return self._logprobs(build(plan([sample], 0)[0]), 1.0, compiled=False)
+
+    @contextlib.contextmanager
+    def _mode(self, *, compiled: bool) -> Iterator[None]:
+        self.model.config._attn_implementation = (
+            "flex_attention" if compiled else self._own_attention
+        )
+        with torch.compiler.set_stance("default" if compiled else "force_eager"):
+            yield
+
+    def tensor(self, array: np.ndarray[Any, Any]) -> Tensor:
+        return torch.from_numpy(array).to(self.model.device, non_blocking=True)
+
+    def _logprobs(self, pack: Pack, temperature: float, *, compiled: bool) -> Tensor:
+        tokens, sources, targets = map(self.tensor, (pack.tokens, pack.sources, pack.targets))
+        if self.way == "alone":
+            return self._through_own_head(tokens, sources, targets, temperature)
+        ends, positions = self.tensor(pack.ends), self.tensor(pack.positions)
+        mask = None
+        if compiled:
+            mask = masks.for_layers(self.model.config, partial(masks.block_mask, ends, positions))
+        elif pack.samples > 1:
+            make = partial(masks.dense_mask, ends, positions, self.model.dtype)
+            mask = masks.for_layers(self.model.config, make)
+        hidden = self.model.get_decoder()(
+            input_ids=tokens[None],
+            position_ids=positions[None],
+            attention_mask=mask,
+            use_cache=False,
+        ).last_hidden_state[0]
+        return self._head.logprobs(hidden[sources], targets, temperature, compiled=compiled)
+
+    def _through_own_head(
+        self, tokens: Tensor, sources: Tensor, targets: Tensor, temperature: float
+    ) -> Tensor:
+        """It assumes nothing of the model. But one sample's logits all exist at once."""
+        if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
+            logits = self.model(tokens[None], use_cache=False, logits_to_keep=sources).logits[0]
+        else:
+            logits = self.model(tokens[None], use_cache=False).logits[0, sources]
+        return -torch.cat(
+            [
+                torch.nn.functional.cross_entropy(rows.float() / temperature, ids, reduction="none")
+                for rows, ids in zip(logits.split(CPU_CHUNK), targets.split(CPU_CHUNK), strict=True)
+            ]
+        )
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple

@@ -1,0 +1,137 @@
+"""Lays samples out as one row of tokens, in which a shared beginning appears once.
+
+The row is a forest in depth-first order, and each sample is a path from a root. So token `k` is
+visible to token `q` exactly when `k <= q < ends[k]`.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rljob.core.types import Sample
+
+Indices = NDArray[np.int64]
+NO_RECORD = -1
+"""In place of expert ids: the live router decides."""
+
+
+@dataclass(frozen=True)
+class Pack:
+    """One forward pass."""
+
+    size: int
+    """The tokens that are not padding."""
+    samples: int
+
+    # One entry for each token of the row:
+    tokens: Indices
+    positions: Indices
+    ends: Indices
+    """One past the last token that continues this one."""
+    readers: Indices
+    """How many samples it is part of."""
+    routing: NDArray[np.int32] | None
+    """[tokens, layers, top k]"""
+
+    # One entry for each trained token, sample by sample:
+    sources: Indices
+    """The token of the row that predicts it."""
+    targets: Indices
+    owners: Indices
+    """Its sample, counted from 0."""
+    logprobs: NDArray[np.float32]
+    advantages: NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A sample's place in a pack."""
+
+    sample: Sample
+    length: int
+    """The tokens that the model must read: all before the last trained one."""
+    shared: int
+    """How many of those it has in common with the branch before it."""
+
+
+def plan(samples: list[Sample], budget: int, *, share: bool = True) -> list[list[Branch]]:
+    """Fill packs of at most `budget` tokens. A longer sample gets its own, as all do at 0."""
+    packs: list[list[Branch]] = []
+    used = 0
+    # Sorting puts like beginnings side by side, and makes the order of arrival irrelevant.
+    for sample in sorted(samples, key=lambda s: (s.tokens.tobytes(), s.advantage)):
+        length = int(np.flatnonzero(sample.trained)[-1])
+        shared = _shared(packs[-1][-1], sample, length) if packs and share else 0
+        if not packs or used + length - shared > budget:
+            packs.append([])
+            used = shared = 0
+        packs[-1].append(Branch(sample, length, shared))
+        used += length - shared
+    return packs
+
+
+def _shared(previous: Branch, sample: Sample, length: int) -> int:
+    """Tokens are one only if they also take the same experts."""
+    limit = min(previous.length, length)
+    shared = _equal_rows(previous.sample.tokens[:limit], sample.tokens[:limit])
+    ours, theirs = sample.routing, previous.sample.routing
+    if ours is None or theirs is None:
+        return shared if ours is theirs else 0
+    if ours.shape[1:] != theirs.shape[1:]:
+        return 0  # One is malformed, which replay will say.
+    ours, theirs = ours[:shared], theirs[:shared]
+    recorded = min(len(ours), len(theirs))
+    equal = _equal_rows(ours[:recorded], theirs[:recorded])
+    return shared if equal == len(ours) == len(theirs) else equal
+
+
+def _equal_rows(first: NDArray[np.integer], second: NDArray[np.integer]) -> int:
+    differs = (first != second).any(axis=tuple(range(1, first.ndim)))
+    return int(differs.argmax()) if differs.any() else len(first)
+
+
+def size_of(branches: list[Branch]) -> int:
+    return sum(branch.length - branch.shared for branch in branches)
+
+
+def build(branches: list[Branch], width: int = 0) -> Pack:
+    """The row is padded to `width` with tokens that see only themselves."""
+    size = size_of(branches)
+    width = max(width, size)
+    tokens, positions = np.zeros(width, np.int64), np.zeros(width, np.int64)
+    ends, readers = np.arange(1, width + 1), np.zeros(width, np.int64)
+    samples = [branch.sample for branch in branches]
+    record = next((s.routing for s in samples if s.routing is not None), None)
+    routing = None if record is None else np.full((width, *record.shape[1:]), NO_RECORD, np.int32)
+
+    sources, path, start = [], np.arange(0), 0
+    for branch in branches:
+        sample, new = branch.sample, slice(branch.shared, branch.length)
+        stop = start + branch.length - branch.shared
+        tokens[start:stop] = sample.tokens[new]
+        positions[start:stop] = np.arange(branch.shared, branch.length)
+        if routing is not None and sample.routing is not None:
+            rows = sample.routing[new]
+            routing[start : start + len(rows)] = rows
+        path = np.concatenate([path[: branch.shared], np.arange(start, stop)])
+        ends[path] = stop
+        readers[path] += 1
+        sources.append(path[np.flatnonzero(sample.trained) - 1])
+        start = stop
+
+    owners = np.repeat(np.arange(len(samples)), [len(rows) for rows in sources])
+    return Pack(
+        size=size,
+        samples=len(samples),
+        tokens=tokens,
+        positions=positions,
+        ends=ends,
+        readers=readers,
+        routing=routing,
+        sources=np.concatenate(sources),
+        targets=np.concatenate([s.tokens[s.trained] for s in samples], dtype=np.int64),
+        owners=owners,
+        logprobs=np.concatenate([s.logprobs[s.trained] for s in samples], dtype=np.float32),
+        advantages=np.array([s.advantage for s in samples], np.float32)[owners],
+    )

@@ -1,0 +1,111 @@
+"""Router replay: each token takes the experts that the sampler gave it."""
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rljob.api.errors import JobError
+from rljob.core.types import Sample
+from rljob.learner.model.loading import BaseModel, decoder_layers
+from rljob.learner.model.packing import NO_RECORD
+from rljob.models.families import Mixture, require_mixture
+
+ZERO_ROWS = 32
+"""With one expert a token, 0 is a legal record. This many rows of nothing else are not."""
+
+
+class Replay:
+    """Only the ids are replayed. Their weights come from the live router, with a gradient."""
+
+    def __init__(self, model: BaseModel) -> None:
+        self._mixture = require_mixture("routerReplay.enabled", model.config.to_dict())
+        layers = decoder_layers(model)
+        self._routers: dict[int, Any] = {
+            index: router
+            for index, layer in enumerate(layers)
+            if (router := dict(layer.named_modules()).get(self._mixture.router)) is not None
+        }
+        if not self._routers:
+            raise JobError(
+                "InvalidModel", "routerReplay.enabled: no layer of the model has a router."
+            )
+        router = next(iter(self._routers.values()))
+        self._experts, self._shape = router.num_experts, (len(layers), router.top_k)
+        self._agreed: dict[int, Tensor] = {}
+
+    def check_shape(self, sample: Sample) -> None:
+        routing = sample.routing
+        if routing is None:
+            return
+        if routing.shape[1:] != self._shape or len(routing) > len(sample.tokens):
+            raise _bad_record(
+                f"has the shape {list(routing.shape)} for {len(sample.tokens)} tokens, "
+                f"{self._shape[0]} layers and {self._shape[1]} experts a token"
+            )
+        if (highest := routing.max(initial=0)) >= self._experts:
+            raise _bad_record(f"names expert {highest}, but the model has {self._experts}")
+
+    @contextlib.contextmanager
+    def replaying(self, routing: Tensor) -> Iterator[None]:
+        """Keep the backward pass within this too: checkpointed layers run their routers again."""
+        self._check_choices(routing)
+        self._agreed = {}
+        with contextlib.ExitStack() as hooks:
+            for index, router in self._routers.items():
+                hook = partial(self._reroute, index, routing[:, index].long())
+                hooks.enter_context(router.register_forward_hook(hook))
+            yield
+        if silent := self._routers.keys() - self._agreed.keys():
+            raise JobError(
+                "ReplayNotApplied",
+                f"The router of layer {min(silent)} was never called, so its record was not used.",
+            )
+
+    def agreed(self) -> Tensor:
+        """For each token of the last pass, the share of routers that agreed with its record."""
+        return torch.stack([*self._agreed.values()]).double().mean(0)
+
+    def _check_choices(self, routing: Tensor) -> None:
+        ids = routing[routing[:, 0, 0] != NO_RECORD][:, [*self._routers]].sort(-1).values
+        repeated = (ids[..., 1:] == ids[..., :-1]).any(-1)
+        if repeated.any():
+            row, column = repeated.nonzero()[0].tolist()
+            layer, choice = [*self._routers][column], ids[row, column].tolist()
+            fault = f"repeats an expert ({choice})" if any(choice) else "is all zeros"
+            raise _bad_record(f"{fault} in layer {layer}")
+        if len(ids) >= ZERO_ROWS and not ids.any():
+            raise _bad_record("is all zeros")
+
+    def _reroute(
+        self, index: int, record: Tensor, router: Any, _inputs: Any, outputs: tuple[Tensor, ...]
+    ) -> tuple[Tensor, ...]:
+        live = dict(zip(self._mixture.returns, outputs, strict=True))
+        ids = torch.where(record == NO_RECORD, live["ids"], record)
+        self._agreed[index] = (record[:, :, None] == live["ids"][:, None, :]).any(-1).all(-1)
+        weights = _gate(self._mixture, router, live["logits"], ids).to(live["weights"].dtype)
+        replayed = live | {"ids": ids, "weights": weights}
+        return tuple(replayed[name] for name in self._mixture.returns)
+
+
+def _gate(mixture: Mixture, router: Any, logits: Tensor, ids: Tensor) -> Tensor:
+    """The weights that the family's router would give these experts."""
+    logits = logits.float()
+    if mixture.gate == "softmax of chosen":
+        return logits.gather(1, ids).softmax(-1)
+    scores = logits.softmax(-1) if mixture.gate == "softmax" else logits.sigmoid()
+    weights = scores.gather(1, ids)
+    if router.norm_topk_prob:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    return weights * float(getattr(router, "routed_scaling_factor", 1))
+
+
+def _bad_record(fault: str) -> JobError:
+    return JobError(
+        "BadRouting",
+        f"The routing that vLLM returned {fault}. Its expert kernel may not record routing: "
+        "check inference.image and inference.args, or turn routerReplay.enabled off.",
+    )

@@ -1,0 +1,88 @@
+"""Adapters in PEFT's format: a folder with a config and a safetensors file."""
+
+import io
+import json
+from functools import cached_property
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from rljob.learner.weights.lora import PEFT_PREFIX, Adapter
+from rljob.learner.weights.stored import CONFIG, WEIGHTS, Stored
+
+VARIANTS = ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "alora_invocation_tokens")
+"""Options of PEFT under which the same tensors mean something else."""
+
+
+def serialise(tensors: dict[str, Tensor]) -> bytes:
+    return safetensors.torch.save(tensors, metadata={"format": "pt"})
+
+
+class ServedFile:
+    """`serialise` for the served weights, in one copy and no new memory.
+
+    A safetensors file ends with its tensors in the order of their names, as the adapter holds them,
+    so only that end changes. BytesIO copies its bytes only if the last ones are still in use.
+    """
+
+    def __init__(self, adapter: Adapter) -> None:
+        self._adapter = adapter
+
+    @cached_property
+    def _file(self) -> io.BytesIO:
+        return io.BytesIO(serialise(self._adapter.split(self._adapter.served.cpu())))
+
+    def read(self) -> bytes:
+        weights = self._adapter.served.view(torch.uint8)
+        with self._file.getbuffer() as file:
+            torch.frombuffer(file, dtype=torch.uint8)[-len(weights) :].copy_(weights)
+        return self._file.getvalue()
+
+
+def adapter_files(adapter: Adapter, flat: Tensor) -> dict[str, bytes]:
+    config = json.dumps(adapter.config, indent=2) + "\n"
+    return {CONFIG: config.encode(), WEIGHTS: serialise(adapter.split(flat.cpu()))}
+
+
+def load_adapter(adapter: Adapter, stored: Stored) -> None:
+    """Give `adapter` the stored weights, or raise a JobError that names what differs."""
+    try:
+        config = json.loads(stored.files[CONFIG])
+        found = safetensors.torch.load(stored.files[WEIGHTS])
+    except (SafetensorError, ValueError) as error:
+        raise stored.unreadable(error) from error
+    tensors = {adapter.in_files(name): tensor for name, tensor in found.items()}
+    if difference := _config_difference(adapter, config) or _tensor_difference(adapter, tensors):
+        raise stored.unfit(difference)
+    for name, view in adapter.split(adapter.master).items():
+        view.copy_(tensors[name])
+    adapter.refresh()
+
+
+def _config_difference(adapter: Adapter, config: Any) -> str | None:
+    if not isinstance(config, dict) or config.get("peft_type") != "LORA":
+        return "is not a LoRA adapter"
+    for key, field in (("r", "rank"), ("lora_alpha", "alpha")):
+        if config.get(key) != adapter.config[key]:
+            return f"has {field} {config.get(key)}, but lora.{field} is {adapter.config[key]}"
+    if variant := next((key for key in VARIANTS if config.get(key)), None):
+        return f"uses {variant}, which is not supported"
+    return None
+
+
+def _tensor_difference(adapter: Adapter, tensors: dict[str, Tensor]) -> str | None:
+    fields = "lora.targetModules and lora.experts"
+    if extra := tensors.keys() - adapter.shapes.keys():
+        return f"has {min(extra).removeprefix(PEFT_PREFIX)}, which {fields} leave out"
+    if missing := adapter.shapes.keys() - tensors.keys():
+        return f"lacks {min(missing).removeprefix(PEFT_PREFIX)}, which {fields} ask for"
+    for name, shape in adapter.shapes.items():
+        short = name.removeprefix(PEFT_PREFIX)
+        if tensors[name].shape != shape:
+            return f"is for another model: {short} is {[*tensors[name].shape]}, not {[*shape]}"
+        if not torch.isfinite(tensors[name]).all():
+            return f"has values in {short} that are not finite"
+    return None

@@ -1,0 +1,127 @@
+"""Fills `model.cache` before any engine or rank starts, so that they all only read the weights.
+
+Left to themselves they would rely on the hub client's file locks. Those hold across pods only
+where the volume's flock does, and they tell nobody what a pod is waiting for.
+"""
+
+import asyncio
+import contextlib
+import functools
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NoReturn
+
+from huggingface_hub import constants
+
+from rljob.api.training import Model
+from rljob.coordinator.context import Context
+from rljob.core.concurrency import race
+from rljob.core.process import Child, ChildDied, ChildError, serve
+from rljob.models import hub
+
+DOWNLOADING = "DownloadingModel"
+FAILING = "ModelDownloadFailing"
+ABANDONED_SECONDS = 300.0
+"""A download that has written nothing for this long was killed."""
+STALLED_SECONDS = 2 * ABANDONED_SECONDS
+"""Then ours starts again. Another's abandoned lock has been broken well before."""
+LOOK_SECONDS = 1.0
+RETRY_SECONDS = 5.0
+STREAMS = 8
+
+
+async def fill(context: Context, commit: str | None) -> None:
+    """Only the hub's refusal ends the job. An outage or a full volume shows, and is waited out."""
+    model, pause = context.spec.model, RETRY_SECONDS
+    if not model.cache or not commit or constants.HF_HUB_OFFLINE:
+        return None
+    while True:
+        try:
+            return await _fill(context, model, commit)
+        except (hub.HubUnreachable, ChildDied, ChildError, OSError) as problem:
+            words = str(problem).strip().splitlines()[-1]
+            context.hold(FAILING, f"cannot download {model.name} into model.cache: {words}")
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, ABANDONED_SECONDS)
+        finally:
+            context.release(FAILING)
+
+
+async def _fill(context: Context, model: Model, commit: str) -> None:
+    began = time.time()
+    weights = await asyncio.to_thread(hub.find_weights, model, commit)
+
+    async def watch() -> NoReturn:
+        done, grown = 0, time.monotonic()
+        while True:
+            await asyncio.to_thread(_tidy, weights, began)
+            before, done = done, await asyncio.to_thread(_downloaded, weights, began)
+            if done > before:
+                grown = time.monotonic()
+            elif time.monotonic() - grown > STALLED_SECONDS:
+                raise TimeoutError(f"nothing has arrived for {STALLED_SECONDS:.0f} seconds")
+            total = f" of {_amount(weights.size)}" if weights.size else ""
+            message = f"downloading {model.name} into model.cache: {_amount(done)}{total}"
+            context.hold(DOWNLOADING, f"{message}. The replicas wait for it")
+            await asyncio.sleep(LOOK_SECONDS)
+
+    if missing := await asyncio.to_thread(lambda: weights.missing):
+        child = await Child.start(__name__)  # a thread could not be stopped
+        try:
+            await race(child.call("download", model, commit, missing), watch())
+        finally:
+            context.release(DOWNLOADING)
+            await child.kill()
+    await asyncio.to_thread(_tidy, weights, began)
+
+
+def _partial_files(weights: hub.Weights) -> Iterator[tuple[Path, Path, float, int]]:
+    """Each with the blob that it is to become, when it was last written, and its size."""
+    for path in weights.snapshot.parents[1].glob("blobs/*.incomplete"):
+        with contextlib.suppress(FileNotFoundError):
+            stat = path.stat()
+            yield path, path.with_name(path.name.partition(".")[0]), stat.st_mtime, stat.st_size
+
+
+def _downloaded(weights: hub.Weights, began: float) -> int:
+    missing = weights.missing
+    whole = [(weights.snapshot / f).stat().st_size for f in weights.files if f not in missing]
+    by_age = sorted(_partial_files(weights), key=lambda partial: partial[2])
+    parts = {blob: size for _, blob, at, size in by_age if at >= began and not blob.exists()}
+    return sum(whole) + sum(parts.values())
+
+
+def _tidy(weights: hub.Weights, began: float) -> None:
+    """A killed download leaves its part for good, and without flock its lock too."""
+    live, before = set(), time.time() - ABANDONED_SECONDS
+    for path, blob, written, _ in _partial_files(weights):
+        if written < before or (written < began and blob.exists()):
+            _remove(path)
+        else:
+            live.add(blob.name)
+    model = weights.snapshot.parents[1]
+    for lock in (model.parent / ".locks" / model.name).glob("*.lock.soft"):
+        with contextlib.suppress(FileNotFoundError):
+            if lock.name.partition(".")[0] not in live and lock.stat().st_mtime < before:
+                _remove(lock)
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):  # another job was quicker, or it is another user's
+        path.unlink()
+
+
+def _amount(size: int) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"
+
+
+class Downloader:
+    def download(self, model: Model, commit: str, files: list[str]) -> None:
+        with ThreadPoolExecutor(STREAMS) as threads:
+            list(threads.map(functools.partial(hub.download, model, commit), files))
+
+
+if __name__ == "__main__":
+    serve(Downloader())

@@ -1,0 +1,1 @@
+"""The coordinator's side of inference: which replica samples, under which adapter."""

@@ -1,0 +1,147 @@
+"""Says where each replica fetches an adapter: the first few from us, the rest from each other."""
+
+import asyncio
+import contextlib
+import functools
+import math
+import statistics
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from rljob.api.wire import POLL_SECONDS, Referral
+from rljob.coordinator.context import Context
+from rljob.core.serving import MIB
+from rljob.replicas.pool import Pool
+from rljob.replicas.publisher import Publisher
+
+COPIES = 4
+"""Of each adapter, from the coordinator. It sends more only when no peer can."""
+UPLOADS = 2
+"""From one peer at a time."""
+MOST_FAILED = 4
+"""When this many peers have failed to pass an adapter on, we stop asking them to."""
+PATIENCE_SECONDS = 10.0
+SLOWER = 8
+"""A peer gets PATIENCE_SECONDS, and this many times what a copy from the coordinator took."""
+UNKNOWN_PACE = 50 * MIB
+"""Bytes a second, until we have sent a copy."""
+SHUNNED = 10
+"""A peer that fails is left out for this many times the time that it wasted."""
+
+Source = Referral | Literal["Coordinator"]
+
+
+@dataclass
+class Spread:
+    """How one adapter is getting around."""
+
+    copies: int = 0
+    expected: dict[str, float] = field(default_factory=dict)
+    """Those who got one, and until when we wait for each to report that it has the adapter."""
+    seconds: list[float] = field(default_factory=list)
+    """What each whole copy from the coordinator took."""
+    failed: set[str] = field(default_factory=set)
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Replicas wait in line, so a change among them wakes only the first."""
+
+
+@dataclass
+class Transfer:
+    """From a peer."""
+
+    digest: str
+    peer: str
+    deadline: float
+    """A replica may stop without a word, and must not hold its source for ever."""
+    began: float = field(default_factory=time.monotonic)
+
+
+class Fanout:
+    """Who has what is in the replicas' reports, so a new coordinator knows it at once."""
+
+    def __init__(self, context: Context, pool: Pool, publisher: Publisher) -> None:
+        self._context, self._replicas, self._publisher = context, pool.replicas, publisher
+        self._spreads: dict[str, Spread] = {}
+        self._transfers: dict[str, Transfer] = {}
+        """By receiver. Each fetches one adapter at a time."""
+        self._shunned_until: dict[str, float] = {}
+
+    async def source(self, name: str, digest: str, failed: str) -> Source:
+        """Wait for a free source. `failed` is the peer that the replica has just given up on."""
+        if last := self._transfers.pop(name, None):
+            if last.peer == failed:
+                self._blame(last)
+            self._context.changes.notify()
+        self._spreads = {d: one for d, one in self._spreads.items() if self._publisher.weights(d)}
+        spread = self._spreads.setdefault(digest, Spread())
+        spread.expected.pop(name, None)
+        choose = functools.partial(self._choose, name, digest, spread)
+        async with spread.turn:
+            while not (source := choose()):
+                await self._context.changes.within(0.5, choose)  # deadlines pass unannounced
+        if isinstance(source, Referral):
+            deadline = time.monotonic() + source.seconds + POLL_SECONDS
+            self._transfers[name] = Transfer(digest, source.peer, deadline)
+        return source
+
+    @contextlib.contextmanager
+    def sending(self, name: str, digest: str) -> Iterator[None]:
+        """Enter it as soon as `source` says "Coordinator", with no await in between."""
+        spread, began = self._spreads.setdefault(digest, Spread()), time.monotonic()
+        spread.copies += 1
+        spread.expected[name] = math.inf
+        try:
+            yield
+        finally:
+            spread.expected.pop(name, None)
+        spread.seconds.append(time.monotonic() - began)
+        spread.expected[name] = time.monotonic() + PATIENCE_SECONDS
+
+    def _choose(self, name: str, digest: str, spread: Spread) -> Source | None:
+        if (weights := self._publisher.weights(digest)) is None:
+            return "Coordinator"  # which says that it is no longer wanted
+        known = name in self._replicas  # else we would never hear that it has finished
+        if spread.copies < COPIES or len(spread.failed) >= MOST_FAILED or not known:
+            return "Coordinator"
+        now = time.monotonic()
+        peers = {
+            other: replica.state
+            for other, replica in self._replicas.items()
+            if other != name
+            and other not in spread.failed
+            and replica.state.state != "Draining"
+            and self._shunned_until.get(other, 0) <= now
+        }
+        holders = [other for other, state in peers.items() if digest in state.digests]
+        if not holders:
+            coming = any(other in peers and now < until for other, until in spread.expected.items())
+            return None if coming else "Coordinator"
+        uploads = Counter(
+            transfer.peer
+            for to, transfer in self._transfers.items()
+            if (receiver := self._replicas.get(to))
+            and transfer.digest not in receiver.state.digests
+            and now < transfer.deadline
+        )
+        if uploads[peer := min(holders, key=uploads.__getitem__)] >= UPLOADS:
+            return None
+        usual = statistics.median(spread.seconds or [len(weights) / UNKNOWN_PACE])
+        return Referral(peer=peer, url=peers[peer].url, seconds=PATIENCE_SECONDS + SLOWER * usual)
+
+    def _blame(self, transfer: Transfer) -> None:
+        peer, now = transfer.peer, time.monotonic()
+        self._shunned_until[peer] = now + SHUNNED * (now - transfer.began)
+        # Once an adapter is unwanted, its holders are right to have removed it.
+        if self._publisher.weights(transfer.digest) is None:
+            return
+        failed = self._spreads.setdefault(transfer.digest, Spread()).failed
+        failed.add(peer)
+        if len(failed) >= MOST_FAILED:
+            self._context.warn(
+                "PeersFailing",
+                f"{', '.join(sorted(failed))} failed to pass an adapter on, so the trainer sent it "
+                "itself. If syncs stay slow, check that inference pods can reach each other",
+            )

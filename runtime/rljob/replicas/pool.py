@@ -1,0 +1,242 @@
+"""The replicas that have called in: what each should be, and which takes the next group."""
+
+import asyncio
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+from rljob.api.errors import JobError
+from rljob.api.wire import POLL_SECONDS, Adapter, Desired, Notice, ReplicaState
+from rljob.coordinator.context import Context, Superseded
+from rljob.replicas.publisher import Publisher
+
+log = logging.getLogger(__name__)
+LOST_SECONDS = 20.0
+FULL_ENGINE = 1024
+"""Sequences. vLLM runs no more than this at once."""
+
+
+@dataclass(eq=False)
+class Replica:
+    state: ReplicaState
+    heard: float = 0
+    desired: Desired | None = None
+    groups: Counter[object] = field(default_factory=Counter)
+    """The training groups that have requests here, and how many each."""
+    held_out: Counter[object] = field(default_factory=Counter)
+    """The same for evaluation, which limits itself."""
+    cut: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set, and replaced, when the requests running here are to be given up."""
+    times_wrong: int = 0
+    failures: int = 0
+    resting: bool = False
+    trouble: str = ""
+
+    @property
+    def ready(self) -> bool:
+        return self.state.state == "Ready"
+
+    def load(self, training: bool) -> Counter[object]:
+        return self.groups if training else self.held_out
+
+    def give_up_requests(self) -> None:
+        self.cut.set()
+        self.cut = asyncio.Event()
+
+
+Choose = Callable[[Replica], Adapter | None]
+
+
+class Pool:
+    def __init__(self, context: Context, publisher: Publisher, lost_seconds: float) -> None:
+        self._context, self._publisher, self._lost_seconds = context, publisher, lost_seconds
+        self._changes = context.changes
+        self._revision = 0
+        self._commit: tuple[str | None] | None = None
+        self.replicas: dict[str, Replica] = {}
+
+    @property
+    def ready(self) -> list[Replica]:
+        return [replica for replica in self.replicas.values() if replica.ready]
+
+    @property
+    def replaying(self) -> bool:
+        """Replay starts once every replica that takes traffic returns routing."""
+        return self._context.spec.router_replay.enabled and all(
+            replica.state.routing for replica in self.ready
+        )
+
+    def open(self, commit: str | None) -> None:
+        """Let the engines start, now that the model is known to be good."""
+        self._commit = (commit,)
+        self._changes.notify()
+
+    def newest(self, replica: Replica) -> Adapter | None:
+        """Names are by content, so what an earlier attempt left on a replica never counts."""
+        ours = filter(None, map(self._publisher.recent.get, replica.state.adapters))
+        return max(ours, key=lambda adapter: adapter.version, default=None)
+
+    async def poll(self, state: ReplicaState) -> Desired | None:
+        """Take a sidecar's report, and answer when its desired state changes or time is up."""
+        replica = self._hear(state)
+
+        def news() -> bool:
+            desired, seen = self._desired(replica), (state.attempt, state.revision)
+            return desired is not None and (desired.attempt, desired.revision) != seen
+
+        if await self._changes.within(min(POLL_SECONDS, self._lost_seconds / 4), news):
+            return replica.desired
+        return None
+
+    async def watch(self) -> NoReturn:
+        """Drop replicas that have gone silent, and end the job if all that remain are wrong."""
+        while True:
+            await asyncio.sleep(min(0.5, self._lost_seconds / 4))
+            for name, replica in list(self.replicas.items()):
+                if time.monotonic() - replica.heard > self._lost_seconds:
+                    log.info("replica %s is gone", name)
+                    del self.replicas[name]
+                    replica.give_up_requests()
+                    self._changes.notify()
+            states = [replica.state for replica in self.replicas.values()]
+            wrong = [state.problem for state in states if state.state == "Wrong" and state.problem]
+            if len(wrong) == len(states) >= self._context.spec.inference.replicas:
+                raise JobError(wrong[0].reason, f"no replica is right: {wrong[0].message}")
+
+    def pick(
+        self, choose: Choose, preferred: Replica | None, training: bool
+    ) -> tuple[Replica, Adapter] | None:
+        """A group stays where its prefix is cached. A new one goes to the least loaded replica."""
+        if preferred and self._usable(preferred) and (adapter := choose(preferred)):
+            return preferred, adapter
+        share = self._share() if training else math.inf
+        for replica in sorted(self.replicas.values(), key=lambda one: len(one.load(training))):
+            if len(replica.groups) >= share:
+                break
+            if self._usable(replica) and (adapter := choose(replica)):
+                return replica, adapter
+        return None
+
+    def release(self, replica: Replica, group: object, training: bool) -> None:
+        load = replica.load(training)
+        load[group] -= 1
+        if not load[group]:
+            del load[group]
+            if training and len(load) + 1 >= self._share():
+                self._changes.notify()
+
+    def rest(self, replica: Replica, trouble: str) -> None:
+        """Leave a replica alone for a moment after a failed request; longer if it goes on."""
+
+        def wake() -> None:
+            replica.resting = False
+            self._changes.notify()
+
+        if not replica.resting:
+            replica.resting, replica.trouble = True, trouble
+            replica.failures += 1
+            asyncio.get_running_loop().call_later(0.02 * 2 ** min(replica.failures, 8), wake)
+            self._changes.notify()
+
+    async def served(self, adapter: Adapter, seconds: float) -> bool:
+        """Wait until all ready replicas serve `adapter` or a later one. Say whether any do."""
+
+        def done() -> bool:
+            newest = [self.newest(replica) for replica in self.ready]
+            return all(one and one.version >= adapter.version for one in newest)
+
+        return await self._changes.within(seconds, done) and bool(self.ready)
+
+    def holdup(self) -> Notice | None:
+        """Why no replica can take a request, if so."""
+        if any(replica.failures < 3 and self.newest(replica) for replica in self.ready):
+            return next(filter(None, map(self._cannot_fetch, self.ready)), None)
+        causes = [
+            f"{name}: {problem.message if (problem := replica.state.problem) else replica.trouble}"
+            for name, replica in sorted(self.replicas.items())
+            if replica.state.problem or replica.failures
+        ]
+        message = f"waiting for an inference replica ({causes[0] if causes else self._stage()})"
+        return Notice(reason="NoReplicas", message=message)
+
+    def _stage(self) -> str:
+        if not self.replicas:
+            return "none has called in"
+        verified = any(replica.state.verified for replica in self.replicas.values())
+        if self._context.spec.sync.verify and not verified:
+            return "they are being checked against the trainer"
+        return "they are loading the adapter"
+
+    def applying(self) -> Notice | None:
+        """Why the settings are not yet in effect everywhere, if so."""
+        generation, replay = self._context.settings.generation, self._context.spec.router_replay
+        behind = sum(replica.state.generation < generation for replica in self.ready)
+        if behind or not self.ready:
+            message = f"{len(self.ready) - behind} of {len(self.replicas)} replicas have them"
+            return Notice(reason="Propagating", message=message)
+        if replay.enabled and not self.replaying:
+            message = "router replay starts once every replica has restarted with it"
+            return Notice(reason="RollingReplicas", message=message)
+        return None
+
+    @staticmethod
+    def _cannot_fetch(replica: Replica) -> Notice | None:
+        if problem := replica.state.problem:
+            return Notice(reason=problem.reason, message=f"{replica.state.name}: {problem.message}")
+        return None
+
+    def _usable(self, replica: Replica) -> bool:
+        present = self.replicas.get(replica.state.name) is replica
+        return present and replica.ready and not replica.resting
+
+    def _share(self) -> int:
+        """The most groups on one replica. Else the first to have an adapter would take them all."""
+        spec = self._context.spec
+        in_flight = (spec.sync.max_staleness + 1) * spec.rollout.prompts_per_step
+        states = [one.state for one in self.replicas.values() if not one.failures]
+        coming = [state for state in states if state.state in ("Starting", "Ready")]
+        running = [state for state in coming if not state.problem]
+        # An engine that is still starting may take minutes, so only work that would
+        # merely queue elsewhere is kept back for it.
+        full = max(in_flight / max(len(coming), 1), FULL_ENGINE / spec.rollout.samples_per_prompt)
+        return math.ceil(min(in_flight / max(len(running), 1), full))
+
+    def _hear(self, state: ReplicaState) -> Replica:
+        if state.attempt > self._context.attempt:
+            self._context.fail(Superseded(f"attempt {state.attempt} has taken over"))
+        known = self.replicas.get(state.name)
+        replica = self.replicas[state.name] = known or Replica(state)
+        before, replica.state, replica.heard = replica.state, state, time.monotonic()
+        if state.url != before.url or state.state in ("Starting", "Wrong"):
+            replica.give_up_requests()
+            replica.failures = 0
+        if state.state == "Wrong" and state.problem:
+            replica.times_wrong += 1
+            message = f"{state.name} is out of service: {state.problem.message}"
+            self._context.warn(state.problem.reason, message)
+        if not known or state != before:
+            self._changes.notify()
+        return replica
+
+    def _desired(self, replica: Replica) -> Desired | None:
+        if self._commit is None:
+            return None
+        sync, newest = self._context.spec.sync, self.newest(replica)
+        desired = Desired.model_construct(
+            attempt=self._context.attempt,
+            revision=replica.desired.revision if replica.desired else 0,
+            generation=self._context.settings.generation,
+            commit=self._commit[0],
+            adapters=self._publisher.wanted,
+            verification=self._publisher.verification if sync.verify else None,
+            # Only once we know that it has the version, so that the rollouts resume under it.
+            interrupt_before=newest.version if newest and sync.in_flight == "Resume" else 0,
+        )
+        if desired != replica.desired:
+            self._revision += 1
+            replica.desired = desired.model_copy(update={"revision": self._revision})
+        return replica.desired

@@ -1,0 +1,149 @@
+"""Generation for one group: picks a replica, retries passing faults, resumes interruptions."""
+
+import asyncio
+import hashlib
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from rljob.api.errors import JobError
+from rljob.api.wire import ATTEMPT_HEADER, Adapter
+from rljob.coordinator.context import Context, Superseded
+from rljob.core.concurrency import race, together
+from rljob.core.serving import error_message
+from rljob.core.types import Request, SkipRow, Transition
+from rljob.replicas.completions import Choice, Completion, parse
+from rljob.replicas.pool import Choose, Pool, Replica
+
+PASSING = (408, 409, 429, 502, 503, 504)
+MOST_SERVER_ERRORS = 6
+"""For one request. More means that the request itself breaks vLLM."""
+
+
+class Unavailable(Exception):
+    def __init__(self, message: str, *, broke: bool = False) -> None:
+        super().__init__(message)
+        self.broke = broke
+
+
+class GroupPolicy:
+    def __init__(
+        self,
+        context: Context,
+        pool: Pool,
+        session: aiohttp.ClientSession,
+        key: tuple[object, ...],
+        choose: Choose,
+        *,
+        training: bool = True,
+    ) -> None:
+        """`key` seeds the sampling. `choose` gives the adapter to use on a replica, if any."""
+        self._context, self._pool, self._session = context, pool, session
+        self._key, self._choose, self._training = key, choose, training
+        self._replica: Replica | None = None
+        self._used: dict[Replica, int] = {}
+
+    @property
+    def tainted(self) -> bool:
+        """Whether a replica that took part has been found wrong since."""
+        return any(replica.times_wrong > times for replica, times in self._used.items())
+
+    async def generate(self, request: Request) -> list[Transition]:
+        length = len(request.prompt)
+        budget = min(request.max_tokens, self._context.spec.model.max_length - length)
+        if budget < 1:
+            raise SkipRow("PromptTooLong", f"a prompt of {length} tokens fills model.maxLength")
+        seed = _hash(self._context.spec.training.seed, self._key, request.stream)
+        first = Completion(request, budget, request.routing_from)
+        if request.n == 1 or not request.temperature:  # greedy completions are all the same
+            await self._complete([first], seed)
+            return [first.transition()] * request.n
+        # vLLM repeats the prompt's routing in every choice, so only the first asks for it.
+        rest = [Completion(request, budget, length) for _ in range(request.n - 1)]
+        if self._training and self._context.spec.router_replay.enabled:
+            await together([self._complete([first], seed), self._complete(rest, seed + 1)])
+        else:
+            await self._complete([first, *rest], seed, routing=False)
+        leader = first.transition()
+        rows = None if leader.routing is None else leader.routing[: length - request.routing_from]
+        return [leader, *(completion.transition(rows) for completion in rest)]
+
+    async def _complete(self, alike: list[Completion], seed: int, routing: bool = True) -> None:
+        """Finish completions that have the same context. vLLM seeds the i-th with seed + i."""
+        choices, adapter, routed = await self._ask(alike[0], len(alike), seed, routing)
+        unfinished = []
+        for completion, choice in zip(alike, choices, strict=True):
+            completion.extend(choice, adapter.version, routing=routed)
+            if not completion.finish:
+                done = len(completion.context) - len(completion.request.prompt)
+                fresh = _hash(seed + choice.index, done) if done else seed + choice.index
+                unfinished.append((completion, fresh))
+            elif routed and not completion.fully_routed:
+                raise JobError("RoutingMissing", "vLLM left out the routed experts of a rollout")
+        await together(self._complete([one], seed, routing) for one, seed in unfinished)
+
+    async def _ask(
+        self, completion: Completion, n: int, seed: int, routing: bool
+    ) -> tuple[list[Choice], Adapter, bool]:
+        server_errors = 0
+        while True:
+            replica, adapter = await self._context.changes.until(
+                lambda: self._pool.pick(self._choose, self._replica, self._training)
+            )
+            self._replica = replica
+            self._used.setdefault(replica, replica.times_wrong)
+            routed = routing and self._training and self._pool.replaying
+            body = self._body(completion, n, seed, routed)
+            replica.load(self._training)[self] += 1
+            try:
+                choices = await race(self._post(replica, adapter, body), replica.cut.wait())
+                if isinstance(choices, list):
+                    replica.failures = 0
+                    return choices, adapter, routed
+            except Unavailable as fault:
+                server_errors += fault.broke
+                if server_errors == MOST_SERVER_ERRORS:
+                    raise JobError("GenerationFailed", f"vLLM keeps failing: {fault}") from None
+                self._pool.rest(replica, str(fault))
+            finally:
+                self._pool.release(replica, self, self._training)
+
+    def _body(self, completion: Completion, n: int, seed: int, routed: bool) -> dict[str, Any]:
+        request, context = completion.request, completion.context
+        return {
+            "token_ids": context.tolist(),
+            "sampling_params": {
+                "n": n,
+                "seed": seed,
+                "max_tokens": completion.budget,
+                "temperature": request.temperature,
+                "logprobs": 0,
+                "stop": request.stop,
+                "detokenize": bool(request.stop),
+                "routed_experts_prompt_start": completion.routed if routed else len(context),
+            },
+            "interruptible": self._training and not request.stop,
+        }
+
+    async def _post(self, replica: Replica, adapter: Adapter, body: object) -> list[Choice]:
+        try:
+            async with self._session.post(
+                f"{replica.state.url}/v1/adapters/{adapter.name}/generate",
+                data=msgspec.json.encode(body),
+                headers={ATTEMPT_HEADER: str(self._context.attempt)},
+            ) as response:
+                if response.ok:
+                    return parse(await response.read())
+                status, message = response.status, await error_message(response)
+        except (aiohttp.ClientError, OSError, asyncio.IncompleteReadError) as problem:
+            raise Unavailable(f"cannot be reached: {problem}") from problem
+        if status == 403:
+            raise Superseded(message)
+        if status in PASSING or status >= 500:
+            raise Unavailable(message, broke=status not in PASSING)
+        raise JobError("GenerationRefused", f"{replica.state.name} answers {status}: {message}")
+
+
+def _hash(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=6).digest())

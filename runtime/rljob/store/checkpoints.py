@@ -1,0 +1,127 @@
+"""Checkpoints in a run's storage: whole or absent, and checked file by file when read."""
+
+import hashlib
+import re
+import shutil
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+from pydantic import ValidationError
+
+from rljob.api.base import Message
+from rljob.api.errors import JobError
+from rljob.coordinator.ledger import LedgerState
+from rljob.store.backends import Storage, files
+from rljob.store.identity import FORMAT, Identity
+
+MANIFEST, STATE = "manifest.json", "state.json"
+NAME = re.compile(r"step-(\d+)-attempt-(\d+)")
+
+
+class Format(Message):
+    format: int
+
+
+class Manifest(Format):
+    files: dict[str, str]
+    """SHA-256 by relative path."""
+
+
+class State(Message):
+    step: int
+    ledger: LedgerState
+    identity: Identity
+
+
+class Damaged(Exception):
+    pass
+
+
+@dataclass(frozen=True, order=True)
+class Entry:
+    """A later attempt's checkpoint is newer whatever its step: the earlier one was fenced off."""
+
+    attempt: int
+    step: int
+
+    @property
+    def path(self) -> str:
+        return f"checkpoints/step-{self.step:06}-attempt-{self.attempt}"
+
+
+@dataclass
+class Checkpoints:
+    storage: Storage
+    damaged: dict[Entry, str] = field(default_factory=dict)
+
+    def save(self, folder: Path, state: State, attempt: int) -> None:
+        (folder / STATE).write_text(state.model_dump_json(indent=1))
+        digests = {name: _digest(folder / name) for name in files(folder) if name != MANIFEST}
+        manifest = Manifest(format=FORMAT, files=digests)
+        (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1))
+        self.storage.put_folder(Entry(attempt, state.step).path, folder, last=MANIFEST)
+
+    def restore(self, folder: Path) -> State | None:
+        """Fetch the newest good checkpoint into `folder`. Worse ones are noted in `damaged`."""
+        for entry in reversed(self._entries()):
+            try:
+                if state := self._fetch(entry, folder):
+                    return state
+            except Damaged as damage:
+                self.damaged[entry] = f"{entry.path}: {damage}"
+                shutil.rmtree(folder, ignore_errors=True)
+        if self.damaged:
+            raise JobError(
+                "CheckpointsDamaged",
+                f"every checkpoint is damaged ({'; '.join(self.damaged.values())}). "
+                "Restore one, or remove checkpoints/ to start again",
+            )
+        return None
+
+    def prune(self, keep: int, also_steps: Collection[int], attempt: int) -> None:
+        entries = [entry for entry in self._entries() if entry.attempt <= attempt]
+        whole = [
+            entry
+            for entry in entries
+            if entry not in self.damaged and MANIFEST in self.storage.names(entry.path)
+        ]
+        by_step = {entry.step: entry for entry in whole}
+        kept = {*whole[-keep:], *(by_step[step] for step in also_steps if step in by_step)}
+        for entry in entries:
+            if entry not in kept:
+                self.storage.remove_folder(entry.path, first=MANIFEST)
+
+    def _entries(self) -> list[Entry]:
+        matches = filter(None, map(NAME.fullmatch, self.storage.names("checkpoints")))
+        return sorted(Entry(int(match[2]), int(match[1])) for match in matches)
+
+    def _fetch(self, entry: Entry, folder: Path) -> State | None:
+        if (text := self.storage.read(f"{entry.path}/{MANIFEST}")) is None:
+            if self.storage.whole_folders:
+                raise Damaged(f"{MANIFEST} is missing")
+            return None  # an upload that never ended
+        try:
+            if (found := Format.model_validate_json(text).format) > FORMAT:
+                message = f"{entry.path} has format {found}, which needs a newer release of RLJob"
+                raise JobError("InvalidResume", message)
+            manifest = Manifest.model_validate_json(text)
+        except ValidationError:
+            raise Damaged(f"{MANIFEST} cannot be read") from None
+        if STATE not in manifest.files:
+            raise Damaged(f"{MANIFEST} does not list {STATE}")
+        for name, digest in manifest.files.items():
+            if (path := PurePosixPath(name)).is_absolute() or ".." in path.parts:
+                raise Damaged(f"{name} lies outside the checkpoint")
+            try:
+                self.storage.download(f"{entry.path}/{name}", folder / name)
+            except FileNotFoundError:
+                raise Damaged(f"{name} is missing") from None
+            if _digest(folder / name) != digest:
+                raise Damaged(f"{name} does not match its digest")
+        return State.model_validate_json((folder / STATE).read_bytes())
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

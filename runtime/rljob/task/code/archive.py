@@ -1,0 +1,153 @@
+"""The user's files: fetched, recorded as an archive, and unpacked for the workers."""
+
+import contextlib
+import filecmp
+import io
+import os
+import tarfile
+import zipfile
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from rljob.api.errors import JobError
+from rljob.api.manifest import ARCHIVE
+from rljob.api.spec import Spec
+from rljob.api.task import Dataset
+from rljob.task.code import requirements
+from rljob.task.code.workspace import Workspace
+from rljob.task.download import download, public_name
+
+FILE_BYTES = 1 << 20
+TOTAL_BYTES = 32 << 20
+MOST_FILES = 5000
+NOT_CODE = ("run.json", "pyvenv.cfg", "conda-meta")
+"""What marks the folder of a run, or of an installed Python."""
+
+
+def prepare(
+    spec: Spec, folder: Path | None, archive: bytes | None, workspace: Workspace
+) -> tuple[bytes, bool]:
+    """Fill the workspace, from `archive` if there is one.
+
+    Returns the archive, and whether the Python or data files in the folder differ from it.
+    """
+    if spec.code and spec.code.url:
+        try:
+            folder = _fetch(spec.code.url, workspace.code.with_name("fetched"))
+        except JobError:
+            if archive is None:
+                raise
+            folder = None
+    elif folder and (folder / ARCHIVE).is_file():
+        target = workspace.code.with_name("fetched")
+        folder = _unpack(folder / ARCHIVE, target, f"code.configMap: {ARCHIVE}")
+    if archive is None:
+        archive = _pack(folder, _worth_recording(spec, folder) if folder else {})
+    workspace.code.mkdir()
+    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+        tar.extractall(workspace.code, filter="data")
+        data = {os.path.normpath(dataset.source) for dataset in _datasets(spec)}
+        watched = [name for name in tar.getnames() if name.endswith(".py") or name in data]
+    changed = bool(folder and any(filecmp.cmpfiles(folder, workspace.code, watched, False)[1:]))
+    if folder:
+        _link_the_rest(folder, workspace.code)
+    if spec.code and spec.code.requirements:
+        requirements.install(spec.code.requirements, workspace)
+    return archive, changed
+
+
+def _fetch(url: str, target: Path) -> Path:
+    file = download(url, target.with_suffix(".archive"), "InvalidCode")
+    _unpack(file, target, f"code.url: {public_name(url)}")
+    # A repository's archive wraps everything in one folder. A lone package is not such a wrapper.
+    top = [path for path in target.iterdir() if not path.name.startswith((".", "__MACOSX"))]
+    wrapped = len(top) == 1 and top[0].is_dir() and not (top[0] / "__init__.py").exists()
+    return top[0] if wrapped else target
+
+
+def _unpack(file: Path, target: Path, subject: str) -> Path:
+    target.mkdir()
+    try:
+        if tarfile.is_tarfile(file):
+            with tarfile.open(file) as tar:
+                tar.extractall(target, filter="data")
+        else:
+            with zipfile.ZipFile(file) as bundle:
+                bundle.extractall(target)
+    except (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error) as error:
+        problem = f"{subject} is not a usable tar or zip archive: {error}"
+        raise JobError("InvalidCode", problem) from None
+    return target
+
+
+def _worth_recording(spec: Spec, folder: Path) -> dict[Path, bytes]:
+    """Small files, Python first. A job that runs no code of its own needs only its data."""
+    data = [folder / dataset.source for dataset in _datasets(spec)]
+    found = list(islice(_walk(folder), 10 * MOST_FILES)) if _runs_code(spec) else []
+    found += [
+        path
+        for path in data
+        if path.is_relative_to(folder) and ".." not in path.parts and os.path.isfile(path)  # noqa: PTH113
+    ]
+    chosen: dict[Path, bytes] = {}
+    room = TOTAL_BYTES
+    for path in sorted(set(found), key=lambda path: (path.suffix != ".py", len(path.parts), path)):
+        most = room if path.suffix == ".py" else min(room, FILE_BYTES)
+        with contextlib.suppress(OSError):  # unrelated files may come and go
+            if len(chosen) < MOST_FILES and path.stat().st_size <= most:
+                content = chosen[path] = path.read_bytes()
+                room -= len(content)
+    return chosen
+
+
+def _datasets(spec: Spec) -> list[Dataset]:
+    held_out = spec.evaluation.datasets if spec.evaluation else []
+    return [spec.dataset, *(one.over(spec.dataset) for one in held_out)]
+
+
+def _runs_code(spec: Spec) -> bool:
+    return (
+        spec.environment is not None
+        or any(reward.function for reward in spec.rewards)
+        or any(dataset.transform for dataset in _datasets(spec))
+    )
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    """Readable files, nearest first. Hidden names are left out, a ConfigMap's `..data` too."""
+    folders = deque([folder])
+    while folders:
+        for path in sorted(folders.popleft().glob("*")):
+            if path.name.startswith((".", "__pycache__")) or not os.access(path, os.R_OK):
+                continue
+            if path.is_file() and path.suffix != ".log":
+                yield path
+            elif path.is_dir() and not path.is_symlink() and _may_hold_code(path):
+                folders.append(path)
+
+
+def _may_hold_code(folder: Path) -> bool:
+    return os.access(folder, os.X_OK) and not any((folder / name).exists() for name in NOT_CODE)
+
+
+def _pack(folder: Path | None, files: dict[Path, bytes]) -> bytes:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as tar:
+        for path, content in sorted(files.items()):
+            entry = tarfile.TarInfo(str(path.relative_to(folder or "")))
+            entry.size, entry.mode = len(content), 0o755 if os.access(path, os.X_OK) else 0o644
+            tar.addfile(entry, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+def _link_the_rest(folder: Path, copy: Path) -> None:
+    """What was too big to record is still there for the code to open."""
+    for path in folder.glob("*"):
+        twin = copy / path.name
+        if twin.is_dir() and path.is_dir():
+            _link_the_rest(path, twin)
+        elif not twin.exists() and path.name != "__pycache__":
+            twin.symlink_to(path)

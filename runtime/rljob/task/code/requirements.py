@@ -1,0 +1,46 @@
+"""Installs `code.requirements` beside the trainer's own packages, which stay as they are."""
+
+import json
+import subprocess
+import sys
+from importlib.metadata import version
+from typing import Any
+
+from rljob.api.errors import JobError
+from rljob.task.code.workspace import Workspace
+from rljob.task.download import UNAVAILABLE
+
+ALREADY_IMPORTED = ("numpy", "pydantic")
+"""A worker has these loaded before it sees the user's packages, so they cannot be replaced."""
+
+
+def install(requirements: list[str], workspace: Workspace) -> None:
+    # `--target` alone would fetch every dependency again, torch too. So first ask what is missing.
+    pins = [f"{name}=={version(name)}" for name in ALREADY_IMPORTED]
+    report = workspace.packages.with_suffix(".json")
+    _pip(workspace, "--dry-run", f"--report={report}", "--", *requirements, *pins)
+    if missing := [_exactly(item) for item in json.loads(report.read_bytes())["install"]]:
+        _pip(workspace, "--no-deps", f"--target={workspace.packages}", "--", *missing)
+
+
+def _exactly(item: dict[str, Any]) -> str:
+    if not item["is_direct"]:
+        return f"{item['metadata']['name']}=={item['metadata']['version']}"
+    origin = item["download_info"]
+    url: str = origin["url"]
+    if vcs := origin.get("vcs_info"):
+        url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
+    return f"{url}#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else url
+
+
+def _pip(workspace: Workspace, *arguments: str) -> None:
+    command = [sys.executable, "-P", "-m", "pip", "install", "--quiet", "--no-input"]
+    done = subprocess.run(
+        [*command, "--disable-pip-version-check", *arguments],
+        cwd=workspace.code,
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode:
+        reason = UNAVAILABLE if "Retrying (Retry" in done.stderr else "InvalidCode"
+        raise JobError(reason, f"code.requirements: pip failed: {done.stderr.strip()[-800:]}")

@@ -1,0 +1,87 @@
+"""Imports and calls the user's code. Only worker processes use this."""
+
+import importlib
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rljob.api.errors import JobError
+
+OURS = str(Path(__file__).parents[2])
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """Where the user's files and extra packages lie."""
+
+    code: Path
+    packages: Path
+
+    def enter(self) -> None:
+        os.chdir(self.code)
+        sys.path[:0] = [str(self.code), str(self.packages)]
+        sys.dont_write_bytecode = True
+        # For the programs that the code starts in turn.
+        for name, first in (("PYTHONPATH", self.packages), ("PATH", self.packages / "bin")):
+            os.environ[name] = os.pathsep.join(filter(None, [str(first), os.environ.get(name)]))
+
+
+def find(reference: str, reason: str, field: str, *, collections: bool = False) -> Any:
+    """The callable that `module:name` means. With `collections`, a list or dict will do too."""
+    name, _, path = reference.partition(":")
+    try:
+        found = module = importlib.import_module(name)
+    except (Exception, SystemExit) as error:
+        hint = ""
+        if isinstance(error, ModuleNotFoundError):
+            hint = ". Add it to the job's code, or its package to code.requirements"
+        raise JobError(reason, f"{field}: cannot import {name}: {explain(error)}{hint}") from None
+    for part in path.split("."):
+        if not hasattr(found, part):
+            origin = _shorten(getattr(module, "__file__", None) or name)
+            raise JobError(reason, f"{field}: {origin} does not define {path}")
+        found = getattr(found, part)
+    if not callable(found) and not (collections and isinstance(found, list | tuple | dict)):
+        raise JobError(reason, f"{field}: {reference} is not a function or class")
+    return found
+
+
+def explain(error: BaseException) -> str:
+    """One line: the error, and the place in the user's code that led to it."""
+    text = f"{type(error).__name__}: {error}"[:400]
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"SyntaxError: {error.msg} ({_shorten(error.filename)}, line {error.lineno})"
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith((OURS, "<", str(Path(os.__file__).parent / "importlib")))
+    ]
+    own = [frame for frame in frames if frame.filename.startswith(f"{Path.cwd()}/")]
+    if not frames:
+        return text
+    frame = (own or frames)[-1]
+    return f"{text} ({_shorten(frame.filename)}, line {frame.lineno})"
+
+
+def _shorten(filename: str) -> str:
+    return filename.removeprefix(f"{Path.cwd()}/").rpartition("site-packages/")[2]
+
+
+def parameters(function: Callable[..., Any]) -> tuple[set[str], bool]:
+    """The names that a function takes by keyword, and whether it takes any others too."""
+    found = inspect.signature(function).parameters.values()
+    named = {p.name for p in found if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    return named, any(p.kind is p.VAR_KEYWORD for p in found)
+
+
+def accepted(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `offered` that the function takes. A column may be in another letter case."""
+    named, takes_any = parameters(function)
+    folded = {key.casefold(): value for key, value in offered.items()}
+    matched = {name: folded[name.casefold()] for name in named if name.casefold() in folded}
+    return matched | {key: value for key, value in offered.items() if takes_any or key in named}

@@ -1,0 +1,1 @@
+"""Datasets: from a source to rows on the local disk."""

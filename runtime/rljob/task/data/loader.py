@@ -1,0 +1,205 @@
+"""The process that prepares a task's files, and then ends: its memory goes with it."""
+
+import hashlib
+import json
+import math
+import pickle
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal
+
+from rljob.api.spec import Spec
+from rljob.api.task import Dataset
+from rljob.core.process import serve
+from rljob.task.code.archive import prepare
+from rljob.task.code.workspace import Workspace, explain, find
+from rljob.task.data import sources
+from rljob.task.data.formats import invalid
+from rljob.task.data.rows import Prompt, Row, Summary, write_rows
+from rljob.task.download import public_name
+
+Answers = Literal["all", "some", "none"]
+"""How many rows must have an answer."""
+VERL_ANSWER = "reward_model.ground_truth"
+MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
+EVERYWHERE = sys.stdlib_module_names | {"numpy", "pandas"}
+"""The packages whose values every process can unpickle."""
+
+
+class Loader:
+    workspace: Workspace
+    folder: Path | None = None
+
+    def prepare(
+        self, spec: Spec, folder: Path | None, archive: bytes | None, workspace: Workspace
+    ) -> tuple[bytes, bool]:
+        self.workspace, self.folder = workspace, folder
+        recorded = prepare(spec, folder, archive, workspace)
+        workspace.enter()
+        return recorded
+
+    def read(self, dataset: Dataset, path: Path, answers: Answers, limit: int | None) -> Summary:
+        digest = hashlib.sha256()
+        names: dict[str, None] = {}
+        notes: list[str] = []
+        doubts: dict[str, str] = {}
+        unanswered = 0
+        # The workspace is a copy: what lies above it is not what lies above the user's folder.
+        above = ".." in Path(dataset.source).parts
+        root = self.folder if above and self.folder else self.workspace.code
+        transform = dataset.transform and find(
+            dataset.transform, "InvalidDataset", "dataset.transform"
+        )
+
+        def rows() -> Iterator[Row]:
+            nonlocal unanswered
+            for where, record in sources.records(dataset, root, path.parent, notes):
+                if not isinstance(record, dict):
+                    raise invalid(where, f"a row must be an object, not {type(record).__name__}")
+                record = _respell(record, dataset)
+                digest.update(json.dumps(record, sort_keys=True, default=_stable).encode())
+                if transform and (record := _transformed(transform, record, where)) is None:
+                    continue
+                row = _row(where, record, dataset)
+                if row.answer is None and answers == "all":
+                    raise invalid(where, _lacks("answerColumn", dataset.answer_column, record))
+                unanswered += row.answer is None
+                for doubt in _doubts(row, record, dataset):
+                    doubts.setdefault(doubt, where)
+                names.update(dict.fromkeys(record))
+                yield row
+
+        count = write_rows(path, islice(rows(), limit))
+        source = public_name(dataset.source)
+        if not count:
+            raise invalid(source, "it has no rows" + (" after the transform" if transform else ""))
+        if answers == "some" and unanswered == count:
+            raise invalid(source, _lacks("answerColumn", dataset.answer_column, names))
+        if answers == "some" and unanswered:
+            notes.append(f"{unanswered} rows have no answer: rewards that need one skip them")
+        notes += [f"{where}: {doubt}" for doubt, where in doubts.items()]
+        digest.update(str(count).encode())
+        return Summary(path, digest.hexdigest(), tuple(names), tuple(notes))
+
+
+def _stable(value: Any) -> str:
+    """Text for a value that JSON lacks, without the memory address that a repr may hold."""
+    return str(value).partition(" at 0x")[0]
+
+
+def _respell(record: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
+    """Gives the prompt and answer columns the letter case that the spec uses."""
+    for wanted in (dataset.prompt_column, dataset.answer_column):
+        if wanted not in record:
+            alike = [key for key in record if key.strip().casefold() == wanted.casefold()]
+            if len(alike) == 1:
+                record = {wanted if key in alike else key: value for key, value in record.items()}
+    return record
+
+
+def _transformed(transform: Any, record: dict[str, Any], where: str) -> dict[str, Any] | None:
+    """As in `datasets.map`, what the transform returns is laid over the row."""
+    try:
+        changes = transform(record)
+    except Exception as error:
+        problem = f"the transform failed: {explain(error)}. The row has {', '.join(record)}"
+        raise invalid(where, problem) from None
+    if changes is None:
+        return None
+    if not isinstance(changes, Mapping):
+        raise invalid(where, f"the transform must return a dict or None, not {changes!r:.80}")
+    return record | dict(changes)
+
+
+def _row(where: str, record: dict[str, Any], dataset: Dataset) -> Row:
+    prompt = _lookup(record, dataset.prompt_column)
+    if prompt is None:
+        raise invalid(where, _lacks("promptColumn", dataset.prompt_column, record))
+    answer = _answer(record, dataset.answer_column)
+    if answer is None and dataset.answer_column == "answer":
+        answer = _answer(record, VERL_ANSWER)
+    if kind := _foreign([prompt, answer]):
+        problem = f"the prompt and the answer must be plain data, but one holds a {kind}"
+        raise invalid(where, f"{problem}; put that in another column")
+    try:
+        packed = pickle.dumps(record)
+    except Exception as error:
+        raise invalid(where, f"a column holds a value that cannot be stored: {error}") from None
+    return Row(where, _prompt(where, prompt, dataset), answer, packed)
+
+
+def _answer(record: dict[str, Any], column: str) -> Any:
+    """None for each way in which a table leaves a cell empty."""
+    answer = _lookup(record, column)
+    if isinstance(answer, float):
+        return None if math.isnan(answer) else answer
+    if isinstance(answer, str):
+        return answer if answer.strip() else None
+    return None if isinstance(answer, list) and not answer else answer
+
+
+def _foreign(value: Any) -> str | None:
+    """The name of a type in it that only processes with the user's code could unpickle."""
+    if type(value).__module__.partition(".")[0] not in EVERYWHERE:
+        return type(value).__name__
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if isinstance(value, list | tuple | set | frozenset):
+        return next(filter(None, map(_foreign, value)), None)
+    return None
+
+
+def _doubts(row: Row, record: dict[str, Any], dataset: Dataset) -> Iterator[str]:
+    if isinstance(row.prompt, str) and MESSAGES_AS_TEXT.match(row.prompt):
+        yield "the prompt looks like messages, but is text; parse it in dataset.transform"
+    verl = _answer(record, VERL_ANSWER) if dataset.answer_column == "answer" else None
+    if verl is not None and str(verl) != str(row.answer):
+        yield f"the column answer is used, but {VERL_ANSWER} differs; see dataset.answerColumn"
+
+
+def _prompt(where: str, prompt: Any, dataset: Dataset) -> Prompt:
+    if prompt == [] or (isinstance(prompt, str) and not prompt.strip()):
+        raise invalid(where, "the prompt is empty")
+    if isinstance(prompt, str):
+        return prompt
+    if not isinstance(prompt, list) or not all(
+        isinstance(message, dict)
+        and isinstance(message.get("role"), str)
+        and (message.get("content") is not None or message.get("tool_calls"))
+        for message in prompt
+    ):
+        problem = f"a prompt is text, or a list of messages with role and content: {prompt!r:.120}"
+        raise invalid(where, problem)
+    if dataset.format == "Raw":
+        raise invalid(where, "the prompt is a list of messages, which needs dataset.format: Chat")
+    # Parquet gives every message the keys of all the others, and templates test for keys.
+    return [
+        {"content": ""} | {key: value for key, value in message.items() if value is not None}
+        for message in prompt
+    ]
+
+
+def _lookup(record: dict[str, Any], column: str) -> Any:
+    if column in record:
+        return record[column]
+    value: Any = record
+    for part in column.split("."):
+        if isinstance(value, list) and part.isdecimal() and int(part) < len(value):
+            value = value[int(part)]
+        elif isinstance(value, dict):
+            value = value.get(part)
+        else:
+            return None
+    return value
+
+
+def _lacks(field: str, column: str, names: Mapping[str, Any]) -> str:
+    present = ", ".join(map(repr, islice(names, 20)))
+    return f"no value in the column {column!r} (dataset.{field}). The columns are {present}"
+
+
+if __name__ == "__main__":
+    serve(Loader())

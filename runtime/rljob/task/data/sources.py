@@ -1,0 +1,120 @@
+"""Finds the records behind `dataset.source`: a file, a folder, a URL or a hub id."""
+
+import re
+import tempfile
+import zlib
+from pathlib import Path
+
+from rljob.api.errors import JobError
+from rljob.api.task import Dataset
+from rljob.task.data.formats import SUFFIXES, DataFile, Records, invalid, suffix
+from rljob.task.download import download, list_files, public_name, unavailable
+
+HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|validation|val|dev|eval)(?![a-z])")
+
+
+def records(dataset: Dataset, code: Path, scratch: Path, notes: list[str]) -> Records:
+    source = dataset.source
+    if "://" in source:
+        files = _download(dataset, scratch, notes)
+    elif (path := code / Path(source).expanduser()).is_file():
+        files = [DataFile(path, source)]
+    elif path.is_dir() and not _saved_by_datasets(path):
+        names = [str(file.relative_to(path)) for file in path.rglob("*") if file.is_file()]
+        names = _choose(dataset, names, notes)
+        files = [DataFile(path / name, f"{source}/{name}") for name in names]
+    elif path.is_dir() or (HUB_ID.fullmatch(source) and suffix(source) not in SUFFIXES):
+        yield from _through_datasets(dataset, path, scratch)
+        return
+    else:
+        beside = ", ".join(sorted(file.name for file in code.iterdir())[:20]) or "no files"
+        raise invalid(source, f"no such file or folder. The job's code has {beside}")
+    for file in files:
+        try:
+            yield from file.records(dataset)
+        except (OSError, ValueError, EOFError, zlib.error) as error:
+            raise invalid(file.name, f"cannot be read: {error}") from None
+        notes += file.notes[:5]
+
+
+def _download(dataset: Dataset, scratch: Path, notes: list[str]) -> list[DataFile]:
+    urls = [dataset.source]
+    if suffix(public_name(dataset.source)) not in SUFFIXES:
+        names = _choose(dataset, list_files(dataset.source, "InvalidDataset"), notes)
+        urls = [f"{dataset.source.rstrip('/')}/{name}" for name in names]
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    return [
+        DataFile(download(url, folder / str(number), "InvalidDataset"), public_name(url))
+        for number, url in enumerate(urls)
+    ]
+
+
+def _choose(dataset: Dataset, names: list[str], notes: list[str]) -> list[str]:
+    """The split's files. Unless they are numbered shards, one may be a copy, or not data."""
+    chosen = _split(dataset, names)
+    kinds = {re.sub(r"\d+", "", name): name for name in reversed(chosen)}
+    if len(kinds) > 1:
+        listed = ", ".join(sorted(kinds.values())[:10])
+        notes.append(f"{public_name(dataset.source)}: all of these unlike files are read: {listed}")
+    return chosen
+
+
+def _split(dataset: Dataset, names: list[str]) -> list[str]:
+    """A folder's files that are named for the split, or all if none is named for any split."""
+    names = sorted(n for n in names if suffix(n) in SUFFIXES and "/." not in f"/{n}")
+    where = public_name(dataset.source)
+    if not names:
+        raise invalid(where, f"found no file whose name ends in {', '.join(SUFFIXES)}")
+    word = re.compile(rf"(?<![a-z]){re.escape(dataset.split.lower())}(?![a-z])")
+
+    def belongs(name: str) -> bool:
+        """Of the usual splits, the last one in the path counts: `train_test_split/test.csv`."""
+        parts = name.lower().split("/")
+        if SPLIT_NAME.fullmatch(dataset.split.lower()):
+            parts = [part for part in parts if SPLIT_NAME.search(part)][-1:]
+        return bool(word.search("/".join(parts)))
+
+    if chosen := list(filter(belongs, names)):
+        return chosen
+    if dataset.split == "train" and not any(SPLIT_NAME.search(name.lower()) for name in names):
+        return names
+    raise invalid(where, f"no file is named for the split {dataset.split}: {', '.join(names[:10])}")
+
+
+def _saved_by_datasets(folder: Path) -> bool:
+    return (folder / "dataset_dict.json").exists() or (folder / "state.json").exists()
+
+
+def _through_datasets(dataset: Dataset, path: Path, scratch: Path) -> Records:
+    import datasets
+
+    datasets.disable_progress_bars()
+    try:
+        if path.is_dir():
+            table = datasets.load_from_disk(str(path))
+            if isinstance(table, datasets.DatasetDict):
+                table = table[dataset.split]
+        else:
+            table = datasets.load_dataset(
+                dataset.source,
+                dataset.config,
+                split=dataset.split,
+                revision=dataset.revision,
+                cache_dir=_cache(Path(datasets.config.HF_DATASETS_CACHE), scratch),
+            )
+    except Exception as error:
+        problem = f"{dataset.source}: cannot load it: {type(error).__name__}: {error}"
+        raise JobError(unavailable(error, "InvalidDataset"), problem[:1000]) from None
+    for index, record in enumerate(table):
+        yield f"{dataset.source}, row {index}", record
+
+
+def _cache(usual: Path, scratch: Path) -> str:
+    """The usual cache, unless it is on a read-only file system."""
+    try:
+        usual.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=usual).close()
+    except OSError:
+        return str(scratch / "datasets")
+    return str(usual)

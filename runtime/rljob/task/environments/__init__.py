@@ -1,0 +1,1 @@
+"""Multi-turn environments, which live in worker processes."""

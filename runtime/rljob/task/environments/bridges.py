@@ -1,0 +1,131 @@
+"""Makes an `Environment` of what was written for TRL or skyrl-gym."""
+
+import inspect
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any
+
+from rljob.api.task import Environment as Settings
+from rljob.task.code.workspace import accepted, parameters
+from rljob.task.data.rows import Prompt
+from rljob.task.environment import Environment, Step
+from rljob.task.environments import toolcalls
+
+Wait = Callable[[Any], Any]
+"""Gives a call's result, awaiting it if it must be."""
+
+SKYRL_REGISTRY = "skyrl_gym:make"
+_schemas: dict[Any, dict[str, Any]] = {}
+
+
+def make(factory: Any, settings: Settings, row: dict[str, Any], wait: Wait) -> tuple[Any, Any]:
+    """The user's own object for one episode, and the `Environment` that drives it."""
+    args = deepcopy(settings.args)
+    if isinstance(factory, list | tuple):
+        return None, Tools(None, list(factory), settings.tool_parser, wait)
+    if isinstance(factory, dict):
+        if (name := row.pop("environment", None)) not in factory:
+            raise ValueError(f"the row's environment is {name!r}, not one of {list(factory)}")
+        factory = factory[name]
+    if settings.factory == SKYRL_REGISTRY:
+        own = factory(args.pop("id", None) or row["env_class"], **_for_skyrl(args, row, settings))
+    elif parameters(factory)[0] & {"env_config", "extras"}:
+        own = factory(**accepted(factory, _for_skyrl(args, row, settings)))
+    else:
+        own = wait(factory(**args))
+    if isinstance(own, Environment):
+        return own, own
+    if hasattr(own, "init") and hasattr(own, "step"):
+        return own, Gym(own, wait)
+    if hasattr(own, "reset"):
+        members = inspect.getmembers(type(own), inspect.isfunction)
+        names = [n for n, _ in members if n[0] != "_" and n not in ("reset", "get_reward")]
+        return own, Tools(own, [getattr(own, n) for n in names], settings.tool_parser, wait)
+    raise TypeError(
+        f"{type(own).__name__} is not an rljob.task.environment.Environment, "
+        "and has neither reset (TRL) nor init and step (skyrl-gym)"
+    )
+
+
+def _for_skyrl(args: dict[str, Any], row: dict[str, Any], settings: Settings) -> dict[str, Any]:
+    from omegaconf import OmegaConf  # skyrl-gym requires it
+
+    extras = {"max_turns": settings.max_turns} | {k: v for k, v in row.items() if v is not None}
+    return {"env_config": OmegaConf.create(args), "extras": extras}
+
+
+class Gym(Environment):
+    def __init__(self, own: Any, wait: Wait) -> None:
+        self._own, self._wait = own, wait
+
+    def start(self, prompt: Prompt, row: dict[str, Any]) -> Any:
+        return self._wait(self._own.init(prompt))[0]
+
+    def step(self, text: str) -> Step:
+        result = self._wait(self._own.step(text))
+        metrics = result.get("metadata") or {}
+        return Step(result["observations"] or [], result["reward"], result["done"], metrics)
+
+    def finish(self) -> Any:
+        return getattr(self._own, "get_metrics", dict)() | {"score": None}
+
+    def close(self) -> Any:
+        return getattr(self._own, "close", dict)()
+
+
+class Tools(Environment):
+    """Runs the tools that each turn calls. A turn that calls none ends the episode."""
+
+    def __init__(self, own: Any, tools: list[Any], parser: str, wait: Wait) -> None:
+        self._own, self._parser, self._wait = own, parser, wait
+        self._tools = {tool.__name__: tool for tool in tools}
+        self.tools = [_schema(tool) for tool in tools]
+        self._counts = {"toolCalls": 0.0, "toolErrors": 0.0}
+
+    def start(self, prompt: Prompt, row: dict[str, Any]) -> Prompt | None:
+        if self._own is None:
+            return None
+        if (more := self._wait(self._own.reset(**accepted(self._own.reset, row)))) is None:
+            return None
+        if isinstance(prompt, str):
+            return prompt + str(more)
+        return [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + more}]
+
+    def step(self, text: str) -> Step:
+        try:
+            content, calls = toolcalls.parse(self._parser, text, self.tools or [])
+        except (ValueError, RecursionError) as error:
+            return Step([{"role": "tool", "content": self._failed(f"malformed call: {error}")}])
+        if not calls:
+            return Step(done=True)
+        replies = [{"role": "tool", "name": c["name"], "content": self._run(c)} for c in calls]
+        made = [{"type": "function", "function": call} for call in calls]
+        return Step(replies, turn={"role": "assistant", "content": content, "tool_calls": made})
+
+    def finish(self) -> Any:
+        reward = self._wait(self._own.get_reward()) if hasattr(self._own, "get_reward") else None
+        return self._counts | {"score": reward}
+
+    def _run(self, call: toolcalls.Call) -> str:
+        """As in TRL, a tool's error is the policy's to read: most come from its arguments."""
+        self._counts["toolCalls"] += 1
+        if call["name"] not in self._tools:
+            return self._failed(f"Tool {call['name']} not found.")
+        try:
+            return str(self._wait(self._tools[call["name"]](**deepcopy(call["arguments"]))))
+        except Exception as error:
+            return self._failed(str(error))
+
+    def _failed(self, problem: str) -> str:
+        self._counts["toolErrors"] += 1
+        return str({"error": problem})
+
+
+def _schema(tool: Any) -> dict[str, Any]:
+    from transformers.utils.chat_template_utils import get_json_schema
+
+    # Not the tool itself, which each episode binds anew, nor its code, which a decorator shares.
+    key = tool.__name__, tool.__doc__, str(inspect.signature(tool))
+    if key not in _schemas:
+        _schemas[key] = get_json_schema(tool)
+    return _schemas[key]

@@ -1,0 +1,126 @@
+"""Plays episodes of several turns against an environment."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from rljob.core.concurrency import together
+from rljob.core.types import Policy, SkipRow, Tokens, Transition
+from rljob.task.data.rows import Prompt, Row
+from rljob.task.environment import Step
+from rljob.task.environments.client import EnvironmentFailed, Hosts, Instance
+from rljob.task.episodes import Played, Sampling
+from rljob.task.rewards.scores import Attempt, Score
+from rljob.task.text.client import Text
+from rljob.task.trajectory import BrokenTurn, Trace
+
+ENVIRONMENT = "environment"
+"""The name of the environment's own reward."""
+
+
+async def multi_turn(
+    row: Row, sampling: Sampling, text: Text, policy: Policy, hosts: Hosts
+) -> list[Played]:
+    plays = [Play(number, row, sampling, text, policy, hosts) for number in range(sampling.n)]
+    try:
+        await together(play.start() for play in plays)
+        # Episodes that start alike share one request, and so one prefill and one copy of routing.
+        alike: dict[str, list[Play]] = defaultdict(list)
+        for play in plays:
+            if not play.error:
+                alike[repr((play.prompt, play.tools))].append(play)
+
+        async def run(plays: list[Play]) -> None:
+            lead = plays[0]
+            tokens = await text.first_prompt(lead.prompt, lead.tools)
+            request = sampling.request(tokens, text.max_length, len(plays), (lead.number, 0))
+            turns = await policy.generate(request)
+            await together(play.run(turn) for play, turn in zip(plays, turns, strict=True))
+
+        await together(map(run, alike.values()))
+    finally:
+        for play in plays:
+            play.instance.close()
+    newest = max((turn.version for play in plays for turn in play.turns), default=0)
+    return [play.result(newest) for play in plays]
+
+
+class Play:
+    """One episode in progress."""
+
+    def __init__(
+        self, number: int, row: Row, sampling: Sampling, text: Text, policy: Policy, hosts: Hosts
+    ) -> None:
+        self.number, self.instance = number, Instance(hosts)
+        self._row, self._sampling, self._text, self._policy = row, sampling, text, policy
+        self._max_turns = hosts.settings.max_turns
+        self.prompt = sampling.wrap(row.prompt)
+        self.tools: Any = None
+        self.error: str | None = None
+        self._trace = Trace()
+        self.turns: list[Transition] = []
+        self._transcript: list[Prompt] = []
+        self._said, self._full, self._score, self._copy = "", False, Score(), b""
+
+    async def start(self) -> None:
+        try:
+            self.prompt, self.tools = await self.instance.call("start", self._row, self.prompt)
+        except EnvironmentFailed as failure:
+            self.error = f"{ENVIRONMENT}: {failure}"
+            self.instance.close()
+
+    async def run(self, turn: Transition) -> None:
+        try:
+            await self._converse(turn)
+            self._score, self._copy = await self.instance.call("finish")
+        except EnvironmentFailed as failure:
+            self.error = f"{ENVIRONMENT}: {failure}"
+        except BrokenTurn as broken:
+            self.error = f"turn {len(self.turns)}: {broken}"
+        self.instance.close()
+
+    async def _converse(self, turn: Transition) -> None:
+        opening, chat = self.prompt, not isinstance(self.prompt, str)
+        while True:
+            self.turns.append(turn)
+            self._trace.add(turn)
+            (self._said,) = await self._text.decode([turn.tokens], self._sampling.stop)
+            step: Step = await self.instance.call("step", self._said)
+            message = step.turn or {"role": "assistant", "content": self._said}
+            self._transcript += [[message] if chat else self._said, step.reply]
+            if step.done or len(self.turns) == self._max_turns:
+                return
+            opening = step.reply if step.restart else opening
+            prompt = await self._next_prompt(opening, turn, step)
+            if len(prompt) >= self._text.max_length:
+                self._transcript.pop()  # the policy never saw it
+                self._full = True
+                return
+            stream, known = (self.number, len(self.turns)), self._trace.routing_from(prompt)
+            request = self._sampling.request(prompt, self._text.max_length, 1, stream, known)
+            (turn,) = await self._policy.generate(request)
+
+    async def _next_prompt(self, opening: Prompt, turn: Transition, step: Step) -> Tokens:
+        try:
+            if step.restart:
+                return await self._text.render(step.reply, self.tools)
+            between = await self._text.follow(opening, turn.tokens, step.reply, self.tools)
+        except SkipRow as skip:
+            raise EnvironmentFailed(f"its reply cannot be rendered: {skip.message}") from None
+        return np.concatenate([self._trace.tokens, between])
+
+    def result(self, newest: int) -> Played:
+        """`newest` is the version of an episode with no turns, which must not age its group."""
+        completion: Prompt
+        if isinstance(self.prompt, str):
+            completion = "".join(map(str, self._transcript))
+        else:
+            completion = [m for part in self._transcript if not isinstance(part, str) for m in part]
+        sampled = np.concatenate([np.zeros(0, np.int32), *(turn.tokens for turn in self.turns)])
+        version = min((turn.version for turn in self.turns), default=newest)
+        attempt = Attempt(self.prompt, completion, self._said, sampled, version, self._copy)
+        truncated = self._full or any(turn.finish == "length" for turn in self.turns[-1:])
+        counts = {"turns": float(len(self.turns)), "contextFull": float(self._full)}
+        score = Score(self._score.value, self._score.metrics | counts, self._score.error)
+        return Played(attempt, self._trace.samples(), truncated, self.error, {ENVIRONMENT: score})

@@ -1,0 +1,167 @@
+"""The process that holds environments. Each episode has a connection, and a thread, of its own."""
+
+import asyncio
+import contextlib
+import inspect
+import json
+import pickle
+import socket
+import sys
+import threading
+import time
+from types import SimpleNamespace
+from typing import Any
+
+from rljob.api.spec import Spec
+from rljob.core.process import HEADER, serve
+from rljob.task.code.workspace import Workspace, explain, find
+from rljob.task.data.rows import Prompt, Row
+from rljob.task.environment import Environment, Step
+from rljob.task.environments import bridges
+from rljob.task.rewards.scores import Score, number, numbers, to_score
+
+
+class Host:
+    def load(self, spec: Spec, address: str, workspace: Workspace) -> None:
+        assert spec.environment
+        workspace.enter()
+        self.settings = spec.environment
+        self.factory = find(
+            self.settings.factory, "InvalidEnvironment", "environment.factory", collections=True
+        )
+        self.copies_wanted = any(reward.function for reward in spec.rewards)
+        self._episodes: set[threading.Thread] = set()
+        # One loop for all: async clients are tied to the loop that first used them.
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        listener = socket.create_server(address, family=socket.AF_UNIX, backlog=4096)
+        threading.Thread(target=self._accept, args=[listener], daemon=True).start()
+
+    def drain(self) -> None:
+        """Wait until every environment has been closed."""
+        while self._episodes:
+            time.sleep(0.01)
+
+    def wait(self, result: Any) -> Any:
+        async def awaited() -> Any:
+            return await result
+
+        if not inspect.isawaitable(result):
+            return result
+        return asyncio.run_coroutine_threadsafe(awaited(), self._loop).result()
+
+    def _accept(self, listener: socket.socket) -> None:
+        while True:
+            thread = threading.Thread(target=self._answer, args=[listener.accept()[0]], daemon=True)
+            self._episodes.add(thread)
+            thread.start()
+
+    def _answer(self, connection: socket.socket) -> None:
+        episode = Episode(self)
+        ended = contextlib.suppress(EOFError, OSError, pickle.UnpicklingError)
+        with ended, connection, connection.makefile("rb") as stream:
+            while True:
+                method, args = pickle.load(stream)
+                try:
+                    reply = pickle.dumps((getattr(episode, method)(*args), None))
+                except BaseException as error:
+                    reply = pickle.dumps((None, explain(error)))
+                connection.sendall(HEADER.pack(len(reply)) + reply)
+        episode.close()
+        self._episodes.discard(threading.current_thread())
+
+
+class Episode:
+    """Drives one environment, and checks what it returns: only plain data leaves this process."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._environment: Environment | None = None
+        self._rewards: list[float] = []
+        self._metrics: dict[str, float] = {}
+
+    def start(self, row: Row, prompt: Prompt) -> tuple[Prompt, Any]:
+        host, self._chat = self._host, not isinstance(prompt, str)
+        columns = row.columns()
+        self._own, self._environment = bridges.make(host.factory, host.settings, columns, host.wait)
+        given = host.wait(self._environment.start(prompt, columns))
+        first = self._plain(prompt if given is None else given)
+        if not first:
+            raise ValueError("the first prompt is empty")
+        return first, _json(self._environment.tools or None)
+
+    def step(self, text: str) -> Step:
+        assert self._environment
+        step = self._host.wait(self._environment.step(text))
+        if not isinstance(step, Step):
+            raise TypeError(f"step returned {step!r:.80}, not a Step")
+        if step.reward is not None:
+            if (reward := number(step.reward)) is None:
+                raise ValueError(f"the reward {step.reward!r:.80} is not a finite number")
+            self._rewards.append(reward)
+        self._metrics |= numbers(step.metrics)
+        reply = self._plain(step.reply)
+        if step.restart and not reply:
+            raise ValueError("a restart needs a reply")
+        return Step(reply, done=bool(step.done), restart=bool(step.restart), turn=_json(step.turn))
+
+    def finish(self) -> tuple[Score, bytes]:
+        assert self._environment
+        last = to_score(self._host.wait(self._environment.finish()))
+        rewards = self._rewards + ([] if last.value is None else [last.value])
+        score = Score(sum(rewards) if rewards else None, self._metrics | last.metrics, last.error)
+        copy = _copy(self._own) if self._host.copies_wanted else b""
+        self.close()
+        return score, copy
+
+    def close(self) -> None:
+        environment, self._environment = self._environment, None
+        try:
+            if environment is not None:
+                self._host.wait(environment.close())
+        except BaseException as error:
+            print(f"closing an environment failed: {explain(error)}", file=sys.stderr)
+
+    def _plain(self, reply: Any) -> Prompt:
+        """Messages for a chat, else text."""
+        if isinstance(reply, str):
+            reply = [{"role": "user", "content": reply}] if reply else []
+        if not isinstance(reply, list) or not all(
+            isinstance(m, dict) and "role" in m for m in reply
+        ):
+            raise TypeError(f"{reply!r:.80} is neither text nor a list of messages")
+        if self._chat:
+            return [{"content": ""} | message for message in _json(reply)]
+        return "".join(str(message.get("content") or "") for message in reply)
+
+
+def _json(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=str))
+
+
+def _copy(own: Any) -> bytes:
+    """For rewards that take `environments`: all of it, or else the attributes that pickle."""
+    with contextlib.suppress(Exception):
+        return pickle.dumps(own)
+    kept = {}
+    for name, value in getattr(own, "__dict__", {}).items():
+        with contextlib.suppress(Exception):
+            pickle.dumps(value)
+            kept[name] = value
+    with contextlib.suppress(Exception):
+        return pickle.dumps(_Partial(type(own), kept))
+    return pickle.dumps(SimpleNamespace(**kept))
+
+
+class _Partial:
+    """Unpickles as an instance of `kind` that has only these attributes."""
+
+    def __init__(self, kind: type, attributes: dict[str, Any]) -> None:
+        self._kind, self._attributes = kind, attributes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return object.__new__, (self._kind,), self._attributes
+
+
+if __name__ == "__main__":
+    serve(Host())

@@ -1,0 +1,1 @@
+"""Rewards: built-ins, the user's functions, and outside graders."""

@@ -1,0 +1,44 @@
+"""What a grader or a judge is sent."""
+
+import json
+import re
+from typing import Any
+
+from rljob.api.task import Reward
+from rljob.task.data.rows import Row
+from rljob.task.rewards.scores import Attempt
+
+PLACEHOLDER = re.compile(r"\{(\{[A-Za-z_]\w*\}|[A-Za-z_]\w*)\}")
+ALWAYS = ("prompt", "completion", "answer")
+
+
+def unknown_placeholders(template: str, columns: tuple[str, ...]) -> list[str]:
+    names = PLACEHOLDER.findall(template)
+    return [name for name in names if name[0] != "{" and name not in (*ALWAYS, *columns)]
+
+
+def question(reward: Reward, row: Row, attempt: Attempt) -> bytes:
+    values = {"prompt": attempt.prompt, "completion": attempt.completion, "answer": row.answer}
+    body: dict[str, Any]
+    if judge := reward.judge:
+        known = row.columns() | values
+        # One pass, so that braces in a completion are never taken for placeholders.
+        text = PLACEHOLDER.sub(lambda m: _text(known.get(m[1], m[1])), judge.prompt)
+        messages = [{"role": "user", "content": text}]
+        body = {"temperature": 0} | reward.args | {"model": judge.model, "messages": messages}
+    else:
+        body = values | {"row": row.columns(), "args": reward.args}
+    return json.dumps(_finite(body), default=str).encode()
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list) and all(isinstance(m, dict) and "role" in m for m in value):
+        if len(value) == 1:
+            return str(value[0]["content"])
+        return "\n\n".join(f"{m['role']}: {m['content']}{m.get('tool_calls', '')}" for m in value)
+    return "" if value is None else str(value)
+
+
+def _finite(body: Any) -> Any:
+    """JSON has no NaN, which is how tables often mark a missing number."""
+    return json.loads(json.dumps(body, default=str), parse_constant=lambda name: None)

@@ -1,0 +1,62 @@
+"""What a reward is given, and what it gives back."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from rljob.core.types import Tokens
+from rljob.task.data.rows import Prompt
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One episode, as rewards see it."""
+
+    prompt: Prompt
+    completion: Prompt
+    """All that followed the prompt, in the prompt's form."""
+    text: str
+    """The policy's last turn."""
+    tokens: Tokens
+    """All that the policy sampled."""
+    version: int
+    environment: bytes = b""
+    """A pickled copy of the environment as the episode left it."""
+    extracted: bool = False
+    """Whether the text stands for what `extract` found, as in a trial of the rewards."""
+
+
+@dataclass(frozen=True)
+class Score:
+    value: float | None = None
+    """None if the reward does not apply, or failed."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    error: str | None = None
+
+
+def number(value: Any) -> float | None:
+    """A finite float from any numeric type, else None. The text "1" is not a number."""
+    if isinstance(value, str | bytes):
+        return None
+    try:
+        return float(value) if math.isfinite(value) else None
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return None
+
+
+def numbers(values: Mapping[Any, Any]) -> dict[str, float]:
+    return {str(key): n for key, value in values.items() if (n := number(value)) is not None}
+
+
+def to_score(result: Any) -> Score:
+    """From a number, None, or a dict with `score` and metrics."""
+    metrics = {}
+    if isinstance(result, Mapping) and "score" in result:
+        metrics = numbers({key: value for key, value in result.items() if key != "score"})
+        result = result["score"]
+    if result is None:
+        return Score(None, metrics)
+    if (value := number(result)) is None:
+        return Score(error=f"returned {result!r:.80}, which is not a finite number")
+    return Score(value, metrics)

@@ -1,0 +1,228 @@
+"""The process that runs one reward: a built-in, or a function written for TRL or verl."""
+
+import asyncio
+import contextlib
+import inspect
+import pickle
+import re
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+from pydantic import ValidationError, validate_call
+
+from rljob.api.errors import JobError
+from rljob.api.spec import Spec
+from rljob.api.task import Reward
+from rljob.core.process import serve
+from rljob.task.code.workspace import Workspace, accepted, explain, find, parameters
+from rljob.task.data.rows import Row
+from rljob.task.rewards.builtin import BUILTINS, NEED_ANSWER, Builtin
+from rljob.task.rewards.questions import question, unknown_placeholders
+from rljob.task.rewards.scores import Attempt, Score, numbers, to_score
+
+TRL_NAMES = {"prompts", "completions", "completion_ids", "environments"}
+VERL_NAME = "solution_str"
+
+
+class Scorer:
+    def load(self, reward: Reward, spec: Spec, workspace: Workspace) -> None:
+        self._reward, self._steps = reward, spec.training.steps
+        self._field = f"reward {reward.name}"
+        self._args = dict(reward.args)
+        self._has_environment = spec.environment is not None
+        # One loop for the process's life: async clients are tied to the loop that first used them.
+        self._runner = asyncio.Runner()
+        self._extract = self._compiled("extract", reward.extract)
+        self._compiled("judge.pattern", reward.judge.pattern if reward.judge else None)
+        if reward.builtin:
+            self._builtin = self._load_builtin(reward.builtin, spec)
+        elif reward.function:
+            workspace.enter()
+            self._function = self._load_function(reward.function)
+
+    def _invalid(self, problem: str) -> JobError:
+        return JobError("InvalidReward", f"{self._field}: {problem}")
+
+    def _compiled(self, field: str, pattern: str | None) -> re.Pattern[str] | None:
+        try:
+            return re.compile(pattern, re.DOTALL) if pattern else None
+        except re.error as error:
+            raise self._invalid(f"{field} is not a regular expression: {error}") from None
+
+    def _load_builtin(self, name: str, spec: Spec) -> Builtin:
+        defaults = {"limit": spec.rollout.max_tokens} if name == "length" else {}
+        try:
+            return validate_call(BUILTINS[name])(**defaults | self._args)
+        except ValidationError as error:
+            first, known = error.errors()[0], sorted(parameters(BUILTINS[name])[0])
+            takes = f"{name} takes {', '.join(known) or 'none'}"
+            raise self._invalid(f"args.{first['loc'][0]}: {first['msg']}; {takes}") from None
+        except (ValueError, re.error) as error:
+            raise self._invalid(f"args: {error}") from None
+
+    def _load_function(self, reference: str) -> Any:
+        function = find(reference, "InvalidReward", self._field)
+        named, takes_any = parameters(function)
+        if inspect.isclass(function) or not (takes_any or named & {*TRL_NAMES, VERL_NAME}):
+            # A class, or a function that makes the reward, as several of TRL's do.
+            hint = f"{reference} takes neither `completions` (TRL) nor `{VERL_NAME}` (verl)"
+            try:
+                function, self._args = function(**self._args), {}
+            except Exception as error:
+                problem = f"{hint}, and calling it with args failed: {explain(error)}"
+                raise self._invalid(problem) from None
+            if not callable(function):
+                raise self._invalid(f"{hint}, and does not return a function that does")
+            named, takes_any = parameters(function)
+        if not takes_any and (unknown := sorted(self._args.keys() - named)):
+            raise self._invalid(f"args.{unknown[0]}: {reference} has no such parameter")
+        return function
+
+    def check(self, columns: tuple[str, ...]) -> None:
+        """Refuse a reward that needs a column which is not among these."""
+        judge = self._reward.judge
+        if judge and (unknown := unknown_placeholders(judge.prompt, columns)):
+            problem = f"judge.prompt has {{{unknown[0]}}}, but the columns are {', '.join(columns)}"
+            raise self._invalid(f"{problem}. Double its braces if it is meant as text")
+        if not self._reward.function:
+            return
+        row = Row("", "", None, pickle.dumps({}), columns)
+        offered = self._verl_arguments(row, "") if self._is_verl() else self._trl_arguments(row, [])
+        try:
+            inspect.signature(self._function).bind(**self._keywords(offered))
+        except TypeError as error:
+            problem = f"cannot call {self._reward.function}: {error}"
+            raise self._invalid(f"{problem}. The columns are {', '.join(columns)}") from None
+
+    def is_serial(self) -> bool:
+        """Whether a group's samples would be scored one after another, by a call for each."""
+        if not self._reward.function or not self._is_verl():
+            return False
+        return not inspect.iscoroutinefunction(self._function)
+
+    def questions(self, row: Row, attempts: list[Attempt]) -> list[bytes | None]:
+        narrowed = self._narrow(attempts)
+        return [question(self._reward, row, one) if one else None for one in narrowed]
+
+    def _narrow(self, attempts: list[Attempt]) -> list[Attempt | None]:
+        """Each attempt narrowed to the last match of `extract`, or None if there is none."""
+        if self._extract is None or all(attempt.extracted for attempt in attempts):
+            return list(attempts)
+        narrowed: list[Attempt | None] = []
+        for attempt in attempts:
+            if not (matches := list(self._extract.finditer(attempt.text))):
+                narrowed.append(None)
+                continue
+            groups = [group for group in matches[-1].groups() if group is not None]
+            text = groups[0] if groups else matches[-1][0]
+            chat = not isinstance(attempt.completion, str)
+            completion = [{"role": "assistant", "content": text}] if chat else text
+            narrowed.append(replace(attempt, text=text, completion=completion))
+        return narrowed
+
+    def score(self, row: Row, attempts: list[Attempt]) -> list[Score] | str:
+        """A score for each attempt, or what the function raised if it took them all at once."""
+        if self._reward.builtin in NEED_ANSWER and row.answer is None:
+            return [Score()] * len(attempts)
+        narrowed = self._narrow(attempts)
+        found = [attempt for attempt in narrowed if attempt]
+        try:
+            if self._reward.builtin:
+                scores = [self._score_builtin(row, attempt) for attempt in found]
+            elif self._is_verl():
+                scores = self._score_verl(row, found)
+            else:
+                scores = self._score_trl(row, found) if found else []
+        except Exception as error:
+            return explain(error)
+        remaining = iter(scores)
+        return [next(remaining) if attempt else Score(0.0) for attempt in narrowed]
+
+    def _score_builtin(self, row: Row, attempt: Attempt) -> Score:
+        answers = row.answer if isinstance(row.answer, list) and row.answer else [row.answer]
+        return Score(max(self._builtin(attempt.text, len(attempt.tokens), a) for a in answers))
+
+    def _is_verl(self) -> bool:
+        return VERL_NAME in parameters(self._function)[0]
+
+    def _keywords(self, offered: Mapping[str, Any]) -> dict[str, Any]:
+        return accepted(self._function, offered) | self._args
+
+    def _settle(self, results: list[Any]) -> list[Any]:
+        """Await, side by side, those results that need it."""
+
+        async def settle(result: Any) -> Any:
+            return await result if inspect.isawaitable(result) else result
+
+        async def settle_all() -> list[Any]:
+            return await asyncio.gather(*map(settle, results), return_exceptions=True)
+
+        waits = any(map(inspect.isawaitable, results))
+        return self._runner.run(settle_all()) if waits else results
+
+    def _verl_arguments(self, row: Row, text: str) -> dict[str, Any]:
+        columns = row.columns()
+        return {
+            "data_source": columns.get("data_source"),
+            "solution_str": text,
+            "ground_truth": deepcopy(row.answer),
+            "extra_info": columns.get("extra_info") or {},
+        }
+
+    def _score_verl(self, row: Row, attempts: list[Attempt]) -> list[Score]:
+        results = []
+        for attempt in attempts:
+            turns = attempt.completion
+            text = turns if isinstance(turns, str) else "\n".join(str(m["content"]) for m in turns)
+            try:
+                results.append(self._function(**self._keywords(self._verl_arguments(row, text))))
+            except Exception as error:
+                results.append(error)
+        return [
+            Score(error=explain(result)) if isinstance(result, BaseException) else to_score(result)
+            for result in self._settle(results)
+        ]
+
+    def _trl_arguments(self, row: Row, attempts: list[Attempt]) -> dict[str, Any]:
+        self._logged: dict[str, Any] = {}
+        copies = [row.columns() for _ in attempts]
+        step = min((attempt.version for attempt in attempts), default=0)
+        arguments: dict[str, Any] = {name: [copy[name] for copy in copies] for name in row.names}
+        arguments.pop("prompt", None)
+        if self._has_environment:
+            arguments["environments"] = [_revived(attempt.environment) for attempt in attempts]
+        return arguments | {
+            "prompts": [deepcopy(attempt.prompt) for attempt in attempts],
+            "completions": [attempt.completion for attempt in attempts],
+            "completion_ids": [attempt.tokens.tolist() for attempt in attempts],
+            "trainer_state": SimpleNamespace(global_step=step, max_steps=self._steps),
+            "log_metric": lambda name, value: self._logged.update({name: value}),
+            "log_extra": lambda column, values: None,
+        }
+
+    def _score_trl(self, row: Row, attempts: list[Attempt]) -> list[Score]:
+        keywords = self._keywords(self._trl_arguments(row, attempts))
+        (results,) = self._settle([self._function(**keywords)])
+        if isinstance(results, BaseException):
+            raise RuntimeError("cancelled") if not isinstance(results, Exception) else results
+        if hasattr(results, "tolist"):
+            results = results.tolist()
+        if not isinstance(results, list | tuple) or len(results) != len(attempts):
+            problem = f"returned {results!r:.80}, not a list of {len(attempts)} numbers"
+            return [Score(error=problem)] * len(attempts)
+        logged = numbers(self._logged)
+        return [replace(s, metrics=logged | s.metrics) for s in map(to_score, results)]
+
+
+def _revived(copy: bytes) -> Any:
+    """None if it will not load: that must not fail a reward which never looks at it."""
+    with contextlib.suppress(Exception):
+        return pickle.loads(copy)
+    return None
+
+
+if __name__ == "__main__":
+    serve(Scorer())

@@ -1,0 +1,1 @@
+"""What is measured and written about a run: its history, bottleneck and metrics."""

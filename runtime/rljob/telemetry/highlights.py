@@ -1,0 +1,59 @@
+"""A few samples of each step, small enough to keep for every run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rljob.coordinator.scheduler import Batch
+from rljob.telemetry import records
+
+STEPS = 5
+EACH_END = 3
+TEXT_CHARACTERS = 4000
+CHARACTERS_PER_ITEM = 16
+
+
+def extremes(batch: Batch) -> bytes:
+    """The best and the worst samples, each of another prompt, and one whose reward failed."""
+    groups = [records.samples(batch, scored) for scored in batch.groups]
+    scored = [[one for one in group if one["reward"] is not None] for group in groups]
+    ranked = [sorted(group, key=_reward) for group in scored if len(group) > 1]
+    best = sorted((group[-1] for group in ranked), key=_reward)[-EACH_END:]
+    worst = sorted((group[0] for group in ranked), key=_reward)[:EACH_END]
+    failed = [one for group in groups for one in group if one["error"]][:1]
+    return b"".join(
+        records.line({key: _fit(value) for key, value in one.items()})
+        for one in (*sorted([*best, *worst], key=_reward, reverse=True), *failed)
+    )
+
+
+def recent(lines: bytes, step: int) -> bytes:
+    """Those of the last few steps up to `step`."""
+    wanted = tuple(b'{"step":%d,' % (step - age) for age in range(STEPS))
+    return b"".join(line for line in lines.splitlines(keepends=True) if line.startswith(wanted))
+
+
+def _reward(sample: dict[str, Any]) -> float:
+    return float(sample["reward"])
+
+
+def _fit(value: Any) -> Any:
+    """Text or chat messages, with the middle of the longest texts cut out."""
+    limit = TEXT_CHARACTERS
+    while len(str(cut := _cut(value, limit))) > 2 * TEXT_CHARACTERS and limit > CHARACTERS_PER_ITEM:
+        limit //= 2
+    return cut
+
+
+def _cut(value: Any, limit: int) -> Any:
+    items = max(2, limit // CHARACTERS_PER_ITEM)
+    if value is None or isinstance(value, int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {_cut(str(key), limit): _cut(value[key], limit) for key in list(value)[:items]}
+    if isinstance(value, list | tuple):
+        kept = value if len(value) <= items else [*value[: items // 2], *value[-(items // 2) :]]
+        return [_cut(item, limit) for item in kept]
+    if len(text := str(value)) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[:half]} [{len(text) - 2 * half} characters left out] {text[-half:]}"

@@ -1,0 +1,96 @@
+"""What is written down about a step."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from statistics import fmean
+from typing import Any
+
+import msgspec
+
+from rljob.coordinator.scheduler import Batch, Scored
+from rljob.core.types import Episode
+from rljob.learner.results import Update
+
+encode = msgspec.json.Encoder(enc_hook=str).encode
+
+
+def metrics(batch: Batch, updates: list[Update]) -> dict[str, Any]:
+    episodes = [episode for scored in batch.groups for episode in scored.group.episodes]
+    rewards = [episode.reward for episode in episodes if episode.reward is not None]
+    ages = [batch.step - 1 - episode.version for episode in episodes]
+    tokens = sum(map(generated_tokens, episodes))
+    learned = means(update.metrics for update in updates)
+    return {
+        "step": batch.step,
+        "reward": fmean(rewards),
+        "rewards": means(episode.rewards for episode in episodes),
+        "staleness": fmean(ages),
+        "maxStaleness": max(ages),
+        **learned,
+        # Only the first update sees the weights that the step began with.
+        "mismatchKL": updates[0].metrics.get("mismatchKL"),
+        "tokens": tokens,
+        "completionLength": tokens / len(episodes),
+        "truncated": fmean(episode.truncated for episode in episodes),
+        "groupsWithSignal": sum(any(scored.advantages) for scored in batch.groups),
+        "unscoredSamples": len(episodes) - len(rewards),
+        "discardedGroups": batch.discarded,
+        "skippedPrompts": dict(batch.skips),
+        "droppedUpdates": sum(not update.applied for update in updates),
+    }
+
+
+def outcomes(batch: Batch) -> bytes:
+    trained = sorted(scored.draw for scored in batch.groups)
+    return encode(
+        {
+            "step": batch.step,
+            "trained": [(draw.epoch, draw.row) for draw in trained],
+            "skipped": [(draw.epoch, draw.row, reason) for draw, reason in sorted(batch.skipped)],
+        }
+    )
+
+
+def rollouts(batch: Batch) -> bytes:
+    ordered = sorted(batch.groups, key=lambda scored: scored.draw)
+    return b"".join(line(sample) for scored in ordered for sample in samples(batch, scored))
+
+
+def samples(batch: Batch, scored: Scored) -> list[dict[str, Any]]:
+    return [
+        {
+            "step": batch.step,
+            "epoch": scored.draw.epoch,
+            "row": scored.draw.row,
+            "version": episode.version,
+            "prompt": scored.group.prompt,
+            "completion": episode.completion,
+            "reward": episode.reward,
+            "rewards": episode.rewards,
+            "advantage": advantage,
+            "error": episode.error,
+        }
+        for episode, advantage in zip(scored.group.episodes, scored.advantages, strict=True)
+    ]
+
+
+def line(record: Mapping[str, Any]) -> bytes:
+    try:
+        return encode(record) + b"\n"
+    except UnicodeEncodeError:  # half a surrogate pair, from a dataset or the user's code
+        text = json.dumps(record, default=str, ensure_ascii=False, separators=(",", ":"))
+        return text.encode(errors="replace") + b"\n"
+
+
+def generated_tokens(episode: Episode) -> int:
+    return sum(int(sample.trained.sum()) for sample in episode.samples)
+
+
+def means(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """Of each key, over the rows that have it."""
+    columns = defaultdict(list)
+    for row in rows:
+        for key, value in row.items():
+            columns[key].append(value)
+    return {key: fmean(values) for key, values in columns.items()}

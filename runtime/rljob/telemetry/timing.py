@@ -1,0 +1,84 @@
+"""How much of a group's time goes to inference."""
+
+import math
+import time
+from collections import defaultdict
+from typing import NamedTuple
+
+from rljob.core.types import Policy, Request, Transition
+
+
+class Spent(NamedTuple):
+    """A group's seconds."""
+
+    inference: float
+    """Waiting for a replica or an adapter is part of it."""
+    rewards: float
+    """All the rest."""
+
+
+class Blame:
+    """Shares a wait for a group out between inference and rewards.
+
+    The least that a part has ever taken is its latency, which the batches in flight all sit out at
+    once. What it takes beyond that is mostly a queue, which more batches only make longer.
+    """
+
+    def __init__(self) -> None:
+        self._least = Spent(math.inf, math.inf)
+
+    def see(self, spent: Spent) -> None:
+        self._least = Spent(*map(min, self._least, spent))
+
+    def of_inference(self, spent: Spent, batches: int) -> float:
+        inference, rewards = (
+            seconds - least + least / batches
+            for seconds, least in zip(spent, self._least, strict=True)
+        )
+        return inference / (inference + rewards)
+
+
+class TimedPolicy:
+    """Follows the episode that spends longest in inference.
+
+    A group's episodes take their turns side by side, so that nearly always one of them is
+    generating, even where each spends most of its time in the environment.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._first_turn = 0.0
+        self._later_turns: defaultdict[int, float] = defaultdict(float)
+
+    @property
+    def seconds(self) -> float:
+        return self._first_turn + max(self._later_turns.values(), default=0)
+
+    async def generate(self, request: Request) -> list[Transition]:
+        since = time.monotonic()
+        try:
+            return await self._policy.generate(request)
+        finally:
+            seconds = time.monotonic() - since
+            match request.stream:
+                case (episode, turn) if turn:
+                    self._later_turns[episode] += seconds
+                case _:  # episodes share these
+                    self._first_turn = max(self._first_turn, seconds)
+
+
+class Timer:
+    """For one place in a batch, over all the prompts that are tried for it."""
+
+    def __init__(self) -> None:
+        self._since = time.monotonic()
+        self._policies: list[TimedPolicy] = []
+
+    def timed(self, policy: Policy) -> Policy:
+        self._policies.append(TimedPolicy(policy))
+        return self._policies[-1]
+
+    def spent(self) -> Spent:
+        elapsed = time.monotonic() - self._since
+        inference = min(elapsed, sum(policy.seconds for policy in self._policies))
+        return Spent(inference, elapsed - inference)

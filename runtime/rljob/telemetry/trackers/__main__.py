@@ -1,0 +1,4 @@
+from rljob.core.process import serve
+from rljob.telemetry.trackers.sender import Sender
+
+serve(Sender())

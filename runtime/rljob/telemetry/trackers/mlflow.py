@@ -1,0 +1,64 @@
+"""MLflow. The server chooses a run's id, so we find ours by a tag."""
+
+import json
+import os
+import re
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param
+from mlflow.entities import Run as TheirRun
+
+from rljob.telemetry.trackers.base import Ending, Point, Run, Series, Tracker, leaves
+
+STATUS = {"Succeeded": "FINISHED", "Stopped": "KILLED", "Failed": "FAILED"}
+DEFAULTS = {
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",  # we try again ourselves, and tell the user meanwhile
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+}
+PARAMETER_CHARACTERS = 500
+
+
+class Client(Tracker):
+    def __init__(self, run: Run) -> None:
+        assert run.settings.mlflow
+        os.environ.update(DEFAULTS | os.environ)
+        self._client = MlflowClient(run.settings.mlflow.tracking_uri)
+        theirs = self._find(run, run.settings.mlflow.experiment, run.settings.mlflow.name)
+        self._id, self._tags = theirs.info.run_id, theirs.data.tags
+        self._client.update_run(self._id, "RUNNING")
+        parameters = {
+            re.sub(r"[^\w.-]", "_", ".".join(path))[:250]: _text(value)[:PARAMETER_CHARACTERS]
+            for path, value in leaves(run.spec)
+        }
+        # A parameter cannot be changed: those of a job that was edited keep their first values.
+        new = [Param(*item) for item in parameters.items() if item[0] not in theirs.data.params]
+        self._client.log_batch(self._id, params=new, synchronous=True)
+
+    def newest(self, series: Series) -> float:
+        return float(self._tags.get(f"rljob.{series}", 0))
+
+    def log(self, series: Series, points: list[Point]) -> None:
+        metrics = [
+            Metric(name, value, round(1000 * point.time), point.step)
+            for point in points
+            for name, value in point.values.items()
+        ]
+        self._client.log_batch(self._id, metrics, synchronous=True)
+        self._client.set_tag(self._id, f"rljob.{series}", points[-1].time, synchronous=True)
+
+    def close(self, ending: Ending) -> None:
+        self._client.set_terminated(self._id, STATUS[ending])
+
+    def _find(self, run: Run, experiment: str, name: str | None) -> TheirRun:
+        client = self._client
+        known = client.get_experiment_by_name(experiment)
+        where = known.experiment_id if known else client.create_experiment(experiment)
+        for found in client.search_runs([where], f"tags.`rljob.id` = '{run.id}'"):
+            return found
+        started = round(1000 * run.started)
+        return client.create_run(where, started, {"rljob.id": run.id}, name or run.name)
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,32 @@
+"""TensorBoard. Each file has the whole history, so no step that a resume gave up stays in it."""
+
+import os
+import time
+
+from tensorboardX import RecordWriter
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.proto.summary_pb2 import Summary
+
+from rljob.telemetry.trackers.base import Copy, Point, Run, Series, Tracker
+
+
+class Client(Tracker):
+    def __init__(self, run: Run) -> None:
+        file = run.scratch / f"events.out.tfevents.{int(time.time())}.{os.getpid()}"
+        self.copy = Copy(file, f"tensorboard/{file.name}")
+        # Not a SummaryWriter, whose thread may be halfway through a record when the file is copied.
+        self._writer = RecordWriter(str(file))
+        self._write([Event(wall_time=run.started, file_version="brain.Event:2")])
+
+    def log(self, series: Series, points: list[Point]) -> None:
+        self._write([_event(point) for point in points])
+
+    def _write(self, events: list[Event]) -> None:
+        for event in events:
+            self._writer.write(event.SerializeToString())
+        self._writer.flush()
+
+
+def _event(point: Point) -> Event:
+    values = [Summary.Value(tag=name, simple_value=value) for name, value in point.values.items()]
+    return Event(wall_time=point.time, step=point.step, summary=Summary(value=values))

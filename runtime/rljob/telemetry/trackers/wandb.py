@@ -1,0 +1,60 @@
+"""Weights & Biases. Its own step only grows, so ours is a column, and the axis of every chart."""
+
+import os
+from pathlib import Path
+
+import wandb
+
+from rljob.telemetry.trackers.base import Copy, Ending, Point, Run, Series, Tracker
+
+PATIENCE_SECONDS = 20
+
+
+class Client(Tracker):
+    def __init__(self, run: Run) -> None:
+        assert run.settings.wandb
+        for variable in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
+            os.environ.setdefault(variable, str(run.scratch))
+        self._run = wandb.init(
+            id=run.id,
+            resume="allow",
+            project=run.settings.wandb.project,
+            entity=run.settings.wandb.entity,
+            name=run.settings.wandb.name or run.name,
+            config=run.spec,
+            allow_val_change=True,
+            # What it would gather by itself is about this helper process, and not the trainer.
+            settings=wandb.Settings(
+                silent=True,
+                console="off",
+                disable_git=True,
+                save_code=False,
+                x_disable_meta=True,
+                x_disable_stats=True,
+                x_save_requirements=False,
+                init_timeout=PATIENCE_SECONDS,
+            ),
+        )
+        self._run.define_metric("*", step_metric="step")
+        if self._run.offline:
+            file = Path(self._run.settings.sync_file)  # `wandb sync` goes by its folder's name
+            self.copy = Copy(file, f"wandb/{file.parent.name}/{file.name}")
+
+    def newest(self, series: Series) -> float:
+        return float(dict(self._run.summary).get(f"rljob.{series}", 0))
+
+    def log(self, series: Series, points: list[Point]) -> None:
+        for point in points:
+            self._run.log({"step": point.step, **point.values})
+        # This is uploaded behind the rows, so the server never claims one that it lacks.
+        self._run.summary[f"rljob.{series}"] = points[-1].time
+
+    def check(self) -> None:
+        """The library keeps trying in silence, for days."""
+        if not self._run.offline and not self._run.disabled:
+            wandb.Api(timeout=PATIENCE_SECONDS)  # it presents the key to the server
+
+    def close(self, ending: Ending) -> None:
+        if ending == "Stopped":
+            self._run.mark_preempting()
+        self._run.finish(exit_code=int(ending != "Succeeded"))

@@ -1,4 +1,0 @@
-from rljob.channel import serve
-from rljob.trackers.sender import Sender
-
-serve(Sender())
