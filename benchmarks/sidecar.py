@@ -23,7 +23,7 @@ from benchmarks.throughput import engine_flags
 from benchmarks.workloads import SMALL
 from rljob.api.wire import ATTEMPT_HEADER, TOKEN_VARIABLE
 from rljob.core.serving import client
-from rljob.learner.learner import Learner
+from rljob.learner.learner import TorchLearner
 from rljob.local.process import Program, loopback, url
 from rljob.sidecar.engine import GENERATE
 from tests.engines import real_engine
@@ -67,7 +67,7 @@ async def compare(rig: Rig, rounds: int) -> None:
         command += [f"--fd={sock.fileno()}", f"--coordinator={rig.url}"]
         command += [f"--engine={engine.address}", f"--folder={rig.folder}/adapters"]
         program = Program(command, {TOKEN_VARIABLE: TOKEN}, rig.folder / "sidecar.log", [sock])
-        pool = rig.trainer(learner=Learner()).attempt.pool
+        pool = rig.trainer(learner=TorchLearner()).attempt.pool
         await asyncio.to_thread(engine.wait)
         unix = aiohttp.UnixConnector(engine.address, force_close=True)
         async with (
@@ -82,10 +82,10 @@ async def compare(rig: Rig, rounds: int) -> None:
                 "sidecar": (through, f"{url(sock)}/v1/adapters/{name}/generate"),
             }
             await batch(*ways["direct"], name)
-            seconds: dict[str, list[float]] = {way: [] for way in ways}
+            seconds: dict[str, list[float]] = {mode: [] for mode in ways}
             for turn in range(rounds):
-                for way in sorted(ways, reverse=bool(turn % 2)):
-                    seconds[way].append(round(await batch(*ways[way], name), 3))
+                for mode in sorted(ways, reverse=bool(turn % 2)):
+                    seconds[mode].append(round(await batch(*ways[mode], name), 3))
             memory = psutil.Process(sidecar.pid).memory_info().rss / 2**20
     cost = sum(seconds["sidecar"]) / sum(seconds["direct"]) - 1
     print(f"seconds a batch: {json.dumps(seconds)}\nthe sidecar costs {cost:.1%}, {memory:.0f} MiB")

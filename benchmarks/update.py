@@ -15,7 +15,7 @@ import torch
 from benchmarks.models import SHAPES, build_model
 from rljob.api.spec import Spec
 from rljob.core.types import Sample
-from rljob.learner.learner import Learner
+from rljob.learner.learner import TorchLearner
 
 MOST_MEMORY = 79e9
 """What torch may take, on a GPU of any size. With CUDA's own, that is 80 GB."""
@@ -80,7 +80,7 @@ def measure(workload: Workload, options: argparse.Namespace) -> dict[str, Any]:
             "trainer": {"gpus": int(torch.cuda.is_available())},
         }
     )
-    learner = Learner(options.way)
+    learner = TorchLearner(options.mode)
     began = time.perf_counter()
     learner.start(spec, None, None)
     starting = time.perf_counter() - began
@@ -100,8 +100,8 @@ def measure(workload: Workload, options: argparse.Namespace) -> dict[str, Any]:
         exports.append(time.perf_counter() - updated)
         assert update.applied
     return {
-        "way": learner.scorer.way,
-        "gradientCheckpointing": learner.scorer.model.is_gradient_checkpointing,
+        "mode": learner.forward.mode,
+        "gradientCheckpointing": learner.forward.model.is_gradient_checkpointing,
         "trainedTokens": update.tokens,
         "startSeconds": round(starting, 1),
         "updateSeconds": round(statistics.median(updates[1:]), 3),
@@ -115,7 +115,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--steps", type=int, default=5, help="timed, after one that is not")
-    parser.add_argument("--way", choices=["compiled", "packed", "alone"])
+    parser.add_argument("--mode", choices=["compiled", "packed", "alone"])
     parser.add_argument("--models", type=Path, default=Path(tempfile.gettempdir(), "rljob-models"))
     options = parser.parse_args()
     if torch.cuda.is_available():

@@ -10,14 +10,14 @@ from pathlib import Path
 from rljob.api.spec import Spec
 from rljob.api.wire import Settings
 from rljob.coordinator import main as coordinator
-from rljob.coordinator.attempt import Attempt, Options
+from rljob.coordinator.attempt import Attempt, AttemptOptions
 from rljob.coordinator.context import Context
 from rljob.coordinator.ledger import Ledger, LedgerState
 from rljob.core import serving
 from rljob.core.concurrency import cancel
 from rljob.local.process import loopback, url
 from rljob.sidecar import main as sidecar
-from rljob.sidecar.replica import Options as SidecarOptions
+from rljob.sidecar.replica import AttemptOptions as SidecarOptions
 from tests.fakes.engine import FakeEngine
 from tests.fakes.learner import FakeLearner, InProcess
 from tests.fakes.task import FakeTask
@@ -173,7 +173,7 @@ class Rig:
                 token=TOKEN,
                 sock=sock,
                 stop=stop,
-                chat_door=(chat, CHAT_TOKEN),
+                chat_listener=(chat, CHAT_TOKEN),
             )
         )
         return Replica(engine, *addresses, options.folder, stop, task)
@@ -195,7 +195,9 @@ class Rig:
         parts = {"start_learner": start_learner, "start_task": self.task.start} | options
         attempt = Attempt(
             Context(self.set(), self._attempts),
-            Options(str(output), str(output), scratch, TOKEN, lost_seconds=lost_seconds, **parts),
+            AttemptOptions(
+                str(output), str(output), scratch, TOKEN, lost_seconds=lost_seconds, **parts
+            ),
         )
         task = self._spawn(coordinator.run(attempt, sock or self.sock.dup(), TOKEN, stop))
         return Trainer(attempt, child, stop, task)

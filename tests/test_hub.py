@@ -11,7 +11,8 @@ import pytest
 
 from rljob.api.errors import JobError
 from rljob.api.training import Model
-from rljob.models import cache, hub
+from rljob.models import cache as model_cache
+from rljob.models import hub
 from tests.fakes.hub import COMMIT, serve
 from tests.rig import until
 
@@ -69,8 +70,8 @@ def server(monkeypatch, cache):
 
 @pytest.fixture
 def rig(rig, monkeypatch):
-    monkeypatch.setattr(cache, "LOOK_SECONDS", 0.05)
-    monkeypatch.setattr(cache, "RETRY_SECONDS", 0.05)
+    monkeypatch.setattr(model_cache, "LOOK_SECONDS", 0.05)
+    monkeypatch.setattr(model_cache, "RETRY_SECONDS", 0.05)
     rig.set(model={"name": "org/good", "cache": {"claimName": "models"}}, training={"steps": 1})
     return rig
 
@@ -187,7 +188,7 @@ async def test_without_flock_a_killed_downloads_lock_is_broken_but_not_a_live_on
     first = await python(REPLICA, COMMIT, name)
     (part,) = await until(lambda: [part for part in parts(cache) if part.stat().st_size])
     (lock,) = cache.glob(".locks/*/*.soft")
-    long_ago = (time.time() - 2 * cache.ABANDONED_SECONDS,) * 2
+    long_ago = (time.time() - 2 * model_cache.ABANDONED_SECONDS,) * 2
     os.utime(lock, long_ago)
     await rig.replica()
     trainer = rig.trainer()
@@ -212,7 +213,7 @@ async def test_a_download_that_hangs_is_named_and_started_again(rig, server, cac
     trainer = rig.trainer()
     await trainer.says("DownloadingModel", "10 MB of 24 MB")
     with monkeypatch.context() as impatient:
-        impatient.setattr(cache, "STALLED_SECONDS", 0.2)
+        impatient.setattr(model_cache, "STALLED_SECONDS", 0.2)
         await trainer.says("ModelDownloadFailing", "nothing has arrived")
     server.flowing.set()
     await trainer.succeeds()

@@ -13,11 +13,11 @@ import pytest
 import safetensors.numpy
 
 from rljob.api.errors import JobError
-from rljob.cli.cluster.pod_folder import Broken, Remote
+from rljob.cli.cluster.pod_folder import Broken, PodFolder
 from rljob.cli.commands.export import WEIGHTS, export
-from rljob.cli.sources import Source
+from rljob.cli.sources import RunSource
 from rljob.store.mirror import OVERLAP, Mirror
-from rljob.store.reader import Folder
+from rljob.store.reader import FolderReader
 from tests.cli.helpers import COMMAND, Program, Terminal, has_curves, rljob
 from tests.fakes.learner import FakeLearner
 
@@ -111,7 +111,7 @@ def test_watch_and_wait_end_as_the_run_did(run, tmp_path):
     assert "metadata.name" in rljob("watch", run / "spec.json", code=2)
     (run / ".lock").unlink()
     (run / "status.json").write_text(json.dumps({"phase": "Suspended"}))  # as after a preemption
-    in_a_cluster = Source("job", str(run))
+    in_a_cluster = RunSource("job", str(run))
     assert not in_a_cluster.has_ended(in_a_cluster.status())
 
 
@@ -148,9 +148,11 @@ def test_an_export_whose_pod_ends_midway_starts_again(run, tmp_path):
     cut_off = ("sh", "-c", 'shift; "$0" "$@" | dd bs=4096 count=300 status=none', COMMAND[0])
     ways = [IN_PLACE_OF_EXEC, cut_off]
 
-    class InPods(Source):
+    class InPods(RunSource):
         def _connect(self, start_seconds):
-            return self._open.enter_context(contextlib.closing(Remote(ways.pop(), self.location)))
+            return self._open.enter_context(
+                contextlib.closing(PodFolder(ways.pop(), self.location))
+            )
 
     export(InPods("job", str(run)), tmp_path / "adapter", None, None)
     assert step_of(tmp_path / "adapter") == 8 and not ways
@@ -158,19 +160,19 @@ def test_an_export_whose_pod_ends_midway_starts_again(run, tmp_path):
 
 def test_the_reader_program_tells_a_missing_file_from_a_fault(tmp_path):
     (tmp_path / "file").write_bytes(data := random.randbytes(3_000_000))
-    with contextlib.closing(Remote(IN_PLACE_OF_EXEC, str(tmp_path))) as remote:
+    with contextlib.closing(PodFolder(IN_PLACE_OF_EXEC, str(tmp_path))) as remote:
         assert remote.read("absent") is None and remote.stamps("absent") == {}
         with pytest.raises(OSError, match="Is a directory"):
             remote.read(".")
         assert remote.read("file", 5) == data[5:]
     with pytest.raises(Broken, match="container not found"):
-        Remote(("sh", "-c", "echo 'error: container not found' >&2; exit 1"), "/")
+        PodFolder(("sh", "-c", "echo 'error: container not found' >&2; exit 1"), "/")
     with pytest.raises(JobError, match="something else"):
-        Remote(("sh", "-c", "echo Welcome to this image"), "/")
+        PodFolder(("sh", "-c", "echo Welcome to this image"), "/")
 
 
 def test_a_poll_reads_only_what_is_new_and_notices_a_rewind(tmp_path):
-    class Counting(Folder):
+    class Counting(FolderReader):
         def chunks(self, name, start=0):
             for chunk in super().chunks(name, start):
                 self.count += len(chunk)
@@ -200,7 +202,7 @@ async def test_a_run_in_an_object_store(rig, s3, tmp_path):
     rljob("export", f"{s3}/run", "--checkpoint=best", "-o", tmp_path / "best")
     assert step_of(tmp_path / "best") == 3
     assert "not the folder of a run" in rljob("samples", f"{s3}/other", code=2)
-    with contextlib.closing(Remote(IN_PLACE_OF_EXEC, f"{s3}/run")) as remote:
+    with contextlib.closing(PodFolder(IN_PLACE_OF_EXEC, f"{s3}/run")) as remote:
         assert remote.read("metrics.jsonl", 2).startswith(b'step":1,')
         assert remote.read("metrics.jsonl", 10**9) == b"" and remote.read("absent") is None
         assert len(remote.stamps("evaluation")) == 4

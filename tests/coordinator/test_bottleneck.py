@@ -9,7 +9,7 @@ import pytest
 from rljob.api.status import ADVICE
 from rljob.store.folder import RunFolder
 from rljob.task import task as real
-from rljob.telemetry.bottleneck import Verdict, Waits
+from rljob.telemetry.bottleneck import BottleneckDetector, Waits
 from tests.models import byte_tokenizer
 from tests.task.helpers import LocalText, write
 
@@ -152,7 +152,7 @@ async def test_turns_are_told_from_an_environment(rig, monkeypatch, part, engine
 
 
 def named(steps, staleness=0):
-    verdict = Verdict()
+    verdict = BottleneckDetector()
     return [verdict.after(waits, 10, staleness) for waits in steps]
 
 

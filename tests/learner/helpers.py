@@ -7,7 +7,7 @@ import torch
 
 from rljob.api.spec import Spec
 from rljob.core.types import Sample
-from rljob.learner.learner import Learner
+from rljob.learner.learner import TorchLearner
 
 
 def make_spec(
@@ -26,15 +26,15 @@ def make_spec(
     )
 
 
-def start(spec, *, way=None, checkpoint=None):
-    learner = Learner(way)
+def start(spec, *, mode=None, checkpoint=None):
+    learner = TorchLearner(mode)
     learner.start(spec, None, checkpoint)
     return learner
 
 
-def trained(spec, *, way=None):
+def trained(spec, *, mode=None):
     """A learner whose adapter is not zero, and is the same for equal specs."""
-    learner = start(spec, way=way)
+    learner = start(spec, mode=mode)
     master = learner.adapter.master
     master.copy_(torch.randn(len(master), generator=torch.Generator().manual_seed(1)) * 0.05)
     learner.adapter.refresh()
@@ -74,7 +74,7 @@ def plain_logprobs(model, tokens, temperature=1.0):
 @torch.no_grad()
 def as_sampled(learner, samples, temperature=1.0):
     """With the logprobs that a perfect sampler of this learner's policy would report."""
-    scores = (plain_logprobs(learner.scorer.model, s.tokens, temperature) for s in samples)
+    scores = (plain_logprobs(learner.forward.model, s.tokens, temperature) for s in samples)
     return [
         replace(sample, logprobs=np.float32([0, *logprobs]) * sample.trained)
         for sample, logprobs in zip(samples, scores, strict=True)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from rljob.learner.backlog import WITNESSES, Backlog
+from rljob.learner.backlog import MISMATCH_SAMPLES, Backlog
 from rljob.learner.model.packing import plan, size_of
 from tests.learner.helpers import groups, make_spec
 
@@ -57,6 +57,6 @@ def test_witnesses_are_chosen_for_the_whole_batch():
     backlog, (sample, *others) = backlog_of(3), groups(count=5)
     idle = [replace(other, advantage=0.0) for other in others]
     backlog.add(idle)
-    assert sum(map(len, backlog.deal_rest(BUDGET)[0])) == WITNESSES
+    assert sum(map(len, backlog.deal_rest(BUDGET)[0])) == MISMATCH_SAMPLES
     backlog.add([*idle, sample])
     assert [len(share) for share in backlog.deal_rest(BUDGET)[0]] == [1, 0, 0]

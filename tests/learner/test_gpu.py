@@ -42,8 +42,8 @@ def test_the_compiled_way_gives_the_plain_gradient(model_of, family, config, tra
     spec = make_spec(model_of(family, **config), gpus=1, lora=lora, training=TRAINING | training)
     fast = trained(spec)
     gradient, _ = gradient_of(fast, long_groups())
-    assert fast.scorer.way == "compiled"
-    assert_same(gradient, gradient_of(trained(spec, way="alone"), long_groups())[0], 2e-3)
+    assert fast.forward.mode == "compiled"
+    assert_same(gradient, gradient_of(trained(spec, mode="alone"), long_groups())[0], 2e-3)
 
 
 def test_replay_and_expert_adapters_work_compiled_in_bfloat16(model_of):
@@ -52,8 +52,8 @@ def test_replay_and_expert_adapters_work_compiled_in_bfloat16(model_of):
     fast = trained(make_spec(model, dtype="bfloat16", **settings))
     samples = with_random_routing(long_groups(), layers=2)
     gradient, _ = gradient_of(fast, samples)
-    assert fast.scorer.way == "compiled"
-    exact, _ = gradient_of(trained(make_spec(model, **settings), way="alone"), samples)
+    assert fast.forward.mode == "compiled"
+    exact, _ = gradient_of(trained(make_spec(model, **settings), mode="alone"), samples)
     assert_same(gradient, exact, 0.1)
 
 
@@ -61,7 +61,7 @@ def test_the_fused_optimiser_moves_the_weights_as_the_plain_one_does(dense, tmp_
     moves = []
     for gpus in (0, 1):
         spec = make_spec(dense, gpus=gpus, training={"weightDecay": 0.1})
-        learner = trained(spec, way="packed")
+        learner = trained(spec, mode="packed")
         before = learner.adapter.master.clone()
         for step in (1, 2):
             learner.accumulate(groups(seed=step))
@@ -82,12 +82,12 @@ def test_a_sharded_model_gives_the_plain_gradient_and_probes(model_of, family):
     training = {"loss": {"klCoefficient": 0.1}}
     settings = {"lora": {"experts": moe}, "training": training}
     sharded = trained(make_spec(model, **settings, **SHARDED))
-    plain = trained(make_spec(model, gpus=1, **settings), way="alone")
+    plain = trained(make_spec(model, gpus=1, **settings), mode="alone")
     samples = with_random_routing(long_groups(), layers=2) if moe else long_groups()
     for part in (samples[:8], samples[8:]):
         assert_same(gradient_of(sharded, part)[0], gradient_of(plain, part)[0], 2e-3)
-    assert sharded.scorer.way == "compiled"
-    weights = list(sharded.scorer.model.parameters())
+    assert sharded.forward.mode == "compiled"
+    weights = list(sharded.forward.model.parameters())
     assert all(weight.is_cuda for weight in weights)
     assert any(isinstance(weight, DTensor) for weight in weights)
     for ours, theirs in zip(sharded.verification()[1], plain.verification()[1], strict=True):
@@ -97,7 +97,7 @@ def test_a_sharded_model_gives_the_plain_gradient_and_probes(model_of, family):
 async def test_the_driver_trains_saves_and_resumes_over_nccl(dense, tmp_path):
     """On every GPU that there is, up to four: sharded, and then data parallel."""
     gpus = min(torch.cuda.device_count(), 4)
-    plain = start(make_spec(dense), way="alone")
+    plain = start(make_spec(dense), mode="alone")
     driver = await Child.start("rljob.learner.distributed.local")
     try:
         for step, checkpoint in ((1, None), (2, tmp_path)):

@@ -44,12 +44,12 @@ def test_packs_and_the_chunked_head_give_the_models_own_gradient(model_of, famil
     spec = make_spec(model_of(family, **config), rollout={"temperature": 0.8})
     samples = groups(completion=100)  # more than one chunk of logits
     packed, _ = gradient_of(trained(spec), samples)
-    assert_same(packed, gradient_of(trained(spec, way="alone"), samples)[0])
+    assert_same(packed, gradient_of(trained(spec, mode="alone"), samples)[0])
 
 
 def test_logits_are_made_in_chunks_and_only_for_trained_tokens(dense):
     learner, rows = trained(make_spec(dense)), []
-    head = learner.scorer.model.get_output_embeddings()
+    head = learner.forward.model.get_output_embeddings()
     head.register_forward_hook(lambda _module, _inputs, logits: rows.append(len(logits)))
     samples = groups(completion=100)
     gradient_of(learner, samples)
@@ -58,7 +58,7 @@ def test_logits_are_made_in_chunks_and_only_for_trained_tokens(dense):
 
 def count_passes(learner):
     calls = []
-    decoder_layers(learner.scorer.model)[0].input_layernorm.register_forward_hook(
+    decoder_layers(learner.forward.model)[0].input_layernorm.register_forward_hook(
         lambda *_: calls.append(1)
     )
     return calls
@@ -132,12 +132,12 @@ def fail_in_backward(learner, error, when):
     def watch(_module, _inputs, output):
         output.register_hook(fail)
 
-    decoder_layers(learner.scorer.model)[0].register_forward_hook(watch)
+    decoder_layers(learner.forward.model)[0].register_forward_hook(watch)
 
 
 def test_running_out_of_memory_turns_checkpointing_on(dense):
     learner = trained(make_spec(dense))
-    model = learner.scorer.model
+    model = learner.forward.model
     fail_in_backward(learner, torch.OutOfMemoryError(), lambda: not model.is_gradient_checkpointing)
     gradient, metrics = gradient_of(learner, groups())
     assert model.is_gradient_checkpointing
@@ -158,11 +158,11 @@ def test_running_out_of_memory_even_so_names_the_remedy(dense):
 def test_rows_of_either_width_are_compiled_at_the_start(dense, compiling_with):
     graphs = []
     compiling_with(lambda graph, _inputs: graphs.append(graph) or graph.forward)
-    learner = trained(make_spec(dense, training={"microBatchTokens": 512}), way="compiled")
+    learner = trained(make_spec(dense, training={"microBatchTokens": 512}), mode="compiled")
     at_start = len(graphs)
     for samples in (groups(count=1), groups(count=2, completion=70)):
         gradient_of(learner, samples)
-    assert learner.scorer.way == "compiled"
+    assert learner.forward.mode == "compiled"
     assert len(graphs) == at_start
 
 
@@ -178,11 +178,11 @@ def test_a_width_that_does_not_fit_costs_nothing_until_a_row_needs_it(dense, com
 
     refused = []
     compiling_with(narrow_only)
-    learner = trained(make_spec(dense, training={"microBatchTokens": 512}), way="compiled")
+    learner = trained(make_spec(dense, training={"microBatchTokens": 512}), mode="compiled")
     assert refused
     gradient_of(learner, groups(count=1))
-    assert learner.scorer.way == "compiled"
-    assert not learner.scorer.model.is_gradient_checkpointing
+    assert learner.forward.mode == "compiled"
+    assert not learner.forward.model.is_gradient_checkpointing
 
 
 def no_compiler(_graph, _inputs):
@@ -192,8 +192,8 @@ def no_compiler(_graph, _inputs):
 def test_a_model_that_cannot_be_compiled_trains_the_plain_way(dense, caplog, compiling_with):
     compiling_with(no_compiler)
     spec = make_spec(dense, training={"microBatchTokens": 512})
-    learner = trained(spec, way="compiled")
+    learner = trained(spec, mode="compiled")
     gradient, _ = gradient_of(learner, groups())
-    assert learner.scorer.way == "packed"
+    assert learner.forward.mode == "packed"
     assert "going on without it" in caplog.text
     assert_same(gradient, gradient_of(trained(spec), groups())[0])

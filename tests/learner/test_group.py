@@ -12,8 +12,8 @@ import pytest
 from rljob.api.errors import JobError
 from rljob.core.process import HEADER
 from rljob.learner.distributed import group, links
-from rljob.learner.distributed.group import Group, RankFailed
-from rljob.learner.distributed.links import Link
+from rljob.learner.distributed.group import RankFailed, RankGroup
+from rljob.learner.distributed.links import RankLink
 from rljob.learner.results import RankLost
 from tests.learner.helpers import make_spec
 
@@ -30,17 +30,17 @@ class Threads:
         self.links, self.losses, self.ended = {}, queue.Queue(), queue.Queue()
 
     def group(self):
-        return Group(self, make_spec("/model", trainer={"replicas": 2}), self.losses.put)
+        return RankGroup(self, make_spec("/model", trainer={"replicas": 2}), self.losses.put)
 
-    def launch(self, _spec, invitation, lost):
+    def launch(self, _spec, rendezvous, lost):
         self.lost = lost
-        self._before(invitation)
+        self._before(rendezvous)
         for rank in (0, 1):
-            threading.Thread(target=self._serve, args=(rank, invitation), daemon=True).start()
+            threading.Thread(target=self._serve, args=(rank, rendezvous), daemon=True).start()
 
-    def _serve(self, rank, invitation):
+    def _serve(self, rank, rendezvous):
         with contextlib.suppress(OSError):
-            link = self.links[rank] = Link(dial(invitation), invitation.key, "rank")
+            link = self.links[rank] = RankLink(dial(rendezvous), rendezvous.key, "rank")
             link.send((rank, f"pod-{rank}"))
             while link.receive():
                 if reply := self._behave(rank, link):
@@ -48,8 +48,8 @@ class Threads:
         self.ended.put(rank)
 
 
-def dial(invitation):
-    return socket.create_connection((invitation.host, invitation.port))
+def dial(rendezvous):
+    return socket.create_connection((rendezvous.host, rendezvous.port))
 
 
 @pytest.fixture(autouse=True)
@@ -126,8 +126,8 @@ def test_a_rank_that_never_starts_and_is_never_reported_ends_it_too(monkeypatch)
 
 
 def test_callers_without_the_key_neither_join_nor_hold_up_the_ranks(caplog):
-    def strangers(invitation):
-        _mute, wrong = (sockets.enter_context(dial(invitation)) for _ in range(2))
+    def strangers(rendezvous):
+        _mute, wrong = (sockets.enter_context(dial(rendezvous)) for _ in range(2))
         hello = pickle.dumps((0, "stranger"))
         wrong.sendall(bytes(64) + HEADER.pack(len(hello)) + hello)
 

@@ -10,7 +10,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from rljob.api.training import Loss
-from rljob.learner.losses import LOSSES, Tokens, policy_loss
+from rljob.learner.losses import LOSSES, LossInputs, policy_loss
 from tests.learner.helpers import (
     assert_same,
     gradient_of,
@@ -104,7 +104,7 @@ def test_loss_gradient_and_metrics_match_the_reference(dense, tmp_path, loss, lo
 @pytest.mark.parametrize(("ours", "theirs"), [(-0.1, -500.0), (-500.0, -0.1), (-3.0, -500.0)])
 def test_an_extreme_ratio_stays_finite(name, advantage, ours, theirs):
     log_p = torch.tensor([ours], requires_grad=True)
-    tokens = Tokens(log_p, torch.tensor([theirs]), torch.tensor([advantage]), torch.tensor([0]))
+    tokens = LossInputs(log_p, torch.tensor([theirs]), torch.tensor([advantage]), torch.tensor([0]))
     loss, _ = policy_loss(Loss(name=name), tokens)
     loss.backward()
     assert math.isfinite(loss.item())

@@ -78,12 +78,12 @@ def test_a_groups_prompt_is_computed_once():
 
 @pytest.mark.parametrize("family", sorted(PACKABLE))
 def test_a_sample_scores_the_same_packed_as_alone(model_of, family):
-    scorer = trained(make_spec(model_of(family, **QUIRKS.get(family, {})))).scorer
-    (branches,) = plan(groups(), scorer.budget)
+    forward = trained(make_spec(model_of(family, **QUIRKS.get(family, {})))).forward
+    (branches,) = plan(groups(), forward.budget)
     with torch.no_grad():
-        packed = scorer.logprobs(build(branches, width=128), temperature=0.7)
+        packed = forward.logprobs(build(branches, width=128), temperature=0.7)
         alone = [
-            plain_logprobs(scorer.model, b.sample.tokens, 0.7)[b.sample.trained[1:]]
+            plain_logprobs(forward.model, b.sample.tokens, 0.7)[b.sample.trained[1:]]
             for b in branches
         ]
     torch.testing.assert_close(packed.double(), torch.cat(alone), atol=1e-4, rtol=0)
@@ -91,7 +91,7 @@ def test_a_sample_scores_the_same_packed_as_alone(model_of, family):
 
 def test_a_cap_on_attention_scores_is_applied(model_of):
     capped, free = (
-        trained(make_spec(model_of("gemma2", attn_logit_softcapping=cap))).scorer.sequence(
+        trained(make_spec(model_of("gemma2", attn_logit_softcapping=cap))).forward.sequence(
             [*range(9)]
         )
         for cap in (0.5, None)
@@ -110,7 +110,7 @@ def test_a_cap_on_attention_scores_is_applied(model_of):
 def test_other_models_are_never_packed(model_of, family, config):
     learner = trained(make_spec(model_of.__wrapped__(family, **config)))
     samples = as_sampled(learner, groups())
-    assert [len(pack) for pack in plan(samples, learner.scorer.budget)] == [1] * len(samples)
+    assert [len(pack) for pack in plan(samples, learner.forward.budget)] == [1] * len(samples)
     gradient, metrics = gradient_of(learner, samples)
     assert metrics["mismatchKL"] < 1e-9
     assert gradient.any()

@@ -18,7 +18,7 @@ import torch
 from rljob.api.errors import JobError
 from rljob.learner.distributed.driver import Driver
 from rljob.learner.distributed.local import LocalLauncher
-from rljob.learner.learner import Learner
+from rljob.learner.learner import TorchLearner
 from rljob.learner.results import RankLost
 from tests.learner.helpers import assert_same, groups, make_spec, with_random_routing
 
@@ -65,7 +65,7 @@ def pool(own_group):
 def begin(pool):
     def begin(spec, size=1, sharded=False, checkpoint=None):
         trainer = spec.trainer.model_copy(update={"replicas": size, "shard_model": sharded})
-        learner = pool.setdefault(size, Ranks()).driver if size > 1 else Learner()
+        learner = pool.setdefault(size, Ranks()).driver if size > 1 else TorchLearner()
         learner.start(spec.model_copy(update={"trainer": trainer}), None, checkpoint)
         return learner
 

@@ -39,13 +39,13 @@ def recorded_samples():
             yield Sample(tokens, mask, np.float32(logprobs), routing, advantage=1.0)
 
 
-@pytest.mark.parametrize("way", ["alone", "packed"])
-def test_replay_closes_the_gap_to_a_recorded_vllm(way):
+@pytest.mark.parametrize("mode", ["alone", "packed"])
+def test_replay_closes_the_gap_to_a_recorded_vllm(mode):
     attention = ["q_proj", "k_proj", "v_proj", "o_proj"]
     lora = {"rank": 8, "targetModules": attention, "initFrom": str(FIXTURE / "adapter")}
-    learner = start(make_spec(FIXTURE / "model", lora=lora), way=way)
+    learner = start(make_spec(FIXTURE / "model", lora=lora), mode=mode)
     samples = [*recorded_samples()]
-    assert len(plan(samples, learner.scorer.budget)) == {"alone": 8, "packed": 1}[way]
+    assert len(plan(samples, learner.forward.budget)) == {"alone": 8, "packed": 1}[mode]
     _, replayed = gradient_of(learner, samples)
     _, own = gradient_of(learner, [replace(sample, routing=None) for sample in samples])
     assert replayed["mismatchKL"] < 1e-4
@@ -57,7 +57,7 @@ def test_replay_closes_the_gap_to_a_recorded_vllm(way):
 
 def with_own_routing(learner, samples):
     """What the experts are handed in a plain pass. Dense layers hold zeros, as vLLM's do."""
-    model, chosen = learner.scorer.model, {}
+    model, chosen = learner.forward.model, {}
     layers = decoder_layers(model)
     hooks = [
         module.register_forward_pre_hook(lambda _, given, i=index: chosen.update({i: given[1]}))
@@ -97,12 +97,12 @@ def test_replaying_a_models_own_routing_changes_nothing(model_of, family, config
 
 @pytest.mark.parametrize("family", MOE_FAMILIES)
 def test_other_routes_change_the_logprobs_however_the_pass_is_run(model_of, family):
-    def learner(way=None, **training):
+    def learner(mode=None, **training):
         spec = make_spec(model_of(family), lora={"experts": True}, training=training)
-        return trained(spec, way=way)
+        return trained(spec, mode=mode)
 
     plain = learner("alone")
-    layers = len(decoder_layers(plain.scorer.model))
+    layers = len(decoder_layers(plain.forward.model))
     samples = with_random_routing(as_sampled(plain, groups()), layers)
     gradient, metrics = gradient_of(plain, samples)
     assert metrics["mismatchKL"] > 1e-3
@@ -170,7 +170,7 @@ def test_with_one_expert_a_token_zero_is_legal_but_nothing_but_zeros_is_not(mode
 
 def test_a_router_that_is_bypassed_fails_the_job(model_of):
     learner = start(make_spec(model_of("mixtral")))
-    decoder_layers(learner.scorer.model)[1].mlp.forward = lambda hidden: hidden
+    decoder_layers(learner.forward.model)[1].mlp.forward = lambda hidden: hidden
     with pytest.raises(JobError, match="layer 1 was never called"):
         gradient_of(learner, with_random_routing(groups(), layers=2))
 

@@ -20,7 +20,7 @@ def test_the_layers_matrices_are_sharded_and_the_gradient_is_the_same(model_of, 
     settings = {"lora": {"targetModules": ["o_proj"], "experts": family in families.MIXTURES}}
     learner = trained(make_spec(model_of(family), **settings, **SHARDED))
     gradient, _ = gradient_of(learner, groups())
-    for name, weight in learner.scorer.model.named_parameters():
+    for name, weight in learner.forward.model.named_parameters():
         frozen_matrix = ".layers." in name and weight.ndim > 1 and "lora_" not in name
         assert isinstance(weight, DTensor) == frozen_matrix, name
     plain = trained(make_spec(model_of(family), **settings))
@@ -38,25 +38,25 @@ def test_running_out_of_memory_is_not_tried_again(dense):
 @pytest.mark.slow
 def test_compiled_layers_work_under_fsdp(dense, compiling_with):
     compiling_with("aot_eager")
-    learner = trained(make_spec(dense, **WIDE, **SHARDED), way="compiled")
+    learner = trained(make_spec(dense, **WIDE, **SHARDED), mode="compiled")
     gradient, _ = gradient_of(learner, groups())
-    assert learner.scorer.way == "compiled"
+    assert learner.forward.mode == "compiled"
     assert_same(gradient, gradient_of(trained(make_spec(dense)), groups())[0])
 
 
 def test_a_model_that_cannot_be_compiled_steps_down_before_it_is_sharded(dense, compiling_with):
     compiling_with(no_compiler)
-    learner = trained(make_spec(dense, **WIDE, **SHARDED), way="compiled")
-    assert learner.scorer.way == "packed"
+    learner = trained(make_spec(dense, **WIDE, **SHARDED), mode="compiled")
+    assert learner.forward.mode == "packed"
     expected, _ = gradient_of(trained(make_spec(dense)), groups())
     assert_same(gradient_of(learner, groups())[0], expected)
 
 
 def test_a_later_failure_to_compile_names_the_remedy(dense):
     learner = trained(make_spec(dense, **SHARDED))
-    layer = decoder_layers(learner.scorer.model)[0]
+    layer = decoder_layers(learner.forward.model)[0]
     layer.mlp.forward = torch.compile(layer.mlp.forward, backend=no_compiler)
-    learner.scorer.running = torch.enable_grad
+    learner.forward.running = torch.enable_grad
     with pytest.raises(JobError, match=r"(?s)TORCH_COMPILE_DISABLE.*no C compiler"):
         gradient_of(learner, groups())
 

@@ -15,7 +15,7 @@ import yaml
 from pydantic.alias_generators import to_snake
 
 from rljob.api.spec import Spec
-from rljob.learner.learner import Learner
+from rljob.learner.learner import TorchLearner
 from rljob.task.task import Task
 from rljob_operator.config import Config
 from tests.engines import real_engine
@@ -154,7 +154,7 @@ async def test_prometheus_scrapes_a_run_and_every_query_has_data(
 
     rig.set(**settings)
     replica = await rig.replica(engine.wait(), routing=True)
-    trainer = rig.trainer(learner=Learner(), start_task=Task.start, code=tmp_path / "job")
+    trainer = rig.trainer(learner=TorchLearner(), start_task=Task.start, code=tmp_path / "job")
     urls = {
         "coordinator": rig.url,
         "sidecar": replica.url,

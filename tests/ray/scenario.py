@@ -22,10 +22,10 @@ from rljob.coordinator.context import Context
 from rljob.core.concurrency import race
 from rljob.core.process import Child, ChildDied, ChildError
 from rljob.core.types import Sample
-from rljob.learner.client import Learner
+from rljob.learner.client import LearnerClient
 from rljob.ray import link
 from rljob.ray.leader import Leader, PodLost
-from rljob.ray.node import Place
+from rljob.ray.node import NodeConfig
 
 LEADER, WORKER, TOKEN, ATTEMPT = "10.0.0.1", "10.0.0.2", "group-token", 2
 
@@ -43,7 +43,7 @@ async def intrude(head, folder):
     node = await Child.start("rljob.ray.node", leads=True)
     try:
         token = link.ray_token(TOKEN, ATTEMPT - 1)
-        return await node.call("start", Place(WORKER, folder / "old", 1, token, head))
+        return await node.call("start", NodeConfig(WORKER, folder / "old", 1, token, head))
     except (ChildDied, ChildError) as error:
         return str(error)
     finally:
@@ -87,7 +87,7 @@ async def main(model, folder):
         return False
 
     async def run(halt):
-        learner = Learner(child := await leader.start_learner())
+        learner = LearnerClient(child := await leader.start_learner())
         try:
             return await race(train(learner, halt), context.failure(), learner.death())
         finally:

@@ -10,7 +10,7 @@ from rljob.coordinator import main
 from rljob.learner.results import RankLost
 from rljob.ray import leader, link
 from rljob.ray.leader import Leader, PodLost
-from rljob.ray.node import Node, Place
+from rljob.ray.node import Node, NodeConfig
 from tests.ray.pods import ATTEMPT, TOKEN, Pods, says
 from tests.rig import until
 
@@ -113,4 +113,4 @@ def test_an_image_without_bash_is_refused(tmp_path, monkeypatch):
     for name in ("PATH", "HOME"):
         monkeypatch.setenv(name, str(tmp_path))
     with pytest.raises(JobError, match="bash, which the trainer's image does not have"):
-        Node().start(Place("127.0.0.2", tmp_path, 1, TOKEN))
+        Node().start(NodeConfig("127.0.0.2", tmp_path, 1, TOKEN))

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from rljob.api.spec import Spec
-from rljob.learner.learner import Learner
+from rljob.learner.learner import TorchLearner
 from rljob.learner.results import Export
 from rljob.task.task import Task
 from tests.engines import real_engine
@@ -249,7 +249,7 @@ async def test_ratios_are_one_at_any_temperature_and_generation_config(rig, serv
     rig.set(sync={"maxStaleness": 0}, training={"learningRate": 0.01})
     rig.set(rollout={"temperature": 0.6, "samplesPerPrompt": 8}, output={"saveRollouts": True})
     await rig.replica(servers[0])
-    await rig.trainer(learner=Learner()).succeeds()
+    await rig.trainer(learner=TorchLearner()).succeeds()
 
     for line in rig.metrics():
         assert line["meanRatio"] == pytest.approx(1, abs=1e-4)
@@ -289,7 +289,7 @@ async def test_interrupted_rollouts_resume_with_the_right_logprobs(rig, servers,
 async def test_a_check_can_share_a_batch_with_rollouts(rig, servers):
     rig.set(training={"steps": 14}, rollout={"promptsPerStep": 2, "maxTokens": 24})
     await rig.replica(servers[0])
-    trainer = rig.trainer(learner=Learner())
+    trainer = rig.trainer(learner=TorchLearner())
     assert not (await trainer.succeeds()).warnings
     assert servers[0].client.get("/health").is_success
 
@@ -298,13 +298,13 @@ async def test_in_bfloat16_a_right_replica_passes(rig, servers):
     rig.set(model={"dtype": "bfloat16"}, lora={"targetModules": ATTENTION})
     rig.set(training={"steps": 12, "learningRate": 0.01})
     await rig.replica(servers[1])
-    assert not (await rig.trainer(learner=Learner()).succeeds()).warnings
+    assert not (await rig.trainer(learner=TorchLearner()).succeeds()).warnings
 
 
 async def test_in_bfloat16_modules_that_vllm_ignores_are_named(rig, servers):
     rig.set(model={"dtype": "bfloat16"})
     await rig.replica(servers[1])
-    message = await rig.trainer(learner=Learner()).fails("AdapterNotApplied")
+    message = await rig.trainer(learner=TorchLearner()).fails("AdapterNotApplied")
 
     assert all(kind in message for kind in ("gate_proj", "up_proj", "down_proj"))
     assert not any(kind in message for kind in ATTENTION)
@@ -316,14 +316,14 @@ async def test_other_base_weights_are_caught(rig, servers, index, dtype):
     other = tiny_model(rig.folder / "other", seed=1)
     rig.set(model={"name": str(other), "dtype": dtype})
     await rig.replica(servers[index])
-    await rig.trainer(learner=Learner()).fails("BaseWeightsDiffer")
+    await rig.trainer(learner=TorchLearner()).fails("BaseWeightsDiffer")
 
 
 async def test_a_frozen_engine_core_is_noticed_although_vllm_calls_itself_healthy(rig, servers):
     rig.set(training={"steps": 100_000})
     server = servers[0]
     await rig.replica(server, stall_seconds=8)
-    trainer = rig.trainer(learner=Learner())
+    trainer = rig.trainer(learner=TorchLearner())
     await trainer.reaches(1)
     cores = server.processes[1:]
     try:

@@ -7,7 +7,7 @@ import numpy as np
 
 from rljob.api.spec import Spec
 from rljob.core.types import Transition
-from rljob.task.text.client import Text
+from rljob.task.text.client import TokenizerPool
 from rljob.task.text.tokenizer import Tokenizer
 
 END = 258
@@ -62,7 +62,7 @@ async def until(condition):
             await asyncio.sleep(0.02)
 
 
-class LocalText(Text):
+class LocalText(TokenizerPool):
     def __init__(self, model, commit):
         super().__init__(model, commit)
         self._local = Tokenizer()

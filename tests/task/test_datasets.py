@@ -11,7 +11,7 @@ import pytest
 from rljob.api.errors import JobError
 from rljob.api.task import Dataset
 from rljob.task.code.workspace import Workspace
-from rljob.task.data.loader import Loader
+from rljob.task.data.loader import DatasetLoader
 from rljob.task.data.rows import Rows
 from tests.task.helpers import write
 
@@ -32,7 +32,7 @@ def delimited(delimiter):
 def read(tmp_path):
     def read(files, source=None, answers="all", **fields):
         write(tmp_path / "code", files)
-        loader = Loader()
+        loader = DatasetLoader()
         loader.workspace = Workspace(tmp_path / "code", tmp_path / "packages")
         dataset = Dataset(source=source or next(iter(files)), **fields)
         path = tmp_path / f"rows-{len(list(tmp_path.iterdir()))}"

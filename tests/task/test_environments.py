@@ -248,7 +248,7 @@ def test_tools_behind_one_decorator_keep_their_own_schemas():
     def two():
         """The second."""
 
-    shown = [tool["function"] for tool in bridges.Tools(None, [one, two], "hermes", None).tools]
+    shown = [tool["function"] for tool in bridges.ToolLoop(None, [one, two], "hermes", None).tools]
     assert [(tool["name"], tool["description"]) for tool in shown] == [
         ("one", "The first."),
         ("two", "The second."),

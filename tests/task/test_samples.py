@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from rljob.core.types import Transition
-from rljob.task.trajectory import BrokenTurn, Trace
+from rljob.task.trajectory import BrokenTurn, Trajectory
 from tests.models import CHAT_TEMPLATE, byte_tokenizer
 from tests.task.helpers import END, Says, spell
 
@@ -151,7 +151,7 @@ def turn(prompt, tokens, logprobs):
 
 
 def test_a_turn_without_logprobs_is_only_context():
-    trace = Trace()
+    trace = Trajectory()
     trace.add(turn([1], [2, 3], []))
     assert trace.samples() == []
     trace.add(turn([1, 2, 3, 4], [5], [-0.5]))
@@ -162,7 +162,7 @@ def test_a_turn_without_logprobs_is_only_context():
 
 def test_routing_of_the_wrong_length_is_refused():
     with pytest.raises(BrokenTurn, match="3 rows of routing came for 2 tokens"):
-        Trace().add(replace(turn([1, 2], [3], [-1]), routing=np.ones((3, 2, 2), np.uint8)))
+        Trajectory().add(replace(turn([1, 2], [3], [-1]), routing=np.ones((3, 2, 2), np.uint8)))
 
 
 async def test_an_episode_whose_lengths_disagree_is_refused_with_the_reason(start):

@@ -4,7 +4,7 @@ from pydantic import Field
 
 from rljob.api.base import Rule, Section
 from rljob.api.flags import BREAK_REPLAY, NEED_VERIFYING
-from rljob.api.task import Code, Dataset, Environment, Evaluation, Reward
+from rljob.api.task import Code, Dataset, EnvironmentSettings, Evaluation, Reward
 from rljob.api.training import (
     Checkpoint,
     Lora,
@@ -29,7 +29,7 @@ class Spec(Section):
     """Your Python modules and small data files."""
     rewards: list[Reward] = Field(default=[], max_length=32)
     """What makes a completion good. They are summed by weight. Optional with an environment."""
-    environment: Environment | None = None
+    environment: EnvironmentSettings | None = None
     """What answers the policy's turns, for tools and multi-turn tasks."""
     rollout: Rollout = Rollout()
     """How completions are sampled."""

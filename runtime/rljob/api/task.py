@@ -130,7 +130,7 @@ class Reward(Section):
         return self.judge.api_key_env if self.judge else self.api_key_env
 
 
-class Environment(Section):
+class EnvironmentSettings(Section):
     factory: Function
     """What makes each episode's environment, as `module:name`: ours, TRL's or skyrl-gym's."""
     args: dict[str, Any] = Field(default_factory=dict)
@@ -145,6 +145,10 @@ class Environment(Section):
     """The most processes that hold environments. Each episode has a thread in one of them."""
     spread: bool = False
     """Whether those processes are shared out over all the trainer's pods."""
+
+
+Environment = EnvironmentSettings
+"""Its released name."""
 
 
 class EvaluationSet(Section):

@@ -13,11 +13,19 @@ from typer import Argument, Option
 
 from rljob.api.errors import JobError
 from rljob.cli import options
-from rljob.cli.options import Context, Image, Job, Kubeconfig, Manifest, Namespace, Run
+from rljob.cli.options import (
+    JobName,
+    Kubeconfig,
+    KubeContext,
+    ManifestPath,
+    Namespace,
+    ReaderImage,
+    RunName,
+)
 from rljob.view.text import plain
 
 if TYPE_CHECKING:
-    from rljob.cli.sources import Source
+    from rljob.cli.sources import RunSource
 
 EXIT_TIMEOUT = 124
 
@@ -39,7 +47,7 @@ def _root(
         bool, Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
     namespace: Namespace = None,
-    context: Context = None,
+    context: KubeContext = None,
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """RL post-training of language models, from one manifest."""
@@ -57,7 +65,7 @@ def init(folder: Annotated[Path, Argument(metavar="DIR", help="Where.")] = Path(
 
 
 @app.command()
-def validate(manifest: Manifest) -> None:
+def validate(manifest: ManifestPath) -> None:
     """Check the manifest, the dataset and the reward code, with no GPU."""
     with _errors():
         from rljob.cli.commands.validate import validate
@@ -67,7 +75,7 @@ def validate(manifest: Manifest) -> None:
 
 @app.command()
 def run(
-    manifest: Manifest,
+    manifest: ManifestPath,
     output: Annotated[Path, Option("--output", "-o", help="The run's folder.")],
 ) -> None:
     """Train on this computer, with no cluster. Run again, it resumes."""
@@ -79,10 +87,10 @@ def run(
 
 @app.command()
 def submit(
-    manifest: Manifest,
+    manifest: ManifestPath,
     name: Annotated[str | None, Option(help="In place of metadata.name.")] = None,
     namespace: Namespace = None,
-    context: Context = None,
+    context: KubeContext = None,
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Ship the manifest's folder to the cluster, and apply the job."""
@@ -95,11 +103,11 @@ def submit(
 
 @app.command()
 def watch(
-    run: Run,
+    run: RunName,
     namespace: Namespace = None,
-    context: Context = None,
+    context: KubeContext = None,
     kubeconfig: Kubeconfig = None,
-    image: Image = None,
+    image: ReaderImage = None,
 ) -> None:
     """Show a run's progress and curves until it ends."""
     with _errors(), _source(run, namespace, context, kubeconfig, image) as source:
@@ -110,12 +118,12 @@ def watch(
 
 @app.command()
 def samples(
-    run: Run,
+    run: RunName,
     count: Annotated[int, Option(min=1, help="How many of each.")] = 3,
     namespace: Namespace = None,
-    context: Context = None,
+    context: KubeContext = None,
     kubeconfig: Kubeconfig = None,
-    image: Image = None,
+    image: ReaderImage = None,
 ) -> None:
     """Show the best and the worst recent samples."""
     with _errors(), _source(run, namespace, context, kubeconfig, image) as source:
@@ -126,15 +134,15 @@ def samples(
 
 @app.command()
 def logs(
-    job: Job,
-    role: Annotated[options.Role, Option(help="Whose log.")] = options.Role.trainer,
+    job: JobName,
+    role: Annotated[options.PodRole, Option(help="Whose log.")] = options.PodRole.trainer,
     index: Annotated[int, Option(min=0, help="Which replica or worker.")] = 0,
     container: Annotated[str | None, Option("--container", "-c", help="Such as sidecar.")] = None,
     follow: Annotated[bool, Option("--follow", "-f", help="Go on until the job ends.")] = False,
     previous: Annotated[bool, Option("--previous", "-p", help="Before its restart.")] = False,
     tail: Annotated[int, Option(min=-1, help="Only the last lines; -1 is all.")] = -1,
     namespace: Namespace = None,
-    context: Context = None,
+    context: KubeContext = None,
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Print the log of a job's trainer, or of another of its containers."""
@@ -148,12 +156,12 @@ def logs(
 
 @app.command()
 def wait(
-    run: Run,
+    run: RunName,
     timeout: Annotated[
         float | None, Option(parser=options.seconds_in, metavar="TIME", help="Such as 90s or 2h.")
     ] = None,
     namespace: Namespace = None,
-    context: Context = None,
+    context: KubeContext = None,
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Wait for a run's end. Exit with 0 on success, 1 on failure, 124 on a timeout."""
@@ -166,12 +174,12 @@ def wait(
 
 @app.command()
 def report(
-    run: Run,
+    run: RunName,
     output: Annotated[Path | None, Option("--output", "-o", help="By default NAME.html.")] = None,
     namespace: Namespace = None,
-    context: Context = None,
+    context: KubeContext = None,
     kubeconfig: Kubeconfig = None,
-    image: Image = None,
+    image: ReaderImage = None,
 ) -> None:
     """Write one HTML page with a run's curves, evaluation, samples and spec."""
     with _errors(), _source(run, namespace, context, kubeconfig, image) as source:
@@ -182,7 +190,7 @@ def report(
 
 @app.command()
 def export(
-    run: Run,
+    run: RunName,
     output: Annotated[
         Path | None, Option("--output", "-o", help="By default NAME-adapter, or NAME-merged.")
     ] = None,
@@ -198,9 +206,9 @@ def export(
         bool, Option("--trust-remote-code", help="With --merge: run the model's own code here.")
     ] = False,
     namespace: Namespace = None,
-    context: Context = None,
+    context: KubeContext = None,
     kubeconfig: Kubeconfig = None,
-    image: Image = None,
+    image: ReaderImage = None,
 ) -> None:
     """Fetch a run's adapter, while it trains or after it has ended."""
     if not merge and (base or dtype or trust_remote_code):
@@ -214,7 +222,7 @@ def export(
 
 def _source(
     run: str, namespace: str | None, context: str | None, kubeconfig: Path | None, image: str | None
-) -> "contextlib.AbstractContextManager[Source]":
+) -> "contextlib.AbstractContextManager[RunSource]":
     from rljob.cli.cluster.kubectl import Cluster
     from rljob.cli.sources import open_source
 

@@ -10,18 +10,18 @@ from typer import Argument, Option
 
 CLUSTER = "Cluster"
 
-Manifest = Annotated[Path, Argument(metavar="JOB.yaml", help="An RLJob manifest.")]
-Job = Annotated[str, Argument(metavar="JOB", help="An RLJob's name.")]
-Run = Annotated[str, Argument(metavar="RUN", help="An RLJob's name, or a run's folder or URL.")]
+ManifestPath = Annotated[Path, Argument(metavar="JOB.yaml", help="An RLJob manifest.")]
+JobName = Annotated[str, Argument(metavar="JOB", help="An RLJob's name.")]
+RunName = Annotated[str, Argument(metavar="RUN", help="An RLJob's name, or a run's folder or URL.")]
 Namespace = Annotated[
     str | None, Option("--namespace", "-n", help="As for kubectl.", rich_help_panel=CLUSTER)
 ]
-Context = Annotated[str | None, Option(help="As for kubectl.", rich_help_panel=CLUSTER)]
+KubeContext = Annotated[str | None, Option(help="As for kubectl.", rich_help_panel=CLUSTER)]
 Kubeconfig = Annotated[Path | None, Option(help="As for kubectl.", rich_help_panel=CLUSTER)]
-Image = Annotated[
+ReaderImage = Annotated[
     str | None, Option(help="An image with Python, for the reader pod.", rich_help_panel=CLUSTER)
 ]
-Role = StrEnum("Role", ["trainer", "worker", "inference"])
+PodRole = StrEnum("PodRole", ["trainer", "worker", "inference"])
 Dtype = StrEnum("Dtype", ["bfloat16", "float16", "float32"])
 
 

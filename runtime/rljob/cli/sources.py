@@ -10,9 +10,9 @@ from pydantic import ValidationError
 from rljob.api.errors import JobError
 from rljob.api.status import Status
 from rljob.cli.cluster import reader_pod
-from rljob.cli.cluster.kubectl import Cluster, Job, job_name
-from rljob.cli.cluster.pod_folder import Broken, Remote
-from rljob.store.reader import Folder, open_folder
+from rljob.cli.cluster.kubectl import Cluster, ClusterJob, job_name
+from rljob.cli.cluster.pod_folder import Broken, PodFolder
+from rljob.store.reader import FolderReader, open_folder
 
 LOCK = ".lock"
 """`rljob run` holds it."""
@@ -20,7 +20,7 @@ MARKS = {"run.json", "status.json", LOCK}
 START_SECONDS = 300
 
 
-class Source:
+class RunSource:
     """A run that this computer can read by itself."""
 
     poll_seconds = 1
@@ -30,7 +30,7 @@ class Source:
     def __init__(self, name: str, location: str) -> None:
         self.name, self.location = name, location
         self._open = contextlib.ExitStack()
-        self._folder: Folder | None = None
+        self._folder: FolderReader | None = None
 
     def status(self) -> Status:
         """As it is now."""
@@ -52,7 +52,7 @@ class Source:
         return status.phase in ("Succeeded", "Failed") if self.in_use is None else not self.in_use
 
     @contextlib.contextmanager
-    def reading(self, start_seconds: float = START_SECONDS) -> Iterator[Folder]:
+    def reading(self, start_seconds: float = START_SECONDS) -> Iterator[FolderReader]:
         """The connection is kept for the next time. With no seconds, no pod is started for it."""
         try:
             self._folder = self._folder or self._connect(start_seconds)
@@ -69,7 +69,7 @@ class Source:
         self._folder = None
         self._open.close()
 
-    def _connect(self, start_seconds: float) -> Folder:
+    def _connect(self, start_seconds: float) -> FolderReader:
         try:
             return open_folder(self.location)
         except (ImportError, ValueError) as problem:
@@ -85,34 +85,34 @@ class Source:
         return False
 
 
-class OnClaim(Source):
+class OnClaim(RunSource):
     """A run whose RLJob may be long gone."""
 
-    job: Job | None = None
+    job: ClusterJob | None = None
 
     def __init__(self, name: str, location: str, cluster: Cluster, image: str | None) -> None:
         super().__init__(name, location)
         self._cluster, self._image = cluster, image
 
-    def _connect(self, start_seconds: float) -> Folder:
+    def _connect(self, start_seconds: float) -> FolderReader:
         pod = reader_pod.reader_pod(
             self._cluster, self.location, self.job, self._image, start_seconds
         )
         return self._enter(self._open.enter_context(pod), reader_pod.CONTAINER)
 
-    def _enter(self, pod: str, container: str) -> Folder:
+    def _enter(self, pod: str, container: str) -> FolderReader:
         command = self._cluster.command("exec", "--stdin", pod, f"--container={container}", "--")
-        remote = Remote(command, reader_pod.path_in_pod(self.location))
+        remote = PodFolder(command, reader_pod.path_in_pod(self.location))
         return self._open.enter_context(contextlib.closing(remote))
 
 
 class OfJob(OnClaim):
     """Its trainer has the storage at hand, and the credentials for it."""
 
-    job: Job
+    job: ClusterJob
     poll_seconds = 2
 
-    def __init__(self, job: Job, cluster: Cluster, image: str | None) -> None:
+    def __init__(self, job: ClusterJob, cluster: Cluster, image: str | None) -> None:
         super().__init__(job.metadata["name"], "", cluster, image)
         self.job = job
 
@@ -123,7 +123,7 @@ class OfJob(OnClaim):
     def has_ended(self, status: Status) -> bool:
         return self.job.finished
 
-    def _connect(self, start_seconds: float) -> Folder:
+    def _connect(self, start_seconds: float) -> FolderReader:
         status = self.job.status
         if not status.output or not status.attempt:
             raise JobError("NoResults", f"{self.name} has not started, so nothing is written yet")
@@ -142,13 +142,13 @@ class OfJob(OnClaim):
 
 
 @contextlib.contextmanager
-def open_source(text: str, cluster: Cluster, image: str | None = None) -> Iterator[Source]:
+def open_source(text: str, cluster: Cluster, image: str | None = None) -> Iterator[RunSource]:
     """A bare name is a job's, unless a run's folder here has it and no flag names a cluster."""
     name, path = text.rstrip("/").rpartition("/")[2], Path(text)
     if reader_pod.claim_of(text):
-        source: Source = OnClaim(name, text.rstrip("/"), cluster, image)
+        source: RunSource = OnClaim(name, text.rstrip("/"), cluster, image)
     elif "://" in text:
-        source = Source(name, text.rstrip("/"))
+        source = RunSource(name, text.rstrip("/"))
     elif path.is_file() and path.suffix:
         message = f"{text} is a file. Give the job's metadata.name, or a run's folder"
         raise JobError("InvalidRun", message)
@@ -159,6 +159,6 @@ def open_source(text: str, cluster: Cluster, image: str | None = None) -> Iterat
     ):
         source = OfJob(cluster.job(text), cluster, image)
     else:
-        source = Source(path.resolve().name, str(path.absolute()))
+        source = RunSource(path.resolve().name, str(path.absolute()))
     with contextlib.closing(source):
         yield source

@@ -18,22 +18,22 @@ from rljob.coordinator.context import Context
 from rljob.coordinator.evaluation import Evaluator
 from rljob.coordinator.grading import Grading
 from rljob.coordinator.ledger import Ledger
-from rljob.coordinator.loop import Loop, offer_probes
+from rljob.coordinator.loop import TrainingLoop, offer_probes
 from rljob.coordinator.monitor import Monitor
 from rljob.coordinator.scheduler import Scheduler
 from rljob.core import serving
 from rljob.core.concurrency import race, together
 from rljob.core.process import Child
-from rljob.learner.client import Learner
+from rljob.learner.client import LearnerClient
 from rljob.models import cache, families, hub
-from rljob.replicas.pool import LOST_SECONDS, Pool
+from rljob.replicas.pool import LOST_SECONDS, ReplicaPool
 from rljob.replicas.publisher import Publisher
-from rljob.replicas.sampler import GroupPolicy
+from rljob.replicas.sampler import GroupSampler
 from rljob.store.folder import CODE, METRICS, RunFolder
-from rljob.store.identity import Identity
-from rljob.store.resume import Start, find_start
+from rljob.store.identity import RunIdentity
+from rljob.store.resume import StartingPoint, find_start
 from rljob.task.task import Task
-from rljob.telemetry.prometheus import Exporter
+from rljob.telemetry.prometheus import RunCollector
 from rljob.telemetry.recorder import Recorder
 from rljob.telemetry.trackers.tracking import Tracking, check_trackers
 
@@ -48,7 +48,7 @@ async def _start_learner() -> Child:
 
 
 @dataclass(frozen=True)
-class Options:
+class AttemptOptions:
     output: str
     location: str
     """How the status names `output`."""
@@ -61,15 +61,15 @@ class Options:
 
 
 class Attempt:
-    def __init__(self, context: Context, options: Options) -> None:
+    def __init__(self, context: Context, options: AttemptOptions) -> None:
         self.context, self._options = context, options
         self.publisher = Publisher(context.changes)
-        self.pool = Pool(context, self.publisher, options.lost_seconds)
+        self.pool = ReplicaPool(context, self.publisher, options.lost_seconds)
         self.monitor = Monitor(context, self.pool, options.location)
         self.metrics = CollectorRegistry()
-        self.metrics.register(Exporter(context, self.pool, self.monitor))
+        self.metrics.register(RunCollector(context, self.pool, self.monitor))
         self.folder: RunFolder | None = None
-        self._loop: Loop | None = None
+        self._loop: TrainingLoop | None = None
         self._tracking = Tracking(context, self.monitor.trackers)
 
     async def run(self, stop: asyncio.Event) -> bool:
@@ -77,7 +77,7 @@ class Attempt:
         async with contextlib.AsyncExitStack() as resources:
             child = await self._options.start_learner()  # it imports torch while we get ready
             resources.push_async_callback(child.kill)
-            learner = Learner(child)
+            learner = LearnerClient(child)
 
             async def work() -> bool:
                 if await race(self._train(learner, resources), stop.wait()) is None:
@@ -99,7 +99,7 @@ class Attempt:
             finally:
                 await self.context.cancel_background()
 
-    async def _train(self, learner: Learner, resources: contextlib.AsyncExitStack) -> None:
+    async def _train(self, learner: LearnerClient, resources: contextlib.AsyncExitStack) -> None:
         context, options = self.context, self._options
         context.spawn(self.pool.watch())
         folder = self.folder = RunFolder(options.output, context.attempt, options.scratch)
@@ -137,8 +137,8 @@ class Attempt:
         task, _ = await together([start_task(), start_learner()])
         assert task is not None
         session = await resources.enter_async_context(serving.client(options.token))
-        new_policy = functools.partial(GroupPolicy, context, self.pool, session)
-        self._loop = await self._assemble(folder, start, task, learner, new_policy)
+        new_sampler = functools.partial(GroupSampler, context, self.pool, session)
+        self._loop = await self._assemble(folder, start, task, learner, new_sampler)
         self.monitor.starting = None
         await self._loop.train()
 
@@ -174,13 +174,13 @@ class Attempt:
     async def _assemble(
         self,
         folder: RunFolder,
-        start: Start,
+        start: StartingPoint,
         task: Task,
-        learner: Learner,
-        new_policy: Callable[..., GroupPolicy],
-    ) -> Loop:
+        learner: LearnerClient,
+        new_sampler: Callable[..., GroupSampler],
+    ) -> TrainingLoop:
         context, spec, monitor = self.context, self.context.spec, self.monitor
-        identity = Identity.of(spec, start.origin, task.fingerprint)
+        identity = RunIdentity.of(spec, start.origin, task.fingerprint)
         ledger = Ledger(task.rows, spec.training.seed, start.ledger(identity))
         await asyncio.to_thread(folder.write, CODE, task.archive)
         await asyncio.to_thread(folder.write_spec, spec)
@@ -198,18 +198,18 @@ class Attempt:
             history = await asyncio.to_thread((folder.restored / METRICS).read_bytes)
             monitor.lines.append(json.loads(history.splitlines()[-1]))
             monitor.checkpoint = start.step if start.own else None
-        held_out = functools.partial(new_policy, training=False)
+        held_out = functools.partial(new_sampler, training=False)
         evaluator = Evaluator(context, task, self.publisher, folder, monitor, held_out)
         await evaluator.load(start.step if start.own else 0)
         await self._tracking.start(folder, self._options.scratch, self._options.location)
         recorder = Recorder(context, folder, monitor, evaluator.protected)
         grading = Grading(context, task, monitor.samples, proven=start.own)
-        scheduler = Scheduler(context, self.pool, ledger, grading, new_policy, start.step)
+        scheduler = Scheduler(context, self.pool, ledger, grading, new_sampler, start.step)
         adapter = await self.publisher.publish(start.step, await learner.export())
         context.spawn(recorder.run())
         context.spawn(recorder.keep_spec(spec))
         context.spawn(scheduler.run())
-        return Loop(
+        return TrainingLoop(
             context=context,
             pool=self.pool,
             publisher=self.publisher,

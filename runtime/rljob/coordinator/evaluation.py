@@ -14,7 +14,7 @@ from rljob.api.wire import Adapter
 from rljob.coordinator.context import Context
 from rljob.coordinator.monitor import Monitor
 from rljob.core.concurrency import together
-from rljob.core.types import Policy, SkipRow
+from rljob.core.types import Sampler, SkipRow
 from rljob.replicas.pool import Choose, Replica
 from rljob.replicas.publisher import Publisher
 from rljob.store.folder import EVALUATION, EVALUATIONS, RunFolder, step_file
@@ -35,10 +35,10 @@ class Evaluator:
         publisher: Publisher,
         folder: RunFolder,
         monitor: Monitor,
-        new_policy: Callable[[tuple[object, ...], Choose], Policy],
+        new_sampler: Callable[[tuple[object, ...], Choose], Sampler],
     ) -> None:
         self._context, self._task, self._publisher = context, task, publisher
-        self._folder, self._monitor, self._new_policy = folder, monitor, new_policy
+        self._folder, self._monitor, self._new_sampler = folder, monitor, new_sampler
         self._running: dict[int, asyncio.Task[None]] = {}
         self._scores: dict[int, float | None] = {}
         """The first set's mean reward, by step."""
@@ -105,9 +105,9 @@ class Evaluator:
 
         async def work(rows: Iterator[int]) -> None:
             for row in rows:
-                policy = self._new_policy((one.name, row), pinned)
+                sampler = self._new_sampler((one.name, row), pinned)
                 with contextlib.suppress(SkipRow):
-                    episodes = (await self._task.evaluate(one.name, row, policy)).episodes
+                    episodes = (await self._task.evaluate(one.name, row, sampler)).episodes
                     errors.extend(e.error for e in episodes if e.error)
                     if scored := [e.reward for e in episodes if e.reward is not None]:
                         rewards.append(scored)

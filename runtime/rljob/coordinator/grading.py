@@ -8,7 +8,7 @@ from typing import Literal
 
 from rljob.api.errors import JobError
 from rljob.coordinator.context import Context
-from rljob.core.types import Group, Policy, SkipRow
+from rljob.core.types import Group, Sampler, SkipRow
 from rljob.task.task import Task
 
 OUTAGE = "RewardsFailing"
@@ -33,22 +33,22 @@ class Grading:
         self._witnessing = asyncio.Lock()
         self._up_at = self._down_at = 0.0
 
-    async def rollout(self, row: int, policy: Policy) -> Group:
+    async def rollout(self, row: int, sampler: Sampler) -> Group:
         own_faults = 0
         while True:
             started = time.monotonic()
-            group = await self._play(row, policy)
+            group = await self._play(row, sampler)
             if self._scored(group):
                 return group
             if not (error := _error(group)):
                 raise SkipRow("Unscored", "fewer than two of its samples got any reward")
-            await self._wait_until_up(row, policy, failed_at=time.monotonic())
+            await self._wait_until_up(row, sampler, failed_at=time.monotonic())
             own_faults += self._down_at < started
             if own_faults == 2:
                 raise SkipRow("RewardFailed", error)
 
-    async def _play(self, row: int, policy: Policy) -> Group:
-        group = await self._task.rollout(row, policy)
+    async def _play(self, row: int, sampler: Sampler) -> Group:
+        group = await self._task.rollout(row, sampler)
         for episode in group.episodes:
             unscored: Outcome = "failed" if episode.error else "inapplicable"
             self._tally[unscored if episode.reward is None else "scored"] += 1
@@ -60,7 +60,7 @@ class Grading:
         self._good_row, self._proven = group.row, True
         return True
 
-    async def _wait_until_up(self, row: int, policy: Policy, failed_at: float) -> None:
+    async def _wait_until_up(self, row: int, sampler: Sampler, failed_at: float) -> None:
         async with self._witnessing:
             for tries in itertools.count():
                 if self._up_at > failed_at:
@@ -69,13 +69,13 @@ class Grading:
                 await asyncio.sleep(min(0.1 * tries**2, 8))
                 other = (row + 1 + tries) % self._task.rows
                 witness = other if tries or self._good_row is None else self._good_row
-                if error := await self._try(witness, policy):
+                if error := await self._try(witness, sampler):
                     self._give_up_or_hold(error, tries)
 
-    async def _try(self, row: int, policy: Policy) -> str | None:
+    async def _try(self, row: int, sampler: Sampler) -> str | None:
         started = time.monotonic()
         try:
-            group = await self._play(row, policy)
+            group = await self._play(row, sampler)
         except SkipRow:
             return None
         if self._scored(group) or not (error := _error(group)):

@@ -12,15 +12,15 @@ from rljob.api.wire import Adapter
 from rljob.coordinator.context import Context
 from rljob.coordinator.evaluation import Evaluator
 from rljob.coordinator.ledger import Ledger
-from rljob.coordinator.scheduler import Batch, Scheduler, Scored
-from rljob.learner.client import Learner
+from rljob.coordinator.scheduler import Batch, Scheduler, ScoredGroup
+from rljob.learner.client import LearnerClient
 from rljob.learner.results import Update
-from rljob.replicas.pool import Pool
+from rljob.replicas.pool import ReplicaPool
 from rljob.replicas.publisher import Publisher
-from rljob.store.checkpoints import State
-from rljob.store.identity import Identity
+from rljob.store.checkpoints import CheckpointState
+from rljob.store.identity import RunIdentity
 from rljob.telemetry import records
-from rljob.telemetry.bottleneck import Verdict
+from rljob.telemetry.bottleneck import BottleneckDetector
 from rljob.telemetry.health import Health
 from rljob.telemetry.recorder import CHECKPOINT_FAILED, Recorder, Snapshot, StepRecord
 
@@ -33,16 +33,16 @@ SLOW_LINK = 50e6
 
 
 @dataclass
-class Loop:
+class TrainingLoop:
     context: Context
-    pool: Pool
+    pool: ReplicaPool
     publisher: Publisher
-    learner: Learner
+    learner: LearnerClient
     ledger: Ledger
     scheduler: Scheduler
     recorder: Recorder
     evaluator: Evaluator
-    identity: Identity
+    identity: RunIdentity
     scratch: Path
     step: int
     """The last one done."""
@@ -54,7 +54,7 @@ class Loop:
         self._health = Health(self.context)
         self._saved = self.step
         self._clock = time.monotonic()
-        self._verdict = Verdict()
+        self._detector = BottleneckDetector()
 
     async def train(self) -> None:
         self.evaluator.consider(self.adapter)
@@ -100,7 +100,7 @@ class Loop:
                 await self._accumulate(ordered[share::shares])
         return updates
 
-    async def _accumulate(self, groups: list[Scored]) -> None:
+    async def _accumulate(self, groups: list[ScoredGroup]) -> None:
         training = self.context.spec.training
         await self.learner.accumulate([trainable(g.group, g.advantages, training) for g in groups])
 
@@ -122,7 +122,7 @@ class Loop:
         line |= {
             "stepSeconds": seconds,
             **batch.waits.columns(),
-            "bottleneck": self._verdict.after(batch.waits, seconds, spec.sync.max_staleness),
+            "bottleneck": self._detector.after(batch.waits, seconds, spec.sync.max_staleness),
             "tokensPerSecond": line["tokens"] / seconds,
             "adapter": self.adapter.name,
             "time": round(time.time(), 3),
@@ -138,13 +138,13 @@ class Loop:
 
     async def _snapshot(self, *, final: bool = False) -> None:
         folder = Path(tempfile.mkdtemp(prefix="checkpoint-", dir=self.scratch))
-        state = State(step=self.step, ledger=self.ledger.state(), identity=self.identity)
+        state = CheckpointState(step=self.step, ledger=self.ledger.state(), identity=self.identity)
         await self.learner.save(folder)
         self.recorder.add(Snapshot(folder, state, final))
         self._saved = state.step
 
 
-async def offer_probes(context: Context, publisher: Publisher, learner: Learner) -> None:
+async def offer_probes(context: Context, publisher: Publisher, learner: LearnerClient) -> None:
     if context.spec.sync.verify and not publisher.verification:
         await publisher.publish_probes(*await learner.verification())
 

@@ -17,7 +17,7 @@ from rljob.api.group import GROUP_TOKEN_VARIABLE
 from rljob.api.status import Phase, Status
 from rljob.api.wire import COORDINATOR_PORT, Notice, Report, Settings
 from rljob.coordinator import server
-from rljob.coordinator.attempt import Attempt, Options
+from rljob.coordinator.attempt import Attempt, AttemptOptions
 from rljob.coordinator.context import Context, Superseded
 from rljob.core import serving
 from rljob.core.concurrency import race, stop_on_signals, whole_in_thread
@@ -113,7 +113,7 @@ def termination_message(report: Report) -> str:
 
 
 def main(**parts: Any) -> None:
-    """`parts` replace defaults in `Options`."""
+    """`parts` replace defaults in `AttemptOptions`."""
     parser = argparse.ArgumentParser("rljob.coordinator", description="Runs one attempt at a job.")
     add = parser.add_argument
     add("--settings", type=Path, required=True, help="the spec and its generation, as JSON")
@@ -145,7 +145,7 @@ def main(**parts: Any) -> None:
             leader = Leader(context, args.ray_host, group_token, scratch)
             start_task = functools.partial(Task.start, spread=leader.spread)
             chosen = {"start_learner": leader.start_learner, "start_task": start_task}
-        options = Options(args.output, location, scratch, token, args.code, **chosen | parts)
+        options = AttemptOptions(args.output, location, scratch, token, args.code, **chosen | parts)
         attempt = Attempt(context, options)
         sock = serving.listener(args.port, args.fd)
         code, report = await run(attempt, sock, token, stop_on_signals(), leader)

@@ -18,14 +18,14 @@ from rljob.api.status import (
 from rljob.api.wire import Notice, Report
 from rljob.coordinator.context import Context
 from rljob.coordinator.grading import Outcome
-from rljob.replicas.pool import Pool
-from rljob.telemetry.trackers.base import Ending
+from rljob.replicas.pool import ReplicaPool
+from rljob.telemetry.trackers.base import FinalState
 
 WINDOW = 5
 
 
 class Monitor:
-    def __init__(self, context: Context, pool: Pool, location: str) -> None:
+    def __init__(self, context: Context, pool: ReplicaPool, location: str) -> None:
         self._context, self._pool, self._location = context, pool, location
         self.lines: deque[dict[str, Any]] = deque(maxlen=WINDOW)
         """The metrics of the last few steps."""
@@ -70,7 +70,7 @@ class Monitor:
             warnings=list(self._context.warnings.values()),
         )
 
-    def final_report(self, state: Ending, notice: Notice | None = None) -> Report:
+    def final_report(self, state: FinalState, notice: Notice | None = None) -> Report:
         report = self.report().model_copy(update={"state": state, "notice": notice})
         report.applying = None
         report.progress.inference = InferenceStatus()

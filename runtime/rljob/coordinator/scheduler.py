@@ -19,24 +19,24 @@ from rljob.coordinator.context import Context
 from rljob.coordinator.grading import Grading
 from rljob.coordinator.ledger import Draw, Ledger
 from rljob.core.types import Group, SkipRow
-from rljob.replicas.pool import Choose, Pool, Replica
-from rljob.replicas.sampler import GroupPolicy
+from rljob.replicas.pool import Choose, Replica, ReplicaPool
+from rljob.replicas.sampler import GroupSampler
 from rljob.telemetry.bottleneck import Waits
-from rljob.telemetry.timing import Blame, Spent, Timer
+from rljob.telemetry.timing import GroupTimer, Spent, WaitSplitter
 
 REFILLS_PER_PROMPT = 4
 SKIPS_PER_PROMPT = 50
 """Over a batch. A dataset that needs more to fill one is of no use."""
 
-NewPolicy = Callable[[tuple[object, ...], Choose], GroupPolicy]
+NewSampler = Callable[[tuple[object, ...], Choose], GroupSampler]
 
 
 @dataclass(frozen=True)
-class Scored:
+class ScoredGroup:
     draw: Draw
     group: Group
     advantages: list[float | None]
-    policy: GroupPolicy
+    sampler: GroupSampler
     spent: Spent
 
     @property
@@ -47,32 +47,32 @@ class Scored:
 @dataclass
 class Batch:
     step: int
-    groups: list[Scored] = field(default_factory=list)
+    groups: list[ScoredGroup] = field(default_factory=list)
     skipped: list[tuple[Draw, str]] = field(default_factory=list)
     skips: Counter[str] = field(default_factory=Counter)
     discarded: int = 0
     """Groups that were sampled again: too old, or from a replica that proved wrong."""
     waits: Waits = field(default_factory=Waits)
-    arrived: asyncio.Queue[Scored] = field(default_factory=asyncio.Queue)
+    arrived: asyncio.Queue[ScoredGroup] = field(default_factory=asyncio.Queue)
 
 
 class Scheduler:
     def __init__(
         self,
         context: Context,
-        pool: Pool,
+        pool: ReplicaPool,
         ledger: Ledger,
         grading: Grading,
-        new_policy: NewPolicy,
+        new_sampler: NewSampler,
         step: int,
     ) -> None:
         """`step` is the last one done."""
         self._context, self._pool, self._ledger = context, pool, ledger
-        self._grading, self._new_policy = grading, new_policy
+        self._grading, self._new_sampler = grading, new_sampler
         self._done = self._opened = step
         self._batches: dict[int, Batch] = {}
         self._filling = 0
-        self._blame = Blame()
+        self._splitter = WaitSplitter()
         self._quiet_since = 0.0
         """When a group was last delivered, or the learner last took up a batch."""
 
@@ -86,7 +86,7 @@ class Scheduler:
             self._open()
         return self._batches[step]
 
-    async def arrivals(self, batch: Batch) -> AsyncIterator[list[Scored]]:
+    async def arrivals(self, batch: Batch) -> AsyncIterator[list[ScoredGroup]]:
         """The batch's groups, as soon as they are scored."""
         self._quiet_since, waited = time.monotonic(), 0.0
         while len(batch.groups) < self._context.spec.rollout.prompts_per_step:
@@ -96,8 +96,8 @@ class Scheduler:
             waiting += [batch.arrived.get_nowait() for _ in range(batch.arrived.qsize())]
             accepted = []
             for scored in waiting:
-                self._blame.see(scored.spent)
-                if scored.version >= self._oldest(batch.step) and not scored.policy.tainted:
+                self._splitter.see(scored.spent)
+                if scored.version >= self._oldest(batch.step) and not scored.sampler.tainted:
                     accepted.append(scored)
                 else:
                     batch.discarded += 1
@@ -107,7 +107,7 @@ class Scheduler:
         # The last group set the length of the wait, and all of its time counts: not just its end,
         # which is always with the rewards.
         batches = self._context.spec.sync.max_staleness + 1
-        share = self._blame.of_inference(batch.groups[-1].spent, batches)
+        share = self._splitter.of_inference(batch.groups[-1].spent, batches)
         batch.waits.inference += waited * share
         batch.waits.rewards += waited * (1 - share)
 
@@ -143,7 +143,7 @@ class Scheduler:
 
     async def _fill(self, batch: Batch, draw: Draw) -> None:
         """Deliver one group to `batch`, drawing further prompts in place of those skipped."""
-        timer = Timer()
+        timer = GroupTimer()
         while True:
             try:
                 batch.arrived.put_nowait(await self._score(batch, draw, timer))
@@ -154,21 +154,21 @@ class Scheduler:
         self._filling -= 1
         self._quiet_since = time.monotonic()
 
-    async def _score(self, batch: Batch, draw: Draw, timer: Timer) -> Scored:
+    async def _score(self, batch: Batch, draw: Draw, timer: GroupTimer) -> ScoredGroup:
         step = batch.step  # the batch will hold the policy, which must not hold the batch
 
         def young_enough(replica: Replica) -> Adapter | None:
             newest = self._pool.newest(replica)
             return newest if newest and newest.version >= self._oldest(step) else None
 
-        policy = self._new_policy((draw.epoch, draw.row), young_enough)
-        group = await self._grading.rollout(draw.row, timer.timed(policy))
+        sampler = self._new_sampler((draw.epoch, draw.row), young_enough)
+        group = await self._grading.rollout(draw.row, timer.timed(sampler))
         spec = self._context.spec
         values = advantages([episode.reward for episode in group.episodes], spec.training.loss.name)
         refills = REFILLS_PER_PROMPT * spec.rollout.prompts_per_step if spec.rollout.refill else 0
         if not any(values) and batch.skips["NoSignal"] < refills:
             raise SkipRow("NoSignal", "all its rewards are equal")
-        return Scored(draw, group, values, policy, timer.spent())
+        return ScoredGroup(draw, group, values, sampler, timer.spent())
 
     def _skip(self, batch: Batch, draw: Draw, skip: SkipRow) -> None:
         batch.skipped.append((draw, skip.reason))

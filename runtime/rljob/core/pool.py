@@ -72,7 +72,7 @@ Source = Callable[[], Awaitable[Worker]]
 """Starts and loads a worker, in one of the trainer's pods."""
 
 
-class Pool:
+class WorkerPool:
     """Gives each call a process to itself.
 
     It starts with one process of each source, and adds more only once a call has waited for as long

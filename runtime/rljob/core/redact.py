@@ -16,11 +16,11 @@ IN_TEXT = (
 )
 
 
-def masked(spec: Spec) -> dict[str, Any]:
+def redact_spec(spec: Spec) -> dict[str, Any]:
     return {name: _mask(value, name) for name, value in spec.to_dict().items()}
 
 
-def masked_text(text: str) -> str:
+def redact(text: str) -> str:
     for pattern, replacement in IN_TEXT:
         text = pattern.sub(replacement, text)
     return text
@@ -36,4 +36,4 @@ def _mask(value: Any, name: str) -> Any:
     if isinstance(value, list):
         flags = [item if str(item).startswith("--") else "" for item in value]
         return [_mask(item, flag) for item, flag in zip(value, ["", *flags], strict=False)]
-    return masked_text(value) if isinstance(value, str) else value
+    return redact(value) if isinstance(value, str) else value

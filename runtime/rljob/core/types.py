@@ -42,7 +42,7 @@ class Request:
     """The caller already has the routing of this many prompt tokens."""
 
 
-class Policy(Protocol):
+class Sampler(Protocol):
     """Generation for one group. Retries, replicas and adapter versions are hidden behind it."""
 
     async def generate(self, request: Request) -> list[Transition]: ...

@@ -4,7 +4,7 @@ from rljob.core.imports import uncollected
 from rljob.core.process import serve
 
 with uncollected():
-    from rljob.learner.learner import Learner, prepare_process
+    from rljob.learner.learner import TorchLearner, prepare_process
 
 prepare_process("learner")
-serve(Learner())
+serve(TorchLearner())

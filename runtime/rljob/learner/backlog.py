@@ -6,7 +6,7 @@ from rljob.api.spec import Spec
 from rljob.core.types import Sample
 from rljob.learner.model.packing import Branch, plan, size_of
 
-WITNESSES = 8
+MISMATCH_SAMPLES = 8
 """The samples that measure the mismatch when none has an advantage."""
 
 
@@ -35,7 +35,7 @@ class Backlog:
                 if sample.advantage or self._training.loss.kl_coefficient:
                     self._waiting.append(sample)
                     self._signal = True
-                elif len(self._idle) < WITNESSES:
+                elif len(self._idle) < MISMATCH_SAMPLES:
                     self._idle.append(sample)
 
     def deal_full(self, budget: int) -> list[list[Sample]]:
@@ -63,13 +63,13 @@ class Backlog:
 
     def _deal(self, packs: list[list[Branch]]) -> list[list[Sample]]:
         """Round by round, the largest pack goes to the rank that has the fewest tokens."""
-        hands: list[list[list[Branch]]] = [[] for _ in range(self._ranks)]
+        shares: list[list[list[Branch]]] = [[] for _ in range(self._ranks)]
         packs = sorted(packs, key=size_of, reverse=True)
         for first in range(0, len(packs), self._ranks):
-            lightest = sorted(hands, key=lambda hand: sum(map(size_of, hand)))
-            for hand, pack in zip(lightest, packs[first : first + self._ranks], strict=False):
-                hand.append(pack)
-        return [samples_of(hand) for hand in hands]
+            lightest = sorted(shares, key=lambda share: sum(map(size_of, share)))
+            for share, pack in zip(lightest, packs[first : first + self._ranks], strict=False):
+                share.append(pack)
+        return [samples_of(share) for share in shares]
 
 
 def samples_of(packs: list[list[Branch]]) -> list[Sample]:

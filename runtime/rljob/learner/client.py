@@ -14,7 +14,7 @@ CALL_TOKENS = 1 << 17
 """Longer calls would keep a checkpoint waiting after SIGTERM."""
 
 
-class Learner:
+class LearnerClient:
     def __init__(self, child: Child) -> None:
         self._child = child
 

@@ -8,37 +8,37 @@ from torch import Tensor
 T = TypeVar("T")
 
 
-class Peers:
+class Collectives:
     """A learner that is on its own has none."""
 
-    def add_up(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: Tensor) -> None:
         """In place."""
 
-    def copy_first(self, tensor: Tensor) -> None:
+    def broadcast(self, tensor: Tensor) -> None:
         """In place."""
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         return [value]
 
-    def from_first(self, value: T) -> T:
+    def broadcast_object(self, value: T) -> T:
         return value
 
 
-class World(Peers):
+class TorchCollectives(Collectives):
     """All ranks of torch.distributed's default group."""
 
-    def add_up(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: Tensor) -> None:
         dist.all_reduce(tensor)
 
-    def copy_first(self, tensor: Tensor) -> None:
+    def broadcast(self, tensor: Tensor) -> None:
         dist.broadcast(tensor, src=0)
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(values, value)
         return values
 
-    def from_first(self, value: T) -> T:
+    def broadcast_object(self, value: T) -> T:
         values: list[Any] = [value]
         dist.broadcast_object_list(values, src=0)
         return cast(T, values[0])

@@ -17,25 +17,27 @@ from rljob.api.spec import Spec
 from rljob.core.types import Sample
 from rljob.learner import losses
 from rljob.learner.backlog import Backlog, samples_of
-from rljob.learner.collectives import Peers
-from rljob.learner.model.forward import Scorer
+from rljob.learner.collectives import Collectives
+from rljob.learner.model.forward import Forward
 from rljob.learner.model.loading import checkpoint_layers
 from rljob.learner.model.packing import NO_RECORD, Branch, Pack, build, plan, size_of
-from rljob.learner.model.replay import Replay
-from rljob.learner.weights.lora import Adapter
+from rljob.learner.model.replay import RoutingReplay
+from rljob.learner.weights.lora import LoraWeights
 
 log = logging.getLogger(__name__)
 
-Mean = tuple[Tensor, int, dict[str, float]]
+MeanGradient = tuple[Tensor, int, dict[str, float]]
 """The mean gradient over all trained tokens, how many were scored, and their metrics."""
 FILLER = Sample(np.zeros(2, np.int32), np.array([False, True]), np.zeros(2, np.float32))
 """What to run when only the pass matters."""
 
 
-class Gradient:
-    def __init__(self, spec: Spec, adapter: Adapter, scorer: Scorer, peers: Peers) -> None:
+class GradientAccumulator:
+    def __init__(
+        self, spec: Spec, adapter: LoraWeights, forward: Forward, collectives: Collectives
+    ) -> None:
         self._loss, self._temperature = spec.training.loss, spec.rollout.temperature
-        self._adapter, self._scorer, self._peers = adapter, scorer, peers
+        self._adapter, self._forward, self._collectives = adapter, forward, collectives
         self._backlog = Backlog(spec, ranks=1)
         self.sharded = False
         """Whether passes are collectives. All ranks then make equally many, and none can be
@@ -47,17 +49,17 @@ class Gradient:
         self._totals: dict[str, Tensor | int] = {}
 
     @cached_property
-    def _replay(self) -> Replay:
+    def _replay(self) -> RoutingReplay:
         """Made on demand, since replay can be turned on in a running job."""
-        return Replay(self._scorer.model)
+        return RoutingReplay(self._forward.model)
 
     def add(self, samples: list[Sample]) -> None:
         """Run every pack that is full. The rest waits for more samples, or for `finish`."""
         self._backlog.add(samples)
-        self.train(*self._backlog.deal_full(self._scorer.budget))
+        self.train(*self._backlog.deal_full(self._forward.budget))
 
-    def finish(self) -> Mean:
-        (samples,), trained = self._backlog.deal_rest(self._scorer.budget)
+    def finish(self) -> MeanGradient:
+        (samples,), trained = self._backlog.deal_rest(self._forward.budget)
         self.train(samples)
         return self.mean(trained)
 
@@ -66,13 +68,13 @@ class Gradient:
         for sample in samples:
             if sample.routing is not None:
                 self._replay.check_shape(sample)
-        packs = plan(samples, self._scorer.budget)
-        spare = max(self._peers.gather(len(packs))) - len(packs) if self.sharded else 0
+        packs = plan(samples, self._forward.budget)
+        spare = max(self._collectives.all_gather(len(packs))) - len(packs) if self.sharded else 0
         while packs:
             if self._attempt(self._train, packs[0]):
                 del packs[0]
             else:
-                packs = plan(samples_of(packs), self._scorer.budget)
+                packs = plan(samples_of(packs), self._forward.budget)
         for _ in range(spare):
             self._attempt(self._passes, *plan([FILLER], 0))
 
@@ -83,19 +85,21 @@ class Gradient:
             with contextlib.suppress(torch.OutOfMemoryError):  # No real row need be that wide.
                 self._passes(pack)
 
-        scorer = self._scorer
-        for width in sorted({scorer.width(1), scorer.width(min(batch_tokens, scorer.budget))}):
-            if scorer.way == "compiled":
+        forward = self._forward
+        for width in sorted({forward.width(1), forward.width(min(batch_tokens, forward.budget))}):
+            if forward.mode == "compiled":
                 self._attempt(passes, *plan([FILLER], 0), width=width)
                 gc.collect()
                 torch.cuda.empty_cache()  # NCCL, and a vLLM on the same GPU, have yet to start.
 
-    def mean(self, trained: int) -> Mean:
+    def mean(self, trained: int) -> MeanGradient:
         """Over all ranks, given the count of their trained tokens. It ends the update."""
         gradient, trained = self._sum, max(trained, 1)
-        self._peers.add_up(gradient)
+        self._collectives.all_reduce(gradient)
         totals: dict[str, float] = {}
-        for part in self._peers.gather({name: float(own) for name, own in self._totals.items()}):
+        for part in self._collectives.all_gather(
+            {name: float(own) for name, own in self._totals.items()}
+        ):
             totals |= {name: totals.get(name, 0) + value for name, value in part.items()}
         self._reset()
         return gradient.div_(trained), int(totals.get("tokens", 0)), _means(totals, trained)
@@ -104,14 +108,14 @@ class Gradient:
         self, run: Callable[[Pack], object], branches: list[Branch], *, width: int = 0
     ) -> bool:
         """Run a pack, or else step down to a way that may work. A failure adds nothing."""
-        scorer, size = self._scorer, max(size_of(branches), width)
+        forward, size = self._forward, max(size_of(branches), width)
         try:
-            run(build(branches, scorer.width(size)))
+            run(build(branches, forward.width(size)))
             return True
         except JobError:
             raise
         except torch.OutOfMemoryError as error:
-            model = scorer.model
+            model = forward.model
             if model.is_gradient_checkpointing or not model.supports_gradient_checkpointing:
                 raise JobError(
                     "OutOfMemory",
@@ -128,21 +132,21 @@ class Gradient:
                     f"Compiling failed for {size} tokens, and a sharded model cannot go on "
                     f"without it. Set TORCH_COMPILE_DISABLE to 1 in env. {str(error)[:500]}",
                 ) from error
-            if self.sharded or scorer.way != "compiled":
+            if self.sharded or forward.mode != "compiled":
                 raise
             log.warning("The compiled model failed: going on without it", exc_info=True)
-            scorer.way = "packed"
+            forward.mode = "packed"
             # In torch 2.11, a checkpointed layer's hooks stay in force while its frame lives.
             traceback.clear_frames(error.__traceback__)
         gc.collect()  # The failed pass's activations hang on its traceback.
         return False
 
     def _passes(self, pack: Pack) -> tuple[tuple[Tensor, ...], dict[str, Tensor | int]]:
-        scorer, adapter = self._scorer, self._adapter
+        forward, adapter = self._forward, self._adapter
         with contextlib.ExitStack() as stack:
-            stack.enter_context(scorer.running())
+            stack.enter_context(forward.running())
             if pack.routing is not None:
-                stack.enter_context(self._replay.replaying(scorer.tensor(pack.routing)))
+                stack.enter_context(self._replay.replaying(forward.tensor(pack.routing)))
             loss, totals = self._loss_of(pack)
             parts = torch.autograd.grad(loss, adapter.parameters, materialize_grads=True)
         return parts, totals
@@ -155,20 +159,20 @@ class Gradient:
         totals["rows"] = int(pack.readers.sum())
         if pack.routing is not None:
             totals["recorded"] = int(pack.readers[pack.routing[:, 0, 0] != NO_RECORD].sum())
-            totals["agreed"] = (self._replay.agreed() * self._scorer.tensor(pack.readers)).sum()
+            totals["agreed"] = (self._replay.agreed() * self._forward.tensor(pack.readers)).sum()
         for name, total in totals.items():
             self._totals[name] = self._totals.get(name, 0) + total
 
     def _loss_of(self, pack: Pack) -> tuple[Tensor, dict[str, Tensor | int]]:
-        scorer, base = self._scorer, None
+        forward, base = self._forward, None
         if self._loss.kl_coefficient:
             with torch.no_grad(), self._adapter.zeroed():
-                base = scorer.logprobs(pack, self._temperature)
-        tokens = losses.Tokens(
-            log_p=scorer.logprobs(pack, self._temperature),
-            log_q=scorer.tensor(pack.logprobs),
-            advantages=scorer.tensor(pack.advantages),
-            owners=scorer.tensor(pack.owners),
+                base = forward.logprobs(pack, self._temperature)
+        tokens = losses.LossInputs(
+            log_p=forward.logprobs(pack, self._temperature),
+            log_q=forward.tensor(pack.logprobs),
+            advantages=forward.tensor(pack.advantages),
+            owners=forward.tensor(pack.owners),
         )
         loss, clipped = losses.policy_loss(self._loss, tokens)
         values = {

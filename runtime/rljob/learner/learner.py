@@ -13,18 +13,23 @@ from rljob.api.spec import Spec
 from rljob.api.training import Training
 from rljob.api.wire import Probe
 from rljob.core.types import Sample
-from rljob.learner.collectives import Peers
-from rljob.learner.gradient import Gradient, Mean
-from rljob.learner.model.forward import Scorer, Way, fastest_way
-from rljob.learner.model.loading import checkpoint_layers, choose_device, fitting, load_model
+from rljob.learner.collectives import Collectives
+from rljob.learner.gradient import GradientAccumulator, MeanGradient
+from rljob.learner.model.forward import Forward, ForwardMode, fastest_mode
+from rljob.learner.model.loading import (
+    checkpoint_layers,
+    choose_device,
+    explain_out_of_memory,
+    load_model,
+)
 from rljob.learner.model.sharding import Shards
 from rljob.learner.optimizer import Optimizer, learning_rate
 from rljob.learner.probes import Probes
 from rljob.learner.results import PEAK_MEMORY, Export, Update
-from rljob.learner.weights.lora import Adapter
+from rljob.learner.weights.lora import LoraWeights
 from rljob.learner.weights.lora_files import ServedFile, adapter_files, load_adapter, serialise
 from rljob.learner.weights.lora_targets import add_lora
-from rljob.learner.weights.stored import OPTIMIZER, RANDOM, Stored, read_start, write_files
+from rljob.learner.weights.stored import OPTIMIZER, RANDOM, StoredAdapter, read_start, write_files
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +40,12 @@ def prepare_process(name: str) -> None:
     disable_progress_bar()
 
 
-class Learner:
-    def __init__(self, way: Way | None = None, peers: Peers | None = None) -> None:
-        """`way` is for comparisons. Left out, it is the fastest that suits model and device."""
-        self._way, self._peers = way, peers or Peers()
+class TorchLearner:
+    def __init__(
+        self, mode: ForwardMode | None = None, collectives: Collectives | None = None
+    ) -> None:
+        """`mode` is for comparisons. Left out, it is the fastest that suits model and device."""
+        self._requested_mode, self._collectives = mode, collectives or Collectives()
 
     def start(self, spec: Spec, commit: str | None, checkpoint: Path | None) -> None:
         stored = read_start(spec, checkpoint)
@@ -48,7 +55,7 @@ class Learner:
 
     def load(self, spec: Spec, commit: str | None) -> None:
         """Get the model ready, with a fresh adapter. This needs no other rank."""
-        with fitting(spec):
+        with explain_out_of_memory(spec):
             self._load(spec, commit)
 
     def _load(self, spec: Spec, commit: str | None) -> None:
@@ -57,40 +64,42 @@ class Learner:
         shards = Shards(device) if spec.trainer.shard_model else None
         model = shards.load(spec, commit) if shards else load_model(spec, commit, device)
         config = add_lora(model, spec.lora, spec.model.name, commit)
-        self.adapter = Adapter(model, config, spec.training.seed)
+        self.adapter = LoraWeights(model, config, spec.training.seed)
         # A sharded model cannot step down in the middle of a pass, so it does that beforehand.
         if spec.training.gradient_checkpointing or (
             shards and model.supports_gradient_checkpointing
         ):
             checkpoint_layers(model)
-        way = self._way or fastest_way(model)
-        self.scorer = Scorer(model, spec.training.micro_batch_tokens, way)
-        self.gradient = Gradient(spec, self.adapter, self.scorer, self._peers)
+        mode = self._requested_mode or fastest_mode(model)
+        self.forward = Forward(model, spec.training.micro_batch_tokens, mode)
+        self.gradient = GradientAccumulator(spec, self.adapter, self.forward, self._collectives)
         samples = spec.rollout.prompts_per_step * spec.rollout.samples_per_prompt
         self.gradient.compile(samples * spec.model.max_length)
         if shards:
             shards.hand_over(model)
             self.gradient.sharded = True
-        sharers = self._peers if shards else Peers()
-        self.probes = Probes(self.scorer, self.adapter, spec.model.max_length, sharers)
+        shard_group = self._collectives if shards else Collectives()
+        self.probes = Probes(self.forward, self.adapter, spec.model.max_length, shard_group)
         self._optimizer = Optimizer(self.adapter)
         self._served_file = ServedFile(self.adapter)
         self._step_start: tuple[Tensor, dict[str, Tensor]] | None = None
-        log.info("Training %d weights on %s, %s", len(self.adapter.master), device, self.scorer.way)
+        log.info(
+            "Training %d weights on %s, %s", len(self.adapter.master), device, self.forward.mode
+        )
 
-    def restore(self, stored: Stored) -> None:
+    def restore(self, stored: StoredAdapter) -> None:
         load_adapter(self.adapter, stored)
         if OPTIMIZER in stored.files:
             self._optimizer.restore(safetensors.torch.load(stored.files[OPTIMIZER]))
             torch.set_rng_state(safetensors.torch.load(stored.files[RANDOM])["cpu"])
 
-    def follow_first(self) -> None:
+    def broadcast_state(self) -> None:
         """Take what rank 0 has restored, from device to device. As files, it would be in every
         rank's main memory several times over."""
-        self._peers.copy_first(self.adapter.master)
+        self._collectives.broadcast(self.adapter.master)
         self.adapter.refresh()
-        self._optimizer.follow_first(self._peers)
-        torch.set_rng_state(self._peers.from_first(torch.get_rng_state()))
+        self._optimizer.broadcast_state(self._collectives)
+        torch.set_rng_state(self._collectives.broadcast_object(torch.get_rng_state()))
 
     def verification(self) -> tuple[Probe, list[Export]]:
         return self.probes.verification()
@@ -103,12 +112,12 @@ class Learner:
         """Apply what has been accumulated. `step` counts from 1, and `last` ends it."""
         return self.apply(self.gradient.finish(), training, step, last)
 
-    def apply(self, mean: Mean, training: Training, step: int, last: bool) -> Update:
+    def apply(self, mean: MeanGradient, training: Training, step: int, last: bool) -> Update:
         if not last and self._step_start is None:
             self._step_start = self._state()
         gradient, tokens, metrics = mean
         # Ranks with unequal threads would round the norm differently, and so drift apart.
-        norm = self._peers.from_first(float(gradient.square().sum().sqrt()))
+        norm = self._collectives.broadcast_object(float(gradient.square().sum().sqrt()))
         rate = learning_rate(training, step)
         metrics |= {"gradNorm": norm, "learningRate": rate}
         finite = {name: value for name, value in metrics.items() if math.isfinite(value)}

@@ -13,7 +13,7 @@ MAX_LOG_RATIO = 20.0
 
 
 @dataclass(frozen=True)
-class Tokens:
+class LossInputs:
     """One entry for each trained token."""
 
     log_p: Tensor
@@ -37,23 +37,23 @@ def divergence(log_ratio: Tensor) -> Tensor:
     return limited.expm1() - limited
 
 
-def masked_ratio(tokens: Tokens, low: float, high: float) -> tuple[Tensor, Tensor]:
+def masked_ratio(tokens: LossInputs, low: float, high: float) -> tuple[Tensor, Tensor]:
     change = tokens.log_p.exp() - tokens.log_q.exp()
     dropped = (change < -low) | (change > high)
     return -tokens.advantages * ratio(tokens.log_ratio) * ~dropped, dropped
 
 
-def grpo(tokens: Tokens, low: float, high: float) -> tuple[Tensor, Tensor]:
+def grpo(tokens: LossInputs, low: float, high: float) -> tuple[Tensor, Tensor]:
     return _clipped(ratio(tokens.log_ratio), tokens.advantages, low, high)
 
 
-def cispo(tokens: Tokens, low: float, high: float) -> tuple[Tensor, Tensor]:
+def cispo(tokens: LossInputs, low: float, high: float) -> tuple[Tensor, Tensor]:
     exact = ratio(tokens.log_ratio).detach()
     weight = exact.clamp(1 - low, 1 + high)
     return -tokens.advantages * weight * tokens.log_p, weight != exact
 
 
-def gspo(tokens: Tokens, low: float, high: float) -> tuple[Tensor, Tensor]:
+def gspo(tokens: LossInputs, low: float, high: float) -> tuple[Tensor, Tensor]:
     def per_sample(values: Tensor) -> Tensor:
         return torch.zeros_like(values).index_add(0, tokens.owners, values)[tokens.owners]
 
@@ -66,7 +66,9 @@ def _clipped(ratios: Tensor, advantages: Tensor, low: float, high: float) -> tup
     return torch.where(held > free, held, free), held > free
 
 
-LOSSES: dict[str, tuple[Callable[[Tokens, float, float], tuple[Tensor, Tensor]], float, float]] = {
+LOSSES: dict[
+    str, tuple[Callable[[LossInputs, float, float], tuple[Tensor, Tensor]], float, float]
+] = {
     "MaskedRatio": (masked_ratio, 0.3, 0.3),
     "GRPO": (grpo, 0.2, 0.2),
     "CISPO": (cispo, 1.0, 4.0),
@@ -75,7 +77,7 @@ LOSSES: dict[str, tuple[Callable[[Tokens, float, float], tuple[Tensor, Tensor]],
 """Each loss with its default clipLow and clipHigh."""
 
 
-def policy_loss(settings: Loss, tokens: Tokens) -> tuple[Tensor, Tensor]:
+def policy_loss(settings: Loss, tokens: LossInputs) -> tuple[Tensor, Tensor]:
     """Each token's loss, and whether it was clipped or dropped."""
     function, low, high = LOSSES[settings.name]
     return function(tokens, settings.clip_low or low, settings.clip_high or high)

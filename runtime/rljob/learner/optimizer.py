@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from rljob.api.training import Training
-from rljob.learner.collectives import Peers
-from rljob.learner.weights.lora import Adapter
+from rljob.learner.collectives import Collectives
+from rljob.learner.weights.lora import LoraWeights
 
 
 def learning_rate(training: Training, step: int) -> float:
@@ -25,7 +25,7 @@ def learning_rate(training: Training, step: int) -> float:
 
 
 class Optimizer:
-    def __init__(self, adapter: Adapter) -> None:
+    def __init__(self, adapter: LoraWeights) -> None:
         self._adapter = adapter
         self._adamw = torch.optim.AdamW([adapter.master], fused=adapter.master.is_cuda)
 
@@ -47,13 +47,13 @@ class Optimizer:
         if state:
             self._adamw.load_state_dict(self._adamw.state_dict() | {"state": {0: state}})
 
-    def follow_first(self, peers: Peers) -> None:
+    def broadcast_state(self, collectives: Collectives) -> None:
         """Take rank 0's state. Only that rank may have any so far."""
         master = self._adapter.master
         own = self._adamw.state.get(master)
-        if step := peers.from_first(float(own["step"]) if own else 0.0):
+        if step := collectives.broadcast_object(float(own["step"]) if own else 0.0):
             moments = ("exp_avg", "exp_avg_sq")
             state = own or {name: torch.empty_like(master) for name in moments}
             for name in moments:
-                peers.copy_first(state[name])
+                collectives.broadcast(state[name])
             self.restore({**state, "step": torch.tensor(step)})

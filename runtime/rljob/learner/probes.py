@@ -11,11 +11,11 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
 from rljob.api.wire import Probe
-from rljob.learner.collectives import Peers
-from rljob.learner.model.forward import Scorer
+from rljob.learner.collectives import Collectives
+from rljob.learner.model.forward import Forward
 from rljob.learner.model.sharding import whole
 from rljob.learner.results import Export
-from rljob.learner.weights.lora import PEFT_PREFIX, Adapter
+from rljob.learner.weights.lora import PEFT_PREFIX, LoraWeights
 from rljob.learner.weights.lora_files import serialise
 
 log = logging.getLogger(__name__)
@@ -37,10 +37,12 @@ STRENGTHS = (0.25, 0.5, 1, 2, 4, 8)
 
 
 class Probes:
-    def __init__(self, scorer: Scorer, adapter: Adapter, max_length: int, sharers: Peers) -> None:
-        """`sharers` hold the model's other shards."""
-        self._sharers = sharers
-        self._scorer, self._model, self._adapter = scorer, scorer.model, adapter
+    def __init__(
+        self, forward: Forward, adapter: LoraWeights, max_length: int, shard_group: Collectives
+    ) -> None:
+        """`shard_group` hold the model's other shards."""
+        self._shard_group = shard_group
+        self._forward, self._model, self._adapter = forward, forward.model, adapter
         room = max_length - 1  # vLLM scores a prompt only if a token fits after it.
         self._longest = min(LONGEST_CHECK, room)
         common = min(self._model.get_input_embeddings().num_embeddings, COMMON_TOKENS)
@@ -59,7 +61,7 @@ class Probes:
         return self._score("the trained adapter", tokens + self._tokens[len(tokens) :])
 
     def _score(self, subject: str, tokens: list[int]) -> Probe:
-        exact = self._scorer.sequence(tokens)
+        exact = self._forward.sequence(tokens)
         tolerance = FLOAT32_TOLERANCE
         if self._model.dtype != torch.float32:
             gaps = torch.cat([self._rounded_otherwise(tokens, seed) - exact for seed in (0, 1)])
@@ -67,7 +69,7 @@ class Probes:
             tolerance = max(BFLOAT16_FLOOR, NOISE_MARGIN * noise)
         probe = Probe(subject=subject, tokens=tokens, logprobs=exact.tolist(), tolerance=tolerance)
         # The probe decides how many more passes follow, so no rank may round it its own way.
-        return self._sharers.from_first(probe)
+        return self._shard_group.broadcast_object(probe)
 
     def _rounded_otherwise(self, tokens: list[int], seed: int) -> Tensor:
         """Nudge the embeddings' last bit, so that every later rounding falls anew.
@@ -81,7 +83,7 @@ class Probes:
             return nudged.to(embeddings.dtype)
 
         with self._model.get_input_embeddings().register_forward_hook(nudge):
-            return self._scorer.sequence(tokens)
+            return self._forward.sequence(tokens)
 
     def _kinds(self) -> dict[str, list[str]]:
         """The adapted modules, by their path within a layer."""

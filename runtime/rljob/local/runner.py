@@ -21,7 +21,7 @@ from rljob.core.concurrency import cancel, race
 from rljob.local.placement import place, visible_gpus
 from rljob.local.process import Program, loopback, url
 from rljob.local.replica import LocalReplica
-from rljob.store.backends import open_storage
+from rljob.store.backends import open_backend
 from rljob.store.folder import RunFolder, last_attempt
 
 log = logging.getLogger(__name__)
@@ -110,7 +110,7 @@ class Runner:
                 await asyncio.sleep(0.5)
 
     def _attempt(self) -> int:
-        return last_attempt(open_storage(str(self._output), "--output"))
+        return last_attempt(open_backend(str(self._output), "--output"))
 
     def _last_report(self) -> Report | None:
         if not self._ending.exists():

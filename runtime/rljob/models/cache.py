@@ -77,7 +77,7 @@ async def _fill(context: Context, model: Model, commit: str) -> None:
     await asyncio.to_thread(_tidy, weights, began)
 
 
-def _partial_files(weights: hub.Weights) -> Iterator[tuple[Path, Path, float, int]]:
+def _partial_files(weights: hub.ModelFiles) -> Iterator[tuple[Path, Path, float, int]]:
     """Each with the blob that it is to become, when it was last written, and its size."""
     for path in weights.snapshot.parents[1].glob("blobs/*.incomplete"):
         with contextlib.suppress(FileNotFoundError):
@@ -85,7 +85,7 @@ def _partial_files(weights: hub.Weights) -> Iterator[tuple[Path, Path, float, in
             yield path, path.with_name(path.name.partition(".")[0]), stat.st_mtime, stat.st_size
 
 
-def _downloaded(weights: hub.Weights, began: float) -> int:
+def _downloaded(weights: hub.ModelFiles, began: float) -> int:
     missing = weights.missing
     whole = [(weights.snapshot / f).stat().st_size for f in weights.files if f not in missing]
     by_age = sorted(_partial_files(weights), key=lambda partial: partial[2])
@@ -93,7 +93,7 @@ def _downloaded(weights: hub.Weights, began: float) -> int:
     return sum(whole) + sum(parts.values())
 
 
-def _tidy(weights: hub.Weights, began: float) -> None:
+def _tidy(weights: hub.ModelFiles, began: float) -> None:
     """A killed download leaves its part for good, and without flock its lock too."""
     live, before = set(), time.time() - ABANDONED_SECONDS
     for path, blob, written, _ in _partial_files(weights):

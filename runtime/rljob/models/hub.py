@@ -24,7 +24,7 @@ class HubUnreachable(JobError):
 
 
 @dataclass(frozen=True)
-class Weights:
+class ModelFiles:
     snapshot: Path
     """The commit's folder in the cache."""
     files: list[str]
@@ -50,23 +50,23 @@ def read_config(model: Model, commit: str | None) -> dict[str, Any]:
         raise JobError("InvalidModel", message) from None
 
 
-def find_weights(model: Model, commit: str) -> Weights:
+def find_weights(model: Model, commit: str) -> ModelFiles:
     """The files that transformers and vLLM will want. A full cache answers without the hub."""
     snapshot = download(model, commit, "config.json").parent
     for name in sorted(WEIGHTS, key=lambda name: not (snapshot / name).exists()):
         if (size := _size(model, commit, snapshot / name)) is None:
             continue
         if not name.endswith(".json"):
-            return Weights(snapshot, [name], size)
+            return ModelFiles(snapshot, [name], size)
         path = download(model, commit, name)
         try:
             index = json.loads(path.read_text())
             size = int(index.get("metadata", {}).get("total_size", 0))
-            return Weights(snapshot, sorted(set(index["weight_map"].values())), size)
+            return ModelFiles(snapshot, sorted(set(index["weight_map"].values())), size)
         except (ValueError, TypeError, KeyError, AttributeError) as problem:
             message = f"the {name} of {model.name} is not valid: {problem!r}"
             raise JobError("InvalidModel", message) from None
-    return Weights(snapshot, [], 0)  # loading the model will say what is wrong
+    return ModelFiles(snapshot, [], 0)  # loading the model will say what is wrong
 
 
 def download(model: Model, revision: str | None, name: str) -> Path:

@@ -9,23 +9,23 @@ from collections.abc import Callable
 from rljob.api.spec import Spec
 from rljob.core.process import abort, serve
 from rljob.learner.distributed.driver import Driver
-from rljob.learner.distributed.links import Invitation
+from rljob.learner.distributed.links import Rendezvous
 from rljob.learner.results import RankLost
-from rljob.ray.node import Node, Place
+from rljob.ray.node import Node, NodeConfig
 
 log = logging.getLogger("rljob.ray")
 
 
-class Launcher:
+class RayLauncher:
     address: tuple[str, int]
 
-    def open(self, place: Place) -> str:
+    def open(self, place: NodeConfig) -> str:
         self._place, self._node = place, Node()
         self.address = place.host, 0
         self._head = self._node.start(place)
         return self._head
 
-    def launch(self, spec: Spec, invitation: Invitation, lost: Callable[[RankLost], None]) -> None:
+    def launch(self, spec: Spec, rendezvous: Rendezvous, lost: Callable[[RankLost], None]) -> None:
         import ray
 
         from rljob.ray import train
@@ -44,7 +44,7 @@ class Launcher:
 
         def fit() -> None:
             try:
-                train.fit(invitation, trainer.ranks, bool(trainer.gpus), place.folder / "train")
+                train.fit(rendezvous, trainer.ranks, bool(trainer.gpus), place.folder / "train")
             except Exception as error:
                 log.error("%s", error)
                 lost(RankLost(f"Ray Train lost a rank: {_gist(error)}"))
@@ -58,8 +58,8 @@ def _gist(error: Exception) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[-1][:500]
 
 
-class Head(Driver):
-    def __init__(self, launcher: Launcher) -> None:
+class RayDriver(Driver):
+    def __init__(self, launcher: RayLauncher) -> None:
         super().__init__(launcher, on_loss=abort)
         self.open = launcher.open
 
@@ -67,4 +67,4 @@ class Head(Driver):
 if __name__ == "__main__":
     logging.basicConfig(format="%(asctime)s learner %(levelname)s %(message)s")
     logging.getLogger("rljob").setLevel(logging.INFO)
-    serve(Head(Launcher()))
+    serve(RayDriver(RayLauncher()))

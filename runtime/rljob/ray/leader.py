@@ -15,7 +15,7 @@ from rljob.core import serving
 from rljob.core.concurrency import Changes, race
 from rljob.core.process import Child
 from rljob.ray import link
-from rljob.ray.node import Place
+from rljob.ray.node import NodeConfig
 from rljob.ray.spread import send_workspace
 from rljob.task.code.sites import Site
 from rljob.task.code.workspace import Workspace
@@ -40,7 +40,7 @@ class Leader:
         trainer = context.spec.trainer
         self._wanted = trainer.replicas - 1
         ray_token = link.ray_token(token, context.attempt)
-        self._place = Place(host, scratch / "ray", max(trainer.gpus, 1), ray_token)
+        self._place = NodeConfig(host, scratch / "ray", max(trainer.gpus, 1), ray_token)
         self._changes = Changes()
         self._head: str | None = None
         self._workers: list[Hello] = []

@@ -42,7 +42,7 @@ LOGGING = {
 
 
 @dataclass(frozen=True)
-class Place:
+class NodeConfig:
     host: str
     """The pod's IP address."""
     folder: Path
@@ -56,7 +56,7 @@ class Place:
 class Node:
     """Its processes end with the thread that starts them, which must be the main one."""
 
-    def start(self, place: Place) -> str:
+    def start(self, place: NodeConfig) -> str:
         """Returns the head's address."""
         if not shutil.which("bash"):  # Ray would try for ever
             problem = "Ray starts its processes with bash, which the trainer's image does not have"
@@ -77,7 +77,7 @@ class Node:
         return f"Ray's {kind} ended with code {process.returncode}"
 
 
-def _start(place: Place) -> Any:
+def _start(place: NodeConfig) -> Any:
     # `ray start` and `ray.init` both insist on the process that holds the usage module.
     from ray._private import node, parameter
 

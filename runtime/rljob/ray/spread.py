@@ -103,7 +103,7 @@ class RemoteLine:
         await self._socket.close()
 
 
-class Lender:
+class SiteServer:
     """The worker's end."""
 
     def __init__(self, scratch: Path) -> None:

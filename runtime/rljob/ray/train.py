@@ -8,13 +8,13 @@ from ray.train.collective import broadcast_from_rank_zero
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from rljob.core.imports import uncollected
-from rljob.learner.distributed.links import Invitation
+from rljob.learner.distributed.links import Rendezvous
 
 NOT_NEEDED = ("DatasetsCallback", "PlacementGroupCleanerCallback")
 """Each costs a process. We use no Ray Data, and this cluster ends with its one run."""
 
 
-class Trainer(DataParallelTrainer):
+class RankTrainer(DataParallelTrainer):
     """TorchTrainer would also import torch in the driver and in Ray Train's controller."""
 
     def _create_default_callbacks(self) -> list[Any]:
@@ -22,10 +22,10 @@ class Trainer(DataParallelTrainer):
         return [one for one in callbacks if type(one).__name__ not in NOT_NEEDED]
 
 
-def fit(invitation: Invitation, ranks: int, on_gpus: bool, folder: Path) -> None:
+def fit(rendezvous: Rendezvous, ranks: int, on_gpus: bool, folder: Path) -> None:
     """Ends only by raising, when a rank has failed. Restarts are the operator's."""
-    Trainer(
-        lambda: _run_rank(invitation, on_gpus),
+    RankTrainer(
+        lambda: _run_rank(rendezvous, on_gpus),
         scaling_config=ray.train.ScalingConfig(num_workers=ranks, resources_per_worker={"CPU": 1}),
         run_config=ray.train.RunConfig(
             name="ranks",
@@ -35,7 +35,7 @@ def fit(invitation: Invitation, ranks: int, on_gpus: bool, folder: Path) -> None
     ).fit()
 
 
-def _run_rank(invitation: Invitation, on_gpus: bool) -> None:
+def _run_rank(rendezvous: Rendezvous, on_gpus: bool) -> None:
     with uncollected():
         import torch
         import torch.distributed as dist
@@ -58,4 +58,4 @@ def _run_rank(invitation: Invitation, on_gpus: bool) -> None:
         store = TCPStore(host, port, count)
     backend = "nccl" if device else "gloo"
     dist.init_process_group(backend, store=store, rank=number, world_size=count, device_id=device)
-    rank.serve(invitation)
+    rank.serve(rendezvous)

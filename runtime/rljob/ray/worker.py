@@ -18,14 +18,14 @@ from rljob.core import serving
 from rljob.core.concurrency import race, stop_on_signals
 from rljob.core.process import Child, ChildDied, ChildError
 from rljob.ray import link, spread
-from rljob.ray.node import Place
+from rljob.ray.node import NodeConfig
 
 log = logging.getLogger("rljob.ray")
 RETRY_SECONDS = 1
 
 
 @dataclass
-class Worker:
+class WorkerPod:
     leader: str
     attempt: int
     name: str
@@ -42,7 +42,7 @@ class Worker:
 
         app = serving.application(self.token, limit=sys.maxsize, open_paths=["/healthz"])
         app.router.add_get("/healthz", healthy)
-        spread.Lender(self.scratch).add_routes(app)
+        spread.SiteServer(self.scratch).add_routes(app)
         async with (
             serving.serve(app, link.listener(self.host)),
             serving.client(self.token) as session,
@@ -99,7 +99,7 @@ class Worker:
 
     async def _lend_node(self, welcome: Welcome) -> int:
         token = link.ray_token(self.token, self.attempt)
-        place = Place(self.host, self.scratch / "ray", welcome.ranks, token, welcome.head)
+        place = NodeConfig(self.host, self.scratch / "ray", welcome.ranks, token, welcome.head)
         node = await Child.start("rljob.ray.node", leads=True)
         try:
             await node.call("start", place)
@@ -127,7 +127,7 @@ def main() -> None:
     token = serving.prepare_process(GROUP_TOKEN_VARIABLE)
 
     async def start(scratch: Path) -> int:
-        worker = Worker(
+        worker = WorkerPod(
             args.leader, args.attempt, args.name, args.host, token, scratch, args.termination_log
         )
         return await worker.run(stop_on_signals())

@@ -16,7 +16,7 @@ class TokenLogprob(msgspec.Struct, gc=False):
     logprob: float | None
 
 
-class Logprobs(msgspec.Struct, gc=False):
+class ChoiceLogprobs(msgspec.Struct, gc=False):
     content: list[TokenLogprob] | None = None
 
 
@@ -24,7 +24,7 @@ class Choice(msgspec.Struct, gc=False):
     index: int
     finish_reason: str
     token_ids: list[int]
-    logprobs: Logprobs | None = None
+    logprobs: ChoiceLogprobs | None = None
     routed_experts: bytes | None = None  # msgspec undoes the base64
 
 

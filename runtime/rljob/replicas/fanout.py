@@ -14,7 +14,7 @@ from typing import Literal
 from rljob.api.wire import POLL_SECONDS, Referral
 from rljob.coordinator.context import Context
 from rljob.core.serving import MIB
-from rljob.replicas.pool import Pool
+from rljob.replicas.pool import ReplicaPool
 from rljob.replicas.publisher import Publisher
 
 COPIES = 4
@@ -31,11 +31,11 @@ UNKNOWN_PACE = 50 * MIB
 SHUNNED = 10
 """A peer that fails is left out for this many times the time that it wasted."""
 
-Source = Referral | Literal["Coordinator"]
+WeightsSource = Referral | Literal["Coordinator"]
 
 
 @dataclass
-class Spread:
+class Distribution:
     """How one adapter is getting around."""
 
     copies: int = 0
@@ -62,21 +62,21 @@ class Transfer:
 class Fanout:
     """Who has what is in the replicas' reports, so a new coordinator knows it at once."""
 
-    def __init__(self, context: Context, pool: Pool, publisher: Publisher) -> None:
+    def __init__(self, context: Context, pool: ReplicaPool, publisher: Publisher) -> None:
         self._context, self._replicas, self._publisher = context, pool.replicas, publisher
-        self._spreads: dict[str, Spread] = {}
+        self._spreads: dict[str, Distribution] = {}
         self._transfers: dict[str, Transfer] = {}
         """By receiver. Each fetches one adapter at a time."""
         self._shunned_until: dict[str, float] = {}
 
-    async def source(self, name: str, digest: str, failed: str) -> Source:
+    async def source(self, name: str, digest: str, failed: str) -> WeightsSource:
         """Wait for a free source. `failed` is the peer that the replica has just given up on."""
         if last := self._transfers.pop(name, None):
             if last.peer == failed:
                 self._blame(last)
             self._context.changes.notify()
         self._spreads = {d: one for d, one in self._spreads.items() if self._publisher.weights(d)}
-        spread = self._spreads.setdefault(digest, Spread())
+        spread = self._spreads.setdefault(digest, Distribution())
         spread.expected.pop(name, None)
         choose = functools.partial(self._choose, name, digest, spread)
         async with spread.turn:
@@ -90,7 +90,7 @@ class Fanout:
     @contextlib.contextmanager
     def sending(self, name: str, digest: str) -> Iterator[None]:
         """Enter it as soon as `source` says "Coordinator", with no await in between."""
-        spread, began = self._spreads.setdefault(digest, Spread()), time.monotonic()
+        spread, began = self._spreads.setdefault(digest, Distribution()), time.monotonic()
         spread.copies += 1
         spread.expected[name] = math.inf
         try:
@@ -100,7 +100,7 @@ class Fanout:
         spread.seconds.append(time.monotonic() - began)
         spread.expected[name] = time.monotonic() + PATIENCE_SECONDS
 
-    def _choose(self, name: str, digest: str, spread: Spread) -> Source | None:
+    def _choose(self, name: str, digest: str, spread: Distribution) -> WeightsSource | None:
         if (weights := self._publisher.weights(digest)) is None:
             return "Coordinator"  # which says that it is no longer wanted
         known = name in self._replicas  # else we would never hear that it has finished
@@ -137,7 +137,7 @@ class Fanout:
         # Once an adapter is unwanted, its holders are right to have removed it.
         if self._publisher.weights(transfer.digest) is None:
             return
-        failed = self._spreads.setdefault(transfer.digest, Spread()).failed
+        failed = self._spreads.setdefault(transfer.digest, Distribution()).failed
         failed.add(peer)
         if len(failed) >= MOST_FAILED:
             self._context.warn(

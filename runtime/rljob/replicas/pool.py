@@ -51,7 +51,7 @@ class Replica:
 Choose = Callable[[Replica], Adapter | None]
 
 
-class Pool:
+class ReplicaPool:
     def __init__(self, context: Context, publisher: Publisher, lost_seconds: float) -> None:
         self._context, self._publisher, self._lost_seconds = context, publisher, lost_seconds
         self._changes = context.changes

@@ -14,7 +14,7 @@ from rljob.core.concurrency import race, together
 from rljob.core.serving import error_message
 from rljob.core.types import Request, SkipRow, Transition
 from rljob.replicas.completions import Choice, Completion, parse
-from rljob.replicas.pool import Choose, Pool, Replica
+from rljob.replicas.pool import Choose, Replica, ReplicaPool
 
 PASSING = (408, 409, 429, 502, 503, 504)
 MOST_SERVER_ERRORS = 6
@@ -27,11 +27,11 @@ class Unavailable(Exception):
         self.broke = broke
 
 
-class GroupPolicy:
+class GroupSampler:
     def __init__(
         self,
         context: Context,
-        pool: Pool,
+        pool: ReplicaPool,
         session: aiohttp.ClientSession,
         key: tuple[object, ...],
         choose: Choose,

@@ -5,7 +5,7 @@ from aiohttp import web
 
 from rljob.api.engine import BASE_MODEL
 from rljob.core.serving import MIB, application, error
-from rljob.sidecar.replica import Replica
+from rljob.sidecar.replica import Sidecar
 from rljob.sidecar.server import counted, relay
 
 POLICY_MODEL = "policy"
@@ -13,7 +13,7 @@ MODELS = (POLICY_MODEL, BASE_MODEL)
 BODY_LIMIT = 4 * MIB
 
 
-def build(replica: Replica, token: str) -> web.Application:
+def build(replica: Sidecar, token: str) -> web.Application:
     async def models(_: web.Request) -> web.Response:
         data = [{"id": id_, "object": "model", "created": 0, "owned_by": "rljob"} for id_ in MODELS]
         return web.json_response({"object": "list", "data": data})

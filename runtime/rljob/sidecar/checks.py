@@ -7,10 +7,10 @@ import statistics
 from rljob.api.engine import BASE_MODEL
 from rljob.api.wire import Probe, Verification
 from rljob.sidecar.engine import Engine
-from rljob.sidecar.store import Store
+from rljob.sidecar.store import AdapterStore
 
 
-class Wrong(Exception):
+class VerificationFailed(Exception):
     """This replica must take no traffic until its vLLM restarts."""
 
     def __init__(self, reason: str, message: str) -> None:
@@ -18,24 +18,26 @@ class Wrong(Exception):
         self.reason = reason
 
 
-async def greet(engine: Engine, *, routing: bool) -> None:
+async def warm_up(engine: Engine, *, routing: bool) -> None:
     """Generate a token, which a frozen engine cannot. With `routing`, its experts must come too."""
     reply = await engine.generate(BASE_MODEL, list(range(1, 9)), max_tokens=1)
     if not routing:
         return
     if not (record := reply["choices"][0].get("routed_experts")):
-        raise Wrong("RoutingMissing", "vLLM returns no routed experts; it must be 0.32 or newer")
+        raise VerificationFailed(
+            "RoutingMissing", "vLLM returns no routed experts; it must be 0.32 or newer"
+        )
     # A .npy file: one line of header, then the expert ids.
     if not any(base64.b64decode(record)[10:].partition(b"\n")[2]):
-        raise Wrong(
+        raise VerificationFailed(
             "RoutingMissing",
             "vLLM's routed experts are all zero: its kernel for this model does not record them",
         )
 
 
-async def verify(engine: Engine, store: Store, verification: Verification) -> None:
+async def verify(engine: Engine, store: AdapterStore, verification: Verification) -> None:
     if gap := await _excess(engine, BASE_MODEL, verification.base):
-        raise Wrong(
+        raise VerificationFailed(
             "BaseWeightsDiffer",
             f"vLLM's base model is not the trainer's ({gap}). Check that both read the same "
             "weights, and that inference.args does not quantise or alter them",
@@ -48,7 +50,7 @@ async def verify(engine: Engine, store: Store, verification: Verification) -> No
             failures.append(f"{adapter.probe.subject} ({gap})")
         await store.sweep(keep=verification.adapters)
     if failures:
-        raise Wrong(
+        raise VerificationFailed(
             "AdapterNotApplied",
             f"vLLM does not apply LoRA as the trainer does on {', '.join(failures)}. "
             "Name them in lora.targetModules if you used all-linear; if that fails, leave them out",
@@ -57,7 +59,9 @@ async def verify(engine: Engine, store: Store, verification: Verification) -> No
 
 async def spot_check(engine: Engine, name: str, probe: Probe) -> None:
     if gap := await _excess(engine, name, probe):
-        raise Wrong("PolicyDiffers", f"vLLM no longer agrees with the trainer on {name} ({gap})")
+        raise VerificationFailed(
+            "PolicyDiffers", f"vLLM no longer agrees with the trainer on {name} ({gap})"
+        )
 
 
 async def _excess(engine: Engine, model: str, probe: Probe) -> str | None:

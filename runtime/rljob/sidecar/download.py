@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from rljob.api.wire import POLL_SECONDS, REFERRED, Adapter, Referral
 from rljob.core.concurrency import together, whole_in_thread
 from rljob.core.serving import MIB, SILENT_SECONDS, error_message
-from rljob.sidecar.metrics import Metrics
+from rljob.sidecar.metrics import SidecarMetrics
 
 log = logging.getLogger(__name__)
 PEER_SILENT_SECONDS = 10.0
@@ -31,7 +31,7 @@ FAULTS = (DownloadFailed, aiohttp.ClientError, TimeoutError, ValidationError)
 
 class Downloader:
     def __init__(
-        self, session: aiohttp.ClientSession, coordinator: str, name: str, metrics: Metrics
+        self, session: aiohttp.ClientSession, coordinator: str, name: str, metrics: SidecarMetrics
     ) -> None:
         self._session, self._coordinator = session, coordinator.rstrip("/")
         self._name, self._metrics = name, metrics

@@ -14,7 +14,7 @@ from rljob.sidecar.download import Downloader, DownloadFailed
 WEIGHTS = "adapter_model.safetensors"
 
 
-class Files:
+class AdapterFiles:
     """Only one task may fetch and remove."""
 
     def __init__(self, root: Path, downloader: Downloader, changes: Changes) -> None:

@@ -9,17 +9,17 @@ import aiohttp
 from rljob.api.wire import POLL_SECONDS, Desired, ReplicaState
 from rljob.core.concurrency import race
 from rljob.core.serving import error_message
-from rljob.sidecar.replica import Replica
+from rljob.sidecar.replica import Sidecar
 
 log = logging.getLogger(__name__)
 
 
-class Link:
+class CoordinatorLink:
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
         self._session, self._url = session, url.rstrip("/")
         self._complaint = ""
 
-    async def follow(self, replica: Replica) -> NoReturn:
+    async def follow(self, replica: Sidecar) -> NoReturn:
         """Long-poll for the desired state. A change in our own state starts a new poll at once."""
 
         def changed() -> bool:

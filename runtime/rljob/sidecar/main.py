@@ -13,38 +13,40 @@ from rljob.core.concurrency import race, stop_on_signals
 from rljob.sidecar import chat, server
 from rljob.sidecar.download import Downloader
 from rljob.sidecar.engine import Engine
-from rljob.sidecar.link import Link
-from rljob.sidecar.metrics import Metrics
-from rljob.sidecar.replica import Options, Replica
+from rljob.sidecar.link import CoordinatorLink
+from rljob.sidecar.metrics import SidecarMetrics
+from rljob.sidecar.replica import Sidecar, SidecarOptions
 
 
 async def run(
-    options: Options,
+    options: SidecarOptions,
     *,
     coordinator: str,
     engine: str,
     token: str,
     sock: socket.socket,
     stop: asyncio.Event,
-    chat_door: tuple[socket.socket, str] | None = None,
+    chat_listener: tuple[socket.socket, str] | None = None,
 ) -> None:
-    """Serve until `stop`, then drain. `chat_door` is the chat API's socket and token."""
+    """Serve until `stop`, then drain. `chat_listener` is the chat API's socket and token."""
     options.folder.mkdir(parents=True, exist_ok=True)
     async with contextlib.AsyncExitStack() as stack:
-        session, metrics = await stack.enter_async_context(serving.client(token)), Metrics()
+        session, metrics = await stack.enter_async_context(serving.client(token)), SidecarMetrics()
         downloader = Downloader(session, coordinator, options.name, metrics)
-        replica = Replica(options, Engine(engine), downloader, metrics)
+        replica = Sidecar(options, Engine(engine), downloader, metrics)
         stack.push_async_callback(replica.engine.close)
         await stack.enter_async_context(serving.serve(server.build(replica, token), sock))
-        if chat_door:
-            app = chat.build(replica, chat_door[1])
-            await stack.enter_async_context(serving.serve(app, chat_door[0]))
+        if chat_listener:
+            app = chat.build(replica, chat_listener[1])
+            await stack.enter_async_context(serving.serve(app, chat_listener[0]))
 
         async def drain_when_told() -> None:
             await stop.wait()
             await replica.drain()
 
-        await race(replica.run(), Link(session, coordinator).follow(replica), drain_when_told())
+        await race(
+            replica.run(), CoordinatorLink(session, coordinator).follow(replica), drain_when_told()
+        )
 
 
 def main() -> None:
@@ -58,7 +60,12 @@ def main() -> None:
     add("--folder", type=Path, required=True, help="for adapters; vLLM sees it at the same path")
     add("--engine", default=f"http://127.0.0.1:{ENGINE_PORT}", help="vLLM's URL or Unix socket")
     add("--routing", action="store_true", help="vLLM must return routed experts")
-    add("--stall-seconds", type=float, default=Options.stall_seconds, help="until vLLM is frozen")
+    add(
+        "--stall-seconds",
+        type=float,
+        default=SidecarOptions.stall_seconds,
+        help="until vLLM is frozen",
+    )
     add("--port", type=int, default=SIDECAR_PORT)
     add("--fd", type=int, help="an inherited listening socket, in place of --port")
     add("--chat-port", type=int, default=CHAT_PORT, help=f"open if {CHAT_TOKEN_VARIABLE} is set")
@@ -69,13 +76,15 @@ def main() -> None:
 
     async def start() -> None:
         await run(
-            Options(args.name, url, args.folder.absolute(), args.routing, args.stall_seconds),
+            SidecarOptions(
+                args.name, url, args.folder.absolute(), args.routing, args.stall_seconds
+            ),
             coordinator=args.coordinator,
             engine=args.engine,
             token=token,
             sock=serving.listener(args.port, args.fd),
             stop=stop_on_signals(),
-            chat_door=(
+            chat_listener=(
                 (serving.listener(args.chat_port, args.chat_fd), chat_token) if chat_token else None
             ),
         )

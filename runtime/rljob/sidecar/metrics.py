@@ -16,7 +16,7 @@ def bounded(engine_metrics: str) -> str:
     return UNBOUNDED.sub("", engine_metrics)
 
 
-class Metrics:
+class SidecarMetrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(namespace=PREFIX, registry=self.registry)  # the plain names are vLLM's

@@ -15,9 +15,9 @@ from rljob.core.concurrency import Changes, race
 from rljob.sidecar import checks
 from rljob.sidecar.download import Downloader, DownloadFailed
 from rljob.sidecar.engine import Engine, EngineDown, EngineRefused
-from rljob.sidecar.files import Files
-from rljob.sidecar.metrics import Metrics
-from rljob.sidecar.store import Store
+from rljob.sidecar.files import AdapterFiles
+from rljob.sidecar.metrics import SidecarMetrics
+from rljob.sidecar.store import AdapterStore
 from rljob.sidecar.watchdog import watch
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ DRAIN_SECONDS = 4
 
 
 @dataclass(frozen=True)
-class Options:
+class SidecarOptions:
     name: str
     url: str
     folder: Path
@@ -34,14 +34,18 @@ class Options:
     stall_seconds: float = 180
 
 
-class Replica:
+class Sidecar:
     def __init__(
-        self, options: Options, engine: Engine, downloader: Downloader, metrics: Metrics
+        self,
+        options: SidecarOptions,
+        engine: Engine,
+        downloader: Downloader,
+        metrics: SidecarMetrics,
     ) -> None:
         self.options, self.engine, self.metrics = options, engine, metrics
         self.changes = Changes()
-        self.files = Files(options.folder, downloader, self.changes)
-        self.store = Store(self.files, engine, metrics, self.changes)
+        self.files = AdapterFiles(options.folder, downloader, self.changes)
+        self.store = AdapterStore(self.files, engine, metrics, self.changes)
         self.desired = Desired(attempt=0, revision=0, generation=0)
         self.rollouts: dict[str, int | None] = {}
         """Running requests by id, each with its version if a new adapter may interrupt it."""
@@ -121,11 +125,11 @@ class Replica:
     async def _live(self) -> None:
         try:
             await self.store.clear()
-            await checks.greet(self.engine, routing=self.options.routing)
+            await checks.warm_up(self.engine, routing=self.options.routing)
             self.engine_up = True
             self._report(None)
             await race(self._follow(), self._interrupt(), self._spot_check())
-        except checks.Wrong as wrong:
+        except checks.VerificationFailed as wrong:
             problem = Notice(reason=wrong.reason, message=str(wrong))
         except EngineRefused as refusal:
             problem = Notice(reason="EngineRefused", message=f"vLLM refuses: {refusal}")

@@ -14,7 +14,7 @@ from rljob.api.wire import ATTEMPT_HEADER
 from rljob.core.serving import MIB, application, error, exposition, stream
 from rljob.sidecar.engine import GENERATE, Engine, EngineDown, EngineRefused
 from rljob.sidecar.metrics import bounded
-from rljob.sidecar.replica import Replica
+from rljob.sidecar.replica import Sidecar
 
 BODY_LIMIT = 32 * MIB
 SCRAPE_SECONDS = 3.0
@@ -22,13 +22,13 @@ SCRAPE_SECONDS = 3.0
 OPEN_PATHS = ("/healthz", "/readyz", "/engine/healthz", "/metrics")
 
 
-class Rollout(msgspec.Struct):
+class GenerateRequest(msgspec.Struct):
     token_ids: msgspec.Raw
     sampling_params: msgspec.Raw
     interruptible: bool = False
 
 
-def build(replica: Replica, token: str) -> web.Application:
+def build(replica: Sidecar, token: str) -> web.Application:
     def probe(passed: bool) -> web.Response:
         problem = replica.state().problem
         if passed:
@@ -69,7 +69,7 @@ def build(replica: Replica, token: str) -> web.Application:
     async def generate(request: web.Request) -> web.StreamResponse:
         try:
             attempt = int(request.headers.get(ATTEMPT_HEADER, ""))
-            rollout = msgspec.json.decode(await request.read(), type=Rollout)
+            rollout = msgspec.json.decode(await request.read(), type=GenerateRequest)
         except (ValueError, msgspec.DecodeError) as problem:
             return error(400, f"needs an {ATTEMPT_HEADER} header and a rollout: {problem}")
         if attempt < replica.desired.attempt:
@@ -102,7 +102,7 @@ def build(replica: Replica, token: str) -> web.Application:
     return app
 
 
-def counted(handler: Handler, replica: Replica, api: str) -> Handler:
+def counted(handler: Handler, replica: Sidecar, api: str) -> Handler:
     async def count(request: web.Request) -> web.StreamResponse:
         response = await handler(request)
         replica.metrics.requests.labels(api, response.status).inc()

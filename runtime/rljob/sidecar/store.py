@@ -9,25 +9,27 @@ from dataclasses import dataclass
 from rljob.api.wire import Adapter
 from rljob.core.concurrency import Changes
 from rljob.sidecar.engine import Engine
-from rljob.sidecar.files import Files
-from rljob.sidecar.metrics import Metrics
+from rljob.sidecar.files import AdapterFiles
+from rljob.sidecar.metrics import SidecarMetrics
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class Entry:
+class LoadedAdapter:
     adapter: Adapter
     retired: bool = False
     users: int = 0
 
 
-class Store:
+class AdapterStore:
     """Only one task may add and remove. Any may hold a lease."""
 
-    def __init__(self, files: Files, engine: Engine, metrics: Metrics, changes: Changes) -> None:
+    def __init__(
+        self, files: AdapterFiles, engine: Engine, metrics: SidecarMetrics, changes: Changes
+    ) -> None:
         self._files, self._engine, self._metrics, self._changes = files, engine, metrics, changes
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, LoadedAdapter] = {}
 
     @property
     def loaded(self) -> set[str]:
@@ -59,7 +61,7 @@ class Store:
             seconds = time.monotonic() - began
             self._metrics.load_seconds.observe(seconds)
             log.info("%s: fetch %.2f s, load %.2f s", adapter.name, began - asked, seconds)
-            self._entries[adapter.name] = Entry(adapter)
+            self._entries[adapter.name] = LoadedAdapter(adapter)
         self._entries[adapter.name].retired = False
 
     def retire(self, name: str) -> None:

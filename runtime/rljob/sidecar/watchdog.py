@@ -5,13 +5,13 @@ import time
 from typing import NoReturn
 
 from rljob.sidecar.engine import Engine, EngineDown, EngineRefused
-from rljob.sidecar.store import Store
+from rljob.sidecar.store import AdapterStore
 
 SLOWEST_LOAD = 10_000_000
 """Bytes a second. vLLM makes no token while it loads an adapter, so a large one earns time."""
 
 
-async def watch(engine: Engine, store: Store, stall_seconds: float) -> NoReturn:
+async def watch(engine: Engine, store: AdapterStore, stall_seconds: float) -> NoReturn:
     """Raise EngineDown. vLLM's own /health stays 200 while its engine core is frozen."""
     frozen = EngineDown(f"vLLM has made no progress for {stall_seconds:.0f} s")
     answered, tokens, progressed = engine.answered, 0.0, time.monotonic()

@@ -14,7 +14,7 @@ from rljob.api.errors import JobError
 DRAFTS = ".drafts"
 
 
-class Storage:
+class Backend:
     """An object store, where one file appears whole or not at all, but a folder does not."""
 
     whole_folders = False
@@ -73,7 +73,7 @@ class Storage:
         return f"{self._root}/{name}"
 
 
-class Disk(Storage):
+class DiskBackend(Backend):
     """Writes go to a draft, are synced, and then renamed."""
 
     whole_folders = True
@@ -127,14 +127,14 @@ class Disk(Storage):
         _sync(target.parent)
 
 
-def open_storage(location: str, field: str) -> Storage:
+def open_backend(location: str, field: str) -> Backend:
     """`field` is what to blame in the spec."""
     try:
         options = {"use_listings_cache": False} if "://" in location else {}
         fs, root = fsspec.url_to_fs(location, **options)
     except (ValueError, ImportError) as problem:
         raise JobError("InvalidStorage", f"{field}: cannot open {location}: {problem}") from None
-    return Disk(fs, root) if isinstance(fs, LocalFileSystem) else Storage(fs, root)
+    return DiskBackend(fs, root) if isinstance(fs, LocalFileSystem) else Backend(fs, root)
 
 
 def files(folder: Path) -> list[str]:

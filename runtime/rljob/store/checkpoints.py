@@ -12,34 +12,34 @@ from pydantic import ValidationError
 from rljob.api.base import Message
 from rljob.api.errors import JobError
 from rljob.coordinator.ledger import LedgerState
-from rljob.store.backends import Storage, files
-from rljob.store.identity import FORMAT, Identity
+from rljob.store.backends import Backend, files
+from rljob.store.identity import FORMAT, RunIdentity
 
 MANIFEST, STATE = "manifest.json", "state.json"
 NAME = re.compile(r"step-(\d+)-attempt-(\d+)")
 
 
-class Format(Message):
+class FormatHeader(Message):
     format: int
 
 
-class Manifest(Format):
+class CheckpointManifest(FormatHeader):
     files: dict[str, str]
     """SHA-256 by relative path."""
 
 
-class State(Message):
+class CheckpointState(Message):
     step: int
     ledger: LedgerState
-    identity: Identity
+    identity: RunIdentity
 
 
-class Damaged(Exception):
+class CheckpointDamaged(Exception):
     pass
 
 
 @dataclass(frozen=True, order=True)
-class Entry:
+class CheckpointId:
     """A later attempt's checkpoint is newer whatever its step: the earlier one was fenced off."""
 
     attempt: int
@@ -52,23 +52,23 @@ class Entry:
 
 @dataclass
 class Checkpoints:
-    storage: Storage
-    damaged: dict[Entry, str] = field(default_factory=dict)
+    storage: Backend
+    damaged: dict[CheckpointId, str] = field(default_factory=dict)
 
-    def save(self, folder: Path, state: State, attempt: int) -> None:
+    def save(self, folder: Path, state: CheckpointState, attempt: int) -> None:
         (folder / STATE).write_text(state.model_dump_json(indent=1))
         digests = {name: _digest(folder / name) for name in files(folder) if name != MANIFEST}
-        manifest = Manifest(format=FORMAT, files=digests)
+        manifest = CheckpointManifest(format=FORMAT, files=digests)
         (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1))
-        self.storage.put_folder(Entry(attempt, state.step).path, folder, last=MANIFEST)
+        self.storage.put_folder(CheckpointId(attempt, state.step).path, folder, last=MANIFEST)
 
-    def restore(self, folder: Path) -> State | None:
+    def restore(self, folder: Path) -> CheckpointState | None:
         """Fetch the newest good checkpoint into `folder`. Worse ones are noted in `damaged`."""
         for entry in reversed(self._entries()):
             try:
                 if state := self._fetch(entry, folder):
                     return state
-            except Damaged as damage:
+            except CheckpointDamaged as damage:
                 self.damaged[entry] = f"{entry.path}: {damage}"
                 shutil.rmtree(folder, ignore_errors=True)
         if self.damaged:
@@ -92,34 +92,34 @@ class Checkpoints:
             if entry not in kept:
                 self.storage.remove_folder(entry.path, first=MANIFEST)
 
-    def _entries(self) -> list[Entry]:
+    def _entries(self) -> list[CheckpointId]:
         matches = filter(None, map(NAME.fullmatch, self.storage.names("checkpoints")))
-        return sorted(Entry(int(match[2]), int(match[1])) for match in matches)
+        return sorted(CheckpointId(int(match[2]), int(match[1])) for match in matches)
 
-    def _fetch(self, entry: Entry, folder: Path) -> State | None:
+    def _fetch(self, entry: CheckpointId, folder: Path) -> CheckpointState | None:
         if (text := self.storage.read(f"{entry.path}/{MANIFEST}")) is None:
             if self.storage.whole_folders:
-                raise Damaged(f"{MANIFEST} is missing")
+                raise CheckpointDamaged(f"{MANIFEST} is missing")
             return None  # an upload that never ended
         try:
-            if (found := Format.model_validate_json(text).format) > FORMAT:
+            if (found := FormatHeader.model_validate_json(text).format) > FORMAT:
                 message = f"{entry.path} has format {found}, which needs a newer release of RLJob"
                 raise JobError("InvalidResume", message)
-            manifest = Manifest.model_validate_json(text)
+            manifest = CheckpointManifest.model_validate_json(text)
         except ValidationError:
-            raise Damaged(f"{MANIFEST} cannot be read") from None
+            raise CheckpointDamaged(f"{MANIFEST} cannot be read") from None
         if STATE not in manifest.files:
-            raise Damaged(f"{MANIFEST} does not list {STATE}")
+            raise CheckpointDamaged(f"{MANIFEST} does not list {STATE}")
         for name, digest in manifest.files.items():
             if (path := PurePosixPath(name)).is_absolute() or ".." in path.parts:
-                raise Damaged(f"{name} lies outside the checkpoint")
+                raise CheckpointDamaged(f"{name} lies outside the checkpoint")
             try:
                 self.storage.download(f"{entry.path}/{name}", folder / name)
             except FileNotFoundError:
-                raise Damaged(f"{name} is missing") from None
+                raise CheckpointDamaged(f"{name} is missing") from None
             if _digest(folder / name) != digest:
-                raise Damaged(f"{name} does not match its digest")
-        return State.model_validate_json((folder / STATE).read_bytes())
+                raise CheckpointDamaged(f"{name} does not match its digest")
+        return CheckpointState.model_validate_json((folder / STATE).read_bytes())
 
 
 def _digest(path: Path) -> str:

@@ -10,11 +10,11 @@ from rljob.api.errors import JobError
 from rljob.api.spec import Spec
 from rljob.api.status import Status
 from rljob.coordinator.context import Superseded
-from rljob.core.redact import masked
+from rljob.core.redact import redact_spec
 from rljob.models import hub
-from rljob.store.backends import DRAFTS, Storage, open_storage
-from rljob.store.checkpoints import Checkpoints, State
-from rljob.store.identity import Origin
+from rljob.store.backends import DRAFTS, Backend, open_backend
+from rljob.store.checkpoints import Checkpoints, CheckpointState
+from rljob.store.identity import ModelOrigin
 from rljob.telemetry import highlights
 
 METRICS, OUTCOMES = HISTORY = ("metrics.jsonl", "outcomes.jsonl")
@@ -25,13 +25,13 @@ EVALUATIONS = "evaluations.jsonl"
 """In the scratch folder only, for trackers."""
 
 
-def last_attempt(storage: Storage) -> int:
+def last_attempt(storage: Backend) -> int:
     return max((int(name) for name in storage.names("attempts") if name.isdigit()), default=0)
 
 
 class RunFolder:
     def __init__(self, location: str, attempt: int, scratch: Path) -> None:
-        self.storage = open_storage(location, "storage.url")
+        self.storage = open_backend(location, "storage.url")
         self.checkpoints = Checkpoints(self.storage)
         self._location, self._attempt, self._scratch = location, attempt, scratch
         self.restored = scratch / "restored"
@@ -50,12 +50,12 @@ class RunFolder:
         if (newest := last_attempt(self.storage)) > self._attempt:
             raise Superseded(f"attempt {newest} has taken over {self._location}")
 
-    def origin(self, spec: Spec, state: State | None) -> Origin:
+    def origin(self, spec: Spec, state: CheckpointState | None) -> ModelOrigin:
         """The commit that the run, or the one that it continues, already uses; else today's."""
         recorded = self.storage.read(ORIGIN)
         known = [state.identity.origin] if state else []
-        known += [Origin.model_validate_json(recorded)] if recorded else []
-        return next((origin for origin in known if origin.names(spec)), None) or Origin(
+        known += [ModelOrigin.model_validate_json(recorded)] if recorded else []
+        return next((origin for origin in known if origin.names(spec)), None) or ModelOrigin(
             model=spec.model.name, revision=spec.model.revision, commit=hub.resolve(spec.model)
         )
 
@@ -110,9 +110,9 @@ class RunFolder:
         self.write("status.json", status.model_dump_json(exclude_none=True, indent=1).encode())
 
     def write_spec(self, spec: Spec) -> None:
-        self.write(SPEC, json.dumps(masked(spec), indent=1).encode())
+        self.write(SPEC, json.dumps(redact_spec(spec), indent=1).encode())
 
-    def save(self, folder: Path, state: State) -> None:
+    def save(self, folder: Path, state: CheckpointState) -> None:
         """Complete the learner's files in `folder` to a checkpoint."""
         self.check_fence()
         for name in (*HISTORY, SAMPLES):

@@ -9,7 +9,7 @@ from rljob.api.spec import Spec
 FORMAT = 1
 
 
-class Origin(Message):
+class ModelOrigin(Message):
     """`run.json`: written before anything else, so that all attempts load the same weights."""
 
     format: int = FORMAT
@@ -21,18 +21,18 @@ class Origin(Message):
         return (self.model, self.revision) == (spec.model.name, spec.model.revision)
 
 
-class Identity(Message):
-    origin: Origin
+class RunIdentity(Message):
+    origin: ModelOrigin
     lora: dict[str, Any]
     dataset: str
     """Its fingerprint."""
     seed: int
 
     @classmethod
-    def of(cls, spec: Spec, origin: Origin, dataset: str) -> Self:
+    def of(cls, spec: Spec, origin: ModelOrigin, dataset: str) -> Self:
         return cls(origin=origin, lora=_shape(spec), dataset=dataset, seed=spec.training.seed)
 
-    def check_weights(self, spec: Spec, origin: Origin, remedy: str) -> None:
+    def check_weights(self, spec: Spec, origin: ModelOrigin, remedy: str) -> None:
         saved = {"model.name": self.origin.model, "model.revision": self.origin.commit, **self.lora}
         wanted = {"model.name": origin.model, "model.revision": origin.commit, **_shape(spec)}
         differences = [

@@ -4,7 +4,7 @@ import fnmatch
 import posixpath
 from collections.abc import Iterable
 
-from rljob.store.reader import Folder
+from rljob.store.reader import FolderReader
 
 OVERLAP = 4096
 """A file that still has this many of our last bytes, at their place, has only grown."""
@@ -16,7 +16,7 @@ class Mirror:
         self._stamps: dict[str, str] = {}
         self.files: dict[str, bytes] = {}
 
-    def update(self, folder: Folder) -> None:
+    def update(self, folder: FolderReader) -> None:
         stamps = {
             path: stamp
             for parent in sorted({posixpath.dirname(pattern) for pattern in self._patterns})
@@ -35,7 +35,7 @@ class Mirror:
         return any(fnmatch.fnmatchcase(path, pattern) for pattern in self._patterns)
 
 
-def _fetch(folder: Folder, path: str, known: bytes) -> bytes | None:
+def _fetch(folder: FolderReader, path: str, known: bytes) -> bytes | None:
     if path.endswith(".jsonl") and (start := len(known) - OVERLAP) > 0:
         tail = folder.read(path, start) or b""
         if len(tail) > OVERLAP and tail.startswith(known[start:]):

@@ -20,7 +20,7 @@ IDLE_SECONDS = 300
 STAMP = ("size", "ETag", "etag", "generation", "LastModified", "mtime")
 
 
-class Folder:
+class FolderReader:
     """A folder on a disk. Faults are OSErrors."""
 
     def __init__(self, root: str) -> None:
@@ -53,7 +53,7 @@ class Folder:
         pass
 
 
-class Bucket(Folder):
+class BucketReader(FolderReader):
     """A folder in an object store, whose libraries have exceptions of their own."""
 
     def __init__(self, url: str) -> None:
@@ -82,8 +82,8 @@ class Bucket(Folder):
             raise OSError(str(problem)) from problem
 
 
-def open_folder(location: str) -> Folder:
-    return Bucket(location) if "://" in location else Folder(location)
+def open_folder(location: str) -> FolderReader:
+    return BucketReader(location) if "://" in location else FolderReader(location)
 
 
 def serve(location: str) -> None:

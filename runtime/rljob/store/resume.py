@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from rljob.api.errors import JobError
 from rljob.api.spec import Spec
 from rljob.coordinator.ledger import LedgerState
-from rljob.store.backends import open_storage
-from rljob.store.checkpoints import Checkpoints, State
+from rljob.store.backends import open_backend
+from rljob.store.checkpoints import Checkpoints, CheckpointState
 from rljob.store.folder import CODE, ORIGIN, RunFolder
-from rljob.store.identity import Identity, Origin
+from rljob.store.identity import ModelOrigin, RunIdentity
 
 OWN = "Undo the change, or start a new run in another place"
 OTHER = "checkpoint.resumeFrom needs the same model and LoRA shape"
 
 
 @dataclass(frozen=True)
-class Start:
-    origin: Origin
-    state: State | None
+class StartingPoint:
+    origin: ModelOrigin
+    state: CheckpointState | None
     own: bool
     """Whether `state` is from this run."""
     code: bytes | None
@@ -27,7 +27,7 @@ class Start:
     def step(self) -> int:
         return self.state.step if self.state else 0
 
-    def ledger(self, identity: Identity) -> LedgerState:
+    def ledger(self, identity: RunIdentity) -> LedgerState:
         """Another run's place among its prompts counts only if the prompts are the same."""
         if self.state is None:
             return LedgerState()
@@ -42,24 +42,24 @@ class Start:
         return LedgerState()
 
 
-def find_start(folder: RunFolder, spec: Spec) -> Start:
+def find_start(folder: RunFolder, spec: Spec) -> StartingPoint:
     """Blocks: use a thread."""
     folder.claim()
     source = folder.checkpoints
     state = source.restore(folder.restored)
     own = state is not None
     if not own and (other := spec.checkpoint.resume_from):
-        source = Checkpoints(open_storage(other, "checkpoint.resumeFrom"))
+        source = Checkpoints(open_backend(other, "checkpoint.resumeFrom"))
         state = _continue(source, other, folder, spec)
     origin = folder.origin(spec, state)
     if state:
         state.identity.check_weights(spec, origin, OWN if own else OTHER)
     folder.write(ORIGIN, origin.model_dump_json(indent=1).encode())
     code = folder.storage.read(CODE) if own else None
-    return Start(origin, state, own, code, list(source.damaged.values()))
+    return StartingPoint(origin, state, own, code, list(source.damaged.values()))
 
 
-def _continue(source: Checkpoints, location: str, folder: RunFolder, spec: Spec) -> State:
+def _continue(source: Checkpoints, location: str, folder: RunFolder, spec: Spec) -> CheckpointState:
     try:
         state = source.restore(folder.restored)
     except (PermissionError, NotADirectoryError) as problem:

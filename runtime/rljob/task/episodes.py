@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 from rljob.api.task import Dataset
 from rljob.api.training import Rollout
-from rljob.core.types import Policy, Request, Sample, Tokens
+from rljob.core.types import Request, Sample, Sampler, Tokens
 from rljob.task.data.rows import Prompt, Row
-from rljob.task.rewards.scores import Attempt, Score
-from rljob.task.text.client import Text
-from rljob.task.trajectory import BrokenTurn, Trace
+from rljob.task.rewards.scores import Score, Transcript
+from rljob.task.text.client import TokenizerPool
+from rljob.task.trajectory import BrokenTurn, Trajectory
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,10 @@ class Sampling:
 
 
 @dataclass
-class Played:
+class PlayedEpisode:
     """An episode that waits for its rewards."""
 
-    attempt: Attempt
+    transcript: Transcript
     samples: list[Sample]
     truncated: bool
     error: str | None = None
@@ -50,22 +50,26 @@ class Played:
     scores: dict[str, Score] = field(default_factory=dict)
 
 
-async def single_turn(row: Row, sampling: Sampling, text: Text, policy: Policy) -> list[Played]:
+async def single_turn(
+    row: Row, sampling: Sampling, text: TokenizerPool, sampler: Sampler
+) -> list[PlayedEpisode]:
     wrapped = sampling.wrap(row.prompt)
     tokens = await text.first_prompt(wrapped)
-    turns = await policy.generate(sampling.request(tokens, text.max_length, sampling.n))
+    turns = await sampler.generate(sampling.request(tokens, text.max_length, sampling.n))
     texts = await text.decode([turn.tokens for turn in turns], sampling.stop)
     # As in TRL, rewards get strings where the dataset holds text, and else messages.
     chat = not isinstance(row.prompt, str)
     played = []
     for turn, said in zip(turns, texts, strict=True):
-        trace, error = Trace(), None
+        trajectory, error = Trajectory(), None
         try:
-            trace.add(turn)
+            trajectory.add(turn)
         except BrokenTurn as broken:
             error = str(broken)
         completion: Prompt = [{"role": "assistant", "content": said}] if chat else said
         prompt = wrapped if chat else row.prompt
-        attempt = Attempt(prompt, completion, said, turn.tokens, turn.version)
-        played.append(Played(attempt, trace.samples(), turn.finish == "length", error))
+        transcript = Transcript(prompt, completion, said, turn.tokens, turn.version)
+        played.append(
+            PlayedEpisode(transcript, trajectory.samples(), turn.finish == "length", error)
+        )
     return played

@@ -12,18 +12,18 @@ from rljob.api.spec import Spec
 from rljob.api.task import Dataset
 from rljob.core.concurrency import together
 from rljob.core.pool import Worker, WorkerLost
-from rljob.core.types import Episode, Group, Policy, SkipRow
-from rljob.task.code.sites import Site, Spread
+from rljob.core.types import Episode, Group, Sampler, SkipRow
+from rljob.task.code.sites import ShareWorkspace, Site
 from rljob.task.code.workspace import Workspace
 from rljob.task.data.formats import SUFFIXES, suffix
 from rljob.task.data.rows import Rows
 from rljob.task.download import UNAVAILABLE, public_name
 from rljob.task.environments.client import Hosts
 from rljob.task.environments.runner import multi_turn
-from rljob.task.episodes import Played, Sampling, single_turn
+from rljob.task.episodes import PlayedEpisode, Sampling, single_turn
 from rljob.task.rewards.builtin import NEED_ANSWER
 from rljob.task.rewards.runner import RewardRunner, total
-from rljob.task.text.client import Text
+from rljob.task.text.client import TokenizerPool
 
 TRIAL_ROWS = 32
 SELECTING = {"source", "config", "revision", "split", "transform", "prompt_column"}
@@ -56,7 +56,7 @@ class Task:
         self._workspace = Workspace(self._scratch / "code", self._scratch / "packages")
         short = len(tempfile.gettempdir()) < 70  # a socket's path holds only about 100 bytes
         self._sockets = tempfile.mkdtemp(prefix="rljob-", dir=None if short else "/tmp")
-        self.text = Text(spec.model, commit)
+        self.text = TokenizerPool(spec.model, commit)
         self._rewards = [RewardRunner(reward, spec) for reward in spec.rewards]
         self._hosts = Hosts(spec) if spec.environment else None
         self._weights = {reward.name: reward.weight for reward in spec.rewards}
@@ -70,7 +70,7 @@ class Task:
         archive: bytes | None,
         commit: str | None,
         scratch: Path,
-        spread: Spread | None = None,
+        spread: ShareWorkspace | None = None,
     ) -> Self:
         task = cls(spec, commit, scratch)
         try:
@@ -104,30 +104,30 @@ class Task:
     def evaluation_rows(self, name: str) -> int:
         return len(self.held_out[name].rows)
 
-    async def rollout(self, row: int, policy: Policy) -> Group:
-        return await self.attempt(self.training, row, policy)
+    async def rollout(self, row: int, sampler: Sampler) -> Group:
+        return await self.play(self.training, row, sampler)
 
-    async def evaluate(self, name: str, row: int, policy: Policy) -> Group:
-        return await self.attempt(self.held_out[name], row, policy)
+    async def evaluate(self, name: str, row: int, sampler: Sampler) -> Group:
+        return await self.play(self.held_out[name], row, sampler)
 
-    async def attempt(
-        self, split: Split, index: int, policy: Policy, *, extracted: bool = False
+    async def play(
+        self, split: Split, index: int, sampler: Sampler, *, extracted: bool = False
     ) -> Group:
         row = split.rows[index]
         try:
             if self._hosts:
-                played = await multi_turn(row, split.sampling, self.text, policy, self._hosts)
+                played = await multi_turn(row, split.sampling, self.text, sampler, self._hosts)
             else:
-                played = await single_turn(row, split.sampling, self.text, policy)
+                played = await single_turn(row, split.sampling, self.text, sampler)
         except SkipRow as skip:
             raise SkipRow(skip.reason, f"{row.where}: {skip.message}") from None
         if whole := [one for one in played if not one.error]:
-            attempts = [replace(one.attempt, extracted=extracted) for one in whole]
-            results = await together(runner.score(row, attempts) for runner in self._rewards)
+            transcripts = [replace(one.transcript, extracted=extracted) for one in whole]
+            results = await together(runner.score(row, transcripts) for runner in self._rewards)
             for runner, scores in zip(self._rewards, results, strict=True):
                 for one, score in zip(whole, scores, strict=True):
                     one.scores[runner.reward.name] = score
-        return Group(index, played[0].attempt.prompt, [self._episode(one) for one in played])
+        return Group(index, played[0].transcript.prompt, [self._episode(one) for one in played])
 
     async def close(self) -> None:
         await asyncio.gather(self.text.close(), *(one.close() for one in self._user_code()))
@@ -137,20 +137,20 @@ class Task:
     def _user_code(self) -> list[RewardRunner | Hosts]:
         return [*self._rewards, *filter(None, [self._hosts])]
 
-    def _episode(self, played: Played) -> Episode:
+    def _episode(self, played: PlayedEpisode) -> Episode:
         reward, parts, error = total(played.scores, self._weights)
         return Episode(
             samples=played.samples,
-            version=played.attempt.version,
+            version=played.transcript.version,
             truncated=played.truncated,
-            completion=played.attempt.completion,
+            completion=played.transcript.completion,
             reward=None if played.error else reward,
             rewards=parts,
             error=played.error or error,
         )
 
     async def _load(
-        self, folder: Path | None, archive: bytes | None, spread: Spread | None
+        self, folder: Path | None, archive: bytes | None, spread: ShareWorkspace | None
     ) -> None:
         loader = await Worker.start("rljob.task.data.loader")
         try:
@@ -164,7 +164,7 @@ class Task:
         finally:
             await loader.kill()
 
-    async def _start_user_code(self, spread: Spread | None) -> None:
+    async def _start_user_code(self, spread: ShareWorkspace | None) -> None:
         sites = [Site(self._workspace, self._sockets)]
         if spread and any(
             one.spread for one in (*self._spec.rewards, self._spec.environment) if one

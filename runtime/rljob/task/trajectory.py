@@ -14,7 +14,7 @@ class BrokenTurn(Exception):
     """What came back for a turn does not fit together."""
 
 
-class Trace:
+class Trajectory:
     """An episode's turns so far, merged for as long as each prompt extends all before it."""
 
     def __init__(self) -> None:

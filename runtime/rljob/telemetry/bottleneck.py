@@ -38,7 +38,7 @@ class Waits:
         }
 
 
-class Verdict:
+class BottleneckDetector:
     def __init__(self) -> None:
         self._steps: deque[tuple[Waits, float]] = deque()
         self._seen = 0

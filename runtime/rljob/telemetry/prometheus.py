@@ -10,7 +10,7 @@ from rljob.api.status import Bottleneck
 from rljob.coordinator.context import Context
 from rljob.coordinator.grading import Outcome
 from rljob.coordinator.monitor import Monitor
-from rljob.replicas.pool import Pool
+from rljob.replicas.pool import ReplicaPool
 
 LAST_STEP = {
     "reward": ("reward", "The mean reward."),
@@ -38,8 +38,8 @@ WAITS = {
 Values = float | None | Mapping[str, float | None]
 
 
-class Exporter(Collector):
-    def __init__(self, context: Context, pool: Pool, monitor: Monitor) -> None:
+class RunCollector(Collector):
+    def __init__(self, context: Context, pool: ReplicaPool, monitor: Monitor) -> None:
         self._context, self._pool, self._monitor = context, pool, monitor
 
     def collect(self) -> Iterator[Metric]:

@@ -13,7 +13,7 @@ from rljob.api.spec import Spec
 from rljob.coordinator.context import Context
 from rljob.coordinator.monitor import Monitor
 from rljob.coordinator.scheduler import Batch
-from rljob.store.checkpoints import State
+from rljob.store.checkpoints import CheckpointState
 from rljob.store.folder import METRICS, OUTCOMES, ROLLOUTS, RunFolder, step_file
 from rljob.telemetry import highlights, records
 from rljob.telemetry.bottleneck import Waits
@@ -36,7 +36,7 @@ class StepRecord:
 class Snapshot:
     folder: Path
     """With the learner's files."""
-    state: State
+    state: CheckpointState
     final: bool = False
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from rljob.coordinator.scheduler import Batch, Scored
+from rljob.coordinator.scheduler import Batch, ScoredGroup
 from rljob.core.types import Episode
 from rljob.learner.results import Update
 
@@ -57,7 +57,7 @@ def rollouts(batch: Batch) -> bytes:
     return b"".join(line(sample) for scored in ordered for sample in samples(batch, scored))
 
 
-def samples(batch: Batch, scored: Scored) -> list[dict[str, Any]]:
+def samples(batch: Batch, scored: ScoredGroup) -> list[dict[str, Any]]:
     return [
         {
             "step": batch.step,

@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from typing import NamedTuple
 
-from rljob.core.types import Policy, Request, Transition
+from rljob.core.types import Request, Sampler, Transition
 
 
 class Spent(NamedTuple):
@@ -17,7 +17,7 @@ class Spent(NamedTuple):
     """All the rest."""
 
 
-class Blame:
+class WaitSplitter:
     """Shares a wait for a group out between inference and rewards.
 
     The least that a part has ever taken is its latency, which the batches in flight all sit out at
@@ -38,15 +38,15 @@ class Blame:
         return inference / (inference + rewards)
 
 
-class TimedPolicy:
+class TimedSampler:
     """Follows the episode that spends longest in inference.
 
     A group's episodes take their turns side by side, so that nearly always one of them is
     generating, even where each spends most of its time in the environment.
     """
 
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler = sampler
         self._first_turn = 0.0
         self._later_turns: defaultdict[int, float] = defaultdict(float)
 
@@ -57,7 +57,7 @@ class TimedPolicy:
     async def generate(self, request: Request) -> list[Transition]:
         since = time.monotonic()
         try:
-            return await self._policy.generate(request)
+            return await self._sampler.generate(request)
         finally:
             seconds = time.monotonic() - since
             match request.stream:
@@ -67,18 +67,18 @@ class TimedPolicy:
                     self._first_turn = max(self._first_turn, seconds)
 
 
-class Timer:
+class GroupTimer:
     """For one place in a batch, over all the prompts that are tried for it."""
 
     def __init__(self) -> None:
         self._since = time.monotonic()
-        self._policies: list[TimedPolicy] = []
+        self._samplers: list[TimedSampler] = []
 
-    def timed(self, policy: Policy) -> Policy:
-        self._policies.append(TimedPolicy(policy))
-        return self._policies[-1]
+    def timed(self, sampler: Sampler) -> Sampler:
+        self._samplers.append(TimedSampler(sampler))
+        return self._samplers[-1]
 
     def spent(self) -> Spent:
         elapsed = time.monotonic() - self._since
-        inference = min(elapsed, sum(policy.seconds for policy in self._policies))
+        inference = min(elapsed, sum(sampler.seconds for sampler in self._samplers))
         return Spent(inference, elapsed - inference)

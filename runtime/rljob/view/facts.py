@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from rljob.api.status import ADVICE, EvaluationStatus, PodStatus, Status
-from rljob.view.run import Sample
+from rljob.view.run import SavedSample
 from rljob.view.text import duration, number, plain
 
 NAMED_REPLICAS = 4
@@ -53,7 +53,7 @@ def evaluation(result: EvaluationStatus) -> str:
     return plain(f"{result.name} at step {result.step}: {scores}")
 
 
-def caption(sample: Sample) -> str:
+def caption(sample: SavedSample) -> str:
     parts = ", ".join(f"{name} {number(value)}" for name, value in sample.rewards.items())
     score = f"reward {number(sample.reward)}" + (f" ({parts})" if len(sample.rewards) > 1 else "")
     return plain(f"step {sample.step}, row {sample.row}: {sample.error or score}")

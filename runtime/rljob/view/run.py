@@ -18,7 +18,7 @@ Results = TypeAdapter(list[EvaluationStatus])
 T = TypeVar("T")
 
 
-class Sample(msgspec.Struct, frozen=True):
+class SavedSample(msgspec.Struct, frozen=True):
     step: int
     row: int
     prompt: Any
@@ -38,7 +38,7 @@ class Run:
     """The metrics of each step."""
     evaluations: list[EvaluationStatus]
     """Oldest first."""
-    samples: list[Sample]
+    samples: list[SavedSample]
 
     @classmethod
     def load(cls, name: str, files: Mapping[str, bytes], status: Status | None = None) -> Self:
@@ -58,7 +58,7 @@ class Run:
             spec=read(SPEC, msgspec.json.Decoder(dict[str, Any]).decode, b"{}"),
             steps=read(METRICS, _lines(dict[str, Any]), b""),
             evaluations=[one for path in results for one in read(path, Results.validate_json, b"")],
-            samples=read(SAMPLES, _lines(Sample), b""),
+            samples=read(SAMPLES, _lines(SavedSample), b""),
         )
 
     @property
@@ -70,7 +70,7 @@ class Run:
                 return steps
         return None
 
-    def extremes(self, count: int) -> dict[str, list[Sample]]:
+    def extremes(self, count: int) -> dict[str, list[SavedSample]]:
         """At most `count` different samples under each title, the newer first among equals.
 
         The best lie in the upper half of the rewards' range, so equal rewards make none the worst.

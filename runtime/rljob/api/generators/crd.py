@@ -1,4 +1,4 @@
-"""`python -m rljob.api.generators.crd`, run in a checkout, rewrites the CRD and the field reference."""
+"""The CRD. Run as a module in a checkout, this rewrites it and the field reference."""
 
 from collections.abc import Iterator
 from pathlib import Path

@@ -45,7 +45,7 @@ def explain(output: str) -> JobError:
 
 
 @dataclass(frozen=True)
-class Job:
+class ClusterJob:
     """An RLJob as the cluster has it. It may be of another release, so its spec stays raw."""
 
     body: Object
@@ -151,12 +151,12 @@ class Cluster:
         items = self.call("get", "--raw", f"{self.path(plural)}?labelSelector={labels}")["items"]
         return sorted(items, key=lambda item: item["metadata"]["creationTimestamp"])
 
-    def job(self, name: str) -> Job:
+    def job(self, name: str) -> ClusterJob:
         name = job_name(name)
         if not re.fullmatch(NAME, name):
             raise JobError("InvalidJob", f"{name!r} cannot be the name of an RLJob")
         if body := self.get("rljobs", name):
-            return Job(body)
+            return ClusterJob(body)
         message = f"there is no RLJob {name} in the namespace {self.namespace}"
         if others := [job["metadata"]["name"] for job in self.select("rljobs")]:
             message += f", which has {', '.join(others[-8:])}"
@@ -165,14 +165,14 @@ class Cluster:
             message += f". An earlier one left its results at pvc://{claim}/{claim}"
         raise JobError("InvalidJob", message)
 
-    def again(self, job: Job) -> Job:
+    def again(self, job: ClusterJob) -> ClusterJob:
         """The same job as it is now. Its name may have gone to another."""
         body = self.get("rljobs", job.metadata["name"])
         if not body or body["metadata"]["uid"] != job.metadata["uid"]:
             raise JobError("Deleted", f"the RLJob {job.metadata['name']} has been deleted")
-        return Job(body)
+        return ClusterJob(body)
 
-    def newest(self, plural: str, job: Job, role: str) -> Object | None:
+    def newest(self, plural: str, job: ClusterJob, role: str) -> Object | None:
         return next(reversed(self.select(plural, job.selector(role))), None)
 
 

@@ -23,7 +23,7 @@ class Broken(JobError):
         super().__init__("ReadInterrupted", f"reading the run's files broke off: {cause}")
 
 
-class Remote(reader.Folder):
+class PodFolder(reader.FolderReader):
     def __init__(self, enter: Sequence[str], location: str) -> None:
         """`enter` is a command that runs its further arguments in the pod."""
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from rljob.api.errors import JobError
 from rljob.api.manifest import GROUP
-from rljob.cli.cluster.kubectl import CALL_SECONDS, Cluster, Job, Object
+from rljob.cli.cluster.kubectl import CALL_SECONDS, Cluster, ClusterJob, Object
 
 SCHEME = "pvc://"
 MOUNT = "/storage"
@@ -45,7 +45,7 @@ def path_in_pod(location: str) -> str:
 
 @contextlib.contextmanager
 def reader_pod(
-    cluster: Cluster, location: str, job: Job | None, image: str | None, seconds: float
+    cluster: Cluster, location: str, job: ClusterJob | None, image: str | None, seconds: float
 ) -> Iterator[str]:
     """Its name, once it runs."""
     claim = claim_of(location)
@@ -59,7 +59,7 @@ def reader_pod(
 
 
 def build(
-    location: str, job: Job | None, template: Object, image: str | None, node: str | None
+    location: str, job: ClusterJob | None, template: Object, image: str | None, node: str | None
 ) -> Object:
     """It takes from the trainer's `template` what it needs to read what the trainer wrote."""
     given, claim = template.get("spec", {}), claim_of(location)
@@ -131,7 +131,7 @@ def _lend_credentials(
                 metadata.setdefault(part, {})[key] = value
 
 
-def _trainer_template(cluster: Cluster, job: Job) -> Object:
+def _trainer_template(cluster: Cluster, job: ClusterJob) -> Object:
     """The newest trainer's. A suspended job has none, and then its spec must do."""
     if newest := cluster.newest("jobs", job, "trainer"):
         return dict(newest["spec"]["template"])

@@ -15,8 +15,8 @@ from rljob.api.errors import JobError
 from rljob.api.status import Status
 from rljob.cli.archive import size
 from rljob.cli.cluster.pod_folder import Broken
-from rljob.cli.sources import Source
-from rljob.store.reader import Folder
+from rljob.cli.sources import RunSource
+from rljob.store.reader import FolderReader
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 CHECKPOINT = re.compile(r"step-(\d+)-attempt-(\d+)")
@@ -32,7 +32,7 @@ class Merging:
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChosenAdapter:
     step: int
     folder: str
     digests: dict[str, str]
@@ -40,7 +40,7 @@ class Choice:
 
 
 def export(
-    source: Source, output: Path | None, checkpoint: str | None, how: Merging | None
+    source: RunSource, output: Path | None, checkpoint: str | None, how: Merging | None
 ) -> None:
     if checkpoint and not re.fullmatch(r"newest|best|[0-9]+", checkpoint):
         raise JobError("InvalidCheckpoint", "--checkpoint takes newest, best or a step")
@@ -83,7 +83,7 @@ def _whole(output: Path) -> Iterator[Path]:
         shutil.rmtree(scratch)
 
 
-def _fetch(source: Source, checkpoint: str | None, target: Path) -> tuple[int, bytes | None]:
+def _fetch(source: RunSource, checkpoint: str | None, target: Path) -> tuple[int, bytes | None]:
     """Returns the step, and the run's spec. A live trainer may end, or prune, as we read."""
     target.mkdir()
     for tries_left in reversed(range(TRIES)):
@@ -109,7 +109,7 @@ def _unfinished(name: str, status: Status) -> JobError:
     return JobError("NoResults", f"{name} has no final adapter: it is {status.phase}. {other}")
 
 
-def _choose(folder: Folder, checkpoint: str | None, status: Status) -> Choice:
+def _choose(folder: FolderReader, checkpoint: str | None, status: Status) -> ChosenAdapter:
     found = filter(None, map(CHECKPOINT.fullmatch, folder.stamps("checkpoints")))
     # As in resuming, a later attempt's checkpoint is newer whatever its step.
     entries = sorted(((int(m[2]), int(m[1]), f"checkpoints/{m[0]}") for m in found), reverse=True)
@@ -127,17 +127,17 @@ def _choose(folder: Folder, checkpoint: str | None, status: Status) -> Choice:
             except (ValueError, LookupError, TypeError):
                 raise JobError("Damaged", f"{path}/manifest.json is damaged") from None
             if checkpoint:
-                return Choice(step, f"{path}/adapter", digests)
-            return Choice(step, "adapter", {WEIGHTS: digests[WEIGHTS]})
+                return ChosenAdapter(step, f"{path}/adapter", digests)
+            return ChosenAdapter(step, "adapter", {WEIGHTS: digests[WEIGHTS]})
     if not checkpoint:
-        return Choice(status.step, "adapter", {})
+        return ChosenAdapter(status.step, "adapter", {})
     if not entries or wanted is None:
         raise JobError("NoResults", "there is no checkpoint yet")
     steps = ", ".join(map(str, sorted({step for _, step, _ in entries})))
     raise JobError("InvalidCheckpoint", f"there is no checkpoint of step {wanted}, but of {steps}")
 
 
-def _copy(folder: Folder, choice: Choice, target: Path) -> None:
+def _copy(folder: FolderReader, choice: ChosenAdapter, target: Path) -> None:
     name, digest = f"{choice.folder}/{target.name}", hashlib.sha256()
     try:
         with target.open("wb") as file:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from rljob.api.errors import JobError
 from rljob.api.manifest import GROUP
-from rljob.cli.cluster.kubectl import UNREACHABLE, Cluster, Job, Object, explain, passing
+from rljob.cli.cluster.kubectl import UNREACHABLE, Cluster, ClusterJob, Object, explain, passing
 from rljob.view.text import plain
 
 CONTAINERS = {"trainer": "trainer", "worker": "trainer", "inference": "vllm"}
@@ -56,7 +56,7 @@ class Log:
                     print(plain(f"waiting: {(said := error.message)}"), file=sys.stderr)
             time.sleep(RETRY_SECONDS)
 
-    def _find(self, job: Job) -> Object:
+    def _find(self, job: ClusterJob) -> Object:
         pods = self.cluster.select("pods", job.selector(self.role))
         pod = next((pod for pod in reversed(pods) if _index(pod) == self.index), None)
         if not pod:
@@ -66,7 +66,7 @@ class Log:
             raise JobError("NoLogs", f"{job.metadata['name']} has no {which}. Its phase is {state}")
         return pod
 
-    def _print(self, job: Job) -> None:
+    def _print(self, job: ClusterJob) -> None:
         pod = self._find(job)
         name, container = pod["metadata"]["name"], self.container or CONTAINERS[self.role]
         names = [
@@ -87,7 +87,7 @@ class Log:
             flags.append(f"--since-time={self._printed_until}")
         self._stream(self.cluster.command("logs", name, *flags), job, pod["metadata"]["uid"])
 
-    def _stream(self, command: list[str], job: Job, pod: str) -> None:
+    def _stream(self, command: list[str], job: ClusterJob, pod: str) -> None:
         """Each line's time says whether an earlier connection has brought it."""
         seen = self._printed_until
         for line in _lines(command, wanted=lambda: self._find(job)["metadata"]["uid"] == pod):

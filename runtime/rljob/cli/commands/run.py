@@ -18,7 +18,7 @@ from rljob.cli.sources import LOCK
 from rljob.core.concurrency import stop_on_signals
 from rljob.local.runner import Runner
 from rljob.store.mirror import Mirror
-from rljob.store.reader import Folder
+from rljob.store.reader import FolderReader
 from rljob.view.run import EVALUATIONS, METRICS, Run
 from rljob.view.text import plain
 
@@ -39,7 +39,7 @@ def run(manifest: Path, output: Path) -> None:
             print(f"OpenAI API while it runs: {chat}", flush=True)
             with open_screen() as screen:
                 logging.basicConfig(handlers=[_warnings()])  # now, to print above a live view
-                view = View(job.metadata.name, output, screen)
+                view = RunView(job.metadata.name, output, screen)
                 try:
                     report = await runner.run(stop_on_signals(), view.show)
                 except JobError:
@@ -88,11 +88,11 @@ def _warnings() -> logging.Handler:
     return handler
 
 
-class View:
+class RunView:
     """Shows the trainer's reports, with the history from the run's folder."""
 
     def __init__(self, name: str, output: Path, screen: Screen) -> None:
-        self._name, self._folder, self._screen = name, Folder(str(output)), screen
+        self._name, self._folder, self._screen = name, FolderReader(str(output)), screen
         self._mirror, self._status = Mirror([METRICS, EVALUATIONS]), Status()
         self._warned: set[str] = set()
         if earlier := self._load():

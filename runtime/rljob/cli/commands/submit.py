@@ -9,7 +9,7 @@ from rljob.api import manifest as manifests
 from rljob.api.errors import JobError
 from rljob.api.manifest import ARCHIVE, GROUP, KIND
 from rljob.cli import archive as archives
-from rljob.cli.cluster.kubectl import Cluster, Job, Object
+from rljob.cli.cluster.kubectl import Cluster, ClusterJob, Object
 from rljob.view.text import plain
 
 APPLY = ("apply", "--filename=-", "--output=json")
@@ -38,7 +38,7 @@ def submit(manifest: Path, cluster: Cluster, name: str | None) -> None:
         body["spec"]["code"] = (body["spec"].get("code") or {}) | code
 
     found = cluster.get("rljobs", name)
-    before = Job(found) if found else None
+    before = ClusterJob(found) if found else None
     if before:
         _check_change(cluster, before, body)
     # Nothing is written unless all would be accepted. The job comes before its archive, which so
@@ -51,7 +51,7 @@ def submit(manifest: Path, cluster: Cluster, name: str | None) -> None:
         cluster.call(*SHIP, REHEARSE, body=config_map)
     if others:
         cluster.call(*APPLY, body=beside)
-    after = Job(cluster.call(*APPLY, body=body))
+    after = ClusterJob(cluster.call(*APPLY, body=body))
     if archive and config_map:
         config_map["metadata"]["ownerReferences"] = [after.reference]
         cluster.call(*SHIP, body=config_map)
@@ -89,7 +89,7 @@ def _config_map(job: str, archive: archives.Archive) -> Object:
     }
 
 
-def _check_change(cluster: Cluster, before: Job, body: Object) -> None:
+def _check_change(cluster: Cluster, before: ClusterJob, body: Object) -> None:
     name = before.metadata["name"]
     if "deletionTimestamp" in before.metadata:
         raise JobError("Deleting", f"{name} is still being deleted. Submit again once it has gone")
@@ -122,8 +122,8 @@ def _check_change(cluster: Cluster, before: Job, body: Object) -> None:
     raise JobError("InvalidChange", f"{problem}. {remedy}")
 
 
-def _outcome(before: Job | None, after: Job) -> str:
-    def given(job: Job) -> list[object]:
+def _outcome(before: ClusterJob | None, after: ClusterJob) -> str:
+    def given(job: ClusterJob) -> list[object]:
         return [job.metadata.get(key) for key in ("generation", "labels", "annotations")]
 
     if not before:

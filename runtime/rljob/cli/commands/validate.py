@@ -24,7 +24,7 @@ ROWS_SCORED = 3
 WRONG_ANSWER = "I do not know."
 
 
-class Scripted:
+class ScriptedSampler:
     """A policy that gives these completions in turn."""
 
     def __init__(self, completions: list[Tokens]) -> None:
@@ -135,15 +135,15 @@ async def _score(
         row = split.rows[index]
         answer = row.answer[0] if isinstance(row.answer, list) else row.answer
         texts = ["42" if answer is None else str(answer), WRONG_ANSWER]
-        policy = Scripted([await task.text.render(text) for text in texts])
+        sampler = ScriptedSampler([await task.text.render(text) for text in texts])
         try:
-            group = await task.attempt(split.sampled(2), index, policy, extracted=extracted)
+            group = await task.play(split.sampled(2), index, sampler, extracted=extracted)
         except SkipRow as skip:
             _say(f"  warning: this row will be skipped: {skip.message}")
             continue
         _say(f"  {row.where}:")
-        if policy.prompts and not extracted:
-            _say(textwrap.indent(_clip(await task.text.show(policy.prompts[0]), 800), "    | "))
+        if sampler.prompts and not extracted:
+            _say(textwrap.indent(_clip(await task.text.show(sampler.prompts[0]), 800), "    | "))
         for text, episode in zip(texts, group.episodes, strict=True):
             if episode.error and UNREACHABLE in episode.error:
                 _say(f"    warning: from this computer, {episode.error}")

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from rljob.api.errors import JobError
 from rljob.api.status import Status
 from rljob.cli.cluster.kubectl import passing
-from rljob.cli.sources import Source
+from rljob.cli.sources import RunSource
 
 
-def wait(source: Source) -> None:
+def wait(source: RunSource) -> None:
     status = source.status()
     while not source.has_ended(status):
         time.sleep(source.poll_seconds)

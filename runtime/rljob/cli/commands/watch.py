@@ -12,7 +12,7 @@ from rljob.cli.cluster.pod_folder import Broken
 from rljob.cli.commands.wait import conclude
 from rljob.cli.screen import open_screen
 from rljob.cli.selection import REPORT
-from rljob.cli.sources import Source
+from rljob.cli.sources import RunSource
 from rljob.store.mirror import Mirror
 from rljob.view import terminal
 from rljob.view.run import FILES, SAMPLES, Run
@@ -24,8 +24,8 @@ BREAKS = 3
 AT_REST = ("Succeeded", "Failed", "Suspended")
 
 
-def watch(source: Source) -> None:
-    history, status, outage = History(source), source.status(), ""
+def watch(source: RunSource) -> None:
+    history, status, outage = WatchedFiles(source), source.status(), ""
     with open_screen() as screen:
 
         def show() -> None:
@@ -51,10 +51,10 @@ def watch(source: Source) -> None:
     conclude(source.name, status)
 
 
-class History:
+class WatchedFiles:
     """The run's files, as far as they can be had. The status is worth showing without them."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: RunSource) -> None:
         self.mirror, self.trouble = Mirror(FILES), ""
         self._source, self._failures = source, 0
         self._next_try = 0.0
@@ -81,11 +81,11 @@ class History:
             self._source.close()
 
 
-def samples(source: Source, count: int) -> None:
+def samples(source: RunSource, count: int) -> None:
     Console(highlight=False).print(terminal.samples(_load(source, SAMPLES), count))
 
 
-def report(source: Source, output: Path | None) -> None:
+def report(source: RunSource, output: Path | None) -> None:
     from rljob.view.report import page
 
     output = output or Path(f"{source.name}.html")
@@ -102,7 +102,7 @@ def report(source: Source, output: Path | None) -> None:
     print(f"Wrote {output}")
 
 
-def _load(source: Source, *patterns: str) -> Run:
+def _load(source: RunSource, *patterns: str) -> Run:
     def read() -> Status:
         status = source.status()
         with source.reading() as folder:

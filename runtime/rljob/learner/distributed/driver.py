@@ -10,7 +10,7 @@ from rljob.api.training import Training
 from rljob.api.wire import Probe
 from rljob.core.types import Sample
 from rljob.learner.backlog import Backlog
-from rljob.learner.distributed.group import Group, Launcher
+from rljob.learner.distributed.group import Launcher, RankGroup
 from rljob.learner.results import PEAK_MEMORY, Export, RankLost, Update
 from rljob.learner.weights.stored import read_start, write_files
 
@@ -27,14 +27,14 @@ class Driver:
     def start(self, spec: Spec, commit: str | None, checkpoint: Path | None) -> None:
         stored = read_start(spec, checkpoint)
         if not hasattr(self, "_group"):
-            self._group = Group(self._launcher, spec, self._on_loss)
+            self._group = RankGroup(self._launcher, spec, self._on_loss)
         group = self._group
         self._backlog = Backlog(spec, group.size)
         # Loading runs no collective, which would time out waiting for one rank's slow download.
         self._budget: int = min(group.all("load", spec, commit))
         if stored:
             group.one("restore", stored)
-        group.all("meet")
+        group.all("synchronize")
 
     def verification(self) -> tuple[Probe, list[Export]]:
         return cast(tuple[Probe, list[Export]], self._group.all("verification")[0])

@@ -12,7 +12,7 @@ from typing import Any, NoReturn, Protocol
 
 from rljob.api.errors import JobError
 from rljob.api.spec import Spec
-from rljob.learner.distributed.links import Invitation, Link
+from rljob.learner.distributed.links import RankLink, Rendezvous
 from rljob.learner.results import RankLost
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class Launcher(Protocol):
     def address(self) -> tuple[str, int]:
         """Where the driver listens and the ranks reach it. Port 0 is any free one."""
 
-    def launch(self, spec: Spec, invitation: Invitation, lost: Callable[[RankLost], None]) -> None:
+    def launch(self, spec: Spec, rendezvous: Rendezvous, lost: Callable[[RankLost], None]) -> None:
         """Start them, and later call `lost`, from any thread, if one ends or never starts."""
 
 
@@ -38,11 +38,11 @@ class RankFailed(Exception):
     """A call raised in a rank, and not a JobError. The message names both, in one line."""
 
 
-class Group:
+class RankGroup:
     def __init__(self, launcher: Launcher, spec: Spec, on_loss: Callable[[RankLost], None]) -> None:
         self.size = spec.trainer.ranks
         self._on_loss = on_loss
-        self._links: dict[int, Link] = {}
+        self._links: dict[int, RankLink] = {}
         self._hosts: dict[int, str] = {}
         self._replies: queue.SimpleQueue[tuple[int, Any, Exception | None]] = queue.SimpleQueue()
         self._ending, self._ended = threading.Lock(), threading.Event()
@@ -51,9 +51,11 @@ class Group:
 
         host, key = launcher.address[0], secrets.token_bytes(32)
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        with socket.create_server(launcher.address, family=family, backlog=self.size + 8) as door:
-            launcher.launch(spec, Invitation(host, door.getsockname()[1], key), self._lose)
-            door.settimeout(0.1)
+        with socket.create_server(
+            launcher.address, family=family, backlog=self.size + 8
+        ) as listener:
+            launcher.launch(spec, Rendezvous(host, listener.getsockname()[1], key), self._lose)
+            listener.settimeout(0.1)
             deadline = time.monotonic() + JOIN_SECONDS
             while absent := [rank for rank in range(self.size) if rank not in self._links]:
                 if time.monotonic() > deadline:
@@ -62,7 +64,7 @@ class Group:
                 if self._error:
                     raise self._error
                 with contextlib.suppress(TimeoutError):
-                    arguments = (door.accept()[0], key)
+                    arguments = (listener.accept()[0], key)
                     threading.Thread(target=self._attend, args=arguments, daemon=True).start()
 
     def all(self, method: str, *args: Any) -> list[Any]:
@@ -108,7 +110,7 @@ class Group:
 
     def _attend(self, sock: socket.socket, key: bytes) -> None:
         try:
-            link = Link(sock, key, "driver")
+            link = RankLink(sock, key, "driver")
             rank, self._hosts[rank] = link.receive()
         except OSError as error:
             log.warning("Refused a connection: %s", error)

@@ -17,7 +17,7 @@ NONCE_BYTES = 32
 
 
 @dataclass(frozen=True)
-class Invitation:
+class Rendezvous:
     """All that a rank needs to join its driver."""
 
     host: str
@@ -25,7 +25,7 @@ class Invitation:
     key: bytes = field(repr=False)
 
 
-class Link:
+class RankLink:
     """Pickles in both directions. None is read before each end has proved that it has the key.
 
     Whatever goes wrong with the connection is an OSError.

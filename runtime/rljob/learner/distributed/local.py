@@ -12,7 +12,7 @@ from collections.abc import Callable
 from rljob.api.spec import Spec
 from rljob.core import process
 from rljob.learner.distributed.driver import Driver
-from rljob.learner.distributed.links import Invitation
+from rljob.learner.distributed.links import Rendezvous
 from rljob.learner.results import RankLost
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
@@ -21,10 +21,10 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 class LocalLauncher:
     address = ("127.0.0.1", 0)
 
-    def launch(self, spec: Spec, invitation: Invitation, lost: Callable[[RankLost], None]) -> None:
+    def launch(self, spec: Spec, rendezvous: Rendezvous, lost: Callable[[RankLost], None]) -> None:
         size = spec.trainer.ranks
         # The ranks meet in a file, so no two runs can race for a port.
-        meeting = f"{tempfile.mkdtemp(prefix='ranks-')}/store"
+        store_file = f"{tempfile.mkdtemp(prefix='ranks-')}/store"
         processes = [
             subprocess.Popen(
                 [sys.executable, "-P", "-m", "rljob.learner.distributed.local_rank"],
@@ -36,7 +36,7 @@ class LocalLauncher:
         ]
 
         def watch(rank: int, child: subprocess.Popen[bytes]) -> None:
-            seat = (rank, size, bool(spec.trainer.gpus), meeting, invitation)
+            seat = (rank, size, bool(spec.trainer.gpus), store_file, rendezvous)
             child.communicate(pickle.dumps(seat))
             code = child.returncode
             how = f"exit code {code}" if code >= 0 else f"killed by {signal.Signals(-code).name}"

@@ -14,11 +14,11 @@ from rljob.api.spec import Spec
 from rljob.api.training import Training
 from rljob.api.wire import Probe
 from rljob.core.types import Sample
-from rljob.learner.collectives import World
-from rljob.learner.distributed.links import SILENT_SECONDS, Invitation, Link
-from rljob.learner.learner import Learner, prepare_process
+from rljob.learner.collectives import TorchCollectives
+from rljob.learner.distributed.links import SILENT_SECONDS, RankLink, Rendezvous
+from rljob.learner.learner import TorchLearner, prepare_process
 from rljob.learner.results import Export, Update
-from rljob.learner.weights.stored import Stored
+from rljob.learner.weights.stored import StoredAdapter
 
 log = logging.getLogger(__name__)
 
@@ -33,16 +33,16 @@ class Rank:
         self._first = dist.get_rank() == 0
 
     def load(self, spec: Spec, commit: str | None) -> int:
-        self._learner = Learner(peers=World())
+        self._learner = TorchLearner(collectives=TorchCollectives())
         self._learner.load(spec, commit)
         self._runs_probes = self._first or spec.trainer.shard_model
-        return self._learner.scorer.budget
+        return self._learner.forward.budget
 
-    def restore(self, stored: Stored) -> None:
+    def restore(self, stored: StoredAdapter) -> None:
         self._learner.restore(stored)
 
-    def meet(self) -> None:
-        self._learner.follow_first()
+    def synchronize(self) -> None:
+        self._learner.broadcast_state()
         # NCCL takes memory for a collective at its first use, and torch's cache may leave it none
         # after a pass. So the update's are used now, on nothing.
         self._learner.gradient.mean(0)
@@ -53,7 +53,7 @@ class Rank:
 
     def train(self, samples: list[Sample]) -> int:
         self._learner.gradient.train(samples)
-        return self._learner.scorer.budget
+        return self._learner.forward.budget
 
     def update(self, training: Training, step: int, last: bool, trained: int) -> Update:
         return self._learner.apply(self._learner.gradient.mean(trained), training, step, last)
@@ -69,14 +69,14 @@ class Rank:
         return self._learner.files()
 
 
-def serve(invitation: Invitation) -> NoReturn:
+def serve(rendezvous: Rendezvous) -> NoReturn:
     """Answer the driver, and end this process when it goes away, even in the middle of a call.
 
     torch.distributed must be set up, and this thread's GPU chosen.
     """
     prepare_process(f"rank {dist.get_rank()}")
-    sock = socket.create_connection((invitation.host, invitation.port), SILENT_SECONDS)
-    link = Link(sock, invitation.key, "rank")
+    sock = socket.create_connection((rendezvous.host, rendezvous.port), SILENT_SECONDS)
+    link = RankLink(sock, rendezvous.key, "rank")
     calls: queue.SimpleQueue[tuple[str, tuple[Any, ...]]] = queue.SimpleQueue()
 
     def listen() -> None:

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from rljob.core.types import Sample
 from rljob.learner.model import masks
-from rljob.learner.model.head import CPU_CHUNK, Head
-from rljob.learner.model.loading import BaseModel, decoder_layers
+from rljob.learner.model.head import CPU_CHUNK, OutputHead
+from rljob.learner.model.loading import CausalLM, decoder_layers
 from rljob.learner.model.packing import Pack, build, plan
 from rljob.models.families import MIXTURES, PACKABLE
 
-Way = Literal["compiled", "packed", "alone"]
+ForwardMode = Literal["compiled", "packed", "alone"]
 """`compiled`: packs, FlexAttention, and layers and head compiled at a few fixed widths.
 `packed`: packs under a dense mask. `alone`: one sample at a time through the model's own forward.
 """
@@ -28,7 +28,7 @@ DENSE_MASK_TOKENS = 2048
 COMPILED_VARIANTS = 64
 
 
-def fastest_way(model: BaseModel) -> Way:
+def fastest_mode(model: CausalLM) -> ForwardMode:
     config = model.config
     # These kinds of RoPE change with the longest position in the pass.
     rope = str(getattr(config, "rope_parameters", None))
@@ -38,13 +38,13 @@ def fastest_way(model: BaseModel) -> Way:
     return "compiled" if compiles else "packed"
 
 
-class Scorer:
-    def __init__(self, model: BaseModel, micro_batch_tokens: int, way: Way) -> None:
-        self.model, self.way = model, way
+class Forward:
+    def __init__(self, model: CausalLM, micro_batch_tokens: int, mode: ForwardMode) -> None:
+        self.model, self.mode = model, mode
         self._micro_batch_tokens = micro_batch_tokens
-        self._head = Head(model)
+        self._head = OutputHead(model)
         self._own_attention = model.config._attn_implementation
-        if way == "compiled":
+        if mode == "compiled":
             self._compile()
 
     def _compile(self) -> None:
@@ -60,24 +60,24 @@ class Scorer:
     @property
     def budget(self) -> int:
         """The most tokens to put in a pack."""
-        if self.way == "packed":
+        if self.mode == "packed":
             return min(self._micro_batch_tokens, DENSE_MASK_TOKENS)
-        return self._micro_batch_tokens if self.way == "compiled" else 0
+        return self._micro_batch_tokens if self.mode == "compiled" else 0
 
     def width(self, size: int) -> int:
         """What to pad a pack to. Each new width costs a compilation, so there are few."""
-        if self.way != "compiled":
+        if self.mode != "compiled":
             return size
         quarter = _round_up(self.budget, 4 * masks.BLOCK) // 4
         return quarter if size <= quarter else max(4 * quarter, _round_up(size, quarter))
 
     def logprobs(self, pack: Pack, temperature: float) -> Tensor:
         """Of the pack's trained tokens. Call it, and its backward pass, within `running`."""
-        return self._logprobs(pack, temperature, compiled=self.way == "compiled")
+        return self._logprobs(pack, temperature, compiled=self.mode == "compiled")
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        with self._mode(compiled=self.way == "compiled"):
+        with self._attention(compiled=self.mode == "compiled"):
             yield
 
     @torch.no_grad()
@@ -85,11 +85,11 @@ class Scorer:
         """Logprobs of `tokens[1:]` at temperature 1. It compiles nothing."""
         trained = np.arange(len(tokens)) > 0
         sample = Sample(np.array(tokens, np.int32), trained, np.zeros(len(tokens), np.float32))
-        with self._mode(compiled=False):
+        with self._attention(compiled=False):
             return self._logprobs(build(plan([sample], 0)[0]), 1.0, compiled=False)
 
     @contextlib.contextmanager
-    def _mode(self, *, compiled: bool) -> Iterator[None]:
+    def _attention(self, *, compiled: bool) -> Iterator[None]:
         self.model.config._attn_implementation = (
             "flex_attention" if compiled else self._own_attention
         )
@@ -101,7 +101,7 @@ class Scorer:
 
     def _logprobs(self, pack: Pack, temperature: float, *, compiled: bool) -> Tensor:
         tokens, sources, targets = map(self.tensor, (pack.tokens, pack.sources, pack.targets))
-        if self.way == "alone":
+        if self.mode == "alone":
             return self._through_own_head(tokens, sources, targets, temperature)
         ends, positions = self.tensor(pack.ends), self.tensor(pack.positions)
         mask = None

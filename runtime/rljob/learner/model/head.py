@@ -8,20 +8,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rljob.learner.model.loading import BaseModel
+from rljob.learner.model.loading import CausalLM
 
 CHUNK = 2048
 CPU_CHUNK = 256
 
 
-class Head:
+class OutputHead:
     """The model's output layer, with its family's scaling and cap.
 
     The layer is frozen, so a logprob's gradient is one vector. We work it out while the chunk's
     logits exist, and need neither keep them nor compute them again.
     """
 
-    def __init__(self, model: BaseModel) -> None:
+    def __init__(self, model: CausalLM) -> None:
         config = model.config
         self._layer = model.get_output_embeddings()
         self._scale = getattr(config, "logit_scale", 1) / getattr(config, "logits_scaling", 1)
@@ -44,40 +44,40 @@ class Head:
                 strict=True,
             )
             score = self._compiled if compiled else self._score
-            values, slopes = zip(*(score(*c, temperature, wanted) for c in chunks), strict=True)
+            values, gradients = zip(*(score(*c, temperature, wanted) for c in chunks), strict=True)
         logprobs = torch.cat(values)[:count]
         if wanted:
-            tie: Any = _WithSlopes.apply
-            logprobs = tie(hidden, logprobs, torch.cat(slopes)[:count])
+            tie: Any = _WithGradient.apply
+            logprobs = tie(hidden, logprobs, torch.cat(gradients)[:count])
         return logprobs
 
     def _score(
         self, hidden: Tensor, targets: Tensor, temperature: float, wanted: bool
     ) -> tuple[Tensor, Tensor | None]:
         logits = self._layer(hidden).float() * self._scale
-        steepness = self._scale / temperature
+        derivative = self._scale / temperature
         if self._cap:
             squashed = torch.tanh(logits / self._cap)
-            logits, steepness = squashed * self._cap, steepness * (1 - squashed**2)
+            logits, derivative = squashed * self._cap, derivative * (1 - squashed**2)
         logits = logits / temperature
         total = logits.logsumexp(-1, keepdim=True)
         logprobs = (logits.gather(1, targets[:, None]) - total).squeeze(1)
         if not wanted:
             return logprobs, None
         chosen = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
-        slopes = (chosen.float() - (logits - total).exp()) * steepness
-        return logprobs, slopes.to(hidden.dtype) @ self._layer.weight
+        gradients = (chosen.float() - (logits - total).exp()) * derivative
+        return logprobs, gradients.to(hidden.dtype) @ self._layer.weight
 
 
-class _WithSlopes(torch.autograd.Function):
+class _WithGradient(torch.autograd.Function):
     """Ties values to their inputs by a gradient that is already known."""
 
     @staticmethod
-    def forward(ctx: Any, _inputs: Tensor, values: Tensor, slopes: Tensor) -> Tensor:
-        ctx.save_for_backward(slopes)
+    def forward(ctx: Any, _inputs: Tensor, values: Tensor, gradients: Tensor) -> Tensor:
+        ctx.save_for_backward(gradients)
         return values.clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        (slopes,) = ctx.saved_tensors
-        return (gradient[:, None] * slopes).to(slopes.dtype), None, None
+        (gradients,) = ctx.saved_tensors
+        return (gradient[:, None] * gradients).to(gradients.dtype), None, None

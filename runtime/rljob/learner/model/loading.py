@@ -14,7 +14,7 @@ from rljob.api.errors import JobError
 from rljob.api.spec import Spec
 from rljob.models import families
 
-BaseModel = Any
+CausalLM = Any
 """A transformers causal language model. Its attributes differ from family to family."""
 
 
@@ -33,7 +33,7 @@ def choose_device(spec: Spec) -> torch.device:
 
 
 @contextlib.contextmanager
-def fitting(spec: Spec) -> Iterator[None]:
+def explain_out_of_memory(spec: Spec) -> Iterator[None]:
     """For everything that puts weights on the GPU."""
     try:
         yield
@@ -46,7 +46,7 @@ def fitting(spec: Spec) -> Iterator[None]:
         ) from error
 
 
-def load_model(spec: Spec, commit: str | None, device: torch.device) -> BaseModel:
+def load_model(spec: Spec, commit: str | None, device: torch.device) -> CausalLM:
     """In evaluation mode for good: dropout would make the trainer disagree with the sampler."""
     name = spec.model.name
     try:
@@ -76,7 +76,7 @@ def load_model(spec: Spec, commit: str | None, device: torch.device) -> BaseMode
     return model.eval().requires_grad_(False)
 
 
-def decoder_layers(model: BaseModel) -> nn.ModuleList:
+def decoder_layers(model: CausalLM) -> nn.ModuleList:
     count = model.config.get_text_config().num_hidden_layers
     for module in model.get_decoder().modules():
         if isinstance(module, nn.ModuleList) and len(module) == count:
@@ -84,7 +84,7 @@ def decoder_layers(model: BaseModel) -> nn.ModuleList:
     raise JobError("InvalidModel", f"Cannot find the decoder layers of {type(model).__name__}.")
 
 
-def checkpoint_layers(model: BaseModel) -> None:
+def checkpoint_layers(model: CausalLM) -> None:
     """Recompute each layer's activations in the backward pass."""
     if not model.supports_gradient_checkpointing:
         raise JobError(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rljob.api.errors import JobError
 from rljob.core.types import Sample
-from rljob.learner.model.loading import BaseModel, decoder_layers
+from rljob.learner.model.loading import CausalLM, decoder_layers
 from rljob.learner.model.packing import NO_RECORD
 from rljob.models.families import Mixture, require_mixture
 
@@ -18,10 +18,10 @@ ZERO_ROWS = 32
 """With one expert a token, 0 is a legal record. This many rows of nothing else are not."""
 
 
-class Replay:
+class RoutingReplay:
     """Only the ids are replayed. Their weights come from the live router, with a gradient."""
 
-    def __init__(self, model: BaseModel) -> None:
+    def __init__(self, model: CausalLM) -> None:
         self._mixture = require_mixture("routerReplay.enabled", model.config.to_dict())
         layers = decoder_layers(model)
         self._routers: dict[int, Any] = {

@@ -20,7 +20,7 @@ from transformers import PreTrainedModel
 
 from rljob.api.errors import JobError
 from rljob.api.spec import Spec
-from rljob.learner.model.loading import BaseModel, decoder_layers, load_model
+from rljob.learner.model.loading import CausalLM, decoder_layers, load_model
 
 
 class Shards:
@@ -36,10 +36,10 @@ class Shards:
         self._device = device
         self._parts: dict[nn.Parameter, Tensor] = {}
 
-    def load(self, spec: Spec, commit: str | None) -> BaseModel:
+    def load(self, spec: Spec, commit: str | None) -> CausalLM:
         """Each matrix is cut as transformers assigns it, after any conversion, and the rest of it
         is freed before the next one is read."""
-        models: list[BaseModel] = []
+        models: list[CausalLM] = []
 
         def built(parent: nn.Module, _name: str, _child: nn.Module | None) -> None:
             if isinstance(parent, PreTrainedModel):
@@ -69,7 +69,7 @@ class Shards:
             model = load_model(spec, commit, torch.device("cpu"))
         return model.to(self._device)
 
-    def hand_over(self, model: BaseModel) -> None:
+    def hand_over(self, model: CausalLM) -> None:
         """From here on, every pass through the model is a collective."""
         mesh = DeviceMesh.from_group(cast(dist.ProcessGroup, dist.group.WORLD), self._device.type)
         ignored = {weight for weight in model.parameters() if weight not in self._parts}

@@ -9,20 +9,20 @@ import torch
 from peft import LoraConfig
 from torch import Tensor
 
-from rljob.learner.model.loading import BaseModel
+from rljob.learner.model.loading import CausalLM
 from rljob.models.families import MIXTURES
 
 PEFT_PREFIX = "base_model.model."
 
 
-class Adapter:
+class LoraWeights:
     """Takes over the LoRA weights of `model`.
 
     `master` holds the float32 weights that the optimiser moves. The model computes with `served`,
     their copy in its own dtype: the very numbers that the replicas get.
     """
 
-    def __init__(self, model: BaseModel, config: LoraConfig, seed: int) -> None:
+    def __init__(self, model: CausalLM, config: LoraConfig, seed: int) -> None:
         self.config: dict[str, Any] = json.loads(json.dumps(config.to_dict(), default=sorted))
         self._mixture = MIXTURES.get(model.config.model_type)
         named = sorted(

@@ -10,8 +10,8 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from rljob.learner.weights.lora import PEFT_PREFIX, Adapter
-from rljob.learner.weights.stored import CONFIG, WEIGHTS, Stored
+from rljob.learner.weights.lora import PEFT_PREFIX, LoraWeights
+from rljob.learner.weights.stored import CONFIG, WEIGHTS, StoredAdapter
 
 VARIANTS = ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "alora_invocation_tokens")
 """Options of PEFT under which the same tensors mean something else."""
@@ -28,7 +28,7 @@ class ServedFile:
     so only that end changes. BytesIO copies its bytes only if the last ones are still in use.
     """
 
-    def __init__(self, adapter: Adapter) -> None:
+    def __init__(self, adapter: LoraWeights) -> None:
         self._adapter = adapter
 
     @cached_property
@@ -42,12 +42,12 @@ class ServedFile:
         return self._file.getvalue()
 
 
-def adapter_files(adapter: Adapter, flat: Tensor) -> dict[str, bytes]:
+def adapter_files(adapter: LoraWeights, flat: Tensor) -> dict[str, bytes]:
     config = json.dumps(adapter.config, indent=2) + "\n"
     return {CONFIG: config.encode(), WEIGHTS: serialise(adapter.split(flat.cpu()))}
 
 
-def load_adapter(adapter: Adapter, stored: Stored) -> None:
+def load_adapter(adapter: LoraWeights, stored: StoredAdapter) -> None:
     """Give `adapter` the stored weights, or raise a JobError that names what differs."""
     try:
         config = json.loads(stored.files[CONFIG])
@@ -62,7 +62,7 @@ def load_adapter(adapter: Adapter, stored: Stored) -> None:
     adapter.refresh()
 
 
-def _config_difference(adapter: Adapter, config: Any) -> str | None:
+def _config_difference(adapter: LoraWeights, config: Any) -> str | None:
     if not isinstance(config, dict) or config.get("peft_type") != "LORA":
         return "is not a LoRA adapter"
     for key, field in (("r", "rank"), ("lora_alpha", "alpha")):
@@ -73,7 +73,7 @@ def _config_difference(adapter: Adapter, config: Any) -> str | None:
     return None
 
 
-def _tensor_difference(adapter: Adapter, tensors: dict[str, Tensor]) -> str | None:
+def _tensor_difference(adapter: LoraWeights, tensors: dict[str, Tensor]) -> str | None:
     fields = "lora.targetModules and lora.experts"
     if extra := tensors.keys() - adapter.shapes.keys():
         return f"has {min(extra).removeprefix(PEFT_PREFIX)}, which {fields} leave out"

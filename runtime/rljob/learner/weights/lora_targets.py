@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from rljob.api.errors import JobError
 from rljob.api.training import Lora
-from rljob.learner.model.loading import BaseModel, decoder_layers
+from rljob.learner.model.loading import CausalLM, decoder_layers
 from rljob.models.families import require_mixture
 
 ALL_LINEAR = "all-linear"
@@ -20,7 +20,7 @@ NOT_SERVED = "kv_b_proj"
 EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
 
 
-def add_lora(model: BaseModel, lora: Lora, name: str, commit: str | None) -> LoraConfig:
+def add_lora(model: CausalLM, lora: Lora, name: str, commit: str | None) -> LoraConfig:
     """Adapt `model` in place, in its own dtype."""
     linear = _linear_modules(model)
     chosen = {path for target in lora.target_modules for path in _matches(target, linear)}
@@ -52,7 +52,7 @@ def add_lora(model: BaseModel, lora: Lora, name: str, commit: str | None) -> Lor
     return config
 
 
-def _linear_modules(model: BaseModel) -> dict[str, str]:
+def _linear_modules(model: CausalLM) -> dict[str, str]:
     """The path of each module that may be adapted, and that path within its layer."""
     layers = decoder_layers(model)
     prefix = next(path for path, module in model.named_modules() if module is layers)

@@ -26,7 +26,7 @@ UNREADABLE = (
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredAdapter:
     """An adapter to start from. A checkpoint also has the optimiser's and the generator's state."""
 
     location: str
@@ -44,12 +44,12 @@ class Stored:
         return JobError(self.reason, message)
 
 
-def read_start(spec: Spec, checkpoint: Path | None) -> Stored | None:
+def read_start(spec: Spec, checkpoint: Path | None) -> StoredAdapter | None:
     if checkpoint:
         location = str((checkpoint / CONFIG).parent.absolute())
-        stored = Stored(location, "InvalidCheckpoint", "Cannot resume")
+        stored = StoredAdapter(location, "InvalidCheckpoint", "Cannot resume")
     elif spec.lora.init_from:
-        stored = Stored(spec.lora.init_from, "InvalidLora", "lora.initFrom")
+        stored = StoredAdapter(spec.lora.init_from, "InvalidLora", "lora.initFrom")
     else:
         return None
     try:

@@ -32,7 +32,7 @@ class Site:
         return f"{self.sockets}/{next(self._numbers)}"
 
 
-Spread = Callable[[Workspace], Awaitable[list[Site]]]
+ShareWorkspace = Callable[[Workspace], Awaitable[list[Site]]]
 """Copies a workspace to the trainer's other pods, and returns them."""
 
 

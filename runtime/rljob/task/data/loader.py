@@ -18,7 +18,7 @@ from rljob.task.code.archive import prepare
 from rljob.task.code.workspace import Workspace, explain, find
 from rljob.task.data import sources
 from rljob.task.data.formats import invalid
-from rljob.task.data.rows import Prompt, Row, Summary, write_rows
+from rljob.task.data.rows import DatasetSummary, Prompt, Row, write_rows
 from rljob.task.download import public_name
 
 Answers = Literal["all", "some", "none"]
@@ -29,7 +29,7 @@ EVERYWHERE = sys.stdlib_module_names | {"numpy", "pandas"}
 """The packages whose values every process can unpickle."""
 
 
-class Loader:
+class DatasetLoader:
     workspace: Workspace
     folder: Path | None = None
 
@@ -41,7 +41,9 @@ class Loader:
         workspace.enter()
         return recorded
 
-    def read(self, dataset: Dataset, path: Path, answers: Answers, limit: int | None) -> Summary:
+    def read(
+        self, dataset: Dataset, path: Path, answers: Answers, limit: int | None
+    ) -> DatasetSummary:
         digest = hashlib.sha256()
         names: dict[str, None] = {}
         notes: list[str] = []
@@ -82,7 +84,7 @@ class Loader:
             notes.append(f"{unanswered} rows have no answer: rewards that need one skip them")
         notes += [f"{where}: {doubt}" for doubt, where in doubts.items()]
         digest.update(str(count).encode())
-        return Summary(path, digest.hexdigest(), tuple(names), tuple(notes))
+        return DatasetSummary(path, digest.hexdigest(), tuple(names), tuple(notes))
 
 
 def _stable(value: Any) -> str:
@@ -202,4 +204,4 @@ def _lacks(field: str, column: str, names: Mapping[str, Any]) -> str:
 
 
 if __name__ == "__main__":
-    serve(Loader())
+    serve(DatasetLoader())

@@ -28,7 +28,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Summary:
+class DatasetSummary:
     """What loading a dataset found."""
 
     path: Path
@@ -48,7 +48,7 @@ def write_rows(path: Path, rows: Iterable[Row]) -> int:
 
 
 class Rows:
-    def __init__(self, summary: Summary) -> None:
+    def __init__(self, summary: DatasetSummary) -> None:
         self.summary = summary
         self._data = _mapped(summary.path)
         self._offsets = memoryview(_mapped(summary.path.with_suffix(".index"))).cast("Q")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
-from rljob.api.task import Environment as Settings
+from rljob.api.task import EnvironmentSettings
 from rljob.task.code.workspace import accepted, parameters
 from rljob.task.data.rows import Prompt
 from rljob.task.environment import Environment, Step
@@ -18,11 +18,13 @@ SKYRL_REGISTRY = "skyrl_gym:make"
 _schemas: dict[Any, dict[str, Any]] = {}
 
 
-def make(factory: Any, settings: Settings, row: dict[str, Any], wait: Wait) -> tuple[Any, Any]:
+def make(
+    factory: Any, settings: EnvironmentSettings, row: dict[str, Any], wait: Wait
+) -> tuple[Any, Any]:
     """The user's own object for one episode, and the `Environment` that drives it."""
     args = deepcopy(settings.args)
     if isinstance(factory, list | tuple):
-        return None, Tools(None, list(factory), settings.tool_parser, wait)
+        return None, ToolLoop(None, list(factory), settings.tool_parser, wait)
     if isinstance(factory, dict):
         if (name := row.pop("environment", None)) not in factory:
             raise ValueError(f"the row's environment is {name!r}, not one of {list(factory)}")
@@ -40,14 +42,16 @@ def make(factory: Any, settings: Settings, row: dict[str, Any], wait: Wait) -> t
     if hasattr(own, "reset"):
         members = inspect.getmembers(type(own), inspect.isfunction)
         names = [n for n, _ in members if n[0] != "_" and n not in ("reset", "get_reward")]
-        return own, Tools(own, [getattr(own, n) for n in names], settings.tool_parser, wait)
+        return own, ToolLoop(own, [getattr(own, n) for n in names], settings.tool_parser, wait)
     raise TypeError(
         f"{type(own).__name__} is not an rljob.task.environment.Environment, "
         "and has neither reset (TRL) nor init and step (skyrl-gym)"
     )
 
 
-def _for_skyrl(args: dict[str, Any], row: dict[str, Any], settings: Settings) -> dict[str, Any]:
+def _for_skyrl(
+    args: dict[str, Any], row: dict[str, Any], settings: EnvironmentSettings
+) -> dict[str, Any]:
     from omegaconf import OmegaConf  # skyrl-gym requires it
 
     extras = {"max_turns": settings.max_turns} | {k: v for k, v in row.items() if v is not None}
@@ -73,7 +77,7 @@ class Gym(Environment):
         return getattr(self._own, "close", dict)()
 
 
-class Tools(Environment):
+class ToolLoop(Environment):
     """Runs the tools that each turn calls. A turn that calls none ends the episode."""
 
     def __init__(self, own: Any, tools: list[Any], parser: str, wait: Wait) -> None:

@@ -6,36 +6,38 @@ from typing import Any
 import numpy as np
 
 from rljob.core.concurrency import together
-from rljob.core.types import Policy, SkipRow, Tokens, Transition
+from rljob.core.types import Sampler, SkipRow, Tokens, Transition
 from rljob.task.data.rows import Prompt, Row
 from rljob.task.environment import Step
 from rljob.task.environments.client import EnvironmentFailed, Hosts, Instance
-from rljob.task.episodes import Played, Sampling
-from rljob.task.rewards.scores import Attempt, Score
-from rljob.task.text.client import Text
-from rljob.task.trajectory import BrokenTurn, Trace
+from rljob.task.episodes import PlayedEpisode, Sampling
+from rljob.task.rewards.scores import Score, Transcript
+from rljob.task.text.client import TokenizerPool
+from rljob.task.trajectory import BrokenTurn, Trajectory
 
 ENVIRONMENT = "environment"
 """The name of the environment's own reward."""
 
 
 async def multi_turn(
-    row: Row, sampling: Sampling, text: Text, policy: Policy, hosts: Hosts
-) -> list[Played]:
-    plays = [Play(number, row, sampling, text, policy, hosts) for number in range(sampling.n)]
+    row: Row, sampling: Sampling, text: TokenizerPool, sampler: Sampler, hosts: Hosts
+) -> list[PlayedEpisode]:
+    plays = [
+        Conversation(number, row, sampling, text, sampler, hosts) for number in range(sampling.n)
+    ]
     try:
         await together(play.start() for play in plays)
         # Episodes that start alike share one request, and so one prefill and one copy of routing.
-        alike: dict[str, list[Play]] = defaultdict(list)
+        alike: dict[str, list[Conversation]] = defaultdict(list)
         for play in plays:
             if not play.error:
                 alike[repr((play.prompt, play.tools))].append(play)
 
-        async def run(plays: list[Play]) -> None:
+        async def run(plays: list[Conversation]) -> None:
             lead = plays[0]
             tokens = await text.first_prompt(lead.prompt, lead.tools)
             request = sampling.request(tokens, text.max_length, len(plays), (lead.number, 0))
-            turns = await policy.generate(request)
+            turns = await sampler.generate(request)
             await together(play.run(turn) for play, turn in zip(plays, turns, strict=True))
 
         await together(map(run, alike.values()))
@@ -46,21 +48,27 @@ async def multi_turn(
     return [play.result(newest) for play in plays]
 
 
-class Play:
+class Conversation:
     """One episode in progress."""
 
     def __init__(
-        self, number: int, row: Row, sampling: Sampling, text: Text, policy: Policy, hosts: Hosts
+        self,
+        number: int,
+        row: Row,
+        sampling: Sampling,
+        text: TokenizerPool,
+        sampler: Sampler,
+        hosts: Hosts,
     ) -> None:
         self.number, self.instance = number, Instance(hosts)
-        self._row, self._sampling, self._text, self._policy = row, sampling, text, policy
+        self._row, self._sampling, self._text, self._sampler = row, sampling, text, sampler
         self._max_turns = hosts.settings.max_turns
         self.prompt = sampling.wrap(row.prompt)
         self.tools: Any = None
         self.error: str | None = None
-        self._trace = Trace()
+        self._trajectory = Trajectory()
         self.turns: list[Transition] = []
-        self._transcript: list[Prompt] = []
+        self._history: list[Prompt] = []
         self._said, self._full, self._score, self._copy = "", False, Score(), b""
 
     async def start(self) -> None:
@@ -84,22 +92,22 @@ class Play:
         opening, chat = self.prompt, not isinstance(self.prompt, str)
         while True:
             self.turns.append(turn)
-            self._trace.add(turn)
+            self._trajectory.add(turn)
             (self._said,) = await self._text.decode([turn.tokens], self._sampling.stop)
             step: Step = await self.instance.call("step", self._said)
             message = step.turn or {"role": "assistant", "content": self._said}
-            self._transcript += [[message] if chat else self._said, step.reply]
+            self._history += [[message] if chat else self._said, step.reply]
             if step.done or len(self.turns) == self._max_turns:
                 return
             opening = step.reply if step.restart else opening
             prompt = await self._next_prompt(opening, turn, step)
             if len(prompt) >= self._text.max_length:
-                self._transcript.pop()  # the policy never saw it
+                self._history.pop()  # the policy never saw it
                 self._full = True
                 return
-            stream, known = (self.number, len(self.turns)), self._trace.routing_from(prompt)
+            stream, known = (self.number, len(self.turns)), self._trajectory.routing_from(prompt)
             request = self._sampling.request(prompt, self._text.max_length, 1, stream, known)
-            (turn,) = await self._policy.generate(request)
+            (turn,) = await self._sampler.generate(request)
 
     async def _next_prompt(self, opening: Prompt, turn: Transition, step: Step) -> Tokens:
         try:
@@ -108,19 +116,21 @@ class Play:
             between = await self._text.follow(opening, turn.tokens, step.reply, self.tools)
         except SkipRow as skip:
             raise EnvironmentFailed(f"its reply cannot be rendered: {skip.message}") from None
-        return np.concatenate([self._trace.tokens, between])
+        return np.concatenate([self._trajectory.tokens, between])
 
-    def result(self, newest: int) -> Played:
+    def result(self, newest: int) -> PlayedEpisode:
         """`newest` is the version of an episode with no turns, which must not age its group."""
         completion: Prompt
         if isinstance(self.prompt, str):
-            completion = "".join(map(str, self._transcript))
+            completion = "".join(map(str, self._history))
         else:
-            completion = [m for part in self._transcript if not isinstance(part, str) for m in part]
+            completion = [m for part in self._history if not isinstance(part, str) for m in part]
         sampled = np.concatenate([np.zeros(0, np.int32), *(turn.tokens for turn in self.turns)])
         version = min((turn.version for turn in self.turns), default=newest)
-        attempt = Attempt(self.prompt, completion, self._said, sampled, version, self._copy)
+        transcript = Transcript(self.prompt, completion, self._said, sampled, version, self._copy)
         truncated = self._full or any(turn.finish == "length" for turn in self.turns[-1:])
         counts = {"turns": float(len(self.turns)), "contextFull": float(self._full)}
         score = Score(self._score.value, self._score.metrics | counts, self._score.error)
-        return Played(attempt, self._trace.samples(), truncated, self.error, {ENVIRONMENT: score})
+        return PlayedEpisode(
+            transcript, self._trajectory.samples(), truncated, self.error, {ENVIRONMENT: score}
+        )

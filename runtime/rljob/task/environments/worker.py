@@ -21,7 +21,7 @@ from rljob.task.environments import bridges
 from rljob.task.rewards.scores import Score, number, numbers, to_score
 
 
-class Host:
+class EnvironmentWorker:
     def load(self, spec: Spec, address: str, workspace: Workspace) -> None:
         assert spec.environment
         workspace.enter()
@@ -57,7 +57,7 @@ class Host:
             thread.start()
 
     def _answer(self, connection: socket.socket) -> None:
-        episode = Episode(self)
+        episode = HostedEpisode(self)
         ended = contextlib.suppress(EOFError, OSError, pickle.UnpicklingError)
         with ended, connection, connection.makefile("rb") as stream:
             while True:
@@ -71,10 +71,10 @@ class Host:
         self._episodes.discard(threading.current_thread())
 
 
-class Episode:
+class HostedEpisode:
     """Drives one environment, and checks what it returns: only plain data leaves this process."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: EnvironmentWorker) -> None:
         self._host = host
         self._environment: Environment | None = None
         self._rewards: list[float] = []
@@ -164,4 +164,4 @@ class _Partial:
 
 
 if __name__ == "__main__":
-    serve(Host())
+    serve(EnvironmentWorker())

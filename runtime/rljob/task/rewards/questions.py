@@ -6,7 +6,7 @@ from typing import Any
 
 from rljob.api.task import Reward
 from rljob.task.data.rows import Row
-from rljob.task.rewards.scores import Attempt
+from rljob.task.rewards.scores import Transcript
 
 PLACEHOLDER = re.compile(r"\{(\{[A-Za-z_]\w*\}|[A-Za-z_]\w*)\}")
 ALWAYS = ("prompt", "completion", "answer")
@@ -17,8 +17,12 @@ def unknown_placeholders(template: str, columns: tuple[str, ...]) -> list[str]:
     return [name for name in names if name[0] != "{" and name not in (*ALWAYS, *columns)]
 
 
-def question(reward: Reward, row: Row, attempt: Attempt) -> bytes:
-    values = {"prompt": attempt.prompt, "completion": attempt.completion, "answer": row.answer}
+def question(reward: Reward, row: Row, transcript: Transcript) -> bytes:
+    values = {
+        "prompt": transcript.prompt,
+        "completion": transcript.completion,
+        "answer": row.answer,
+    }
     body: dict[str, Any]
     if judge := reward.judge:
         known = row.columns() | values

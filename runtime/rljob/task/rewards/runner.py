@@ -7,11 +7,11 @@ from functools import partial
 
 from rljob.api.spec import Spec
 from rljob.api.task import Reward
-from rljob.core.pool import Pool, WorkerLost
+from rljob.core.pool import WorkerLost, WorkerPool
 from rljob.task.code.sites import Site
 from rljob.task.data.rows import Row
 from rljob.task.rewards.graders import Grader
-from rljob.task.rewards.scores import Attempt, Score
+from rljob.task.rewards.scores import Score, Transcript
 
 OUTAGE = 32
 """After this many samples in a row have failed alone, the reward itself is taken to be down."""
@@ -21,7 +21,7 @@ class RewardRunner:
     def __init__(self, reward: Reward, spec: Spec) -> None:
         self.reward, self._spec = reward, spec
         limit = 2 if reward.url or reward.judge else reward.concurrency
-        self._pool = Pool(limit)
+        self._pool = WorkerPool(limit)
         self._grader = Grader(reward) if reward.url or reward.judge else None
         self._failures = 0
         self._serial = False
@@ -46,41 +46,41 @@ class RewardRunner:
         if self._grader:
             await self._grader.close()
 
-    async def score(self, row: Row, attempts: list[Attempt]) -> list[Score]:
-        if self._serial and len(attempts) > 1:
-            return await self._singly(row, attempts)  # so that each has the whole timeout
-        result = await self._call(row, attempts)
+    async def score(self, row: Row, transcripts: list[Transcript]) -> list[Score]:
+        if self._serial and len(transcripts) > 1:
+            return await self._singly(row, transcripts)  # so that each has the whole timeout
+        result = await self._call(row, transcripts)
         if isinstance(result, str) and self._serial:
-            result = await self._call(row, attempts)  # its process may have died while idle
+            result = await self._call(row, transcripts)  # its process may have died while idle
         if not isinstance(result, str):
             return result
-        if len(attempts) == 1:
+        if len(transcripts) == 1:
             return [Score(error=result)]
-        return await self._singly(row, attempts)  # one sample may have spoilt the call for all
+        return await self._singly(row, transcripts)  # one sample may have spoilt the call for all
 
-    async def _singly(self, row: Row, attempts: list[Attempt]) -> list[Score]:
+    async def _singly(self, row: Row, transcripts: list[Transcript]) -> list[Score]:
         # In an outage, where each try may cost a whole timeout, one is enough to see it go on.
         first: list[Score] = []
         if self._failures >= OUTAGE:
-            first = await self.score(row, attempts[:1])
+            first = await self.score(row, transcripts[:1])
             if first[0].error:
-                return first * len(attempts)
-        alone = await asyncio.gather(*(self.score(row, [one]) for one in attempts[len(first) :]))
+                return first * len(transcripts)
+        alone = await asyncio.gather(*(self.score(row, [one]) for one in transcripts[len(first) :]))
         return first + [score for (score,) in alone]
 
-    async def _call(self, row: Row, attempts: list[Attempt]) -> list[Score] | str:
+    async def _call(self, row: Row, transcripts: list[Transcript]) -> list[Score] | str:
         result: list[Score] | str
         try:
             seconds = self.reward.timeout_seconds
             if self._grader:
-                bodies = await self._pool.call("questions", row, attempts, seconds=seconds)
+                bodies = await self._pool.call("questions", row, transcripts, seconds=seconds)
                 return await self._grader.score(bodies)
-            result = await self._pool.call("score", row, attempts, seconds=seconds)
+            result = await self._pool.call("score", row, transcripts, seconds=seconds)
         except WorkerLost as loss:
             result = str(loss)
         if not isinstance(result, str):
             self._failures = 0
-        elif len(attempts) == 1:
+        elif len(transcripts) == 1:
             self._failures += 1
         return result
 

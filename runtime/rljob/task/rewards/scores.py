@@ -10,7 +10,7 @@ from rljob.task.data.rows import Prompt
 
 
 @dataclass(frozen=True)
-class Attempt:
+class Transcript:
     """One episode, as rewards see it."""
 
     prompt: Prompt

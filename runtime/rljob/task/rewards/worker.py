@@ -21,13 +21,13 @@ from rljob.task.code.workspace import Workspace, accepted, explain, find, parame
 from rljob.task.data.rows import Row
 from rljob.task.rewards.builtin import BUILTINS, NEED_ANSWER, Builtin
 from rljob.task.rewards.questions import question, unknown_placeholders
-from rljob.task.rewards.scores import Attempt, Score, numbers, to_score
+from rljob.task.rewards.scores import Score, Transcript, numbers, to_score
 
 TRL_NAMES = {"prompts", "completions", "completion_ids", "environments"}
 VERL_NAME = "solution_str"
 
 
-class Scorer:
+class RewardWorker:
     def load(self, reward: Reward, spec: Spec, workspace: Workspace) -> None:
         self._reward, self._steps = reward, spec.training.steps
         self._field = f"reward {reward.name}"
@@ -103,35 +103,35 @@ class Scorer:
             return False
         return not inspect.iscoroutinefunction(self._function)
 
-    def questions(self, row: Row, attempts: list[Attempt]) -> list[bytes | None]:
-        narrowed = self._narrow(attempts)
+    def questions(self, row: Row, transcripts: list[Transcript]) -> list[bytes | None]:
+        narrowed = self._narrow(transcripts)
         return [question(self._reward, row, one) if one else None for one in narrowed]
 
-    def _narrow(self, attempts: list[Attempt]) -> list[Attempt | None]:
+    def _narrow(self, transcripts: list[Transcript]) -> list[Transcript | None]:
         """Each attempt narrowed to the last match of `extract`, or None if there is none."""
-        if self._extract is None or all(attempt.extracted for attempt in attempts):
-            return list(attempts)
-        narrowed: list[Attempt | None] = []
-        for attempt in attempts:
-            if not (matches := list(self._extract.finditer(attempt.text))):
+        if self._extract is None or all(transcript.extracted for transcript in transcripts):
+            return list(transcripts)
+        narrowed: list[Transcript | None] = []
+        for transcript in transcripts:
+            if not (matches := list(self._extract.finditer(transcript.text))):
                 narrowed.append(None)
                 continue
             groups = [group for group in matches[-1].groups() if group is not None]
             text = groups[0] if groups else matches[-1][0]
-            chat = not isinstance(attempt.completion, str)
+            chat = not isinstance(transcript.completion, str)
             completion = [{"role": "assistant", "content": text}] if chat else text
-            narrowed.append(replace(attempt, text=text, completion=completion))
+            narrowed.append(replace(transcript, text=text, completion=completion))
         return narrowed
 
-    def score(self, row: Row, attempts: list[Attempt]) -> list[Score] | str:
+    def score(self, row: Row, transcripts: list[Transcript]) -> list[Score] | str:
         """A score for each attempt, or what the function raised if it took them all at once."""
         if self._reward.builtin in NEED_ANSWER and row.answer is None:
-            return [Score()] * len(attempts)
-        narrowed = self._narrow(attempts)
-        found = [attempt for attempt in narrowed if attempt]
+            return [Score()] * len(transcripts)
+        narrowed = self._narrow(transcripts)
+        found = [transcript for transcript in narrowed if transcript]
         try:
             if self._reward.builtin:
-                scores = [self._score_builtin(row, attempt) for attempt in found]
+                scores = [self._score_builtin(row, transcript) for transcript in found]
             elif self._is_verl():
                 scores = self._score_verl(row, found)
             else:
@@ -139,11 +139,13 @@ class Scorer:
         except Exception as error:
             return explain(error)
         remaining = iter(scores)
-        return [next(remaining) if attempt else Score(0.0) for attempt in narrowed]
+        return [next(remaining) if transcript else Score(0.0) for transcript in narrowed]
 
-    def _score_builtin(self, row: Row, attempt: Attempt) -> Score:
+    def _score_builtin(self, row: Row, transcript: Transcript) -> Score:
         answers = row.answer if isinstance(row.answer, list) and row.answer else [row.answer]
-        return Score(max(self._builtin(attempt.text, len(attempt.tokens), a) for a in answers))
+        return Score(
+            max(self._builtin(transcript.text, len(transcript.tokens), a) for a in answers)
+        )
 
     def _is_verl(self) -> bool:
         return VERL_NAME in parameters(self._function)[0]
@@ -172,10 +174,10 @@ class Scorer:
             "extra_info": columns.get("extra_info") or {},
         }
 
-    def _score_verl(self, row: Row, attempts: list[Attempt]) -> list[Score]:
+    def _score_verl(self, row: Row, transcripts: list[Transcript]) -> list[Score]:
         results = []
-        for attempt in attempts:
-            turns = attempt.completion
+        for transcript in transcripts:
+            turns = transcript.completion
             text = turns if isinstance(turns, str) else "\n".join(str(m["content"]) for m in turns)
             try:
                 results.append(self._function(**self._keywords(self._verl_arguments(row, text))))
@@ -186,33 +188,35 @@ class Scorer:
             for result in self._settle(results)
         ]
 
-    def _trl_arguments(self, row: Row, attempts: list[Attempt]) -> dict[str, Any]:
+    def _trl_arguments(self, row: Row, transcripts: list[Transcript]) -> dict[str, Any]:
         self._logged: dict[str, Any] = {}
-        copies = [row.columns() for _ in attempts]
-        step = min((attempt.version for attempt in attempts), default=0)
+        copies = [row.columns() for _ in transcripts]
+        step = min((transcript.version for transcript in transcripts), default=0)
         arguments: dict[str, Any] = {name: [copy[name] for copy in copies] for name in row.names}
         arguments.pop("prompt", None)
         if self._has_environment:
-            arguments["environments"] = [_revived(attempt.environment) for attempt in attempts]
+            arguments["environments"] = [
+                _revived(transcript.environment) for transcript in transcripts
+            ]
         return arguments | {
-            "prompts": [deepcopy(attempt.prompt) for attempt in attempts],
-            "completions": [attempt.completion for attempt in attempts],
-            "completion_ids": [attempt.tokens.tolist() for attempt in attempts],
+            "prompts": [deepcopy(transcript.prompt) for transcript in transcripts],
+            "completions": [transcript.completion for transcript in transcripts],
+            "completion_ids": [transcript.tokens.tolist() for transcript in transcripts],
             "trainer_state": SimpleNamespace(global_step=step, max_steps=self._steps),
             "log_metric": lambda name, value: self._logged.update({name: value}),
             "log_extra": lambda column, values: None,
         }
 
-    def _score_trl(self, row: Row, attempts: list[Attempt]) -> list[Score]:
-        keywords = self._keywords(self._trl_arguments(row, attempts))
+    def _score_trl(self, row: Row, transcripts: list[Transcript]) -> list[Score]:
+        keywords = self._keywords(self._trl_arguments(row, transcripts))
         (results,) = self._settle([self._function(**keywords)])
         if isinstance(results, BaseException):
             raise RuntimeError("cancelled") if not isinstance(results, Exception) else results
         if hasattr(results, "tolist"):
             results = results.tolist()
-        if not isinstance(results, list | tuple) or len(results) != len(attempts):
-            problem = f"returned {results!r:.80}, not a list of {len(attempts)} numbers"
-            return [Score(error=problem)] * len(attempts)
+        if not isinstance(results, list | tuple) or len(results) != len(transcripts):
+            problem = f"returned {results!r:.80}, not a list of {len(transcripts)} numbers"
+            return [Score(error=problem)] * len(transcripts)
         logged = numbers(self._logged)
         return [replace(s, metrics=logged | s.metrics) for s in map(to_score, results)]
 
@@ -225,4 +229,4 @@ def _revived(copy: bytes) -> Any:
 
 
 if __name__ == "__main__":
-    serve(Scorer())
+    serve(RewardWorker())

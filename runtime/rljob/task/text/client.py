@@ -4,20 +4,20 @@ from functools import partial
 from typing import Any
 
 from rljob.api.training import Model
-from rljob.core.pool import Pool, WorkerLost, load_worker
+from rljob.core.pool import WorkerLost, WorkerPool, load_worker
 from rljob.core.types import SkipRow, Tokens
 from rljob.task.data.rows import Prompt
-from rljob.task.text.tokenizer import Tools
+from rljob.task.text.tokenizer import ToolSchemas
 
 PROCESSES = 4
 SECONDS = 300
 
 
-class Text:
+class TokenizerPool:
     def __init__(self, model: Model, commit: str | None) -> None:
         self.max_length = model.max_length
         self._load = partial(load_worker, "rljob.task.text.tokenizer", model, commit)
-        self._pool = Pool(PROCESSES)
+        self._pool = WorkerPool(PROCESSES)
 
     async def start(self) -> None:
         await self._pool.start([self._load])
@@ -25,11 +25,11 @@ class Text:
     async def close(self) -> None:
         await self._pool.close()
 
-    async def render(self, prompt: Prompt, tools: Tools = None) -> Tokens:
+    async def render(self, prompt: Prompt, tools: ToolSchemas = None) -> Tokens:
         tokens: Tokens = await self._call("render", prompt, tools)
         return tokens
 
-    async def first_prompt(self, prompt: Prompt, tools: Tools = None) -> Tokens:
+    async def first_prompt(self, prompt: Prompt, tools: ToolSchemas = None) -> Tokens:
         """Renders a prompt that must leave room for an answer."""
         tokens = await self.render(prompt, tools)
         if len(tokens) >= self.max_length:
@@ -41,7 +41,9 @@ class Text:
             raise SkipRow("EmptyPrompt", "the prompt has no tokens")
         return tokens
 
-    async def follow(self, history: Prompt, turn: Tokens, reply: Prompt, tools: Tools) -> Tokens:
+    async def follow(
+        self, history: Prompt, turn: Tokens, reply: Prompt, tools: ToolSchemas
+    ) -> Tokens:
         last = int(turn[-1]) if len(turn) else None
         tokens: Tokens = await self._call("follow", history, last, reply, tools)
         return tokens

@@ -14,7 +14,7 @@ from rljob.core.types import SkipRow, Tokens
 from rljob.task.data.rows import Messages, Prompt
 from rljob.task.download import unavailable
 
-Tools = list[dict[str, Any]] | None
+ToolSchemas = list[dict[str, Any]] | None
 TURN = "RLJobSampledTurn7f3a"
 """Stands for the sampled text while the template renders what follows it."""
 TOOL_MARKS = ("<tool_call>", "</tool_call>")
@@ -45,7 +45,7 @@ class Tokenizer:
         self._hidden = {id for id, t in added.items() if t.special and t.content not in TOOL_MARKS}
         self._tools_seen = False
 
-    def render(self, prompt: Prompt, tools: Tools = None) -> Tokens:
+    def render(self, prompt: Prompt, tools: ToolSchemas = None) -> Tokens:
         if isinstance(prompt, str):
             return self._encode(prompt, special=True)
         text = self._template(prompt, tools)
@@ -58,7 +58,9 @@ class Tokenizer:
                 print(f"warning: {problem}; describe them in the prompt", file=sys.stderr)
         return self._encode(text)
 
-    def follow(self, history: Prompt, last: int | None, reply: Prompt, tools: Tools) -> Tokens:
+    def follow(
+        self, history: Prompt, last: int | None, reply: Prompt, tools: ToolSchemas
+    ) -> Tokens:
         """The tokens that go between a sampled turn, which ended in `last`, and the next.
 
         The turn itself is never rendered: a template may trim it or drop its reasoning, and its
@@ -95,7 +97,7 @@ class Tokenizer:
         ids = self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
         return np.array(ids, np.int32)
 
-    def _template(self, messages: Messages, tools: Tools, ended: bool = False) -> str:
+    def _template(self, messages: Messages, tools: ToolSchemas, ended: bool = False) -> str:
         if not self._tokenizer.chat_template:
             problem = f"{self._model.name} has no chat template: set dataset.format to Raw"
             raise JobError("InvalidModel", problem)

@@ -1,4 +1,4 @@
 from rljob.core.process import serve
-from rljob.telemetry.trackers.sender import Sender
+from rljob.telemetry.trackers.sender import TrackerWorker
 
-serve(Sender())
+serve(TrackerWorker())

@@ -9,13 +9,14 @@ from rljob.api.training import Trackers
 
 Series = Literal["training", "evaluation"]
 SERIES: tuple[Series, ...] = ("training", "evaluation")
-Ending = Literal["Stopped", "Succeeded", "Failed"]
+FinalState = Literal["Stopped", "Succeeded", "Failed"]
+TITLES = {"wandb": "Wandb", "mlflow": "MLflow", "tensorboard": "TensorBoard"}
 LIBRARIES = {"wandb": "wandb", "mlflow": "mlflow", "tensorboard": "tensorboardX"}
 """By the name of the field in `output.trackers`, which is also that of our module."""
 
 
 @dataclass(frozen=True)
-class Run:
+class TrackedRun:
     id: str
     """The same in all attempts."""
     name: str
@@ -30,7 +31,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Point:
+class MetricPoint:
     step: int
     time: float
     """When the step was taken. One that is repeated after a resume is later than all before it."""
@@ -38,7 +39,7 @@ class Point:
 
 
 @dataclass(frozen=True)
-class Copy:
+class TrackerFile:
     """A growing file that belongs in the run's storage, as the only one in its top folder."""
 
     file: Path
@@ -48,19 +49,19 @@ class Copy:
 class Tracker:
     """Making one opens the run, or continues it. After any error it is not used again."""
 
-    copy: Copy | None = None
+    copy: TrackerFile | None = None
 
     def newest(self, series: Series) -> float:
         """The time of the last point that it has already."""
         return 0
 
-    def log(self, series: Series, points: list[Point]) -> None:
+    def log(self, series: Series, points: list[MetricPoint]) -> None:
         raise NotImplementedError
 
     def check(self) -> None:
         """Raise if the service is down, where `log` would not."""
 
-    def close(self, ending: Ending) -> None:
+    def close(self, ending: FinalState) -> None:
         """Return once all points have arrived."""
 
 

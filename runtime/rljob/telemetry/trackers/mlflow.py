@@ -6,9 +6,16 @@ import re
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
-from mlflow.entities import Run as TheirRun
+from mlflow.entities import TrackedRun as TheirRun
 
-from rljob.telemetry.trackers.base import Ending, Point, Run, Series, Tracker, leaves
+from rljob.telemetry.trackers.base import (
+    FinalState,
+    MetricPoint,
+    Series,
+    TrackedRun,
+    Tracker,
+    leaves,
+)
 
 STATUS = {"Succeeded": "FINISHED", "Stopped": "KILLED", "Failed": "FAILED"}
 DEFAULTS = {
@@ -19,8 +26,8 @@ DEFAULTS = {
 PARAMETER_CHARACTERS = 500
 
 
-class Client(Tracker):
-    def __init__(self, run: Run) -> None:
+class MLflowTracker(Tracker):
+    def __init__(self, run: TrackedRun) -> None:
         assert run.settings.mlflow
         os.environ.update(DEFAULTS | os.environ)
         self._client = MlflowClient(run.settings.mlflow.tracking_uri)
@@ -38,7 +45,7 @@ class Client(Tracker):
     def newest(self, series: Series) -> float:
         return float(self._tags.get(f"rljob.{series}", 0))
 
-    def log(self, series: Series, points: list[Point]) -> None:
+    def log(self, series: Series, points: list[MetricPoint]) -> None:
         metrics = [
             Metric(name, value, round(1000 * point.time), point.step)
             for point in points
@@ -47,10 +54,10 @@ class Client(Tracker):
         self._client.log_batch(self._id, metrics, synchronous=True)
         self._client.set_tag(self._id, f"rljob.{series}", points[-1].time, synchronous=True)
 
-    def close(self, ending: Ending) -> None:
+    def close(self, ending: FinalState) -> None:
         self._client.set_terminated(self._id, STATUS[ending])
 
-    def _find(self, run: Run, experiment: str, name: str | None) -> TheirRun:
+    def _find(self, run: TrackedRun, experiment: str, name: str | None) -> TheirRun:
         client = self._client
         known = client.get_experiment_by_name(experiment)
         where = known.experiment_id if known else client.create_experiment(experiment)

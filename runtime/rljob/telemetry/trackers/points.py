@@ -7,24 +7,24 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rljob.telemetry.trackers.base import Point, Run, Series, leaves
+from rljob.telemetry.trackers.base import MetricPoint, Series, TrackedRun, leaves
 
 STEPS_AT_ONCE = 200
 
 
-class History:
-    def __init__(self, run: Run) -> None:
+class PointReader:
+    def __init__(self, run: TrackedRun) -> None:
         self._metrics, self._evaluations = Tail(run.metrics), Tail(run.evaluations)
         self._times = {0: run.started}
         self._results: deque[list[dict[str, Any]]] = deque()
 
-    def more(self) -> dict[Series, list[Point]]:
+    def more(self) -> dict[Series, list[MetricPoint]]:
         """The next points. A series that has none is left out."""
         steps = []
         for line in self._metrics.lines(STEPS_AT_ONCE):
             step = line.pop("step")
             self._times[step] = line.pop("time", step)
-            steps.append(Point(step, self._times[step], _numbers(line)))
+            steps.append(MetricPoint(step, self._times[step], _numbers(line)))
         self._results.extend(self._evaluations.lines(STEPS_AT_ONCE))
         evaluated = []
         while self._results and (step := self._results[0][0]["step"]) in self._times:
@@ -32,8 +32,8 @@ class History:
                 result["name"]: {key: result[key] for key in ("reward", "passAtK", "unscored")}
                 for result in self._results.popleft()
             }
-            evaluated.append(Point(step, self._times[step], _numbers({"evaluation": sets})))
-        found: dict[Series, list[Point]] = {"training": steps, "evaluation": evaluated}
+            evaluated.append(MetricPoint(step, self._times[step], _numbers({"evaluation": sets})))
+        found: dict[Series, list[MetricPoint]] = {"training": steps, "evaluation": evaluated}
         return {series: points for series, points in found.items() if points}
 
 

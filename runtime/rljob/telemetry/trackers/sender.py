@@ -6,8 +6,15 @@ import os
 from collections.abc import Iterator
 
 from rljob.api.errors import JobError
-from rljob.telemetry.trackers.base import SERIES, Copy, Ending, Run, Tracker
-from rljob.telemetry.trackers.points import History
+from rljob.telemetry.trackers.base import (
+    SERIES,
+    TITLES,
+    FinalState,
+    TrackedRun,
+    Tracker,
+    TrackerFile,
+)
+from rljob.telemetry.trackers.points import PointReader
 
 NO_TELEMETRY = {
     "WANDB_ERROR_REPORTING": "false",
@@ -16,15 +23,14 @@ NO_TELEMETRY = {
 }
 
 
-class Sender:
-    def open(self, name: str, run: Run) -> Copy | None:
+class TrackerWorker:
+    def open(self, name: str, run: TrackedRun) -> TrackerFile | None:
         os.environ.update(NO_TELEMETRY)  # the libraries read these when they are imported
         with _briefly():
-            tracker: Tracker = importlib.import_module(f"rljob.telemetry.trackers.{name}").Client(
-                run
-            )
+            module = importlib.import_module(f"rljob.telemetry.trackers.{name}")
+            tracker: Tracker = getattr(module, f"{TITLES[name]}Tracker")(run)
             self._had = {series: tracker.newest(series) for series in SERIES}
-        self._tracker, self._history = tracker, History(run)
+        self._tracker, self._history = tracker, PointReader(run)
         return tracker.copy
 
     def send(self) -> bool:
@@ -40,7 +46,7 @@ class Sender:
         with _briefly():
             self._tracker.check()
 
-    def close(self, ending: Ending) -> None:
+    def close(self, ending: FinalState) -> None:
         with _briefly():
             self._tracker.close(ending)
 

@@ -7,18 +7,18 @@ from tensorboardX import RecordWriter
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 
-from rljob.telemetry.trackers.base import Copy, Point, Run, Series, Tracker
+from rljob.telemetry.trackers.base import MetricPoint, Series, TrackedRun, Tracker, TrackerFile
 
 
-class Client(Tracker):
-    def __init__(self, run: Run) -> None:
+class TensorBoardTracker(Tracker):
+    def __init__(self, run: TrackedRun) -> None:
         file = run.scratch / f"events.out.tfevents.{int(time.time())}.{os.getpid()}"
-        self.copy = Copy(file, f"tensorboard/{file.name}")
+        self.copy = TrackerFile(file, f"tensorboard/{file.name}")
         # Not a SummaryWriter, whose thread may be halfway through a record when the file is copied.
         self._writer = RecordWriter(str(file))
         self._write([Event(wall_time=run.started, file_version="brain.Event:2")])
 
-    def log(self, series: Series, points: list[Point]) -> None:
+    def log(self, series: Series, points: list[MetricPoint]) -> None:
         self._write([_event(point) for point in points])
 
     def _write(self, events: list[Event]) -> None:
@@ -27,6 +27,6 @@ class Client(Tracker):
         self._writer.flush()
 
 
-def _event(point: Point) -> Event:
+def _event(point: MetricPoint) -> Event:
     values = [Summary.Value(tag=name, simple_value=value) for name, value in point.values.items()]
     return Event(wall_time=point.time, step=point.step, summary=Summary(value=values))

@@ -23,13 +23,12 @@ from rljob.api.spec import Spec
 from rljob.coordinator.context import Context
 from rljob.core.pool import Worker, WorkerLost
 from rljob.core.process import ChildDied, ChildError
-from rljob.core.redact import masked, masked_text
+from rljob.core.redact import redact, redact_spec
 from rljob.store.folder import EVALUATIONS, METRICS, RunFolder
-from rljob.telemetry.trackers.base import LIBRARIES, Copy, Ending, Run
+from rljob.telemetry.trackers.base import LIBRARIES, TITLES, FinalState, TrackedRun, TrackerFile
 
 log = logging.getLogger(__name__)
 IDENTITY = "trackers.json"
-TITLES = {"wandb": "Wandb", "mlflow": "MLflow", "tensorboard": "TensorBoard"}
 SEND_SECONDS = 5.0
 CHECK_SECONDS = 60.0
 CALL_SECONDS = 90.0
@@ -38,7 +37,7 @@ LAST_SECONDS = {"Succeeded": 15.0, "Failed": 15.0, "Stopped": 5.0}
 """The longest that an ending waits. After a stop, the next attempt sends what is left."""
 
 
-class Identity(Message):
+class TrackedRunId(Message):
     id: str = Field(default_factory=lambda: secrets.token_hex(8))
     started: float = Field(default_factory=time.time)
 
@@ -66,19 +65,19 @@ class Tracking:
         """`up` is told, for each tracker, whether it works."""
         self._context, self._up = context, up
         self._followers: dict[str, asyncio.Task[None]] = {}
-        self._ending: Ending | None = None
+        self._ending: FinalState | None = None
 
     async def start(self, folder: RunFolder, scratch: Path, location: str) -> None:
         spec = self._context.spec
         if not (names := wanted(spec)):
             return
         identity = await asyncio.to_thread(_identity, folder)
-        run = Run(
+        run = TrackedRun(
             id=identity.id,
             name=location.rstrip("/").rpartition("/")[2] or identity.id,
             started=identity.started,
             settings=spec.output.trackers,
-            spec=masked(spec),
+            spec=redact_spec(spec),
             metrics=scratch / METRICS,
             evaluations=scratch / EVALUATIONS,
             scratch=scratch,
@@ -86,7 +85,7 @@ class Tracking:
         for name in names:
             self._followers[name] = self._context.spawn(self._follow(name, run, folder))
 
-    async def finish(self, ending: Ending) -> None:
+    async def finish(self, ending: FinalState) -> None:
         self._ending = ending
         self._context.changes.notify()
         # For one that is down, the end of the run is the last chance. A stop is not.
@@ -101,7 +100,7 @@ class Tracking:
                 problem = f"no answer within {LAST_SECONDS[ending]:g} s of the end"
                 self._warn(waited[task], problem, last=True)
 
-    async def _follow(self, name: str, run: Run, folder: RunFolder) -> None:
+    async def _follow(self, name: str, run: TrackedRun, folder: RunFolder) -> None:
         rest = SEND_SECONDS
         while True:
             last_try, since = self._ending is not None, time.monotonic()
@@ -116,11 +115,11 @@ class Tracking:
             rest = SEND_SECONDS if lasted else min(2 * rest, LONGEST_REST_SECONDS)
             await self._rest(rest)
 
-    async def _session(self, name: str, run: Run, folder: RunFolder) -> None:
+    async def _session(self, name: str, run: TrackedRun, folder: RunFolder) -> None:
         """Feed the tracker from one process, until the run has ended."""
         worker = await Worker.start("rljob.telemetry.trackers")
         try:
-            copy: Copy | None = await worker.call("open", name, run, seconds=CALL_SECONDS)
+            copy: TrackerFile | None = await worker.call("open", name, run, seconds=CALL_SECONDS)
             if copy:
                 await asyncio.to_thread(folder.begin_copy, copy.name)
             self._up[name], checked = True, time.monotonic()
@@ -146,7 +145,7 @@ class Tracking:
 
     def _warn(self, name: str, problem: str, *, last: bool) -> None:
         self._up[name] = False
-        message = f"{name} is behind: {masked_text(' '.join(problem.split()))[:400].rstrip('.')}"
+        message = f"{name} is behind: {redact(' '.join(problem.split()))[:400].rstrip('.')}"
         if last and self._ending != "Stopped":
             reason, message = "Incomplete", f"{message}. metrics.jsonl has every step"
         else:
@@ -156,10 +155,10 @@ class Tracking:
         self._context.warn(reason, message)
 
 
-def _identity(folder: RunFolder) -> Identity:
+def _identity(folder: RunFolder) -> TrackedRunId:
     with contextlib.suppress(ValueError):
         if recorded := folder.storage.read(IDENTITY):
-            return Identity.model_validate_json(recorded)
-    identity = Identity()
+            return TrackedRunId.model_validate_json(recorded)
+    identity = TrackedRunId()
     folder.write(IDENTITY, identity.model_dump_json().encode())
     return identity

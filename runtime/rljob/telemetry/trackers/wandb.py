@@ -5,13 +5,20 @@ from pathlib import Path
 
 import wandb
 
-from rljob.telemetry.trackers.base import Copy, Ending, Point, Run, Series, Tracker
+from rljob.telemetry.trackers.base import (
+    FinalState,
+    MetricPoint,
+    Series,
+    TrackedRun,
+    Tracker,
+    TrackerFile,
+)
 
 PATIENCE_SECONDS = 20
 
 
-class Client(Tracker):
-    def __init__(self, run: Run) -> None:
+class WandbTracker(Tracker):
+    def __init__(self, run: TrackedRun) -> None:
         assert run.settings.wandb
         for variable in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
             os.environ.setdefault(variable, str(run.scratch))
@@ -38,12 +45,12 @@ class Client(Tracker):
         self._run.define_metric("*", step_metric="step")
         if self._run.offline:
             file = Path(self._run.settings.sync_file)  # `wandb sync` goes by its folder's name
-            self.copy = Copy(file, f"wandb/{file.parent.name}/{file.name}")
+            self.copy = TrackerFile(file, f"wandb/{file.parent.name}/{file.name}")
 
     def newest(self, series: Series) -> float:
         return float(dict(self._run.summary).get(f"rljob.{series}", 0))
 
-    def log(self, series: Series, points: list[Point]) -> None:
+    def log(self, series: Series, points: list[MetricPoint]) -> None:
         for point in points:
             self._run.log({"step": point.step, **point.values})
         # This is uploaded behind the rows, so the server never claims one that it lacks.
@@ -54,7 +61,7 @@ class Client(Tracker):
         if not self._run.offline and not self._run.disabled:
             wandb.Api(timeout=PATIENCE_SECONDS)  # it presents the key to the server
 
-    def close(self, ending: Ending) -> None:
+    def close(self, ending: FinalState) -> None:
         if ending == "Stopped":
             self._run.mark_preempting()
         self._run.finish(exit_code=int(ending != "Succeeded"))
