@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from rljob_operator.builders import gpu, inference, network, settings, storage, trainer
-from rljob_operator.objects import REVISION, SETBACKS, Child, Object, dig
+from rljob_operator.objects import DISRUPTIONS, REVISION, JobObject, Object, dig
 from rljob_operator.plan import Plan
-from rljob_operator.policies import rollout
-from rljob_operator.view import View
+from rljob_operator.policies import rolling_update
+from rljob_operator.view import JobView
 
 
 @dataclass(frozen=True)
@@ -20,17 +20,17 @@ class Create:
 
 
 @dataclass(frozen=True)
-class Update:
-    child: Child
+class Patch:
+    child: JobObject
     values: dict[str, Any]
     """By JSON pointer."""
 
 
-def changes(view: View, plan: Plan) -> list[Create | Update]:
+def changes(view: JobView, plan: Plan) -> list[Create | Patch]:
     """In an order in which no pod starts before what it needs. Raises TemplateError."""
     if not plan.runs:
         return []
-    job, result = view.job, list[Create | Update]()
+    job, result = view.job, list[Create | Patch]()
     if plan.launch or not view.stateful_set or _secret_is_missed(view):
         result.append(Create(settings.secret(job)))
     # Not watched, as a cluster may lack the kind. It cannot go while a pod has its device, and a
@@ -49,46 +49,46 @@ def changes(view: View, plan: Plan) -> list[Create | Update]:
     return result + _trainer(view, plan)
 
 
-def _settings(view: View, plan: Plan) -> Object:
+def _settings(view: JobView, plan: Plan) -> Object:
     job, leader = view.job, None if plan.launch else view.trainer_job
-    held = next(iter(view.all("ConfigMap")), None) if rollout.held(view) else None
+    held = next(iter(view.all("ConfigMap")), None) if rolling_update.held(view) else None
     layout = leader.layout if leader else settings.layout(job)
     return settings.config_map(job, layout, held.body if held else None)
 
 
-def _trainer(view: View, plan: Plan) -> list[Create]:
+def _trainer(view: JobView, plan: Plan) -> list[Create]:
     job, leader = view.job, view.trainer_job
     if new := plan.launch:
         bodies = [
-            trainer.trainer_job(job, new.attempt, new.restarts, new.setbacks),
-            trainer.worker_job(job, new.attempt, new.setbacks),
+            trainer.trainer_job(job, new.attempt, new.restarts, new.disruptions),
+            trainer.worker_job(job, new.attempt, new.disruptions),
         ]
     elif plan.stop_trainer:  # only for a successor that the API server would take
         attempt = view.attempt + 1
         bodies = [trainer.trainer_job(job, attempt, 0), trainer.worker_job(job, attempt)]
     elif leader and not view.worker_job and not plan.exit:  # the pass that launched it broke off
-        bodies = [trainer.worker_job(job, view.attempt, leader.count(SETBACKS))]
+        bodies = [trainer.worker_job(job, view.attempt, leader.count(DISRUPTIONS))]
     else:
         bodies = []
     return [Create(body, dry_run=plan.stop_trainer) for body in bodies if body]
 
 
-def _secret_is_missed(view: View) -> bool:
+def _secret_is_missed(view: JobView) -> bool:
     """Secrets are not watched, but a pod that lacks one says so."""
     waits = (dig(c, "state", "waiting", "message") for p in view.pods() for c in p.containers)
     return any(f'"{view.job.secret}" not found' in (message or "") for message in waits)
 
 
-def _match(view: View, body: Object) -> Iterator[Create | Update]:
+def _match(view: JobView, body: Object) -> Iterator[Create | Patch]:
     name, section = body["metadata"]["name"], "data" if "data" in body else "spec"
     child = next((child for child in view.all(body["kind"]) if child.name == name), None)
     if child is None:
         yield Create(body)
     elif not _covers(child.body.get(section), body[section]) or _selects_others(child, body):
-        yield Update(child, {f"/{section}": child.body.get(section, {}) | body[section]})
+        yield Patch(child, {f"/{section}": child.body.get(section, {}) | body[section]})
 
 
-def _selects_others(child: Child, body: Object) -> bool:
+def _selects_others(child: JobObject, body: Object) -> bool:
     return bool(dig(child.body, "spec", "selector") != dig(body, "spec", "selector"))
 
 
@@ -102,17 +102,17 @@ def _covers(actual: Any, wanted: Any) -> bool:
     return bool(actual == wanted)
 
 
-def _inference(view: View) -> Iterator[Create | Update]:
+def _inference(view: JobView) -> Iterator[Create | Patch]:
     job, child = view.job, view.stateful_set
     if child is None:
-        yield Create(inference.stateful_set(rollout.accepted(view)))
+        yield Create(inference.stateful_set(rolling_update.accepted(view)))
         return
     replicas, revision = job.spec.inference.replicas, inference.revision(job)
     values: dict[str, Any] = {}
     if child.body["spec"]["replicas"] != replicas:
         values["/spec/replicas"] = replicas
-    if child.revision != revision and not rollout.held(view):
+    if child.revision != revision and not rolling_update.held(view):
         values["/spec/template"] = inference.stateful_set(job)["spec"]["template"]
         values["/metadata/annotations"] = child.metadata["annotations"] | {REVISION: revision}
     if values:
-        yield Update(child, values)
+        yield Patch(child, values)

@@ -21,7 +21,7 @@ class PodDefaults(Section):
     trainer: PodTemplate = Field(default={})
 
 
-class Config(Section):
+class OperatorConfig(Section):
     name: str
     """Of the operator's Lease, and with `-key` of its Secret."""
     namespace: str

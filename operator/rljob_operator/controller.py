@@ -7,22 +7,22 @@ from datetime import UTC, datetime
 from pydantic import ValidationError
 
 from rljob.api.wire import Notice
-from rljob_operator import diagnosis, events
 from rljob_operator.builders.merge import TemplateError
-from rljob_operator.cache import Cache, owner, vanished, version
-from rljob_operator.changes import Create, Update, changes
-from rljob_operator.config import Config
-from rljob_operator.job import Job
-from rljob_operator.kube import ApiError, Kube
+from rljob_operator.changes import Create, Patch, changes
+from rljob_operator.cleanup import deletions
+from rljob_operator.config import OperatorConfig
+from rljob_operator.job import ManagedJob
+from rljob_operator.kube.cache import Cache, owner, vanished, version
+from rljob_operator.kube.client import ApiError, KubeClient
+from rljob_operator.kube.warnings import WarningEvents
 from rljob_operator.objects import UID_LABEL, WATCHED, Object, dig
 from rljob_operator.plan import Plan, decide
 from rljob_operator.policies import deadline
-from rljob_operator.policies.cleanup import deletions
-from rljob_operator.standing import standing_of
-from rljob_operator.status import next_status
-from rljob_operator.trainers import Trainers
-from rljob_operator.view import Contact, View
-from rljob_operator.warnings import Warnings
+from rljob_operator.reports import ReportPoller
+from rljob_operator.status import diagnosis, events
+from rljob_operator.status.fields import next_status
+from rljob_operator.status.phase import assess
+from rljob_operator.view import JobView, PollResult
 
 log = logging.getLogger(__name__)
 
@@ -33,21 +33,26 @@ NO_DRA = (
 )
 
 
-class Refused(Exception):
+class WriteRefused(Exception):
     def __init__(self, reason: str, message: str) -> None:
         self.notice = Notice(reason=reason, message=message)
 
 
 class Controller:
     def __init__(
-        self, config: Config, key: bytes, kube: Kube, cache: Cache, trainers: Trainers
+        self,
+        config: OperatorConfig,
+        key: bytes,
+        kube: KubeClient,
+        cache: Cache,
+        reports: ReportPoller,
     ) -> None:
         self._config = config
         self._key = key
         self._kube = kube
         self._cache = cache
-        self._trainers = trainers
-        self._warnings = Warnings(kube)
+        self._reports = reports
+        self._warnings = WarningEvents(kube)
         self._announced: dict[str, set[str]] = {}
         self._made: dict[str, set[str]] = {}
         """What a refused job has been given of the kinds that we cannot read."""
@@ -58,7 +63,7 @@ class Controller:
             return None
         body, view = seen
         plan = decide(view)
-        if _is_grave(view, plan):
+        if _is_irreversible(view, plan):
             await self._read_afresh(body)
             if not (seen := await self._look(uid)):
                 return None
@@ -66,16 +71,16 @@ class Controller:
             plan = decide(view)
 
         refusal = await self._write_children(view, plan)
-        doomed = deletions(view, replace(plan, stop_trainer=False) if refusal else plan)
+        unwanted = deletions(view, replace(plan, stop_trainer=False) if refusal else plan)
         if plan.launch:
-            view = replace(view, children=self._cache.children(uid), contact=Contact())
+            view = replace(view, children=self._cache.children(uid), poll=PollResult())
         waiting = plan.runs and diagnosis.needs_events(view)
         if waiting or plan.retry_time != view.job.status.retry_time:
             uids = [child.uid for child in view.children]
             view.warnings = await self._warnings.about(view.job.namespace, uids)
         await self._write_status(body, view, plan, refusal)
 
-        for deletion in doomed:
+        for deletion in unwanted:
             log.info("%s: deleting %s %s", _name(body), deletion.child.kind, deletion.child.name)
             await self._kube.delete(deletion.child.body, force=deletion.force)
         if deadline.expired(view):
@@ -85,24 +90,27 @@ class Controller:
         until_wake = [(view.wake - datetime.now(UTC)).total_seconds()] if view.wake else []
         return min([*delays, *until_wake], default=None)
 
-    async def _look(self, uid: str) -> tuple[Object, View] | None:
+    async def _look(self, uid: str) -> tuple[Object, JobView] | None:
         body = self._cache.job(uid)
         if body is None or "deletionTimestamp" in body["metadata"]:
-            self._trainers.forget(uid)
+            self._reports.forget(uid)
             self._announced.pop(uid, None)
             self._made.pop(uid, None)
             return None
         try:
-            job = Job.parse(body, self._config, self._key)
+            job = ManagedJob.parse(body, self._config, self._key)
         except ValidationError as error:
             await self._reject(body, error)
             return None
-        view = View(job, self._cache.children(uid), datetime.now(UTC))
-        view.departed, view.evicted = self._cache.departed.get(uid), self._cache.evicted.get(uid)
-        contact = self._trainers.follow(job, view.trainer)
-        if contact is None:
+        view = JobView(job, self._cache.children(uid), datetime.now(UTC))
+        view.deleted_leader, view.evicted_replica = (
+            self._cache.deleted_leader.get(uid),
+            self._cache.evicted_replica.get(uid),
+        )
+        poll = self._reports.follow(job, view.trainer)
+        if poll is None:
             return None  # a status without the report would forget what the last one said
-        view.contact = contact
+        view.poll = poll
         return body, view
 
     async def _reject(self, body: Object, error: ValidationError) -> None:
@@ -134,24 +142,24 @@ class Controller:
             for item in items:
                 self._cache.store(item)
 
-    async def _write_children(self, view: View, plan: Plan) -> Notice | None:
+    async def _write_children(self, view: JobView, plan: Plan) -> Notice | None:
         """A refused update holds up nothing else. A refused creation holds up what follows it."""
         refusal, made = None, self._made.pop(view.job.uid, set())
         try:
             for change in changes(view, plan):
-                if isinstance(change, Update):
+                if isinstance(change, Patch):
                     refusal = await self._update(change) or refusal
                 elif (kind := change.body["kind"]) not in made:
                     await self._create(view.job, change)
                     made |= {kind} - WATCHED.keys()
         except TemplateError as error:
             return Notice(reason="InvalidPodTemplate", message=f"{error}.")
-        except Refused as refused:
+        except WriteRefused as refused:
             self._made[view.job.uid] = made
             return refused.notice
         return refusal
 
-    async def _create(self, job: Job, change: Create) -> None:
+    async def _create(self, job: ManagedJob, change: Create) -> None:
         kind, name = change.body["kind"], change.body["metadata"]["name"]
         before = job.condition("SettingsApplied")
         was_taken = kind in WATCHED and before and before.reason == "NameTaken"
@@ -161,9 +169,9 @@ class Controller:
             created = await self._kube.create(change.body, dry_run=change.dry_run)
         except ApiError as error:
             if kind == "ResourceClaim" and error.status == 404:
-                raise Refused("DRAUnavailable", NO_DRA) from None
+                raise WriteRefused("DRAUnavailable", NO_DRA) from None
             if error.refused:
-                raise Refused("ObjectRefused", _refusal(kind, name, error)) from None
+                raise WriteRefused("ObjectRefused", _refusal(kind, name, error)) from None
             # The names of the Secret and the claims come from the UID, so they can only be ours.
             if error.status != 409 or (kind in WATCHED and not await self._exists(job, kind, name)):
                 raise
@@ -173,18 +181,18 @@ class Controller:
             if kind in WATCHED:
                 self._cache.store(created)
 
-    async def _exists(self, job: Job, kind: str, name: str) -> bool:
+    async def _exists(self, job: ManagedJob, kind: str, name: str) -> bool:
         found = await self._kube.get(kind, job.namespace, name)
         if found and owner(found) != job.uid:
             message = f"{kind} {name} is not this job's. Delete it, or give the job another name."
             if dig(found, "metadata", "labels", UID_LABEL):
                 message = f"{kind} {name} is an earlier RLJob's. If it stays, delete it."
-            raise Refused("NameTaken", message)
+            raise WriteRefused("NameTaken", message)
         if found:
             self._cache.store(found)
         return found is not None
 
-    async def _update(self, change: Update) -> Notice | None:
+    async def _update(self, change: Patch) -> Notice | None:
         child = change.child
         try:
             self._cache.store(await self._kube.update(child.body, change.values))
@@ -195,16 +203,16 @@ class Controller:
         return None
 
     async def _write_status(
-        self, body: Object, view: View, plan: Plan, refusal: Notice | None
+        self, body: Object, view: JobView, plan: Plan, refusal: Notice | None
     ) -> None:
-        standing = standing_of(view, plan, refusal)
-        status = next_status(view, plan, standing, refusal)
+        assessment = assess(view, plan, refusal)
+        status = next_status(view, plan, assessment, refusal)
         news: list[Object] = []
         if status != view.job.status:
             written = await self._kube.set_status(body, status.to_dict())
             # New figures alone call for no further pass, and they are most of what is written.
             self._cache.store(written, quietly=status.conditions == view.job.status.conditions)
-            news += events.transitions(view, plan, standing, status)
+            news += events.transitions(view, plan, assessment, status)
         warnings = {event["metadata"]["name"]: event for event in events.warnings(view)}
         if warnings and not view.job.finished:
             announced = self._announced.get(view.job.uid, set())
@@ -219,7 +227,7 @@ class Controller:
                     log.warning("%s: an event was lost: %s", _name(body), error)
 
 
-def _is_grave(view: View, plan: Plan) -> bool:
+def _is_irreversible(view: JobView, plan: Plan) -> bool:
     """Whether the plan does something that cannot be taken back."""
     restarts = plan.launch is not None and plan.launch.attempt > 1
     ends = plan.ending is not None and not view.job.finished

@@ -9,12 +9,12 @@ from typing import Self
 from rljob.api.base import ADMITTED
 from rljob.api.spec import Spec
 from rljob.api.status import Condition, Images, Status
-from rljob_operator.config import Config
+from rljob_operator.config import OperatorConfig
 from rljob_operator.objects import JOB_LABEL, KINDS, ROLE_LABEL, UID_LABEL, WATCHED, Object
 
 
 @dataclass(frozen=True)
-class Job:
+class ManagedJob:
     name: str
     namespace: str
     uid: str
@@ -22,11 +22,11 @@ class Job:
     own_labels: dict[str, str]
     spec: Spec
     status: Status
-    config: Config
+    config: OperatorConfig
     key: bytes = field(repr=False)
 
     @classmethod
-    def parse(cls, body: Object, config: Config, key: bytes) -> Self:
+    def parse(cls, body: Object, config: OperatorConfig, key: bytes) -> Self:
         metadata = body["metadata"]
         return cls(
             metadata["name"],

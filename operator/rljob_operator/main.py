@@ -15,15 +15,15 @@ from prometheus_client import REGISTRY, disable_created_metrics
 from prometheus_client.aiohttp import make_aiohttp_handler
 
 from rljob.core.concurrency import race
-from rljob_operator.cache import Cache
-from rljob_operator.config import Config
+from rljob_operator.config import OperatorConfig
 from rljob_operator.controller import Controller
-from rljob_operator.kube import Kube
-from rljob_operator.lease import Lease
-from rljob_operator.metrics import State
-from rljob_operator.queue import Queue
-from rljob_operator.trainers import Trainers
-from rljob_operator.watches import Watches
+from rljob_operator.kube.cache import Cache
+from rljob_operator.kube.client import KubeClient
+from rljob_operator.kube.lease import Lease
+from rljob_operator.kube.queue import WorkQueue
+from rljob_operator.kube.watches import Watches
+from rljob_operator.metrics import OperatorCollector
+from rljob_operator.reports import ReportPoller
 
 log = logging.getLogger(__name__)
 
@@ -40,15 +40,15 @@ def main() -> None:
     args = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("kopf").setLevel(logging.WARNING)
-    config = Config.model_validate(yaml.safe_load(args.config.read_text()))
+    config = OperatorConfig.model_validate(yaml.safe_load(args.config.read_text()))
     asyncio.run(run(config, args.host, args.port))
 
 
-async def run(config: Config, host: str | None, port: int) -> None:
-    kube, queue, stop = await Kube.connect(), Queue(), asyncio.Event()
-    cache, trainers, lease = Cache(queue.add), Trainers(queue.add), Lease(config, kube)
+async def run(config: OperatorConfig, host: str | None, port: int) -> None:
+    kube, queue, stop = await KubeClient.connect(), WorkQueue(), asyncio.Event()
+    cache, reports, lease = Cache(queue.add), ReportPoller(queue.add), Lease(config, kube)
     watches = Watches(config, kube, cache)
-    state = State(cache, queue, watches)
+    state = OperatorCollector(cache, queue, watches)
     REGISTRY.register(state)
     disable_created_metrics()  # type: ignore[no-untyped-call]
 
@@ -58,7 +58,7 @@ async def run(config: Config, host: str | None, port: int) -> None:
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
     async def work() -> None:
-        controller = Controller(config, await _key(config, kube), kube, cache, trainers)
+        controller = Controller(config, await _key(config, kube), kube, cache, reports)
         await watches.sync(grace=60)
         log.info("Reconciling")
         workers = (queue.work(controller.reconcile) for _ in range(WORKERS))
@@ -80,10 +80,10 @@ async def run(config: Config, host: str | None, port: int) -> None:
         await race(stop.wait(), lead())
     finally:
         await lease.release()
-        await asyncio.gather(health.cleanup(), trainers.close(), kube.close())
+        await asyncio.gather(health.cleanup(), reports.close(), kube.close())
 
 
-async def _key(config: Config, kube: Kube) -> bytes:
+async def _key(config: OperatorConfig, kube: KubeClient) -> bytes:
     """Made here, not by Helm, so that it survives an uninstall and a GitOps tool's renderings."""
     name = f"{config.name}-key"
     secret = await kube.get("Secret", config.namespace, name) or await kube.create(

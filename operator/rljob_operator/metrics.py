@@ -8,14 +8,14 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from rljob.api.status import Phase
-from rljob_operator.cache import Cache
-from rljob_operator.objects import Child
-from rljob_operator.queue import Queue
-from rljob_operator.watches import Watches
+from rljob_operator.kube.cache import Cache
+from rljob_operator.kube.queue import WorkQueue
+from rljob_operator.kube.watches import Watches
+from rljob_operator.objects import JobObject
 
 
-class State(Collector):
-    def __init__(self, cache: Cache, queue: Queue, watches: Watches) -> None:
+class OperatorCollector(Collector):
+    def __init__(self, cache: Cache, queue: WorkQueue, watches: Watches) -> None:
         self._cache, self._queue, self._watches = cache, queue, watches
         self.leading = False
 
@@ -27,10 +27,10 @@ class State(Collector):
         ):
             yield GaugeMetricFamily(f"rljob_operator_{name}", meaning, value=float(value))
         if self.leading:  # a standby watches nothing
-            yield from _of_jobs([Child(body) for body in self._cache.bodies("RLJob")])
+            yield from _of_jobs([JobObject(body) for body in self._cache.bodies("RLJob")])
 
 
-def _of_jobs(jobs: list[Child]) -> Iterator[GaugeMetricFamily]:
+def _of_jobs(jobs: list[JobObject]) -> Iterator[GaugeMetricFamily]:
     phases = GaugeMetricFamily("rljob_operator_jobs", "RLJobs, by phase.", labels=["phase"])
     counts = Counter(_phase(job) for job in jobs)
     for phase in get_args(Phase):
@@ -47,5 +47,5 @@ def _of_jobs(jobs: list[Child]) -> Iterator[GaugeMetricFamily]:
     yield from (phases, stalled)
 
 
-def _phase(job: Child) -> str:
+def _phase(job: JobObject) -> str:
     return str(job.status.get("phase", "Pending"))

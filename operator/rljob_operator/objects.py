@@ -16,7 +16,7 @@ ROLE_LABEL = f"{GROUP}/role"
 ATTEMPT_LABEL = f"{GROUP}/attempt"
 REVISION = f"{GROUP}/revision"
 RESTARTS = f"{GROUP}/restarts"
-SETBACKS = f"{GROUP}/setbacks"
+DISRUPTIONS = f"{GROUP}/setbacks"
 FIRST_STEP = f"{GROUP}/first-step"
 LAYOUT = f"{GROUP}/layout"
 """The fields of `trainer` that an attempt's pods were made for, as JSON."""
@@ -62,7 +62,7 @@ def moment(text: str | None) -> datetime | None:
     return datetime.fromisoformat(text) if text else None
 
 
-class Child:
+class JobObject:
     """A child of an RLJob, as last seen."""
 
     def __init__(self, body: Object) -> None:
@@ -101,7 +101,7 @@ class Child:
         return moment(self.condition(kind).get("lastTransitionTime")) or self.created
 
 
-class Pod(Child):
+class Pod(JobObject):
     @property
     def placed(self) -> bool:
         return bool(dig(self.body, "spec", "nodeName"))
@@ -135,7 +135,7 @@ class Pod(Child):
         return next(found, None)
 
 
-def last_words(container: str, end: Object) -> str:
+def describe_exit(container: str, end: Object) -> str:
     """How a container ended. The kubelet puts the end of its log in `message`."""
     if end.get("reason") == "OOMKilled":
         return f"container {container} ran out of memory (OOMKilled): raise its memory limit"

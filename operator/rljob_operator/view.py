@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from rljob.api.wire import Report
-from rljob_operator.job import Job
-from rljob_operator.objects import Child, Object, Pod
+from rljob_operator.job import ManagedJob
+from rljob_operator.objects import JobObject, Object, Pod
 
 
 @dataclass(frozen=True)
-class Contact:
+class PollResult:
     """What came of asking the running trainer for its report."""
 
     report: Report | None = None
@@ -23,15 +23,15 @@ class Contact:
 
 
 @dataclass
-class View:
-    job: Job
-    children: list[Child]
+class JobView:
+    job: ManagedJob
+    children: list[JobObject]
     now: datetime
-    departed: Pod | None = None
+    deleted_leader: Pod | None = None
     """The last trainer pod to be deleted. No pass may have seen its termination message."""
-    evicted: Pod | None = None
+    evicted_replica: Pod | None = None
     """The last replica that its node ended. The StatefulSet deletes such a pod at once."""
-    contact: Contact = field(default_factory=Contact)
+    poll: PollResult = field(default_factory=PollResult)
     warnings: list[Object] = field(default_factory=list)
     """Warning events about the children. Some refusals show nowhere else."""
     wake: datetime | None = None
@@ -44,7 +44,7 @@ class View:
             self.wake = min(due, self.wake or due)
         return due <= self.now
 
-    def all(self, kind: str) -> list[Child]:
+    def all(self, kind: str) -> list[JobObject]:
         return [child for child in self.children if child.kind == kind]
 
     def pods(self, role: str | None = None) -> list[Pod]:
@@ -52,7 +52,7 @@ class View:
         return sorted(pods, key=lambda pod: (len(pod.name), pod.name))
 
     @property
-    def stateful_set(self) -> Child | None:
+    def stateful_set(self) -> JobObject | None:
         return next(iter(self.all("StatefulSet")), None)
 
     @property
@@ -61,14 +61,14 @@ class View:
         return max([self.job.status.attempt, *(child.attempt for child in self.children)])
 
     @property
-    def trainer_job(self) -> Child | None:
+    def trainer_job(self) -> JobObject | None:
         return self._job("trainer")
 
     @property
-    def worker_job(self) -> Child | None:
+    def worker_job(self) -> JobObject | None:
         return self._job("worker")
 
-    def _job(self, role: str) -> Child | None:
+    def _job(self, role: str) -> JobObject | None:
         wanted = role, self.attempt
         return next((job for job in self.all("Job") if (job.role, job.attempt) == wanted), None)
 
@@ -86,8 +86,10 @@ class View:
     @property
     def last_trainer(self) -> Pod | None:
         """This attempt's pod, even if it has been deleted."""
-        departed = self.departed
-        return self.trainer or (departed if departed and departed.attempt == self.attempt else None)
+        deleted_leader = self.deleted_leader
+        return self.trainer or (
+            deleted_leader if deleted_leader and deleted_leader.attempt == self.attempt else None
+        )
 
     @property
     def replicas(self) -> list[Pod]:
@@ -96,17 +98,17 @@ class View:
     @property
     def report(self) -> Report | None:
         """This attempt's newest report: its termination message, or else its last answer."""
-        report = _farewell(self.last_trainer) or self.contact.report
+        report = _final_report(self.last_trainer) or self.poll.report
         return report if report and report.attempt == self.attempt else None
 
     @property
     def previous_report(self) -> Report | None:
         """How the attempt before ended. The pass that first sees it may already start the next."""
-        pods, before = [*self.pods("trainer"), self.departed], self.attempt - 1
-        return _farewell(next((pod for pod in pods if pod and pod.attempt == before), None))
+        pods, before = [*self.pods("trainer"), self.deleted_leader], self.attempt - 1
+        return _final_report(next((pod for pod in pods if pod and pod.attempt == before), None))
 
 
-def _farewell(pod: Pod | None) -> Report | None:
+def _final_report(pod: Pod | None) -> Report | None:
     end = pod.state("trainer", "terminated") if pod else None
     return final_report(end) if end else None
 

@@ -22,25 +22,25 @@ def reconcile(body, children, config, key, now, report=None):
     Returns the objects that it would create, the values that it would set in its children (by
     name, then by JSON pointer), and the job's next status.
     """
-    from rljob_operator.changes import Create, Update, changes
-    from rljob_operator.config import Config
-    from rljob_operator.job import Job
-    from rljob_operator.objects import Child, Pod
+    from rljob_operator.changes import Create, Patch, changes
+    from rljob_operator.config import OperatorConfig
+    from rljob_operator.job import ManagedJob
+    from rljob_operator.objects import JobObject, Pod
     from rljob_operator.plan import decide
-    from rljob_operator.standing import standing_of
-    from rljob_operator.status import next_status
-    from rljob_operator.view import Contact, View
+    from rljob_operator.status.fields import next_status
+    from rljob_operator.status.phase import assess
+    from rljob_operator.view import JobView, PollResult
 
-    view = View(
-        Job.parse(body, Config.model_validate(config), key),
-        [(Pod if child["kind"] == "Pod" else Child)(child) for child in children],
+    view = JobView(
+        ManagedJob.parse(body, OperatorConfig.model_validate(config), key),
+        [(Pod if child["kind"] == "Pod" else JobObject)(child) for child in children],
         now,
-        contact=Contact(report and Report.model_validate(report)),
+        poll=PollResult(report and Report.model_validate(report)),
     )
     plan = decide(view)
     writes = changes(view, plan)
     return (
         [write.body for write in writes if isinstance(write, Create)],
-        {write.child.name: write.values for write in writes if isinstance(write, Update)},
-        next_status(view, plan, standing_of(view, plan, None), None).to_dict(),
+        {write.child.name: write.values for write in writes if isinstance(write, Patch)},
+        next_status(view, plan, assess(view, plan, None), None).to_dict(),
     )

@@ -1,8 +1,8 @@
 import asyncio
 
-from rljob_operator.cache import Cache
+from rljob_operator.kube.cache import Cache
+from rljob_operator.kube.queue import WorkQueue
 from rljob_operator.objects import UID_LABEL
-from rljob_operator.queue import Queue
 
 JOB = {"kind": "RLJob", "metadata": {"namespace": "team", "uid": "job", "resourceVersion": "1"}}
 
@@ -33,7 +33,7 @@ def test_late_news_never_replaces_newer_or_revives_the_deleted():
 
 
 async def test_a_key_is_handled_by_one_worker_at_a_time_and_again_after_an_error():
-    queue, log, done = Queue(), [], asyncio.Event()
+    queue, log, done = WorkQueue(), [], asyncio.Event()
 
     async def handle(key):
         log.append("begin")

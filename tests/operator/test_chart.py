@@ -6,7 +6,7 @@ import pytest
 import yaml
 from lupa.lua51 import LuaRuntime
 
-from rljob_operator.config import Config
+from rljob_operator.config import OperatorConfig
 from tests.operator.cluster import ROOT, until
 from tests.operator.jobs import Handle
 from tests.operator.process import NAME, NAMESPACE
@@ -78,7 +78,7 @@ def test_a_wrong_value_is_refused_by_name(control, value):
 def test_the_example_values_are_settings_that_the_operator_takes(control, cloud):
     documents = render(control, f"--values={CHART}/examples/{cloud}.yaml")
     (settings,) = (each["data"]["config.yaml"] for each in documents if each["kind"] == "ConfigMap")
-    config = Config.model_validate(yaml.safe_load(settings))
+    config = OperatorConfig.model_validate(yaml.safe_load(settings))
     assert config.pod_defaults.all["spec"]["serviceAccountName"] == "rljob"
 
 

@@ -9,11 +9,11 @@ import pytest
 from rljob.api.status import Status
 from rljob_operator.builders import settings
 from rljob_operator.changes import Create, changes
-from rljob_operator.diagnosis import needs_events
-from rljob_operator.objects import Child
+from rljob_operator.cleanup import deletions
+from rljob_operator.objects import JobObject
 from rljob_operator.plan import decide
-from rljob_operator.policies.cleanup import deletions
-from rljob_operator.view import Contact
+from rljob_operator.status.diagnosis import needs_events
+from rljob_operator.view import PollResult
 from tests.api.samples import merged
 from tests.operator.views import (
     START,
@@ -28,18 +28,18 @@ from tests.operator.views import (
 )
 
 LAST = report(state="Failed", notice={"reason": "WorkerLost", "message": "worker-0 is gone"})
-BEREAVED = exited(75, LAST.model_dump_json())
+LOST_A_WORKER = exited(75, LAST.model_dump_json())
 LEFT = exited(75)
 EVICTED = exited(143, conditions=[condition("DisruptionTarget")])
 DELETED = {"metadata": {"deletionTimestamp": at(999), "deletionGracePeriodSeconds": 120}}
 CUT_OFF = {"status": {"conditions": [condition("Ready", False), condition("ContainersReady")]}}
-ANSWERS, SILENT = Contact(report()), Contact(report(), error="no answer", silent_since=START)
+ANSWERS, SILENT = PollResult(report()), PollResult(report(), error="no answer", silent_since=START)
 
 
-def group(leader, *workers, seconds=110, contact=ANSWERS, **spec):
+def group(leader, *workers, seconds=110, poll=ANSWERS, **spec):
     """Those of its pods that have ended did so at 100."""
     job = make_job(trainer={"replicas": len(workers) + 1}, **spec)
-    return make_view(job, seconds, leader, workers=workers, contact=contact)
+    return make_view(job, seconds, leader, workers=workers, poll=poll)
 
 
 def doomed(view):
@@ -53,17 +53,17 @@ def without(view, *names):
 @pytest.mark.parametrize(
     ("pods", "counts"),
     [
-        ((BEREAVED, exited(1), LEFT), True),
-        ((BEREAVED, exited(137, reason="OOMKilled"), exited(1)), True),
-        ((BEREAVED, exited(143), LEFT), True),
+        ((LOST_A_WORKER, exited(1), LEFT), True),
+        ((LOST_A_WORKER, exited(137, reason="OOMKilled"), exited(1)), True),
+        ((LOST_A_WORKER, exited(143), LEFT), True),
         ((exited(1), LEFT, exited(0, phase="Succeeded")), True),
-        ((BEREAVED, EVICTED, LEFT), False),
+        ((LOST_A_WORKER, EVICTED, LEFT), False),
         ((exited(1), EVICTED, LEFT), False),
         ((exited(1), DELETED, LEFT), False),
         ((exited(1), CUT_OFF, LEFT), False),
         ((exited(1), exited(255, reason="Unknown"), LEFT), False),
-        ((BEREAVED, EVICTED, exited(1)), False),
-        ((BEREAVED, LEFT, LEFT), False),
+        ((LOST_A_WORKER, EVICTED, exited(1)), False),
+        ((LOST_A_WORKER, LEFT, LEFT), False),
         ((EVICTED, exited(1), LEFT), False),
     ],
     ids=[
@@ -73,22 +73,20 @@ def without(view, *names):
     ],
 )
 def test_the_verdict_is_the_same_whichever_pods_are_seen_to_end_first(pods, counts):
-    contact = ANSWERS if pods[0] is BEREAVED else SILENT
+    poll = ANSWERS if pods[0] is LOST_A_WORKER else SILENT
     for seen in itertools.product([False, True], repeat=3):
         known = [pod if shown else {} for pod, shown in zip(pods, seen, strict=True)]
         # Within the seconds that a kubelet takes to report.
-        plan = decide(group(*known, seconds=104, contact=contact, backoffLimit=0))
+        plan = decide(group(*known, seconds=104, poll=poll, backoffLimit=0))
         if all(seen):
             assert bool(plan.ending) == counts
         assert counts or not plan.ending, seen
-        plan = decide(
-            group(*known, seconds=104, contact=contact, config={"restartDelaySeconds": 0})
-        )
+        plan = decide(group(*known, seconds=104, poll=poll, config={"restartDelaySeconds": 0}))
         assert not plan.launch or plan.launch.restarts == counts, seen
     assert decide(group(*pods, seconds=120)).launch.restarts == counts
 
 
-@pytest.mark.parametrize(("leader", "counts"), [(exited(1), True), (BEREAVED, False)])
+@pytest.mark.parametrize(("leader", "counts"), [(exited(1), True), (LOST_A_WORKER, False)])
 def test_a_worker_that_gives_no_sign_is_waited_for_but_not_for_ever(leader, counts):
     view = group(leader, {}, seconds=189)
     assert not decide(view).launch and not doomed(view) and view.wake.isoformat() == at(190)
@@ -98,7 +96,7 @@ def test_a_worker_that_gives_no_sign_is_waited_for_but_not_for_ever(leader, coun
 
 
 def test_a_worker_that_falls_with_a_leader_on_a_lost_node_is_not_blamed():
-    assert not decide(group({}, exited(1), contact=SILENT, backoffLimit=0)).ending
+    assert not decide(group({}, exited(1), poll=SILENT, backoffLimit=0)).ending
     assert decide(group(CUT_OFF, exited(1), backoffLimit=0)).exit.kind == "Disrupted"
 
 
@@ -122,7 +120,7 @@ def test_a_worker_that_vanished_unseen_is_known_from_its_job(ending):
 
 
 def test_a_workers_last_words_reach_the_status():
-    view = group(BEREAVED, exited(1, "CUDA error: ECC"), LEFT, backoffLimit=0)
+    view = group(LOST_A_WORKER, exited(1, "CUDA error: ECC"), LEFT, backoffLimit=0)
     assert "worker-0 crashed" in status_of(view).message and "ECC" in status_of(view).message
     status = status_of(group({}, exited(78, "no GPU")))
     assert status.phase == "Failed" and status.message.endswith("no GPU")
@@ -152,8 +150,8 @@ def test_the_workers_job_is_made_late_if_a_pass_broke_off_but_never_twice():
         created = (each.body for each in changes(view, decide(view)) if isinstance(each, Create))
         return [body["metadata"]["name"] for body in created if body["kind"] == "Job"]
 
-    starting = Contact(report(state="Starting"))
-    assert made(without(group({}, {}, contact=starting), "workers", "worker-0")) == ["job-worker-1"]
+    starting = PollResult(report(state="Starting"))
+    assert made(without(group({}, {}, poll=starting), "workers", "worker-0")) == ["job-worker-1"]
     deleted = without(group({}, {}), "workers", "worker-0")
     assert not made(deleted) and doomed(deleted) == ["job-trainer-1"]
 
@@ -192,7 +190,7 @@ def test_a_worker_that_cannot_pull_its_image_is_named():
     container = {"name": "trainer", "image": "typo", "state": state}
     stuck = {"status": {"phase": "Pending", "conditions": [], "containerStatuses": [container]}}
     notice = {"reason": "WaitingForWorkers", "message": "0 of 1 workers have joined"}
-    view = group({}, stuck, contact=Contact(report(state="Starting", notice=notice)))
+    view = group({}, stuck, poll=PollResult(report(state="Starting", notice=notice)))
     assert "worker-0 cannot pull the image typo" in status_of(view).message
 
 
@@ -204,9 +202,9 @@ def test_a_trainer_is_told_the_layout_of_its_own_pods_even_while_an_edit_is_refu
         spec = json.loads(update.values["/data"]["settings.json"])["spec"]
         return spec["trainer"], spec["training"]["steps"]
 
-    view = group({}, {}, contact=Contact(report(), refusal="no", refused_generation=refused))
+    view = group({}, {}, poll=PollResult(report(), refusal="no", refused_generation=refused))
     stored = settings.config_map(view.job, {})
-    view.children.append(Child(merged(stored, {"metadata": {"uid": "settings"}})))
+    view.children.append(JobObject(merged(stored, {"metadata": {"uid": "settings"}})))
     view.job = make_job(trainer={"gpus": 4}, training={"steps": 99})
     steps = 10 if refused else 99
     assert told(view) == ({"replicas": 2}, steps)

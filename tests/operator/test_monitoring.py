@@ -17,7 +17,7 @@ from pydantic.alias_generators import to_snake
 from rljob.api.spec import Spec
 from rljob.learner.learner import TorchLearner
 from rljob.task.task import Task
-from rljob_operator.config import Config
+from rljob_operator.config import OperatorConfig
 from tests.engines import real_engine
 from tests.models import tiny_model
 from tests.operator.cluster import ROOT
@@ -52,7 +52,7 @@ def dashboard():
 def test_monitoring_is_off_by_default_and_lets_prometheus_in_when_on():
     def peers(*values):
         settings = render(*values)["ConfigMap", "rljob-operator"]["data"]["config.yaml"]
-        return Config.model_validate(yaml.safe_load(settings)).metrics_from
+        return OperatorConfig.model_validate(yaml.safe_load(settings)).metrics_from
 
     names = {name for _, name in render(*ON).keys() - render().keys()}
     assert names == {"rljob-jobs", "rljob-operator", "rljob-alerts", "rljob-dashboard"}

@@ -7,10 +7,10 @@ import pytest
 
 from rljob.api.status import Status
 from rljob_operator.changes import changes
-from rljob_operator.objects import REVISION, SETBACKS
+from rljob_operator.cleanup import deletions
+from rljob_operator.objects import DISRUPTIONS, REVISION
 from rljob_operator.plan import decide
-from rljob_operator.policies.cleanup import deletions
-from rljob_operator.view import Contact
+from rljob_operator.view import PollResult
 from tests.operator.views import (
     START,
     UNPLACED,
@@ -131,8 +131,8 @@ def test_a_run_that_makes_no_steps_says_so(step_seconds, limit):
     pace = {"tokensPerSecond": 1, "stepSeconds": step_seconds, "secondsRemaining": 1}
 
     def status(before, seconds, step):
-        contact = Contact(report(progress={"step": step, "throughput": pace}))
-        return status_of(make_view(make_job(status=before), seconds, contact=contact))
+        poll = PollResult(report(progress={"step": step, "throughput": pace}))
+        return status_of(make_view(make_job(status=before), seconds, poll=poll))
 
     first = status(None, 0, 3)
     assert status(first, limit - 1, 3) == first
@@ -143,30 +143,30 @@ def test_a_run_that_makes_no_steps_says_so(step_seconds, limit):
 
 
 def test_a_silent_trainer_keeps_its_last_figures_and_is_named():
-    before = status_of(make_view(make_job(), 0, contact=Contact(report(progress={"step": 3}))))
-    silence = Contact(error="no answer", silent_since=START)
-    assert status_of(make_view(make_job(status=before), 5, contact=silence)) == before
-    status = status_of(make_view(make_job(status=before), 10, contact=silence))
+    before = status_of(make_view(make_job(), 0, poll=PollResult(report(progress={"step": 3}))))
+    silence = PollResult(error="no answer", silent_since=START)
+    assert status_of(make_view(make_job(status=before), 5, poll=silence)) == before
+    status = status_of(make_view(make_job(status=before), 10, poll=silence))
     assert (status.phase, status.step) == ("Running", 3) and "no answer" in status.message
 
 
 @pytest.mark.parametrize("fields", [{"state": "Starting"}, {"attempt": 0, "progress": {"step": 9}}])
 def test_a_report_that_knows_nothing_or_is_of_another_attempt_changes_no_figure(fields):
-    before = status_of(make_view(make_job(), 0, contact=Contact(report(progress={"step": 3}))))
-    view = make_view(make_job(status=before), 5, contact=Contact(report(**fields)))
+    before = status_of(make_view(make_job(), 0, poll=PollResult(report(progress={"step": 3}))))
+    view = make_view(make_job(status=before), 5, poll=PollResult(report(**fields)))
     assert status_of(view).step == 3
 
 
 def test_a_node_that_keeps_ending_the_trainer_is_named_and_the_waits_grow():
     pressure = condition("DisruptionTarget", message="The node was low on memory")
     view = make_view(make_job(), 101, exited(137, conditions=[pressure]))
-    view.trainer_job.metadata["annotations"][SETBACKS] = "3"
+    view.trainer_job.metadata["annotations"][DISRUPTIONS] = "3"
     (ready,) = (each for each in status_of(view).conditions if each.type == "Ready")
     assert ready.reason == "TrainerDisrupted" and "low on memory" in ready.message
     assert view.wake == START + timedelta(seconds=180)
     view.now = view.wake
-    assert (decide(view).launch.setbacks, decide(view).launch.restarts) == (4, 0)
-    assert decide(replace(view, job=make_job(status=Status(step=1)))).launch.setbacks == 0
+    assert (decide(view).launch.disruptions, decide(view).launch.restarts) == (4, 0)
+    assert decide(replace(view, job=make_job(status=Status(step=1)))).launch.disruptions == 0
 
 
 def test_a_suspended_job_tells_of_a_failed_last_checkpoint():
@@ -198,9 +198,9 @@ def test_an_edit_ends_the_wait_of_a_released_job():
     ],
 )
 def test_which_notices_mean_no_progress(state, reason, seconds, expected):
-    contact = Contact(report(state=state, notice={"reason": reason, "message": "why"}))
-    job = make_job(status=status_of(make_view(make_job(), 0, contact=contact)))
-    conditions = status_of(make_view(job, seconds, contact=contact)).conditions
+    poll = PollResult(report(state=state, notice={"reason": reason, "message": "why"}))
+    job = make_job(status=status_of(make_view(make_job(), 0, poll=poll)))
+    conditions = status_of(make_view(job, seconds, poll=poll)).conditions
     assert [(c.status, c.reason) for c in conditions if c.type == "Progressing"] == [expected]
 
 

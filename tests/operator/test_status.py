@@ -6,7 +6,7 @@ import pytest
 
 from rljob.api.status import Status
 from rljob_operator.builders import trainer
-from rljob_operator.objects import Child
+from rljob_operator.objects import JobObject
 from tests.operator.views import exited, make_job, make_view, report, status_of, stored
 
 
@@ -27,8 +27,10 @@ def test_an_attempts_last_checkpoint_shows_although_the_next_has_begun(shown, ex
     view = make_view(job, 110, exited(143, last.model_dump_json()))
     if deleted:
         pod = view.trainer
-        view = replace(view, children=[c for c in view.children if c is not pod], departed=pod)
-    view.children.append(Child(stored(trainer.trainer_job(job, 2, 0), "job-trainer-2")))
+        view = replace(
+            view, children=[c for c in view.children if c is not pod], deleted_leader=pod
+        )
+    view.children.append(JobObject(stored(trainer.trainer_job(job, 2, 0), "job-trainer-2")))
 
     status = status_of(view)
     assert (status.attempt, status.step, status.checkpoint.step) == (2, *expected)

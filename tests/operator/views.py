@@ -4,14 +4,14 @@ from datetime import UTC, datetime, timedelta
 
 from rljob.api.wire import Report
 from rljob_operator.builders import inference, trainer
-from rljob_operator.config import Config
-from rljob_operator.job import Job
-from rljob_operator.objects import Child, Pod
+from rljob_operator.config import OperatorConfig
+from rljob_operator.job import ManagedJob
+from rljob_operator.objects import JobObject, Pod
 from rljob_operator.plan import decide
-from rljob_operator.policies.group import INDEX
-from rljob_operator.standing import standing_of
-from rljob_operator.status import next_status
-from rljob_operator.view import Contact, View
+from rljob_operator.policies.attempt_exit import INDEX
+from rljob_operator.status.fields import next_status
+from rljob_operator.status.phase import assess
+from rljob_operator.view import JobView, PollResult
 from tests.api.samples import SPEC, merged
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
@@ -35,7 +35,7 @@ def make_job(config=None, status=None, labels=None, **spec):
         "spec": merged(SPEC, spec),
         "status": status.to_dict() if status else {},
     }
-    return Job.parse(body, Config.model_validate(CONFIG | (config or {})), b"key")
+    return ManagedJob.parse(body, OperatorConfig.model_validate(CONFIG | (config or {})), b"key")
 
 
 def stored(body, name):
@@ -84,20 +84,18 @@ def exited(code, message="", reason="Error", name="trainer", **status):
     }
 
 
-def make_view(
-    job, seconds, trainer_pod=None, replicas=({},), restarts=0, contact=None, workers=None
-):
+def make_view(job, seconds, trainer_pod=None, replicas=({},), restarts=0, poll=None, workers=None):
     """A healthy first attempt that began at 0, with patches to its pods."""
     owners = inference.stateful_set(job), trainer.trainer_job(job, 1, restarts)
-    children = [Child(stored(owner, owner["metadata"]["name"])) for owner in owners]
+    children = [JobObject(stored(owner, owner["metadata"]["name"])) for owner in owners]
     children += [_pod(owners[0], f"replica-{i}", patch) for i, patch in enumerate(replicas)]
     children.append(_pod(owners[1], "trainer", trainer_pod or {}))
     if owner := trainer.worker_job(job, 1):
-        children.append(Child(stored(owner, "workers")))
+        children.append(JobObject(stored(owner, "workers")))
         for index, patch in enumerate(workers or [{}] * owner["spec"]["completions"]):
             indexed = {"metadata": {"annotations": {INDEX: str(index)}}}
             children.append(_pod(owner, f"worker-{index}", merged(indexed, patch)))
-    return View(job, children, START + timedelta(seconds=seconds), contact=contact or Contact())
+    return JobView(job, children, START + timedelta(seconds=seconds), poll=poll or PollResult())
 
 
 def report(**fields):
@@ -108,4 +106,4 @@ def report(**fields):
 
 def status_of(view):
     plan = decide(view)
-    return next_status(view, plan, standing_of(view, plan, None), None)
+    return next_status(view, plan, assess(view, plan, None), None)

@@ -2,7 +2,7 @@
 
 from rljob.api.workload import Inference, Trainer
 from rljob_operator.builders.merge import TemplateError
-from rljob_operator.job import Job
+from rljob_operator.job import ManagedJob
 from rljob_operator.objects import UID_LABEL, Object
 
 RESOURCE = "nvidia.com/gpu"
@@ -11,12 +11,12 @@ KINDS = (RESOURCE, "nvidia.com/mig-")
 REQUEST = "gpu"
 
 
-def claim_name(job: Job) -> str | None:
+def claim_name(job: ManagedJob) -> str | None:
     shared = job.spec.shared_gpu
     return f"{job.run}-gpu" if shared and shared.mode == "DRA" else None
 
 
-def claim(job: Job) -> Object | None:
+def claim(job: ManagedJob) -> Object | None:
     """It holds a device only while a pod uses it, so it can stay as long as the RLJob."""
     shared, name = job.spec.shared_gpu, claim_name(job)
     if not shared or not name:
@@ -25,7 +25,7 @@ def claim(job: Job) -> Object | None:
     return job.child("ResourceClaim", name, spec={"devices": {"requests": [request]}})
 
 
-def sharing(job: Job) -> Object:
+def sharing(job: ManagedJob) -> Object:
     """The part of a pod's spec that brings it to the GPU of the job's other pods."""
     if name := claim_name(job):
         return {"resourceClaims": [{"name": REQUEST, "resourceClaimName": name}]}
@@ -40,7 +40,7 @@ def sharing(job: Job) -> Object:
     }
 
 
-def resources(job: Job, side: Inference | Trainer) -> Object:
+def resources(job: ManagedJob, side: Inference | Trainer) -> Object:
     """Of the container that computes."""
     result = side.resources.to_dict()
     named = {name: count for name, count in result["limits"].items() if name.startswith(KINDS)}

@@ -4,23 +4,23 @@ from rljob.api.engine import adapter_slots, engine_command, engine_environment
 from rljob.api.live import Effect
 from rljob.api.wire import CHAT_PORT, CHAT_TOKEN_VARIABLE, ENGINE_PORT, SIDECAR_PORT, TOKEN_VARIABLE
 from rljob_operator.builders import network, pod
-from rljob_operator.builders.storage import Claims
-from rljob_operator.job import Job
+from rljob_operator.builders.storage import ClaimMounts
+from rljob_operator.job import ManagedJob
 from rljob_operator.objects import REVISION, Object
 
 ADAPTERS = "/adapters"
 START_SECONDS = 6 * 3600  # to wait for the trainer, and then to download the model
 
 
-def revision(job: Job) -> str:
+def revision(job: ManagedJob) -> str:
     spec = job.spec
     divides_gpu = spec.shared_gpu and not spec.inference.gpu_memory_fraction
     shares = spec.inference.replicas if divides_gpu else None
     return pod.revision(job, Effect.ROLL, adapter_slots(spec), shares)
 
 
-def stateful_set(job: Job) -> Object:
-    claims, name, labels = Claims(job), f"{job.name}-inference", job.labels("inference")
+def stateful_set(job: ManagedJob) -> Object:
+    claims, name, labels = ClaimMounts(job), f"{job.name}-inference", job.labels("inference")
     pod_spec = {
         "containers": [_vllm(job, claims), _sidecar(job)],
         "volumes": [{"name": "adapters", "emptyDir": {}}, *claims.volumes],
@@ -41,7 +41,7 @@ def stateful_set(job: Job) -> Object:
     return result
 
 
-def _vllm(job: Job, claims: Claims) -> Object:
+def _vllm(job: ManagedJob, claims: ClaimMounts) -> Object:
     listen = ["--host=127.0.0.1", f"--port={ENGINE_PORT}"]
     command = engine_command(job.spec, vllm="vllm", folder=ADAPTERS, listen=listen)
     return pod.container(
@@ -58,7 +58,7 @@ def _vllm(job: Job, claims: Claims) -> Object:
     )
 
 
-def _sidecar(job: Job) -> Object:
+def _sidecar(job: ManagedJob) -> Object:
     env = pod.identity()
     env += [pod.token(job, TOKEN_VARIABLE, "job"), pod.token(job, CHAT_TOKEN_VARIABLE, "chat")]
     command = [

@@ -1,20 +1,20 @@
 """A job's Services and its NetworkPolicy."""
 
 from rljob.api.wire import CHAT_PORT, COORDINATOR_PORT, SIDECAR_PORT
-from rljob_operator.job import Job
+from rljob_operator.job import ManagedJob
 from rljob_operator.objects import Object
 
 
-def leader_url(job: Job, port: int = COORDINATOR_PORT) -> str:
+def leader_url(job: ManagedJob, port: int = COORDINATOR_PORT) -> str:
     """The Service is headless, so its name leads to every port of the leader's pod."""
     return f"http://{job.name}-trainer.{job.namespace}.svc:{port}"
 
 
-def chat_url(job: Job) -> str:
+def chat_url(job: ManagedJob) -> str:
     return f"http://{job.name}-chat.{job.namespace}.svc:{CHAT_PORT}/v1"
 
 
-def trainer_service(job: Job) -> Object:
+def trainer_service(job: ManagedJob) -> Object:
     spec = {
         "clusterIP": "None",
         "publishNotReadyAddresses": True,
@@ -24,12 +24,12 @@ def trainer_service(job: Job) -> Object:
     return job.child("Service", f"{job.name}-trainer", "trainer", spec=spec)
 
 
-def chat_service(job: Job) -> Object:
+def chat_service(job: ManagedJob) -> Object:
     spec = {"selector": job.labels("inference"), "ports": [{"name": "http", "port": CHAT_PORT}]}
     return job.child("Service", f"{job.name}-chat", "inference", spec=spec)
 
 
-def network_policy(job: Job) -> Object:
+def network_policy(job: ManagedJob) -> Object:
     """Ingress only: where a job's code needs to connect is not ours to know."""
     own = {"podSelector": {"matchLabels": job.labels()}}
     operator = {

@@ -9,7 +9,7 @@ from rljob.api.live import LIVE, Effect
 from rljob.api.workload import Inference, Trainer
 from rljob_operator.builders import gpu
 from rljob_operator.builders.merge import TemplateError, merge
-from rljob_operator.job import Job
+from rljob_operator.job import ManagedJob
 from rljob_operator.objects import REVISION, Object, dig
 
 Role = Literal["inference", "trainer"]
@@ -34,7 +34,7 @@ def identity() -> list[Object]:
     return [{"name": n, "valueFrom": {"fieldRef": {"fieldPath": f}}} for n, f in fields.items()]
 
 
-def token(job: Job, variable: str, key: str) -> Object:
+def token(job: ManagedJob, variable: str, key: str) -> Object:
     return {"name": variable, "valueFrom": {"secretKeyRef": {"name": job.secret, "key": key}}}
 
 
@@ -48,7 +48,7 @@ def probe(port: int, path: str, period: int, failures: int) -> Object:
 
 
 def container(
-    job: Job, name: str, image: str, env: list[Object], mounts: list[Object], **more: object
+    job: ManagedJob, name: str, image: str, env: list[Object], mounts: list[Object], **more: object
 ) -> Object:
     # The root is read-only and the user has no passwd entry, so every cache goes below /tmp.
     home = {"HOME": "/tmp", "USER": "rljob", "TMPDIR": "/tmp", "PYTHONUNBUFFERED": "1"}
@@ -69,7 +69,7 @@ def container(
     }
 
 
-def revision(job: Job, effect: Effect, *more: object) -> str:
+def revision(job: ManagedJob, effect: Effect, *more: object) -> str:
     """A digest of what the user can change about a role's pods.
 
     It is not of the template, so that a new operator or new chart values restart nothing.
@@ -81,7 +81,9 @@ def revision(job: Job, effect: Effect, *more: object) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def template(job: Job, role: Role, spec: Object, labels: dict[str, str], digest: str) -> Object:
+def template(
+    job: ManagedJob, role: Role, spec: Object, labels: dict[str, str], digest: str
+) -> Object:
     """`spec`, under the chart's defaults, under the job's own fields and templates."""
     side: Inference | Trainer = getattr(job.spec, role)
     names = [each["name"] for each in spec["containers"]]
@@ -114,7 +116,7 @@ def template(job: Job, role: Role, spec: Object, labels: dict[str, str], digest:
     return result | {"spec": result["spec"] | {"containers": containers}}
 
 
-def _common(job: Job, side: Inference | Trainer) -> Object:
+def _common(job: ManagedJob, side: Inference | Trainer) -> Object:
     # By default Kubernetes waits five minutes for a lost node. Our pods are cheap to replace.
     tolerations: list[Object] = [
         {"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 30}
@@ -141,7 +143,7 @@ def _common(job: Job, side: Inference | Trainer) -> Object:
     }
 
 
-def _fields(job: Job, role: Role, side: Inference | Trainer, names: Iterable[str]) -> Object:
+def _fields(job: ManagedJob, role: Role, side: Inference | Trainer, names: Iterable[str]) -> Object:
     env = [variable.model_dump(mode="json", exclude_defaults=True) for variable in job.spec.env]
     env = [each | {"value": literal(each["value"])} if "value" in each else each for each in env]
     containers: list[Object] = [{"name": name, "env": env} for name in names]

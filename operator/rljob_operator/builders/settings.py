@@ -5,7 +5,7 @@ import json
 
 from rljob_operator.builders import storage
 from rljob_operator.builders.merge import merge
-from rljob_operator.job import Job
+from rljob_operator.job import ManagedJob
 from rljob_operator.objects import Object, dig
 
 FILE = "settings.json"
@@ -14,7 +14,7 @@ INIT_FROM = "/init-from"
 LAYOUT_FIELDS = ("replicas", "gpus", "shardModel")
 
 
-def layout(job: Job) -> Object:
+def layout(job: ManagedJob) -> Object:
     given = job.given.get("trainer", {})
     return {field: given[field] for field in LAYOUT_FIELDS if field in given}
 
@@ -25,7 +25,7 @@ def for_layout(told: Object, pods: Object) -> Object:
     return merge(told, {"spec": {"trainer": fields}}, "settings")
 
 
-def settings(job: Job) -> Object:
+def settings(job: ManagedJob) -> Object:
     """Defaults are left out, so that a trainer of an older release meets no field it lacks."""
     for_pods = {"podTemplate": None}
     changes: Object = {"env": None, "inference": for_pods, "trainer": for_pods, **for_pods}
@@ -37,11 +37,11 @@ def settings(job: Job) -> Object:
     return {"generation": job.generation, "spec": spec}
 
 
-def name(job: Job) -> str:
+def name(job: ManagedJob) -> str:
     return f"{job.name}-settings"
 
 
-def config_map(job: Job, pods: Object, keep: Object | None = None) -> Object:
+def config_map(job: ManagedJob, pods: Object, keep: Object | None = None) -> Object:
     """`keep` is the ConfigMap as it is, if the spec's settings are to be held back."""
     told = settings(job)
     with contextlib.suppress(TypeError, ValueError):  # there is none, or it has been damaged
@@ -49,6 +49,6 @@ def config_map(job: Job, pods: Object, keep: Object | None = None) -> Object:
     return job.child("ConfigMap", name(job), data={FILE: json.dumps(for_layout(told, pods))})
 
 
-def secret(job: Job) -> Object:
+def secret(job: ManagedJob) -> Object:
     tokens = {purpose: job.token(purpose) for purpose in ("job", "chat", "group")}
     return job.child("Secret", job.secret, immutable=True, stringData=tokens)

@@ -2,14 +2,14 @@
 
 import hashlib
 
-from rljob_operator.job import Job
+from rljob_operator.job import ManagedJob
 from rljob_operator.objects import Object
 
 SCHEME = "pvc://"
 CACHE = "/cache"
 
 
-def claim(job: Job) -> Object | None:
+def claim(job: ManagedJob) -> Object | None:
     storage = job.spec.storage
     if storage.url or storage.claim_name:
         return None
@@ -20,7 +20,7 @@ def claim(job: Job) -> Object | None:
     return result
 
 
-def location(job: Job) -> str:
+def location(job: ManagedJob) -> str:
     """As the status shows it, and as `checkpoint.resumeFrom` takes it."""
     storage = job.spec.storage
     root = storage.url or SCHEME + (storage.claim_name or job.run)
@@ -34,10 +34,10 @@ def path(place: str, mount: str) -> str:
     return f"{mount}/{place.removeprefix(SCHEME).partition('/')[2]}".rstrip("/")
 
 
-class Claims:
+class ClaimMounts:
     """The claims of one pod. Two volumes of one claim can hang a pod, so mounts share them."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: ManagedJob) -> None:
         self.mounts: list[Object] = [{"name": "shm", "mountPath": "/dev/shm"}]
         self.environment: dict[str, str] = {}
         self._volumes: dict[str, Object] = {}

@@ -8,14 +8,14 @@ from rljob.api.live import Effect
 from rljob.api.wire import COORDINATOR_PORT, TOKEN_VARIABLE
 from rljob_operator.builders import network, pod, settings, storage
 from rljob_operator.builders.merge import merge
-from rljob_operator.job import Job
+from rljob_operator.job import ManagedJob
 from rljob_operator.objects import (
     ATTEMPT_LABEL,
+    DISRUPTIONS,
     FIRST_STEP,
     LAYOUT,
     RESTARTS,
     REVISION,
-    SETBACKS,
     Object,
 )
 
@@ -24,29 +24,37 @@ STORAGE = "/storage"
 CODE = "/code"
 
 
-def revision(job: Job) -> str:
+def revision(job: ManagedJob) -> str:
     return pod.revision(job, Effect.RESTART, *filter(None, [trainer_memory_fraction(job.spec)]))
 
 
-def trainer_job(job: Job, attempt: int, restarts: int, setbacks: int = 0) -> Object:
+def trainer_job(job: ManagedJob, attempt: int, restarts: int, disruptions: int = 0) -> Object:
     # The counts travel with the Job, so that one write both restarts and counts.
-    counts = {RESTARTS: restarts, SETBACKS: setbacks, FIRST_STEP: job.status.step}
+    counts = {RESTARTS: restarts, DISRUPTIONS: disruptions, FIRST_STEP: job.status.step}
     return _job(job, "trainer", attempt, _leader(job, attempt), counts, backoffLimit=0)
 
 
-def worker_job(job: Job, attempt: int, setbacks: int = 0) -> Object | None:
+def worker_job(job: ManagedJob, attempt: int, disruptions: int = 0) -> Object | None:
     if not (count := job.spec.trainer.replicas - 1):
         return None
     # With a limit for each index, Kubernetes neither replaces a worker nor deletes the others, and
     # it records which are gone. So the pods show what ended the attempt.
     shape = {"completionMode": "Indexed", "completions": count, "parallelism": count}
-    counts = {SETBACKS: setbacks, FIRST_STEP: job.status.step}  # for when the leader's Job is gone
+    counts = {
+        DISRUPTIONS: disruptions,
+        FIRST_STEP: job.status.step,
+    }  # for when the leader's Job is gone
     pod_spec = _worker(job, attempt)
     return _job(job, "worker", attempt, pod_spec, counts, backoffLimitPerIndex=0, **shape)
 
 
 def _job(
-    job: Job, role: str, attempt: int, pod_spec: Object, counts: dict[str, int], **spec: object
+    job: ManagedJob,
+    role: str,
+    attempt: int,
+    pod_spec: Object,
+    counts: dict[str, int],
+    **spec: object,
 ) -> Object:
     """It restarts nothing: that is for the operator."""
     labels = job.labels(role) | {ATTEMPT_LABEL: str(attempt)}
@@ -61,8 +69,8 @@ def _job(
     return result
 
 
-def _leader(job: Job, attempt: int) -> Object:
-    spec, location, claims = job.spec, storage.location(job), storage.Claims(job)
+def _leader(job: ManagedJob, attempt: int) -> Object:
+    spec, location, claims = job.spec, storage.location(job), storage.ClaimMounts(job)
     claims.mount(location, STORAGE)
     claims.mount(spec.checkpoint.resume_from, settings.RESUME_FROM, read_only=True)
     claims.mount(spec.lora.init_from, settings.INIT_FROM, read_only=True)
@@ -92,9 +100,9 @@ def _leader(job: Job, attempt: int) -> Object:
     }
 
 
-def _worker(job: Job, attempt: int) -> Object:
+def _worker(job: ManagedJob, attempt: int) -> Object:
     """It needs only the model. The leader sends it all else."""
-    claims = storage.Claims(job)
+    claims = storage.ClaimMounts(job)
     command = [
         *("python", "-m", "rljob.ray.worker"),
         f"--leader={network.leader_url(job, GROUP_PORT)}",
@@ -109,12 +117,12 @@ def _worker(job: Job, attempt: int) -> Object:
     return {"containers": [container], "volumes": claims.volumes}
 
 
-def _group_variables(job: Job) -> list[Object]:
+def _group_variables(job: ManagedJob) -> list[Object]:
     return [*pod.identity(), pod.token(job, GROUP_TOKEN_VARIABLE, "group")]
 
 
 def _container(
-    job: Job, command: list[str], env: list[Object], mounts: list[Object], port: Object
+    job: ManagedJob, command: list[str], env: list[Object], mounts: list[Object], port: Object
 ) -> Object:
     return pod.container(
         job,

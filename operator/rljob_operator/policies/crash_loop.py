@@ -2,15 +2,15 @@
 
 from rljob.api.wire import Notice
 from rljob_operator.builders import inference
-from rljob_operator.objects import dig, last_words, moment
-from rljob_operator.view import View
+from rljob_operator.objects import describe_exit, dig, moment
+from rljob_operator.view import JobView
 
 RESTARTS = 3
 PATIENCE_SECONDS = 600
 """For a job that has made steps, and so has more to lose by a passing fault or a bad edit."""
 
 
-def verdict(view: View) -> Notice | None:
+def failure(view: JobView) -> Notice | None:
     if any(pod.ready for pod in view.replicas):
         return None
     for pod in view.replicas:
@@ -29,7 +29,7 @@ def verdict(view: View) -> Notice | None:
             if never_ready and not (succeeded or trying or mended):
                 message = (
                     f"No replica can start. In pod {pod.name}, after {container['restartCount']} "
-                    f"restarts, {last_words(container['name'], end)}"
+                    f"restarts, {describe_exit(container['name'], end)}"
                 )
                 return Notice(reason="InferenceCrashed", message=message)
     return None

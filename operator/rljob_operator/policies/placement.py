@@ -3,10 +3,10 @@
 import zlib
 from datetime import datetime, timedelta
 
-from rljob_operator.view import View
+from rljob_operator.view import JobView
 
 
-def scheduled(view: View) -> bool:
+def scheduled(view: JobView) -> bool:
     """All of the trainer's pods and one replica are enough to train."""
     leader = view.trainer
     if not leader or not leader.placed:
@@ -15,7 +15,7 @@ def scheduled(view: View) -> bool:
     return whole and any(pod.placed for pod in view.pods("inference"))
 
 
-def retry_time(view: View) -> datetime | None:
+def retry_time(view: JobView) -> datetime | None:
     """Until when the job is to have no pods."""
     job, timeout = view.job, view.job.config.placement_timeout_seconds
     edited = job.status.observed_generation != job.generation

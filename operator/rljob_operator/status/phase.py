@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from rljob.api.status import Phase
 from rljob.api.wire import Notice
-from rljob_operator import diagnosis
 from rljob_operator.plan import Plan
-from rljob_operator.policies import placement, restart, rollout
-from rljob_operator.view import View
+from rljob_operator.policies import placement, restart, rolling_update
+from rljob_operator.status import diagnosis
+from rljob_operator.view import JobView
 
 
 @dataclass(frozen=True)
-class Standing:
+class Assessment:
     phase: Phase
     notice: Notice
     trouble: bool = False
@@ -19,32 +19,32 @@ class Standing:
     progressing: bool = False
 
 
-def standing_of(view: View, plan: Plan, refusal: Notice | None) -> Standing:
+def assess(view: JobView, plan: Plan, refusal: Notice | None) -> Assessment:
     if plan.ending:
         succeeded = plan.ending.succeeded
-        return Standing("Succeeded" if succeeded else "Failed", plan.ending.notice)
+        return Assessment("Succeeded" if succeeded else "Failed", plan.ending.notice)
     if plan.suspended:
         if any(not pod.over for pod in view.pods()) or view.stateful_set:
             notice = Notice(
                 reason="Suspending", message="Saving a checkpoint and freeing the pods."
             )
-            return Standing(view.job.status.phase, notice)
+            return Assessment(view.job.status.phase, notice)
         message = f"{_parting_words(view)}Set spec.suspend to false to resume."
         if view.job.status.phase == "Suspended" and not view.report:
             message = view.job.status.message
-        return Standing("Suspended", Notice(reason="Suspended", message=message))
+        return Assessment("Suspended", Notice(reason="Suspended", message=message))
     if plan.retry_time:
-        return Standing("Pending", _released(view, plan), trouble=True)
+        return Assessment("Pending", _released(view, plan), trouble=True)
     return _active(view, plan, refusal)
 
 
-def _parting_words(view: View) -> str:
+def _parting_words(view: JobView) -> str:
     """Such as that the last checkpoint failed."""
     notice = view.report.notice if view.report and view.report.state == "Stopped" else None
     return f"The trainer said: {notice.message.rstrip('.')}. " if notice else ""
 
 
-def _released(view: View, plan: Plan) -> Notice:
+def _released(view: JobView, plan: Plan) -> Notice:
     old = view.job.status
     if old.retry_time == plan.retry_time:
         return Notice(reason="PodsReleased", message=old.message)
@@ -56,7 +56,7 @@ def _released(view: View, plan: Plan) -> Notice:
     return Notice(reason="PodsReleased", message=message.strip())
 
 
-def _active(view: View, plan: Plan, refusal: Notice | None) -> Standing:
+def _active(view: JobView, plan: Plan, refusal: Notice | None) -> Assessment:
     old, report = view.job.status, view.report
     end = plan.exit if not view.trainer_job or not plan.launch or refusal else None
     unchanged = old.phase == "Running" and old.attempt == view.attempt
@@ -65,7 +65,7 @@ def _active(view: View, plan: Plan, refusal: Notice | None) -> Standing:
 
     replicas = diagnosis.of_inference(view)
     serving = any(pod.ready for pod in view.replicas)
-    alarming = end and (end.kind in ("Crashed", "Unclear") or restart.setbacks(view, end) > 1)
+    alarming = end and (end.kind in ("Crashed", "Unclear") or restart.disruptions(view, end) > 1)
     crash = end.notice if end and alarming else None
     blocker = (
         (None if running else refusal)
@@ -75,9 +75,9 @@ def _active(view: View, plan: Plan, refusal: Notice | None) -> Standing:
         or (None if end else diagnosis.of_run(view))
     )
     if blocker:
-        return Standing(phase, blocker, trouble=True)
-    if hindrance := refusal or rollout.refusal(view) or replicas or diagnosis.remark(view):
-        return Standing(phase, hindrance, trouble=True, progressing=True)
+        return Assessment(phase, blocker, trouble=True)
+    if hindrance := refusal or rolling_update.refusal(view) or replicas or diagnosis.remark(view):
+        return Assessment(phase, hindrance, trouble=True, progressing=True)
     if running:
         notice = Notice(reason="Training", message="")
     elif end:
@@ -90,4 +90,4 @@ def _active(view: View, plan: Plan, refusal: Notice | None) -> Standing:
     else:
         starting = Notice(reason="Starting", message="Pulling images and starting the pods.")
         notice = (report and report.notice) or starting
-    return Standing(phase, notice, progressing=True)
+    return Assessment(phase, notice, progressing=True)

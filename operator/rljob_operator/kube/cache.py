@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
-from rljob_operator.objects import UID_LABEL, Child, Object, Pod, dig
+from rljob_operator.objects import UID_LABEL, JobObject, Object, Pod, dig
 
 METADATA = (
     *("name", "namespace", "uid", "resourceVersion", "generation", "labels", "annotations"),
@@ -29,15 +29,15 @@ class Cache:
         self._changed = changed
         self._families: dict[str, dict[str, Object]] = {}
         self._deleted: OrderedDict[str, int] = OrderedDict()
-        self.departed: dict[str, Pod] = {}
-        self.evicted: dict[str, Pod] = {}
+        self.deleted_leader: dict[str, Pod] = {}
+        self.evicted_replica: dict[str, Pod] = {}
 
     def job(self, uid: str) -> Object | None:
         return self._families.get(uid, {}).get(uid)
 
-    def children(self, uid: str) -> list[Child]:
+    def children(self, uid: str) -> list[JobObject]:
         bodies = (body for key, body in self._families.get(uid, {}).items() if key != uid)
-        return [Pod(b) if b["kind"] == "Pod" else Child(b) for b in bodies if self._is_kin(b)]
+        return [Pod(b) if b["kind"] == "Pod" else JobObject(b) for b in bodies if self._is_kin(b)]
 
     def _is_kin(self, body: Object) -> bool:
         """Anyone can copy a label, so it counts only in the job's own namespace."""
@@ -68,8 +68,8 @@ class Cache:
         family = self._families.get(key, {})
         known = family.pop(uid, None)
         if key not in family:
-            self.departed.pop(key, None)
-            self.evicted.pop(key, None)
+            self.deleted_leader.pop(key, None)
+            self.evicted_replica.pop(key, None)
         elif body["kind"] == "Pod" and self._is_kin(body):
             self._remember(key, Pod(_slim(body)))
         if not family:
@@ -78,11 +78,11 @@ class Cache:
             self._changed(key)
 
     def _remember(self, key: str, pod: Pod) -> None:
-        before = self.departed.get(key)
+        before = self.deleted_leader.get(key)
         if pod.role == "trainer" and (not before or before.attempt <= pod.attempt):
-            self.departed[key] = pod
+            self.deleted_leader[key] = pod
         elif pod.role == "inference" and pod.status.get("reason"):
-            self.evicted[key] = pod
+            self.evicted_replica[key] = pod
         self._changed(key)
 
 

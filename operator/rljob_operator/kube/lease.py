@@ -8,15 +8,15 @@ import time
 import uuid
 from datetime import UTC, datetime
 
-from rljob_operator.config import Config
-from rljob_operator.kube import ApiError, Kube
+from rljob_operator.config import OperatorConfig
+from rljob_operator.kube.client import ApiError, KubeClient
 from rljob_operator.objects import KINDS, Object
 
 log = logging.getLogger(__name__)
 
 
 class Lease:
-    def __init__(self, config: Config, kube: Kube) -> None:
+    def __init__(self, config: OperatorConfig, kube: KubeClient) -> None:
         self._config = config
         self._kube = kube
         self._identity = f"{socket.gethostname()}_{uuid.uuid4().hex[:8]}"

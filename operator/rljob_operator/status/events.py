@@ -7,12 +7,12 @@ from rljob.api.status import Status
 from rljob.api.wire import Notice
 from rljob_operator.objects import Object
 from rljob_operator.plan import Plan
-from rljob_operator.standing import Standing
-from rljob_operator.view import View
+from rljob_operator.status.phase import Assessment
+from rljob_operator.view import JobView
 
 
-def transitions(view: View, plan: Plan, standing: Standing, new: Status) -> Iterator[Object]:
-    old, notice = view.job.status, standing.notice
+def transitions(view: JobView, plan: Plan, assessment: Assessment, new: Status) -> Iterator[Object]:
+    old, notice = view.job.status, assessment.notice
     version = f"{new.observed_generation}/{view.now}"
     if new.attempt != old.attempt:
         cause = f" {plan.exit.notice.message}" if plan.exit else ""
@@ -24,17 +24,17 @@ def transitions(view: View, plan: Plan, standing: Standing, new: Status) -> Iter
         reason = notice.reason if failed else new.phase
         yield _event(view, Notice(reason=reason, message=message), failed, version)
     before = view.job.condition("Ready")
-    if standing.trouble and not (before and before.reason == notice.reason):
+    if assessment.trouble and not (before and before.reason == notice.reason):
         yield _event(view, notice, True, version)
 
 
-def warnings(view: View) -> list[Object]:
+def warnings(view: JobView) -> list[Object]:
     """Named by their content, so that each exists once however often it is reported."""
     report = view.report
     return [_event(view, notice, True, "") for notice in (report.warnings if report else [])]
 
 
-def _event(view: View, notice: Notice, warning: bool, version: str) -> Object:
+def _event(view: JobView, notice: Notice, warning: bool, version: str) -> Object:
     job, time = view.job, f"{view.now:%Y-%m-%dT%H:%M:%SZ}"
     identity = f"{job.uid}/{notice.reason}/{notice.message}/{version}"
     name = f"{job.name}.{hashlib.sha256(identity.encode()).hexdigest()[:16]}"

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 
-from rljob_operator.kube import ApiError, Kube
+from rljob_operator.kube.client import ApiError, KubeClient
 from rljob_operator.objects import Object, dig
 
 log = logging.getLogger(__name__)
@@ -15,10 +15,10 @@ SELECTOR = ",".join(
 )
 
 
-class Warnings:
+class WarningEvents:
     """One listing serves all of a namespace's jobs for a few seconds."""
 
-    def __init__(self, kube: Kube) -> None:
+    def __init__(self, kube: KubeClient) -> None:
         self._kube = kube
         self._listings: dict[str, asyncio.Task[dict[str, list[Object]]]] = {}
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import kopf
 
-from rljob_operator.cache import Cache, vanished, version
-from rljob_operator.config import Config
-from rljob_operator.kube import ApiError, Kube
+from rljob_operator.config import OperatorConfig
+from rljob_operator.kube.cache import Cache, vanished, version
+from rljob_operator.kube.client import ApiError, KubeClient
 from rljob_operator.objects import UID_LABEL, WATCHED, Object
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ DEAD_AFTER = 2
 
 
 class Watches:
-    def __init__(self, config: Config, kube: Kube, cache: Cache) -> None:
+    def __init__(self, config: OperatorConfig, kube: KubeClient, cache: Cache) -> None:
         self._config = config
         self._kube = kube
         self._cache = cache

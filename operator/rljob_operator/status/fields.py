@@ -11,19 +11,21 @@ from rljob.api.status import (
 from rljob.api.wire import Notice
 from rljob_operator.builders import network, storage
 from rljob_operator.plan import Plan
-from rljob_operator.policies import placement, restart, rollout
-from rljob_operator.standing import Standing
-from rljob_operator.view import View
+from rljob_operator.policies import placement, restart, rolling_update
+from rljob_operator.status.phase import Assessment
+from rljob_operator.view import JobView
 
 MAX_MESSAGE = 4096
 
 
-def next_status(view: View, plan: Plan, standing: Standing, refusal: Notice | None) -> Status:
+def next_status(
+    view: JobView, plan: Plan, assessment: Assessment, refusal: Notice | None
+) -> Status:
     job, old, now = view.job, view.job.status, view.now.replace(microsecond=0)
     progress = _progress(view, plan)
     new = old.model_copy(update={name: getattr(progress, name) for name in Progress.model_fields})
     new.observed_generation = job.generation
-    new.phase, new.message = standing.phase, standing.notice.message[:MAX_MESSAGE]
+    new.phase, new.message = assessment.phase, assessment.notice.message[:MAX_MESSAGE]
     new.attempt, new.restarts = view.attempt, restart.restarts(view)
     new.retry_time = plan.retry_time
     new.start_time = None if plan.suspended else old.start_time or now
@@ -39,7 +41,7 @@ def next_status(view: View, plan: Plan, standing: Standing, refusal: Notice | No
         new.last_step_time = now
 
     new.conditions = []
-    for kind, (holds, notice) in _conditions(view, plan, standing, refusal).items():
+    for kind, (holds, notice) in _conditions(view, plan, assessment, refusal).items():
         before = job.condition(kind)
         same = before and before.status == str(holds)
         condition = Condition(
@@ -54,7 +56,7 @@ def next_status(view: View, plan: Plan, standing: Standing, refusal: Notice | No
     return new
 
 
-def _newest(view: View) -> Progress:
+def _newest(view: JobView) -> Progress:
     shown, report = view.job.status, view.report
     if view.job.finished:
         return shown
@@ -69,7 +71,7 @@ def _saved(progress: Progress) -> int:
     return progress.checkpoint.step if progress.checkpoint else 0
 
 
-def _progress(view: View, plan: Plan) -> Progress:
+def _progress(view: JobView, plan: Plan) -> Progress:
     job, report = view.job, view.report
     progress = _newest(view).model_copy()
     share = f"{progress.step}/{job.spec.training.steps}"
@@ -89,25 +91,25 @@ def _progress(view: View, plan: Plan) -> Progress:
 
 
 def _conditions(
-    view: View, plan: Plan, standing: Standing, refusal: Notice | None
+    view: JobView, plan: Plan, assessment: Assessment, refusal: Notice | None
 ) -> dict[str, tuple[bool, Notice]]:
     def word(reason: str) -> Notice:
         return Notice(reason=reason, message="")
 
-    notice, brief = standing.notice, word(standing.notice.reason)
+    notice, brief = assessment.notice, word(assessment.notice.reason)
     scheduled = plan.runs and placement.scheduled(view)
-    well = plan.runs and standing.phase == "Running" and not standing.trouble
+    well = plan.runs and assessment.phase == "Running" and not assessment.trouble
     short = sum(pod.ready for pod in view.replicas) < view.job.spec.inference.replicas
-    unapplied = rollout.refusal(view) or refusal or rollout.unapplied(view)
+    unapplied = rolling_update.refusal(view) or refusal or rolling_update.unapplied(view)
     if not plan.runs:
-        idle = None if rollout.was_applied(view) else word("NotRunning")
-        unapplied = rollout.refusal(view) or idle
+        idle = None if rolling_update.was_applied(view) else word("NotRunning")
+        unapplied = rolling_update.refusal(view) or idle
     result = {
         "Scheduled": (scheduled, word("Scheduled") if scheduled else brief),
         "Ready": (well and not short, word("ReplicasStarting") if well and short else notice),
-        "Progressing": (standing.progressing, brief if standing.progressing else notice),
+        "Progressing": (assessment.progressing, brief if assessment.progressing else notice),
         "SettingsApplied": (not unapplied, unapplied or word("Applied")),
-        "Suspended": (standing.phase == "Suspended", brief if plan.suspended else word("Active")),
+        "Suspended": (assessment.phase == "Suspended", brief if plan.suspended else word("Active")),
     }
     if plan.ending:
         result["Complete" if plan.ending.succeeded else "Failed"] = (True, notice)

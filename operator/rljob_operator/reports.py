@@ -10,40 +10,40 @@ import aiohttp
 
 from rljob.api.wire import COORDINATOR_PORT, Report
 from rljob_operator.builders.settings import for_layout, settings
-from rljob_operator.job import Job
+from rljob_operator.job import ManagedJob
 from rljob_operator.objects import Pod
-from rljob_operator.policies.rollout import recorded_refusal
-from rljob_operator.view import Contact
+from rljob_operator.policies.rolling_update import recorded_refusal
+from rljob_operator.view import PollResult
 
 POLL_SECONDS = 2
 TIMEOUT_SECONDS = 3
 MAX_REPORT_BYTES = 1 << 20
 
 
-class Trainers:
+class ReportPoller:
     def __init__(self, changed: Callable[[str], None]) -> None:
         self._changed = changed
-        self._lines: dict[str, _Line] = {}
+        self._lines: dict[str, _Poller] = {}
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             timeout=aiohttp.ClientTimeout(total=TIMEOUT_SECONDS),
         )
 
-    def follow(self, job: Job, pod: Pod | None) -> Contact | None:
+    def follow(self, job: ManagedJob, pod: Pod | None) -> PollResult | None:
         """What is known of `pod`, the job's trainer. None until the first request has ended."""
         line = self._lines.get(job.uid)
         address = pod.status.get("podIP") if pod else None
         if not pod or not address or pod.state("trainer", "running") is None or job.finished:
             self.forget(job.uid)
-            return Contact()
+            return PollResult()
         if not line or line.pod != pod.uid:
             self.forget(job.uid)
-            line = _Line(self._session, job, pod, lambda: self._changed(job.uid))
+            line = _Poller(self._session, job, pod, lambda: self._changed(job.uid))
             self._lines[job.uid] = line
         if job.generation > line.job.generation:
             line.job = job
             line.news.set()
-        return line.contact
+        return line.poll
 
     def forget(self, uid: str) -> None:
         if line := self._lines.pop(uid, None):
@@ -63,9 +63,9 @@ class _Rejected(_NoReport):
     pass
 
 
-class _Line:
+class _Poller:
     def __init__(
-        self, session: aiohttp.ClientSession, job: Job, pod: Pod, changed: Callable[[], None]
+        self, session: aiohttp.ClientSession, job: ManagedJob, pod: Pod, changed: Callable[[], None]
     ) -> None:
         address = pod.status["podIP"]
         self._url = f"http://{f'[{address}]' if ':' in address else address}:{COORDINATOR_PORT}/v1"
@@ -74,41 +74,41 @@ class _Line:
         self._layout = pod.layout
         self.job = job
         self.pod = pod.uid
-        self.contact: Contact | None = None
+        self.poll: PollResult | None = None
         self.news = asyncio.Event()
         self.task = asyncio.create_task(self._poll())
 
     async def _poll(self) -> None:
         while True:
             self.news.clear()
-            contact = await self._exchange(self.contact or Contact())
-            if contact != self.contact:
-                self.contact = contact
+            poll = await self._exchange(self.poll or PollResult())
+            if poll != self.poll:
+                self.poll = poll
                 self._changed()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self.news.wait(), POLL_SECONDS)
 
-    async def _exchange(self, before: Contact) -> Contact:
+    async def _exchange(self, before: PollResult) -> PollResult:
         try:
             report = await self._ask("GET", "report")
             # A trainer that has yet to see the model would take what its forerunner refused.
             too_early = report.state == "Starting" and recorded_refusal(self.job)
             if report.generation >= self.job.generation or too_early:
-                return Contact(report)
+                return PollResult(report)
             return await self._deliver(self.job, report)
         except _NoReport as error:
             since = before.silent_since or datetime.now(UTC)
             return replace(before, error=str(error), silent_since=since)
 
-    async def _deliver(self, job: Job, report: Report) -> Contact:
+    async def _deliver(self, job: ManagedJob, report: Report) -> PollResult:
         try:
             report = await self._ask("PUT", "settings", for_layout(settings(job), self._layout))
         except _Rejected as error:
-            return Contact(report, refusal=str(error), refused_generation=job.generation)
+            return PollResult(report, refusal=str(error), refused_generation=job.generation)
         if report.generation >= job.generation:
-            return Contact(report)
+            return PollResult(report)
         why = report.applying.message if report.applying else "it gives no reason"
-        return Contact(report, refusal=why, refused_generation=job.generation)
+        return PollResult(report, refusal=why, refused_generation=job.generation)
 
     async def _ask(self, method: str, route: str, body: object = None) -> Report:
         """A trainer runs its user's code, so nothing about its answer is taken on trust."""

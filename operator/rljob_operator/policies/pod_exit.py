@@ -6,14 +6,14 @@ from typing import Literal
 
 from rljob.api.errors import EXIT_PERMANENT, EXIT_WORKER_LOST
 from rljob.api.wire import Notice
-from rljob_operator.objects import Object, Pod, dig, last_words, moment
-from rljob_operator.view import View, final_report
+from rljob_operator.objects import Object, Pod, describe_exit, dig, moment
+from rljob_operator.view import JobView, final_report
 
 SETTLE_SECONDS = 5
 
 
 @dataclass(frozen=True)
-class Exit:
+class TrainerExit:
     kind: Literal["Succeeded", "Permanent", "Crashed", "Disrupted", "Unclear"]
     """`Unclear` until the other pods, by how they end, have shown who is to blame."""
     notice: Notice
@@ -21,14 +21,14 @@ class Exit:
     """None if somebody asked for it."""
 
 
-def of_leader(view: View) -> Exit | None:
+def of_leader(view: JobView) -> TrainerExit | None:
     """None before the first attempt, and while the newest one's leader runs."""
     job, pod = view.trainer_job, view.last_trainer
     end = pod.state("trainer", "terminated") if pod else None
     done = end["exitCode"] == 0 if end else bool(job and job.holds("Complete"))
     if done:
         remark = view.report.notice if end and view.report else None
-        return Exit(
+        return TrainerExit(
             "Succeeded", Notice(reason="Completed", message=remark.message if remark else "")
         )
     if pod and end and end["exitCode"] == EXIT_PERMANENT:
@@ -43,7 +43,7 @@ def of_leader(view: View) -> Exit | None:
     return _failure(view, pod, end)
 
 
-def of_worker(view: View, pod: Pod) -> Exit | None:
+def of_worker(view: JobView, pod: Pod) -> TrainerExit | None:
     """None while it runs, and if it has only followed its leader out."""
     if has_left(pod):
         return None
@@ -58,8 +58,8 @@ def has_left(pod: Pod) -> bool:
     return dig(pod.state("trainer", "terminated"), "exitCode") in (0, EXIT_WORKER_LOST)
 
 
-def disrupted(what: str, time: datetime | None = None) -> Exit:
-    return Exit("Disrupted", Notice(reason="TrainerDisrupted", message=f"{what}."), time)
+def disrupted(what: str, time: datetime | None = None) -> TrainerExit:
+    return TrainerExit("Disrupted", Notice(reason="TrainerDisrupted", message=f"{what}."), time)
 
 
 def finished(pod: Pod) -> datetime:
@@ -70,19 +70,19 @@ def _subject(pod: Pod) -> str:
     return f"Worker pod {pod.name}" if pod.role == "worker" else "The trainer"
 
 
-def _permanent(pod: Pod, end: Object) -> Exit:
+def _permanent(pod: Pod, end: Object) -> TrainerExit:
     report = final_report(end)
-    message = f"{_subject(pod)} gave up: {last_words('trainer', end)}"
+    message = f"{_subject(pod)} gave up: {describe_exit('trainer', end)}"
     unexplained = Notice(reason="TrainerFailed", message=message)
-    return Exit("Permanent", (report and report.notice) or unexplained)
+    return TrainerExit("Permanent", (report and report.notice) or unexplained)
 
 
-def _taken(pod: Pod, how: str, time: datetime | None = None) -> Exit:
+def _taken(pod: Pod, how: str, time: datetime | None = None) -> TrainerExit:
     why = pod.condition("DisruptionTarget").get("message") or pod.status.get("message")
     return disrupted(f"{_subject(pod)} {how}" + (f" ({why})" if why else ""), time)
 
 
-def _failure(view: View, pod: Pod, end: Object | None) -> Exit | None:
+def _failure(view: JobView, pod: Pod, end: Object | None) -> TrainerExit | None:
     # Another container keeps the pod running, or the kubelet has yet to say that it evicted it.
     if not pod.over and not (end and view.reached(finished(pod), SETTLE_SECONDS)):
         return None
@@ -99,8 +99,10 @@ def _failure(view: View, pod: Pod, end: Object | None) -> Exit | None:
         how = how | {"message": report.notice.message if report.notice else ""}
     reason = "OOMKilled" if how.get("reason") == "OOMKilled" else "TrainerCrashed"
     time = moment(how.get("finishedAt")) or pod.created
-    return _crashed(pod, last_words(name, how), time, reason)
+    return _crashed(pod, describe_exit(name, how), time, reason)
 
 
-def _crashed(pod: Pod, words: str, time: datetime, reason: str = "TrainerCrashed") -> Exit:
-    return Exit("Crashed", Notice(reason=reason, message=f"{_subject(pod)} crashed: {words}"), time)
+def _crashed(pod: Pod, words: str, time: datetime, reason: str = "TrainerCrashed") -> TrainerExit:
+    return TrainerExit(
+        "Crashed", Notice(reason=reason, message=f"{_subject(pod)} crashed: {words}"), time
+    )

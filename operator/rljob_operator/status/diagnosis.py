@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from rljob.api.wire import COORDINATOR_PORT, Notice
 from rljob_operator.builders import gpu
-from rljob_operator.objects import Child, Object, Pod, dig, last_words, moment
-from rljob_operator.view import View
+from rljob_operator.objects import JobObject, Object, Pod, describe_exit, dig, moment
+from rljob_operator.view import JobView
 
 SILENCE_SECONDS = 10
 BIND_SECONDS = 60
@@ -24,19 +24,19 @@ PULL_ERRORS = (
 )
 
 
-def of_trainer(view: View) -> Notice | None:
+def of_trainer(view: JobView) -> Notice | None:
     leader = _of_pod(view, view.trainer) if view.trainer else _refusal(view, view.trainer_job, [])
     problems = (_of_pod(view, pod) for pod in view.workers)
     refusal = _refusal(view, view.worker_job, view.workers) if _lacks_workers(view) else None
     return leader or next(filter(None, problems), None) or refusal
 
 
-def _lacks_workers(view: View) -> bool:
+def _lacks_workers(view: JobView) -> bool:
     job = view.worker_job
     return job is not None and 1 + len(view.workers) < job.layout.get("replicas", 1)
 
 
-def of_inference(view: View) -> Notice | None:
+def of_inference(view: JobView) -> Notice | None:
     pods = view.pods("inference")
     problems = (_of_pod(view, pod) for pod in view.replicas)
     short = len(pods) < view.job.spec.inference.replicas
@@ -44,11 +44,11 @@ def of_inference(view: View) -> Notice | None:
     return next(filter(None, problems), None) or refusal or _eviction(view)
 
 
-def _eviction(view: View) -> Notice | None:
+def _eviction(view: JobView) -> Notice | None:
     """Until the pod's successor is ready."""
-    gone = view.evicted
-    heir = next((pod for pod in view.replicas if gone and pod.name == gone.name), None)
-    if not gone or not heir or heir.ready or heir.revision != gone.revision:
+    gone = view.evicted_replica
+    successor = next((pod for pod in view.replicas if gone and pod.name == gone.name), None)
+    if not gone or not successor or successor.ready or successor.revision != gone.revision:
         return None
     message = (
         f"Its node ended pod {gone.name}: {gone.status.get('message') or gone.status['reason']} "
@@ -57,20 +57,20 @@ def _eviction(view: View) -> Notice | None:
     return Notice(reason="ReplicaEvicted", message=message)
 
 
-def remark(view: View) -> Notice | None:
+def remark(view: JobView) -> Notice | None:
     """What is wrong with a run that still makes steps."""
     notice = view.report.notice if view.report else None
     return notice if notice and notice.reason in TRAINS_ON else None
 
 
-def of_run(view: View) -> Notice | None:
+def of_run(view: JobView) -> Notice | None:
     """For a trainer that runs."""
-    job, contact, pod = view.job, view.contact, view.trainer
-    if pod and contact.silent_since and (pod.ready or contact.report):
-        since = max(contact.silent_since, pod.since("Ready")) if pod.ready else contact.silent_since
+    job, poll, pod = view.job, view.poll, view.trainer
+    if pod and poll.silent_since and (pod.ready or poll.report):
+        since = max(poll.silent_since, pod.since("Ready")) if pod.ready else poll.silent_since
         if view.reached(since, SILENCE_SECONDS):
             message = (
-                f"The operator gets no report from pod {pod.name} ({contact.error}), so this "
+                f"The operator gets no report from pod {pod.name} ({poll.error}), so this "
                 f"status may be old. Check that it can reach the pod's port {COORDINATOR_PORT}."
             )
             return Notice(reason="TrainerUnreachable", message=message)
@@ -103,7 +103,7 @@ def of_run(view: View) -> Notice | None:
     return None
 
 
-def needs_events(view: View) -> bool:
+def needs_events(view: JobView) -> bool:
     """Whether something waits for a cause that only an event would give."""
     wanted = view.job.spec.inference.replicas
     short = view.stateful_set is not None and len(view.pods("inference")) < wanted
@@ -122,13 +122,13 @@ def _being_set_up(pod: Pod) -> bool:
     return pending and not sandboxed and waits <= {"ContainerCreating", "PodInitializing"}
 
 
-def _events(view: View, child: Child) -> list[Object]:
+def _events(view: JobView, child: JobObject) -> list[Object]:
     """Newest first."""
     events = (event for event in view.warnings if event["uid"] == child.uid)
     return sorted(events, key=lambda event: (event["time"], event["message"]), reverse=True)
 
 
-def _refusal(view: View, owner: Child | None, pods: list[Pod]) -> Notice | None:
+def _refusal(view: JobView, owner: JobObject | None, pods: list[Pod]) -> Notice | None:
     if owner is None:
         return None
     for event in _events(view, owner):
@@ -144,7 +144,7 @@ def _refusal(view: View, owner: Child | None, pods: list[Pod]) -> Notice | None:
     return None
 
 
-def _of_pod(view: View, pod: Pod) -> Notice | None:
+def _of_pod(view: JobView, pod: Pod) -> Notice | None:
     if pod.ready or pod.deleting:
         return None
     if not pod.placed:
@@ -154,7 +154,7 @@ def _of_pod(view: View, pod: Pod) -> Notice | None:
     return next(_of_containers(view, pod), None)
 
 
-def _unplaced(view: View, pod: Pod) -> Notice | None:
+def _unplaced(view: JobView, pod: Pod) -> Notice | None:
     condition = pod.condition("PodScheduled")
     if condition.get("reason") == "SchedulingGated":
         message = f"Pod {pod.name} waits for its queue to admit it. Check the queue's quota."
@@ -184,7 +184,7 @@ def _unplaced(view: View, pod: Pod) -> Notice | None:
     return Notice(reason="Unschedulable", message=f"Pod {pod.name} fits no node: {why}. {remedy}")
 
 
-def _set_up(view: View, pod: Pod) -> Notice | None:
+def _set_up(view: JobView, pod: Pod) -> Notice | None:
     # A ConfigMap that is seconds old often misses the kubelet's cache once.
     events = [event for event in _events(view, pod) if "failed to sync" not in event["message"]]
     # The kubelet follows each cause with a time-out that says nothing.
@@ -205,7 +205,7 @@ def _set_up(view: View, pod: Pod) -> Notice | None:
     return Notice(reason=reason, message=f"Pod {pod.name} cannot start: {why}. {remedy}")
 
 
-def _of_containers(view: View, pod: Pod) -> Iterator[Notice]:
+def _of_containers(view: JobView, pod: Pod) -> Iterator[Notice]:
     for container in pod.containers:
         name, waiting = container["name"], dig(container, "state", "waiting") or {}
         reason, why = waiting.get("reason", ""), waiting.get("message", "")
@@ -228,7 +228,7 @@ def _of_containers(view: View, pod: Pod) -> Iterator[Notice]:
             yield Notice(reason="ContainerConfigError", message=message)
         elif end and end["exitCode"] and not container.get("ready") and pod.role == "inference":
             reason = "OOMKilled" if end.get("reason") == "OOMKilled" else "ReplicaCrashed"
-            yield Notice(reason=reason, message=f"In pod {pod.name}, {last_words(name, end)}")
+            yield Notice(reason=reason, message=f"In pod {pod.name}, {describe_exit(name, end)}")
     if pod.cut_off:
         message = f"The node of pod {pod.name} does not answer. The pod will be replaced."
         yield Notice(reason="NodeLost", message=message)

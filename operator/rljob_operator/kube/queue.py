@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 
 from prometheus_client import Counter, Histogram
 
-from rljob_operator.kube import ApiError
+from rljob_operator.kube.client import ApiError
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +17,7 @@ SUCCESS, CONFLICT, ERROR = map(PASSES.labels, ("success", "conflict", "error"))
 DURATION = Histogram("rljob_operator_reconcile_duration_seconds", "The time that a pass takes.")
 
 
-class Queue:
+class WorkQueue:
     def __init__(self) -> None:
         self._ready = asyncio.Queue[str]()
         self._wanted: set[str] = set()

@@ -5,25 +5,23 @@ from dataclasses import replace
 from rljob.api.training import RouterReplay
 from rljob.api.wire import Notice
 from rljob_operator.builders import inference, trainer
-from rljob_operator.job import Job
-from rljob_operator.view import View
+from rljob_operator.job import ManagedJob
+from rljob_operator.view import JobView
 
 REFUSED = "SettingsRefused"
 
 
-def refusal(view: View) -> Notice | None:
+def refusal(view: JobView) -> Notice | None:
     """Only the trainer knows the model, and so whether an edit can work with it."""
-    job, contact = view.job, view.contact
-    if contact.refusal and contact.refused_generation == job.generation:
-        message = (
-            f"The trainer keeps its old settings: {contact.refusal.rstrip('.')}. Undo the edit."
-        )
+    job, poll = view.job, view.poll
+    if poll.refusal and poll.refused_generation == job.generation:
+        message = f"The trainer keeps its old settings: {poll.refusal.rstrip('.')}. Undo the edit."
         return Notice(reason=REFUSED, message=message)
-    taken = contact.report and contact.report.generation >= job.generation
+    taken = poll.report and poll.report.generation >= job.generation
     return None if taken else recorded_refusal(job)
 
 
-def recorded_refusal(job: Job) -> Notice | None:
+def recorded_refusal(job: ManagedJob) -> Notice | None:
     """It outlasts the trainer that gave it, and other edits while replay is still asked for."""
     before = job.condition("SettingsApplied")
     if not before or before.reason != REFUSED:
@@ -32,7 +30,7 @@ def recorded_refusal(job: Job) -> Notice | None:
     return Notice(reason=REFUSED, message=before.message) if stands else None
 
 
-def accepted(view: View) -> Job:
+def accepted(view: JobView) -> ManagedJob:
     """For new replicas. Replay is the one live field that a model can rule out."""
     job = view.job
     if not refusal(view):
@@ -40,16 +38,16 @@ def accepted(view: View) -> Job:
     return replace(job, spec=job.spec.model_copy(update={"router_replay": RouterReplay()}))
 
 
-def held(view: View) -> bool:
+def held(view: JobView) -> bool:
     """A trainer that answers has the first word, so that a mistaken edit breaks no replica."""
-    report = view.contact.report
-    deciding = report and not view.contact.error and report.generation < view.job.generation
+    report = view.poll.report
+    deciding = report and not view.poll.error and report.generation < view.job.generation
     return bool(deciding or refusal(view))
 
 
-def unapplied(view: View) -> Notice | None:
+def unapplied(view: JobView) -> Notice | None:
     """Why the spec, as it is now, is not yet what runs."""
-    job, report = view.job, view.contact.report
+    job, report = view.job, view.poll.report
     revision, wanted = inference.revision(job), job.spec.inference.replicas
     pods = view.pods("inference")
     done = sum(pod.ready and pod.revision == revision for pod in pods)
@@ -67,6 +65,6 @@ def unapplied(view: View) -> Notice | None:
     return report.applying
 
 
-def was_applied(view: View) -> bool:
+def was_applied(view: JobView) -> bool:
     before, generation = view.job.condition("SettingsApplied"), view.job.generation
     return bool(before and before.status == "True" and before.observed_generation == generation)

@@ -28,7 +28,7 @@ class ApiError(Exception):
         return self.status in (400, 403, 413, 422, 500)
 
 
-class Kube:
+class KubeClient:
     def __init__(self, configuration: Configuration) -> None:
         # As for kopf's watches. To look for a proxy would cost each request a thread switch.
         configuration.client_session_kwargs = {"trust_env": False}

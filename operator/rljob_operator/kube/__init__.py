@@ -1,0 +1,1 @@
+"""The parts of any Kubernetes controller. They know nothing of RLJobs."""
