@@ -1,3 +1,5 @@
+"""`python -m rljob_operator`."""
+
 from rljob_operator.main import main
 
 main()

@@ -1,37 +1,38 @@
-"""The writes that bring a job's children in line with its plan."""
+"""The children to create, patch and delete, so that a job follows its plan."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from rljob_operator.builders import gpu, inference, network, settings, storage, trainer
-from rljob_operator.objects import DISRUPTIONS, REVISION, JobObject, Object, dig
+from rljob_operator.objects import DISRUPTIONS, REVISION, JobObject, Object, Pod, dig
 from rljob_operator.plan import Plan
 from rljob_operator.policies import rolling_update
+from rljob_operator.policies.exits import SETTLE_SECONDS
 from rljob_operator.view import JobView
 
+LOST_SECONDS = 10
 
-@dataclass(frozen=True)
-class Create:
-    """Unlike a server-side apply, this can never take over somebody else's object."""
+
+class Create(NamedTuple):
+    """A new child. Unlike a server-side apply, this never takes over somebody else's object."""
 
     body: Object
     dry_run: bool = False
 
 
-@dataclass(frozen=True)
-class Patch:
+class Patch(NamedTuple):
+    """New values for a child, by JSON pointer."""
+
     child: JobObject
-    values: dict[str, Any]
-    """By JSON pointer."""
+    values: Object
 
 
 def changes(view: JobView, plan: Plan) -> list[Create | Patch]:
-    """In an order in which no pod starts before what it needs. Raises TemplateError."""
+    """The writes, in an order in which no pod starts before what it needs. Raises TemplateError."""
     if not plan.runs:
         return []
     job, result = view.job, list[Create | Patch]()
-    if plan.launch or not view.stateful_set or _secret_is_missed(view):
+    if plan.launch or not view.stateful_set or _secret_is_missing(view):
         result.append(Create(settings.secret(job)))
     # Not watched, as a cluster may lack the kind. It cannot go while a pod has its device, and a
     # pod that lacks it gets no word from the scheduler.
@@ -44,52 +45,45 @@ def changes(view: JobView, plan: Plan) -> list[Create | Patch]:
     policy = [network.network_policy(job)] if job.config.network_policy else []
     services = [network.trainer_service(job), network.chat_service(job)]
     for body in [_settings(view, plan), *policy, *services]:
-        result += _match(view, body)
-    result += _inference(view)
-    return result + _trainer(view, plan)
+        result += _create_or_patch(view, body)
+    return [*result, *_inference(view), *_trainer(view, plan)]
 
 
 def _settings(view: JobView, plan: Plan) -> Object:
-    job, leader = view.job, None if plan.launch else view.trainer_job
-    held = next(iter(view.all("ConfigMap")), None) if rolling_update.held(view) else None
-    layout = leader.layout if leader else settings.layout(job)
-    return settings.config_map(job, layout, held.body if held else None)
+    leader = None if plan.launch else view.leader_job
+    held = view.all("ConfigMap") if rolling_update.held(view) else None
+    layout = leader.layout if leader else settings.layout(view.job)
+    return settings.config_map(view.job, layout, held[0].data if held else {})
 
 
 def _trainer(view: JobView, plan: Plan) -> list[Create]:
-    job, leader = view.job, view.trainer_job
-    if new := plan.launch:
-        bodies = [
-            trainer.trainer_job(job, new.attempt, new.restarts, new.disruptions),
-            trainer.worker_job(job, new.attempt, new.disruptions),
-        ]
-    elif plan.stop_trainer:  # only for a successor that the API server would take
-        attempt = view.attempt + 1
-        bodies = [trainer.trainer_job(job, attempt, 0), trainer.worker_job(job, attempt)]
-    elif leader and not view.worker_job and not plan.exit:  # the pass that launched it broke off
-        bodies = [trainer.worker_job(job, view.attempt, leader.count(DISRUPTIONS))]
+    if plan.launch or plan.stop_trainer:
+        # A trainer is stopped only for a successor that the API server would take.
+        launch = plan.launch or trainer.Launch(view.attempt + 1)
+        bodies = [trainer.leader_job(view.job, launch), trainer.worker_job(view.job, launch)]
+    elif view.leader_job and not view.worker_job and not plan.exit:  # its launch broke off
+        launch = trainer.Launch(view.attempt, disruptions=view.leader_job.count(DISRUPTIONS))
+        bodies = [trainer.worker_job(view.job, launch)]
     else:
         bodies = []
     return [Create(body, dry_run=plan.stop_trainer) for body in bodies if body]
 
 
-def _secret_is_missed(view: JobView) -> bool:
-    """Secrets are not watched, but a pod that lacks one says so."""
-    waits = (dig(c, "state", "waiting", "message") for p in view.pods() for c in p.containers)
-    return any(f'"{view.job.secret}" not found' in (message or "") for message in waits)
+def _secret_is_missing(view: JobView) -> bool:
+    """Whether a pod says that it lacks the tokens. Secrets are not watched."""
+    words = f'"{view.job.secret}" not found'
+    return any(words in each.waiting_message for pod in view.pods() for each in pod.containers)
 
 
-def _match(view: JobView, body: Object) -> Iterator[Create | Patch]:
-    name, section = body["metadata"]["name"], "data" if "data" in body else "spec"
-    child = next((child for child in view.all(body["kind"]) if child.name == name), None)
+def _create_or_patch(view: JobView, body: Object) -> Iterator[Create | Patch]:
+    child = next((c for c in view.all(body["kind"]) if c.name == body["metadata"]["name"]), None)
     if child is None:
         yield Create(body)
-    elif not _covers(child.body.get(section), body[section]) or _selects_others(child, body):
-        yield Patch(child, {f"/{section}": child.body.get(section, {}) | body[section]})
-
-
-def _selects_others(child: JobObject, body: Object) -> bool:
-    return bool(dig(child.body, "spec", "selector") != dig(body, "spec", "selector"))
+        return
+    section, actual = ("data", child.data) if "data" in body else ("spec", child.spec)
+    selects_others = child.spec.get("selector") != dig(body, "spec", "selector")
+    if selects_others or not _covers(actual, body[section]):
+        yield Patch(child, {f"/{section}": actual | body[section]})
 
 
 def _covers(actual: Any, wanted: Any) -> bool:
@@ -105,14 +99,70 @@ def _covers(actual: Any, wanted: Any) -> bool:
 def _inference(view: JobView) -> Iterator[Create | Patch]:
     job, child = view.job, view.stateful_set
     if child is None:
-        yield Create(inference.stateful_set(rolling_update.accepted(view)))
+        # Replay is the one live field that a model can rule out.
+        accepted = job.without_replay() if rolling_update.refusal(view) else job
+        yield Create(inference.stateful_set(accepted))
         return
     replicas, revision = job.spec.inference.replicas, inference.revision(job)
-    values: dict[str, Any] = {}
-    if child.body["spec"]["replicas"] != replicas:
+    values: Object = {}
+    if child.spec["replicas"] != replicas:
         values["/spec/replicas"] = replicas
     if child.revision != revision and not rolling_update.held(view):
         values["/spec/template"] = inference.stateful_set(job)["spec"]["template"]
-        values["/metadata/annotations"] = child.metadata["annotations"] | {REVISION: revision}
+        values["/metadata/annotations"] = child.annotations | {REVISION: revision}
     if values:
         yield Patch(child, values)
+
+
+def deletions(view: JobView, plan: Plan) -> list[JobObject]:
+    """The children that the plan has no use for, and then the pods that are stuck terminating."""
+    trains = plan.runs and not (plan.stop_trainer or plan.stop_leader)
+    in_use = trains or bool(plan.ending and _is_winding_down(view))
+    unwanted = [*_unwanted_jobs(view, plan, "trainer", in_use=in_use), *_workers(view, plan)]
+    unwanted += view.all("Service") if plan.ending else []
+    unwanted += _outdated_replicas(view) if plan.runs else view.all("StatefulSet")
+    unwanted += [pod for pod in view.pods() if pod.orphaned and not pod.over]
+    # No kubelet is left to confirm their end. Should they still run, attempts fence them out.
+    graceful = (pod for pod in view.pods() if pod.grace_seconds)
+    stuck = [pod for pod in graceful if pod.deleting and view.reached(pod.deleting, LOST_SECONDS)]
+    return [child for child in unwanted if not child.deleting] + [*stuck]
+
+
+def _workers(view: JobView, plan: Plan) -> list[JobObject]:
+    """The workers' unwanted Jobs, and the live pods of a Job that stays only for a log."""
+    if plan.succeeded:
+        return view.all("Job", "worker")
+    in_use = plan.runs and not plan.stop_trainer
+    jobs = _unwanted_jobs(view, plan, "worker", in_use=in_use)
+    spared = {job.attempt for job in view.all("Job", "worker") if job not in jobs}
+    spared -= {view.attempt} if in_use else set()
+    return jobs + [pod for pod in view.pods("worker") if pod.attempt in spared and not pod.over]
+
+
+def _unwanted_jobs(view: JobView, plan: Plan, role: str, *, in_use: bool) -> list[JobObject]:
+    """A role's Jobs, but for the one in use, and the newest that has ended: it has the logs."""
+    ended = {pod.attempt for pod in view.pods(role) if pod.over and not pod.deleting}
+    keep = {max(ended, default=None)}
+    if in_use:
+        keep.add(view.attempt)
+    elif not plan.ending:
+        keep.discard(view.attempt)  # else its exit would be judged when the job resumes
+    return [job for job in view.all("Job", role) if job.attempt not in keep]
+
+
+def _is_winding_down(view: JobView) -> bool:
+    """Whether the leader has only just exited. A pod's phase lags its container."""
+    end = view.leader.trainer_end if view.leader else None
+    return bool(end and end.finished_at and not view.reached(end.finished_at, SETTLE_SECONDS))
+
+
+def _outdated_replicas(view: JobView) -> list[Pod]:
+    """Those that a rolling update would wait for, even when the update is what would mend them."""
+    owner, revision = view.stateful_set, inference.revision(view.job)
+    if not owner or owner.revision != revision:
+        return []
+    if owner.status.get("observedGeneration") != owner.generation:
+        return []  # the pod would come back as it was
+    # On a shared GPU, an old replica may hold the very memory that a new one waits for.
+    shared = view.job.spec.shared_gpu
+    return [pod for pod in view.replicas if pod.revision != revision and (shared or not pod.ready)]

@@ -1,4 +1,4 @@
-"""The operator's own settings. The chart writes them from its values."""
+"""The file that the chart writes from its values."""
 
 from pydantic import Field
 
@@ -8,6 +8,8 @@ from rljob_operator.objects import Object
 
 
 class DefaultImages(Section):
+    """The images of a job that names none."""
+
     operator: str
     """Also the sidecar's."""
     trainer: str
@@ -16,18 +18,21 @@ class DefaultImages(Section):
 
 
 class PodDefaults(Section):
+    """Templates that lie under every job's own."""
+
     all: PodTemplate = Field(default={})
     inference: PodTemplate = Field(default={})
     trainer: PodTemplate = Field(default={})
 
 
 class OperatorConfig(Section):
+    """The operator's own settings."""
+
     name: str
-    """Of the operator's Lease, and with `-key` of its Secret."""
+    """Of its Lease, and with `-key` of its Secret."""
     namespace: str
-    """Where the operator runs."""
     pod_labels: dict[str, str]
-    """Of the operator's pods, which each job's NetworkPolicy lets in."""
+    """Of its pods, which each job's NetworkPolicy lets in."""
     watch_namespaces: list[str] = Field(default=[])
     """Empty for all."""
     images: DefaultImages

@@ -1,28 +1,26 @@
-"""One pass over one job: look, decide, create, write the status once, and only then delete."""
+"""One pass over one job: observe, decide, create, write the status once, and only then delete."""
 
 import logging
-from dataclasses import replace
 from datetime import UTC, datetime
 
 from pydantic import ValidationError
 
+from rljob.api.reasons import Reason
 from rljob.api.wire import Notice
 from rljob_operator.builders.merge import TemplateError
-from rljob_operator.changes import Create, Patch, changes
-from rljob_operator.cleanup import deletions
+from rljob_operator.changes import Create, Patch, changes, deletions
 from rljob_operator.config import OperatorConfig
 from rljob_operator.job import ManagedJob
-from rljob_operator.kube.cache import Cache, owner, vanished, version
 from rljob_operator.kube.client import ApiError, KubeClient
-from rljob_operator.kube.warnings import WarningEvents
-from rljob_operator.objects import UID_LABEL, WATCHED, Object, dig
+from rljob_operator.kube.warnings import WarningLister
+from rljob_operator.objects import UID_LABEL, WATCHED, JobCache, JobObject, Object, parse
 from rljob_operator.plan import Plan, decide
 from rljob_operator.policies import deadline
 from rljob_operator.reports import ReportPoller
 from rljob_operator.status import diagnosis, events
 from rljob_operator.status.fields import next_status
 from rljob_operator.status.phase import assess
-from rljob_operator.view import JobView, PollResult
+from rljob_operator.view import JobView, PollResult, explain
 
 log = logging.getLogger(__name__)
 
@@ -33,211 +31,182 @@ NO_DRA = (
 )
 
 
-class WriteRefused(Exception):
-    def __init__(self, reason: str, message: str) -> None:
-        self.notice = Notice(reason=reason, message=message)
-
-
 class Controller:
-    def __init__(
-        self,
-        config: OperatorConfig,
-        key: bytes,
-        kube: KubeClient,
-        cache: Cache,
-        reports: ReportPoller,
-    ) -> None:
-        self._config = config
-        self._key = key
-        self._kube = kube
-        self._cache = cache
-        self._reports = reports
-        self._warnings = WarningEvents(kube)
-        self._announced: dict[str, set[str]] = {}
+    """Observes a job, and carries out what the pure functions decide about it."""
+
+    def __init__(self, config: OperatorConfig, key: bytes, kube: KubeClient, cache: JobCache):
+        self._config, self._key, self._kube, self._cache = config, key, kube, cache
+        self.reports = ReportPoller(cache.changed)
+        self._warnings = WarningLister(kube, diagnosis.EVENT_SELECTOR)
+        self._announced: dict[str, list[Notice]] = {}
+        """For each job, the trainer's warnings that have their event."""
         self._made: dict[str, set[str]] = {}
         """What a refused job has been given of the kinds that we cannot read."""
 
     async def reconcile(self, uid: str) -> float | None:
-        """Returns the seconds until the job needs another pass even if nothing changes."""
-        if not (seen := await self._look(uid)):
+        """Makes one pass, and returns the seconds until the next is due even if nothing changes."""
+        if not (view := await self._observe(uid)):
             return None
-        body, view = seen
         plan = decide(view)
         if _is_irreversible(view, plan):
-            await self._read_afresh(body)
-            if not (seen := await self._look(uid)):
+            await self._refresh(view.job)
+            if not (view := await self._observe(uid)):
                 return None
-            body, view = seen
             plan = decide(view)
 
-        refusal = await self._write_children(view, plan)
-        unwanted = deletions(view, replace(plan, stop_trainer=False) if refusal else plan)
+        job, view.refusal = view.job, await self._write_children(view, plan)
+        unwanted = deletions(view, plan._replace(stop_trainer=False) if view.refusal else plan)
         if plan.launch:
-            view = replace(view, children=self._cache.children(uid), poll=PollResult())
+            view.children, view.poll = self._cache.children(uid), PollResult()
         waiting = plan.runs and diagnosis.needs_events(view)
-        if waiting or plan.retry_time != view.job.status.retry_time:
-            uids = [child.uid for child in view.children]
-            view.warnings = await self._warnings.about(view.job.namespace, uids)
-        await self._write_status(body, view, plan, refusal)
+        if waiting or plan.retry_time != job.status.retry_time:
+            view.warnings = await self._warnings.of(job.namespace)
+        await self._write_status(view, plan)
 
-        for deletion in unwanted:
-            log.info("%s: deleting %s %s", _name(body), deletion.child.kind, deletion.child.name)
-            await self._kube.delete(deletion.child.body, force=deletion.force)
+        for child in unwanted:
+            log.info("%s: deleting %s %s", job, child.kind, child.name)
+            await self._kube.delete(child, force=bool(child.deleting))
         if deadline.expired(view):
-            await self._kube.delete(body, unchanged=True)
+            await self._kube.delete(job.seen, unchanged=True)
 
-        delays = [RECHECK_SECONDS] if waiting or refusal else []
+        delays = [RECHECK_SECONDS] if waiting or view.refusal else []
         until_wake = [(view.wake - datetime.now(UTC)).total_seconds()] if view.wake else []
         return min([*delays, *until_wake], default=None)
 
-    async def _look(self, uid: str) -> tuple[Object, JobView] | None:
-        body = self._cache.job(uid)
-        if body is None or "deletionTimestamp" in body["metadata"]:
-            self._reports.forget(uid)
+    async def _observe(self, uid: str) -> JobView | None:
+        """The job as the cache has it, or None if there is nothing to do for it now."""
+        cache, seen = self._cache, self._cache.owner(uid)
+        if not seen or seen.deleting:
+            self.reports.forget(uid)
             self._announced.pop(uid, None)
             self._made.pop(uid, None)
             return None
         try:
-            job = ManagedJob.parse(body, self._config, self._key)
+            job = ManagedJob(seen, self._config, self._key)
         except ValidationError as error:
-            await self._reject(body, error)
+            await self._reject(seen, error)
             return None
-        view = JobView(job, self._cache.children(uid), datetime.now(UTC))
-        view.deleted_leader, view.evicted_replica = (
-            self._cache.deleted_leader.get(uid),
-            self._cache.evicted_replica.get(uid),
-        )
-        poll = self._reports.follow(job, view.trainer)
-        if poll is None:
+        view = JobView(job, cache.children(uid), datetime.now(UTC), cache.deleted.get(uid, {}))
+        if (poll := self.reports.follow(job, view.leader)) is None:
             return None  # a status without the report would forget what the last one said
         view.poll = poll
-        return body, view
+        return view
 
-    async def _reject(self, body: Object, error: ValidationError) -> None:
+    async def _reject(self, seen: JobObject, error: ValidationError) -> None:
         first = error.errors()[0]
         message = (
             f"This operator cannot read {'.'.join(map(str, first['loc'])) or 'the spec'}: "
             f"{first['msg']}. Mend it, or install the operator and the CRD from one release."
         )
-        status = body.get("status", {})
-        if status.get("message") != message:
-            status = {"phase": "Pending"} | status | {"message": message}
-            self._cache.store(await self._kube.set_status(body, status))
+        if seen.status.get("message") != message:
+            status = {"phase": "Pending"} | seen.status | {"message": message}
+            self._cache.store(await self._kube.set_status(seen, status))
 
-    async def _read_afresh(self, body: Object) -> None:
-        """Watches of different kinds lag by different amounts."""
-        namespace, uid = body["metadata"]["namespace"], body["metadata"]["uid"]
-        current = await self._kube.get("RLJob", namespace, body["metadata"]["name"])
-        if current is None or current["metadata"]["uid"] != uid:
-            self._cache.remove(body)
+    async def _refresh(self, job: ManagedJob) -> None:
+        """Reads the job and its pods from the API server, as each kind's watch has its own lag."""
+        current = await self._kube.get("RLJob", job.namespace, job.name)
+        if not current or parse(current).uid != job.uid:
+            self._cache.remove(job.seen)
             return
         self._cache.store(current)
         # Owners first: a Job that has failed then shows the pod that made it fail.
         for kind in ("Job", "StatefulSet", "Pod"):
-            pages = self._kube.pages(kind, namespace, labelSelector=f"{UID_LABEL}={uid}")
-            listing = [page async for page in pages]
-            items = [item for page in listing for item in page["items"]]
-            for gone in vanished(self._cache.bodies(kind, uid), items, version(listing[0])):
+            ours = f"{UID_LABEL}={job.uid}"
+            bodies, as_of = await self._kube.list(kind, job.namespace, labelSelector=ours)
+            for gone in self._cache.missing(kind, bodies, as_of, job.uid):
                 self._cache.remove(gone)
-            for item in items:
-                self._cache.store(item)
+            for body in bodies:
+                self._cache.store(body)
 
     async def _write_children(self, view: JobView, plan: Plan) -> Notice | None:
-        """A refused update holds up nothing else. A refused creation holds up what follows it."""
-        refusal, made = None, self._made.pop(view.job.uid, set())
+        """Creates and patches children, and returns any refusal. A refused creation ends it."""
+        job, refusal, made = view.job, None, self._made.pop(view.job.uid, set())
         try:
-            for change in changes(view, plan):
-                if isinstance(change, Patch):
-                    refusal = await self._update(change) or refusal
-                elif (kind := change.body["kind"]) not in made:
-                    await self._create(view.job, change)
-                    made |= {kind} - WATCHED.keys()
+            writes = changes(view, plan)
         except TemplateError as error:
-            return Notice(reason="InvalidPodTemplate", message=f"{error}.")
-        except WriteRefused as refused:
-            self._made[view.job.uid] = made
-            return refused.notice
+            return explain(Reason.INVALID_POD_TEMPLATE, f"{error}.")
+        for write in writes:
+            if isinstance(write, Patch):
+                refusal = await self._patch(write) or refusal
+            elif (kind := write.body["kind"]) not in made:
+                if blocker := await self._create(job, write):
+                    self._made[job.uid] = made
+                    return blocker
+                made |= {kind} - WATCHED.keys()
         return refusal
 
-    async def _create(self, job: ManagedJob, change: Create) -> None:
-        kind, name = change.body["kind"], change.body["metadata"]["name"]
-        before = job.condition("SettingsApplied")
-        was_taken = kind in WATCHED and before and before.reason == "NameTaken"
-        if was_taken and await self._exists(job, kind, name):
-            return
+    async def _create(self, job: ManagedJob, write: Create) -> Notice | None:
+        kind, name = write.body["kind"], write.body["metadata"]["name"]
+        was_taken = kind in WATCHED and job.condition("SettingsApplied").reason == Reason.NAME_TAKEN
+        if was_taken and (found := await self._kube.get(kind, job.namespace, name)):
+            return self._adopt(job, found)
         try:
-            created = await self._kube.create(change.body, dry_run=change.dry_run)
+            created = await self._kube.create(write.body, dry_run=write.dry_run)
         except ApiError as error:
             if kind == "ResourceClaim" and error.status == 404:
-                raise WriteRefused("DRAUnavailable", NO_DRA) from None
-            if error.refused:
-                raise WriteRefused("ObjectRefused", _refusal(kind, name, error)) from None
-            # The names of the Secret and the claims come from the UID, so they can only be ours.
-            if error.status != 409 or (kind in WATCHED and not await self._exists(job, kind, name)):
-                raise
-            return
-        if not change.dry_run:
-            log.info("%s/%s: created %s %s", job.namespace, job.name, kind, name)
+                return explain(Reason.DRA_UNAVAILABLE, NO_DRA)
+            if error.status != 409:
+                return _refusal(kind, name, error)
+            if kind not in WATCHED:
+                return None  # the names of the Secret and the claims come from our UID
+            if found := await self._kube.get(kind, job.namespace, name):
+                return self._adopt(job, found)
+            raise
+        if not write.dry_run:
+            log.info("%s: created %s %s", job, kind, name)
             if kind in WATCHED:
                 self._cache.store(created)
-
-    async def _exists(self, job: ManagedJob, kind: str, name: str) -> bool:
-        found = await self._kube.get(kind, job.namespace, name)
-        if found and owner(found) != job.uid:
-            message = f"{kind} {name} is not this job's. Delete it, or give the job another name."
-            if dig(found, "metadata", "labels", UID_LABEL):
-                message = f"{kind} {name} is an earlier RLJob's. If it stays, delete it."
-            raise WriteRefused("NameTaken", message)
-        if found:
-            self._cache.store(found)
-        return found is not None
-
-    async def _update(self, change: Patch) -> Notice | None:
-        child = change.child
-        try:
-            self._cache.store(await self._kube.update(child.body, change.values))
-        except ApiError as error:
-            if not error.refused:
-                raise
-            return Notice(reason="ObjectRefused", message=_refusal(child.kind, child.name, error))
         return None
 
-    async def _write_status(
-        self, body: Object, view: JobView, plan: Plan, refusal: Notice | None
-    ) -> None:
-        assessment = assess(view, plan, refusal)
-        status = next_status(view, plan, assessment, refusal)
+    def _adopt(self, job: ManagedJob, body: Object) -> Notice | None:
+        """Caches an object that has a child's name, or says why it is not this job's."""
+        found = parse(body)
+        if found.owner == job.uid:
+            self._cache.store(body)
+            return None
+        why = "is not this job's. Delete it, or give the job another name."
+        if found.owner:
+            why = "is an earlier RLJob's. If it stays, delete it."
+        return explain(Reason.NAME_TAKEN, f"{found.kind} {found.name} {why}")
+
+    async def _patch(self, write: Patch) -> Notice | None:
+        try:
+            self._cache.store(await self._kube.patch(write.child, write.values))
+        except ApiError as error:
+            return _refusal(write.child.kind, write.child.name, error)
+        return None
+
+    async def _write_status(self, view: JobView, plan: Plan) -> None:
+        """Writes the status if it has changed, and the events that go with it."""
+        job, assessment = view.job, assess(view, plan)
+        status = next_status(view, plan, assessment)
         news: list[Object] = []
-        if status != view.job.status:
-            written = await self._kube.set_status(body, status.to_dict())
+        if status != job.status:
+            written = await self._kube.set_status(job.seen, status.to_dict())
             # New figures alone call for no further pass, and they are most of what is written.
-            self._cache.store(written, quietly=status.conditions == view.job.status.conditions)
+            self._cache.store(written, quietly=status.conditions == job.status.conditions)
             news += events.transitions(view, plan, assessment, status)
-        warnings = {event["metadata"]["name"]: event for event in events.warnings(view)}
-        if warnings and not view.job.finished:
-            announced = self._announced.get(view.job.uid, set())
-            news += [event for name, event in warnings.items() if name not in announced]
-            self._announced[view.job.uid] = set(warnings)
+        if view.report and (warnings := view.report.warnings) and not job.finished:
+            known, self._announced[job.uid] = self._announced.get(job.uid, []), warnings
+            news += [events.event(view, notice) for notice in warnings if notice not in known]
         for event in news:
-            log.info("%s: %s: %s", _name(body), event["reason"], event["message"])
+            log.info("%s: %s: %s", job, event["reason"], event["message"])
             try:
                 await self._kube.create(event)
             except ApiError as error:
                 if error.status != 409:
-                    log.warning("%s: an event was lost: %s", _name(body), error)
+                    log.warning("%s: an event was lost: %s", job, error)
 
 
 def _is_irreversible(view: JobView, plan: Plan) -> bool:
-    """Whether the plan does something that cannot be taken back."""
-    restarts = plan.launch is not None and plan.launch.attempt > 1
-    ends = plan.ending is not None and not view.job.finished
-    return restarts or ends or bool(deletions(view, plan))
+    restarts = plan.launch and plan.launch.attempt > 1
+    return bool(restarts or (plan.ending and not view.job.finished) or deletions(view, plan))
 
 
-def _refusal(kind: str, name: str, error: ApiError) -> str:
+def _refusal(kind: str, name: str, error: ApiError) -> Notice:
+    """Explains the API server's refusal. An error that may pass is raised again."""
+    if error.status not in (400, 403, 413, 422, 500):  # a failing webhook gives 500
+        raise error
     remedy = "Raise the quota." if "quota" in str(error) else "Mend the spec, or the policy."
-    return f"The API server refuses {kind} {name}: {str(error)[-1500:].rstrip('.')}. {remedy}"
-
-
-def _name(body: Object) -> str:
-    return f"{body['metadata']['namespace']}/{body['metadata']['name']}"
+    message = f"The API server refuses {kind} {name}: {str(error)[-1500:].rstrip('.')}. {remedy}"
+    return explain(Reason.OBJECT_REFUSED, message)

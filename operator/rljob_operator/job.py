@@ -2,87 +2,69 @@
 
 import hashlib
 import hmac
-from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Self
 
 from rljob.api.base import ADMITTED
 from rljob.api.spec import Spec
-from rljob.api.status import Condition, Images, Status
+from rljob.api.status import Images, Status
+from rljob.api.training import RouterReplay
 from rljob_operator.config import OperatorConfig
-from rljob_operator.objects import JOB_LABEL, KINDS, ROLE_LABEL, UID_LABEL, WATCHED, Object
+from rljob_operator.objects import JOB_LABEL, KINDS, ROLE_LABEL, UID_LABEL, JobObject, Object
 
 
-@dataclass(frozen=True)
 class ManagedJob:
-    name: str
-    namespace: str
-    uid: str
-    generation: int
-    own_labels: dict[str, str]
-    spec: Spec
-    status: Status
-    config: OperatorConfig
-    key: bytes = field(repr=False)
+    """All that a builder needs: the RLJob, the operator's settings, and the key to its tokens."""
 
-    @classmethod
-    def parse(cls, body: Object, config: OperatorConfig, key: bytes) -> Self:
-        metadata = body["metadata"]
-        return cls(
-            metadata["name"],
-            metadata["namespace"],
-            metadata["uid"],
-            metadata["generation"],
-            metadata.get("labels", {}),
-            # During an upgrade the CRD gains its new fields before this process is replaced.
-            Spec.model_validate(body["spec"], extra="ignore", context=ADMITTED),
-            Status.model_validate(body.get("status", {})),
-            config,
-            key,
-        )
+    def __init__(self, seen: JobObject, config: OperatorConfig, key: bytes) -> None:
+        self.seen, self.config, self._key = seen, config, key
+        self.name, self.namespace, self.uid = seen.name, seen.namespace, seen.uid
+        self.generation, self.condition = seen.generation, seen.condition
+        # During an upgrade the CRD gains its new fields before this process is replaced.
+        self.spec = Spec.model_validate(seen.spec, extra="ignore", context=ADMITTED)
+        self.status = Status.model_validate(seen.status)
+        self.finished = self.status.phase in ("Succeeded", "Failed")
+        self.run = f"{self.name}-{self.uid[:8]}"  # names the run's claim and folder
 
-    @property
-    def finished(self) -> bool:
-        return self.status.phase in ("Succeeded", "Failed")
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+    def without_replay(self) -> "ManagedJob":
+        job = ManagedJob(self.seen, self.config, self._key)
+        job.spec = job.spec.model_copy(update={"router_replay": RouterReplay()})
+        return job
 
     @cached_property
     def given(self) -> Object:
         """The spec without its defaults, of which a later release may have more."""
         return self.spec.model_dump(mode="json", exclude_defaults=True)
 
-    @property
-    def run(self) -> str:
-        """Names the run's claim and folder."""
-        return f"{self.name}-{self.uid[:8]}"
-
     @cached_property
     def secret(self) -> str:
-        """The operator cannot read Secrets, so the name itself vouches for the content."""
+        """The name of the tokens' Secret. It vouches for the content, which we may not read."""
         return f"{self.name}-tokens-{self.token('name')[:10]}"
 
     def token(self, purpose: str) -> str:
-        return hmac.new(self.key, f"{self.uid}/{purpose}".encode(), hashlib.sha256).hexdigest()
+        return hmac.new(self._key, f"{self.uid}/{purpose}".encode(), hashlib.sha256).hexdigest()
 
     @property
     def images(self) -> Images:
+        """The default images, which the status pins at the first attempt."""
         defaults = self.config.images
         vllm = defaults.vllm if self.spec.inference.gpus else defaults.vllm_cpu
         return self.status.images or Images(
             sidecar=defaults.operator, trainer=defaults.trainer, vllm=vllm
         )
 
-    def condition(self, kind: str) -> Condition | None:
-        return next((c for c in self.status.conditions if c.type == kind), None)
-
     def labels(self, role: str | None = None) -> dict[str, str]:
         return {JOB_LABEL: self.name, UID_LABEL: self.uid} | ({ROLE_LABEL: role} if role else {})
 
     @property
     def reference(self) -> Object:
-        version = WATCHED["RLJob"].api_version
+        version = KINDS["RLJob"].api_version
         return {"apiVersion": version, "kind": "RLJob", "name": self.name, "uid": self.uid}
 
     def child(self, kind: str, name: str, role: str | None = None, **content: object) -> Object:
+        """A new object that has the job's labels, and the job as its owner."""
         metadata = {
             "name": name,
             "namespace": self.namespace,

@@ -1,11 +1,16 @@
-"""Kubernetes objects as plain dictionaries: their kinds, our labels, and how to read them."""
+"""The objects that the operator works with: their kinds, our labels, and typed access to them."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
+from msgspec import Struct, convert
+
 from rljob.api.manifest import GROUP, VERSION
+from rljob.api.wire import Report
+from rljob_operator.kube.cache import Cache
+from rljob_operator.kube.client import Kind, ObjectRef
 
 Object = dict[str, Any]
 
@@ -16,31 +21,19 @@ ROLE_LABEL = f"{GROUP}/role"
 ATTEMPT_LABEL = f"{GROUP}/attempt"
 REVISION = f"{GROUP}/revision"
 RESTARTS = f"{GROUP}/restarts"
-DISRUPTIONS = f"{GROUP}/setbacks"
+DISRUPTIONS = f"{GROUP}/setbacks"  # as running jobs have it
 FIRST_STEP = f"{GROUP}/first-step"
 LAYOUT = f"{GROUP}/layout"
 """The fields of `trainer` that an attempt's pods were made for, as JSON."""
 
-
-@dataclass(frozen=True)
-class Kind:
-    api_version: str
-    plural: str
-
-    def path(self, namespace: str | None, name: str = "") -> str:
-        root = "/apis" if "/" in self.api_version else "/api"
-        scope = f"/namespaces/{namespace}" if namespace else ""
-        return f"{root}/{self.api_version}{scope}/{self.plural}/{name}".rstrip("/")
-
-
 WATCHED = {
     "RLJob": Kind(f"{GROUP}/{VERSION}", "rljobs"),
-    "StatefulSet": Kind("apps/v1", "statefulsets"),
-    "Job": Kind("batch/v1", "jobs"),
-    "Pod": Kind("v1", "pods"),
-    "Service": Kind("v1", "services"),
-    "ConfigMap": Kind("v1", "configmaps"),
-    "NetworkPolicy": Kind("networking.k8s.io/v1", "networkpolicies"),
+    "StatefulSet": Kind("apps/v1", "statefulsets", UID_LABEL),
+    "Job": Kind("batch/v1", "jobs", UID_LABEL),
+    "Pod": Kind("v1", "pods", UID_LABEL),
+    "Service": Kind("v1", "services", UID_LABEL),
+    "ConfigMap": Kind("v1", "configmaps", UID_LABEL),
+    "NetworkPolicy": Kind("networking.k8s.io/v1", "networkpolicies", UID_LABEL),
 }
 KINDS = WATCHED | {
     "Secret": Kind("v1", "secrets"),
@@ -58,86 +51,155 @@ def dig(value: Any, *keys: str) -> Any:
     return value
 
 
-def moment(text: str | None) -> datetime | None:
-    return datetime.fromisoformat(text) if text else None
+class ObjectCondition(Struct, rename="camel"):
+    """One of `status.conditions`. An absent one has empty fields."""
+
+    type: str
+    status: str = ""
+    reason: str = ""
+    message: str = ""
+    observed_generation: int = 0
+    last_transition_time: datetime | None = None
 
 
-class JobObject:
-    """A child of an RLJob, as last seen."""
+class Terminated(Struct, rename="camel"):
+    """How a container ended. `message` is its termination message, or the end of its log."""
 
-    def __init__(self, body: Object) -> None:
-        self.body = body
-        self.kind: str = body["kind"]
-        self.metadata: Object = body["metadata"]
-        self.status: Object = body.get("status") or {}
-        self.name: str = self.metadata["name"]
-        self.uid: str = self.metadata["uid"]
-        self.role: str | None = dig(self.metadata, "labels", ROLE_LABEL)
-        self.revision: str | None = dig(self.metadata, "annotations", REVISION)
-        self.deleting = "deletionTimestamp" in self.metadata
+    exit_code: int
+    reason: str = ""
+    message: str = ""
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
 
     @property
-    def created(self) -> datetime:
-        return datetime.fromisoformat(self.metadata["creationTimestamp"])
+    def report(self) -> Report | None:
+        try:
+            return Report.model_validate_json(self.message)
+        except ValueError:
+            return None
+
+    def describe(self, container: str, log: str | None = None) -> str:
+        if self.reason == "OOMKilled":
+            return f"container {container} ran out of memory (OOMKilled): raise its memory limit"
+        log = (self.message if log is None else log).strip()[-1200:]
+        return f"container {container} exited with code {self.exit_code}" + (log and f": {log}")
+
+
+class ContainerStatus:
+    """One container of a pod."""
+
+    def __init__(self, body: Object) -> None:
+        state = body.get("state", {})
+        waiting = state.get("waiting", {})
+        self.name: str = body["name"]
+        self.image: str = body.get("image", "")
+        self.ready: bool = body.get("ready", False)
+        self.restarts: int = body.get("restartCount", 0)
+        self.running = "running" in state
+        self.waiting_reason: str = waiting.get("reason", "")
+        self.waiting_message: str = waiting.get("message", "")
+        self.terminated = _terminated(state)
+        self.last_terminated = self.terminated or _terminated(body.get("lastState", {}))
+
+
+def _terminated(state: Object) -> Terminated | None:
+    return convert(state["terminated"], Terminated) if "terminated" in state else None
+
+
+class JobObject(ObjectRef):
+    """An RLJob or one of its children, as last seen."""
+
+    def __init__(self, body: Object) -> None:
+        kind, meta = body["kind"], body["metadata"]
+        self.labels: dict[str, str] = meta.get("labels", {})
+        owner = meta["uid"] if kind == "RLJob" else self.labels.get(UID_LABEL, "")
+        version = int(meta["resourceVersion"])
+        super().__init__(kind, meta["namespace"], meta["name"], meta["uid"], owner, version)
+        self.generation: int = meta.get("generation", 0)
+        self.created = datetime.fromisoformat(meta["creationTimestamp"])
+        self.deleting: datetime | None = convert(meta.get("deletionTimestamp"), datetime | None)
+        # Templates, and kubectl's copy of the manifest, would be most of the operator's memory.
+        self.annotations: dict[str, str] = {} if kind == "RLJob" else meta.get("annotations", {})
+        spec = {} if kind == "Pod" else body.get("spec", {})
+        self.spec: Object = {key: spec[key] for key in spec if key != "template"}
+        self.data: dict[str, str] = body.get("data", {})
+        self.status: Object = body.get("status") or {}
+        self.role = self.labels.get(ROLE_LABEL)
+        self.revision = self.annotations.get(REVISION)
 
     @property
     def attempt(self) -> int:
-        return int(dig(self.metadata, "labels", ATTEMPT_LABEL) or 0)
+        return int(self.labels.get(ATTEMPT_LABEL) or 0)
 
     @property
     def layout(self) -> Object:
-        return dict(json.loads(dig(self.metadata, "annotations", LAYOUT) or "{}"))
+        return dict(json.loads(self.annotations.get(LAYOUT) or "{}"))
+
+    @property
+    def worker_count(self) -> int:
+        """How many workers this object's attempt has, beside its leader."""
+        return int(self.layout.get("replicas", 1)) - 1
 
     def count(self, annotation: str) -> int:
-        return int(dig(self.metadata, "annotations", annotation) or 0)
+        return int(self.annotations.get(annotation) or 0)
 
-    def condition(self, kind: str) -> Object:
-        return next((c for c in self.status.get("conditions", ()) if c["type"] == kind), {})
+    def condition(self, kind: str) -> ObjectCondition:
+        found = (each for each in self.status.get("conditions", ()) if each["type"] == kind)
+        return convert(next(found, {"type": kind}), ObjectCondition)
 
-    def holds(self, kind: str) -> bool:
-        return self.condition(kind).get("status") == "True"
+    def holds(self, condition: str) -> bool:
+        return self.condition(condition).status == "True"
 
-    def since(self, kind: str) -> datetime:
-        return moment(self.condition(kind).get("lastTransitionTime")) or self.created
+    def since(self, condition: str) -> datetime:
+        return self.condition(condition).last_transition_time or self.created
 
 
 class Pod(JobObject):
-    @property
-    def placed(self) -> bool:
-        return bool(dig(self.body, "spec", "nodeName"))
+    """A replica's, leader's or worker's pod, as last seen."""
+
+    def __init__(self, body: Object) -> None:
+        super().__init__(body)
+        status = self.status
+        self.phase: str = status.get("phase", "")
+        self.reason: str = status.get("reason", "")
+        self.message: str = status.get("message", "")
+        self.ip: str = status.get("podIP", "")
+        self.grace_seconds: int | None = body["metadata"].get("deletionGracePeriodSeconds")
+        self.orphaned = not body["metadata"].get("ownerReferences")
+        self.placed = bool(body.get("spec", {}).get("nodeName"))
+        self.ready = self.holds("Ready") and not self.deleting
+        # It holds nothing any more. After a forced deletion only finalizers keep it.
+        self.over = self.grace_seconds == 0 or self.phase in ("Succeeded", "Failed")
+        containers = *status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())
+        self.containers = list(map(ContainerStatus, containers))
+        self.trainer = next((each for each in self.containers if each.name == "trainer"), None)
+        self.trainer_end = self.trainer.terminated if self.trainer else None
 
     @property
-    def ready(self) -> bool:
-        return self.holds("Ready") and not self.deleting
-
-    @property
-    def over(self) -> bool:
-        """Whether it holds nothing any more. After a forced deletion only finalizers keep it."""
-        forced = self.metadata.get("deletionGracePeriodSeconds") == 0
-        return forced or self.status.get("phase") in ("Succeeded", "Failed")
-
-    @property
-    def cut_off(self) -> bool:
-        """The node controller takes Ready away, and leaves ContainersReady as it was."""
-        gated = self.condition("Ready").get("reason") == "ReadinessGatesNotReady"
+    def node_lost(self) -> bool:
+        """Whether the node controller has taken Ready away, which leaves ContainersReady."""
+        gated = self.condition("Ready").reason == "ReadinessGatesNotReady"
         return self.holds("ContainersReady") and not self.holds("Ready") and not gated
 
-    @property
-    def containers(self) -> list[Object]:
-        return [
-            *self.status.get("initContainerStatuses", ()),
-            *self.status.get("containerStatuses", ()),
-        ]
 
-    def state(self, container: str, state: str) -> Object | None:
-        """The details of a container that is `waiting`, `running` or `terminated`."""
-        found = (dig(c, "state", state) for c in self.containers if c["name"] == container)
-        return next(found, None)
+def parse(body: Object) -> JobObject:
+    return Pod(body) if body["kind"] == "Pod" else JobObject(body)
 
 
-def describe_exit(container: str, end: Object) -> str:
-    """How a container ended. The kubelet puts the end of its log in `message`."""
-    if end.get("reason") == "OOMKilled":
-        return f"container {container} ran out of memory (OOMKilled): raise its memory limit"
-    words = end.get("message", "").strip()[-1200:]
-    return f"container {container} exited with code {end['exitCode']}" + (words and f": {words}")
+class JobCache(Cache[JobObject]):
+    """The cache, which also keeps each job's last deleted leader and last evicted replica."""
+
+    def __init__(self, changed: Callable[[str], None]) -> None:
+        super().__init__(parse, changed)
+        self.deleted: dict[str, dict[str, Pod]] = {}
+
+    def remove(self, gone: ObjectRef) -> None:
+        super().remove(gone)
+        if not self.owner(gone.owner):
+            self.deleted.pop(gone.owner, None)
+        elif isinstance(gone, Pod) and self.is_child(gone):
+            pods = self.deleted.get(gone.owner, {})
+            newest = gone.role == "trainer" and gone.attempt >= pods.get("trainer", gone).attempt
+            if newest or (gone.role == "inference" and gone.reason):
+                self.deleted[gone.owner] = pods | {str(gone.role): gone}
+            self.changed(gone.owner)

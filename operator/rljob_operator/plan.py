@@ -1,38 +1,30 @@
-"""What should become of a job now: the policies, in their order of precedence."""
+"""Decides what should become of a job now, by asking the policies in their order of precedence."""
 
-from dataclasses import dataclass
 from datetime import datetime
+from typing import NamedTuple
 
+from rljob.api.reasons import Reason
 from rljob.api.wire import Notice
 from rljob_operator.builders import trainer
-from rljob_operator.policies import attempt_exit, crash_loop, deadline, placement, pod_exit, restart
-from rljob_operator.view import JobView
+from rljob_operator.policies import crash_loop, deadline, exits, placement, restart
+from rljob_operator.policies.exits import ExitKind, TrainerExit
+from rljob_operator.view import JobView, explain
 
 
-@dataclass(frozen=True)
-class Ending:
-    succeeded: bool
-    notice: Notice
+class Plan(NamedTuple):
+    """What should become of a job. By default, it goes on as it is."""
 
-
-@dataclass(frozen=True)
-class Launch:
-    attempt: int
-    restarts: int
-    disruptions: int
-
-
-@dataclass(frozen=True)
-class Plan:
-    ending: Ending | None = None
+    ending: Notice | None = None
+    """Why the job has succeeded or failed."""
+    succeeded: bool = False
     suspended: bool = False
     retry_time: datetime | None = None
-    launch: Launch | None = None
+    launch: trainer.Launch | None = None
     stop_trainer: bool = False
     """Whether the trainer must make way for one with other settings."""
     stop_leader: bool = False
     """Whether the leader has outlived one of its workers."""
-    exit: pod_exit.TrainerExit | None = None
+    exit: TrainerExit | None = None
     """How the newest attempt ended, if it has."""
 
     @property
@@ -44,30 +36,26 @@ class Plan:
 def decide(view: JobView) -> Plan:
     job = view.job
     if job.finished:
-        done = job.condition("Complete") or job.condition("Failed")
-        notice = Notice(reason=done.reason if done else "Finished", message=job.status.message)
-        return Plan(Ending(job.status.phase == "Succeeded", notice))
-    end = attempt_exit.exit_of(view)
-    if end and end.kind == "Succeeded":
-        return Plan(Ending(True, end.notice))
-    failure = (end and restart.failure(view, end)) or deadline.exceeded(view)
-    if failure:
-        return Plan(Ending(False, failure))
+        reason = job.condition("Complete").reason or job.condition("Failed").reason
+        notice = explain(reason or Reason.FINISHED, job.status.message)
+        return Plan(notice, succeeded=job.status.phase == "Succeeded")
+    end = exits.of_attempt(view)
+    if end and end.kind is ExitKind.SUCCEEDED:
+        return Plan(end.notice, succeeded=True)
+    if failure := (end and restart.failure(view, end)) or deadline.exceeded(view):
+        return Plan(failure)
     if job.spec.suspend:
         return Plan(suspended=True)
     if failure := crash_loop.failure(view):
-        return Plan(Ending(False, failure))
+        return Plan(failure)
     # To release the pods now would delete the evidence of a crash that is yet to be counted.
-    pending = end and end.kind in ("Crashed", "Unclear")
-    if not pending and (retry_time := placement.retry_time(view)):
+    if not (end and end.may_be_crash) and (retry_time := placement.retry_time(view)):
         return Plan(retry_time=retry_time)
-    if view.trainer_job and not end:
-        return Plan(stop_trainer=view.trainer_job.revision != trainer.revision(job))
+    if view.leader_job and not end:
+        return Plan(stop_trainer=view.leader_job.revision != trainer.revision(job))
     if not restart.may_start(view, end):
-        by_worker = end and end.kind != "Unclear" and not pod_exit.of_leader(view)
+        by_worker = end and end.kind is not ExitKind.UNCLEAR and not exits.of_leader(view)
         return Plan(exit=end, stop_leader=bool(by_worker))
-    crashed = end is not None and end.kind == "Crashed"
-    launch = Launch(
-        view.attempt + 1, restart.restarts(view) + crashed, restart.disruptions(view, end)
-    )
+    restarts = restart.restarts(view) + (end is not None and end.kind is ExitKind.CRASHED)
+    launch = trainer.Launch(view.attempt + 1, restarts, restart.disruptions(view, end))
     return Plan(launch=launch, exit=end)

@@ -1,9 +1,8 @@
-"""Talks to the running trainers. Each has a task of its own, so a silent one delays no other."""
+"""Polls the running trainers for their reports, and delivers new settings to them."""
 
 import asyncio
 import contextlib
 from collections.abc import Callable
-from dataclasses import replace
 from datetime import UTC, datetime
 
 import aiohttp
@@ -21,74 +20,68 @@ MAX_REPORT_BYTES = 1 << 20
 
 
 class ReportPoller:
+    """Gives each trainer a task of its own, so that a silent one delays no other."""
+
     def __init__(self, changed: Callable[[str], None]) -> None:
-        self._changed = changed
-        self._lines: dict[str, _Poller] = {}
-        self._session = aiohttp.ClientSession(
+        self.changed = changed
+        self._tasks: dict[str, _PollTask] = {}
+        self.session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             timeout=aiohttp.ClientTimeout(total=TIMEOUT_SECONDS),
         )
 
     def follow(self, job: ManagedJob, pod: Pod | None) -> PollResult | None:
-        """What is known of `pod`, the job's trainer. None until the first request has ended."""
-        line = self._lines.get(job.uid)
-        address = pod.status.get("podIP") if pod else None
-        if not pod or not address or pod.state("trainer", "running") is None or job.finished:
+        """What is known of `pod`, the job's leader. None until the first request has ended."""
+        if job.finished or not (pod and pod.ip and pod.trainer and pod.trainer.running):
             self.forget(job.uid)
             return PollResult()
-        if not line or line.pod != pod.uid:
+        poll = self._tasks.get(job.uid)
+        if not poll or poll.pod.uid != pod.uid:
             self.forget(job.uid)
-            line = _Poller(self._session, job, pod, lambda: self._changed(job.uid))
-            self._lines[job.uid] = line
-        if job.generation > line.job.generation:
-            line.job = job
-            line.news.set()
-        return line.poll
+            poll = self._tasks[job.uid] = _PollTask(self, job, pod)
+        if job.generation > poll.job.generation:
+            poll.job = job
+            poll.edited.set()
+        return poll.result
 
     def forget(self, uid: str) -> None:
-        if line := self._lines.pop(uid, None):
-            line.task.cancel()
+        if poll := self._tasks.pop(uid, None):
+            poll.task.cancel()
 
-    async def close(self) -> None:
-        for uid in list(self._lines):
+    async def aclose(self) -> None:
+        for uid in list(self._tasks):
             self.forget(uid)
-        await self._session.close()
+        await self.session.close()
 
 
 class _NoReport(Exception):
-    pass
+    """A request brought no report."""
 
 
 class _Rejected(_NoReport):
-    pass
+    """The trainer answered with a 4xx status."""
 
 
-class _Poller:
-    def __init__(
-        self, session: aiohttp.ClientSession, job: ManagedJob, pod: Pod, changed: Callable[[], None]
-    ) -> None:
-        address = pod.status["podIP"]
-        self._url = f"http://{f'[{address}]' if ':' in address else address}:{COORDINATOR_PORT}/v1"
-        self._session = session
-        self._changed = changed
-        self._layout = pod.layout
-        self.job = job
-        self.pod = pod.uid
-        self.poll: PollResult | None = None
-        self.news = asyncio.Event()
-        self.task = asyncio.create_task(self._poll())
+class _PollTask:
+    """Polls one leader: at intervals, and at once after an edit."""
 
-    async def _poll(self) -> None:
+    def __init__(self, poller: ReportPoller, job: ManagedJob, pod: Pod) -> None:
+        self._url = f"http://{f'[{pod.ip}]' if ':' in pod.ip else pod.ip}:{COORDINATOR_PORT}/v1"
+        self._poller, self.job, self.pod = poller, job, pod
+        self.result: PollResult | None = None
+        self.edited = asyncio.Event()
+        self.task = asyncio.create_task(self._run())
+
+    async def _run(self) -> None:
         while True:
-            self.news.clear()
-            poll = await self._exchange(self.poll or PollResult())
-            if poll != self.poll:
-                self.poll = poll
-                self._changed()
+            self.edited.clear()
+            if (result := await self._poll(self.result or PollResult())) != self.result:
+                self.result = result
+                self._poller.changed(self.job.uid)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.news.wait(), POLL_SECONDS)
+                await asyncio.wait_for(self.edited.wait(), POLL_SECONDS)
 
-    async def _exchange(self, before: PollResult) -> PollResult:
+    async def _poll(self, before: PollResult) -> PollResult:
         try:
             report = await self._ask("GET", "report")
             # A trainer that has yet to see the model would take what its forerunner refused.
@@ -98,11 +91,11 @@ class _Poller:
             return await self._deliver(self.job, report)
         except _NoReport as error:
             since = before.silent_since or datetime.now(UTC)
-            return replace(before, error=str(error), silent_since=since)
+            return before._replace(error=str(error), silent_since=since)
 
     async def _deliver(self, job: ManagedJob, report: Report) -> PollResult:
         try:
-            report = await self._ask("PUT", "settings", for_layout(settings(job), self._layout))
+            report = await self._ask("PUT", "settings", for_layout(settings(job), self.pod.layout))
         except _Rejected as error:
             return PollResult(report, refusal=str(error), refused_generation=job.generation)
         if report.generation >= job.generation:
@@ -111,10 +104,10 @@ class _Poller:
         return PollResult(report, refusal=why, refused_generation=job.generation)
 
     async def _ask(self, method: str, route: str, body: object = None) -> Report:
-        """A trainer runs its user's code, so nothing about its answer is taken on trust."""
+        """Makes one request. A trainer runs its user's code, so its answer is not trusted."""
         headers = {"Authorization": f"Bearer {self.job.token('job')}"}
         try:
-            async with self._session.request(
+            async with self._poller.session.request(
                 method, f"{self._url}/{route}", json=body, headers=headers, allow_redirects=False
             ) as response:
                 data = b""

@@ -1,15 +1,20 @@
-"""Everything that is known about one job at one moment: the only input of every decision."""
+"""What is known about a job: the only input of every decision."""
 
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
-from rljob.api.wire import Report
+from rljob.api.wire import Notice, Report
 from rljob_operator.job import ManagedJob
-from rljob_operator.objects import JobObject, Object, Pod
+from rljob_operator.kube.warnings import EventsByUID
+from rljob_operator.objects import JobObject, Pod
 
 
-@dataclass(frozen=True)
-class PollResult:
+def explain(reason: str, message: str = "") -> Notice:
+    return Notice(reason=reason, message=message)
+
+
+class PollResult(NamedTuple):
     """What came of asking the running trainer for its report."""
 
     report: Report | None = None
@@ -24,53 +29,56 @@ class PollResult:
 
 @dataclass
 class JobView:
+    """One job at one moment."""
+
     job: ManagedJob
     children: list[JobObject]
     now: datetime
-    deleted_leader: Pod | None = None
-    """The last trainer pod to be deleted. No pass may have seen its termination message."""
-    evicted_replica: Pod | None = None
-    """The last replica that its node ended. The StatefulSet deletes such a pod at once."""
+    deleted: dict[str, Pod] = field(default_factory=dict)
+    """By role, the last deleted leader and evicted replica. Their end may have gone unseen."""
     poll: PollResult = field(default_factory=PollResult)
-    warnings: list[Object] = field(default_factory=list)
+    warnings: EventsByUID = field(default_factory=dict)
     """Warning events about the children. Some refusals show nowhere else."""
+    refusal: Notice | None = None
+    """Why this pass could not write a child."""
     wake: datetime | None = None
     """The first moment at which `reached` would give another answer."""
 
     def reached(self, start: datetime, seconds: float = 0) -> bool:
-        """Decisions read the clock only through this, so that none can miss its time."""
+        """Whether `seconds` have passed since `start`. If not, a pass follows when they have."""
         due = start + timedelta(seconds=seconds)
         if due > self.now:
             self.wake = min(due, self.wake or due)
         return due <= self.now
 
-    def all(self, kind: str) -> list[JobObject]:
-        return [child for child in self.children if child.kind == kind]
+    def all(self, kind: str, role: str | None = None) -> list[JobObject]:
+        return [c for c in self.children if c.kind == kind and role in (None, c.role)]
 
     def pods(self, role: str | None = None) -> list[Pod]:
-        pods = (c for c in self.children if isinstance(c, Pod) and role in (None, c.role))
+        pods = (pod for pod in self.all("Pod", role) if isinstance(pod, Pod))
         return sorted(pods, key=lambda pod: (len(pod.name), pod.name))
+
+    @property
+    def attempt(self) -> int:
+        """The newest attempt. Its Job is created before the status records it."""
+        return max([self.job.status.attempt, *(child.attempt for child in self.children)])
 
     @property
     def stateful_set(self) -> JobObject | None:
         return next(iter(self.all("StatefulSet")), None)
 
     @property
-    def attempt(self) -> int:
-        """An attempt's Job is created before the status records it."""
-        return max([self.job.status.attempt, *(child.attempt for child in self.children)])
-
-    @property
-    def trainer_job(self) -> JobObject | None:
-        return self._job("trainer")
+    def leader_job(self) -> JobObject | None:
+        return next((j for j in self.all("Job", "trainer") if j.attempt == self.attempt), None)
 
     @property
     def worker_job(self) -> JobObject | None:
-        return self._job("worker")
+        return next((j for j in self.all("Job", "worker") if j.attempt == self.attempt), None)
 
-    def _job(self, role: str) -> JobObject | None:
-        wanted = role, self.attempt
-        return next((job for job in self.all("Job") if (job.role, job.attempt) == wanted), None)
+    @property
+    def leader(self) -> Pod | None:
+        """The trainer's pod that runs the coordinator."""
+        return next((pod for pod in self.pods("trainer") if pod.attempt == self.attempt), None)
 
     @property
     def workers(self) -> list[Pod]:
@@ -78,43 +86,29 @@ class JobView:
         return [pod for pod in self.pods("worker") if pod.attempt == attempt]
 
     @property
-    def trainer(self) -> Pod | None:
-        """The leader: the pod that runs the coordinator."""
-        attempt = self.attempt
-        return next((pod for pod in self.pods("trainer") if pod.attempt == attempt), None)
-
-    @property
-    def last_trainer(self) -> Pod | None:
-        """This attempt's pod, even if it has been deleted."""
-        deleted_leader = self.deleted_leader
-        return self.trainer or (
-            deleted_leader if deleted_leader and deleted_leader.attempt == self.attempt else None
-        )
-
-    @property
     def replicas(self) -> list[Pod]:
         return [pod for pod in self.pods("inference") if not pod.deleting and not pod.over]
 
     @property
+    def ready_replicas(self) -> int:
+        return sum(pod.ready for pod in self.replicas)
+
+    def leader_of(self, attempt: int) -> Pod | None:
+        """An attempt's leader, even if it has been deleted."""
+        pods = [*self.pods("trainer"), self.deleted.get("trainer")]
+        return next((pod for pod in pods if pod and pod.attempt == attempt), None)
+
+    def final_report(self, attempt: int) -> Report | None:
+        pod = self.leader_of(attempt)
+        return pod.trainer_end.report if pod and pod.trainer_end else None
+
+    @property
     def report(self) -> Report | None:
         """This attempt's newest report: its termination message, or else its last answer."""
-        report = _final_report(self.last_trainer) or self.poll.report
+        report = self.final_report(self.attempt) or self.poll.report
         return report if report and report.attempt == self.attempt else None
 
     @property
-    def previous_report(self) -> Report | None:
-        """How the attempt before ended. The pass that first sees it may already start the next."""
-        pods, before = [*self.pods("trainer"), self.deleted_leader], self.attempt - 1
-        return _final_report(next((pod for pod in pods if pod and pod.attempt == before), None))
-
-
-def _final_report(pod: Pod | None) -> Report | None:
-    end = pod.state("trainer", "terminated") if pod else None
-    return final_report(end) if end else None
-
-
-def final_report(end: Object) -> Report | None:
-    try:
-        return Report.model_validate_json(end.get("message", ""))
-    except ValueError:
-        return None  # the end of a log
+    def notice(self) -> Notice | None:
+        """What that report says holds the run up, or ended it."""
+        return report.notice if (report := self.report) else None

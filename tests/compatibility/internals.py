@@ -25,15 +25,19 @@ def reconcile(body, children, config, key, now, report=None):
     from rljob_operator.changes import Create, Patch, changes
     from rljob_operator.config import OperatorConfig
     from rljob_operator.job import ManagedJob
-    from rljob_operator.objects import JobObject, Pod
+    from rljob_operator.objects import parse
     from rljob_operator.plan import decide
     from rljob_operator.status.fields import next_status
     from rljob_operator.status.phase import assess
     from rljob_operator.view import JobView, PollResult
 
+    def observed(body):
+        stamp = {"namespace": "", "resourceVersion": "1", "creationTimestamp": now.isoformat()}
+        return parse({"kind": "RLJob"} | body | {"metadata": stamp | body["metadata"]})
+
     view = JobView(
-        ManagedJob.parse(body, OperatorConfig.model_validate(config), key),
-        [(Pod if child["kind"] == "Pod" else JobObject)(child) for child in children],
+        ManagedJob(observed(body), OperatorConfig.model_validate(config), key),
+        list(map(observed, children)),
         now,
         poll=PollResult(report and Report.model_validate(report)),
     )
@@ -42,5 +46,5 @@ def reconcile(body, children, config, key, now, report=None):
     return (
         [write.body for write in writes if isinstance(write, Create)],
         {write.child.name: write.values for write in writes if isinstance(write, Patch)},
-        next_status(view, plan, assess(view, plan, None), None).to_dict(),
+        next_status(view, plan, assess(view, plan)).to_dict(),
     )

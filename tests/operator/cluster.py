@@ -11,7 +11,8 @@ from pathlib import Path
 import httpx
 import yaml
 
-from rljob_operator.objects import KINDS, Kind
+from rljob_operator.kube.client import Kind
+from rljob_operator.objects import KINDS
 
 ROOT = Path(__file__).parents[2]
 TOOLS = ("kubectl", "helm", "etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler")

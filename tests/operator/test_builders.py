@@ -11,9 +11,11 @@ from rljob_operator.objects import REVISION
 from tests.api.samples import EDITS, FULL, merged, nested
 from tests.operator.views import make_job
 
+FIRST = trainer.Launch(attempt=1)
+
 
 def templates(job):
-    owners = inference.stateful_set(job), trainer.trainer_job(job, 1, 0)
+    owners = inference.stateful_set(job), trainer.leader_job(job, FIRST)
     return [owner["spec"]["template"] for owner in owners]
 
 
@@ -108,7 +110,7 @@ def test_a_replica_with_several_gpus_has_them_all_and_more_shared_memory():
 
 
 def test_only_a_leader_of_several_ranks_starts_ray():
-    assert trainer.worker_job(make_job(trainer={"gpus": 8}), 1) is None
+    assert trainer.worker_job(make_job(trainer={"gpus": 8}), FIRST) is None
     for side, group in ({}, False), ({"gpus": 2}, True), ({"replicas": 2, "gpus": 0}, True):
         found = containers(make_job(trainer=side))
         assert ("--ray-host=$(RLJOB_POD_IP)" in found["trainer"]["command"]) == group
@@ -126,7 +128,7 @@ def test_a_worker_is_like_its_leader_but_has_only_the_model():
         env=[{"name": "HF_TOKEN", "value": "x"}],
         trainer={"replicas": 4, "gpus": 8, "podTemplate": {"spec": {"schedulerName": "volcano"}}},
     )
-    owner = trainer.worker_job(job, 1)
+    owner = trainer.worker_job(job, FIRST)
     assert owner["spec"]["parallelism"] == owner["spec"]["completions"] == 3
     labels, spec = (
         owner["spec"]["template"]["metadata"]["labels"],
@@ -247,7 +249,7 @@ def test_the_model_cache_is_the_hub_cache_of_both_sides():
 
 def test_the_trainer_gets_the_whole_spec_but_for_what_is_the_pods():
     job = make_job(**FULL)
-    data = settings.config_map(job, settings.layout(job))["data"]
+    data = settings.config_map(job, settings.layout(job), {})["data"]
     told = Settings.model_validate_json(data["settings.json"])
     assert told.spec == job.spec.model_copy(update={"env": []})
 

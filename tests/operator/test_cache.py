@@ -1,20 +1,22 @@
 import asyncio
+import functools
 
-from rljob_operator.kube.cache import Cache
 from rljob_operator.kube.queue import WorkQueue
-from rljob_operator.objects import UID_LABEL
-
-JOB = {"kind": "RLJob", "metadata": {"namespace": "team", "uid": "job", "resourceVersion": "1"}}
+from rljob_operator.objects import UID_LABEL, JobCache, parse
 
 
-def service(version, namespace="team"):
-    metadata = {"name": "s", "namespace": namespace, "uid": "s", "resourceVersion": str(version)}
-    labels = {"labels": {UID_LABEL: "job"}}
-    return {"kind": "Service", "metadata": metadata | labels, "spec": {"version": version}}
+def body(kind, name, version, namespace="team"):
+    metadata = {"name": name, "namespace": namespace, "uid": name, "labels": {UID_LABEL: "job"}}
+    stamp = {"resourceVersion": str(version), "creationTimestamp": "2026-01-01T00:00:00Z"}
+    return {"kind": kind, "metadata": metadata | stamp, "spec": {"version": version}}
+
+
+JOB = body("RLJob", "job", 1)
+service = functools.partial(body, "Service", "s")
 
 
 def test_a_copy_of_a_child_in_another_namespace_is_no_child():
-    cache = Cache(lambda uid: None)
+    cache = JobCache(lambda uid: None)
     cache.store(JOB)
     cache.store(service(2, "elsewhere"))
     assert cache.children("job") == []
@@ -22,12 +24,12 @@ def test_a_copy_of_a_child_in_another_namespace_is_no_child():
 
 def test_late_news_never_replaces_newer_or_revives_the_deleted():
     changed = []
-    cache = Cache(changed.append)
+    cache = JobCache(changed.append)
     cache.store(JOB, quietly=True)
     for version in (10, 9, 10):
         cache.store(service(version))
-    assert [child.body["spec"] for child in cache.children("job")] == [{"version": 10}]
-    cache.remove(service(12))
+    assert [child.spec for child in cache.children("job")] == [{"version": 10}]
+    cache.remove(parse(service(12)))
     cache.store(service(11))
     assert cache.children("job") == [] and changed == ["job", "job"]
 

@@ -3,18 +3,18 @@
 import itertools
 import json
 from dataclasses import replace
+from datetime import timedelta
 
 import pytest
 
 from rljob.api.status import Status
 from rljob_operator.builders import settings
-from rljob_operator.changes import Create, changes
-from rljob_operator.cleanup import deletions
-from rljob_operator.objects import JobObject
+from rljob_operator.changes import Create, changes, deletions
+from rljob_operator.kube.warnings import WarningEvent
 from rljob_operator.plan import decide
+from rljob_operator.policies.exits import ExitKind
 from rljob_operator.status.diagnosis import needs_events
 from rljob_operator.view import PollResult
-from tests.api.samples import merged
 from tests.operator.views import (
     START,
     UNPLACED,
@@ -23,6 +23,7 @@ from tests.operator.views import (
     exited,
     make_job,
     make_view,
+    observed,
     report,
     status_of,
 )
@@ -42,8 +43,8 @@ def group(leader, *workers, seconds=110, poll=ANSWERS, **spec):
     return make_view(job, seconds, leader, workers=workers, poll=poll)
 
 
-def doomed(view):
-    return [each.child.name for each in deletions(view, decide(view))]
+def deleted_by(view):
+    return [each.name for each in deletions(view, decide(view))]
 
 
 def without(view, *names):
@@ -89,7 +90,7 @@ def test_the_verdict_is_the_same_whichever_pods_are_seen_to_end_first(pods, coun
 @pytest.mark.parametrize(("leader", "counts"), [(exited(1), True), (LOST_A_WORKER, False)])
 def test_a_worker_that_gives_no_sign_is_waited_for_but_not_for_ever(leader, counts):
     view = group(leader, {}, seconds=189)
-    assert not decide(view).launch and not doomed(view) and view.wake.isoformat() == at(190)
+    assert not decide(view).launch and not deleted_by(view) and view.wake.isoformat() == at(190)
     assert status_of(view).message
     assert decide(group(leader, {}, seconds=190)).launch.restarts == counts
     assert decide(group(leader, UNPLACED)).launch.restarts == counts
@@ -97,15 +98,15 @@ def test_a_worker_that_gives_no_sign_is_waited_for_but_not_for_ever(leader, coun
 
 def test_a_worker_that_falls_with_a_leader_on_a_lost_node_is_not_blamed():
     assert not decide(group({}, exited(1), poll=SILENT, backoffLimit=0)).ending
-    assert decide(group(CUT_OFF, exited(1), backoffLimit=0)).exit.kind == "Disrupted"
+    assert decide(group(CUT_OFF, exited(1), backoffLimit=0)).exit.kind is ExitKind.DISRUPTED
 
 
 @pytest.mark.parametrize(("worker", "counts"), [(exited(1, "boom"), True), (DELETED, False)])
 def test_a_leader_that_outlives_a_worker_is_stopped_and_the_cause_is_kept(worker, counts):
     view = group({}, worker, {})
-    assert doomed(view) == ["job-trainer-1"]
+    assert deleted_by(view) == ["job-trainer-1"]
     stopping = without(group(DELETED, worker, {}), "job-trainer-1")
-    assert not decide(stopping).launch and not doomed(stopping)
+    assert not decide(stopping).launch and not deleted_by(stopping)
     gone = without(stopping, "trainer")
     assert decide(gone).launch.restarts == counts
     assert "Worker pod worker-0" in decide(gone).exit.notice.message
@@ -129,19 +130,19 @@ def test_a_workers_last_words_reach_the_status():
 @pytest.mark.parametrize(("code", "culprit"), [(137, "The trainer"), (75, "Worker pod worker-0")])
 def test_of_two_crashes_the_first_is_named_unless_it_points_to_the_other(code, culprit):
     view = group(exited(code), exited(1))
-    view.trainer.state("trainer", "terminated")["finishedAt"] = at(99)
+    view.leader.trainer_end.finished_at = START + timedelta(seconds=99)
     assert decide(view).exit.notice.message.startswith(f"{culprit} crashed")
 
 
 def test_workers_may_leave_before_a_leader_that_finishes_but_not_long_before():
-    assert not doomed(group({}, LEFT, seconds=189))
-    assert doomed(group({}, LEFT, seconds=190)) == ["job-trainer-1"]
+    assert not deleted_by(group({}, LEFT, seconds=189))
+    assert deleted_by(group({}, LEFT, seconds=190)) == ["job-trainer-1"]
     done = group(exited(0, phase="Succeeded"), exited(1), DELETED)
-    assert status_of(done).phase == "Succeeded" and doomed(done) == ["workers", "job-inference"]
+    assert status_of(done).phase == "Succeeded" and deleted_by(done) == ["workers", "job-inference"]
 
 
 def test_a_failed_job_keeps_the_log_of_its_worker_and_frees_the_others():
-    gone = doomed(group({}, exited(1), {}, backoffLimit=0))
+    gone = deleted_by(group({}, exited(1), {}, backoffLimit=0))
     assert gone == ["job-trainer-1", "worker-1", "job-inference"]
 
 
@@ -153,14 +154,14 @@ def test_the_workers_job_is_made_late_if_a_pass_broke_off_but_never_twice():
     starting = PollResult(report(state="Starting"))
     assert made(without(group({}, {}, poll=starting), "workers", "worker-0")) == ["job-worker-1"]
     deleted = without(group({}, {}), "workers", "worker-0")
-    assert not made(deleted) and doomed(deleted) == ["job-trainer-1"]
+    assert not made(deleted) and deleted_by(deleted) == ["job-trainer-1"]
 
 
 def test_a_job_that_lacks_a_worker_says_so_and_lets_go():
     first = status_of(group({}, {}, UNPLACED, seconds=0))
     assert "worker-1 fits no node" in first.message and "trainer.replicas" in first.message
-    assert not doomed(group({}, {}, UNPLACED, seconds=299, status=first))
-    released = doomed(group({}, {}, UNPLACED, seconds=450, status=first))
+    assert not deleted_by(group({}, {}, UNPLACED, seconds=299, status=first))
+    released = deleted_by(group({}, {}, UNPLACED, seconds=450, status=first))
     assert released == ["job-trainer-1", "workers", "job-inference"]
 
 
@@ -171,16 +172,14 @@ def test_a_crash_is_counted_even_if_its_wait_outlasts_the_placement_timeout():
         return without(view, "job-trainer-1", "trainer")
 
     status = status_of(after(110, Status(attempt=1)))
-    assert not doomed(after(299, status))
+    assert not deleted_by(after(299, status))
     assert decide(after(300, status)).launch.restarts == 1
 
 
 def test_a_quota_that_refuses_some_of_the_workers_is_named():
     view = without(group({}, {}, {}), "worker-1")
     message = 'pods "job-worker-1-1-x" is forbidden: exceeded quota: gpus'
-    view.warnings = [
-        {"uid": "workers", "reason": "FailedCreate", "message": message, "time": at(1)}
-    ]
+    view.warnings = {"workers": [WarningEvent(START, message, "FailedCreate")]}
     assert needs_events(view)
     assert "refuses the worker pods: exceeded quota" in status_of(view).message
 
@@ -203,8 +202,8 @@ def test_a_trainer_is_told_the_layout_of_its_own_pods_even_while_an_edit_is_refu
         return spec["trainer"], spec["training"]["steps"]
 
     view = group({}, {}, poll=PollResult(report(), refusal="no", refused_generation=refused))
-    stored = settings.config_map(view.job, {})
-    view.children.append(JobObject(merged(stored, {"metadata": {"uid": "settings"}})))
+    stored = settings.config_map(view.job, {}, {})
+    view.children.append(observed(stored, "job-settings"))
     view.job = make_job(trainer={"gpus": 4}, training={"steps": 99})
     steps = 10 if refused else 99
     assert told(view) == ({"replicas": 2}, steps)

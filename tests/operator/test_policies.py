@@ -6,8 +6,8 @@ from datetime import timedelta
 import pytest
 
 from rljob.api.status import Status
-from rljob_operator.changes import changes
-from rljob_operator.cleanup import deletions
+from rljob_operator.changes import changes, deletions
+from rljob_operator.kube.warnings import WarningEvent
 from rljob_operator.objects import DISRUPTIONS, REVISION
 from rljob_operator.plan import decide
 from rljob_operator.view import PollResult
@@ -62,7 +62,7 @@ def test_no_trainer_starts_while_another_may_still_write():
         view = make_view(make_job(), seconds, leaving)
         plan = decide(view)
         assert not plan.launch
-        assert [each.child.name for each in deletions(view, plan) if each.force] == forced
+        assert [each.name for each in deletions(view, plan) if each.deleting] == forced
 
 
 def test_a_later_attempt_never_makes_an_empty_claim():
@@ -97,7 +97,7 @@ def test_a_half_placed_job_lets_go_but_one_that_can_train_does_not():
     def after(seconds, replicas):
         status = status_of(make_view(make_job(), 0, replicas=replicas))
         view = make_view(make_job(status=status), seconds, replicas=replicas)
-        return {each.child.kind for each in deletions(view, decide(view))}
+        return {each.kind for each in deletions(view, decide(view))}
 
     assert after(299, [UNPLACED]) == after(9999, [UNPLACED, {}]) == set()
     assert after(450, [UNPLACED]) == {"Job", "StatefulSet"}
@@ -108,7 +108,7 @@ def test_on_a_shared_gpu_an_old_replica_makes_room_at_once(shared, replaced):
     old = {"metadata": {"annotations": {REVISION: "old"}}}
     view = make_view(make_job(sharedGPU=shared, inference={"replicas": 2}), 0, replicas=[old, {}])
     view.stateful_set.status = {"observedGeneration": 1}
-    assert [each.child.name for each in deletions(view, decide(view))] == replaced
+    assert [each.name for each in deletions(view, decide(view))] == replaced
 
 
 @pytest.mark.parametrize(("seconds", "named"), [(59, False), (60, True)])
@@ -160,7 +160,7 @@ def test_a_report_that_knows_nothing_or_is_of_another_attempt_changes_no_figure(
 def test_a_node_that_keeps_ending_the_trainer_is_named_and_the_waits_grow():
     pressure = condition("DisruptionTarget", message="The node was low on memory")
     view = make_view(make_job(), 101, exited(137, conditions=[pressure]))
-    view.trainer_job.metadata["annotations"][DISRUPTIONS] = "3"
+    view.leader_job.annotations[DISRUPTIONS] = "3"
     (ready,) = (each for each in status_of(view).conditions if each.type == "Ready")
     assert ready.reason == "TrainerDisrupted" and "low on memory" in ready.message
     assert view.wake == START + timedelta(seconds=180)
@@ -208,9 +208,7 @@ def test_a_claim_that_another_node_holds_is_named():
     pending = {"status": {"phase": "Pending", "conditions": [], "containerStatuses": None}}
     view = make_view(make_job(), 5, replicas=[pending])
     message = 'Multi-Attach error for volume "models" Volume is already used by pod(s) trainer'
-    view.warnings = [
-        {"uid": "replica-0", "reason": "FailedAttachVolume", "message": message, "time": at(1)}
-    ]
+    view.warnings = {"replica-0": [WarningEvent(START, message, "FailedAttachVolume")]}
     assert "model.cache needs ReadWriteMany" in status_of(view).message
 
 

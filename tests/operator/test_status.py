@@ -6,8 +6,7 @@ import pytest
 
 from rljob.api.status import Status
 from rljob_operator.builders import trainer
-from rljob_operator.objects import JobObject
-from tests.operator.views import exited, make_job, make_view, report, status_of, stored
+from tests.operator.views import exited, make_job, make_view, observed, report, status_of
 
 
 @pytest.mark.parametrize("deleted", [False, True])
@@ -26,11 +25,11 @@ def test_an_attempts_last_checkpoint_shows_although_the_next_has_begun(shown, ex
     last = report(state="Stopped", progress={"step": 19, "checkpoint": {"step": 19}})
     view = make_view(job, 110, exited(143, last.model_dump_json()))
     if deleted:
-        pod = view.trainer
+        pod = view.leader
         view = replace(
-            view, children=[c for c in view.children if c is not pod], deleted_leader=pod
+            view, children=[c for c in view.children if c is not pod], deleted={"trainer": pod}
         )
-    view.children.append(JobObject(stored(trainer.trainer_job(job, 2, 0), "job-trainer-2")))
+    view.children.append(observed(trainer.leader_job(job, trainer.Launch(2)), "job-trainer-2"))
 
     status = status_of(view)
     assert (status.attempt, status.step, status.checkpoint.step) == (2, *expected)

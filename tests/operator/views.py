@@ -4,11 +4,12 @@ from datetime import UTC, datetime, timedelta
 
 from rljob.api.wire import Report
 from rljob_operator.builders import inference, trainer
+from rljob_operator.builders.trainer import Launch
 from rljob_operator.config import OperatorConfig
 from rljob_operator.job import ManagedJob
-from rljob_operator.objects import JobObject, Pod
+from rljob_operator.objects import parse
 from rljob_operator.plan import decide
-from rljob_operator.policies.attempt_exit import INDEX
+from rljob_operator.policies.exits import INDEX
 from rljob_operator.status.fields import next_status
 from rljob_operator.status.phase import assess
 from rljob_operator.view import JobView, PollResult
@@ -29,18 +30,22 @@ def at(seconds):
 
 
 def make_job(config=None, status=None, labels=None, **spec):
-    metadata = {"name": "job", "namespace": "team", "uid": UID, "generation": 1}
     body = {
-        "metadata": metadata | {"labels": labels or {}},
+        "kind": "RLJob",
+        "metadata": {"labels": labels or {}},
         "spec": merged(SPEC, spec),
         "status": status.to_dict() if status else {},
     }
-    return ManagedJob.parse(body, OperatorConfig.model_validate(CONFIG | (config or {})), b"key")
+    settings = OperatorConfig.model_validate(CONFIG | (config or {}))
+    return ManagedJob(observed(body, "job", {"metadata": {"uid": UID}}), settings, b"key")
 
 
-def stored(body, name):
-    stamp = {"name": name, "uid": name, "creationTimestamp": at(0), "generation": 1}
-    return body | {"metadata": body["metadata"] | stamp}
+def observed(body, name, patch=None):
+    """As the cache would have it."""
+    stamp = {"name": name, "namespace": "team", "uid": name, "creationTimestamp": at(0)}
+    versions = {"generation": 1, "resourceVersion": "1"}
+    stored = body | {"metadata": body["metadata"] | stamp | versions}
+    return parse(merged(stored, patch) if patch else stored)
 
 
 def _pod(owner, name, patch):
@@ -59,7 +64,7 @@ def _pod(owner, name, patch):
             "containerStatuses": containers,
         },
     }
-    return Pod(merged(stored(body, name), patch))
+    return observed(body, name, patch)
 
 
 def condition(kind, holds=True, since=0, **more):
@@ -86,12 +91,12 @@ def exited(code, message="", reason="Error", name="trainer", **status):
 
 def make_view(job, seconds, trainer_pod=None, replicas=({},), restarts=0, poll=None, workers=None):
     """A healthy first attempt that began at 0, with patches to its pods."""
-    owners = inference.stateful_set(job), trainer.trainer_job(job, 1, restarts)
-    children = [JobObject(stored(owner, owner["metadata"]["name"])) for owner in owners]
+    owners = inference.stateful_set(job), trainer.leader_job(job, Launch(1, restarts))
+    children = [observed(owner, owner["metadata"]["name"]) for owner in owners]
     children += [_pod(owners[0], f"replica-{i}", patch) for i, patch in enumerate(replicas)]
     children.append(_pod(owners[1], "trainer", trainer_pod or {}))
-    if owner := trainer.worker_job(job, 1):
-        children.append(JobObject(stored(owner, "workers")))
+    if owner := trainer.worker_job(job, Launch(1)):
+        children.append(observed(owner, "workers"))
         for index, patch in enumerate(workers or [{}] * owner["spec"]["completions"]):
             indexed = {"metadata": {"annotations": {INDEX: str(index)}}}
             children.append(_pod(owner, f"worker-{index}", merged(indexed, patch)))
@@ -106,4 +111,4 @@ def report(**fields):
 
 def status_of(view):
     plan = decide(view)
-    return next_status(view, plan, assess(view, plan, None), None)
+    return next_status(view, plan, assess(view, plan))

@@ -17,7 +17,7 @@ def claim_name(job: ManagedJob) -> str | None:
 
 
 def claim(job: ManagedJob) -> Object | None:
-    """It holds a device only while a pod uses it, so it can stay as long as the RLJob."""
+    """The shared GPU's ResourceClaim. It can stay, as it holds a device only for a live pod."""
     shared, name = job.spec.shared_gpu, claim_name(job)
     if not shared or not name:
         return None
@@ -41,7 +41,7 @@ def sharing(job: ManagedJob) -> Object:
 
 
 def resources(job: ManagedJob, side: Inference | Trainer) -> Object:
-    """Of the container that computes."""
+    """The resources of the container that computes, with its GPUs."""
     result = side.resources.to_dict()
     named = {name: count for name, count in result["limits"].items() if name.startswith(KINDS)}
     if claim_name(job):

@@ -13,6 +13,7 @@ START_SECONDS = 6 * 3600  # to wait for the trainer, and then to download the mo
 
 
 def revision(job: ManagedJob) -> str:
+    """Changes when the replicas must be replaced."""
     spec = job.spec
     divides_gpu = spec.shared_gpu and not spec.inference.gpu_memory_fraction
     shares = spec.inference.replicas if divides_gpu else None
@@ -26,6 +27,7 @@ def stateful_set(job: ManagedJob) -> Object:
         "volumes": [{"name": "adapters", "emptyDir": {}}, *claims.volumes],
         "terminationGracePeriodSeconds": 30,
     }
+    own = {"labels": labels, "annotations": {REVISION: revision(job)}}
     spec = {
         "replicas": job.spec.inference.replicas,
         "serviceName": name,
@@ -34,10 +36,10 @@ def stateful_set(job: ManagedJob) -> Object:
         # With a partition, a deleted pod always comes back at the newest revision.
         "updateStrategy": {"type": "RollingUpdate", "rollingUpdate": {"partition": 0}},
         "revisionHistoryLimit": 1,
-        "template": pod.template(job, "inference", pod_spec, labels, revision(job)),
+        "template": pod.template(job, "inference", pod_spec, own),
     }
     result = job.child("StatefulSet", name, "inference", spec=spec)
-    result["metadata"]["annotations"] = {REVISION: revision(job)}
+    result["metadata"]["annotations"] = own["annotations"]
     return result
 
 
@@ -63,8 +65,7 @@ def _sidecar(job: ManagedJob) -> Object:
     env += [pod.token(job, TOKEN_VARIABLE, "job"), pod.token(job, CHAT_TOKEN_VARIABLE, "chat")]
     command = [
         *("python", "-m", "rljob.sidecar"),
-        "--name=$(RLJOB_POD_NAME)",
-        "--host=$(RLJOB_POD_IP)",
+        *pod.IDENTITY_FLAGS,
         f"--coordinator={network.leader_url(job)}",
         f"--folder={ADAPTERS}",
         *(["--routing"] if job.spec.router_replay.enabled else []),

@@ -6,11 +6,7 @@ from rljob_operator.objects import Object
 
 DEEP = ("containers", "initContainers")
 KEYS = {
-    "containers": ("name",),
-    "initContainers": ("name",),
-    "env": ("name",),
-    "volumes": ("name",),
-    "imagePullSecrets": ("name",),
+    **dict.fromkeys((*DEEP, "env", "volumes", "imagePullSecrets"), ("name",)),
     "volumeMounts": ("mountPath",),
     "ports": ("containerPort", "protocol"),
     "tolerations": ("key", "effect", "value"),
@@ -19,11 +15,11 @@ KEYS = {
 
 
 class TemplateError(ValueError):
-    pass
+    """A pod template cannot be used."""
 
 
 def merge(base: Object, patch: Any, path: str) -> Object:
-    """A null removes a field. Neither argument is changed."""
+    """A copy of `base` with `patch` laid over it. A null removes a field. Errors name `path`."""
     if not isinstance(patch, dict):
         raise TemplateError(f"{path} must be a map")
     result = dict(base)

@@ -6,7 +6,7 @@ from rljob_operator.objects import Object
 
 
 def leader_url(job: ManagedJob, port: int = COORDINATOR_PORT) -> str:
-    """The Service is headless, so its name leads to every port of the leader's pod."""
+    """The leader's address. Its Service is headless, so that leads to every port of the pod."""
     return f"http://{job.name}-trainer.{job.namespace}.svc:{port}"
 
 
@@ -30,7 +30,7 @@ def chat_service(job: ManagedJob) -> Object:
 
 
 def network_policy(job: ManagedJob) -> Object:
-    """Ingress only: where a job's code needs to connect is not ours to know."""
+    """Who may reach the pods. Where a job's own code needs to connect is not ours to know."""
     own = {"podSelector": {"matchLabels": job.labels()}}
     operator = {
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": job.config.namespace}},

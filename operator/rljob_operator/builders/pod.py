@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
 from typing import Literal
 
 from rljob.api.live import LIVE, Effect
@@ -10,17 +9,19 @@ from rljob.api.workload import Inference, Trainer
 from rljob_operator.builders import gpu
 from rljob_operator.builders.merge import TemplateError, merge
 from rljob_operator.job import ManagedJob
-from rljob_operator.objects import REVISION, Object, dig
+from rljob_operator.objects import Object, dig
 
 Role = Literal["inference", "trainer"]
+Side = Inference | Trainer
 
 USER = 65532
 MAIN = {"inference": "vllm", "trainer": "trainer"}
+IDENTITY_FLAGS = ("--name=$(RLJOB_POD_NAME)", "--host=$(RLJOB_POD_IP)")
 QUEUE_LABELS = ("kueue.x-k8s.io/", "volcano.sh/", "scheduling.volcano.sh/", "scheduling.x-k8s.io/")
 
 
 def literal(text: str) -> str:
-    """The kubelet expands `$(NAME)` in commands and variables, and reads `$$` as `$`."""
+    """Escapes `$`, as the kubelet expands `$(NAME)` in commands and variables."""
     return text.replace("$", "$$")
 
 
@@ -29,7 +30,7 @@ def variables(values: dict[str, str]) -> list[Object]:
 
 
 def identity() -> list[Object]:
-    """For `$(RLJOB_POD_NAME)` and `$(RLJOB_POD_IP)` in a command."""
+    """The variables that IDENTITY_FLAGS use."""
     fields = {"RLJOB_POD_NAME": "metadata.name", "RLJOB_POD_IP": "status.podIP"}
     return [{"name": n, "valueFrom": {"fieldRef": {"fieldPath": f}}} for n, f in fields.items()]
 
@@ -50,7 +51,7 @@ def probe(port: int, path: str, period: int, failures: int) -> Object:
 def container(
     job: ManagedJob, name: str, image: str, env: list[Object], mounts: list[Object], **more: object
 ) -> Object:
-    # The root is read-only and the user has no passwd entry, so every cache goes below /tmp.
+    """A locked-down container. With a read-only root and no passwd entry, its home is /tmp."""
     home = {"HOME": "/tmp", "USER": "rljob", "TMPDIR": "/tmp", "PYTHONUNBUFFERED": "1"}
     return {
         "name": name,
@@ -81,13 +82,11 @@ def revision(job: ManagedJob, effect: Effect, *more: object) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def template(
-    job: ManagedJob, role: Role, spec: Object, labels: dict[str, str], digest: str
-) -> Object:
-    """`spec`, under the chart's defaults, under the job's own fields and templates."""
-    side: Inference | Trainer = getattr(job.spec, role)
+def template(job: ManagedJob, role: Role, spec: Object, own: Object) -> Object:
+    """Lays over `spec` the chart's defaults, the job's fields and templates, and `own` metadata."""
+    side: Side = getattr(job.spec, role)
     names = [each["name"] for each in spec["containers"]]
-    queues = {key: value for key, value in job.own_labels.items() if key.startswith(QUEUE_LABELS)}
+    queues = {key: value for key, value in job.seen.labels.items() if key.startswith(QUEUE_LABELS)}
     result = {
         "metadata": {
             "labels": queues,
@@ -104,7 +103,6 @@ def template(
     ):
         result = merge(result, layer or {}, path)
 
-    own = {"labels": labels, "annotations": {REVISION: digest}}
     result = merge(result, {"metadata": own}, "podTemplate")
     containers = dig(result, "spec", "containers") or []
     others = {"vllm", "sidecar", "trainer"}.difference(names)
@@ -116,7 +114,7 @@ def template(
     return result | {"spec": result["spec"] | {"containers": containers}}
 
 
-def _common(job: ManagedJob, side: Inference | Trainer) -> Object:
+def _common(job: ManagedJob, side: Side) -> Object:
     # By default Kubernetes waits five minutes for a lost node. Our pods are cheap to replace.
     tolerations: list[Object] = [
         {"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 30}
@@ -143,7 +141,8 @@ def _common(job: ManagedJob, side: Inference | Trainer) -> Object:
     }
 
 
-def _fields(job: ManagedJob, role: Role, side: Inference | Trainer, names: Iterable[str]) -> Object:
+def _fields(job: ManagedJob, role: Role, side: Side, names: list[str]) -> Object:
+    """The layer that `env` and the role's `resources` make."""
     env = [variable.model_dump(mode="json", exclude_defaults=True) for variable in job.spec.env]
     env = [each | {"value": literal(each["value"])} if "value" in each else each for each in env]
     containers: list[Object] = [{"name": name, "env": env} for name in names]
@@ -152,7 +151,7 @@ def _fields(job: ManagedJob, role: Role, side: Inference | Trainer, names: Itera
 
 
 def _on_cpu(main: Object, default_threads: int) -> Object:
-    """Left alone, every process would start a thread for each of the node's cores."""
+    """Limits the container's threads, of which it would start one for each of the node's cores."""
     cpus = dig(main, "resources", "limits", "cpu") or dig(main, "resources", "requests", "cpu")
     try:
         threads = max(1, int(float(str(cpus or default_threads).replace("m", "e-3"))))

@@ -6,7 +6,7 @@ import json
 from rljob_operator.builders import storage
 from rljob_operator.builders.merge import merge
 from rljob_operator.job import ManagedJob
-from rljob_operator.objects import Object, dig
+from rljob_operator.objects import Object
 
 FILE = "settings.json"
 RESUME_FROM = "/resume-from"
@@ -15,37 +15,39 @@ LAYOUT_FIELDS = ("replicas", "gpus", "shardModel")
 
 
 def layout(job: ManagedJob) -> Object:
+    """The fields that say how many pods and GPUs the trainer has."""
     given = job.given.get("trainer", {})
     return {field: given[field] for field in LAYOUT_FIELDS if field in given}
 
 
 def for_layout(told: Object, pods: Object) -> Object:
-    """A trainer is told of the pods and GPUs that it has, and not of those of its successor."""
+    """The settings with the pods and GPUs that this trainer has, and not its successor's."""
     fields = {field: pods.get(field) for field in LAYOUT_FIELDS}
     return merge(told, {"spec": {"trainer": fields}}, "settings")
 
 
 def settings(job: ManagedJob) -> Object:
-    """Defaults are left out, so that a trainer of an older release meets no field it lacks."""
+    """The spec for the trainer. It has no defaults, so an older release meets no unknown field."""
     for_pods = {"podTemplate": None}
     changes: Object = {"env": None, "inference": for_pods, "trainer": for_pods, **for_pods}
     if place := job.spec.checkpoint.resume_from:
         changes["checkpoint"] = {"resumeFrom": storage.path(place, RESUME_FROM)}
     if place := job.spec.lora.init_from:
         changes["lora"] = {"initFrom": storage.path(place, INIT_FROM)}
-    spec = merge(job.given, changes, "spec")
-    return {"generation": job.generation, "spec": spec}
+    return {"generation": job.generation, "spec": merge(job.given, changes, "spec")}
 
 
 def name(job: ManagedJob) -> str:
     return f"{job.name}-settings"
 
 
-def config_map(job: ManagedJob, pods: Object, keep: Object | None = None) -> Object:
-    """`keep` is the ConfigMap as it is, if the spec's settings are to be held back."""
+def config_map(job: ManagedJob, pods: Object, held: dict[str, str]) -> Object:
+    """The settings' ConfigMap. `held` is its present data, if an edit is to be held back."""
     told = settings(job)
-    with contextlib.suppress(TypeError, ValueError):  # there is none, or it has been damaged
-        told = dict(json.loads(dig(keep, "data", FILE)))
+    with contextlib.suppress(
+        KeyError, TypeError, ValueError
+    ):  # there is none, or it has been damaged
+        told = dict(json.loads(held[FILE]))
     return job.child("ConfigMap", name(job), data={FILE: json.dumps(for_layout(told, pods))})
 
 

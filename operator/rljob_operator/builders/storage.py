@@ -21,7 +21,7 @@ def claim(job: ManagedJob) -> Object | None:
 
 
 def location(job: ManagedJob) -> str:
-    """As the status shows it, and as `checkpoint.resumeFrom` takes it."""
+    """The run's folder, as the status shows it and `checkpoint.resumeFrom` takes it."""
     storage = job.spec.storage
     root = storage.url or SCHEME + (storage.claim_name or job.run)
     return f"{root.removesuffix('/')}/{job.run}"

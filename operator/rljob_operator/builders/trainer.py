@@ -1,69 +1,62 @@
 """The trainer's Jobs: the leader's, and the workers'. Each attempt has its own, unchanging."""
 
 import json
+from typing import NamedTuple
 
 from rljob.api.engine import trainer_memory_fraction
 from rljob.api.group import GROUP_PORT, GROUP_TOKEN_VARIABLE
 from rljob.api.live import Effect
 from rljob.api.wire import COORDINATOR_PORT, TOKEN_VARIABLE
+from rljob_operator import objects
 from rljob_operator.builders import network, pod, settings, storage
-from rljob_operator.builders.merge import merge
 from rljob_operator.job import ManagedJob
-from rljob_operator.objects import (
-    ATTEMPT_LABEL,
-    DISRUPTIONS,
-    FIRST_STEP,
-    LAYOUT,
-    RESTARTS,
-    REVISION,
-    Object,
-)
+from rljob_operator.objects import Object
 
 SETTINGS = "/etc/rljob"
 STORAGE = "/storage"
 CODE = "/code"
 
 
+class Launch(NamedTuple):
+    """A new attempt. The counts travel with its Jobs, so that one write restarts and counts."""
+
+    attempt: int
+    restarts: int = 0
+    disruptions: int = 0
+
+
 def revision(job: ManagedJob) -> str:
+    """Changes when the trainer must be replaced."""
     return pod.revision(job, Effect.RESTART, *filter(None, [trainer_memory_fraction(job.spec)]))
 
 
-def trainer_job(job: ManagedJob, attempt: int, restarts: int, disruptions: int = 0) -> Object:
-    # The counts travel with the Job, so that one write both restarts and counts.
-    counts = {RESTARTS: restarts, DISRUPTIONS: disruptions, FIRST_STEP: job.status.step}
-    return _job(job, "trainer", attempt, _leader(job, attempt), counts, backoffLimit=0)
+def leader_job(job: ManagedJob, launch: Launch) -> Object:
+    result = _job(job, "trainer", launch, _leader(job, launch.attempt), backoffLimit=0)
+    result["metadata"]["annotations"][objects.RESTARTS] = str(launch.restarts)
+    return result
 
 
-def worker_job(job: ManagedJob, attempt: int, disruptions: int = 0) -> Object | None:
+def worker_job(job: ManagedJob, launch: Launch) -> Object | None:
     if not (count := job.spec.trainer.replicas - 1):
         return None
     # With a limit for each index, Kubernetes neither replaces a worker nor deletes the others, and
     # it records which are gone. So the pods show what ended the attempt.
     shape = {"completionMode": "Indexed", "completions": count, "parallelism": count}
-    counts = {
-        DISRUPTIONS: disruptions,
-        FIRST_STEP: job.status.step,
-    }  # for when the leader's Job is gone
-    pod_spec = _worker(job, attempt)
-    return _job(job, "worker", attempt, pod_spec, counts, backoffLimitPerIndex=0, **shape)
+    pod_spec = _worker(job, launch.attempt)
+    return _job(job, "worker", launch, pod_spec, backoffLimitPerIndex=0, **shape)
 
 
-def _job(
-    job: ManagedJob,
-    role: str,
-    attempt: int,
-    pod_spec: Object,
-    counts: dict[str, int],
-    **spec: object,
-) -> Object:
-    """It restarts nothing: that is for the operator."""
-    labels = job.labels(role) | {ATTEMPT_LABEL: str(attempt)}
-    annotations = {REVISION: revision(job), LAYOUT: json.dumps(settings.layout(job))}
+def _job(job: ManagedJob, role: str, launch: Launch, pod_spec: Object, **spec: object) -> Object:
+    """A Job that restarts nothing: that is for the operator."""
+    labels = job.labels(role) | {objects.ATTEMPT_LABEL: str(launch.attempt)}
+    layout = json.dumps(settings.layout(job))
+    annotations = {objects.REVISION: revision(job), objects.LAYOUT: layout}
+    counts = {objects.DISRUPTIONS: launch.disruptions, objects.FIRST_STEP: job.status.step}
     # The grace is for the leader to write a checkpoint, which the workers stay for.
     pod_spec = pod_spec | {"restartPolicy": "Never", "terminationGracePeriodSeconds": 120}
-    template = pod.template(job, "trainer", pod_spec, labels, revision(job))
-    spec["template"] = merge(template, {"metadata": {"annotations": annotations}}, "podTemplate")
-    result = job.child("Job", f"{job.name}-{role}-{attempt}", spec=spec)
+    own = {"labels": labels, "annotations": annotations}
+    spec["template"] = pod.template(job, "trainer", pod_spec, own)
+    result = job.child("Job", f"{job.name}-{role}-{launch.attempt}", spec=spec)
     result["metadata"]["labels"] |= labels
     result["metadata"]["annotations"] = annotations | {key: str(n) for key, n in counts.items()}
     return result
@@ -94,21 +87,18 @@ def _leader(job: ManagedJob, attempt: int) -> Object:
     mounts = [{"name": volume, "mountPath": at, "readOnly": True} for volume, _, at in maps]
     port = {"name": "coordinator", "containerPort": COORDINATOR_PORT}
     volumes = [{"name": volume, "configMap": {"name": of}} for volume, of, _ in maps]
-    return {
-        "containers": [_container(job, command, env, [*mounts, *claims.mounts], port)],
-        "volumes": [*volumes, *claims.volumes],
-    }
+    container = _container(job, command, env, mounts + claims.mounts, port)
+    return {"containers": [container], "volumes": volumes + claims.volumes}
 
 
 def _worker(job: ManagedJob, attempt: int) -> Object:
-    """It needs only the model. The leader sends it all else."""
+    """A worker's pod, which mounts only the model's cache. The leader sends it all else."""
     claims = storage.ClaimMounts(job)
     command = [
         *("python", "-m", "rljob.ray.worker"),
         f"--leader={network.leader_url(job, GROUP_PORT)}",
         f"--attempt={attempt}",
-        "--name=$(RLJOB_POD_NAME)",
-        "--host=$(RLJOB_POD_IP)",
+        *pod.IDENTITY_FLAGS,
         "--termination-log=/dev/termination-log",
     ]
     env = [*_group_variables(job), *pod.variables(claims.environment)]

@@ -1,111 +1,131 @@
 """All requests to the API server, but for kopf's watches."""
 
 import os
-from collections.abc import AsyncIterator
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 import aiohttp
 import orjson
 from kubernetes.aio import config
 from kubernetes.aio.client import ApiClient, Configuration
 
-from rljob_operator.objects import KINDS, Object
+Object = dict[str, Any]
 
 METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 # Without this, a misspelt field of a podTemplate would be dropped in silence.
 WRITE = {"fieldManager": "rljob", "fieldValidation": "Strict"}
 
 
+class Kind(NamedTuple):
+    """Where the API server keeps one kind of object."""
+
+    api_version: str
+    plural: str
+    selector: str = ""
+    """The label of those that are watched. Empty for all."""
+
+    def path(self, namespace: str | None, name: str = "") -> str:
+        root = "/apis" if "/" in self.api_version else "/api"
+        scope = f"/namespaces/{namespace}" if namespace else ""
+        return f"{root}/{self.api_version}{scope}/{self.plural}/{name}".rstrip("/")
+
+
+@dataclass(eq=False)
+class ObjectRef:
+    """Names one version of one object."""
+
+    kind: str
+    namespace: str
+    name: str
+    uid: str
+    owner: str
+    """The UID of the object that it belongs to, or else its own."""
+    version: int
+
+
 class ApiError(Exception):
+    """A request has failed. `status` is 0 if no answer came."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
-        """0 when no answer came."""
-
-    @property
-    def refused(self) -> bool:
-        """Whether the server may well answer the same again. A failing webhook gives 500."""
-        return self.status in (400, 403, 413, 422, 500)
 
 
 class KubeClient:
-    def __init__(self, configuration: Configuration) -> None:
+    """Reads and writes objects of the given kinds, as plain dictionaries."""
+
+    def __init__(self, configuration: Configuration, kinds: dict[str, Kind]) -> None:
         # As for kopf's watches. To look for a proxy would cost each request a thread switch.
         configuration.client_session_kwargs = {"trust_env": False}
-        self.configuration = configuration
+        self.configuration, self._kinds = configuration, kinds
         self._client = ApiClient(configuration)
         self._client.user_agent = "rljob-operator"
 
     @classmethod
-    async def connect(cls) -> Self:
+    async def connect(cls, kinds: dict[str, Kind]) -> Self:
         configuration = Configuration()
         if path := os.environ.get("KUBECONFIG"):
             await config.load_kube_config(path, client_configuration=configuration)
         else:
             config.load_incluster_config(client_configuration=configuration)
-        return cls(configuration)
+        return cls(configuration, kinds)
 
     async def close(self) -> None:
         await self._client.close()
 
     async def get(self, kind: str, namespace: str, name: str) -> Object | None:
-        try:
-            return await self._request("GET", KINDS[kind].path(namespace, name))
-        except ApiError as error:
-            if error.status == 404:
-                return None
-            raise
+        path = self._kinds[kind].path(namespace, name)
+        return await self._request("GET", path, ignore=(404,)) or None
 
-    async def pages(
-        self, kind: str, namespace: str | None, *, brief: bool = False, **selectors: str
-    ) -> AsyncIterator[Object]:
-        query = {"limit": "500", **selectors}
+    async def list(
+        self, kind: str, namespace: str | None, *, brief: bool = False, **query: str
+    ) -> tuple[list[Object], int]:
+        """The objects, or with `brief` their metadata, and the listing's version."""
+        path, items = self._kinds[kind].path(namespace), []
         headers = {"Accept": METADATA_ONLY} if brief else {}
         while True:
-            page = await self._request("GET", KINDS[kind].path(namespace), query, headers=headers)
-            page["items"] = [item | {"kind": kind} for item in page["items"] or ()]
-            yield page
-            if not (more := page["metadata"].get("continue")):
-                return
+            page = await self._request("GET", path, {"limit": "500"} | query, headers=headers)
+            for item in page["items"] or ():
+                item["metadata"].pop("managedFields", None)  # most of its size
+                items.append(item | {"kind": kind})
+            if "limit" in query or not (more := page["metadata"].get("continue")):
+                return items, int(page["metadata"]["resourceVersion"])
             query["continue"] = more
 
     async def create(self, body: Object, *, dry_run: bool = False) -> Object:
-        path = KINDS[body["kind"]].path(body["metadata"]["namespace"])
-        return await self._request(
-            "POST", path, WRITE | ({"dryRun": "All"} if dry_run else {}), body
-        )
+        kind, query = self._kinds[body["kind"]], WRITE | ({"dryRun": "All"} if dry_run else {})
+        path = kind.path(body["metadata"]["namespace"])
+        return await self._request("POST", path, query, {"apiVersion": kind.api_version} | body)
 
     async def replace(self, body: Object) -> Object:
-        return await self._request("PUT", _path(body), WRITE, body)
+        kind, metadata = self._kinds[body["kind"]], body["metadata"]
+        path = kind.path(metadata["namespace"], metadata["name"])
+        return await self._request("PUT", path, WRITE, body)
 
-    async def update(self, body: Object, values: dict[str, Any]) -> Object:
-        """Only ever that very object, and not a later one of the same name."""
+    async def patch(self, ref: ObjectRef, values: Object) -> Object:
+        """Sets values by JSON pointer, in that very object and never a later one of its name."""
         patch = [{"op": "add", "path": path, "value": value} for path, value in values.items()]
-        patch.append({"op": "test", "path": "/metadata/uid", "value": body["metadata"]["uid"]})
+        patch.append({"op": "test", "path": "/metadata/uid", "value": ref.uid})
         headers = {"Content-Type": "application/json-patch+json"}
-        return await self._request("PATCH", _path(body), WRITE, patch, headers)
+        return await self._request("PATCH", self._path(ref), WRITE, patch, headers)
 
-    async def set_status(self, body: Object, status: Object) -> Object:
-        """Fails with 409 if the status was worked out from an outdated RLJob."""
-        metadata = {key: body["metadata"][key] for key in ("name", "uid", "resourceVersion")}
-        whole = {"apiVersion": KINDS["RLJob"].api_version, "kind": "RLJob", "metadata": metadata}
-        query = {"fieldManager": "rljob", "fieldValidation": "Ignore"}
-        return await self._request(
-            "PUT", f"{_path(body)}/status", query, whole | {"status": status}
-        )
+    async def set_status(self, ref: ObjectRef, status: Object) -> Object:
+        """Replaces the status. Fails with 409 if the object has changed since `ref`."""
+        metadata = {"name": ref.name, "uid": ref.uid, "resourceVersion": str(ref.version)}
+        head = {"apiVersion": self._kinds[ref.kind].api_version, "kind": ref.kind}
+        body = head | {"metadata": metadata, "status": status}
+        query = WRITE | {"fieldValidation": "Ignore"}
+        return await self._request("PUT", f"{self._path(ref)}/status", query, body)
 
-    async def delete(self, body: Object, *, force: bool = False, unchanged: bool = False) -> None:
-        keys = ("uid", "resourceVersion") if unchanged else ("uid",)
-        options = {
-            "propagationPolicy": "Background",
-            "preconditions": {key: body["metadata"][key] for key in keys},
-            **({"gracePeriodSeconds": 0} if force else {}),
-        }
-        try:
-            await self._request("DELETE", _path(body), body=options)
-        except ApiError as error:
-            if error.status not in (404, 409):
-                raise
+    async def delete(self, ref: ObjectRef, *, force: bool = False, unchanged: bool = False) -> None:
+        """Deletes that very object, if it still exists. `unchanged` spares a later version."""
+        same = {"uid": ref.uid} | ({"resourceVersion": str(ref.version)} if unchanged else {})
+        grace = {"gracePeriodSeconds": 0} if force else {}
+        options = {"propagationPolicy": "Background", "preconditions": same, **grace}
+        await self._request("DELETE", self._path(ref), body=options, ignore=(404, 409))
+
+    def _path(self, ref: ObjectRef) -> str:
+        return self._kinds[ref.kind].path(ref.namespace, ref.name)
 
     async def _request(
         self,
@@ -114,7 +134,9 @@ class KubeClient:
         query: dict[str, str] | None = None,
         body: Any = None,
         headers: dict[str, str] | None = None,
+        ignore: tuple[int, ...] = (),
     ) -> Object:
+        """The server's answer, which is empty for a status in `ignore`."""
         _, url, all_headers, _, _ = await self._client.param_serialize(
             method,
             path,
@@ -135,10 +157,8 @@ class KubeClient:
             # A whole group that the server lacks gets its 404 in plain text.
             status = 404 if response.status == 404 and method == "POST" else 0
             raise ApiError(status, f"{method} {path}: {response.status} {data[:200]!r}") from None
+        if response.status in ignore:
+            return {}
         if response.status >= 400:
             raise ApiError(response.status, answer.get("message", ""))
         return answer
-
-
-def _path(body: Object) -> str:
-    return KINDS[body["kind"]].path(body["metadata"]["namespace"], body["metadata"]["name"])

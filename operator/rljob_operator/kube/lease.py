@@ -8,19 +8,18 @@ import time
 import uuid
 from datetime import UTC, datetime
 
-from rljob_operator.config import OperatorConfig
-from rljob_operator.kube.client import ApiError, KubeClient
-from rljob_operator.objects import KINDS, Object
+from rljob_operator.kube.client import ApiError, KubeClient, Object
 
 log = logging.getLogger(__name__)
 
 
 class Lease:
-    def __init__(self, config: OperatorConfig, kube: KubeClient) -> None:
-        self._config = config
-        self._kube = kube
+    """This process's claim on a Lease that lasts for `seconds`."""
+
+    def __init__(self, kube: KubeClient, namespace: str, name: str, seconds: int) -> None:
+        self._kube, self._seconds, self._period = kube, seconds, seconds / 7.5
+        self._address = {"namespace": namespace, "name": name}
         self._identity = f"{socket.gethostname()}_{uuid.uuid4().hex[:8]}"
-        self._period = config.lease_seconds / 7.5
         self._seen: tuple[str, float] = ("", 0)
 
     async def acquire(self) -> None:
@@ -28,34 +27,29 @@ class Lease:
             await asyncio.sleep(self._period)
 
     async def hold(self) -> None:
-        """Raises TimeoutError well before another operator could take the lease."""
+        """Renews the lease for ever. Raises TimeoutError well before another could take it."""
         while True:
-            async with asyncio.timeout(self._config.lease_seconds * 0.8):
+            async with asyncio.timeout(self._seconds * 0.8):
                 await asyncio.sleep(self._period)
                 await self.acquire()
 
     async def release(self) -> None:
         with contextlib.suppress(ApiError, TimeoutError):
             async with asyncio.timeout(2):
-                lease = await self._read()
+                lease = await self._kube.get("Lease", **self._address)
                 if lease and lease["spec"].get("holderIdentity") == self._identity:
                     await self._kube.replace(lease | {"spec": {}})
-
-    async def _read(self) -> Object | None:
-        return await self._kube.get("Lease", self._config.namespace, self._config.name)
 
     async def _claim(self) -> bool:
         spec = {
             "holderIdentity": self._identity,
-            "leaseDurationSeconds": self._config.lease_seconds,
+            "leaseDurationSeconds": self._seconds,
             "renewTime": f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%fZ}",
         }
         try:
-            lease = await self._read()
+            lease = await self._kube.get("Lease", **self._address)
             if lease is None:
-                metadata = {"name": self._config.name, "namespace": self._config.namespace}
-                head = {"apiVersion": KINDS["Lease"].api_version, "kind": "Lease"}
-                await self._kube.create(head | {"metadata": metadata, "spec": spec})
+                await self._kube.create({"kind": "Lease", "metadata": self._address, "spec": spec})
             elif self._is_free(lease):
                 await self._kube.replace(lease | {"spec": spec})
             else:
@@ -66,7 +60,7 @@ class Lease:
         return True
 
     def _is_free(self, lease: Object) -> bool:
-        """Expiry is timed on our own clock, since the holder's may differ."""
+        """Whether we may take it. Expiry is timed on our clock, since the holder's may differ."""
         spec, version = lease["spec"], lease["metadata"]["resourceVersion"]
         if version != self._seen[0]:
             self._seen = version, time.monotonic()

@@ -4,15 +4,13 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import kopf
 
-from rljob_operator.config import OperatorConfig
-from rljob_operator.kube.cache import Cache, vanished, version
-from rljob_operator.kube.client import ApiError, KubeClient
-from rljob_operator.objects import UID_LABEL, WATCHED, Object
+from rljob_operator.kube.cache import Cache
+from rljob_operator.kube.client import ApiError, Kind, KubeClient, ObjectRef
 
 log = logging.getLogger(__name__)
 
@@ -21,22 +19,21 @@ DEAD_AFTER = 2
 
 
 class Watches:
-    def __init__(self, config: OperatorConfig, kube: KubeClient, cache: Cache) -> None:
-        self._config = config
-        self._kube = kube
-        self._cache = cache
-        self._scopes: list[str | None] = [*config.watch_namespaces] or [None]
-        self.can_list = False
+    """Watches `kinds` in `namespaces`, or in all if none is named."""
+
+    def __init__(
+        self, kube: KubeClient, cache: Cache[Any], kinds: dict[str, Kind], namespaces: list[str]
+    ) -> None:
+        self._kube, self._cache, self._kinds, self._namespaces = kube, cache, kinds, namespaces
+        self._scopes: list[str | None] = [*namespaces] or [None]
         self._misses = Counter[tuple[str, str | None]]()
+        self.can_list = False
 
     @property
     def dead(self) -> list[str]:
         return sorted({kind for (kind, _), count in self._misses.items() if count >= DEAD_AFTER})
 
-    async def watch(self, started: Callable[[], None]) -> None:
-        async def starting(**_: Any) -> None:
-            started()
-
+    async def watch(self, started: Callable[..., Awaitable[None]]) -> None:
         registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
         settings.posting.enabled = False
         settings.scanning.disabled = True  # so that a Role is enough
@@ -46,23 +43,21 @@ class Watches:
         settings.watching.reconnect_backoff = 1
         settings.watching.server_timeout = 300
         settings.watching.client_timeout = 310
-        kopf.on.startup(registry=registry)(starting)
+        kopf.on.startup(registry=registry)(started)
         kopf.on.login(registry=registry)(self._login)
-        for kind, resource in WATCHED.items():
-            group, _, api_version = resource.api_version.rpartition("/")
-            if kind != "RLJob":
-                settings.watching.label_selectors[group, api_version, resource.plural] = UID_LABEL
+        for name, kind in self._kinds.items():
+            group, _, version = kind.api_version.rpartition("/")
+            resource = group, version, kind.plural
+            if kind.selector:
+                settings.watching.label_selectors[resource] = kind.selector
             # Only `on.event`: kopf's other handlers write to the object, or add a finalizer.
-            handle = kopf.on.event(
-                group, api_version, resource.plural, id=kind, param=kind, registry=registry
-            )
-            handle(self._receive)
+            kopf.on.event(*resource, id=name, param=name, registry=registry)(self._receive)
         await kopf.operator(
             registry=registry,
             settings=settings,
             standalone=True,
-            clusterwide=not self._config.watch_namespaces,
-            namespaces=self._config.watch_namespaces,
+            clusterwide=not self._namespaces,
+            namespaces=self._namespaces,
         )
 
     async def _login(self, **_: Any) -> kopf.ConnectionInfo:
@@ -79,75 +74,63 @@ class Watches:
 
     async def _receive(self, *, event: Any, param: Any = None, **_: Any) -> None:
         body = event["object"] | {"kind": param}
-        scope = body["metadata"]["namespace"] if self._config.watch_namespaces else None
-        self._misses.pop((param, scope), None)
+        self._misses.pop((param, body["metadata"]["namespace"] if self._namespaces else None), None)
         if event["type"] == "DELETED":
-            self._cache.remove(body)
+            self._cache.remove(self._cache.parse(body))
         else:
             self._cache.store(body)
 
-    async def wait_for_crd(self) -> None:
-        """kopf looks for a kind once, and Helm creates the CRD together with the operator."""
-        while True:
+    async def wait_for_crd(self, kind: str) -> None:
+        """Waits until `kind` is served. kopf looks only once, and Helm installs both together."""
+        while not self.can_list:
             try:
-                await anext(self._kube.pages("RLJob", self._scopes[0], brief=True, limit="1"))
+                await self._kube.list(kind, self._scopes[0], brief=True, limit="1")
                 self.can_list = True
-                return
             except ApiError as error:
-                log.warning("Cannot list RLJobs yet: %s", error)
+                log.warning("Cannot list %ss yet: %s", kind, error)
                 await asyncio.sleep(2)
 
-    async def resync_forever(self, enqueue: Callable[[str], None]) -> None:
+    async def resync_forever(self, seconds: float) -> None:
         while True:
-            await asyncio.sleep(self._config.resync_seconds)
+            await asyncio.sleep(seconds)
             try:
-                await self.sync(grace=min(10, self._config.resync_seconds))
+                await self.sync(grace=min(10, seconds))
             except ApiError as error:
                 log.warning("Resync failed: %s", error)
-            for body in self._cache.bodies("RLJob"):
-                enqueue(body["metadata"]["uid"])
+            for owner in self._cache.owners:
+                self._cache.changed(owner.uid)
 
     async def sync(self, grace: float) -> None:
-        """Bring the cache up to now. The watches have `grace` seconds to do that by themselves."""
-        lacking = {
-            (kind, scope): await self._compare(kind, scope)
-            for kind in WATCHED
-            for scope in self._scopes
-        }
+        """Brings the cache up to now. The watches have `grace` seconds to do that by themselves."""
+        watches = [(kind, scope) for kind in self._kinds for scope in self._scopes]
+        unseen = {watch: await self._unseen(*watch) for watch in watches}
         end = time.monotonic() + grace
-        while any(lacking.values()) and time.monotonic() < end:
+        while any(unseen.values()) and time.monotonic() < end:
             await asyncio.sleep(0.1)
-            for bodies in lacking.values():
-                bodies[:] = [body for body in bodies if not self._cache.knows(body)]
-        for (kind, scope), bodies in lacking.items():
-            if bodies:
-                log.warning("The watch of %s missed %d changes", kind, len(bodies))
-                self._misses[kind, scope] += 1
-            for body in bodies:
-                await self._mend(body)
+            for refs in unseen.values():
+                refs[:] = [ref for ref in refs if not self._cache.knows(ref)]
+        for watch, refs in unseen.items():
+            if refs:
+                log.warning("The watch of %s missed %d changes", watch[0], len(refs))
+                self._misses[watch] += 1
+            for ref in refs:
+                await self._fetch(ref)
 
-    async def _compare(self, kind: str, scope: str | None) -> list[Object]:
+    async def _unseen(self, kind: str, scope: str | None) -> list[ObjectRef]:
         """What the cache has yet to hear of. A deletion counts as the object's next version."""
-        selectors = {} if kind == "RLJob" else {"labelSelector": UID_LABEL}
-        listed, as_of = [], 0
-        async for page in self._kube.pages(kind, scope, brief=True, **selectors):
-            as_of = version(page)
-            listed += [_identity(item, version(item)) for item in page["items"]]
-        known = (b for b in self._cache.bodies(kind) if scope in (None, b["metadata"]["namespace"]))
-        gone = [_identity(body, version(body) + 1) for body in vanished(known, listed, as_of)]
-        return [body for body in listed if not self._cache.knows(body)] + gone
+        cache, label = self._cache, self._kinds[kind].selector
+        bodies, as_of = await self._kube.list(kind, scope, brief=True, labelSelector=label)
+        gone = [old for old in cache.missing(kind, bodies, as_of) if scope in (None, old.namespace)]
+        new = [each for each in map(cache.parse, bodies) if not cache.knows(each)]
+        return [*map(_ref, new), *(_ref(old, later=1) for old in gone)]
 
-    async def _mend(self, body: Object) -> None:
-        metadata = body["metadata"]
-        current = await self._kube.get(body["kind"], metadata["namespace"], metadata["name"])
-        if current and _identity(current, version(body)) == body:
-            self._cache.store(current)
+    async def _fetch(self, ref: ObjectRef) -> None:
+        body = await self._kube.get(ref.kind, ref.namespace, ref.name)
+        if body and (now := self._cache.parse(body)).uid == ref.uid and now.owner == ref.owner:
+            self._cache.store(body)
         else:
-            self._cache.remove(body)
+            self._cache.remove(ref)
 
 
-def _identity(body: Object, at: int) -> Object:
-    metadata = body["metadata"]
-    labels = {UID_LABEL: metadata.get("labels", {}).get(UID_LABEL)}
-    kept = {key: metadata[key] for key in ("name", "namespace", "uid")}
-    return {"kind": body["kind"], "metadata": kept | {"resourceVersion": at, "labels": labels}}
+def _ref(of: ObjectRef, later: int = 0) -> ObjectRef:
+    return ObjectRef(of.kind, of.namespace, of.name, of.uid, of.owner, of.version + later)

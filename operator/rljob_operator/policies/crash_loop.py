@@ -1,9 +1,9 @@
-"""A StatefulSet restarts a container for ever. A job whose replicas cannot start fails instead."""
+"""Fails a job whose replicas cannot start, which a StatefulSet would restart for ever."""
 
+from rljob.api.reasons import Reason
 from rljob.api.wire import Notice
 from rljob_operator.builders import inference
-from rljob_operator.objects import describe_exit, dig, moment
-from rljob_operator.view import JobView
+from rljob_operator.view import JobView, explain
 
 RESTARTS = 3
 PATIENCE_SECONDS = 600
@@ -11,25 +11,24 @@ PATIENCE_SECONDS = 600
 
 
 def failure(view: JobView) -> Notice | None:
-    if any(pod.ready for pod in view.replicas):
+    if view.ready_replicas:
         return None
     for pod in view.replicas:
         if view.job.status.step and not view.reached(pod.since("Ready"), PATIENCE_SECONDS):
             continue
         for container in pod.containers:
-            end = dig(container, "state", "terminated") or dig(container, "lastState", "terminated")
-            if not end or container["restartCount"] < RESTARTS or pod.holds("DisruptionTarget"):
+            end = container.last_terminated
+            if not end or container.restarts < RESTARTS or pod.holds("DisruptionTarget"):
                 continue
-            # Restarts add up over a long run. Only a life that never became ready is damning.
-            started = moment(end.get("startedAt"))
+            # Restarts add up over a long run, so only a start that never became ready counts.
+            started = end.started_at
             never_ready = not started or not started.timestamp() or started >= pod.since("Ready")
-            succeeded = end["exitCode"] == 0 and container.get("ready")  # an init container
-            trying = dig(container, "state", "running") is not None
+            succeeded = end.exit_code == 0 and container.ready  # an init container
             mended = pod.revision != inference.revision(view.job)
-            if never_ready and not (succeeded or trying or mended):
+            if never_ready and not (succeeded or container.running or mended):
                 message = (
-                    f"No replica can start. In pod {pod.name}, after {container['restartCount']} "
-                    f"restarts, {describe_exit(container['name'], end)}"
+                    f"No replica can start. In pod {pod.name}, after {container.restarts} "
+                    f"restarts, {end.describe(container.name)}"
                 )
-                return Notice(reason="InferenceCrashed", message=message)
+                return explain(Reason.INFERENCE_CRASHED, message)
     return None

@@ -7,11 +7,9 @@ from rljob_operator.view import JobView
 
 
 def scheduled(view: JobView) -> bool:
-    """All of the trainer's pods and one replica are enough to train."""
-    leader = view.trainer
-    if not leader or not leader.placed:
-        return False
-    whole = 1 + sum(pod.placed for pod in view.workers) >= leader.layout.get("replicas", 1)
+    """Whether enough pods have a node to train: all of the trainer's, and one replica."""
+    leader, workers = view.leader, sum(pod.placed for pod in view.workers)
+    whole = leader is not None and leader.placed and workers >= leader.worker_count
     return whole and any(pod.placed for pod in view.pods("inference"))
 
 
@@ -21,11 +19,11 @@ def retry_time(view: JobView) -> datetime | None:
     edited = job.status.observed_generation != job.generation
     if job.status.retry_time and not edited and not view.reached(job.status.retry_time):
         return job.status.retry_time
-    before = job.condition("Scheduled")
     holding = [pod for pod in view.pods() if pod.placed and not pod.over and not pod.deleting]
-    if not timeout or not holding or scheduled(view) or not before or before.status == "True":
+    waited = job.condition("Scheduled").status == "False"
+    if not (timeout and holding and waited) or scheduled(view):
         return None
-    since = max(before.last_transition_time, min(pod.since("PodScheduled") for pod in holding))
+    since = max(job.seen.since("Scheduled"), min(pod.since("PodScheduled") for pod in holding))
     # Two jobs that block each other must neither let go, nor come back, at the same moment.
     patience = timeout * (1 + zlib.crc32(f"{job.uid}/{view.attempt}".encode()) / 2**33)
     if not view.reached(since, patience):

@@ -1,45 +1,33 @@
 """When an edit may reach the pods, and when it has."""
 
-from dataclasses import replace
-
-from rljob.api.training import RouterReplay
+from rljob.api.reasons import Reason
 from rljob.api.wire import Notice
 from rljob_operator.builders import inference, trainer
 from rljob_operator.job import ManagedJob
-from rljob_operator.view import JobView
-
-REFUSED = "SettingsRefused"
+from rljob_operator.view import JobView, explain
 
 
 def refusal(view: JobView) -> Notice | None:
-    """Only the trainer knows the model, and so whether an edit can work with it."""
+    """Why the trainer refuses the spec. Only it knows the model, and so what can work."""
     job, poll = view.job, view.poll
     if poll.refusal and poll.refused_generation == job.generation:
         message = f"The trainer keeps its old settings: {poll.refusal.rstrip('.')}. Undo the edit."
-        return Notice(reason=REFUSED, message=message)
+        return explain(Reason.SETTINGS_REFUSED, message)
     taken = poll.report and poll.report.generation >= job.generation
     return None if taken else recorded_refusal(job)
 
 
 def recorded_refusal(job: ManagedJob) -> Notice | None:
-    """It outlasts the trainer that gave it, and other edits while replay is still asked for."""
+    """The refusal in the status. It outlasts its trainer, and edits that still ask for replay."""
     before = job.condition("SettingsApplied")
-    if not before or before.reason != REFUSED:
+    if before.reason != Reason.SETTINGS_REFUSED:
         return None
     stands = before.observed_generation == job.generation or job.spec.router_replay.enabled
-    return Notice(reason=REFUSED, message=before.message) if stands else None
-
-
-def accepted(view: JobView) -> ManagedJob:
-    """For new replicas. Replay is the one live field that a model can rule out."""
-    job = view.job
-    if not refusal(view):
-        return job
-    return replace(job, spec=job.spec.model_copy(update={"router_replay": RouterReplay()}))
+    return explain(Reason.SETTINGS_REFUSED, before.message) if stands else None
 
 
 def held(view: JobView) -> bool:
-    """A trainer that answers has the first word, so that a mistaken edit breaks no replica."""
+    """Whether an edit waits for the trainer to accept it, so that a mistake breaks no replica."""
     report = view.poll.report
     deciding = report and not view.poll.error and report.generation < view.job.generation
     return bool(deciding or refusal(view))
@@ -55,16 +43,16 @@ def unapplied(view: JobView) -> Notice | None:
     # Once they are applied, the loss of a pod is no news about the settings.
     if outdated or not (was_applied(view) or done == len(pods) == wanted):
         message = f"{done} of {wanted} replicas are ready with the new settings."
-        return Notice(reason="UpdatingReplicas", message=message)
-    if view.trainer_job and view.trainer_job.revision != trainer.revision(job):
-        return Notice(reason="RestartingTrainer", message="The trainer restarts with a new pod.")
+        return explain(Reason.UPDATING_REPLICAS, message)
+    if view.leader_job and view.leader_job.revision != trainer.revision(job):
+        return explain(Reason.RESTARTING_TRAINER, "The trainer restarts with a new pod.")
     if was_applied(view):
         return None
-    if not view.trainer_job or not report or report.generation < job.generation:
-        return Notice(reason="Delivering", message="The trainer has yet to take the settings.")
+    if not view.leader_job or not report or report.generation < job.generation:
+        return explain(Reason.DELIVERING, "The trainer has yet to take the settings.")
     return report.applying
 
 
 def was_applied(view: JobView) -> bool:
-    before, generation = view.job.condition("SettingsApplied"), view.job.generation
-    return bool(before and before.status == "True" and before.observed_generation == generation)
+    before = view.job.condition("SettingsApplied")
+    return before.status == "True" and before.observed_generation == view.job.generation

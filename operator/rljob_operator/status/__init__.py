@@ -1,1 +1,1 @@
-"""Pure functions from a view and its plan to what the user is told: the status and events."""
+"""Pure functions from a job's view and plan to its status and events."""

@@ -4,17 +4,16 @@ A message must not change while its cause stands still, or the status would be w
 """
 
 import re
-from collections.abc import Iterator
 
-from rljob.api.wire import COORDINATOR_PORT, Notice
+from rljob.api.reasons import Reason, Severity
+from rljob.api.wire import COORDINATOR_PORT, Notice, Report
 from rljob_operator.builders import gpu
-from rljob_operator.objects import JobObject, Object, Pod, describe_exit, dig, moment
-from rljob_operator.view import JobView
+from rljob_operator.objects import JobObject, Pod
+from rljob_operator.view import JobView, explain
 
 SILENCE_SECONDS = 10
 BIND_SECONDS = 60
 START_PATIENCE = 3  # times a stall, since a download may be long
-TRAINS_ON = ("NoSignal", "StorageFailing", "CheckpointFailed")
 PULL_ERRORS = (
     "ErrImagePull",
     "ImagePullBackOff",
@@ -22,50 +21,32 @@ PULL_ERRORS = (
     "ErrImageNeverPull",
     "RegistryUnavailable",
 )
+NOISE = ("FailedScheduling", "Unhealthy", "BackOff", "Failed", "DNSConfigForming")
+EVENT_SELECTOR = ",reason!=".join(["type=Warning,involvedObject.kind!=RLJob", *NOISE])
 
 
 def of_trainer(view: JobView) -> Notice | None:
-    leader = _of_pod(view, view.trainer) if view.trainer else _refusal(view, view.trainer_job, [])
-    problems = (_of_pod(view, pod) for pod in view.workers)
+    """What keeps the leader or a worker from running."""
+    leader = _of_pods(view, [view.leader]) if view.leader else _refusal(view, view.leader_job, [])
     refusal = _refusal(view, view.worker_job, view.workers) if _lacks_workers(view) else None
-    return leader or next(filter(None, problems), None) or refusal
-
-
-def _lacks_workers(view: JobView) -> bool:
-    job = view.worker_job
-    return job is not None and 1 + len(view.workers) < job.layout.get("replicas", 1)
+    return leader or _of_pods(view, view.workers) or refusal
 
 
 def of_inference(view: JobView) -> Notice | None:
+    """What keeps a replica from running."""
     pods = view.pods("inference")
-    problems = (_of_pod(view, pod) for pod in view.replicas)
-    short = len(pods) < view.job.spec.inference.replicas
-    refusal = _refusal(view, view.stateful_set, pods) if short else None
-    return next(filter(None, problems), None) or refusal or _eviction(view)
+    refusal = _refusal(view, view.stateful_set, pods) if _lacks_replicas(view) else None
+    return _of_pods(view, view.replicas) or refusal or _eviction(view)
 
 
-def _eviction(view: JobView) -> Notice | None:
-    """Until the pod's successor is ready."""
-    gone = view.evicted_replica
-    successor = next((pod for pod in view.replicas if gone and pod.name == gone.name), None)
-    if not gone or not successor or successor.ready or successor.revision != gone.revision:
-        return None
-    message = (
-        f"Its node ended pod {gone.name}: {gone.status.get('message') or gone.status['reason']} "
-        "If that recurs, request memory and ephemeral-storage in inference.resources."
-    )
-    return Notice(reason="ReplicaEvicted", message=message)
-
-
-def remark(view: JobView) -> Notice | None:
+def warning(view: JobView) -> Notice | None:
     """What is wrong with a run that still makes steps."""
-    notice = view.report.notice if view.report else None
-    return notice if notice and notice.reason in TRAINS_ON else None
+    return view.notice if view.notice and view.notice.severity is Severity.WARNING else None
 
 
 def of_run(view: JobView) -> Notice | None:
-    """For a trainer that runs."""
-    job, poll, pod = view.job, view.poll, view.trainer
+    """What keeps a running trainer from making steps."""
+    poll, pod, report = view.poll, view.leader, view.report
     if pod and poll.silent_since and (pod.ready or poll.report):
         since = max(poll.silent_since, pod.since("Ready")) if pod.ready else poll.silent_since
         if view.reached(since, SILENCE_SECONDS):
@@ -73,96 +54,110 @@ def of_run(view: JobView) -> Notice | None:
                 f"The operator gets no report from pod {pod.name} ({poll.error}), so this "
                 f"status may be old. Check that it can reach the pod's port {COORDINATOR_PORT}."
             )
-            return Notice(reason="TrainerUnreachable", message=message)
-    report = view.report
+            return explain(Reason.TRAINER_UNREACHABLE, message)
     if pod and report and report.state == "Starting":
-        reason = report.notice.reason if report.notice else None
-        if reason == "ModelDownloadFailing":
-            return report.notice
-        if reason == "DownloadingModel":  # it shows its own progress, and may take hours
-            return None
-        if not view.reached(pod.since("Ready"), START_PATIENCE * job.config.stall_seconds):
-            return None
-        doing = report.notice.message if report.notice else "the trainer gives no reason"
-        message = f"The job is slow to start: {doing}. See the trainer's and replicas' logs."
-        return Notice(reason="Stalled", message=message)
-    if not report or report.state != "Running":
-        return None
-    if report.notice and not remark(view):
-        return report.notice
-    pace = report.progress.throughput
-    limit = max(job.config.stall_seconds, 10 * pace.step_seconds if pace else 0)
-    standing_still = job.status.phase == "Running" and report.progress.step == job.status.step
-    last = (standing_still and job.status.last_step_time) or view.now
-    if view.reached(last, limit):
-        message = (
-            f"No step has finished since {last:%Y-%m-%d %H:%M:%S} UTC. Look for slow rewards "
-            f"or a stuck learner with `kubectl logs job/{job.name}-trainer-{view.attempt}`."
-        )
-        return Notice(reason="Stalled", message=message)
+        return _slow_start(view, pod, report.notice)
+    if report and report.state == "Running":
+        return _stall(view, report) if warning(view) or not report.notice else report.notice
     return None
 
 
 def needs_events(view: JobView) -> bool:
     """Whether something waits for a cause that only an event would give."""
+    lacks_leader = view.leader_job is not None and not view.leader_of(view.attempt)
+    lacks_pods = lacks_leader or _lacks_workers(view) or _lacks_replicas(view)
+    return lacks_pods or any(map(_being_set_up, view.pods()))
+
+
+def _lacks_workers(view: JobView) -> bool:
+    return view.worker_job is not None and len(view.workers) < view.worker_job.worker_count
+
+
+def _lacks_replicas(view: JobView) -> bool:
     wanted = view.job.spec.inference.replicas
-    short = view.stateful_set is not None and len(view.pods("inference")) < wanted
-    return (
-        short
-        or (view.trainer_job is not None and view.last_trainer is None)
-        or _lacks_workers(view)
-        or any(_being_set_up(pod) for pod in view.pods())
+    return view.stateful_set is not None and len(view.pods("inference")) < wanted
+
+
+def _slow_start(view: JobView, pod: Pod, notice: Notice | None) -> Notice | None:
+    if notice and notice.reason == Reason.MODEL_DOWNLOAD_FAILING:
+        return notice
+    if notice and notice.reason == Reason.DOWNLOADING_MODEL:
+        return None  # it shows its own progress, and may take hours
+    if not view.reached(pod.since("Ready"), START_PATIENCE * view.job.config.stall_seconds):
+        return None
+    doing = notice.message if notice else "the trainer gives no reason"
+    message = f"The job is slow to start: {doing}. See the trainer's and replicas' logs."
+    return explain(Reason.STALLED, message)
+
+
+def _stall(view: JobView, report: Report) -> Notice | None:
+    job, pace = view.job, report.progress.throughput
+    same_step = job.status.phase == "Running" and report.progress.step == job.status.step
+    last = (same_step and job.status.last_step_time) or view.now
+    if not view.reached(last, max(job.config.stall_seconds, 10 * pace.step_seconds if pace else 0)):
+        return None
+    message = (
+        f"No step has finished since {last:%Y-%m-%d %H:%M:%S} UTC. Look for slow rewards "
+        f"or a stuck learner with `kubectl logs job/{job.name}-trainer-{view.attempt}`."
     )
+    return explain(Reason.STALLED, message)
+
+
+def _eviction(view: JobView) -> Notice | None:
+    """Tells of an evicted replica, which its StatefulSet deletes, until the next is ready."""
+    gone = view.deleted.get("inference")
+    unready = [(pod.name, pod.revision) for pod in view.replicas if not pod.ready]
+    if not gone or (gone.name, gone.revision) not in unready:
+        return None
+    message = (
+        f"Its node ended pod {gone.name}: {gone.message or gone.reason} "
+        "If that recurs, request memory and ephemeral-storage in inference.resources."
+    )
+    return explain(Reason.REPLICA_EVICTED, message)
 
 
 def _being_set_up(pod: Pod) -> bool:
-    waits = {dig(container, "state", "waiting", "reason") for container in pod.containers}
-    pending = pod.placed and pod.status.get("phase") == "Pending" and not pod.deleting
+    """Whether the kubelet has yet to give it its volumes and its network."""
+    waits = {container.waiting_reason for container in pod.containers}
+    pending = pod.placed and pod.phase == "Pending" and not pod.deleting
     sandboxed = pod.holds("PodReadyToStartContainers")
     return pending and not sandboxed and waits <= {"ContainerCreating", "PodInitializing"}
 
 
-def _events(view: JobView, child: JobObject) -> list[Object]:
-    """Newest first."""
-    events = (event for event in view.warnings if event["uid"] == child.uid)
-    return sorted(events, key=lambda event: (event["time"], event["message"]), reverse=True)
-
-
 def _refusal(view: JobView, owner: JobObject | None, pods: list[Pod]) -> Notice | None:
+    """Why a Job or StatefulSet cannot create more than `pods`."""
     if owner is None:
         return None
-    for event in _events(view, owner):
-        time = moment(event["time"])
-        if event["reason"] == "FailedCreate" and time and all(time >= p.created for p in pods):
+    for event in view.warnings.get(owner.uid, []):
+        if event.reason == "FailedCreate" and all(event.time >= pod.created for pod in pods):
             # What comes before names the pod, which for a Job differs at each try.
-            why = re.split(r" is forbidden: | is invalid: ", event["message"], maxsplit=1)[-1]
+            why = re.split(r" is forbidden: | is invalid: ", event.message, maxsplit=1)[-1]
             remedy = "Change podTemplate or resources, or the policy that refuses them."
             if "quota" in why:
                 remedy = "Raise the quota, or change the job's resources to fit it."
             message = f"The cluster refuses the {owner.role} pods: {why}. {remedy}"
-            return Notice(reason="PodRefused", message=message)
+            return explain(Reason.POD_REFUSED, message)
     return None
 
 
-def _of_pod(view: JobView, pod: Pod) -> Notice | None:
-    if pod.ready or pod.deleting:
-        return None
-    if not pod.placed:
-        return _unplaced(view, pod)
-    if _being_set_up(pod):
-        return _set_up(view, pod)
-    return next(_of_containers(view, pod), None)
+def _of_pods(view: JobView, pods: list[Pod]) -> Notice | None:
+    """The first problem that one of `pods` has."""
+    for pod in pods:
+        check = _unplaced if not pod.placed else _set_up if _being_set_up(pod) else _of_containers
+        if not pod.ready and not pod.deleting and (problem := check(view, pod)):
+            return problem
+    return None
 
 
 def _unplaced(view: JobView, pod: Pod) -> Notice | None:
     condition = pod.condition("PodScheduled")
-    if condition.get("reason") == "SchedulingGated":
+    if condition.reason == "SchedulingGated":
         message = f"Pod {pod.name} waits for its queue to admit it. Check the queue's quota."
-        return Notice(reason="Queued", message=message)
-    if condition.get("status") != "False":
+        return explain(Reason.QUEUED, message)
+    if condition.status != "False":
         return None
     asides = r" preemption: | no new claims| still not schedulable"
-    why = re.split(asides, condition.get("message", ""))[0].rstrip("., ")
+    why = re.split(asides, condition.message)[0].rstrip("., ")
     binding = "unbound immediate" in why or f'"{view.job.run}" not found' in why
     if binding and not view.reached(pod.created, BIND_SECONDS):
         return None  # a new claim takes a moment to get its volume
@@ -181,54 +176,50 @@ def _unplaced(view: JobView, pod: Pod) -> Notice | None:
         remedy = f"Free or add GPUs, or lower {side}.replicas. For one GPU, set sharedGPU."
     else:
         remedy = "Add nodes, or change the job's resources, node selector or tolerations."
-    return Notice(reason="Unschedulable", message=f"Pod {pod.name} fits no node: {why}. {remedy}")
+    return explain(Reason.UNSCHEDULABLE, f"Pod {pod.name} fits no node: {why}. {remedy}")
 
 
 def _set_up(view: JobView, pod: Pod) -> Notice | None:
     # A ConfigMap that is seconds old often misses the kubelet's cache once.
-    events = [event for event in _events(view, pod) if "failed to sync" not in event["message"]]
-    # The kubelet follows each cause with a time-out that says nothing.
-    events.sort(key=lambda event: "timed out waiting" in event["message"])
+    events = [e for e in view.warnings.get(pod.uid, []) if "failed to sync" not in e.message]
     if not events:
         return None
-    why, reason = events[0]["message"].rstrip(". "), "VolumeUnavailable"
+    # The kubelet follows each cause with a time-out that says nothing.
+    event = min(events, key=lambda event: "timed out waiting" in event.message)
+    why, reason = event.message.rstrip(". "), Reason.VOLUME_UNAVAILABLE
     if "Multi-Attach" in why:
         remedy = (
             "A ReadWriteOnce claim serves one node: model.cache needs ReadWriteMany, or all pods "
             "on one node. After the loss of a node, the volume comes free within minutes."
         )
-    elif events[0]["reason"] in ("FailedMount", "FailedAttachVolume"):
+    elif event.reason in ("FailedMount", "FailedAttachVolume"):
         remedy = "Create or mend it in the job's namespace."
     else:
         why = re.sub(r"[0-9a-f]{64}", "...", why)
-        reason, remedy = "PodSetupFailed", "Check the node, and the pod's runtime class."
-    return Notice(reason=reason, message=f"Pod {pod.name} cannot start: {why}. {remedy}")
+        reason, remedy = Reason.POD_SETUP_FAILED, "Check the node, and the pod's runtime class."
+    return explain(reason, f"Pod {pod.name} cannot start: {why}. {remedy}")
 
 
-def _of_containers(view: JobView, pod: Pod) -> Iterator[Notice]:
+def _of_containers(view: JobView, pod: Pod) -> Notice | None:
     for container in pod.containers:
-        name, waiting = container["name"], dig(container, "state", "waiting") or {}
-        reason, why = waiting.get("reason", ""), waiting.get("message", "")
-        end = dig(container, "state", "terminated") or dig(container, "lastState", "terminated")
-        if reason in PULL_ERRORS:
+        name, why, end = container.name, container.waiting_message, container.last_terminated
+        if container.waiting_reason in PULL_ERRORS:
             head = (
-                f"Pod {pod.name} cannot pull the image {container['image']}. "
+                f"Pod {pod.name} cannot pull the image {container.image}. "
                 "Check its name, and the pull secrets. The kubelet says: "
             )
             # The kubelet alternates between the error and its back-off.
             before = view.job.status.message
-            yield Notice(
-                reason="ImagePullFailed", message=before if before.startswith(head) else head + why
-            )
-        elif reason in ("CreateContainerConfigError", "CreateContainerError"):
+            message = before if before.startswith(head) else head + why
+            return explain(Reason.IMAGE_PULL_FAILED, message)
+        if container.waiting_reason in ("CreateContainerConfigError", "CreateContainerError"):
             message = (
                 f"Container {name} of pod {pod.name} cannot be created: {why}. "
                 "Create what is missing, or mend env or podTemplate."
             )
-            yield Notice(reason="ContainerConfigError", message=message)
-        elif end and end["exitCode"] and not container.get("ready") and pod.role == "inference":
-            reason = "OOMKilled" if end.get("reason") == "OOMKilled" else "ReplicaCrashed"
-            yield Notice(reason=reason, message=f"In pod {pod.name}, {describe_exit(name, end)}")
-    if pod.cut_off:
-        message = f"The node of pod {pod.name} does not answer. The pod will be replaced."
-        yield Notice(reason="NodeLost", message=message)
+            return explain(Reason.CONTAINER_CONFIG_ERROR, message)
+        if end and end.exit_code and not container.ready and pod.role == "inference":
+            reason = Reason.OOM_KILLED if end.reason == "OOMKilled" else Reason.REPLICA_CRASHED
+            return explain(reason, f"In pod {pod.name}, {end.describe(name)}")
+    message = f"The node of pod {pod.name} does not answer. The pod will be replaced."
+    return explain(Reason.NODE_LOST, message) if pod.node_lost else None

@@ -1,45 +1,39 @@
-"""Events, which mark transitions only."""
+"""The Events of an RLJob, which mark transitions only."""
 
 import hashlib
 from collections.abc import Iterator
 
+from rljob.api.reasons import Reason
 from rljob.api.status import Status
 from rljob.api.wire import Notice
 from rljob_operator.objects import Object
 from rljob_operator.plan import Plan
 from rljob_operator.status.phase import Assessment
-from rljob_operator.view import JobView
+from rljob_operator.view import JobView, explain
 
 
-def transitions(view: JobView, plan: Plan, assessment: Assessment, new: Status) -> Iterator[Object]:
-    old, notice = view.job.status, assessment.notice
+def transitions(view: JobView, plan: Plan, state: Assessment, new: Status) -> Iterator[Object]:
+    """An event for a new attempt, for a new phase, and for new trouble."""
+    old, notice = view.job.status, state.notice
     version = f"{new.observed_generation}/{view.now}"
     if new.attempt != old.attempt:
         cause = f" {plan.exit.notice.message}" if plan.exit else ""
-        started = Notice(reason="Started", message=f"Started attempt {new.attempt}.{cause}")
-        yield _event(view, started, new.restarts > old.restarts, version)
+        started = explain(Reason.STARTED, f"Started attempt {new.attempt}.{cause}")
+        yield event(view, started, new.restarts > old.restarts, version)
     if new.phase != old.phase and new.phase not in ("Pending", "Starting"):
         failed = new.phase == "Failed"
-        message = notice.message if failed else f"{new.phase} at step {new.progress}."
-        reason = notice.reason if failed else new.phase
-        yield _event(view, Notice(reason=reason, message=message), failed, version)
-    before = view.job.condition("Ready")
-    if assessment.trouble and not (before and before.reason == notice.reason):
-        yield _event(view, notice, True, version)
+        reached = explain(new.phase, f"{new.phase} at step {new.progress}.")
+        yield event(view, notice if failed else reached, failed, version)
+    if state.trouble and view.job.condition("Ready").reason != notice.reason:
+        yield event(view, notice, True, version)
 
 
-def warnings(view: JobView) -> list[Object]:
-    """Named by their content, so that each exists once however often it is reported."""
-    report = view.report
-    return [_event(view, notice, True, "") for notice in (report.warnings if report else [])]
-
-
-def _event(view: JobView, notice: Notice, warning: bool, version: str) -> Object:
+def event(view: JobView, notice: Notice, warning: bool = True, version: str = "") -> Object:
+    """An Event that is named by its content and `version`, so that it exists only once."""
     job, time = view.job, f"{view.now:%Y-%m-%dT%H:%M:%SZ}"
     identity = f"{job.uid}/{notice.reason}/{notice.message}/{version}"
     name = f"{job.name}.{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
     return {
-        "apiVersion": "v1",
         "kind": "Event",
         "metadata": {"name": name, "namespace": job.namespace},
         "involvedObject": job.reference | {"namespace": job.namespace},

@@ -1,116 +1,98 @@
-"""A job's next status."""
+"""Fills in a job's next status: its figures, its times and its conditions."""
 
-from rljob.api.status import (
-    ChatStatus,
-    Condition,
-    InferenceStatus,
-    OutputStatus,
-    Progress,
-    Status,
-)
+from rljob.api.reasons import Reason
+from rljob.api.status import ChatStatus, Condition, InferenceStatus, OutputStatus, Progress, Status
 from rljob.api.wire import Notice
 from rljob_operator.builders import network, storage
 from rljob_operator.plan import Plan
 from rljob_operator.policies import placement, restart, rolling_update
 from rljob_operator.status.phase import Assessment
-from rljob_operator.view import JobView
+from rljob_operator.view import JobView, explain
 
 MAX_MESSAGE = 4096
 
 
-def next_status(
-    view: JobView, plan: Plan, assessment: Assessment, refusal: Notice | None
-) -> Status:
+def next_status(view: JobView, plan: Plan, state: Assessment) -> Status:
     job, old, now = view.job, view.job.status, view.now.replace(microsecond=0)
-    progress = _progress(view, plan)
+    progress = _newest_progress(view)
     new = old.model_copy(update={name: getattr(progress, name) for name in Progress.model_fields})
+    new.progress = old.progress if job.finished else f"{new.step}/{job.spec.training.steps}"
+    new.inference = _inference(view, plan)
     new.observed_generation = job.generation
-    new.phase, new.message = assessment.phase, assessment.notice.message[:MAX_MESSAGE]
+    new.phase, new.message = state.phase, state.notice.message[:MAX_MESSAGE]
     new.attempt, new.restarts = view.attempt, restart.restarts(view)
     new.retry_time = plan.retry_time
     new.start_time = None if plan.suspended else old.start_time or now
     new.chat = None
     if view.attempt:
-        new.images = job.images
-        new.output = OutputStatus(location=storage.location(job))
+        new.images, new.output = job.images, OutputStatus(location=storage.location(job))
     if plan.runs and view.attempt:
         new.chat = ChatStatus(url=network.chat_url(job), secret_name=job.secret)
     if plan.ending:
         new.completion_time = old.completion_time or now
+    elif not plan.runs:
+        new.throughput = None
     if new.step != old.step or new.phase == "Running" != old.phase:
         new.last_step_time = now
 
     new.conditions = []
-    for kind, (holds, notice) in _conditions(view, plan, assessment, refusal).items():
-        before = job.condition(kind)
-        same = before and before.status == str(holds)
+    for kind, (holds, notice) in _conditions(view, plan, state).items():
+        same = job.condition(kind).status == str(holds)
         condition = Condition(
             type=kind,
             status="True" if holds else "False",
             reason=notice.reason,
             message=notice.message[:MAX_MESSAGE],
-            last_transition_time=before.last_transition_time if before and same else now,
+            last_transition_time=job.seen.since(kind) if same else now,
             observed_generation=job.generation,
         )
         new.conditions.append(condition)
     return new
 
 
-def _newest(view: JobView) -> Progress:
+def _newest_progress(view: JobView) -> Progress:
     shown, report = view.job.status, view.report
     if view.job.finished:
         return shown
     # An attempt reports step 0 until it has read its checkpoint.
     if report and (report.state == "Running" or report.progress.step):
         return report.progress
-    previous = view.previous_report
-    return previous.progress if previous and _saved(previous.progress) > _saved(shown) else shown
+    # The pass that first sees an attempt's end may already start the next.
+    previous = view.final_report(view.attempt - 1)
+    return max(shown, previous.progress, key=_saved_step) if previous else shown
 
 
-def _saved(progress: Progress) -> int:
+def _saved_step(progress: Progress) -> int:
     return progress.checkpoint.step if progress.checkpoint else 0
 
 
-def _progress(view: JobView, plan: Plan) -> Progress:
-    job, report = view.job, view.report
-    progress = _newest(view).model_copy()
-    share = f"{progress.step}/{job.spec.training.steps}"
-    progress.progress = job.status.progress if job.finished else share
-    if not plan.runs and not plan.ending:
-        progress.throughput = None
-    names, ready = {pod.name for pod in view.replicas}, sum(pod.ready for pod in view.replicas)
-    known = report.progress.inference.pods if report else []
-    progress.inference = InferenceStatus(
+def _inference(view: JobView, plan: Plan) -> InferenceStatus:
+    job, names, ready = view.job, {pod.name for pod in view.replicas}, view.ready_replicas
+    known = view.report.progress.inference.pods if view.report else []
+    return InferenceStatus(
         replicas=len(names),
         ready=ready,
         summary=f"{ready}/{job.spec.inference.replicas}" if plan.runs else "0/0",
         selector=",".join(f"{key}={value}" for key, value in job.labels("inference").items()),
         pods=[pod for pod in known if pod.name in names],
     )
-    return progress
 
 
-def _conditions(
-    view: JobView, plan: Plan, assessment: Assessment, refusal: Notice | None
-) -> dict[str, tuple[bool, Notice]]:
-    def word(reason: str) -> Notice:
-        return Notice(reason=reason, message="")
-
-    notice, brief = assessment.notice, word(assessment.notice.reason)
+def _conditions(view: JobView, plan: Plan, state: Assessment) -> dict[str, tuple[bool, Notice]]:
+    """For each condition, whether it holds, and why."""
+    notice, brief = state.notice, explain(state.notice.reason)
     scheduled = plan.runs and placement.scheduled(view)
-    well = plan.runs and assessment.phase == "Running" and not assessment.trouble
-    short = sum(pod.ready for pod in view.replicas) < view.job.spec.inference.replicas
-    unapplied = rolling_update.refusal(view) or refusal or rolling_update.unapplied(view)
-    if not plan.runs:
-        idle = None if rolling_update.was_applied(view) else word("NotRunning")
-        unapplied = rolling_update.refusal(view) or idle
-    result = {
-        "Scheduled": (scheduled, word("Scheduled") if scheduled else brief),
-        "Ready": (well and not short, word("ReplicasStarting") if well and short else notice),
-        "Progressing": (assessment.progressing, brief if assessment.progressing else notice),
-        "SettingsApplied": (not unapplied, unapplied or word("Applied")),
-        "Suspended": (assessment.phase == "Suspended", brief if plan.suspended else word("Active")),
+    well = plan.runs and state.phase == "Running" and not state.trouble
+    short = well and view.ready_replicas < view.job.spec.inference.replicas
+    idle = None if rolling_update.was_applied(view) else explain(Reason.NOT_RUNNING)
+    pending = (view.refusal or rolling_update.unapplied(view)) if plan.runs else idle
+    unapplied = rolling_update.refusal(view) or pending
+    suspension = brief if plan.suspended else explain(Reason.ACTIVE)
+    return {
+        "Scheduled": (scheduled, explain(Reason.SCHEDULED) if scheduled else brief),
+        "Ready": (well and not short, explain(Reason.REPLICAS_STARTING) if short else notice),
+        "Progressing": (state.progressing, brief if state.progressing else notice),
+        "SettingsApplied": (not unapplied, unapplied or explain(Reason.APPLIED)),
+        "Suspended": (state.phase == "Suspended", suspension),
+        **({"Complete" if plan.succeeded else "Failed": (True, notice)} if plan.ending else {}),
     }
-    if plan.ending:
-        result["Complete" if plan.ending.succeeded else "Failed"] = (True, notice)
-    return result
