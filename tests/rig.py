@@ -17,7 +17,7 @@ from rljob.core import serving
 from rljob.core.concurrency import cancel
 from rljob.local.process import loopback, url
 from rljob.sidecar import main as sidecar
-from rljob.sidecar.replica import AttemptOptions as SidecarOptions
+from rljob.sidecar.replica import SidecarOptions
 from tests.fakes.engine import FakeEngine
 from tests.fakes.learner import FakeLearner, InProcess
 from tests.fakes.task import FakeTask
