@@ -16,7 +16,6 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import psutil
 from aiohttp import web
@@ -24,8 +23,9 @@ from aiohttp import web
 from rljob.api.spec import Spec
 from rljob.api.wire import TOKEN_VARIABLE, Settings
 from rljob.coordinator.main import main as coordinator_main
-from rljob.core.process import Child, serve
-from rljob.learner.results import Export, Update
+from rljob.core.process import Process
+from rljob.core.types import Update
+from rljob.learner.weights.export import Export
 from rljob.local.process import Program, loopback, url
 from tests.fakes.engine import FakeEngine
 from tests.fakes.learner import FakeLearner
@@ -79,7 +79,7 @@ class IdleLearner(FakeLearner):
         self._version = step
         return Update(True, 1, {})
 
-    def export(self, check: object) -> Export:
+    def serialise(self, check: object) -> Export:
         line = json.dumps({"version": getattr(self, "_version", 0)}).encode() + b"\n"
         return Export({}, line.ljust(int(os.environ[ADAPTER_BYTES])))
 
@@ -179,17 +179,13 @@ async def run_engine(address: str) -> None:
     await asyncio.Event().wait()
 
 
-def start_learner() -> Any:
-    return Child.start("benchmarks.ceilings")
-
-
 if __name__ == "__main__":
     match sys.argv[1:]:
         case titles if set(titles) <= LOADS.keys():
             main(titles or list(LOADS))
         case ["engine", address]:
             asyncio.run(run_engine(address))
-        case [descriptor, *_] if descriptor.isdigit():
-            serve(IdleLearner())
         case _:
-            coordinator_main(start_learner=start_learner)
+            from benchmarks.ceilings import IdleLearner  # by a name that its process can import
+
+            coordinator_main(start_learner=lambda: Process.start(IdleLearner))

@@ -30,7 +30,7 @@ from rljob.api.wire import TOKEN_VARIABLE
 from rljob.core.concurrency import cancel, race, together
 from rljob.local.process import Program, loopback, url
 from rljob.replicas import fanout
-from rljob.sidecar.files import WEIGHTS
+from rljob.store.layout import ADAPTER_WEIGHTS as WEIGHTS
 from tests.rig import TOKEN, Rig, Trainer
 from tests.sidecar.test_fanout import Padded
 from tests.sidecar.test_metrics import scrape
@@ -100,7 +100,7 @@ async def until_serving(trainer: Trainer, version: int, count: int) -> None:
         return sum(bool(one and one.version == version) for one in newest) >= count
 
     async with asyncio.timeout(300):
-        await trainer.attempt.context.changes.until(done)
+        await trainer.attempt.pool.changes.until(done)
 
 
 async def step(trainer: Trainer, count: int) -> tuple[float, float]:
@@ -112,7 +112,7 @@ async def step(trainer: Trainer, count: int) -> tuple[float, float]:
 
     before = sent()
     trainer.child.awake.set()
-    await attempt.context.changes.until(lambda: attempt.publisher.wanted[-1].version == version)
+    await attempt.pool.changes.until(lambda: attempt.publisher.wanted[-1].version == version)
     trainer.child.awake.clear()
     began, size = time.monotonic(), attempt.publisher.wanted[-1].size
     await until_serving(trainer, version, count)
@@ -184,7 +184,7 @@ async def large(size: int) -> None:
         with mock.patch.object(fanout, "COPIES", 1):
             trainer = rig.trainer(learner=Padded(size))
             trainer.child.awake.clear()
-            await trainer.attempt.context.changes.until(lambda: trainer.attempt.publisher.wanted)
+            await trainer.attempt.pool.changes.until(lambda: trainer.attempt.publisher.wanted)
             began = time.monotonic()
             await race(until_serving(trainer, 0, 2), *(probe(session, one) for one in sidecars))
         print(

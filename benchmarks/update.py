@@ -13,8 +13,9 @@ import numpy as np
 import torch
 
 from benchmarks.models import SHAPES, build_model
+from rljob.algorithms.policy_gradient import datum
 from rljob.api.spec import Spec
-from rljob.core.types import Sample
+from rljob.core.types import Datum, Sample
 from rljob.learner.learner import TorchLearner
 
 MOST_MEMORY = 79e9
@@ -42,7 +43,7 @@ WORKLOADS = {
 }
 
 
-def make_group(workload: Workload, random: np.random.Generator) -> list[Sample]:
+def make_group(workload: Workload, random: np.random.Generator) -> list[Datum]:
     config = SHAPES[workload.shape]
 
     def draw(lengths: tuple[int, int]) -> np.ndarray[Any, Any]:
@@ -60,7 +61,7 @@ def make_group(workload: Workload, random: np.random.Generator) -> list[Sample]:
         tokens = np.concatenate([prompt, draw(workload.completion)])
         trained = np.arange(len(tokens)) >= len(prompt)
         logprobs = (trained * -np.log(config["vocab_size"])).astype(np.float32)
-        sample = Sample(tokens, trained, logprobs, advantage=random.normal())
+        sample = datum(Sample(tokens, trained, logprobs), random.normal())
         if prompt_routing is not None:
             routing = np.concatenate([prompt_routing, route(trained.sum() - 1)])
             sample = replace(sample, routing=routing)
@@ -85,7 +86,7 @@ def measure(workload: Workload, options: argparse.Namespace) -> dict[str, Any]:
     learner.start(spec, None, None)
     starting = time.perf_counter() - began
     random = np.random.default_rng(0)
-    updates, exports = [], []
+    updates, exports, writes = [], [], []
     for step in range(1, options.steps + 2):
         groups = [make_group(workload, random) for _ in range(workload.groups)]
         began = time.perf_counter()
@@ -95,9 +96,14 @@ def measure(workload: Workload, options: argparse.Namespace) -> dict[str, Any]:
         if spec.trainer.gpus:
             torch.cuda.synchronize()
         updated = time.perf_counter()
-        size = len(learner.export(None).weights)
+        export = learner.serialise(None)
+        exported = time.perf_counter()
+        (file,) = export.write(options.models).files
         updates.append(updated - began)
-        exports.append(time.perf_counter() - updated)
+        exports.append(exported - updated)
+        writes.append(time.perf_counter() - exported)
+        file.path.unlink()
+        del export  # so that the next one can reuse its memory
         assert update.applied
     return {
         "mode": learner.forward.mode,
@@ -106,7 +112,8 @@ def measure(workload: Workload, options: argparse.Namespace) -> dict[str, Any]:
         "startSeconds": round(starting, 1),
         "updateSeconds": round(statistics.median(updates[1:]), 3),
         "exportSeconds": round(statistics.median(exports[1:]), 3),
-        "adapterMB": round(size / 1e6, 1),
+        "hashAndWriteSeconds": round(statistics.median(writes[1:]), 3),
+        "adapterMB": round(file.size / 1e6, 1),
         "peakMemoryGiB": round(update.metrics.get("peakMemoryGiB", 0), 1),
     }
 

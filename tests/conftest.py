@@ -26,9 +26,10 @@ def short_path():
 
 
 @pytest.fixture
-async def rig(short_path):
+async def rig(short_path, monkeypatch):
     from tests.rig import Rig
 
+    monkeypatch.setattr("rljob.replicas.pool.LOST_SECONDS", 60)  # a busy machine loses no replica
     rig = Rig(short_path)
     yield rig
     await rig.close()

@@ -11,13 +11,14 @@ from rljob.api.spec import Spec
 from rljob.api.wire import Settings
 from rljob.coordinator import main as coordinator
 from rljob.coordinator.attempt import Attempt, AttemptOptions
-from rljob.coordinator.context import Context
-from rljob.coordinator.ledger import Ledger, LedgerState
+from rljob.coordinator.ledger import Ledger
 from rljob.core import serving
-from rljob.core.concurrency import cancel
+from rljob.core.concurrency import Supervisor, cancel
+from rljob.core.notices import Notices
 from rljob.local.process import loopback, url
 from rljob.sidecar import main as sidecar
 from rljob.sidecar.replica import SidecarOptions
+from rljob.store.checkpoints import LedgerState
 from tests.fakes.engine import FakeEngine
 from tests.fakes.learner import FakeLearner, InProcess
 from tests.fakes.task import FakeTask
@@ -79,7 +80,7 @@ class Trainer:
 
     @property
     def report(self):
-        return self.attempt.monitor.report()
+        return self.attempt.report()
 
     @property
     def learner(self):
@@ -178,8 +179,11 @@ class Rig:
         )
         return Replica(engine, *addresses, options.folder, stop, task)
 
-    def trainer(self, *, learner=None, output=None, sock=None, lost_seconds=60, **options):
-        """Start the next attempt. `options` may bring the real task or the real learner."""
+    def trainer(self, *, learner=None, output=None, sock=None, leader=None, **options):
+        """Start the next attempt. `options` may bring the real task or the real learner.
+
+        `leader` is given the attempt, and returns its leader.
+        """
         self._attempts += 1
         scratch = self.folder / f"scratch-{self._attempts}"
         scratch.mkdir()
@@ -193,13 +197,11 @@ class Rig:
             return child
 
         parts = {"start_learner": start_learner, "start_task": self.task.start} | options
-        attempt = Attempt(
-            Context(self.set(), self._attempts),
-            AttemptOptions(
-                str(output), str(output), scratch, TOKEN, lost_seconds=lost_seconds, **parts
-            ),
+        options = AttemptOptions(self._attempts, str(output), str(output), scratch, TOKEN, **parts)
+        attempt = Attempt(self.set(), options, Notices(), Supervisor())
+        task = self._spawn(
+            coordinator.run(attempt, sock or self.sock.dup(), stop, leader and leader(attempt))
         )
-        task = self._spawn(coordinator.run(attempt, sock or self.sock.dup(), TOKEN, stop))
         return Trainer(attempt, child, stop, task)
 
     def metrics(self):

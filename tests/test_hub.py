@@ -11,6 +11,7 @@ import pytest
 
 from rljob.api.errors import JobError
 from rljob.api.training import Model
+from rljob.core.errors import TransientError
 from rljob.models import cache as model_cache
 from rljob.models import hub
 from tests.fakes.hub import COMMIT, serve
@@ -21,10 +22,10 @@ SHARD = 24_000_000
 TRAINER = """
 import asyncio, sys
 from rljob.api.wire import Settings
-from rljob.coordinator.context import Context
+from rljob.core.notices import Notices
 from rljob.models.cache import fill
 
-asyncio.run(fill(Context(Settings.model_validate_json(sys.argv[1]), 1), sys.argv[2]))
+asyncio.run(fill(Settings.model_validate_json(sys.argv[1]).spec.model, sys.argv[2], Notices()))
 """
 REPLICA = """
 import sys, huggingface_hub
@@ -127,7 +128,7 @@ def test_a_refusal_is_final_and_says_what_to_do(name, words):
 
 
 def test_an_outage_is_told_from_a_refusal():
-    with pytest.raises(hub.HubUnreachable, match="503"):
+    with pytest.raises(TransientError, match="503"):
         hub.resolve(Model(name="org/down"))
 
 

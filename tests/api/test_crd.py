@@ -7,7 +7,7 @@ from rljob.api import live
 from rljob.api.base import Section
 from rljob.api.generators import crd
 from rljob.api.generators.reference import fields
-from rljob.api.generators.schema import structural
+from rljob.api.schema import structural
 from tests.api.samples import EDITS, SCHEMA, leaves
 
 ROOT = Path(__file__).parents[2]

@@ -13,9 +13,10 @@ import pytest
 import safetensors.numpy
 
 from rljob.api.errors import JobError
-from rljob.cli.cluster.pod_folder import Broken, PodFolder
-from rljob.cli.commands.export import WEIGHTS, export
+from rljob.cli.cluster.pod_folder import PodFolder, ReadInterrupted
+from rljob.cli.commands.export import export
 from rljob.cli.sources import RunSource
+from rljob.store.layout import ADAPTER_WEIGHTS as WEIGHTS
 from rljob.store.mirror import OVERLAP, Mirror
 from rljob.store.reader import FolderReader
 from tests.cli.helpers import COMMAND, Program, Terminal, has_curves, rljob
@@ -165,7 +166,7 @@ def test_the_reader_program_tells_a_missing_file_from_a_fault(tmp_path):
         with pytest.raises(OSError, match="Is a directory"):
             remote.read(".")
         assert remote.read("file", 5) == data[5:]
-    with pytest.raises(Broken, match="container not found"):
+    with pytest.raises(ReadInterrupted, match="container not found"):
         PodFolder(("sh", "-c", "echo 'error: container not found' >&2; exit 1"), "/")
     with pytest.raises(JobError, match="something else"):
         PodFolder(("sh", "-c", "echo Welcome to this image"), "/")

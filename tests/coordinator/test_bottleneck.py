@@ -7,6 +7,7 @@ import time
 import pytest
 
 from rljob.api.status import ADVICE
+from rljob.core.types import Learner
 from rljob.store.folder import RunFolder
 from rljob.task import task as real
 from rljob.telemetry.bottleneck import BottleneckDetector, Waits
@@ -58,7 +59,7 @@ async def start(rig, engine=0.0, rewards=0.0, learner=0.0, **options):
     trainer = rig.trainer(**options)
     call = trainer.child.call
     update = one_at_a_time(call, learner)
-    trainer.child.call = lambda method, *args: (update if method == "update" else call)(
+    trainer.child.call = lambda method, *args: (update if method is Learner.update else call)(
         method, *args
     )
     return trainer
@@ -129,7 +130,7 @@ async def test_turns_are_told_from_an_environment(rig, monkeypatch, part, engine
     """With eight episodes in a group, one is generating nearly all the time in both cases."""
     byte_tokenizer().save_pretrained(rig.model)
     write(rig.folder / "job", {"rows.jsonl": [{"prompt": "Hi"}], "chat.py": ENVIRONMENT})
-    monkeypatch.setattr(real, "Text", LocalText)
+    monkeypatch.setattr(real, "TokenizerPool", LocalText)
     rig.set(
         model={"maxLength": 512},
         dataset={"source": "rows.jsonl"},

@@ -73,9 +73,9 @@ async def test_samples_are_the_best_and_worst_of_the_last_steps(rig):
 async def test_a_resume_brings_back_the_samples_of_its_checkpoint(rig):
     rig.set(training={"steps": 100_000}, checkpoint={"everySteps": 7})
     trainer = rig.trainer()
-    await until(lambda: trainer.attempt.monitor.checkpoint)
+    await until(lambda: trainer.attempt.history.checkpoint)
     rig.set(checkpoint={"everySteps": 100_000})
-    trainer.attempt.context.configure(rig.set())
+    trainer.attempt.settings.update(rig.set())
     await trainer.reaches(trainer.report.progress.step + 12)
     await trainer.kill()
     trainer = rig.trainer()

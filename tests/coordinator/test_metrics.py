@@ -6,6 +6,7 @@ from dataclasses import replace
 import httpx
 import pytest
 
+from rljob.api.reasons import Reason
 from rljob.telemetry import prometheus
 from tests.prometheus import documented, exported
 from tests.rig import until
@@ -60,11 +61,11 @@ async def test_the_manual_lists_every_metric_with_its_labels(rig):
     rig.task._episode = lambda *args: replace(episode(*args), rewards={"r": 1, "r/made-up": 1})
     replica = await rig.replica()
     trainer = rig.trainer()
-    monitor = trainer.attempt.monitor
-    await until(lambda: monitor.evaluation and monitor.lines)
+    attempt = trainer.attempt
+    await until(lambda: attempt.evaluations.latest and attempt.history.lines)
     # A metric shows its labels only once it has a sample.
-    trainer.attempt.context.hold("Anything", "")
-    monitor.trackers["wandb"], monitor.skipped["NoSignal"] = True, 1
+    attempt.notices.hold(Reason.STORAGE_SLOW, "")
+    attempt.tracking.up["wandb"], attempt.history.skipped["NoSignal"] = True, 1
     async with httpx.AsyncClient(trust_env=False, timeout=60) as client:
         coordinator = (await client.get(f"{rig.url}/metrics")).text
         sidecar = (await client.get(f"{replica.url}/metrics")).text

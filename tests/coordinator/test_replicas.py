@@ -8,6 +8,7 @@ import pytest
 from aiohttp import web
 
 from rljob.core import serving
+from rljob.core.types import Learner
 from rljob.local.process import loopback, url
 from tests.rig import TOKEN, until
 
@@ -52,7 +53,7 @@ async def test_an_engine_waits_for_the_learner_to_load_only_if_they_share_a_gpu(
     call = trainer.child.call
 
     async def loading(method, *args):
-        if method == "verification":
+        if method is Learner.verification:
             await (asyncio.sleep(0.5) if shared else until(may_start.exists))
             seen.append(may_start.exists())
         return await call(method, *args)
@@ -99,9 +100,10 @@ async def test_a_draining_replica_hands_back_its_rollouts(rig, stop):
 
 
 @pytest.mark.parametrize("victim", ["engine", "sidecar"])
-async def test_work_moves_on_when_a_replica_dies(rig, victim):
+async def test_work_moves_on_when_a_replica_dies(rig, victim, monkeypatch):
+    monkeypatch.setattr("rljob.replicas.pool.LOST_SECONDS", 5)
     doomed, _ = slow(await rig.replica()), slow(await rig.replica())
-    trainer = rig.trainer(lost_seconds=5)
+    trainer = rig.trainer()
     await trainer.reaches(2)
     await until(lambda: doomed.engine.running)
     await (doomed.engine.stop() if victim == "engine" else doomed.kill())

@@ -18,10 +18,10 @@ class Halting(FakeLearner):
         super().__init__()
         self.last, self.child = last, None
 
-    def export(self, check):
+    def serialise(self, check):
         if len(self.steps) == self.last:
             self.child.awake.clear()
-        return super().export(check)
+        return super().serialise(check)
 
 
 async def run_to(rig, step, **options):

@@ -3,6 +3,7 @@
 import asyncio
 import math
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -46,7 +47,10 @@ async def test_a_failed_sample_is_counted_and_never_trained_on(rig):
     assert {(row["reward"], row["advantage"]) for row in failed} == {(None, None)}
     assert rig.metrics()[0]["unscoredSamples"] == len(failed)
     assert len(trainer.learner.samples[0]) == 64 - len(failed)
-    assert sum(sample.advantage for sample in trainer.learner.samples[0]) == pytest.approx(0)
+    kept = [row["advantage"] for row in rows if row not in failed]
+    assert sum(kept) == pytest.approx(0)
+    taught = [sample.advantages[0] for sample in trainer.learner.samples[0]]
+    assert sorted(taught) == sorted(np.float32(kept))
     assert [warning.reason for warning in report.warnings] == ["SamplesUnscored"]
 
 
@@ -99,7 +103,9 @@ async def test_a_task_with_no_signal_says_so(rig):
     report = await trainer.succeeds()
 
     assert report.notice.reason == "NoSignal"
-    assert {sample.advantage for step in trainer.learner.samples for sample in step} == {0.0}
+    assert {float(sample.advantages[0]) for step in trainer.learner.samples for sample in step} == {
+        0.0
+    }
 
 
 async def test_refill_replaces_groups_with_no_signal(rig):

@@ -8,6 +8,7 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
+from rljob.core.errors import TransientError
 from rljob.models import hub
 from rljob.store.folder import RunFolder
 from tests.rig import until
@@ -54,7 +55,7 @@ async def test_a_hub_outage_ends_a_new_job_but_only_delays_a_restart(rig, monkey
 
     def unreachable(*args):
         if outage:
-            raise hub.HubUnreachable("InvalidModel", outage[0])
+            raise TransientError("InvalidModel", outage[0])
         return read_config(*args)
 
     monkeypatch.setattr(hub, "read_config", unreachable)

@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from rljob.coordinator.scheduler import Batch
+from rljob.core.types import Batch
 from tests.rig import lines, until
 
 

@@ -4,8 +4,8 @@ import asyncio
 import json
 
 from rljob.api.wire import Probe
-from rljob.core.process import serve
-from rljob.learner.results import Export, Update
+from rljob.core.types import Update
+from rljob.learner.weights.export import Export
 from tests.fakes import model
 
 TOKENS = list(range(1, 12))
@@ -23,10 +23,10 @@ class FakeLearner:
         if checkpoint:
             self.steps = json.loads((checkpoint / "adapter/adapter_model.safetensors").read_text())
 
-    def verification(self):
+    def verification(self, folder):
         adapters = [{"kind": kind} for kind in model.KINDS]
         exports = [Export({}, model.weights(**a), _probe(a["kind"], a, TOKENS)) for a in adapters]
-        return _probe("base weights", None, TOKENS), exports
+        return _probe("base weights", None, TOKENS), [export.write(folder) for export in exports]
 
     def accumulate(self, samples):
         self.pending += samples
@@ -45,7 +45,10 @@ class FakeLearner:
             metrics["routingAgreement"] = 1.0
         return Update(self.finite, len(samples), metrics)
 
-    def export(self, check):
+    def export(self, folder, check):
+        return self.serialise(check).write(folder)
+
+    def serialise(self, check):
         adapter = {"version": len(self.steps), "state": self.steps[-3:]}
         probe = _probe("the trained adapter", adapter, check) if check else None
         return Export({}, model.weights(**adapter), probe)
@@ -65,20 +68,16 @@ class InProcess:
         self.awake.set()
 
     async def call(self, method, *args):
-        await (self.awake.wait() if method == "update" else asyncio.sleep(0))
-        return getattr(self.target, method)(*args)
+        await (self.awake.wait() if method.__name__ == "update" else asyncio.sleep(0))
+        return getattr(self.target, method.__name__)(*args)
 
-    async def ended(self):
+    async def lost(self):
         await asyncio.Event().wait()
 
-    async def kill(self):
+    async def close(self):
         pass
 
 
 def _probe(subject, adapter, tokens):
     logprobs = model.logprobs("right", adapter, tokens)
     return Probe(subject=subject, tokens=tokens, logprobs=logprobs, tolerance=1e-3)
-
-
-if __name__ == "__main__":
-    serve(FakeLearner())

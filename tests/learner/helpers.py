@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from rljob.algorithms.policy_gradient import datum
 from rljob.api.spec import Spec
 from rljob.core.types import Sample
 from rljob.learner.learner import TorchLearner
@@ -53,8 +54,12 @@ def groups(count=2, size=3, prompt=11, completion=9, seed=0):
             mask = np.arange(len(tokens)) >= prompt
             mask[prompt + 1 : prompt + 3] = member < size - 1
             logprobs = (random.uniform(-7, -5, len(tokens)) * mask).astype(np.float32)
-            samples.append(Sample(tokens, mask, logprobs, advantage=float(random.normal())))
+            samples.append(datum(Sample(tokens, mask, logprobs), random.normal()))
     return samples
+
+
+def with_advantage(sample, advantage):
+    return replace(sample, advantages=np.full_like(sample.advantages, advantage))
 
 
 def gradient_of(learner, *calls):

@@ -40,7 +40,7 @@ def test_all_linear_spares_routers_and_head_and_plain_peft_loads_it(
     base = AutoModelForCausalLM.from_pretrained(model_of(family))
     loaded = PeftModel.from_pretrained(base, tmp_path / "adapter")
     expected = plain_logprobs(loaded, TOKENS).tolist()
-    assert learner.export(TOKENS).probe.logprobs == pytest.approx(expected, abs=1e-4)
+    assert learner.serialise(TOKENS).probe.logprobs == pytest.approx(expected, abs=1e-4)
     assert sum("lora_" in name for name in loaded.state_dict()) == len(learner.adapter.shapes)
 
 
@@ -97,7 +97,7 @@ def test_init_from_continues_a_peft_adapter(dense, foreign, remote):
     if remote:
         fsspec.filesystem("memory").put(str(location), "/init", recursive=True)
     spec = make_spec(dense, lora={"initFrom": "memory://init/" if remote else str(location)})
-    assert start(spec).export(TOKENS).probe.logprobs == pytest.approx(logprobs, abs=1e-4)
+    assert start(spec).serialise(TOKENS).probe.logprobs == pytest.approx(logprobs, abs=1e-4)
 
 
 def test_mixtrals_experts_are_read_by_pefts_name_and_written_by_vllms(model_of, tmp_path):
@@ -113,9 +113,9 @@ def test_mixtrals_experts_are_read_by_pefts_name_and_written_by_vllms(model_of, 
     model.save_pretrained(tmp_path)
     lora = {"experts": True, "targetModules": ["q_proj"], "initFrom": str(tmp_path)}
     learner = start(make_spec(model_of("mixtral"), lora=lora))
-    export = learner.export(TOKENS)
+    export = learner.serialise(TOKENS)
     assert export.probe.logprobs == pytest.approx(plain_logprobs(model, TOKENS).tolist(), abs=1e-4)
-    for one in (export, *learner.verification()[1]):
+    for one in (export, *learner.probes.verification()[1]):
         names = safetensors.torch.load(one.weights)
         assert {name.split(".")[5] for name in names} <= {"self_attn", "block_sparse_moe"}
 
@@ -124,7 +124,7 @@ def test_a_checkpoint_needs_its_init_from_no_more(dense, tmp_path):
     learner = trained(make_spec(dense))
     learner.save(tmp_path)
     resumed = start(make_spec(dense, lora={"initFrom": "/gone"}), checkpoint=tmp_path)
-    assert resumed.export(None) == learner.export(None)
+    assert resumed.serialise(None) == learner.serialise(None)
 
 
 @pytest.mark.parametrize(
@@ -189,7 +189,7 @@ def test_every_export_is_the_file_that_safetensors_would_write(model_of, dtype):
     adapter, exports, files = learner.adapter, [], []
     for _ in range(2):
         adapter.served.normal_()
-        exports.append(learner.export(None).weights)
+        exports.append(learner.serialise(None).weights)
         files.append(serialise(adapter.split(adapter.served)))
     assert exports == files
 

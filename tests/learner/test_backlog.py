@@ -1,18 +1,16 @@
 """How samples are dealt to ranks."""
 
-from dataclasses import replace
-
 import pytest
 
 from rljob.learner.backlog import MISMATCH_SAMPLES, Backlog
 from rljob.learner.model.packing import plan, size_of
-from tests.learner.helpers import groups, make_spec
+from tests.learner.helpers import groups, make_spec, with_advantage
 
 BUDGET = 2048
 
 
 def backlog_of(ranks):
-    return Backlog(make_spec("/model", training={"microBatchTokens": BUDGET}), ranks)
+    return Backlog(make_spec("/model", training={"microBatchTokens": BUDGET}).training, ranks)
 
 
 def work(samples, budget=BUDGET):
@@ -55,7 +53,7 @@ def test_a_group_is_split_rather_than_leave_ranks_idle():
 
 def test_witnesses_are_chosen_for_the_whole_batch():
     backlog, (sample, *others) = backlog_of(3), groups(count=5)
-    idle = [replace(other, advantage=0.0) for other in others]
+    idle = [with_advantage(other, 0.0) for other in others]
     backlog.add(idle)
     assert sum(map(len, backlog.deal_rest(BUDGET)[0])) == MISMATCH_SAMPLES
     backlog.add([*idle, sample])

@@ -4,7 +4,9 @@ import pytest
 import torch
 from torch.distributed.tensor import DTensor
 
-from rljob.core.process import Child
+from rljob.core.process import Process
+from rljob.core.types import Learner
+from rljob.learner.distributed.local import local_driver
 from tests.learner.helpers import (
     assert_same,
     gradient_of,
@@ -90,7 +92,9 @@ def test_a_sharded_model_gives_the_plain_gradient_and_probes(model_of, family):
     weights = list(sharded.forward.model.parameters())
     assert all(weight.is_cuda for weight in weights)
     assert any(isinstance(weight, DTensor) for weight in weights)
-    for ours, theirs in zip(sharded.verification()[1], plain.verification()[1], strict=True):
+    for ours, theirs in zip(
+        sharded.probes.verification()[1], plain.probes.verification()[1], strict=True
+    ):
         assert ours.probe.logprobs == pytest.approx(theirs.probe.logprobs, abs=1e-3)
 
 
@@ -98,17 +102,17 @@ async def test_the_driver_trains_saves_and_resumes_over_nccl(dense, tmp_path):
     """On every GPU that there is, up to four: sharded, and then data parallel."""
     gpus = min(torch.cuda.device_count(), 4)
     plain = start(make_spec(dense), mode="alone")
-    driver = await Child.start("rljob.learner.distributed.local")
+    driver = await Process.start(local_driver)
     try:
         for step, checkpoint in ((1, None), (2, tmp_path)):
             spec = make_spec(dense, trainer={"gpus": gpus, "shardModel": step == 1})
-            await driver.call("start", spec, None, checkpoint)
-            await driver.call("accumulate", long_groups())
-            update = await driver.call("update", spec.training, step, True)
-            await driver.call("save", tmp_path)
+            await driver.call(Learner.start, spec, None, checkpoint)
+            await driver.call(Learner.accumulate, long_groups())
+            update = await driver.call(Learner.update, spec.training, step, True)
+            await driver.call(Learner.save, tmp_path)
             plain.accumulate(long_groups())
             expected = plain.update(spec.training, step, True).metrics["gradNorm"]
             assert update.metrics["gradNorm"] == pytest.approx(expected, rel=1e-2)
             assert update.metrics["peakMemoryGiB"] > 0
     finally:
-        await driver.kill()
+        await driver.close()

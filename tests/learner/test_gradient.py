@@ -13,7 +13,9 @@ from tests.learner.helpers import (
     gradient_of,
     groups,
     make_spec,
+    plain_logprobs,
     trained,
+    with_advantage,
 )
 
 
@@ -93,7 +95,7 @@ def test_with_equal_weights_the_ratio_is_one_at_any_temperature(dense, temperatu
 def test_samples_without_advantage_count_but_are_not_run(dense):
     spec = make_spec(dense)
     learner, samples = trained(spec), groups()
-    idle = [replace(sample, advantage=0.0) for sample in samples]
+    idle = [with_advantage(sample, 0.0) for sample in samples]
     alone, _ = gradient_of(learner, samples)
     assert_same(gradient_of(learner, samples, idle)[0], alone / 2)
     learner.accumulate(samples + idle)
@@ -101,14 +103,14 @@ def test_samples_without_advantage_count_but_are_not_run(dense):
 
 
 def test_a_batch_with_no_signal_still_measures_the_mismatch(dense):
-    idle = [replace(sample, advantage=0.0) for sample in groups()]
+    idle = [with_advantage(sample, 0.0) for sample in groups()]
     gradient, metrics = gradient_of(trained(make_spec(dense)), idle)
     assert not gradient.any()
     assert metrics["mismatchKL"] > 0
 
 
 def test_the_kl_term_reaches_samples_without_advantage(dense):
-    idle = [replace(sample, advantage=0.0) for sample in groups(count=4)]
+    idle = [with_advantage(sample, 0.0) for sample in groups(count=4)]
     learner = trained(make_spec(dense, training={"loss": {"klCoefficient": 1}}))
     learner.accumulate(idle)
     gradient, tokens, _ = learner.gradient.finish()
@@ -197,3 +199,23 @@ def test_a_model_that_cannot_be_compiled_trains_the_plain_way(dense, caplog, com
     assert learner.forward.mode == "packed"
     assert "going on without it" in caplog.text
     assert_same(gradient, gradient_of(trained(spec), groups())[0])
+
+
+def test_each_token_has_a_weight_and_an_advantage_of_its_own(dense):
+    learner, random = trained(make_spec(dense)), np.random.default_rng(0)
+    data = [
+        replace(
+            one,
+            weights=np.float32(random.uniform(0.1, 2, len(one.tokens)) * one.trained),
+            advantages=np.float32(random.normal(size=len(one.tokens))),
+        )
+        for one in as_sampled(learner, groups())
+    ]
+    total = 0
+    for one in data:
+        log_p = plain_logprobs(learner.forward.model, one.tokens)
+        total -= (torch.from_numpy(one.weights * one.advantages)[1:] * log_p).sum()
+    parts = torch.autograd.grad(
+        total / sum(one.weights.sum() for one in data), learner.adapter.parameters
+    )
+    assert_same(gradient_of(learner, data)[0], torch.cat([part.flatten() for part in parts]))

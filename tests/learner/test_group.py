@@ -10,11 +10,12 @@ import time
 import pytest
 
 from rljob.api.errors import JobError
-from rljob.core.process import HEADER
+from rljob.core.errors import Crash, TransientError
+from rljob.core.rpc import HEADER
 from rljob.learner.distributed import group, links
-from rljob.learner.distributed.group import RankFailed, RankGroup
+from rljob.learner.distributed.group import RankGroup, RankLost
 from rljob.learner.distributed.links import RankLink
-from rljob.learner.results import RankLost
+from rljob.learner.distributed.rank import Rank
 from tests.learner.helpers import make_spec
 
 pytestmark = pytest.mark.timeout(120)
@@ -25,7 +26,7 @@ class Threads:
 
     address = ("127.0.0.1", 0)
 
-    def __init__(self, behave=lambda rank, _link: (rank, None), before=lambda _invitation: None):
+    def __init__(self, behave=lambda rank, _link: (rank, None), before=lambda _rendezvous: None):
         self._behave, self._before = behave, before
         self.links, self.losses, self.ended = {}, queue.Queue(), queue.Queue()
 
@@ -41,10 +42,10 @@ class Threads:
     def _serve(self, rank, rendezvous):
         with contextlib.suppress(OSError):
             link = self.links[rank] = RankLink(dial(rendezvous), rendezvous.key, "rank")
-            link.send((rank, f"pod-{rank}"))
+            link.send(pickle.dumps((rank, f"pod-{rank}")))
             while link.receive():
                 if reply := self._behave(rank, link):
-                    link.send(reply)
+                    link.send(pickle.dumps(reply))
         self.ended.put(rank)
 
 
@@ -60,12 +61,12 @@ def hurried(monkeypatch):
 def test_a_loss_between_calls_is_reported_at_once_and_ends_the_other_ranks():
     threads = Threads()
     ranks = threads.group()
-    assert ranks.all("work") == [0, 1]
+    assert ranks.all(Rank.synchronize) == [0, 1]
     threads.links[1].close()
     assert str(threads.losses.get()) == "rank 1 of 2 (on pod-1) was lost: its connection closed"
     assert {threads.ended.get(), threads.ended.get()} == {0, 1}
     with pytest.raises(RankLost, match="rank 1"):
-        ranks.one("files")
+        ranks.one(Rank.files)
     assert threads.losses.empty()
 
 
@@ -73,15 +74,15 @@ def test_a_slow_rank_is_waited_for_and_a_silent_one_is_not(monkeypatch):
     monkeypatch.setattr(links, "SILENT_SECONDS", 1.5)
     threads = Threads(lambda rank, _link: (time.sleep(2), None))
     ranks = threads.group()
-    assert ranks.all("work") == [None, None]
+    assert ranks.all(Rank.synchronize) == [None, None]
     with threads.links[0]._writing, pytest.raises(RankLost, match=r"rank 0 .* silent for 1.5 s"):
-        ranks.all("work")
+        ranks.all(Rank.synchronize)
 
 
 def test_a_failure_is_named_without_waiting_for_the_other_ranks():
-    threads = Threads(lambda rank, _link: (None, RuntimeError("KeyError: 7")) if rank else None)
-    with pytest.raises(RankFailed, match=r"^rank 1 of 2 \(on pod-1\) failed: KeyError: 7$"):
-        threads.group().all("work")
+    threads = Threads(lambda rank, _link: (None, Crash(KeyError(7))) if rank else None)
+    with pytest.raises(TransientError, match=r"^rank 1 of 2 \(on pod-1\) failed: KeyError: 7$"):
+        threads.group().all(Rank.synchronize)
     assert {threads.ended.get(), threads.ended.get()} == {0, 1}
     assert threads.losses.empty()
 
@@ -89,12 +90,12 @@ def test_a_failure_is_named_without_waiting_for_the_other_ranks():
 def test_a_collective_that_fails_because_a_rank_died_is_not_taken_for_the_cause():
     def behave(rank, link):
         if rank == 0:
-            link.send((None, RuntimeError("Connection closed by peer")))
+            link.send(pickle.dumps((None, Crash(RuntimeError("Connection closed by peer")))))
             threads.links[1].close()
 
     threads = Threads(behave)
     with pytest.raises(RankLost, match="rank 1"):
-        threads.group().all("work")
+        threads.group().all(Rank.synchronize)
 
 
 def test_after_a_job_error_only_the_rank_that_raised_it_is_asked_for_files():
@@ -102,13 +103,13 @@ def test_after_a_job_error_only_the_rank_that_raised_it_is_asked_for_files():
     ranks = Threads(lambda rank, _link: replies.pop(0) if rank else None).group()
     for _ in range(2):
         with pytest.raises(JobError, match=r"rank 1 of 2 \(on pod-1\): Too big."):
-            ranks.all("work")
-    assert ranks.one("files") == "files"
+            ranks.all(Rank.synchronize)
+    assert ranks.one(Rank.files) == "files"
 
 
 def test_a_rank_that_never_starts_ends_the_wait():
     class Failing(Threads):
-        def launch(self, _spec, _invitation, lost):
+        def launch(self, _spec, _rendezvous, lost):
             threading.Timer(0.1, lost, [RankLost("no such image")]).start()
 
     with pytest.raises(RankLost, match="no such image"):
@@ -132,6 +133,6 @@ def test_callers_without_the_key_neither_join_nor_hold_up_the_ranks(caplog):
         wrong.sendall(bytes(64) + HEADER.pack(len(hello)) + hello)
 
     with contextlib.ExitStack() as sockets:
-        assert Threads(before=strangers).group().all("work") == [0, 1]
+        assert Threads(before=strangers).group().all(Rank.synchronize) == [0, 1]
         while "the rank has another key" not in caplog.text:
             time.sleep(0.01)

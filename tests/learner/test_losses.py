@@ -74,7 +74,9 @@ def test_loss_gradient_and_metrics_match_the_reference(dense, tmp_path, loss, lo
         logprobs[sample.trained] = log_q
         samples.append(replace(sample, logprobs=logprobs))
         log_q = torch.from_numpy(logprobs[sample.trained]).double()
-        part, held = reference_loss(loss["name"], low, high, log_p, log_q, sample.advantage)
+        part, held = reference_loss(
+            loss["name"], low, high, log_p, log_q, float(sample.advantages[0])
+        )
         with torch.no_grad(), model.disable_adapter():
             log_base = plain_logprobs(model, sample.tokens, TEMPERATURE)[sample.trained[1:]]
         penalties.append((log_base - log_p).exp() - 1 - (log_base - log_p))

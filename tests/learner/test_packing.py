@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rljob.core.types import Sample
+from rljob.core.types import Datum
 from rljob.learner.model import masks
 from rljob.learner.model.packing import NO_RECORD, build, plan
 from rljob.models.families import PACKABLE
@@ -43,19 +43,20 @@ def sample(draw):
     mask = np.zeros(len(tokens), bool)
     mask[list(draw(st.sets(st.integers(1, len(tokens) - 1), min_size=1)))] = True
     rows = draw(st.none() | st.lists(st.integers(0, 1), max_size=len(tokens)))
+    places = np.arange(len(tokens), dtype=np.float32)
     routing = None if rows is None else np.array(rows, np.uint8).reshape(-1, 1, 1)
-    return Sample(tokens, mask, -np.arange(len(tokens), dtype=np.float32), routing)
+    return Datum(tokens, mask * (1 + places), 10 * places, -places, routing)
 
 
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(st.lists(sample(), min_size=1, max_size=6), st.integers(0, 20))
 def test_each_trained_token_sees_exactly_its_own_past(samples, budget):
     packs = plan(samples, budget)
-    assert sorted(id(b.sample) for p in packs for b in p) == sorted(map(id, samples))
+    assert sorted(id(b.datum) for p in packs for b in p) == sorted(map(id, samples))
     for branches in packs:
         pack = build(branches, width=24)
         assert pack.size <= budget or len(branches) == 1
-        places = [(b.sample, i) for b in branches for i in np.flatnonzero(b.sample.trained)]
+        places = [(b.datum, i) for b in branches for i in np.flatnonzero(b.datum.trained)]
         for entry, (owner, position) in enumerate(places):
             source = pack.sources[entry]
             seen = [key for key in range(source + 1) if source < pack.ends[key]]
@@ -63,7 +64,8 @@ def test_each_trained_token_sees_exactly_its_own_past(samples, budget):
             assert pack.positions[seen].tolist() == list(range(position))
             assert pack.targets[entry] == owner.tokens[position]
             assert pack.logprobs[entry] == -position
-            assert branches[pack.owners[entry]].sample is owner
+            assert (pack.weights[entry], pack.advantages[entry]) == (1 + position, 10 * position)
+            assert branches[pack.owners[entry]].datum is owner
             if pack.routing is not None:
                 record = [] if owner.routing is None else owner.routing.ravel().tolist()
                 expected = (record + [NO_RECORD] * position)[:position]
@@ -83,7 +85,7 @@ def test_a_sample_scores_the_same_packed_as_alone(model_of, family):
     with torch.no_grad():
         packed = forward.logprobs(build(branches, width=128), temperature=0.7)
         alone = [
-            plain_logprobs(forward.model, b.sample.tokens, 0.7)[b.sample.trained[1:]]
+            plain_logprobs(forward.model, b.datum.tokens, 0.7)[b.datum.trained[1:]]
             for b in branches
         ]
     torch.testing.assert_close(packed.double(), torch.cat(alone), atol=1e-4, rtol=0)

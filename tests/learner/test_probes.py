@@ -48,7 +48,7 @@ def passes(model, probe):
 )
 def test_each_kind_of_module_is_checked_on_its_own(model_of, tmp_path, family, dtype, others):
     spec = make_spec(model_of(family), dtype=dtype, lora={"experts": family != "qwen3"})
-    _, adapters = trained(spec).verification()
+    _, adapters = trained(spec).probes.verification()
     subjects = [export.probe.subject for export in adapters]
     assert sorted(subjects) == sorted(ATTENTION + others)
     for export in adapters:
@@ -63,7 +63,7 @@ def test_each_kind_of_module_is_checked_on_its_own(model_of, tmp_path, family, d
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
 def test_the_base_probe_tells_a_fine_tune_from_the_base_model(model_of, family, dtype, change):
     spec = make_spec(model_of(family), dtype=dtype, lora={"targetModules": ["q_proj"]})
-    base, _ = trained(spec).verification()
+    base, _ = trained(spec).probes.verification()
     model = replica(spec)
     assert passes(model, base)
     torch.manual_seed(0)
@@ -75,7 +75,7 @@ def test_the_base_probe_tells_a_fine_tune_from_the_base_model(model_of, family, 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_an_export_is_scored_under_its_own_weights(dense, tmp_path, dtype):
     spec = make_spec(dense, dtype=dtype)
-    export = trained(spec).export([*range(250)] * 2)
+    export = trained(spec).serialise([*range(250)] * 2)
     assert passes(loaded(spec, export, tmp_path), export.probe)
     assert not passes(replica(spec), export.probe)
 
@@ -85,10 +85,10 @@ def test_an_export_is_scored_under_its_own_weights(dense, tmp_path, dtype):
 )
 def test_probes_fit_the_context_with_a_token_to_spare(dense, max_length, short, long):
     learner = start(make_spec(dense, max_length=max_length, lora={"targetModules": ["q_proj"]}))
-    base, (adapter,) = learner.verification()
+    base, (adapter,) = learner.probes.verification()
     assert len(base.tokens) == len(adapter.probe.tokens) == short
-    assert len(learner.export([1, 2]).probe.tokens) == short
-    assert len(learner.export([1] * max_length).probe.tokens) == long
+    assert len(learner.serialise([1, 2]).probe.tokens) == short
+    assert len(learner.serialise([1] * max_length).probe.tokens) == long
 
 
 def test_probing_leaves_training_alone(dense):
@@ -97,11 +97,11 @@ def test_probing_leaves_training_alone(dense):
     for learner in (probed, untouched):
         learner.accumulate(groups())
     random_state = torch.get_rng_state()
-    assert probed.verification() == start(spec).verification()
-    probed.export([1, 2, 3])
+    assert probed.probes.verification() == start(spec).probes.verification()
+    probed.serialise([1, 2, 3])
     assert torch.equal(torch.get_rng_state(), random_state)
     assert probed.update(spec.training, 1, True) == untouched.update(spec.training, 1, True)
-    assert probed.export(None) == untouched.export(None)
+    assert probed.serialise(None) == untouched.serialise(None)
 
 
 needs_gpu = [
@@ -120,10 +120,10 @@ def test_real_vllm_in_bfloat16_passes_only_with_the_right_adapter(model_of, fami
     spec = make_spec(model_of(family), dtype="bfloat16", gpus=gpus, lora=lora, inference=inference)
     with engine_for(spec) as engine:
         learner = trained(spec)
-        base, adapters = learner.verification()
+        base, adapters = learner.probes.verification()
         engine.wait()
         assert engine.gap(base) < 1
-        for export in [*adapters, learner.export(base.tokens)]:
+        for export in [*adapters, learner.serialise(base.tokens)]:
             probe = export.probe
             assert engine.gap(probe, engine.load(export)) < 1, probe.subject
             assert engine.gap(probe) > 1, probe.subject

@@ -1,8 +1,10 @@
 """Real rank processes over gloo, against one learner on its own."""
 
 import contextlib
+import hashlib
 import queue
 import shutil
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,10 +19,17 @@ import torch
 
 from rljob.api.errors import JobError
 from rljob.learner.distributed.driver import Driver
+from rljob.learner.distributed.group import RankLost
 from rljob.learner.distributed.local import LocalLauncher
 from rljob.learner.learner import TorchLearner
-from rljob.learner.results import RankLost
-from tests.learner.helpers import assert_same, groups, make_spec, with_random_routing
+from rljob.learner.weights.export import Export
+from tests.learner.helpers import (
+    assert_same,
+    groups,
+    make_spec,
+    with_advantage,
+    with_random_routing,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 LAYOUTS = [(1, True), (2, False), (2, True), (3, False), (3, True)]
@@ -72,6 +81,24 @@ def begin(pool):
     return begin
 
 
+def read(weights):
+    (file,) = weights.files
+    content = file.path.read_bytes()
+    assert (file.digest, file.size) == (hashlib.sha256(content).hexdigest(), len(content))
+    return Export(weights.config, content, weights.probe)
+
+
+def export(learner, check):
+    with tempfile.TemporaryDirectory() as folder:
+        return read(learner.export(Path(folder), check))
+
+
+def verification(learner):
+    with tempfile.TemporaryDirectory() as folder:
+        base, adapters = learner.verification(Path(folder))
+        return base, list(map(read, adapters))
+
+
 def flat(weights):
     tensors = safetensors.torch.load(weights)
     return torch.cat([tensors[name].flatten().float() for name in sorted(tensors)])
@@ -79,7 +106,7 @@ def flat(weights):
 
 def batches(routed=False):
     """Each a list of calls. Plenty; one sample, so ranks go empty; no signal; uneven; nothing."""
-    idle = [replace(sample, advantage=0.0) for sample in groups(count=4, seed=3)]
+    idle = [with_advantage(sample, 0.0) for sample in groups(count=4, seed=3)]
     steps = [
         [groups(count=3, seed=0), idle, groups(count=4, seed=1)],
         [groups(count=1, size=1, seed=2)],
@@ -129,10 +156,10 @@ def test_any_number_of_ranks_gives_the_same_adapter(begin, model_of, case):
 
     def outcome(*layout):
         learner = begin(spec, *layout)
-        before = flat(learner.export(None).weights)
+        before = flat(export(learner, None).weights)
         updates = run(learner, spec, steps)
-        export = learner.export(list(range(40)))
-        return updates, flat(export.weights) - before, export.probe
+        last = export(learner, list(range(40)))
+        return updates, flat(last.weights) - before, last.probe
 
     expected, expected_move, expected_probe = outcome()
     assert ("routingAgreement" in expected[0].metrics) == spec.router_replay.enabled
@@ -146,15 +173,15 @@ def test_any_number_of_ranks_gives_the_same_adapter(begin, model_of, case):
 def test_verification_gives_the_probes_of_one_rank(begin, model_of):
     lora = {"targetModules": ["k_proj"], "experts": True}
     spec = make_spec(model_of("qwen3_moe"), dtype="bfloat16", lora=lora)
-    expected = begin(spec).verification()
+    expected = verification(begin(spec))
     for sharded in (False, True):
-        assert begin(spec, 3, sharded).verification() == expected
+        assert verification(begin(spec, 3, sharded)) == expected
 
 
 @pytest.mark.parametrize("sharded", [False, True])
 def test_one_ranks_nan_drops_the_update_on_all(begin, dense, sharded):
     spec, samples = make_spec(dense, training=TRAINING), groups(count=6)
-    samples[-1] = replace(samples[-1], advantage=np.nan)
+    samples[-1] = with_advantage(samples[-1], np.nan)
     steps = [[groups(seed=1)], [samples], [groups(count=6, seed=2)]]
     updates = run(begin(spec, 3, sharded), spec, steps)
     assert [update.applied for update in updates] == [True, False, True]
@@ -171,7 +198,7 @@ def test_a_checkpoint_resumes_on_another_number_of_ranks(begin, dense, tmp_path)
         updates += run(learner, spec, steps[2 * turn :][:2], first=2 * turn + 1)
         learner.save(checkpoint := tmp_path / str(turn))
     assert_same_updates(updates, expected)
-    assert_same(flat(learner.export(None).weights), flat(steady.export(None).weights), 1e-3)
+    assert_same(flat(export(learner, None).weights), flat(export(steady, None).weights), 1e-3)
 
 
 def test_init_from_reaches_every_rank(begin, dense, tmp_path):

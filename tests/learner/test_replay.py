@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from rljob.algorithms.policy_gradient import datum
 from rljob.api.errors import JobError
 from rljob.core.types import Sample
 from rljob.learner.model.loading import decoder_layers
@@ -36,7 +37,7 @@ def recorded_samples():
             logprobs = [0] * len(prompt) + [e["logprob"] for e in choice["logprobs"]["content"]]
             routing = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))
             mask = np.arange(len(tokens)) >= len(prompt)
-            yield Sample(tokens, mask, np.float32(logprobs), routing, advantage=1.0)
+            yield datum(Sample(tokens, mask, np.float32(logprobs), routing), 1.0)
 
 
 @pytest.mark.parametrize("mode", ["alone", "packed"])

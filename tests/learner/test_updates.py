@@ -2,16 +2,24 @@
 
 import json
 import math
-from dataclasses import replace
 
 import pytest
 import safetensors.torch
 import torch
 
 from rljob.api.training import Training
-from rljob.core.process import Child
+from rljob.core.types import Learner
+from rljob.learner.client import start_local
 from rljob.learner.optimizer import learning_rate
-from tests.learner.helpers import as_sampled, gradient_of, groups, make_spec, start, trained
+from tests.learner.helpers import (
+    as_sampled,
+    gradient_of,
+    groups,
+    make_spec,
+    start,
+    trained,
+    with_advantage,
+)
 
 
 def take_step(learner, spec, step, last=True):
@@ -59,7 +67,7 @@ def test_updates_are_adamw_on_the_clipped_gradient_under_live_settings(dense):
 def test_training_favours_the_sample_with_the_advantage(dense, dtype):
     spec = make_spec(dense, dtype=dtype)
     learner, (good, bad) = start(spec), groups(count=1, size=2)
-    samples = [replace(good, advantage=1.0), replace(bad, advantage=-1.0)]
+    samples = [with_advantage(good, 1.0), with_advantage(bad, -1.0)]
     before = as_sampled(learner, samples)
     for step in (1, 2, 3):
         learner.accumulate(as_sampled(learner, samples))
@@ -80,7 +88,7 @@ def test_what_is_not_finite_reaches_neither_weights_nor_optimiser(dense, tmp_pat
         lambda gradient: gradient * value if fault == "gradient" else gradient
     )
     if fault == "advantage":
-        samples[0] = replace(samples[0], advantage=value)
+        samples[0] = with_advantage(samples[0], value)
     elif fault == "logprob":
         samples[0].logprobs[-1] = value
     learner.accumulate(samples)
@@ -112,7 +120,7 @@ def test_a_restored_learner_goes_on_bit_for_bit(dense, tmp_path, dtype, stop):
         take_step(learner, spec, step)
     learner.save(tmp_path / "stop")
     restored = start(spec, checkpoint=tmp_path / "stop")
-    assert restored.export(None) == learner.export(None)
+    assert restored.serialise(None) == learner.serialise(None)
     for step in (stop + 1, stop + 2):
         assert take_step(restored, spec, step) == take_step(learner, spec, step)
     assert saved(restored, tmp_path / "a") == saved(learner, tmp_path / "b")
@@ -133,14 +141,15 @@ def test_saving_in_the_middle_of_a_step_gives_the_end_of_the_last(dense, tmp_pat
 
 def test_the_seed_alone_decides_the_first_weights(dense):
     first, again, other = (
-        start(make_spec(dense, training={"seed": seed})).export(None).weights for seed in (1, 1, 2)
+        start(make_spec(dense, training={"seed": seed})).serialise(None).weights
+        for seed in (1, 1, 2)
     )
     assert first == again != other
 
 
 def test_exports_are_in_the_serving_dtype_and_checkpoints_in_float32(dense, tmp_path):
     learner = trained(make_spec(dense, dtype="bfloat16"))
-    served = safetensors.torch.load(learner.export(None).weights)
+    served = safetensors.torch.load(learner.serialise(None).weights)
     kept = safetensors.torch.load(saved(learner, tmp_path)["adapter/adapter_model.safetensors"])
     assert served.keys() == kept.keys()
     for name, tensor in kept.items():
@@ -150,11 +159,11 @@ def test_exports_are_in_the_serving_dtype_and_checkpoints_in_float32(dense, tmp_
 
 @pytest.mark.slow
 async def test_the_learner_answers_from_its_own_process(dense):
-    spec, child = make_spec(dense), await Child.start("rljob.learner")
+    spec, child = make_spec(dense), await start_local(1)
     try:
-        await child.call("start", spec, None, None)
-        await child.call("accumulate", groups(seed=1))
-        update = await child.call("update", spec.training, 1, True)
+        await child.call(Learner.start, spec, None, None)
+        await child.call(Learner.accumulate, groups(seed=1))
+        update = await child.call(Learner.update, spec.training, 1, True)
         assert update.metrics == pytest.approx(take_step(start(spec), spec, 1).metrics, rel=1e-4)
     finally:
-        await child.kill()
+        await child.close()

@@ -5,13 +5,13 @@ import os
 import random
 import sys
 
-from rljob.api.group import GROUP_TOKEN_VARIABLE
-from rljob.api.spec import Spec
-from rljob.api.wire import Settings
-from rljob.coordinator.context import Context
-from rljob.core.concurrency import cancel, race
-from rljob.ray import link
-from rljob.ray.leader import WAITING, Leader
+from rljob.api.group import GROUP_PORT, GROUP_TOKEN_VARIABLE
+from rljob.api.reasons import Reason
+from rljob.api.workload import Trainer
+from rljob.core import serving
+from rljob.core.concurrency import Supervisor, cancel, race
+from rljob.core.notices import Notices
+from rljob.ray.leader import Leader
 from tests.rig import until
 
 TOKEN, ATTEMPT = "group-token", 2
@@ -30,15 +30,16 @@ class Pods:
         self._workers, self._tasks = [], []
 
     def lead(self, replicas=2):
-        spec = {
-            "model": {"name": "/unused"},
-            "dataset": {"source": "unused.jsonl"},
-            "rewards": [{"name": "r", "builtin": "exact"}],
-            "training": {"steps": 1},
-            "trainer": {"replicas": replicas},
-        }
-        self.context = Context(Settings(generation=1, spec=Spec.model_validate(spec)), ATTEMPT)
-        self.leader = Leader(self.context, self.host, TOKEN, self._scratch)
+        self.notices, self.supervisor = Notices(), Supervisor()
+        self.leader = Leader(
+            Trainer(replicas=replicas),
+            ATTEMPT,
+            self.notices,
+            self.supervisor,
+            self.host,
+            TOKEN,
+            self._scratch,
+        )
         self._tasks.append(
             task := asyncio.create_task(self.leader.oversee(self._run, asyncio.Event()))
         )
@@ -46,7 +47,12 @@ class Pods:
 
     async def worker(self, name="second", *, attempt=ATTEMPT, token=TOKEN):
         process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-m", "rljob.ray.worker", f"--leader={link.url(self.host)}"),
+            *(
+                sys.executable,
+                "-m",
+                "rljob.ray.worker",
+                f"--leader={serving.url(self.host, GROUP_PORT)}",
+            ),
             *(f"--attempt={attempt}", f"--name={name}", f"--host={address()}"),
             env=os.environ | {GROUP_TOKEN_VARIABLE: token, "POD": name},
             stderr=asyncio.subprocess.PIPE,
@@ -56,7 +62,7 @@ class Pods:
 
     @property
     def waiting(self):
-        notice = self.context.holdups.get(WAITING)
+        notice = self.notices.holdups.get(Reason.WAITING_FOR_WORKERS)
         return notice and notice.message
 
     async def gathered(self):
@@ -75,9 +81,9 @@ class Pods:
             return await self.outcome
 
         try:
-            return await race(work(), self.context.failure())
+            return await race(work(), self.supervisor.failure())
         finally:
-            await self.context.cancel_background()
+            await self.supervisor.cancel()
 
 
 async def says(process, words):

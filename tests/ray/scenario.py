@@ -9,23 +9,24 @@ import os
 import socket
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import psutil
 
-from rljob.api.group import GROUP_TOKEN_VARIABLE
+from rljob.algorithms.policy_gradient import datum
+from rljob.api.errors import ClassifiedError
+from rljob.api.group import GROUP_PORT, GROUP_TOKEN_VARIABLE
 from rljob.api.spec import Spec
-from rljob.api.wire import Settings
-from rljob.coordinator.context import Context
-from rljob.core.concurrency import race
-from rljob.core.process import Child, ChildDied, ChildError
+from rljob.core import serving
+from rljob.core.concurrency import Supervisor, race
+from rljob.core.notices import Notices
+from rljob.core.process import Process
 from rljob.core.types import Sample
 from rljob.learner.client import LearnerClient
 from rljob.ray import link
 from rljob.ray.leader import Leader, PodLost
-from rljob.ray.node import NodeConfig
+from rljob.ray.node import Node, NodeConfig
 
 LEADER, WORKER, TOKEN, ATTEMPT = "10.0.0.1", "10.0.0.2", "group-token", 2
 
@@ -40,14 +41,12 @@ def unroutable():
 
 async def intrude(head, folder):
     """A node with the token of the attempt before."""
-    node = await Child.start("rljob.ray.node", leads=True)
+    config = NodeConfig(WORKER, folder / "old", 1, link.ray_token(TOKEN, ATTEMPT - 1), head)
     try:
-        token = link.ray_token(TOKEN, ATTEMPT - 1)
-        return await node.call("start", NodeConfig(WORKER, folder / "old", 1, token, head))
-    except (ChildDied, ChildError) as error:
+        await (await Process.start(Node, config)).close()
+    except ClassifiedError as error:
         return str(error)
-    finally:
-        await node.kill()
+    return head
 
 
 async def main(model, folder):
@@ -64,10 +63,10 @@ async def main(model, folder):
             "trainer": {"replicas": 2, "gpus": 0},
         }
     )
-    context = Context(Settings(generation=1, spec=spec), ATTEMPT)
-    leader = Leader(context, LEADER, TOKEN, folder)
+    supervisor = Supervisor()
+    leader = Leader(spec.trainer, ATTEMPT, Notices(), supervisor, LEADER, TOKEN, folder)
     worker = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "rljob.ray.worker", f"--leader={link.url(LEADER)}"),
+        *(sys.executable, "-m", "rljob.ray.worker", f"--leader={serving.url(LEADER, GROUP_PORT)}"),
         *(f"--attempt={ATTEMPT}", "--name=second", f"--host={WORKER}"),
         env=os.environ | {GROUP_TOKEN_VARIABLE: TOKEN},
     )
@@ -75,29 +74,28 @@ async def main(model, folder):
     async def train(learner, halt):
         await learner.start(spec, None, None)
         sample = Sample(np.arange(8, dtype=np.int32), np.arange(8) > 3, np.full(8, -5, np.float32))
-        await learner.accumulate([[replace(sample, advantage=a) for a in (1.0, 0.5)]])
+        await learner.accumulate([[datum(sample, a) for a in (1.0, 0.5)]])
         seen["tokens"] = (await learner.update(spec.training, 1, last=True)).tokens
         seen["intruder"] = await intrude(leader._head, folder)
         seen["processes"] = [" ".join(one.cmdline()) for one in psutil.process_iter()]
         worker.terminate()
         await halt.wait()
-        await learner.accumulate([[replace(sample, advantage=a) for a in (1.0, 0.5)]])
+        await learner.accumulate([[datum(sample, a) for a in (1.0, 0.5)]])
         await learner.update(spec.training, 2, last=True)
-        await learner.save(folder / "checkpoint")
+        (await learner.save()).rename(folder / "checkpoint")
         return False
 
     async def run(halt):
-        learner = LearnerClient(child := await leader.start_learner())
+        learner = LearnerClient(leader.start_learner, folder)
         try:
-            return await race(train(learner, halt), context.failure(), learner.death())
+            return await race(train(learner, halt), supervisor.failure(), learner.lost())
         finally:
-            await child.kill()
+            await learner.close()
 
-    (folder / "checkpoint").mkdir()
     try:
         await leader.oversee(run, asyncio.Event())
     except PodLost as error:
-        seen["ending"] = repr(error)
+        seen["ending"] = f"{type(error).__name__}({error.message!r})"
     seen["exit"] = await worker.wait()
     seen["imported"] = sorted({"ray", "torch"} & set(sys.modules))
 

@@ -6,8 +6,7 @@ import signal
 import pytest
 
 from rljob.api.errors import JobError
-from rljob.coordinator import main
-from rljob.learner.results import RankLost
+from rljob.learner.distributed.group import RankLost
 from rljob.ray import leader, link
 from rljob.ray.leader import Leader, PodLost
 from rljob.ray.node import Node, NodeConfig
@@ -49,20 +48,20 @@ async def test_only_workers_of_this_job_and_attempt_join_and_they_end_with_the_l
     [(False, 75, ("WorkerLost", "worker second was told to stop")), (True, 143, None)],
 )
 async def test_every_step_is_saved_when_a_worker_is_told_to_stop(
-    pods, rig, monkeypatch, tmp_path, leader_too, code, notice
+    pods, rig, tmp_path, leader_too, code, notice
 ):
-    def run(attempt, *args, run=main.run):
-        return run(attempt, *args, Leader(attempt.context, pods.host, TOKEN, tmp_path))
+    def lead(attempt):
+        parts = attempt.notices, attempt.supervisor
+        return Leader(attempt.settings.spec.trainer, 1, *parts, pods.host, TOKEN, tmp_path)
 
-    monkeypatch.setattr(main, "run", run)
     rig.set(trainer={"replicas": 2}, training={"steps": 10**6}, checkpoint={"everySteps": 10**6})
     await rig.replica()
-    trainer = rig.trainer()
+    trainer = rig.trainer(leader=lead)
     await trainer.says("WaitingForWorkers", "0 of 1 have joined")
     await trainer.reaches(2)  # the fake learner needs no worker
     trainer.child.awake.clear()
     worker = await pods.worker(attempt=1)
-    await until(lambda: not trainer.attempt.context.holdups)
+    await until(lambda: not trainer.attempt.notices.holdups)
 
     worker.terminate()
     await says(worker, "staying until the leader has saved")
@@ -113,4 +112,4 @@ def test_an_image_without_bash_is_refused(tmp_path, monkeypatch):
     for name in ("PATH", "HOME"):
         monkeypatch.setenv(name, str(tmp_path))
     with pytest.raises(JobError, match="bash, which the trainer's image does not have"):
-        Node().start(NodeConfig("127.0.0.2", tmp_path, 1, TOKEN))
+        Node(NodeConfig("127.0.0.2", tmp_path, 1, TOKEN))

@@ -4,9 +4,10 @@ import asyncio
 
 import pytest
 
+from rljob.api.errors import JobError
 from rljob.api.wire import Adapter
 from rljob.replicas.completions import parse
-from rljob.sidecar.engine import GENERATE, Engine, EngineRefused
+from rljob.sidecar.engine import GENERATE, Engine
 from rljob.sidecar.metrics import bounded
 
 PROMPT = list(range(10, 20))
@@ -38,9 +39,9 @@ class Contract:
         await engine.load(self.adapter("a"), weights)
         assert await engine.adapters() == {"a"}
         assert await engine.score("a", PROMPT) != await engine.score("base", PROMPT)
-        with pytest.raises(EngineRefused, match="already been loaded"):
+        with pytest.raises(JobError, match="already been loaded"):
             await engine.load(self.adapter("a"), weights)
-        with pytest.raises(EngineRefused, match="No adapter found"):
+        with pytest.raises(JobError, match="No adapter found"):
             await engine.load(self.adapter("b"), tmp_path / "absent")
         await engine.unload("a")
         await engine.unload("a")

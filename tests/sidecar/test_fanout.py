@@ -1,21 +1,22 @@
 """Adapters on their way from the coordinator through peers, some of which fail."""
 
 import asyncio
+import contextvars
 import dataclasses
 import gc
 import hashlib
 import itertools
-import sys
 import tracemalloc
 from collections import Counter
 
+import psutil
 import pytest
 
 from rljob.coordinator import server as coordinator
 from rljob.core import serving
 from rljob.replicas import fanout
 from rljob.sidecar import download, server, watchdog
-from rljob.sidecar.files import WEIGHTS
+from rljob.store.layout import ADAPTER_WEIGHTS as WEIGHTS
 from tests.fakes.learner import FakeLearner
 from tests.rig import TOKEN, until
 from tests.sidecar.test_metrics import scrape
@@ -28,9 +29,22 @@ class Padded(FakeLearner):
         super().__init__()
         self.padding = b"\n" + bytes(size)
 
-    def export(self, check):
-        export = super().export(check)
+    def serialise(self, check):
+        export = super().serialise(check)
         return dataclasses.replace(export, weights=export.weights + self.padding)
+
+
+UPLOADS, STREAM = contextvars.ContextVar("uploads", default=None), serving.stream
+
+
+@pytest.fixture(autouse=True)
+def watched(monkeypatch):
+    """Both kinds of server share `stream`, so each request says which `Uploads` watches it."""
+
+    def stream(*args):
+        return uploads.stream(*args) if (uploads := UPLOADS.get()) else STREAM(*args)
+
+    monkeypatch.setattr(serving, "stream", stream)
 
 
 class Uploads:
@@ -38,12 +52,16 @@ class Uploads:
 
     def __init__(self, module, monkeypatch):
         self.copies, self.running, self.most = Counter(), Counter(), 0
-        monkeypatch.setattr(module, "stream", self._stream)
+        monkeypatch.setattr(module, "send_file", self._send_file)
 
     async def spoil(self, url, number, data):
         return data
 
-    async def _stream(self, request, size, piece, sent):
+    async def _send_file(self, request, path, sent):
+        UPLOADS.set(self)
+        return await serving.send_file(request, path, sent)
+
+    async def stream(self, request, size, piece, sent):
         url, numbers = f"http://{request.host}", itertools.count()
 
         async def spoilt(length):
@@ -53,7 +71,7 @@ class Uploads:
         self.running[url] += 1
         self.most = max(self.most, self.running[url])
         try:
-            return await serving.stream(request, size, spoilt, sent)
+            return await STREAM(request, size, spoilt, sent)
         finally:
             self.running[url] -= 1
 
@@ -125,7 +143,7 @@ async def test_a_late_joiner_gets_the_probes_and_a_pinned_version_from_peers(rig
     publisher, pinned = trainer.attempt.publisher, only_adapter(trainer)
     with publisher.pin(pinned):
         trainer.learner.steps.append([])
-        await publisher.publish(1, trainer.learner.export(None))
+        publisher.publish(1, trainer.learner.export(rig.folder, None))
         await all_serve(trainer, 4, version=1)
         late = await rig.replica()
         await all_serve(trainer, 5, version=1)
@@ -258,22 +276,38 @@ async def test_a_frozen_reader_is_dropped(rig, origin, peers, monkeypatch):
 
 
 @pytest.mark.parametrize("reader", ["frozen", "gone"])
-async def test_a_broken_download_keeps_no_weights_in_memory(rig, origin, monkeypatch, reader):
-    """Not even until the next full collection, which may be many steps away."""
+async def test_a_broken_download_keeps_no_weights_on_the_disk(rig, origin, monkeypatch, reader):
+    """An open file would hold its blocks, even until the next full collection."""
     rig.set(sync={"verify": False})
     trainer, _ = await held(rig, 0, size=32 * MIB)
     (adapter,) = await until(lambda: trainer.attempt.publisher.wanted)
-    weights = trainer.attempt.publisher.weights(adapter.digest)
-    before = sys.getrefcount(weights)
-    monkeypatch.setattr(serving, "SILENT_SECONDS", 0.2 if reader == "frozen" else 1000)
+    path = str(trainer.attempt.publisher.file(adapter.digest).path)
+
+    def is_open():
+        return path in (file.path for file in psutil.Process().open_files())
+
+    monkeypatch.setattr(serving, "SILENT_SECONDS", 1 if reader == "frozen" else 1000)
     gc.disable()
     try:
         address = f"{rig.url}/v1/adapters/{adapter.digest}"
         async with serving.client(TOKEN) as session, session.get(address):
+            assert reader == "frozen" or is_open()
             await until(lambda: reader == "gone" or not origin.running.total())
-        await until(lambda: sys.getrefcount(weights) <= before, 5)
+        await until(lambda: not is_open(), 5)
     finally:
         gc.enable()
+
+
+async def test_only_the_files_of_wanted_weights_stay_in_the_scratch_folder(rig):
+    rig.set(evaluation={"everySteps": 2, "datasets": [{"name": "test"}]})
+    await rig.replica()
+    trainer = rig.trainer()
+    await trainer.succeeds()
+    publisher, scratch = trainer.attempt.publisher, trainer.attempt.options.scratch
+    wanted = [*publisher.wanted, *publisher.verification.adapters]
+    assert [adapter.version for adapter in wanted] == [8, 0, 0]
+    files = {publisher.file(adapter.digest).path for adapter in wanted}
+    await until(lambda: set(scratch.glob("*.safetensors")) == files, 10)
 
 
 async def test_a_large_adapter_passes_through_little_memory(rig, peers, monkeypatch):

@@ -13,7 +13,7 @@ import transformers
 
 from rljob.api.spec import Spec
 from rljob.learner.learner import TorchLearner
-from rljob.learner.results import Export
+from rljob.learner.weights.export import Export
 from rljob.task.task import Task
 from tests.engines import real_engine
 from tests.fakes.learner import FakeLearner
@@ -101,7 +101,7 @@ class Scripted(FakeLearner):
         super().__init__()
         self.script = script
 
-    def export(self, check):
+    def serialise(self, check):
         return self.script(len(self.steps))
 
 
@@ -242,7 +242,7 @@ async def test_nothing_piles_up_or_is_read_again_over_200_syncs(rig, servers, mo
     assert max(max(one["adapters"], one["folders"]) for one in seen[5:]) <= 5
     assert seen[200]["memory"] - seen[100]["memory"] < 10e6
     assert seen[200]["cpu"] - seen[140]["cpu"] < 2 * (seen[80]["cpu"] - seen[20]["cpu"])
-    assert len(trainer.attempt.publisher._weights) == 1
+    assert len(trainer.attempt.publisher._files) == 1
 
 
 async def test_ratios_are_one_at_any_temperature_and_generation_config(rig, servers):

@@ -24,7 +24,7 @@ async def start(tmp_path, tokenizer_folder, monkeypatch):
         write(folder, {"data.jsonl": '{"prompt": "Hi", "answer": "4"}\n'} | (files or {}))
         with monkeypatch.context() as patch:
             if not real_tokenizer:
-                patch.setattr(task_module, "Text", LocalText)
+                patch.setattr(task_module, "TokenizerPool", LocalText)
             task = await task_module.Task.start(
                 make_spec(tokenizer_folder, **fields),
                 folder=folder,

@@ -65,14 +65,13 @@ async def until(condition):
 class LocalText(TokenizerPool):
     def __init__(self, model, commit):
         super().__init__(model, commit)
-        self._local = Tokenizer()
-        self._local.load(model, commit)
+        self._local = Tokenizer(model, commit)
 
-    async def start(self):
+    async def start(self, site):
         pass
 
     async def _call(self, method, *args):
-        return getattr(self._local, method)(*args)
+        return method(self._local, *args)
 
 
 class Says:

@@ -32,8 +32,7 @@ def delimited(delimiter):
 def read(tmp_path):
     def read(files, source=None, answers="all", **fields):
         write(tmp_path / "code", files)
-        loader = DatasetLoader()
-        loader.workspace = Workspace(tmp_path / "code", tmp_path / "packages")
+        loader = DatasetLoader(None, Workspace(tmp_path / "code", tmp_path / "packages"))
         dataset = Dataset(source=source or next(iter(files)), **fields)
         path = tmp_path / f"rows-{len(list(tmp_path.iterdir()))}"
         return Rows(loader.read(dataset, path, answers, None))

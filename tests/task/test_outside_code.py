@@ -133,8 +133,7 @@ def test_a_reply_is_framed_as_a_real_chat_template_frames_it(tmp_path, template,
     real.add_special_tokens({"extra_special_tokens": [end], "bos_token": "<s>", "eos_token": end})
     real.chat_template = (Path(trl.__path__[0]) / f"chat_templates/{template}.jinja").read_text()
     real.save_pretrained(tmp_path)
-    tokenizer = Tokenizer()
-    tokenizer.load(Model(name=str(tmp_path)), None)
+    tokenizer = Tokenizer(Model(name=str(tmp_path)), None)
 
     turn, reply = {"role": "assistant", "content": "SAID"}, {"role": role, "content": "7"}
     whole = tokenizer.render([*QUESTION, turn, reply])

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from rljob.api.errors import JobError
-from rljob.core.types import SkipRow
+from rljob.core.errors import SkipRow
 from tests.task.helpers import END, Says, is_running, rewards, spell
 
 

@@ -18,7 +18,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 @pytest.fixture
 def validate(tmp_path, tokenizer_folder, monkeypatch):
-    monkeypatch.setattr(task_module, "Text", LocalText)
+    monkeypatch.setattr(task_module, "TokenizerPool", LocalText)
 
     def validate(files, **fields):
         spec = {

@@ -49,7 +49,9 @@ async def eventually(blocking):
 async def killed_after_step_6(rig, has_step_6):
     """The tracker gets steps 5 and 6, which the next attempt takes again with other rewards."""
     trainer = pause(rig.trainer(), after=6)
-    await until(lambda: trainer.attempt.monitor.checkpoint == 4 and trainer.attempt.monitor.best)
+    await until(
+        lambda: trainer.attempt.history.checkpoint == 4 and trainer.attempt.evaluations.best
+    )
     await eventually(has_step_6)
     await trainer.kill()
     reward = rig.task.reward
@@ -57,5 +59,5 @@ async def killed_after_step_6(rig, has_step_6):
 
 
 async def warning(trainer, reason):
-    warnings = trainer.attempt.context.warnings
+    warnings = trainer.attempt.notices.warnings
     return (await until(lambda: warnings.get(reason))).message

@@ -11,7 +11,7 @@ from urllib.parse import urlencode
 import pytest
 
 from rljob.local.process import loopback, url
-from rljob.telemetry.trackers.sender import NO_TELEMETRY
+from rljob.telemetry.trackers.worker import NO_TELEMETRY
 from tests.trackers.helpers import curves, eventually, killed_after_step_6, pause, warning
 
 pytestmark = pytest.mark.slow
@@ -101,7 +101,7 @@ async def test_a_frozen_server_is_a_warning_and_catches_up(rig, server, monkeypa
     trainer = pause(rig.trainer(), after=3)
     await trainer.reaches(3)
     await eventually(has_all_steps(rig, server, "frozen", 3))
-    trainer.attempt.context.warnings.clear()
+    trainer.attempt.notices.warnings.clear()
     server.process.send_signal(signal.SIGSTOP)
     try:
         pause(trainer, after=9).child.awake.set()

@@ -44,7 +44,7 @@ def processes():
     return [
         one
         for one in children
-        if one.status() != "zombie" and "rljob.telemetry.trackers" in one.cmdline()
+        if one.status() != "zombie" and "rljob.telemetry.trackers.worker" in one.cmdline()
     ]
 
 
@@ -75,7 +75,7 @@ async def test_a_crash_or_a_hang_is_a_warning_and_nothing_is_lost(rig, monkeypat
         patch.setattr(tracking, "CALL_SECONDS", 1)
         os.kill(processes()[0].pid, fault)
         assert words in await warning(trainer, "TensorBoardFailing")
-        assert trainer.attempt.monitor.trackers == {"tensorboard": False}
+        assert trainer.attempt.tracking.up == {"tensorboard": False}
     trainer.child.awake.set()
     await trainer.succeeds()
     assert_complete(rig)

@@ -10,7 +10,7 @@ import pytest
 from rljob.core import serving
 from rljob.local.process import loopback, url
 from rljob.telemetry.trackers import tracking
-from rljob.telemetry.trackers.sender import NO_TELEMETRY
+from rljob.telemetry.trackers.worker import NO_TELEMETRY
 from tests.rig import until
 from tests.trackers.helpers import HELD_OUT, curves, killed_after_step_6, pause, warning
 from tests.trackers.wandb_server import WandbServer

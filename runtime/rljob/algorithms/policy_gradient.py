@@ -1,15 +1,41 @@
-"""From a group's rewards to the samples that the learner trains on."""
+"""Policy gradient with a group baseline, as in GRPO: each episode is measured against its group."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from rljob.api.training import Training
-from rljob.core.types import Group, Sample
+import numpy as np
+
+from rljob.core.types import Datum, Group, Sample, TrainingData
 
 NORMALISED = ("GRPO", "GSPO")
+"""The losses whose advantages are divided by the group's standard deviation."""
 ROUNDING = 5e-7
 """Rewards within a few float32 steps of each other are equal."""
+
+
+@dataclass(frozen=True)
+class PolicyGradient:
+    """An `Algorithm` that gives every sampled token its episode's advantage."""
+
+    loss: str
+    mask_truncated: bool
+
+    async def prepare(self, group: Group) -> TrainingData:
+        values = advantages([episode.reward for episode in group.episodes], self.loss)
+        data = [
+            datum(sample, advantage)
+            for episode, advantage in zip(group.episodes, values, strict=True)
+            if advantage is not None and not (episode.truncated and self.mask_truncated)
+            for sample in episode.samples
+            if sample.trained.any()
+        ]
+        return TrainingData(data, values, has_signal=any(values))
+
+
+def datum(sample: Sample, advantage: float) -> Datum:
+    each = np.full(len(sample.tokens), advantage, np.float32)
+    return Datum(sample.tokens, sample.trained, each, sample.logprobs, sample.routing)
 
 
 def advantages(rewards: Sequence[float | None], loss: str) -> list[float | None]:
@@ -22,13 +48,3 @@ def advantages(rewards: Sequence[float | None], loss: str) -> list[float | None]
     if loss in NORMALISED:
         scale = math.hypot(*(reward - mean for reward in scored)) / math.sqrt(len(scored) - 1)
     return [None if reward is None else (reward - mean) / scale for reward in rewards]
-
-
-def trainable(group: Group, values: Sequence[float | None], training: Training) -> list[Sample]:
-    return [
-        dataclasses.replace(sample, advantage=advantage)
-        for episode, advantage in zip(group.episodes, values, strict=True)
-        if advantage is not None and not (episode.truncated and training.mask_truncated)
-        for sample in episode.samples
-        if sample.trained.any()
-    ]

@@ -2,5 +2,5 @@
 
 from pathlib import Path
 
-# The generators were released as `rljob.api.crd`, `rljob.api.reference` and `rljob.api.schema`.
+# The generators were released as `rljob.api.crd` and `rljob.api.reference`.
 __path__.append(str(Path(__file__).with_name("generators")))

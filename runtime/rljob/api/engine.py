@@ -3,6 +3,7 @@
 from typing import Any
 
 from rljob.api.errors import JobError
+from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
 
 BASE_MODEL = "base"
@@ -112,7 +113,7 @@ def check_split(spec: Spec, config: dict[str, Any]) -> None:
     if gpus > 1 and (obstacle := _indivisible(text, gpus)):
         possible = [str(count) for count in range(1, 17) if not _indivisible(text, count)]
         raise JobError(
-            "InvalidModel",
+            Reason.INVALID_MODEL,
             f"inference.gpus is {gpus}, but {spec.model.name} cannot be split {gpus} ways: "
             f"{obstacle}. Use one of {', '.join(possible)}, and more inference.replicas.",
         )

@@ -1,4 +1,8 @@
-"""Errors that no retry will mend."""
+"""The error that ends a job, and the trainer's exit codes."""
+
+from typing import Any
+
+from rljob.api.reasons import Reason
 
 EXIT_PERMANENT = 78
 """The trainer's exit code after a JobError. The operator does not restart it."""
@@ -9,16 +13,22 @@ EXIT_WORKER_LOST = 75
 It is also a worker's, once its leader has gone."""
 
 
-class JobError(Exception):
-    """Ends the job. `reason` is one CamelCase word; `message` names the cause and the remedy.
+class ClassifiedError(Exception):
+    """An error whose kind says what to do about it. `rljob.core.errors` lists the kinds."""
 
-    A reason that starts with `Invalid` blames the user's input: manifest, model, data or code.
-    """
-
-    def __init__(self, reason: str, message: str) -> None:
+    def __init__(self, reason: Reason, message: str) -> None:
+        """`message` names the cause and the remedy."""
         super().__init__(reason, message)
         self.reason = reason
         self.message = message
 
     def __str__(self) -> str:
         return self.message
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickle without `__init__`, whose parameters differ among subclasses."""
+        return Exception.__new__, (type(self), *self.args), vars(self)
+
+
+class JobError(ClassifiedError):
+    """A permanent error, which ends the job."""

@@ -17,7 +17,8 @@ from pydantic_core import ErrorDetails
 from rljob.api import kubeyaml
 from rljob.api.base import Message, Rule, Section
 from rljob.api.errors import JobError
-from rljob.api.generators.schema import ANYTHING, Schema, structural
+from rljob.api.reasons import Reason
+from rljob.api.schema import ANYTHING, Schema, structural
 from rljob.api.spec import Spec
 
 GROUP = "rljob.dev"
@@ -76,7 +77,7 @@ def read(path: Path) -> tuple[RLJob, list[dict[str, Any]]]:
         problem = f"not valid YAML: {error}"
     except JobError as error:
         problem = error.message
-    raise JobError("InvalidManifest", f"{path}: {problem}")
+    raise JobError(Reason.INVALID_MANIFEST, f"{path}: {problem}")
 
 
 def parse(document: dict[str, Any]) -> RLJob:
@@ -90,7 +91,7 @@ def parse(document: dict[str, Any]) -> RLJob:
     except (TypeError, ValueError, RecursionError) as error:
         problems.append(f"holds a value that JSON cannot: {error}")
     if problems:
-        raise JobError("InvalidManifest", "; ".join(problems))
+        raise JobError(Reason.INVALID_MANIFEST, "; ".join(problems))
     return job
 
 
@@ -109,7 +110,9 @@ def _objects(documents: list[Any]) -> Iterator[dict[str, Any]]:
 def _the_job(objects: list[dict[str, Any]]) -> dict[str, Any]:
     jobs = [found for found in objects if found.get("kind") == KIND]
     if len(jobs) != 1:
-        raise JobError("InvalidManifest", f"needs one object with `kind: {KIND}`, has {len(jobs)}")
+        raise JobError(
+            Reason.INVALID_MANIFEST, f"needs one object with `kind: {KIND}`, has {len(jobs)}"
+        )
     return jobs[0]
 
 

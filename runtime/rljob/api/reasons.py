@@ -28,8 +28,21 @@ class Reason(StrEnum):
         reason._value_, reason.severity = word, severity
         return reason
 
+    @classmethod
+    def _missing_(cls, word: object) -> Self:
+        """Keep the word of a process of a newer release, and count it as an error."""
+        reason = str.__new__(cls, word)
+        reason._name_ = reason._value_ = str(word)
+        reason.severity = ERROR
+        return reason
+
     def __repr__(self) -> str:
         return repr(self.value)
+
+    @property
+    def blames_input(self) -> bool:
+        """Whether the user's manifest, model, data, code or command line is at fault."""
+        return self.startswith("Invalid")
 
     # Nothing is wrong.
     ACTIVE = "Active", INFO
@@ -188,8 +201,3 @@ class Reason(StrEnum):
     TIMEOUT = "Timeout"
     UNAUTHORIZED = "Unauthorized"
     UNKNOWN_STATUS = "UnknownStatus"
-
-
-def severity_of(word: str) -> Severity:
-    """The severity of a reason as it arrived. One of a newer release counts as an error."""
-    return next((reason.severity for reason in Reason if reason == word), ERROR)

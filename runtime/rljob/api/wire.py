@@ -1,13 +1,14 @@
 """Messages between the operator, the coordinator and the sidecars."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field, FiniteFloat, field_validator
 
 from rljob.api.base import Message
-from rljob.api.reasons import Severity, severity_of
+from rljob.api.errors import ClassifiedError
+from rljob.api.reasons import Reason, Severity
 from rljob.api.spec import Spec
-from rljob.api.status import Progress
+from rljob.api.status import Progress, Status
 
 PROTOCOL = 1
 
@@ -31,9 +32,13 @@ class Notice(Message):
     """A `Reason`. It travels as text, since the other end may be of another release."""
     message: str
 
+    @classmethod
+    def of(cls, error: ClassifiedError) -> Self:
+        return cls(reason=error.reason, message=error.message)
+
     @property
     def severity(self) -> Severity:
-        return severity_of(self.reason)
+        return Reason(self.reason).severity
 
     @field_validator("message")
     @classmethod
@@ -63,6 +68,15 @@ class Report(Message):
     """What holds the run up, or why it failed."""
     warnings: list[Notice] = Field(default=[])
     """Each deserves one event."""
+
+    def to_status(self) -> Status:
+        """The status of a run that has no operator to speak for it."""
+        return Status(
+            **dict(self.progress),
+            phase="Suspended" if self.state == "Stopped" else self.state,
+            message=self.notice.message if self.notice else "",
+            attempt=self.attempt,
+        )
 
 
 class Probe(Message):

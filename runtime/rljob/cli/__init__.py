@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from rljob.api.errors import JobError
+from rljob.api.errors import ClassifiedError
+from rljob.api.reasons import Reason
 from rljob.cli import options
 from rljob.cli.options import (
     JobName,
@@ -237,10 +238,10 @@ def _errors() -> Iterator[None]:
         return
     except BrokenPipeError:  # as after `| head`; typer ends quietly
         raise
-    except JobError as error:
+    except ClassifiedError as error:
         message = f"{error.message} ({error.reason})"
-        code = 2 if error.reason.startswith("Invalid") else 1
-        code = EXIT_TIMEOUT if error.reason == "Timeout" else code
+        code = 2 if Reason(error.reason).blames_input else 1
+        code = EXIT_TIMEOUT if error.reason == Reason.TIMEOUT else code
     except ModuleNotFoundError as error:
         message, code = f"{error}. Install rljob with its `trainer` extra", 1
     except OSError as error:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from rljob.api.errors import JobError
 from rljob.api.manifest import ARCHIVE
+from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
 from rljob.cli.selection import IGNORE_FILE, Selection
 from rljob.task.data.formats import SUFFIXES, suffix
@@ -35,14 +36,16 @@ def pack(spec: Spec, manifest: Path) -> Archive | None:
     if wanted or not (spec.code and spec.code.config_map):
         for name in data:
             if suffix(name) in SUFFIXES and not (folder / name).exists():
-                raise JobError("InvalidDataset", f"there is no file {name} in {folder}")
+                raise JobError(Reason.INVALID_DATASET, f"there is no file {name} in {folder}")
     if not wanted:
         return None
     selection = Selection(folder, manifest.name, data)
     files = selection.files
     for name in wanted:
         if name != "." and not any(f"{file}/".startswith(f"{name}/") for file in files):
-            raise JobError("InvalidCode", f"the job needs {name}, but {_why_not(name, selection)}")
+            raise JobError(
+                Reason.INVALID_CODE, f"the job needs {name}, but {_why_not(name, selection)}"
+            )
     sizes = sorted((path.stat().st_size, name) for name, path in files.items())
     if sum(count for count, _ in sizes) <= MOST_UNPACKED_BYTES:
         plain = _tar(files)
@@ -50,7 +53,7 @@ def pack(spec: Spec, manifest: Path) -> Archive | None:
             return Archive(packed, hashlib.sha256(plain).hexdigest()[:12], selection)
     largest = ", ".join(f"{name} ({size(count)})" for count, name in sizes[:-6:-1])
     raise JobError(
-        "InvalidCode",
+        Reason.INVALID_CODE,
         f"{folder} is too big for a ConfigMap, which holds 1 MiB after compression. Its largest "
         f"files are {largest}. Upload an archive and name it in code.url, or list what the job "
         f"does not need in {IGNORE_FILE}",

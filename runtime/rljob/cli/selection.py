@@ -6,11 +6,13 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from rljob.api.errors import JobError
+from rljob.api.reasons import Reason
+from rljob.store.layout import ADAPTER_CONFIG, LOCK, ORIGIN
 
 IGNORE_FILE = ".rljobignore"
 CLUTTER = re.compile(r"\..*|.*(~|\.log|\.pyc|\.egg-info)|nohup\.out|__pycache__")
 MADE_BY_TOOLS = ("node_modules", "wandb", "mlruns")
-MARKS = ("run.json", ".lock", "pyvenv.cfg", "conda-meta", "adapter_config.json")
+MARKS = (ORIGIN, LOCK, "pyvenv.cfg", "conda-meta", ADAPTER_CONFIG)
 """What marks the folder of a run, an installed Python or an adapter."""
 REPORT = b'name="generator" content="rljob'
 KINDS = re.compile(rb"\bkind[\"']?: *[\"']?(\w+)")
@@ -81,7 +83,7 @@ def _rules(file: Path) -> tuple[GitIgnoreSpec, list[str]]:
         lines = file.read_text().splitlines() if file.exists() else []
         return GitIgnoreSpec.from_lines(lines), lines
     except ValueError as problem:
-        raise JobError("InvalidCode", f"{file}: {problem}") from None
+        raise JobError(Reason.INVALID_CODE, f"{file}: {problem}") from None
 
 
 def _leads_back(folder: Path) -> bool:

@@ -8,15 +8,17 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from rljob.api.errors import JobError
+from rljob.api.reasons import Reason
 from rljob.api.status import Status
 from rljob.cli.cluster import reader_pod
 from rljob.cli.cluster.kubectl import Cluster, ClusterJob, job_name
-from rljob.cli.cluster.pod_folder import Broken, PodFolder
+from rljob.cli.cluster.pod_folder import PodFolder, ReadInterrupted
+from rljob.core.errors import TransientError
+from rljob.store.layout import LOCK, ORIGIN, STATUS
 from rljob.store.reader import FolderReader, open_folder
 
-LOCK = ".lock"
-"""`rljob run` holds it."""
-MARKS = {"run.json", "status.json", LOCK}
+MARKS = {ORIGIN, STATUS, LOCK}
+"""A folder with any of these is a run's."""
 START_SECONDS = 300
 
 
@@ -36,12 +38,12 @@ class RunSource:
         """As it is now."""
         self.in_use = self._held()  # first: a run writes its last status before it lets go
         with self.reading() as folder:
-            if (text := folder.read("status.json")) is None and not MARKS & {*folder.stamps("")}:
-                raise JobError("InvalidRun", f"{self.location} is not the folder of a run")
+            if (text := folder.read(STATUS)) is None and not MARKS & {*folder.stamps("")}:
+                raise JobError(Reason.INVALID_RUN, f"{self.location} is not the folder of a run")
         try:
             status = Status.model_validate_json(text or "{}")
         except ValidationError:
-            raise JobError("InvalidRun", f"{self.location}/status.json is damaged") from None
+            raise JobError(Reason.INVALID_RUN, f"{self.location}/{STATUS} is damaged") from None
         if self.in_use is False and status.phase not in ("Succeeded", "Failed"):
             message = "Nothing trains here now. `rljob run` resumes from the last checkpoint"
             return status.model_copy(update={"phase": "Suspended", "message": message})
@@ -60,8 +62,8 @@ class RunSource:
         except BaseException as problem:
             self.close()
             if isinstance(problem, OSError):
-                raise JobError(
-                    "StorageFailing", f"cannot read {self.location}: {problem}"
+                raise TransientError(
+                    Reason.STORAGE_FAILING, f"cannot read {self.location}: {problem}"
                 ) from None
             raise
 
@@ -74,7 +76,7 @@ class RunSource:
             return open_folder(self.location)
         except (ImportError, ValueError) as problem:
             message = f"cannot open {self.location}: {problem}. For s3://, install rljob[s3]"
-            raise JobError("InvalidRun", message) from None
+            raise JobError(Reason.INVALID_RUN, message) from None
 
     def _held(self) -> bool | None:
         try:
@@ -126,18 +128,20 @@ class OfJob(OnClaim):
     def _connect(self, start_seconds: float) -> FolderReader:
         status = self.job.status
         if not status.output or not status.attempt:
-            raise JobError("NoResults", f"{self.name} has not started, so nothing is written yet")
+            raise JobError(
+                Reason.NO_RESULTS, f"{self.name} has not started, so nothing is written yet"
+            )
         self.location = status.output.location
         leader = self._cluster.newest("pods", self.job, "trainer")
         states = leader["status"].get("containerStatuses", ()) if leader else ()
         if leader and any(c["name"] == "trainer" and "running" in c["state"] for c in states):
             try:
                 return self._enter(leader["metadata"]["name"], "trainer")
-            except Broken:  # it may have ended just now
+            except ReadInterrupted:  # it may have ended just now
                 if not start_seconds:
                     raise
         if not start_seconds:
-            raise JobError("NoResults", "no trainer runs")
+            raise JobError(Reason.NO_RESULTS, "no trainer runs")
         return super()._connect(start_seconds)
 
 
@@ -151,7 +155,7 @@ def open_source(text: str, cluster: Cluster, image: str | None = None) -> Iterat
         source = RunSource(name, text.rstrip("/"))
     elif path.is_file() and path.suffix:
         message = f"{text} is a file. Give the job's metadata.name, or a run's folder"
-        raise JobError("InvalidRun", message)
+        raise JobError(Reason.INVALID_RUN, message)
     elif job_name(text) != text or not (
         "/" in text
         or text in (".", "..")

@@ -1,39 +1,47 @@
-"""One attempt at a run: start-up, training, and an orderly end."""
+"""One attempt at a run: wires the parts together, trains, and ends in good order."""
 
 import asyncio
 import contextlib
 import functools
-import json
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from prometheus_client import CollectorRegistry
 
+from rljob.algorithms.policy_gradient import PolicyGradient
 from rljob.api.errors import JobError
+from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
-from rljob.coordinator.context import Context
-from rljob.coordinator.evaluation import Evaluator
-from rljob.coordinator.grading import Grading
+from rljob.api.status import CheckpointStatus, InferenceStatus, OutputStatus
+from rljob.api.wire import Notice, Report, Settings
+from rljob.coordinator.evaluation import EvaluationResults, Evaluator
+from rljob.coordinator.grading import OUTCOMES, Grading
 from rljob.coordinator.ledger import Ledger
 from rljob.coordinator.loop import TrainingLoop, offer_probes
-from rljob.coordinator.monitor import Monitor
 from rljob.coordinator.scheduler import Scheduler
+from rljob.coordinator.settings import LiveSettings
 from rljob.core import serving
-from rljob.core.concurrency import race, together
-from rljob.core.process import Child
-from rljob.learner.client import LearnerClient
+from rljob.core.concurrency import Changes, Supervisor, race, together
+from rljob.core.errors import TransientError
+from rljob.core.notices import Notices
+from rljob.core.redact import redact_spec
+from rljob.core.retry import retrying
+from rljob.learner.client import LearnerClient, StartLearner
 from rljob.models import cache, families, hub
-from rljob.replicas.pool import LOST_SECONDS, ReplicaPool
+from rljob.replicas.pool import ReplicaPool
 from rljob.replicas.publisher import Publisher
 from rljob.replicas.sampler import GroupSampler
-from rljob.store.folder import CODE, METRICS, RunFolder
+from rljob.store.folder import RunFolder
 from rljob.store.identity import RunIdentity
+from rljob.store.layout import CODE
 from rljob.store.resume import StartingPoint, find_start
 from rljob.task.task import Task
-from rljob.telemetry.prometheus import RunCollector
+from rljob.telemetry.health import Health
+from rljob.telemetry.history import StepHistory
+from rljob.telemetry.prometheus import RunCollector, RunState
 from rljob.telemetry.recorder import Recorder
 from rljob.telemetry.trackers.tracking import Tracking, check_trackers
 
@@ -43,41 +51,44 @@ RETRY_SECONDS = 5
 T = TypeVar("T")
 
 
-async def _start_learner() -> Child:
-    return await Child.start("rljob.learner")
-
-
 @dataclass(frozen=True)
 class AttemptOptions:
+    number: int
     output: str
     location: str
     """How the status names `output`."""
     scratch: Path
     token: str
-    code: Path | None = None
-    lost_seconds: float = LOST_SECONDS
-    start_learner: Callable[[], Awaitable[Child]] = _start_learner
+    start_learner: StartLearner
     start_task: Callable[..., Awaitable[Task]] = Task.start
+    code: Path | None = None
 
 
 class Attempt:
-    def __init__(self, context: Context, options: AttemptOptions) -> None:
-        self.context, self._options = context, options
-        self.publisher = Publisher(context.changes)
-        self.pool = ReplicaPool(context, self.publisher, options.lost_seconds)
-        self.monitor = Monitor(context, self.pool, options.location)
+    def __init__(
+        self, settings: Settings, options: AttemptOptions, notices: Notices, supervisor: Supervisor
+    ) -> None:
+        self.options, self.notices, self.supervisor = options, notices, supervisor
+        self.settings = LiveSettings(settings)
+        self.publisher = Publisher()
+        self.pool = ReplicaPool(self.settings.serving, options.number, self.publisher, notices)
+        self.settings.listeners.append(lambda: self.pool.configure(self.settings.serving))
+        self.history, self.evaluations = StepHistory(), EvaluationResults()
+        self.tracking = Tracking(notices, supervisor)
         self.metrics = CollectorRegistry()
-        self.metrics.register(RunCollector(context, self.pool, self.monitor))
+        self.metrics.register(RunCollector(self._state))
         self.folder: RunFolder | None = None
+        self._graded = dict.fromkeys(OUTCOMES, 0)
+        self._stage: str | None = "opening the run's storage"
+        """What start-up is busy with, until training begins."""
         self._loop: TrainingLoop | None = None
-        self._tracking = Tracking(context, self.monitor.trackers)
 
     async def run(self, stop: asyncio.Event) -> bool:
         """Say whether the run is complete. If `stop` came first, its steps have been saved."""
         async with contextlib.AsyncExitStack() as resources:
-            child = await self._options.start_learner()  # it imports torch while we get ready
-            resources.push_async_callback(child.kill)
-            learner = LearnerClient(child)
+            # It imports torch while we get ready.
+            learner = LearnerClient(self.options.start_learner, self.options.scratch)
+            resources.push_async_callback(learner.close)
 
             async def work() -> bool:
                 if await race(self._train(learner, resources), stop.wait()) is None:
@@ -87,89 +98,131 @@ class Attempt:
                 return False
 
             try:
-                complete = bool(await race(work(), self.context.failure(), learner.death()))
-                await self._tracking.finish("Succeeded" if complete else "Stopped")
+                complete = bool(await race(work(), self.supervisor.failure(), learner.lost()))
+                await self.tracking.finish("Succeeded" if complete else "Stopped")
                 return complete
             except JobError:
                 if self._loop:  # keep the steps so far, for checkpoint.resumeFrom
                     with contextlib.suppress(Exception):
                         await asyncio.wait_for(self._loop.stop(), LAST_SAVE_SECONDS)
-                await self._tracking.finish("Failed")
+                await self.tracking.finish("Failed")
                 raise
             finally:
-                await self.context.cancel_background()
+                await self.supervisor.cancel()
+
+    def report(self) -> Report:
+        """The run as the operator is to see it."""
+        progress = self.history.progress(self.settings.spec.training.steps)
+        progress.inference = InferenceStatus(pods=self.pool.statuses())
+        progress.evaluation = self.evaluations.latest or None
+        progress.output = OutputStatus(location=self.options.location)
+        if (step := self.history.checkpoint) is not None:
+            progress.checkpoint = CheckpointStatus(step=step, best_step=self.evaluations.best)
+        notice = self.notices.worst_holdup
+        if self._stage:
+            notice = notice or Notice(reason=Reason.STARTING, message=self._stage)
+        else:
+            notice = self.pool.holdup() or notice
+        return Report(
+            attempt=self.options.number,
+            generation=self.settings.generation,
+            applying=self.settings.refused or self.pool.applying(),
+            state="Running" if self.history.stepped_at else "Starting",
+            progress=progress,
+            notice=notice,
+            warnings=list(self.notices.warnings.values()),
+        )
+
+    def _state(self) -> RunState:
+        """The run as Prometheus is to see it."""
+        return RunState(
+            report=self.report(),
+            history=self.history,
+            steps=self.settings.spec.training.steps,
+            rewards=[reward.name for reward in self.settings.spec.rewards],
+            holdups=self.notices.holdups,
+            replicas=[replica.state.state for replica in self.pool.replicas.values()],
+            trackers=self.tracking.up,
+            samples=self._graded,
+        )
 
     async def _train(self, learner: LearnerClient, resources: contextlib.AsyncExitStack) -> None:
-        context, options = self.context, self._options
-        context.spawn(self.pool.watch())
-        folder = self.folder = RunFolder(options.output, context.attempt, options.scratch)
-        start = await self._patiently(find_start, folder, context.spec)
+        options, spec = self.options, self.settings.spec
+        self.supervisor.spawn(self.pool.watch())
+        folder = self.folder = RunFolder(options.output, options.number, options.scratch)
+        start = await self._patiently(lambda: find_start(folder, spec))
         if not start.own:  # else the spec may yet be refused, and the run keeps the one it had
-            await self._patiently(folder.write_spec, context.spec)
-        check_trackers(context.spec)
+            await self._patiently(lambda: folder.write_spec(spec))
+        check_trackers(spec.output.trackers)
         for damage in start.damage:
-            context.warn("CheckpointDamaged", f"{damage}. Resuming from step {start.step}")
-        await self._admit_model(start.origin.commit)
-        if not context.spec.shared_gpu:
-            self.pool.open(start.origin.commit)
+            message = f"{damage}. Resuming from step {start.step}"
+            self.notices.warn(Reason.CHECKPOINT_DAMAGED, message)
+        commit = start.origin.commit
+        await self._admit_model(commit)
+        if not spec.shared_gpu:
+            self.pool.open(commit)
 
         async def start_task() -> Task:
             task = await options.start_task(
-                context.spec,
+                spec,
                 folder=options.code,
                 archive=start.code,
-                commit=start.origin.commit,
+                commit=commit,
                 scratch=options.scratch,
             )
             resources.push_async_callback(task.close)
-            self.monitor.starting = "loading the model"
+            self._stage = "loading the model"
             return task
 
         async def start_learner() -> None:
-            checkpoint = folder.restored if start.state else None
-            await learner.start(context.spec, start.origin.commit, checkpoint)
-            await offer_probes(context, self.publisher, learner)
+            await learner.start(spec, commit, folder.restored if start.state else None)
+            await offer_probes(self.settings, self.publisher, learner)
             # A starting vLLM takes what anyone allocates on its GPU for its own, out of its cache.
-            if context.spec.shared_gpu:
-                self.pool.open(start.origin.commit)
+            if spec.shared_gpu:
+                self.pool.open(commit)
 
-        self.monitor.starting = "loading the dataset, the rewards and the model"
+        self._stage = "loading the dataset, the rewards and the model"
         task, _ = await together([start_task(), start_learner()])
         assert task is not None
         session = await resources.enter_async_context(serving.client(options.token))
-        new_sampler = functools.partial(GroupSampler, context, self.pool, session)
+        new_sampler = functools.partial(GroupSampler, self.pool, session)
         self._loop = await self._assemble(folder, start, task, learner, new_sampler)
-        self.monitor.starting = None
+        self._stage = None
         await self._loop.train()
 
-    async def _patiently(self, call: Callable[..., T], *args: object) -> T:
-        """An outage of the hub or the storage must not end a run that is only restarting."""
-        while True:
+    async def _patiently(self, call: Callable[[], T]) -> T:
+        """Make a blocking call. On a restart, wait out an outage of the hub or the storage."""
+        restarting = self.options.number > 1
+
+        def report(problem: TransientError) -> None:
+            self._stage = f"waiting to try again: {problem}"
+
+        @retrying(pause=RETRY_SECONDS, report=report)
+        async def try_once() -> T:
             try:
-                return await asyncio.to_thread(call, *args)
-            except (hub.HubUnreachable, ConnectionError) as problem:
-                if self.context.attempt == 1:
+                return await asyncio.to_thread(call)
+            except TransientError as problem:
+                raise problem if restarting else problem.permanent() from None
+            except ConnectionError as problem:
+                if not restarting:
                     raise
-                self.monitor.starting = f"waiting to try again: {problem}"
-                await asyncio.sleep(RETRY_SECONDS)
+                raise TransientError(Reason.STORAGE_FAILING, str(problem)) from None
+
+        return await try_once()
 
     async def _admit_model(self, commit: str | None) -> None:
-        """Refuse a model that cannot work before any engine starts on it."""
-        context = self.context
-        config = await self._patiently(hub.read_config, context.spec.model, commit)
-        families.check(context.spec, config)
-        if families.is_moe(config) and not context.spec.router_replay.enabled:
-            context.warn(
-                "RouterReplayOff",
+        """Refuse a model that cannot work before any engine starts on it, and else fetch it."""
+        model = self.settings.spec.model
+        config = await self._patiently(lambda: hub.read_config(model, commit))
+        families.check(self.settings.spec, config)
+        self.settings.checks.append(lambda spec: families.check(spec, config))
+        if families.is_moe(config) and not self.settings.spec.router_replay.enabled:
+            self.notices.warn(
+                Reason.ROUTER_REPLAY_OFF,
                 "this is a mixture-of-experts model: sampler and trainer may choose different "
                 "experts, which can destabilise training. Set routerReplay.enabled",
             )
-
-        def admit(spec: Spec) -> None:
-            families.check(spec, config)
-
-        context.admit = admit
-        await cache.fill(context, commit)
+        await cache.fill(model, commit, self.notices)
 
     async def _assemble(
         self,
@@ -179,38 +232,46 @@ class Attempt:
         learner: LearnerClient,
         new_sampler: Callable[..., GroupSampler],
     ) -> TrainingLoop:
-        context, spec, monitor = self.context, self.context.spec, self.monitor
+        """Take the run up at its starting point, and make the parts that train."""
+        settings, notices, supervisor = self.settings, self.notices, self.supervisor
+        spec = settings.spec
         identity = RunIdentity.of(spec, start.origin, task.fingerprint)
         ledger = Ledger(task.rows, spec.training.seed, start.ledger(identity))
         await asyncio.to_thread(folder.write, CODE, task.archive)
         await asyncio.to_thread(folder.write_spec, spec)
         await asyncio.to_thread(folder.rewind, start.step)
         if task.notes:
-            context.warn("DatasetGuessed", "; ".join(task.notes))
+            notices.warn(Reason.DATASET_GUESSED, "; ".join(task.notes))
         if task.code_changed:
-            context.warn(
-                "CodeChanged",
+            notices.warn(
+                Reason.CODE_CHANGED,
                 "the code has changed, but this run goes on with the copy that it began with. "
                 "To use the new code, start a new run with checkpoint.resumeFrom",
             )
+        held_out = functools.partial(new_sampler, training=False)
+        evaluator = Evaluator(
+            settings, notices, supervisor, self.evaluations, task, self.publisher, folder, held_out
+        )
+        recorder = Recorder(folder, self.history, notices, evaluator.protected)
         if start.state:
             log.info("resuming from step %d", start.step)
-            history = await asyncio.to_thread((folder.restored / METRICS).read_bytes)
-            monitor.lines.append(json.loads(history.splitlines()[-1]))
-            monitor.checkpoint = start.step if start.own else None
-        held_out = functools.partial(new_sampler, training=False)
-        evaluator = Evaluator(context, task, self.publisher, folder, monitor, held_out)
+            await recorder.resume(start.step, own=start.own)
         await evaluator.load(start.step if start.own else 0)
-        await self._tracking.start(folder, self._options.scratch, self._options.location)
-        recorder = Recorder(context, folder, monitor, evaluator.protected)
-        grading = Grading(context, task, monitor.samples, proven=start.own)
-        scheduler = Scheduler(context, self.pool, ledger, grading, new_sampler, start.step)
-        adapter = await self.publisher.publish(start.step, await learner.export())
-        context.spawn(recorder.run())
-        context.spawn(recorder.keep_spec(spec))
-        context.spawn(scheduler.run())
+        location = self.options.location
+        await self.tracking.start(spec.output.trackers, redact_spec(spec), folder, location)
+        outside = any(reward.url or reward.judge for reward in spec.rewards)
+        grading = Grading(task, notices, self._graded, trusted=start.own or outside)
+        algorithm = PolicyGradient(spec.training.loss.name, spec.training.mask_truncated)
+        scheduler = Scheduler(
+            settings, notices, supervisor, self.pool, ledger, grading, algorithm, new_sampler
+        )
+        adapter = self.publisher.publish(start.step, await learner.export())
+        supervisor.spawn(recorder.run())
+        supervisor.spawn(self._keep_spec(folder, spec))
+        scheduler.start(start.step)
         return TrainingLoop(
-            context=context,
+            settings=settings,
+            supervisor=supervisor,
             pool=self.pool,
             publisher=self.publisher,
             learner=learner,
@@ -218,8 +279,23 @@ class Attempt:
             scheduler=scheduler,
             recorder=recorder,
             evaluator=evaluator,
+            health=Health(notices),
             identity=identity,
-            scratch=self._options.scratch,
-            step=start.step,
             adapter=adapter,
         )
+
+    async def _keep_spec(self, folder: RunFolder, written: Spec) -> NoReturn:
+        """Rewrite the run's copy of the spec whenever new settings apply."""
+        changes = Changes()
+        self.settings.listeners.append(changes.notify)
+
+        def changed() -> bool:
+            return self.settings.spec is not written
+
+        while True:
+            await changes.until(changed)
+            try:
+                await asyncio.to_thread(folder.write_spec, spec := self.settings.spec)
+                written = spec
+            except OSError:  # the steps' own writes report it
+                await asyncio.sleep(RETRY_SECONDS)

@@ -2,26 +2,12 @@
 
 import functools
 import heapq
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
 
-from rljob.api.base import Message
-
-
-class LedgerState(Message):
-    drawn: int = 0
-    unsettled: list[int] = Field(default=[])
-
-
-@dataclass(frozen=True, order=True)
-class Draw:
-    index: int
-    """The position in the endless sequence of shuffled epochs."""
-    epoch: int
-    row: int
+from rljob.core.types import Draw
+from rljob.store.checkpoints import LedgerState
 
 
 class Ledger:
@@ -32,7 +18,7 @@ class Ledger:
         self._again = sorted(state.unsettled)
 
     def draw(self) -> Draw:
-        """Prompts that were in flight at the checkpoint come first."""
+        """Take the next row. Those that were in flight at the checkpoint come first."""
         if self._again:
             index = heapq.heappop(self._again)
         else:

@@ -1,20 +1,18 @@
 """The training loop: a batch to the learner, an adapter to the replicas, again."""
 
 import asyncio
-import tempfile
 import time
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
-from rljob.algorithms.policy_gradient import trainable
 from rljob.api.wire import Adapter
-from rljob.coordinator.context import Context
 from rljob.coordinator.evaluation import Evaluator
 from rljob.coordinator.ledger import Ledger
-from rljob.coordinator.scheduler import Batch, Scheduler, ScoredGroup
+from rljob.coordinator.scheduler import OpenBatch, Scheduler
+from rljob.coordinator.settings import LiveSettings
+from rljob.core.concurrency import Supervisor
+from rljob.core.types import Batch, PreparedGroup, Update
 from rljob.learner.client import LearnerClient
-from rljob.learner.results import Update
 from rljob.replicas.pool import ReplicaPool
 from rljob.replicas.publisher import Publisher
 from rljob.store.checkpoints import CheckpointState
@@ -22,7 +20,7 @@ from rljob.store.identity import RunIdentity
 from rljob.telemetry import records
 from rljob.telemetry.bottleneck import BottleneckDetector
 from rljob.telemetry.health import Health
-from rljob.telemetry.recorder import CHECKPOINT_FAILED, Recorder, Snapshot, StepRecord
+from rljob.telemetry.recorder import Recorder, Snapshot, StepRecord
 
 CHECK_EVERY_STEPS = 10
 CHECK_TOKENS = 256
@@ -34,7 +32,8 @@ SLOW_LINK = 50e6
 
 @dataclass
 class TrainingLoop:
-    context: Context
+    settings: LiveSettings
+    supervisor: Supervisor
     pool: ReplicaPool
     publisher: Publisher
     learner: LearnerClient
@@ -42,32 +41,30 @@ class TrainingLoop:
     scheduler: Scheduler
     recorder: Recorder
     evaluator: Evaluator
+    health: Health
     identity: RunIdentity
-    scratch: Path
-    step: int
-    """The last one done."""
     adapter: Adapter
-    """Its adapter."""
-    _ending: asyncio.Task[None] | None = field(default=None, init=False)
+    """The newest."""
 
     def __post_init__(self) -> None:
-        self._health = Health(self.context)
-        self._saved = self.step
-        self._clock = time.monotonic()
+        self.step = self._saved = self.adapter.version
+        """The last one done."""
+        self._ending: asyncio.Task[None] | None = None
         self._detector = BottleneckDetector()
 
     async def train(self) -> None:
         self.evaluator.consider(self.adapter)
-        if self.step < self.context.spec.training.steps:
-            await self.context.changes.until(lambda: self.pool.ready)
+        if self.step < self.settings.spec.training.steps:
+            await self.pool.changes.until(lambda: self.pool.ready)
+        self.recorder.begin()
         self._clock = time.monotonic()
-        while self.step < self.context.spec.training.steps:
-            await offer_probes(self.context, self.publisher, self.learner)
+        while self.step < self.settings.spec.training.steps:
+            await offer_probes(self.settings, self.publisher, self.learner)
             batch = self.scheduler.batch(self.step + 1)
             await self.recorder.keep_up(batch.waits)
             updates = await self._feed(batch)
             # From the last update until the ledger has it, a stop must wait: see `stop`.
-            self._ending = self.context.spawn(self._end_step(batch, updates))
+            self._ending = self.supervisor.spawn(self._end_step(batch, updates))
             await asyncio.shield(self._ending)
         if self.evaluator.consider(self.adapter, last=True):
             await self._snapshot()
@@ -76,48 +73,47 @@ class TrainingLoop:
         await self.recorder.flush()
 
     async def stop(self) -> None:
-        """After `train` was cancelled: save all whole steps."""
+        """Save all whole steps, once `train` has been cancelled."""
         if self._ending:
             await asyncio.wait([self._ending])
-        if self.step > self._saved or CHECKPOINT_FAILED in self.context.holdups:
+        if self.step > self._saved or self.recorder.failed_to_save:
             await self._snapshot()
         self.recorder.hurry(self.step)
         await self.recorder.flush()
 
-    async def _feed(self, batch: Batch) -> list[Update]:
+    async def _feed(self, batch: OpenBatch) -> list[Update]:
         """Give the learner the batch, and make all its updates but the last."""
-        shares = self.context.spec.training.updates_per_step
+        shares = self.settings.spec.training.updates_per_step
         async for arrived in self.scheduler.arrivals(batch):
             if shares == 1:
                 await self._accumulate(arrived)
         updates = []
         if shares > 1:
-            ordered = sorted(batch.groups, key=lambda scored: scored.draw)
+            ordered = sorted(batch.groups, key=lambda prepared: prepared.draw)
             for share in range(shares):
                 if share:
-                    training = self.context.spec.training
+                    training = self.settings.spec.training
                     updates.append(await self.learner.update(training, batch.step, last=False))
                 await self._accumulate(ordered[share::shares])
         return updates
 
-    async def _accumulate(self, groups: list[ScoredGroup]) -> None:
-        training = self.context.spec.training
-        await self.learner.accumulate([trainable(g.group, g.advantages, training) for g in groups])
+    async def _accumulate(self, groups: list[PreparedGroup]) -> None:
+        await self.learner.accumulate([prepared.training.data for prepared in groups])
 
-    async def _end_step(self, batch: Batch, updates: list[Update]) -> None:
-        spec = self.context.spec
+    async def _end_step(self, batch: OpenBatch, updates: list[Update]) -> None:
+        """Make the last update, publish its adapter, and record the step."""
+        spec = self.settings.spec
         updates.append(await self.learner.update(spec.training, batch.step, last=True))
         updated = time.monotonic()
         self.scheduler.settle(batch, updated)
         self.step = batch.step
         check = spec.sync.verify and self.step % CHECK_EVERY_STEPS == 0
-        export = await self.learner.export(_check_tokens(batch) if check else None)
-        self.adapter = await self.publisher.publish(self.step, export)
-        line: dict[str, Any] = {}
-        synced = self.context.spawn(self._time_sync(self.adapter, updated, line))
+        weights = await self.learner.export(_check_tokens(batch) if check else None)
+        self.adapter = self.publisher.publish(self.step, weights)
+        line = records.metrics(batch, updates)
+        synced = self.supervisor.spawn(self._time_sync(self.adapter, updated, line))
         evaluated = self.evaluator.consider(self.adapter)
 
-        line |= records.metrics(batch, updates)
         seconds, self._clock = updated - self._clock, updated
         line |= {
             "stepSeconds": seconds,
@@ -127,8 +123,8 @@ class TrainingLoop:
             "adapter": self.adapter.name,
             "time": round(time.time(), 3),
         }
-        self.recorder.add(StepRecord(batch, line, synced))
-        self._health.observe(batch, line)
+        self.recorder.add(StepRecord(batch, line, synced, spec.output.save_rollouts))
+        self.health.observe(batch, line, spec.training.steps)
         if evaluated or self.step % spec.checkpoint.every_steps == 0:
             await self._snapshot()
 
@@ -137,22 +133,23 @@ class TrainingLoop:
         line["syncSeconds"] = time.monotonic() - since if served else None
 
     async def _snapshot(self, *, final: bool = False) -> None:
-        folder = Path(tempfile.mkdtemp(prefix="checkpoint-", dir=self.scratch))
         state = CheckpointState(step=self.step, ledger=self.ledger.state(), identity=self.identity)
-        await self.learner.save(folder)
-        self.recorder.add(Snapshot(folder, state, final))
+        folder = await self.learner.save()
+        self.recorder.add(Snapshot(folder, state, self.settings.spec.checkpoint.keep, final))
         self._saved = state.step
 
 
-async def offer_probes(context: Context, publisher: Publisher, learner: LearnerClient) -> None:
-    if context.spec.sync.verify and not publisher.verification:
-        await publisher.publish_probes(*await learner.verification())
+async def offer_probes(
+    settings: LiveSettings, publisher: Publisher, learner: LearnerClient
+) -> None:
+    """Publish what replicas are verified with, once `sync.verify` is on."""
+    if settings.spec.sync.verify and not publisher.verification:
+        publisher.publish_probes(*await learner.verification())
 
 
 def _check_tokens(batch: Batch) -> list[int] | None:
     """The end of a real sample, which is where the adapter matters."""
-    episodes = (episode for scored in batch.groups for episode in scored.group.episodes)
-    samples = [sample.tokens for episode in episodes for sample in episode.samples]
+    samples = [sample.tokens for episode in batch.episodes for sample in episode.samples]
     if not samples:
         return None
     longest = max(samples, key=len)  # less one token: vLLM needs room to generate

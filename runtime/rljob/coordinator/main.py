@@ -12,20 +12,26 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from rljob.api.errors import EXIT_PERMANENT, EXIT_STOPPED, EXIT_WORKER_LOST, JobError
+from rljob.api.errors import (
+    EXIT_PERMANENT,
+    EXIT_STOPPED,
+    EXIT_WORKER_LOST,
+    ClassifiedError,
+    JobError,
+)
 from rljob.api.group import GROUP_TOKEN_VARIABLE
-from rljob.api.status import Phase, Status
+from rljob.api.reasons import Reason
+from rljob.api.status import InferenceStatus
 from rljob.api.wire import COORDINATOR_PORT, Notice, Report, Settings
 from rljob.coordinator import server
 from rljob.coordinator.attempt import Attempt, AttemptOptions
-from rljob.coordinator.context import Context, Superseded
 from rljob.core import serving
-from rljob.core.concurrency import race, stop_on_signals, whole_in_thread
-from rljob.core.process import Child, ChildDied, ChildError
-from rljob.learner.results import RankLost
+from rljob.core.concurrency import Supervisor, race, stop_on_signals, whole_in_thread
+from rljob.core.errors import Crash, Superseded
+from rljob.core.notices import Notices
+from rljob.learner.client import start_local
 from rljob.ray.leader import Leader, PodLeft, PodLost
 from rljob.task.task import Task
-from rljob.telemetry.recorder import CHECKPOINT_FAILED
 
 log = logging.getLogger(__name__)
 TERMINATION_BYTES = 4096
@@ -33,48 +39,29 @@ STATUS_SECONDS = 5
 
 
 async def run(
-    attempt: Attempt,
-    sock: socket.socket,
-    token: str,
-    stop: asyncio.Event,
-    leader: Leader | None = None,
+    attempt: Attempt, sock: socket.socket, stop: asyncio.Event, leader: Leader | None = None
 ) -> tuple[int, Report]:
-    """Return the exit code and the last report."""
-    monitor = attempt.monitor
-
-    def failed(code: int, reason: str, message: str) -> tuple[int, Report]:
-        log.error("%s: %s", reason, message)
-        return code, monitor.final_report("Failed", Notice(reason=reason, message=message))
-
-    async with serving.serve(server.build(attempt, token), sock):
+    """Serve and run an attempt. Return the exit code and the last report."""
+    async with serving.serve(server.build(attempt), sock):
         try:
             work = leader.oversee(attempt.run, stop) if leader else attempt.run(stop)
-            if await race(work, _keep_status(attempt)):
-                code, report = (
-                    0,
-                    monitor.final_report("Succeeded", attempt.context.holdups.get("NoSignal")),
-                )
-            else:
-                unsaved = attempt.context.holdups.get(CHECKPOINT_FAILED)
-                code, report = EXIT_STOPPED, monitor.final_report("Stopped", unsaved)
-        except JobError as error:
-            code, report = failed(EXIT_PERMANENT, error.reason, error.message)
-        except Superseded as error:
-            return failed(1, "Superseded", str(error))
-        except PodLost as error:
-            code, report = failed(EXIT_WORKER_LOST, "WorkerLost", str(error))
-            if isinstance(error, PodLeft):
-                report.state = "Stopped"
-        except RankLost as error:
-            code, report = failed(1, "RankLost", str(error))
-        except ChildDied as error:
-            code, report = failed(1, "LearnerDied", f"the learner ended: {error}")
-        except ChildError as error:
-            log.error("%s", error)
-            code, report = failed(1, "LearnerFailed", str(error).strip().splitlines()[-1])
-        except Exception as error:
-            log.exception("the coordinator crashed")
-            code, report = failed(1, "TrainerCrashed", f"{type(error).__name__}: {error}")
+            complete = await race(work, _keep_status(attempt))
+            notice = attempt.notices.holdups.get(
+                Reason.NO_SIGNAL if complete else Reason.CHECKPOINT_FAILED
+            )
+            code, state = (0, "Succeeded") if complete else (EXIT_STOPPED, "Stopped")
+        except Exception as raised:
+            error = raised if isinstance(raised, ClassifiedError) else Crash(raised)
+            for traceback in getattr(error, "__notes__", ()):
+                log.error("%s", traceback)
+            log.error("%s: %s", error.reason, error)
+            code, notice = _exit_code(error), Notice.of(error)
+            state = "Stopped" if isinstance(error, PodLeft) else "Failed"
+            if isinstance(error, Superseded):
+                attempt.folder = None  # it is the next attempt's now
+        ending = {"state": state, "notice": notice, "applying": None}
+        report = attempt.report().model_copy(update=ending)
+        report.progress.inference = InferenceStatus()
         try:
             await _write_status(attempt, report)
         except Exception as problem:
@@ -82,23 +69,26 @@ async def run(
     return code, report
 
 
+def _exit_code(error: ClassifiedError) -> int:
+    if isinstance(error, JobError):
+        return EXIT_PERMANENT
+    return EXIT_WORKER_LOST if isinstance(error, PodLost) else 1
+
+
 async def _keep_status(attempt: Attempt) -> None:
     while True:
         await asyncio.sleep(STATUS_SECONDS)
         with contextlib.suppress(Exception):  # the recorder reports storage faults
-            await _write_status(attempt, attempt.monitor.report())
+            await _write_status(attempt, attempt.report())
 
 
 async def _write_status(attempt: Attempt, report: Report) -> None:
-    phase: Phase = "Suspended" if report.state == "Stopped" else report.state
-    message = report.notice.message if report.notice else ""
-    status = Status(**dict(report.progress), phase=phase, message=message, attempt=report.attempt)
     if attempt.folder:
-        await whole_in_thread(attempt.folder.write_status, status)
+        await whole_in_thread(attempt.folder.write_status, report.to_status())
 
 
 def termination_message(report: Report) -> str:
-    """Kubernetes keeps only 4 KiB of it, so the least important parts go until it fits."""
+    """The report as JSON, less its least important parts until it fits in Kubernetes' 4 KiB."""
     report = report.model_copy(deep=True)
     while len((text := report.model_dump_json(exclude_none=True)).encode()) > TERMINATION_BYTES:
         if report.warnings:
@@ -113,7 +103,7 @@ def termination_message(report: Report) -> str:
 
 
 def main(**parts: Any) -> None:
-    """`parts` replace defaults in `AttemptOptions`."""
+    """Run the coordinator's process. `parts` replace fields of `AttemptOptions`."""
     parser = argparse.ArgumentParser("rljob.coordinator", description="Runs one attempt at a job.")
     add = parser.add_argument
     add("--settings", type=Path, required=True, help="the spec and its generation, as JSON")
@@ -133,22 +123,21 @@ def main(**parts: Any) -> None:
     settings = Settings.model_validate_json(args.settings.read_bytes())
 
     async def start(scratch: Path) -> int:
-        location = args.location or args.output
-        module = (
-            "rljob.learner"
-            if settings.spec.trainer.ranks == 1
-            else "rljob.learner.distributed.local"
-        )
-        chosen: dict[str, Any] = {"start_learner": functools.partial(Child.start, module)}
-        context, leader = Context(settings, args.attempt), None
+        trainer, notices, supervisor, leader = settings.spec.trainer, Notices(), Supervisor(), None
+        chosen: dict[str, Any] = {"start_learner": functools.partial(start_local, trainer.ranks)}
         if args.ray_host:
-            leader = Leader(context, args.ray_host, group_token, scratch)
+            leader = Leader(
+                trainer, args.attempt, notices, supervisor, args.ray_host, group_token, scratch
+            )
             start_task = functools.partial(Task.start, spread=leader.spread)
             chosen = {"start_learner": leader.start_learner, "start_task": start_task}
-        options = AttemptOptions(args.output, location, scratch, token, args.code, **chosen | parts)
-        attempt = Attempt(context, options)
+        location = args.location or args.output
+        options = AttemptOptions(
+            args.attempt, args.output, location, scratch, token, code=args.code, **chosen | parts
+        )
+        attempt = Attempt(settings, options, notices, supervisor)
         sock = serving.listener(args.port, args.fd)
-        code, report = await run(attempt, sock, token, stop_on_signals(), leader)
+        code, report = await run(attempt, sock, stop_on_signals(), leader)
         if args.termination_log:
             args.termination_log.write_text(termination_message(report))
         return code

@@ -7,18 +7,19 @@ long completions are trained on as often as short ones, and no generated token i
 
 import asyncio
 import time
-from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
-from typing import NoReturn
 
-from rljob.algorithms.policy_gradient import advantages
 from rljob.api.errors import JobError
+from rljob.api.reasons import Reason
 from rljob.api.wire import Adapter
-from rljob.coordinator.context import Context
 from rljob.coordinator.grading import Grading
-from rljob.coordinator.ledger import Draw, Ledger
-from rljob.core.types import Group, SkipRow
+from rljob.coordinator.ledger import Ledger
+from rljob.coordinator.settings import LiveSettings
+from rljob.core.concurrency import Supervisor
+from rljob.core.errors import SkipRow
+from rljob.core.notices import Notices
+from rljob.core.types import Algorithm, Batch, Draw, PreparedGroup
 from rljob.replicas.pool import Choose, Replica, ReplicaPool
 from rljob.replicas.sampler import GroupSampler
 from rljob.telemetry.bottleneck import Waits
@@ -29,156 +30,136 @@ SKIPS_PER_PROMPT = 50
 """Over a batch. A dataset that needs more to fill one is of no use."""
 
 NewSampler = Callable[[tuple[object, ...], Choose], GroupSampler]
-
-
-@dataclass(frozen=True)
-class ScoredGroup:
-    draw: Draw
-    group: Group
-    advantages: list[float | None]
-    sampler: GroupSampler
-    spent: Spent
-
-    @property
-    def version(self) -> int:
-        return min(episode.version for episode in self.group.episodes)
+Arrival = tuple[PreparedGroup, GroupSampler, Spent]
 
 
 @dataclass
-class Batch:
-    step: int
-    groups: list[ScoredGroup] = field(default_factory=list)
-    skipped: list[tuple[Draw, str]] = field(default_factory=list)
-    skips: Counter[str] = field(default_factory=Counter)
-    discarded: int = 0
-    """Groups that were sampled again: too old, or from a replica that proved wrong."""
+class OpenBatch(Batch):
+    """A batch that is still being filled."""
+
     waits: Waits = field(default_factory=Waits)
-    arrived: asyncio.Queue[ScoredGroup] = field(default_factory=asyncio.Queue)
+    arrived: asyncio.Queue[Arrival] = field(default_factory=asyncio.Queue)
 
 
+@dataclass
 class Scheduler:
-    def __init__(
-        self,
-        context: Context,
-        pool: ReplicaPool,
-        ledger: Ledger,
-        grading: Grading,
-        new_sampler: NewSampler,
-        step: int,
-    ) -> None:
-        """`step` is the last one done."""
-        self._context, self._pool, self._ledger = context, pool, ledger
-        self._grading, self._new_sampler = grading, new_sampler
+    settings: LiveSettings
+    notices: Notices
+    supervisor: Supervisor
+    pool: ReplicaPool
+    ledger: Ledger
+    grading: Grading
+    algorithm: Algorithm
+    new_sampler: NewSampler
+
+    def start(self, step: int) -> None:
+        """Start to generate the batches after `step`."""
         self._done = self._opened = step
-        self._batches: dict[int, Batch] = {}
+        self._batches: dict[int, OpenBatch] = {}
         self._filling = 0
         self._splitter = WaitSplitter()
         self._quiet_since = 0.0
         """When a group was last delivered, or the learner last took up a batch."""
+        self.settings.listeners.append(self._open_batches)
+        self._open_batches()
 
-    async def run(self) -> NoReturn:
-        while True:
-            await self._context.changes.until(lambda: self._opened < self._horizon())
-            self._open()
-
-    def batch(self, step: int) -> Batch:
-        if step > self._opened:
-            self._open()
+    def batch(self, step: int) -> OpenBatch:
         return self._batches[step]
 
-    async def arrivals(self, batch: Batch) -> AsyncIterator[list[ScoredGroup]]:
+    async def arrivals(self, batch: OpenBatch) -> AsyncIterator[list[PreparedGroup]]:
         """The batch's groups, as soon as they are scored."""
         self._quiet_since, waited = time.monotonic(), 0.0
-        while len(batch.groups) < self._context.spec.rollout.prompts_per_step:
+        while len(batch.groups) < self.settings.spec.rollout.prompts_per_step:
             since = time.monotonic()
             waiting = [await batch.arrived.get()]
             waited += max(0, self._quiet_since - since)
             waiting += [batch.arrived.get_nowait() for _ in range(batch.arrived.qsize())]
             accepted = []
-            for scored in waiting:
-                self._splitter.see(scored.spent)
-                if scored.version >= self._oldest(batch.step) and not scored.sampler.tainted:
-                    accepted.append(scored)
+            for prepared, sampler, spent in waiting:
+                self._splitter.see(spent)
+                version = min(episode.version for episode in prepared.group.episodes)
+                if version >= self._oldest(batch.step) and not sampler.tainted:
+                    accepted.append(prepared)
+                    last_spent = spent
                 else:
                     batch.discarded += 1
-                    self._start(batch, scored.draw)
+                    self._start(batch, prepared.draw)
             batch.groups += accepted
             yield accepted
         # The last group set the length of the wait, and all of its time counts: not just its end,
         # which is always with the rewards.
-        batches = self._context.spec.sync.max_staleness + 1
-        share = self._splitter.of_inference(batch.groups[-1].spent, batches)
+        share = self._splitter.of_inference(last_spent, self.settings.spec.sync.max_staleness + 1)
         batch.waits.inference += waited * share
         batch.waits.rewards += waited * (1 - share)
 
-    def settle(self, batch: Batch, updated: float) -> None:
-        """The batch has been trained on, with its last update ending at that time."""
-        spec = self._context.spec
+    def settle(self, batch: OpenBatch, updated: float) -> None:
+        """Close a batch that has been trained on. Its last update ended at the time `updated`."""
+        spec = self.settings.spec
         # Near the end, sampling stands still for lack of steps, however fast the learner is.
         if not self._filling and batch.step + spec.sync.max_staleness <= spec.training.steps:
             batch.waits.trainer = max(0, updated - self._quiet_since)
         for draw in (*(one.draw for one in batch.groups), *(draw for draw, _ in batch.skipped)):
-            self._ledger.settle(draw)
+            self.ledger.settle(draw)
         del self._batches[batch.step]
         self._done = batch.step
-        self._context.changes.notify()
-
-    def _horizon(self) -> int:
-        spec = self._context.spec
-        return min(spec.training.steps, self._done + 1 + spec.sync.max_staleness)
+        self._open_batches()
 
     def _oldest(self, step: int) -> int:
-        """Step n trains version n - 1."""
-        return step - 1 - self._context.spec.sync.max_staleness
+        """The oldest version that may sample for a step. Step n trains version n - 1."""
+        return step - 1 - self.settings.spec.sync.max_staleness
 
-    def _open(self) -> None:
-        self._opened += 1
-        batch = self._batches[self._opened] = Batch(self._opened)
-        for _ in range(self._context.spec.rollout.prompts_per_step):
-            self._start(batch, self._ledger.draw())
+    def _open_batches(self) -> None:
+        """Draw the prompts of every step that the staleness bound allows."""
+        spec = self.settings.spec
+        while self._opened < min(spec.training.steps, self._done + 1 + spec.sync.max_staleness):
+            self._opened += 1
+            batch = self._batches[self._opened] = OpenBatch(self._opened)
+            for _ in range(spec.rollout.prompts_per_step):
+                self._start(batch, self.ledger.draw())
 
-    def _start(self, batch: Batch, draw: Draw) -> None:
+    def _start(self, batch: OpenBatch, draw: Draw) -> None:
         self._filling += 1
-        self._context.spawn(self._fill(batch, draw))
+        self.supervisor.spawn(self._fill(batch, draw))
 
-    async def _fill(self, batch: Batch, draw: Draw) -> None:
+    async def _fill(self, batch: OpenBatch, draw: Draw) -> None:
         """Deliver one group to `batch`, drawing further prompts in place of those skipped."""
         timer = GroupTimer()
         while True:
             try:
-                batch.arrived.put_nowait(await self._score(batch, draw, timer))
+                batch.arrived.put_nowait(await self._prepare(batch, draw, timer))
                 break
             except SkipRow as skip:
                 self._skip(batch, draw, skip)
-                draw = self._ledger.draw()
+                draw = self.ledger.draw()
         self._filling -= 1
         self._quiet_since = time.monotonic()
 
-    async def _score(self, batch: Batch, draw: Draw, timer: GroupTimer) -> ScoredGroup:
-        step = batch.step  # the batch will hold the policy, which must not hold the batch
+    async def _prepare(self, batch: Batch, draw: Draw, timer: GroupTimer) -> Arrival:
+        """Sample and score one row, and turn it into training data."""
+        step = batch.step  # the batch will hold the sampler, which must not hold the batch
 
         def young_enough(replica: Replica) -> Adapter | None:
-            newest = self._pool.newest(replica)
+            newest = self.pool.newest(replica)
             return newest if newest and newest.version >= self._oldest(step) else None
 
-        sampler = self._new_sampler((draw.epoch, draw.row), young_enough)
-        group = await self._grading.rollout(draw.row, timer.timed(sampler))
-        spec = self._context.spec
-        values = advantages([episode.reward for episode in group.episodes], spec.training.loss.name)
-        refills = REFILLS_PER_PROMPT * spec.rollout.prompts_per_step if spec.rollout.refill else 0
-        if not any(values) and batch.skips["NoSignal"] < refills:
-            raise SkipRow("NoSignal", "all its rewards are equal")
-        return ScoredGroup(draw, group, values, sampler, timer.spent())
+        sampler = self.new_sampler((draw.epoch, draw.row), young_enough)
+        group = await self.grading.rollout(draw.row, timer.timed(sampler))
+        training = await self.algorithm.prepare(group)
+        rollout = self.settings.spec.rollout
+        refills = REFILLS_PER_PROMPT * rollout.prompts_per_step if rollout.refill else 0
+        if not training.has_signal and batch.skips[Reason.NO_SIGNAL] < refills:
+            raise SkipRow(Reason.NO_SIGNAL, "all its rewards are equal")
+        return PreparedGroup(draw, group, training), sampler, timer.spent()
 
     def _skip(self, batch: Batch, draw: Draw, skip: SkipRow) -> None:
         batch.skipped.append((draw, skip.reason))
         batch.skips[skip.reason] += 1
-        if skip.reason != "NoSignal":
+        if skip.reason != Reason.NO_SIGNAL:
             message = f"row {draw.row} is skipped, like any more of its kind: {skip.message}"
-            self._context.warn(skip.reason, message)
-        if len(batch.skipped) > SKIPS_PER_PROMPT * self._context.spec.rollout.prompts_per_step:
+            self.notices.warn(skip.reason, message)
+        if len(batch.skipped) > SKIPS_PER_PROMPT * self.settings.spec.rollout.prompts_per_step:
             raise JobError(
-                "InvalidPrompts",
+                Reason.INVALID_PROMPTS,
                 f"nearly every prompt is skipped ({dict(batch.skips)}). "
                 f"Row {draw.row}: {skip.message}",
             )

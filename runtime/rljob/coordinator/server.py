@@ -1,46 +1,46 @@
 """The coordinator's routes, for the operator and the sidecars."""
 
 import asyncio
-import io
 
 from aiohttp import web
 from prometheus_client import Counter
 
+from rljob.api.reasons import Reason
 from rljob.api.wire import POLL_SECONDS, PROTOCOL, REFERRED, Referral, ReplicaState, Settings
 from rljob.coordinator.attempt import Attempt
-from rljob.core.serving import MIB, application, error, exposition, read, reply, stream
+from rljob.core.errors import Superseded
+from rljob.core.serving import MIB, application, error, exposition, read, reply, send_file
 from rljob.replicas.fanout import Fanout
 
 BODY_LIMIT = 2 * MIB
 
 
-def build(attempt: Attempt, token: str) -> web.Application:
-    fanout = Fanout(attempt.context, attempt.pool, attempt.publisher)
+def build(attempt: Attempt) -> web.Application:
+    fanout = Fanout(attempt.pool, attempt.publisher, attempt.notices)
     sent = Counter(
         "rljob_adapter_sent_bytes_total",
         "Adapter weights that the coordinator sent to replicas.",
         registry=attempt.metrics,
     )
 
-    async def healthy(_: web.Request) -> web.Response:
-        return web.Response(text="ok")
-
     async def metrics(_: web.Request) -> web.Response:
         return exposition(attempt.metrics)
 
     async def report(_: web.Request) -> web.Response:
-        return reply(attempt.monitor.report())
+        return reply(attempt.report())
 
     async def settings(request: web.Request) -> web.Response:
-        attempt.context.configure(await read(request, Settings))
-        return reply(attempt.monitor.report())
+        attempt.settings.update(await read(request, Settings))
+        return reply(attempt.report())
 
     async def poll(request: web.Request) -> web.Response:
         state = await read(request, ReplicaState)
         if state.protocol != PROTOCOL:
             message = f"{state.name} speaks protocol {state.protocol}, the trainer {PROTOCOL}"
-            attempt.context.warn("ProtocolMismatch", f"{message}. Use images of one release")
+            attempt.notices.warn(Reason.PROTOCOL_MISMATCH, f"{message}. Use images of one release")
             return error(400, message)
+        if state.attempt > attempt.options.number:
+            attempt.supervisor.fail(Superseded(f"attempt {state.attempt} has taken over"))
         desired = await attempt.pool.poll(state)
         return reply(desired) if desired else web.Response(status=204)
 
@@ -54,21 +54,12 @@ def build(attempt: Attempt, token: str) -> web.Application:
             return web.Response(status=204)
         if isinstance(source, Referral):
             return reply(source, REFERRED)
-        if (data := attempt.publisher.weights(digest)) is None:
+        if not (file := attempt.publisher.file(digest)):
             return error(404, "that adapter is no longer wanted")
-        # A broken download's traceback keeps this frame until the next full collection, so only
-        # `file` may hold the weights. It makes no copy of them, and lets go when it is closed.
-        file, size = io.BytesIO(data), len(data)
-        del data
+        with fanout.sending(name, digest):
+            return await send_file(request, file.path, sent)
 
-        async def piece(length: int) -> bytes:
-            return file.read(length)
-
-        with file, fanout.sending(name, digest):
-            return await stream(request, size, piece, sent)
-
-    app = application(token, limit=BODY_LIMIT, open_paths=["/healthz", "/metrics"])
-    app.router.add_get("/healthz", healthy)
+    app = application(attempt.options.token, limit=BODY_LIMIT, open_paths=["/healthz", "/metrics"])
     app.router.add_get("/metrics", metrics)
     app.router.add_get("/v1/report", report)
     app.router.add_put("/v1/settings", settings)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import signal
 from collections.abc import Callable, Coroutine, Iterable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 T = TypeVar("T")
 
@@ -30,6 +30,39 @@ class Changes:
             async with asyncio.timeout(seconds):
                 await self.until(condition)
         return bool(condition())
+
+
+class Supervisor:
+    """Runs tasks in the background, and keeps the first error for whoever awaits `failure`."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._failure: BaseException | None = None
+        self._changes = Changes()
+
+    def spawn(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._finished)
+        return task
+
+    def fail(self, error: BaseException) -> None:
+        self._failure = self._failure or error
+        self._changes.notify()
+
+    async def failure(self) -> NoReturn:
+        raise await self._changes.until(lambda: self._failure)
+
+    async def join(self) -> None:
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def cancel(self) -> None:
+        await cancel(self._tasks)
+
+    def _finished(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self.fail(error)
 
 
 async def cancel(tasks: Iterable[asyncio.Task[Any]]) -> None:

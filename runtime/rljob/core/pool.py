@@ -1,178 +1,150 @@
-"""Worker processes that may hang or crash without harming anything but the call they were on."""
+"""A pool of worker processes, any of which may hang or crash without harming the others."""
 
 import asyncio
 import time
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Concatenate, Generic
 
-from rljob.api.errors import JobError
-from rljob.core.concurrency import cancel, together
-from rljob.core.process import Child, ChildDied, ChildError
+from rljob.api.errors import ClassifiedError
+from rljob.core.concurrency import Supervisor, together
+from rljob.core.rpc import P, ProcessLost, R, Remote, T, deadline
 
-LOAD_SECONDS = 600
 LEAST_PATIENCE = 0.25
 
-
-class WorkerLost(Exception):
-    """The call hung or its process died. The message says which."""
-
-    def blame(self, reason: str, doing: str) -> Exception:
-        """While a task starts, the user's code is at fault, unless it was killed from outside."""
-        message = f"{doing} failed: {self}"
-        return WorkerLost(message) if "SIGKILL" in str(self) else JobError(reason, message)
+Starter = Callable[[], Awaitable[Remote[T]]]
+"""Starts a worker, in one of the trainer's pods."""
 
 
-class Line(Protocol):
-    """Calls into another process. They raise ChildDied once it has gone."""
-
-    async def call(self, method: str, *args: Any) -> Any: ...
-
-    async def kill(self) -> None: ...
-
-
-@dataclass(frozen=True)
-class Worker:
-    """A child that leads a process group, so that what user code started ends with it."""
-
-    child: Line
-
-    @classmethod
-    async def start(cls, module: str) -> Self:
-        return cls(await Child.start(module, leads=True))
-
-    async def call(self, method: str, *args: Any, seconds: float | None = None) -> Any:
-        try:
-            async with asyncio.timeout(seconds):
-                return await self.child.call(method, *args)
-        except TimeoutError:
-            raise WorkerLost(f"no answer within {seconds:g} s") from None
-        except ChildDied as death:
-            raise WorkerLost(f"its process died ({death})") from None
-
-    async def kill(self) -> None:
-        await self.child.kill()
+@dataclass(eq=False)
+class Worker(Generic[T]):
+    remote: Remote[T]
+    starter: Starter[T]
+    users: int = 0
+    retired: bool = False
+    """It has died or hung. It gets no more users, and ends when its last one leaves."""
 
 
-async def load_worker(
-    module: str, *args: Any, start: Callable[[str], Awaitable[Worker]] = Worker.start
-) -> Worker:
-    """Start a worker and call its `load`."""
-    worker = await start(module)
-    try:
-        await worker.call("load", *args, seconds=LOAD_SECONDS)
-    except BaseException:
-        await worker.kill()
-        raise
-    return worker
+class WorkerPool(Generic[T]):
+    """Starts with one worker from each starter, and grows on demand up to `limit`.
 
-
-Source = Callable[[], Awaitable[Worker]]
-"""Starts and loads a worker, in one of the trainer's pods."""
-
-
-class WorkerPool:
-    """Gives each call a process to itself.
-
-    It starts with one process of each source, and adds more only once a call has waited for as long
-    as a start takes: quick work never pays for a second import of heavy code.
+    By default each user has a worker to itself. The pool then grows only once a user has waited for
+    as long as a start takes, so quick work never pays for a second import of heavy code. With
+    `crowd`, users share workers, and the pool grows once each worker has that many.
     """
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._workers: dict[Worker, Source] = {}
-        self._shares: Counter[Source] = Counter()
-        """A failed start stays counted, so that the other sources get their turn."""
-        self._idle: list[Worker] = []
-        self._waiting: deque[tuple[float, asyncio.Future[Worker]]] = deque()
+    def __init__(self, limit: int, *, crowd: int = 0, call_seconds: float | None = None) -> None:
+        self._limit, self._crowd, self._call_seconds = limit, crowd, call_seconds
+        self._workers: list[Worker[T]] = []
+        self._pending: Counter[Starter[T]] = Counter()
+        """Starts that are under way or have failed, so that the other starters get their turn."""
+        self._waiting: deque[tuple[float, asyncio.Future[Worker[T]]]] = deque()
         self._patience = LEAST_PATIENCE
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._background = Supervisor()
         self._grower: asyncio.Task[None] | None = None
 
-    async def start(self, sources: Sequence[Source]) -> None:
-        self._sources = sources
-        began = time.monotonic()
-        await together(self._add() for _ in sources[: self._limit])
+    @property
+    def live(self) -> list[Worker[T]]:
+        return [worker for worker in self._workers if not worker.retired]
+
+    async def start(self, starters: Sequence[Starter[T]]) -> None:
+        self._starters, began = starters[: self._limit], time.monotonic()
+        await together(self._add() for _ in self._starters)
         self._patience = max(LEAST_PATIENCE, time.monotonic() - began)
 
-    async def call(self, method: str, *args: Any, seconds: float | None = None) -> Any:
-        """`seconds` counts from when a process takes the call."""
-        worker = self._idle.pop() if self._idle else await self._wait()
+    async def call(
+        self, method: Callable[Concatenate[T, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> R:
+        """Call any worker. The pool's `call_seconds` count from when one takes the call."""
+        worker = await self.acquire()
+
+        async def run() -> R:
+            try:
+                async with deadline(self._call_seconds):
+                    return await worker.remote.call(method, *args, **kwargs)
+            except ProcessLost:
+                worker.retired = True
+                await worker.remote.close()
+                raise
+            finally:
+                self.release(worker)
+
         # The call outlives a cancelled caller, so that its worker is still timed and given back.
-        return await asyncio.shield(self._spawn(self._run(worker, method, args, seconds)))
+        return await asyncio.shield(self._background.spawn(run()))
 
-    async def close(self) -> None:
-        for _, waiter in self._waiting:
-            waiter.cancel()
-        await cancel(self._tasks)
-        await asyncio.gather(*(worker.kill() for worker in self._workers))
-        self._workers.clear()
-        self._idle.clear()
-
-    def _spawn(self, work: Any) -> asyncio.Task[Any]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(lambda done: done.cancelled() or done.exception())
-        return task
-
-    async def _run(
-        self, worker: Worker, method: str, args: tuple[Any, ...], seconds: float | None
-    ) -> Any:
-        try:
-            return await worker.call(method, *args, seconds=seconds)
-        except WorkerLost:
-            await worker.kill()
-            self._shares[self._workers.pop(worker)] -= 1
-            raise
-        finally:
-            if worker in self._workers:
-                self._release(worker)
-
-    async def _wait(self) -> Worker:
-        waiter: asyncio.Future[Worker] = asyncio.get_running_loop().create_future()
+    async def acquire(self) -> Worker[T]:
+        """Wait for the least busy worker, which the caller must `release`."""
+        waiter: asyncio.Future[Worker[T]] = asyncio.get_running_loop().create_future()
         self._waiting.append((time.monotonic(), waiter))
-        if self._grower is None or self._grower.done():
-            self._grower = self._spawn(self._grow())
+        self._dispatch()
+        if (self._waiting or self._shortfall()) and (not self._grower or self._grower.done()):
+            self._grower = self._background.spawn(self._grow())
         try:
             return await waiter
         except asyncio.CancelledError:
             if waiter.done() and not waiter.cancelled() and not waiter.exception():
-                self._release(waiter.result())
+                self.release(waiter.result())
             raise
 
-    def _release(self, worker: Worker) -> None:
-        while self._waiting:
-            _, waiter = self._waiting.popleft()
-            if not waiter.done():
-                waiter.set_result(worker)
-                return
-        self._idle.append(worker)
+    def release(self, worker: Worker[T]) -> None:
+        worker.users -= 1
+        if worker.retired and not worker.users:
+            self._background.spawn(self._remove(worker))
+        self._dispatch()
 
-    async def _add(self) -> None:
-        source = min(self._sources, key=self._shares.__getitem__)
-        self._shares[source] += 1
-        worker = await source()
-        self._workers[worker] = source
-        self._release(worker)
+    async def close(self) -> None:
+        for _, waiter in self._waiting:
+            waiter.cancel()
+        await self._background.cancel()
+        await asyncio.gather(*map(self._remove, self._workers))
+
+    def _dispatch(self) -> None:
+        """Hand workers to those who wait, in their order."""
+        while self._waiting:
+            worker = min(self.live, key=lambda worker: worker.users, default=None)
+            if not worker or (worker.users and not self._crowd):
+                return
+            if not (waiter := self._waiting.popleft()[1]).done():
+                worker.users += 1
+                waiter.set_result(worker)
+
+    def _shortfall(self) -> int:
+        """How many workers to start now."""
+        live = self.live
+        if self._crowd:
+            crowded = all(worker.users >= self._crowd for worker in live)
+            return int(len(live) < (self._limit if crowded else len(self._starters)))
+        if not self._waiting or (live and time.monotonic() - self._waiting[0][0] < self._patience):
+            return 0
+        return min(max(len(live), 1), len(self._waiting), self._limit - len(live))
 
     async def _grow(self) -> None:
-        while self._waiting:
-            size = len(self._workers)
-            overdue = time.monotonic() - self._waiting[0][0] > self._patience
-            if size == 0 or (overdue and size < self._limit):
-                count = min(max(size, 1), len(self._waiting), self._limit - size)
-                await asyncio.gather(*(self._add_or_fail() for _ in range(count)))
+        while True:
+            await asyncio.gather(*(self._add_or_fail() for _ in range(self._shortfall())))
+            if not self._waiting:
+                return
             await asyncio.sleep(0.05)
 
+    async def _add(self) -> None:
+        shares = self._pending + Counter(worker.starter for worker in self.live)
+        starter = min(self._starters, key=shares.__getitem__)
+        self._pending[starter] += 1
+        self._workers.append(Worker(await starter(), starter))
+        self._pending[starter] -= 1
+        self._dispatch()
+
     async def _add_or_fail(self) -> None:
+        """Add a worker. If that fails and there is none left, those who wait get the error."""
         try:
             await self._add()
-        except (JobError, WorkerLost, ChildDied, ChildError, OSError) as error:
-            if self._workers:
+        except (ClassifiedError, OSError) as error:
+            if self.live:
                 await asyncio.sleep(self._patience)
-            while self._waiting and not self._workers:
-                _, waiter = self._waiting.popleft()
-                if not waiter.done():
-                    waiter.set_exception(WorkerLost(f"its process did not start again: {error}"))
+            while self._waiting and not self.live:
+                if not (waiter := self._waiting.popleft()[1]).done():
+                    waiter.set_exception(ProcessLost(f"its process did not start again: {error}"))
+
+    async def _remove(self, worker: Worker[T]) -> None:
+        await worker.remote.close()
+        self._workers = [other for other in self._workers if other is not worker]

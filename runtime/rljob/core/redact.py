@@ -1,7 +1,8 @@
-"""The spec as it may be shown to anyone who can read the run's results."""
+"""Removes secrets from what is shown to anyone who can read a run's results or status."""
 
 import re
 from typing import Any
+from urllib.parse import urlsplit
 
 from rljob.api.spec import Spec
 
@@ -26,8 +27,16 @@ def redact(text: str) -> str:
     return text
 
 
+def public_name(url: str) -> str:
+    """The URL without its password and its query, which may hold a signature."""
+    if "://" not in url:
+        return url
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
 def _mask(value: Any, name: str) -> Any:
-    """`name` is the value's key, or the flag before it."""
+    """Redact a value of the spec. `name` is its key, or the flag before it."""
     if re.fullmatch(rf"[\w-]*{SECRET}", name, re.IGNORECASE) and not isinstance(value, bool):
         return MASK
     if isinstance(value, dict):

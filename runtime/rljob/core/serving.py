@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import hmac
-import logging
 import os
 import resource
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from pathlib import Path
 from typing import TypeVar
 
 import aiohttp
@@ -19,6 +20,7 @@ from pydantic import ValidationError
 
 from rljob.api.base import Message
 from rljob.api.wire import TOKEN_VARIABLE
+from rljob.core.startup import configure_logging
 
 M = TypeVar("M", bound=Message)
 MIB = 1 << 20
@@ -28,8 +30,7 @@ SILENT_SECONDS = 30.0
 
 def prepare_process(variable: str = TOKEN_VARIABLE) -> str:
     """Set up logging and limits, and return the token in `variable`. No child inherits it."""
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("rljob").setLevel(logging.INFO)
+    configure_logging()
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     gc.set_threshold(50_000)  # else full collections grow faster than the samples in flight
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -53,7 +54,13 @@ def application(token: str, *, limit: int, open_paths: Collection[str] = ()) -> 
             return error(413, f"the body may have at most {limit} bytes")
         return await handler(request)
 
-    return web.Application(middlewares=[guard], client_max_size=limit)
+    async def healthy(_: web.Request) -> web.Response:
+        return web.Response(text="ok")
+
+    app = web.Application(middlewares=[guard], client_max_size=limit)
+    if "/healthz" in open_paths:
+        app.router.add_get("/healthz", healthy)
+    return app
 
 
 def error(status: int, message: str) -> web.Response:
@@ -88,6 +95,21 @@ def exposition(registry: prometheus_client.CollectorRegistry, more: str = "") ->
     )
 
 
+async def send_file(
+    request: web.Request, path: Path, sent: prometheus_client.Counter
+) -> web.StreamResponse:
+    """Send a file in bounded memory. It arrives whole even if it is removed meanwhile."""
+    try:
+        file = path.open("rb")
+    except OSError as problem:
+        return error(404, str(problem))
+    try:
+        size = os.fstat(file.fileno()).st_size
+        return await stream(request, size, functools.partial(asyncio.to_thread, file.read), sent)
+    finally:
+        await asyncio.to_thread(file.close)  # which frees a removed file's blocks
+
+
 async def stream(
     request: web.Request,
     size: int,
@@ -118,6 +140,10 @@ def client(token: str) -> aiohttp.ClientSession:
         headers={"Authorization": f"Bearer {token}", "Content-Type": "application/json"},
         timeout=aiohttp.ClientTimeout(sock_connect=10),
     )
+
+
+def url(host: str, port: int) -> str:
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
 
 
 def listener(port: int, descriptor: int | None = None) -> socket.socket:

@@ -1,10 +1,25 @@
-"""What passes between generation, the task and the learner: tokens, never text."""
+"""The vocabulary: what passes between the parts of a trainer. It holds tokens, never text.
 
+A row of the dataset becomes a gradient in four moves:
+
+1. An episode runner sends `Request`s to a `Sampler`, and gets a `Transition` for each turn.
+2. An `Episode`'s turns are joined into `Sample`s, and it is scored. A row's episodes are a `Group`.
+3. An `Algorithm` turns the group into `Datum`s. A step's groups are a `Batch`.
+4. A `Learner` makes an `Update` from those, and exports `Weights` for the replicas.
+"""
+
+from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from rljob.api.reasons import Reason
+from rljob.api.spec import Spec
+from rljob.api.training import Training
+from rljob.api.wire import Probe
 
 Tokens = NDArray[np.int32]
 Logprobs = NDArray[np.float32]
@@ -50,7 +65,7 @@ class Sampler(Protocol):
 
 @dataclass(frozen=True)
 class Sample:
-    """One sequence to train on. All arrays but `routing` have the length of `tokens`."""
+    """One sequence of an episode. All arrays but `routing` have the length of `tokens`."""
 
     tokens: Tokens
     trained: NDArray[np.bool_]
@@ -60,11 +75,12 @@ class Sample:
     routing: Routing | None = None
     """It may cover only a leading part of `tokens`. The rest has no record."""
     advantage: float = 0.0
+    """For programs that use `rljob.rollouts`. Training takes its advantages from `Datum`."""
 
 
 @dataclass(frozen=True)
 class Episode:
-    """One attempt at a prompt, scored."""
+    """One rollout of a prompt, with all its turns, scored."""
 
     samples: list[Sample]
     version: int
@@ -82,7 +98,7 @@ class Episode:
 
 @dataclass(frozen=True)
 class Group:
-    """All attempts at one row of the dataset."""
+    """All episodes of one row of the dataset."""
 
     row: int
     prompt: Any
@@ -90,10 +106,127 @@ class Group:
     episodes: list[Episode]
 
 
-class SkipRow(Exception):
-    """This row cannot be trained on. `reason` is one CamelCase word, under which it is counted."""
+@dataclass(frozen=True)
+class Datum:
+    """One sequence to train on. All arrays but `routing` have an entry for each token."""
 
-    def __init__(self, reason: str, message: str) -> None:
-        super().__init__(reason, message)
-        self.reason = reason
-        self.message = message
+    tokens: Tokens
+    weights: NDArray[np.float32 | np.bool_]
+    """Each token's weight in the mean of the loss. A token of weight 0 is only context."""
+    advantages: NDArray[np.float32]
+    logprobs: Logprobs
+    """The sampler's."""
+    routing: Routing | None = None
+    """It may cover only a leading part of `tokens`. The rest has no record."""
+
+    @property
+    def trained(self) -> NDArray[np.bool_]:
+        return self.weights.astype(np.bool_, copy=False)
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """What an algorithm makes of one group."""
+
+    data: list[Datum]
+    advantages: list[float | None]
+    """Of each episode, for the run's records. None if it was not scored."""
+    has_signal: bool
+    """Whether there is anything to learn from it."""
+
+
+class Algorithm(Protocol):
+    """Decides what the learner is taught by each scored group."""
+
+    async def prepare(self, group: Group) -> TrainingData: ...
+
+
+@dataclass(frozen=True, order=True)
+class Draw:
+    """A row, as the ledger hands it out."""
+
+    index: int
+    """The position in the endless sequence of shuffled epochs."""
+    epoch: int
+    row: int
+
+
+@dataclass(frozen=True)
+class PreparedGroup:
+    """A group that is ready to be trained on."""
+
+    draw: Draw
+    group: Group
+    training: TrainingData
+
+
+@dataclass
+class Batch:
+    """One step's groups, and the rows that were passed over to fill it."""
+
+    step: int
+    groups: list[PreparedGroup] = field(default_factory=list)
+    skipped: list[tuple[Draw, Reason]] = field(default_factory=list)
+    skips: Counter[Reason] = field(default_factory=Counter)
+    discarded: int = 0
+    """Groups that were sampled again: too old, or from a replica that proved wrong."""
+
+    @property
+    def episodes(self) -> list[Episode]:
+        return [episode for prepared in self.groups for episode in prepared.group.episodes]
+
+
+PEAK_MEMORY = "peakMemoryGiB"
+"""The metric of an update that is the largest over the ranks. All ranks agree on the others."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """One optimiser update. Means are over the tokens that went through the model."""
+
+    applied: bool
+    """False if the loss or gradient was not finite: the weights were left alone."""
+    tokens: int
+    """The trained tokens that went through the model."""
+    metrics: dict[str, float]
+    """All finite. One that is not, or that has no tokens to be measured on, is left out."""
+
+
+@dataclass(frozen=True)
+class WeightsFile:
+    path: Path
+    digest: str
+    """Its SHA-256."""
+    size: int
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A version of the policy, as files on the leader's disk. Whoever gets it must remove them."""
+
+    files: tuple[WeightsFile, ...]
+    config: dict[str, Any]
+    """What vLLM needs to load them: PEFT's `adapter_config.json`."""
+    probe: Probe | None = None
+
+
+class Learner(Protocol):
+    """Turns training data into new weights, on one rank or on several."""
+
+    def start(self, spec: Spec, commit: str | None, checkpoint: Path | None) -> None:
+        """Load the model at `commit`, and the state in a checkpoint's folder if there is one."""
+
+    def verification(self, folder: Path) -> tuple[Probe, list[Weights]]:
+        """Probe the base weights, and write an adapter that tests each kind of target module."""
+
+    def accumulate(self, data: list[Datum]) -> None:
+        """Add data to the next update."""
+
+    def update(self, training: Training, step: int, last: bool) -> Update:
+        """Apply what has been accumulated. `step` counts from 1, and `last` ends it."""
+
+    def export(self, folder: Path, check: list[int] | None) -> Weights:
+        """Write the weights to serve, with a probe on the end of `check` if that is given."""
+
+    def save(self, folder: Path) -> None:
+        """Write the learner's files of a checkpoint, as of the last whole step."""

@@ -2,8 +2,8 @@
 
 import bisect
 
-from rljob.api.spec import Spec
-from rljob.core.types import Sample
+from rljob.api.training import Training
+from rljob.core.types import Datum
 from rljob.learner.model.packing import Branch, plan, size_of
 
 MISMATCH_SAMPLES = 8
@@ -13,55 +13,55 @@ MISMATCH_SAMPLES = 8
 class Backlog:
     """Work is dealt as whole packs, so a prompt is computed once wherever one rank would do so.
 
-    `budget` is the scorer's: the most tokens in a pack, or 0 if each sample runs alone.
+    `budget` is the forward pass's: the most tokens in a pack, or 0 if each sample runs alone.
     """
 
-    def __init__(self, spec: Spec, ranks: int) -> None:
-        self._training, self._ranks = spec.training, ranks
+    def __init__(self, training: Training, ranks: int) -> None:
+        self._training, self._ranks = training, ranks
         self._reset()
 
     def _reset(self) -> None:
-        self._trained = 0
+        self._weight = 0.0
         self._signal = False
-        self._waiting: list[Sample] = []
-        self._idle: list[Sample] = []
+        self._waiting: list[Datum] = []
+        self._idle: list[Datum] = []
 
-    def add(self, samples: list[Sample]) -> None:
-        for sample in samples:
-            if sample.trained[:1].any():
+    def add(self, data: list[Datum]) -> None:
+        for datum in data:
+            if datum.trained[:1].any():
                 raise ValueError("A sample's first token cannot be trained: nothing predicts it.")
-            if count := int(sample.trained.sum()):
-                self._trained += count
-                if sample.advantage or self._training.loss.kl_coefficient:
-                    self._waiting.append(sample)
+            if weight := float(datum.weights.sum()):
+                self._weight += weight
+                if datum.advantages[datum.trained].any() or self._training.loss.kl_coefficient:
+                    self._waiting.append(datum)
                     self._signal = True
                 elif len(self._idle) < MISMATCH_SAMPLES:
-                    self._idle.append(sample)
+                    self._idle.append(datum)
 
-    def deal_full(self, budget: int) -> list[list[Sample]]:
+    def deal_full(self, budget: int) -> list[list[Datum]]:
         """Each rank's samples, as equally many full packs. The rest goes on waiting."""
         packs = plan(self._waiting, budget or self._training.micro_batch_tokens, share=budget > 0)
         full = max(len(packs) - 1, 0) // self._ranks * self._ranks
-        self._waiting = samples_of(packs[full:])
+        self._waiting = data_of(packs[full:])
         return self._deal(packs[:full])
 
-    def deal_rest(self, budget: int) -> tuple[list[list[Sample]], int]:
-        """End the update: each rank's last samples, and the count of all its trained tokens."""
-        samples, trained = self._waiting if self._signal else self._idle, self._trained
+    def deal_rest(self, budget: int) -> tuple[list[list[Datum]], float]:
+        """End the update: each rank's last data, and the weight of all the update's tokens."""
+        data, weight = self._waiting if self._signal else self._idle, self._weight
         self._reset()
         if self._ranks == 1:
-            return [samples], trained
+            return [data], weight
 
         def packs(size: int) -> list[list[Branch]]:
-            return plan(samples, size, share=budget > 0)
+            return plan(data, size, share=budget > 0)
 
         # The smallest packs that take no more rounds than the largest would.
         largest = budget or self._training.micro_batch_tokens
         places = -(-len(packs(largest)) // self._ranks) * self._ranks
         size = bisect.bisect(range(largest), False, key=lambda size: len(packs(size)) <= places)
-        return self._deal(packs(size)), trained
+        return self._deal(packs(size)), weight
 
-    def _deal(self, packs: list[list[Branch]]) -> list[list[Sample]]:
+    def _deal(self, packs: list[list[Branch]]) -> list[list[Datum]]:
         """Round by round, the largest pack goes to the rank that has the fewest tokens."""
         shares: list[list[list[Branch]]] = [[] for _ in range(self._ranks)]
         packs = sorted(packs, key=size_of, reverse=True)
@@ -69,8 +69,8 @@ class Backlog:
             lightest = sorted(shares, key=lambda share: sum(map(size_of, share)))
             for share, pack in zip(lightest, packs[first : first + self._ranks], strict=False):
                 share.append(pack)
-        return [samples_of(share) for share in shares]
+        return [data_of(share) for share in shares]
 
 
-def samples_of(packs: list[list[Branch]]) -> list[Sample]:
-    return [branch.sample for branches in packs for branch in branches]
+def data_of(packs: list[list[Branch]]) -> list[Datum]:
+    return [branch.datum for branches in packs for branch in branches]

@@ -1,47 +1,101 @@
-"""The learner's process, as the coordinator calls it."""
+"""The learner's process, as the coordinator starts and calls it. Free of torch."""
 
+import asyncio
+import contextlib
+import tempfile
+from collections.abc import Callable, Coroutine, Iterator
 from pathlib import Path
-from typing import NoReturn, cast
+from typing import Any, Concatenate, NoReturn
 
+from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
 from rljob.api.training import Training
 from rljob.api.wire import Probe
-from rljob.core.process import Child, ChildDied
-from rljob.core.types import Sample
-from rljob.learner.results import Export, Update
+from rljob.core.concurrency import cancel
+from rljob.core.errors import Crash, TransientError
+from rljob.core.process import Process
+from rljob.core.rpc import P, ProcessLost, R
+from rljob.core.startup import configure_logging, uncollected
+from rljob.core.types import Datum, Learner, Update, Weights
+from rljob.learner.distributed.local import local_driver
 
 CALL_TOKENS = 1 << 17
 """Longer calls would keep a checkpoint waiting after SIGTERM."""
 
+StartLearner = Callable[[], Coroutine[Any, Any, Process[Learner]]]
+
+
+async def start_local(ranks: int) -> Process[Learner]:
+    """Start a learner whose ranks are all on this computer."""
+    return await Process.start(single_rank if ranks == 1 else local_driver)
+
+
+def single_rank() -> Learner:
+    with uncollected():
+        from rljob.learner.learner import TorchLearner
+
+    configure_logging("learner")
+    return TorchLearner()
+
 
 class LearnerClient:
-    def __init__(self, child: Child) -> None:
-        self._child = child
+    """Has `Learner`'s methods, as coroutines. The files that they write go to `scratch`."""
+
+    def __init__(self, start: StartLearner, scratch: Path) -> None:
+        self._process, self._scratch = asyncio.create_task(start()), scratch
 
     async def start(self, spec: Spec, commit: str | None, checkpoint: Path | None) -> None:
-        await self._child.call("start", spec, commit, checkpoint)
+        await self._call(Learner.start, spec, commit, checkpoint)
 
-    async def verification(self) -> tuple[Probe, list[Export]]:
-        return cast(tuple[Probe, list[Export]], await self._child.call("verification"))
+    async def verification(self) -> tuple[Probe, list[Weights]]:
+        return await self._call(Learner.verification, self._scratch)
 
-    async def accumulate(self, groups: list[list[Sample]]) -> None:
-        samples: list[Sample] = []
+    async def accumulate(self, groups: list[list[Datum]]) -> None:
+        data: list[Datum] = []
         tokens = 0
         for index, group in enumerate(groups, 1):
-            samples += group
-            tokens += sum(len(sample.tokens) for sample in group)
-            if samples and (tokens >= CALL_TOKENS or index == len(groups)):
-                await self._child.call("accumulate", samples)
-                samples, tokens = [], 0
+            data += group
+            tokens += sum(len(datum.tokens) for datum in group)
+            if data and (tokens >= CALL_TOKENS or index == len(groups)):
+                await self._call(Learner.accumulate, data)
+                data, tokens = [], 0
 
     async def update(self, training: Training, step: int, *, last: bool) -> Update:
-        return cast(Update, await self._child.call("update", training, step, last))
+        return await self._call(Learner.update, training, step, last)
 
-    async def export(self, check: list[int] | None = None) -> Export:
-        return cast(Export, await self._child.call("export", check))
+    async def export(self, check: list[int] | None = None) -> Weights:
+        return await self._call(Learner.export, self._scratch, check)
 
-    async def save(self, folder: Path) -> None:
-        await self._child.call("save", folder)
+    async def save(self) -> Path:
+        """Return a new folder with the learner's files of a checkpoint."""
+        folder = Path(tempfile.mkdtemp(prefix="checkpoint-", dir=self._scratch))
+        await self._call(Learner.save, folder)
+        return folder
 
-    async def death(self) -> NoReturn:
-        raise ChildDied(await self._child.ended())
+    async def lost(self) -> NoReturn:
+        """Raise as soon as the process ends."""
+        with _blaming_the_learner():
+            await (await asyncio.shield(self._process)).lost()
+
+    async def close(self) -> None:
+        await cancel([self._process])
+        if not self._process.cancelled() and not self._process.exception():
+            await self._process.result().close()
+
+    async def _call(
+        self, method: Callable[Concatenate[Learner, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> R:
+        with _blaming_the_learner():
+            process = await asyncio.shield(self._process)
+            return await process.call(method, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def _blaming_the_learner() -> Iterator[None]:
+    try:
+        yield
+    except ProcessLost as loss:
+        raise TransientError(Reason.LEARNER_DIED, f"the learner ended: {loss}") from None
+    except Crash as crash:
+        crash.reason = Reason.LEARNER_FAILED
+        raise

@@ -13,10 +13,11 @@ from torch import Tensor
 from torch._dynamo.exc import TorchDynamoException
 
 from rljob.api.errors import JobError
-from rljob.api.spec import Spec
-from rljob.core.types import Sample
+from rljob.api.reasons import Reason
+from rljob.api.training import Training
+from rljob.core.types import Datum
 from rljob.learner import losses
-from rljob.learner.backlog import Backlog, samples_of
+from rljob.learner.backlog import Backlog, data_of
 from rljob.learner.collectives import Collectives
 from rljob.learner.model.forward import Forward
 from rljob.learner.model.loading import checkpoint_layers
@@ -28,17 +29,22 @@ log = logging.getLogger(__name__)
 
 MeanGradient = tuple[Tensor, int, dict[str, float]]
 """The mean gradient over all trained tokens, how many were scored, and their metrics."""
-FILLER = Sample(np.zeros(2, np.int32), np.array([False, True]), np.zeros(2, np.float32))
+FILLER = Datum(np.zeros(2, np.int32), np.array([False, True]), *np.zeros((2, 2), np.float32))
 """What to run when only the pass matters."""
 
 
 class GradientAccumulator:
     def __init__(
-        self, spec: Spec, adapter: LoraWeights, forward: Forward, collectives: Collectives
+        self,
+        training: Training,
+        temperature: float,
+        adapter: LoraWeights,
+        forward: Forward,
+        collectives: Collectives,
     ) -> None:
-        self._loss, self._temperature = spec.training.loss, spec.rollout.temperature
+        self._loss, self._temperature = training.loss, temperature
         self._adapter, self._forward, self._collectives = adapter, forward, collectives
-        self._backlog = Backlog(spec, ranks=1)
+        self._backlog = Backlog(training, ranks=1)
         self.sharded = False
         """Whether passes are collectives. All ranks then make equally many, and none can be
         tried again: the others have gone on."""
@@ -53,28 +59,28 @@ class GradientAccumulator:
         """Made on demand, since replay can be turned on in a running job."""
         return RoutingReplay(self._forward.model)
 
-    def add(self, samples: list[Sample]) -> None:
+    def add(self, data: list[Datum]) -> None:
         """Run every pack that is full. The rest waits for more samples, or for `finish`."""
-        self._backlog.add(samples)
+        self._backlog.add(data)
         self.train(*self._backlog.deal_full(self._forward.budget))
 
     def finish(self) -> MeanGradient:
-        (samples,), trained = self._backlog.deal_rest(self._forward.budget)
-        self.train(samples)
-        return self.mean(trained)
+        (data,), weight = self._backlog.deal_rest(self._forward.budget)
+        self.train(data)
+        return self.mean(weight)
 
-    def train(self, samples: list[Sample]) -> None:
+    def train(self, data: list[Datum]) -> None:
         """Run these samples now. This and `mean` serve a driver, which has its own backlog."""
-        for sample in samples:
-            if sample.routing is not None:
-                self._replay.check_shape(sample)
-        packs = plan(samples, self._forward.budget)
+        for datum in data:
+            if datum.routing is not None:
+                self._replay.check_shape(datum)
+        packs = plan(data, self._forward.budget)
         spare = max(self._collectives.all_gather(len(packs))) - len(packs) if self.sharded else 0
         while packs:
             if self._attempt(self._train, packs[0]):
                 del packs[0]
             else:
-                packs = plan(samples_of(packs), self._forward.budget)
+                packs = plan(data_of(packs), self._forward.budget)
         for _ in range(spare):
             self._attempt(self._passes, *plan([FILLER], 0))
 
@@ -82,7 +88,7 @@ class GradientAccumulator:
         """For the widths that such a batch can need, so that no later step stalls on one."""
 
         def passes(pack: Pack) -> None:
-            with contextlib.suppress(torch.OutOfMemoryError):  # No real row need be that wide.
+            with contextlib.suppress(torch.OutOfMemoryError):  # No real pack need be that wide.
                 self._passes(pack)
 
         forward = self._forward
@@ -92,17 +98,16 @@ class GradientAccumulator:
                 gc.collect()
                 torch.cuda.empty_cache()  # NCCL, and a vLLM on the same GPU, have yet to start.
 
-    def mean(self, trained: int) -> MeanGradient:
-        """Over all ranks, given the count of their trained tokens. It ends the update."""
-        gradient, trained = self._sum, max(trained, 1)
+    def mean(self, weight: float) -> MeanGradient:
+        """End the update: reduce over all ranks, and divide by the weight of all their tokens."""
+        gradient, weight = self._sum, weight or 1
         self._collectives.all_reduce(gradient)
         totals: dict[str, float] = {}
-        for part in self._collectives.all_gather(
-            {name: float(own) for name, own in self._totals.items()}
-        ):
+        own = {name: float(total) for name, total in self._totals.items()}
+        for part in self._collectives.all_gather(own):
             totals |= {name: totals.get(name, 0) + value for name, value in part.items()}
         self._reset()
-        return gradient.div_(trained), int(totals.get("tokens", 0)), _means(totals, trained)
+        return gradient.div_(weight), int(totals.get("tokens", 0)), _means(totals, weight)
 
     def _attempt(
         self, run: Callable[[Pack], object], branches: list[Branch], *, width: int = 0
@@ -118,7 +123,7 @@ class GradientAccumulator:
             model = forward.model
             if model.is_gradient_checkpointing or not model.supports_gradient_checkpointing:
                 raise JobError(
-                    "OutOfMemory",
+                    Reason.OUT_OF_MEMORY,
                     f"The trainer's GPU ran out of memory on {size} tokens, and gradient "
                     "checkpointing cannot save more. Lower training.microBatchTokens or "
                     "model.maxLength.",
@@ -128,7 +133,7 @@ class GradientAccumulator:
         except Exception as error:
             if self.sharded and isinstance(error, TorchDynamoException):
                 raise JobError(
-                    "CompileFailed",
+                    Reason.COMPILE_FAILED,
                     f"Compiling failed for {size} tokens, and a sharded model cannot go on "
                     f"without it. Set TORCH_COMPILE_DISABLE to 1 in env. {str(error)[:500]}",
                 ) from error
@@ -183,13 +188,13 @@ class GradientAccumulator:
         if base is not None:
             values["kl"] = losses.divergence(base - tokens.log_p)
             loss = loss + self._loss.kl_coefficient * values["kl"]
-        values["loss"] = loss
+        values["loss"] = loss = loss * forward.tensor(pack.weights)
         totals = {name: value.detach().sum(dtype=torch.float64) for name, value in values.items()}
         return loss.sum(), {**totals, "tokens": len(loss)}
 
 
-def _means(totals: dict[str, float], trained: int) -> dict[str, float]:
-    means = {"loss": totals.get("loss", 0) / trained}
+def _means(totals: dict[str, float], weight: float) -> dict[str, float]:
+    means = {"loss": totals.get("loss", 0) / weight}
     for name in ("mismatchKL", "meanRatio", "clippedFraction", "kl"):
         if name in totals:
             means[name] = totals[name] / totals["tokens"]

@@ -1,4 +1,4 @@
-"""The calls that the coordinator makes."""
+"""The learner of one rank: the model, its adapter and its optimiser."""
 
 import logging
 import math
@@ -12,7 +12,7 @@ from transformers.utils.logging import disable_progress_bar
 from rljob.api.spec import Spec
 from rljob.api.training import Training
 from rljob.api.wire import Probe
-from rljob.core.types import Sample
+from rljob.core.types import PEAK_MEMORY, Datum, Update, Weights
 from rljob.learner.collectives import Collectives
 from rljob.learner.gradient import GradientAccumulator, MeanGradient
 from rljob.learner.model.forward import Forward, ForwardMode, fastest_mode
@@ -25,22 +25,19 @@ from rljob.learner.model.loading import (
 from rljob.learner.model.sharding import Shards
 from rljob.learner.optimizer import Optimizer, learning_rate
 from rljob.learner.probes import Probes
-from rljob.learner.results import PEAK_MEMORY, Export, Update
+from rljob.learner.weights.export import Export
 from rljob.learner.weights.lora import LoraWeights
 from rljob.learner.weights.lora_files import ServedFile, adapter_files, load_adapter, serialise
 from rljob.learner.weights.lora_targets import add_lora
-from rljob.learner.weights.stored import OPTIMIZER, RANDOM, StoredAdapter, read_start, write_files
+from rljob.learner.weights.stored import StoredAdapter, read_start, write_files
+from rljob.store.layout import OPTIMIZER, RANDOM
 
 log = logging.getLogger(__name__)
 
 
-def prepare_process(name: str) -> None:
-    logging.basicConfig(format=f"%(asctime)s {name} %(levelname)s %(message)s")
-    logging.getLogger("rljob").setLevel(logging.INFO)
-    disable_progress_bar()
-
-
 class TorchLearner:
+    """A `Learner`. With several ranks each has one, and a driver stands in front of them."""
+
     def __init__(
         self, mode: ForwardMode | None = None, collectives: Collectives | None = None
     ) -> None:
@@ -48,7 +45,7 @@ class TorchLearner:
         self._requested_mode, self._collectives = mode, collectives or Collectives()
 
     def start(self, spec: Spec, commit: str | None, checkpoint: Path | None) -> None:
-        stored = read_start(spec, checkpoint)
+        stored = read_start(spec.lora.init_from, checkpoint)
         self.load(spec, commit)
         if stored:
             self.restore(stored)
@@ -59,6 +56,7 @@ class TorchLearner:
             self._load(spec, commit)
 
     def _load(self, spec: Spec, commit: str | None) -> None:
+        disable_progress_bar()
         torch.manual_seed(spec.training.seed)
         device = choose_device(spec)
         shards = Shards(device) if spec.trainer.shard_model else None
@@ -72,7 +70,9 @@ class TorchLearner:
             checkpoint_layers(model)
         mode = self._requested_mode or fastest_mode(model)
         self.forward = Forward(model, spec.training.micro_batch_tokens, mode)
-        self.gradient = GradientAccumulator(spec, self.adapter, self.forward, self._collectives)
+        self.gradient = GradientAccumulator(
+            spec.training, spec.rollout.temperature, self.adapter, self.forward, self._collectives
+        )
         samples = spec.rollout.prompts_per_step * spec.rollout.samples_per_prompt
         self.gradient.compile(samples * spec.model.max_length)
         if shards:
@@ -101,15 +101,14 @@ class TorchLearner:
         self._optimizer.broadcast_state(self._collectives)
         torch.set_rng_state(self._collectives.broadcast_object(torch.get_rng_state()))
 
-    def verification(self) -> tuple[Probe, list[Export]]:
-        return self.probes.verification()
+    def verification(self, folder: Path) -> tuple[Probe, list[Weights]]:
+        base, adapters = self.probes.verification()
+        return base, [adapter.write(folder) for adapter in adapters]
 
-    def accumulate(self, samples: list[Sample]) -> None:
-        """Add samples to the next update. Their advantages are final."""
-        self.gradient.add(samples)
+    def accumulate(self, data: list[Datum]) -> None:
+        self.gradient.add(data)
 
     def update(self, training: Training, step: int, last: bool) -> Update:
-        """Apply what has been accumulated. `step` counts from 1, and `last` ends it."""
         return self.apply(self.gradient.finish(), training, step, last)
 
     def apply(self, mean: MeanGradient, training: Training, step: int, last: bool) -> Update:
@@ -131,7 +130,10 @@ class TorchLearner:
             torch.cuda.reset_peak_memory_stats()
         return Update(applied, tokens, finite)
 
-    def export(self, check: list[int] | None) -> Export:
+    def export(self, folder: Path, check: list[int] | None) -> Weights:
+        return self.serialise(check).write(folder)
+
+    def serialise(self, check: list[int] | None) -> Export:
         """The adapter in the serving dtype, with a probe on the end of `check` if that is given."""
         weights = self._served_file.read()
         return Export(self.adapter.config, weights, self.probes.check(check) if check else None)

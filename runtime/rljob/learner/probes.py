@@ -14,7 +14,7 @@ from rljob.api.wire import Probe
 from rljob.learner.collectives import Collectives
 from rljob.learner.model.forward import Forward
 from rljob.learner.model.sharding import whole
-from rljob.learner.results import Export
+from rljob.learner.weights.export import Export
 from rljob.learner.weights.lora import PEFT_PREFIX, LoraWeights
 from rljob.learner.weights.lora_files import serialise
 

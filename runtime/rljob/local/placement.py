@@ -7,6 +7,7 @@ import subprocess
 from dataclasses import dataclass
 
 from rljob.api.errors import JobError
+from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
 from rljob.api.workload import SharedGPU
 
@@ -42,7 +43,7 @@ def place(spec: Spec, gpus: list[str], cores: int) -> Placement:
     counts = _counts(spec)
     if len(gpus) < sum(counts):
         raise JobError(
-            "InvalidManifest",
+            Reason.INVALID_MANIFEST,
             f"the job asks for {sum(counts)} GPUs, and this computer has {len(gpus)}. Lower the "
             "replicas or gpus of inference and trainer, or set both gpus to 0 to use the CPU",
         )

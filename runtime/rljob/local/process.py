@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rljob.core.process import end_with_parent
+from rljob.core.child import end_with_parent
 
 ERROR_LINE = re.compile(r"\w+(?:Error|Exception): .+|\berror: .+|Value error, .+")
 SHARED_MEMORY = re.compile(r"/dev/shm/psm_\w+")

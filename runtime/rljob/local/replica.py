@@ -14,6 +14,7 @@ import aiohttp
 
 from rljob.api.engine import engine_command, engine_environment
 from rljob.api.errors import JobError
+from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
 from rljob.core.concurrency import race
 from rljob.local.process import Program, loopback, url
@@ -28,7 +29,9 @@ def find_vllm() -> str:
     path = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
     if vllm := shutil.which("vllm", path=path):
         return vllm
-    raise JobError("NoEngine", "there is no `vllm` on PATH or beside this Python; install vLLM")
+    raise JobError(
+        Reason.NO_ENGINE, "there is no `vllm` on PATH or beside this Python; install vLLM"
+    )
 
 
 class LocalReplica:
@@ -82,7 +85,9 @@ class LocalReplica:
                 await race(process.wait(), self._until_unhealthy())
             tries = ENGINE_RESTARTS if self._came_up else tries - 1
             if not tries:
-                raise JobError("EngineFailed", f"vLLM did not start: {self._engine.last_words()}")
+                raise JobError(
+                    Reason.ENGINE_FAILED, f"vLLM did not start: {self._engine.last_words()}"
+                )
             log.warning("restarting the vLLM of %s: %s", self.name, self._engine.last_words())
             # Its GPU memory must be free again, and the sidecar must have noticed.
             await asyncio.sleep(2 if self._came_up else 15)
@@ -93,7 +98,9 @@ class LocalReplica:
             starts = [*(at for at in starts if at > time.monotonic() - 60), time.monotonic()]
             async with self._sidecar.running() as process:
                 await process.wait()
-        raise JobError("SidecarFailed", f"the sidecar keeps ending: {self._sidecar.last_words()}")
+        raise JobError(
+            Reason.SIDECAR_FAILED, f"the sidecar keeps ending: {self._sidecar.last_words()}"
+        )
 
     async def _until_unhealthy(self) -> None:
         healthy_at = time.monotonic()

@@ -13,8 +13,8 @@ from typing import NoReturn
 import aiohttp
 
 from rljob.api.errors import EXIT_PERMANENT, JobError
+from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
-from rljob.api.status import Status
 from rljob.api.wire import CHAT_TOKEN_VARIABLE, TOKEN_VARIABLE, Notice, Report, Settings
 from rljob.core import serving
 from rljob.core.concurrency import cancel, race
@@ -23,6 +23,7 @@ from rljob.local.process import Program, loopback, url
 from rljob.local.replica import LocalReplica
 from rljob.store.backends import open_backend
 from rljob.store.folder import RunFolder, last_attempt
+from rljob.store.layout import LOGS
 
 log = logging.getLogger(__name__)
 GRACE_SECONDS = 120
@@ -43,7 +44,7 @@ class Runner:
                 placement.spec,
                 coordinator=url(self._sock),
                 scratch=scratch,
-                logs=output / "logs",
+                logs=output / LOGS,
                 engine_env=devices | users,
                 sidecar_env=ours | {CHAT_TOKEN_VARIABLE: self.chat_token},
             )
@@ -53,7 +54,7 @@ class Runner:
 
     async def run(self, stop: asyncio.Event, show: Callable[[Report], None]) -> Report | None:
         """Return the trainer's last report, once it has succeeded or been stopped."""
-        (self._output / "logs").mkdir(exist_ok=True)
+        (self._output / LOGS).mkdir(exist_ok=True)
         replicas = asyncio.create_task(race(*(replica.run() for replica in self.replicas)))
 
         async def replica_fails() -> None:
@@ -62,7 +63,8 @@ class Runner:
         try:
             await race(self._keep_trainer(), self._follow(show), replica_fails(), stop.wait())
         except JobError as error:
-            self._record(error)
+            # The trainer cannot know of some failures, such as an engine that never started.
+            RunFolder(str(self._output), self._attempt(), self._scratch).mark_failed(error.message)
             raise
         finally:
             await cancel([replicas])
@@ -84,7 +86,7 @@ class Runner:
                     f"--fd={self._sock.fileno()}",
                 ],
                 self._environment,
-                self._output / "logs" / "trainer.log",
+                self._output / LOGS / "trainer.log",
                 sockets=[self._sock],
                 grace_seconds=GRACE_SECONDS,
             )
@@ -94,12 +96,14 @@ class Runner:
                 return
             report = self._last_report()
             cause = (report and report.notice) or Notice(
-                reason="TrainerCrashed", message=f"exit code {code}: {trainer.last_words()}"
+                reason=Reason.TRAINER_CRASHED, message=f"exit code {code}: {trainer.last_words()}"
             )
             if code == EXIT_PERMANENT:
-                raise JobError(cause.reason, cause.message)
+                raise JobError(Reason(cause.reason), cause.message)
             log.warning("the trainer ended: %s", cause.message)
-        raise JobError("BackoffLimitExceeded", f"the trainer keeps crashing: {cause.message}")
+        raise JobError(
+            Reason.BACKOFF_LIMIT_EXCEEDED, f"the trainer keeps crashing: {cause.message}"
+        )
 
     async def _follow(self, show: Callable[[Report], None]) -> NoReturn:
         async with serving.client(self._token) as session:
@@ -116,12 +120,3 @@ class Runner:
         if not self._ending.exists():
             return None
         return Report.model_validate_json(self._ending.read_bytes())
-
-    def _record(self, error: JobError) -> None:
-        """The trainer cannot know of some failures, such as an engine that never started."""
-        folder = RunFolder(str(self._output), self._attempt(), self._scratch)
-        with contextlib.suppress(OSError):
-            status = Status.model_validate_json(folder.storage.read("status.json") or "{}")
-            folder.write_status(
-                status.model_copy(update={"phase": "Failed", "message": error.message})
-            )

@@ -1,7 +1,8 @@
 """Fills `model.cache` before any engine or rank starts, so that they all only read the weights.
 
 Left to themselves they would rely on the hub client's file locks. Those hold across pods only
-where the volume's flock does, and they tell nobody what a pod is waiting for.
+where the volume's flock does, and they tell nobody what a pod is waiting for. Jobs that share
+a cache do rely on them, and at worst each downloads its own copy.
 """
 
 import asyncio
@@ -15,14 +16,17 @@ from typing import NoReturn
 
 from huggingface_hub import constants
 
+from rljob.api.reasons import Reason
 from rljob.api.training import Model
-from rljob.coordinator.context import Context
 from rljob.core.concurrency import race
-from rljob.core.process import Child, ChildDied, ChildError, serve
+from rljob.core.errors import Crash, TransientError
+from rljob.core.notices import Notices
+from rljob.core.process import Process
+from rljob.core.retry import retrying
 from rljob.models import hub
 
-DOWNLOADING = "DownloadingModel"
-FAILING = "ModelDownloadFailing"
+DOWNLOADING = Reason.DOWNLOADING_MODEL
+FAILING = Reason.MODEL_DOWNLOAD_FAILING
 ABANDONED_SECONDS = 300.0
 """A download that has written nothing for this long was killed."""
 STALLED_SECONDS = 2 * ABANDONED_SECONDS
@@ -32,24 +36,26 @@ RETRY_SECONDS = 5.0
 STREAMS = 8
 
 
-async def fill(context: Context, commit: str | None) -> None:
-    """Only the hub's refusal ends the job. An outage or a full volume shows, and is waited out."""
-    model, pause = context.spec.model, RETRY_SECONDS
-    if not model.cache or not commit or constants.HF_HUB_OFFLINE:
-        return None
-    while True:
+async def fill(model: Model, commit: str | None, notices: Notices) -> None:
+    """Download what the cache lacks. An outage or a full volume is shown, and waited out."""
+
+    def report(problem: TransientError) -> None:
+        words = problem.message.strip().splitlines()[-1]
+        notices.hold(FAILING, f"cannot download {model.name} into model.cache: {words}")
+
+    @retrying(pause=RETRY_SECONDS, longest=ABANDONED_SECONDS, report=report)
+    async def try_once(commit: str) -> None:
+        notices.release(FAILING)
         try:
-            return await _fill(context, model, commit)
-        except (hub.HubUnreachable, ChildDied, ChildError, OSError) as problem:
-            words = str(problem).strip().splitlines()[-1]
-            context.hold(FAILING, f"cannot download {model.name} into model.cache: {words}")
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, ABANDONED_SECONDS)
-        finally:
-            context.release(FAILING)
+            await _fill(model, commit, notices)
+        except (OSError, Crash) as problem:
+            raise TransientError(FAILING, str(problem)) from problem
+
+    if model.cache and commit and not constants.HF_HUB_OFFLINE:
+        await try_once(commit)
 
 
-async def _fill(context: Context, model: Model, commit: str) -> None:
+async def _fill(model: Model, commit: str, notices: Notices) -> None:
     began = time.time()
     weights = await asyncio.to_thread(hub.find_weights, model, commit)
 
@@ -64,21 +70,21 @@ async def _fill(context: Context, model: Model, commit: str) -> None:
                 raise TimeoutError(f"nothing has arrived for {STALLED_SECONDS:.0f} seconds")
             total = f" of {_amount(weights.size)}" if weights.size else ""
             message = f"downloading {model.name} into model.cache: {_amount(done)}{total}"
-            context.hold(DOWNLOADING, f"{message}. The replicas wait for it")
+            notices.hold(DOWNLOADING, f"{message}. The replicas wait for it")
             await asyncio.sleep(LOOK_SECONDS)
 
     if missing := await asyncio.to_thread(lambda: weights.missing):
-        child = await Child.start(__name__)  # a thread could not be stopped
+        downloader = await Process.start(ModelDownloader)  # a thread could not be stopped
         try:
-            await race(child.call("download", model, commit, missing), watch())
+            await race(downloader.call(ModelDownloader.download, model, commit, missing), watch())
         finally:
-            context.release(DOWNLOADING)
-            await child.kill()
+            notices.release(DOWNLOADING)
+            await downloader.close()
     await asyncio.to_thread(_tidy, weights, began)
 
 
 def _partial_files(weights: hub.ModelFiles) -> Iterator[tuple[Path, Path, float, int]]:
-    """Each with the blob that it is to become, when it was last written, and its size."""
+    """Unfinished downloads: each with the blob that it is to become, its mtime and its size."""
     for path in weights.snapshot.parents[1].glob("blobs/*.incomplete"):
         with contextlib.suppress(FileNotFoundError):
             stat = path.stat()
@@ -94,7 +100,7 @@ def _downloaded(weights: hub.ModelFiles, began: float) -> int:
 
 
 def _tidy(weights: hub.ModelFiles, began: float) -> None:
-    """A killed download leaves its part for good, and without flock its lock too."""
+    """Remove what a killed download leaves for good: its part, and without flock its lock."""
     live, before = set(), time.time() - ABANDONED_SECONDS
     for path, blob, written, _ in _partial_files(weights):
         if written < before or (written < began and blob.exists()):
@@ -117,11 +123,7 @@ def _amount(size: int) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"
 
 
-class Downloader:
+class ModelDownloader:
     def download(self, model: Model, commit: str, files: list[str]) -> None:
         with ThreadPoolExecutor(STREAMS) as threads:
             list(threads.map(functools.partial(hub.download, model, commit), files))
-
-
-if __name__ == "__main__":
-    serve(Downloader())

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from rljob.api.engine import check_split
 from rljob.api.errors import JobError
+from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
 
 
@@ -65,7 +66,7 @@ def check(spec: Spec, config: dict[str, Any]) -> None:
         require_mixture("lora.experts", config)
     if spec.trainer.shard_model and config.get("quantization_config"):
         raise JobError(
-            "InvalidModel",
+            Reason.INVALID_MODEL,
             "trainer.shardModel cannot shard a quantised model. Turn it off, or use the model's "
             "bfloat16 weights.",
         )
@@ -77,11 +78,11 @@ def require_mixture(field: str, config: dict[str, Any]) -> Mixture:
         return MIXTURES[family]
     if is_moe(config):
         raise JobError(
-            "InvalidModel",
+            Reason.INVALID_MODEL,
             f"{field} does not support the model family {family}. "
             f"Turn it off, or use one of: {', '.join(MIXTURES)}.",
         )
     raise JobError(
-        "InvalidModel",
+        Reason.INVALID_MODEL,
         f"{field} needs a mixture-of-experts model, and this {family} model is dense. Turn it off.",
     )

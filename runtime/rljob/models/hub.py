@@ -10,7 +10,9 @@ from typing import Any
 from huggingface_hub import constants, errors, hf_hub_download
 
 from rljob.api.errors import JobError
+from rljob.api.reasons import Reason
 from rljob.api.training import Model
+from rljob.core.errors import TransientError
 
 WEIGHTS = (
     *("model.safetensors", "model.safetensors.index.json"),
@@ -19,12 +21,10 @@ WEIGHTS = (
 """In the order in which transformers looks for them."""
 
 
-class HubUnreachable(JobError):
-    """Ends a job that is just starting. One that has run before waits for the hub."""
-
-
 @dataclass(frozen=True)
 class ModelFiles:
+    """The files that hold a base model's weights."""
+
     snapshot: Path
     """The commit's folder in the cache."""
     files: list[str]
@@ -47,7 +47,7 @@ def read_config(model: Model, commit: str | None) -> dict[str, Any]:
         return dict(json.loads(download(model, commit, "config.json").read_text()))
     except (ValueError, TypeError) as problem:
         message = f"the config.json of {model.name} is not valid: {problem}"
-        raise JobError("InvalidModel", message) from None
+        raise JobError(Reason.INVALID_MODEL, message) from None
 
 
 def find_weights(model: Model, commit: str) -> ModelFiles:
@@ -65,21 +65,21 @@ def find_weights(model: Model, commit: str) -> ModelFiles:
             return ModelFiles(snapshot, sorted(set(index["weight_map"].values())), size)
         except (ValueError, TypeError, KeyError, AttributeError) as problem:
             message = f"the {name} of {model.name} is not valid: {problem!r}"
-            raise JobError("InvalidModel", message) from None
+            raise JobError(Reason.INVALID_MODEL, message) from None
     return ModelFiles(snapshot, [], 0)  # loading the model will say what is wrong
 
 
 def download(model: Model, revision: str | None, name: str) -> Path:
     if model.name.startswith("/"):
         if not (path := Path(model.name, name)).is_file():
-            raise JobError("InvalidModel", f"model.name: there is no file {path}")
+            raise JobError(Reason.INVALID_MODEL, f"model.name: there is no file {path}")
         return path
     with _explained(model, revision, name):
         return Path(hf_hub_download(model.name, name, revision=revision))
 
 
 def _size(model: Model, commit: str, path: Path) -> int | None:
-    """None if the model has no such file."""
+    """The size of one of the model's files, or None if it has no such file."""
     if path.exists():
         return path.stat().st_size
     with _explained(model, commit, path.name), contextlib.suppress(errors.RemoteEntryNotFoundError):
@@ -101,7 +101,9 @@ def _explained(model: Model, revision: str | None, name: str) -> Iterator[None]:
     except errors.LocalEntryNotFoundError as problem:
         cause = f"is not in the cache, and the hub did not give it ({problem.__cause__ or problem})"
         if not constants.HF_HUB_OFFLINE:
-            raise HubUnreachable("InvalidModel", f"model.name: {model.name} {cause}") from None
+            raise TransientError(
+                Reason.INVALID_MODEL, f"model.name: {model.name} {cause}"
+            ) from None
     except errors.EntryNotFoundError:
         cause = f"has no {name}, so it is not a transformers model"
     except errors.HFValidationError as problem:
@@ -110,4 +112,4 @@ def _explained(model: Model, revision: str | None, name: str) -> Iterator[None]:
         if problem.response.status_code not in (401, 403, 404):
             raise
         cause = f"was refused by the hub: check the name, and HF_TOKEN in env ({problem})"
-    raise JobError("InvalidModel", f"model.name: {model.name} {cause}")
+    raise JobError(Reason.INVALID_MODEL, f"model.name: {model.name} {cause}")

@@ -10,53 +10,65 @@ from typing import Any
 from aiohttp import web
 
 from rljob.api.group import Hello, Welcome
-from rljob.coordinator.context import Context, Superseded
+from rljob.api.reasons import Reason
+from rljob.api.workload import Trainer
 from rljob.core import serving
-from rljob.core.concurrency import Changes, race
-from rljob.core.process import Child
+from rljob.core.concurrency import Changes, Supervisor, race
+from rljob.core.errors import Superseded, TransientError
+from rljob.core.notices import Notices
+from rljob.core.process import Process
+from rljob.core.types import Learner
 from rljob.ray import link
+from rljob.ray.head import RayDriver
 from rljob.ray.node import NodeConfig
 from rljob.ray.spread import send_workspace
 from rljob.task.code.sites import Site
 from rljob.task.code.workspace import Workspace
 
 log = logging.getLogger(__name__)
-WAITING = "WaitingForWorkers"
 BLAME_SECONDS = 3
 """A pod's death breaks many things at once. This long is allowed for word of the death itself."""
 
 
-class PodLost(Exception):
+class PodLost(TransientError):
     """A worker's pod has gone, and the attempt with it."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Reason.WORKER_LOST, message)
 
 
 class PodLeft(PodLost):
-    """It gave notice, so the steps so far have been saved."""
+    """The worker was told to stop and said so, so the steps so far have been saved."""
 
 
 class Leader:
-    def __init__(self, context: Context, host: str, token: str, scratch: Path) -> None:
-        self._context, self._token, self._scratch = context, token, scratch
-        trainer = context.spec.trainer
-        self._wanted = trainer.replicas - 1
-        ray_token = link.ray_token(token, context.attempt)
-        self._place = NodeConfig(host, scratch / "ray", max(trainer.gpus, 1), ray_token)
+    """Gathers the workers of one attempt, and ends the attempt when one of them goes."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        attempt: int,
+        notices: Notices,
+        supervisor: Supervisor,
+        host: str,
+        token: str,
+        scratch: Path,
+    ) -> None:
+        self._attempt, self._notices, self._supervisor = attempt, notices, supervisor
+        self._token, self._scratch, self._wanted = token, scratch, trainer.replicas - 1
+        ray_token = link.ray_token(token, attempt)
+        self._node = NodeConfig(host, scratch / "ray", max(trainer.gpus, 1), ray_token)
         self._changes = Changes()
         self._head: str | None = None
         self._workers: list[Hello] = []
         self._leaving: str | None = None
         self._loss: PodLost | None = None
 
-    async def start_learner(self) -> Child:
-        child = await Child.start("rljob.ray.head", leads=True)
-
-        async def open_head() -> None:
-            self._head = await child.call("open", self._place)
-            self._changes.notify()
-
-        self._context.spawn(open_head())
-        await asyncio.sleep(0)  # so that it is the child's first call
-        return child
+    async def start_learner(self) -> Process[Learner]:
+        driver = await Process.start(RayDriver, self._node)
+        self._head = await driver.call(RayDriver.head)
+        self._changes.notify()
+        return driver
 
     async def spread(self, workspace: Workspace) -> list[Site]:
         """The workers' pods, once each has joined and has a copy of the workspace."""
@@ -67,7 +79,7 @@ class Leader:
     async def oversee(
         self, run: Callable[[asyncio.Event], Coroutine[Any, Any, bool]], stop: asyncio.Event
     ) -> bool:
-        """Like `run(stop)`, with the workers. They end when this does."""
+        """Call `run(stop)` while the workers are gathered. They end when this does."""
         halt = asyncio.Event()
 
         async def halt_when_told() -> None:
@@ -99,34 +111,31 @@ class Leader:
         self._count()
         async with (
             serving.client(self._token) as self._session,
-            serving.serve(app, link.listener(self._place.host)),
+            serving.serve(app, link.listener(self._node.host)),
         ):
             try:
                 yield
             finally:
-                self._loss = self._loss or PodLost()  # from here on, their leaving is no news
+                self._loss = self._loss or PodLost("")  # from here on, their leaving is no news
 
     async def _join(self, request: web.Request) -> web.WebSocketResponse:
         socket = web.WebSocketResponse(heartbeat=link.HEARTBEAT_SECONDS)
         await socket.prepare(request)
-        hello, attempt = (
-            Hello.model_validate_json(await socket.receive_str()),
-            self._context.attempt,
-        )
+        hello, attempt = Hello.model_validate_json(await socket.receive_str()), self._attempt
         if hello.attempt != attempt or len(self._workers) == self._wanted:
             await socket.send_str(Welcome(attempt=attempt).model_dump_json())
             return socket
 
         async def welcome() -> None:
             head = await self._changes.until(lambda: self._head)
-            welcome = Welcome(attempt=attempt, head=head, ranks=self._place.ranks)
+            welcome = Welcome(attempt=attempt, head=head, ranks=self._node.ranks)
             with contextlib.suppress(ConnectionError):
                 await socket.send_str(welcome.model_dump_json())
 
         log.info("worker %s has joined", hello.name)
         self._workers.append(hello)
         self._count()
-        self._context.spawn(welcome())
+        self._supervisor.spawn(welcome())
         try:
             async for message in socket:
                 if message.data == link.LEAVING:
@@ -138,14 +147,14 @@ class Leader:
                 silent = isinstance(socket.exception(), TimeoutError)
                 how = "has stopped answering" if silent else "has ended"
                 self._loss = PodLost(f"worker {hello.name} {how}")
-                self._context.fail(self._loss)
+                self._supervisor.fail(self._loss)
                 self._changes.notify()
         return socket
 
     def _count(self) -> None:
         if (joined := len(self._workers)) < self._wanted:
             message = f"waiting for the trainer's workers: {joined} of {self._wanted} have joined"
-            self._context.hold(WAITING, message)
+            self._notices.hold(Reason.WAITING_FOR_WORKERS, message)
         else:
-            self._context.release(WAITING)
+            self._notices.release(Reason.WAITING_FOR_WORKERS)
         self._changes.notify()

@@ -13,14 +13,10 @@ HEARTBEAT_SECONDS = 20
 
 
 def ray_token(token: str, attempt: int) -> str:
-    """Each attempt has its own, so that Ray too refuses a node of another."""
+    """Derive Ray's token for an attempt, so that Ray too refuses a node of another."""
     return hmac.new(token.encode(), f"ray {attempt}".encode(), "sha256").hexdigest()
 
 
 def listener(host: str) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     return socket.create_server((host, GROUP_PORT), family=family)
-
-
-def url(host: str) -> str:
-    return f"http://{f'[{host}]' if ':' in host else host}:{GROUP_PORT}"

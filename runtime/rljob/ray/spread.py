@@ -17,8 +17,7 @@ import aiohttp
 from aiohttp import web
 
 from rljob.core.concurrency import cancel, together
-from rljob.core.pool import Line, Worker
-from rljob.core.process import ChildDied
+from rljob.core.rpc import ProcessLost, Remote, T_co, encode_error
 from rljob.core.serving import MIB
 from rljob.task.code.sites import Site
 from rljob.task.code.workspace import Workspace
@@ -30,7 +29,7 @@ CLOSE_SECONDS = 2
 async def send_workspace(
     session: aiohttp.ClientSession, urls: list[str], workspace: Workspace, scratch: Path
 ) -> list[Site]:
-    """Every pod gets the very files and packages that the leader has."""
+    """Give every pod the very files and packages that the leader has."""
 
     async def send(url: str, archive: str) -> Site:
         with Path(archive).open("rb") as file:
@@ -45,7 +44,7 @@ async def send_workspace(
 
 
 def _pack(workspace: Workspace, archive: str) -> None:
-    """Links are followed, since they lead to volumes that a worker does not have."""
+    """Pack a workspace, following links: they lead to volumes that a worker does not have."""
     with tarfile.open(archive, "w", dereference=True) as tar:
         for name, root in (("code", workspace.code), ("packages", workspace.packages)):
             for folder, below, files in os.walk(root, followlinks=True):
@@ -57,7 +56,7 @@ def _pack(workspace: Workspace, archive: str) -> None:
 
 
 class RemoteSite(Site):
-    """The leader's end."""
+    """A worker's pod as a site: the leader's end."""
 
     def __init__(
         self, session: aiohttp.ClientSession, url: str, workspace: Workspace, sockets: str
@@ -65,13 +64,13 @@ class RemoteSite(Site):
         super().__init__(workspace, sockets)
         self._session, self._url = session, url
 
-    async def start(self, module: str) -> Worker:
-        return Worker(await self._dial(PROCESS, module))
+    async def spawn(self, name: str) -> Remote[Any]:
+        return await self._dial(PROCESS, name)
 
-    async def connect(self, address: str) -> Line:
+    async def connect(self, address: str) -> Remote[Any]:
         return await self._dial(EPISODE, address)
 
-    async def _dial(self, route: str, target: str) -> "RemoteLine":
+    async def _dial(self, route: str, target: str) -> Remote[Any]:
         try:
             socket = await self._session.ws_connect(
                 self._url + route,
@@ -81,30 +80,28 @@ class RemoteSite(Site):
             )
         except aiohttp.ClientError as error:
             raise ConnectionError(f"{self._url}: {type(error).__name__}") from None
-        return RemoteLine(socket)
+        return Relayed(socket)
 
 
-class RemoteLine:
+class Relayed(Remote[T_co]):
+    """An object in a worker's pod, which passes our calls on."""
+
     def __init__(self, socket: aiohttp.ClientWebSocketResponse) -> None:
         self._socket = socket
 
-    async def call(self, method: str, *args: Any) -> Any:
+    async def exchange(self, request: bytes) -> bytes:
         with contextlib.suppress(aiohttp.ClientError, ConnectionError):
-            await self._socket.send_bytes(pickle.dumps((method, args), protocol=5))
-            reply = await self._socket.receive()
-            if reply.type is aiohttp.WSMsgType.BINARY:
-                result, error = pickle.loads(reply.data)
-                if error:
-                    raise error
-                return result
-        raise ChildDied("its pod cannot be reached")
+            await self._socket.send_bytes(request)
+            if (reply := await self._socket.receive()).type is aiohttp.WSMsgType.BINARY:
+                return bytes(reply.data)
+        raise ProcessLost("its pod cannot be reached")
 
-    async def kill(self) -> None:
+    async def close(self) -> None:
         await self._socket.close()
 
 
 class SiteServer:
-    """The worker's end."""
+    """A worker's pod as a site: the worker's end."""
 
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
@@ -125,28 +122,25 @@ class SiteServer:
         return web.Response(body=pickle.dumps((self._site.workspace, self._site.sockets)))
 
     async def _process(self, request: web.Request) -> web.WebSocketResponse:
-        worker = await self._site.start(request.query["to"])
-        return await _relay(request, worker.child)
+        return await _relay(request, await self._site.spawn(request.query["to"]))
 
     async def _episode(self, request: web.Request) -> web.WebSocketResponse:
         try:
-            line = await self._site.connect(request.query["to"])
+            remote = await self._site.connect(request.query["to"])
         except OSError:
             raise web.HTTPBadGateway from None
-        return await _relay(request, line)
+        return await _relay(request, remote)
 
 
-async def _relay(request: web.Request, line: Line) -> web.WebSocketResponse:
+async def _relay(request: web.Request, remote: Remote[Any]) -> web.WebSocketResponse:
     socket = web.WebSocketResponse(max_msg_size=0)
 
     async def answer(data: bytes) -> None:
-        reply: tuple[Any, Exception | None]
         try:
-            method, args = pickle.loads(data)
-            reply = await line.call(method, *args), None
-        except Exception as error:
-            reply = None, error
-        await socket.send_bytes(pickle.dumps(reply, protocol=5))
+            reply = await remote.exchange(data)
+        except ProcessLost as loss:
+            reply = encode_error(loss)
+        await socket.send_bytes(bytes(reply))
 
     running: list[asyncio.Task[None]] = []
     try:
@@ -154,5 +148,5 @@ async def _relay(request: web.Request, line: Line) -> web.WebSocketResponse:
         async for message in socket:  # it goes on reading, to see the close that ends a hung call
             running = [asyncio.create_task(answer(message.data))]
     finally:
-        await asyncio.shield(asyncio.gather(line.kill(), cancel(running)))
+        await asyncio.shield(asyncio.gather(remote.close(), cancel(running)))
     return socket

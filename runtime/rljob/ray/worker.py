@@ -1,4 +1,4 @@
-"""A trainer pod other than the leader. It lends the leader a Ray node, and room for rewards."""
+"""A trainer pod other than the leader. It runs a Ray node, and rewards for the leader."""
 
 import argparse
 import asyncio
@@ -10,15 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import aiohttp
-from aiohttp import web
 
-from rljob.api.errors import EXIT_STOPPED, EXIT_WORKER_LOST
-from rljob.api.group import GROUP_TOKEN_VARIABLE, Hello, Welcome
+from rljob.api.errors import EXIT_STOPPED, EXIT_WORKER_LOST, ClassifiedError
+from rljob.api.group import GROUP_PORT, GROUP_TOKEN_VARIABLE, Hello, Welcome
 from rljob.core import serving
 from rljob.core.concurrency import race, stop_on_signals
-from rljob.core.process import Child, ChildDied, ChildError
+from rljob.core.process import Process
 from rljob.ray import link, spread
-from rljob.ray.node import NodeConfig
+from rljob.ray.node import Node, NodeConfig
 
 log = logging.getLogger("rljob.ray")
 RETRY_SECONDS = 1
@@ -35,13 +34,9 @@ class WorkerPod:
     termination_log: Path | None = None
 
     async def run(self, stop: asyncio.Event) -> int:
-        """Returns the exit code. Never 0: Kueue keeps the place of a pod that has succeeded."""
-
-        async def healthy(_: web.Request) -> web.Response:
-            return web.Response(text="ok")
+        """Serve until the leader goes. The exit code is never 0, as Kueue would keep its place."""
 
         app = serving.application(self.token, limit=sys.maxsize, open_paths=["/healthz"])
-        app.router.add_get("/healthz", healthy)
         spread.SiteServer(self.scratch).add_routes(app)
         async with (
             serving.serve(app, link.listener(self.host)),
@@ -62,8 +57,8 @@ class WorkerPod:
         return EXIT_STOPPED if code is None or stop.is_set() else code
 
     async def _visit(self, session: aiohttp.ClientSession, stop: asyncio.Event) -> int | None:
-        """None if the leader that answered is not ours, which may yet come."""
-        hello = Hello(name=self.name, attempt=self.attempt, url=link.url(self.host))
+        """Join the leader, and return the exit code. None means that ours is yet to come."""
+        hello = Hello(name=self.name, attempt=self.attempt, url=serving.url(self.host, GROUP_PORT))
         address = self.leader + link.JOIN
         async with session.ws_connect(address, heartbeat=link.HEARTBEAT_SECONDS) as socket:
             await socket.send_str(hello.model_dump_json())
@@ -94,24 +89,23 @@ class WorkerPod:
             return EXIT_WORKER_LOST
         if welcome.head is None:
             return None
-        code: int = await race(until_closed(), self._lend_node(welcome))
+        code: int = await race(until_closed(), self._run_node(welcome))
         return code
 
-    async def _lend_node(self, welcome: Welcome) -> int:
+    async def _run_node(self, welcome: Welcome) -> int:
         token = link.ray_token(self.token, self.attempt)
-        place = NodeConfig(self.host, self.scratch / "ray", welcome.ranks, token, welcome.head)
-        node = await Child.start("rljob.ray.node", leads=True)
+        config = NodeConfig(self.host, self.scratch / "ray", welcome.ranks, token, welcome.head)
         try:
-            await node.call("start", place)
-            log.info("joined the Ray cluster at %s", welcome.head)
-            problem = await node.call("watch")
-        except (ChildDied, ChildError) as error:
-            problem = str(error)
-        finally:
-            await node.kill()
+            async with contextlib.AsyncExitStack() as stack:
+                node = await Process.start(Node, config)
+                stack.push_async_callback(node.close)
+                log.info("joined the Ray cluster at %s", welcome.head)
+                problem = await node.call(Node.watch)
+        except ClassifiedError as error:
+            problem = error.message
         log.error("this pod's Ray node has failed: %s", problem)
         if self.termination_log:  # the log's own last lines are the other helpers' complaints
-            self.termination_log.write_text(problem.strip().splitlines()[-1])
+            self.termination_log.write_text(problem)
         return 1
 
 

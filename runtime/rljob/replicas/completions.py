@@ -6,7 +6,9 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from rljob.core.types import Request, Routing, SkipRow, Tokens, Transition
+from rljob.api.reasons import Reason
+from rljob.core.errors import SkipRow
+from rljob.core.types import Request, Routing, Tokens, Transition
 
 IMPOSSIBLE = -9999.0
 """What vLLM sends for minus infinity, NaN and a missing entry."""
@@ -61,7 +63,7 @@ class Completion:
         entries = choice.logprobs.content if choice.logprobs else None
         logprobs = np.array([entry.logprob for entry in entries or ()], np.float32)
         if len(logprobs) != len(choice.token_ids) or not (logprobs > IMPOSSIBLE).all():
-            raise SkipRow("InvalidLogprobs", "vLLM gave no valid logprob for a sampled token")
+            raise SkipRow(Reason.INVALID_LOGPROBS, "vLLM gave no valid logprob for a sampled token")
         self.context = np.concatenate([self.context, np.array(choice.token_ids, np.int32)])
         self._logprobs = np.concatenate([self._logprobs, logprobs])
         self._version = version if self._version is None else min(version, self._version)

@@ -1,4 +1,7 @@
-"""Says where each replica fetches an adapter: the first few from us, the rest from each other."""
+"""Says where each replica fetches an adapter: the first few from us, the rest from each other.
+
+Each round of copies triples the replicas that have the adapter.
+"""
 
 import asyncio
 import contextlib
@@ -11,8 +14,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from rljob.api.reasons import Reason
 from rljob.api.wire import POLL_SECONDS, Referral
-from rljob.coordinator.context import Context
+from rljob.core.notices import Notices
 from rljob.core.serving import MIB
 from rljob.replicas.pool import ReplicaPool
 from rljob.replicas.publisher import Publisher
@@ -50,7 +54,7 @@ class Distribution:
 
 @dataclass
 class Transfer:
-    """From a peer."""
+    """An adapter on its way from one replica to another."""
 
     digest: str
     peer: str
@@ -60,11 +64,12 @@ class Transfer:
 
 
 class Fanout:
-    """Who has what is in the replicas' reports, so a new coordinator knows it at once."""
+    """Chooses sources from the replicas' own reports, so a new coordinator knows them at once."""
 
-    def __init__(self, context: Context, pool: ReplicaPool, publisher: Publisher) -> None:
-        self._context, self._replicas, self._publisher = context, pool.replicas, publisher
-        self._spreads: dict[str, Distribution] = {}
+    def __init__(self, pool: ReplicaPool, publisher: Publisher, notices: Notices) -> None:
+        self._replicas, self._changes = pool.replicas, pool.changes
+        self._publisher, self._notices = publisher, notices
+        self._distributions: dict[str, Distribution] = {}
         self._transfers: dict[str, Transfer] = {}
         """By receiver. Each fetches one adapter at a time."""
         self._shunned_until: dict[str, float] = {}
@@ -73,15 +78,17 @@ class Fanout:
         """Wait for a free source. `failed` is the peer that the replica has just given up on."""
         if last := self._transfers.pop(name, None):
             if last.peer == failed:
-                self._blame(last)
-            self._context.changes.notify()
-        self._spreads = {d: one for d, one in self._spreads.items() if self._publisher.weights(d)}
-        spread = self._spreads.setdefault(digest, Distribution())
-        spread.expected.pop(name, None)
-        choose = functools.partial(self._choose, name, digest, spread)
-        async with spread.turn:
+                self._shun(last)
+            self._changes.notify()
+        self._distributions = {
+            d: one for d, one in self._distributions.items() if self._publisher.file(d)
+        }
+        distribution = self._distributions.setdefault(digest, Distribution())
+        distribution.expected.pop(name, None)
+        choose = functools.partial(self._choose, name, digest, distribution)
+        async with distribution.turn:
             while not (source := choose()):
-                await self._context.changes.within(0.5, choose)  # deadlines pass unannounced
+                await self._changes.within(0.5, choose)  # deadlines pass unannounced
         if isinstance(source, Referral):
             deadline = time.monotonic() + source.seconds + POLL_SECONDS
             self._transfers[name] = Transfer(digest, source.peer, deadline)
@@ -89,35 +96,40 @@ class Fanout:
 
     @contextlib.contextmanager
     def sending(self, name: str, digest: str) -> Iterator[None]:
-        """Enter it as soon as `source` says "Coordinator", with no await in between."""
-        spread, began = self._spreads.setdefault(digest, Distribution()), time.monotonic()
-        spread.copies += 1
-        spread.expected[name] = math.inf
+        """Count a copy from the coordinator. No await may come between `source` and this."""
+        distribution, began = (
+            self._distributions.setdefault(digest, Distribution()),
+            time.monotonic(),
+        )
+        distribution.copies += 1
+        distribution.expected[name] = math.inf
         try:
             yield
         finally:
-            spread.expected.pop(name, None)
-        spread.seconds.append(time.monotonic() - began)
-        spread.expected[name] = time.monotonic() + PATIENCE_SECONDS
+            distribution.expected.pop(name, None)
+        distribution.seconds.append(time.monotonic() - began)
+        distribution.expected[name] = time.monotonic() + PATIENCE_SECONDS
 
-    def _choose(self, name: str, digest: str, spread: Distribution) -> WeightsSource | None:
-        if (weights := self._publisher.weights(digest)) is None:
+    def _choose(self, name: str, digest: str, distribution: Distribution) -> WeightsSource | None:
+        if (file := self._publisher.file(digest)) is None:
             return "Coordinator"  # which says that it is no longer wanted
         known = name in self._replicas  # else we would never hear that it has finished
-        if spread.copies < COPIES or len(spread.failed) >= MOST_FAILED or not known:
+        if distribution.copies < COPIES or len(distribution.failed) >= MOST_FAILED or not known:
             return "Coordinator"
         now = time.monotonic()
         peers = {
             other: replica.state
             for other, replica in self._replicas.items()
             if other != name
-            and other not in spread.failed
+            and other not in distribution.failed
             and replica.state.state != "Draining"
             and self._shunned_until.get(other, 0) <= now
         }
         holders = [other for other, state in peers.items() if digest in state.digests]
         if not holders:
-            coming = any(other in peers and now < until for other, until in spread.expected.items())
+            coming = any(
+                other in peers and now < until for other, until in distribution.expected.items()
+            )
             return None if coming else "Coordinator"
         uploads = Counter(
             transfer.peer
@@ -128,20 +140,20 @@ class Fanout:
         )
         if uploads[peer := min(holders, key=uploads.__getitem__)] >= UPLOADS:
             return None
-        usual = statistics.median(spread.seconds or [len(weights) / UNKNOWN_PACE])
+        usual = statistics.median(distribution.seconds or [file.size / UNKNOWN_PACE])
         return Referral(peer=peer, url=peers[peer].url, seconds=PATIENCE_SECONDS + SLOWER * usual)
 
-    def _blame(self, transfer: Transfer) -> None:
+    def _shun(self, transfer: Transfer) -> None:
         peer, now = transfer.peer, time.monotonic()
         self._shunned_until[peer] = now + SHUNNED * (now - transfer.began)
         # Once an adapter is unwanted, its holders are right to have removed it.
-        if self._publisher.weights(transfer.digest) is None:
+        if self._publisher.file(transfer.digest) is None:
             return
-        failed = self._spreads.setdefault(transfer.digest, Distribution()).failed
+        failed = self._distributions.setdefault(transfer.digest, Distribution()).failed
         failed.add(peer)
         if len(failed) >= MOST_FAILED:
-            self._context.warn(
-                "PeersFailing",
+            self._notices.warn(
+                Reason.PEERS_FAILING,
                 f"{', '.join(sorted(failed))} failed to pass an adapter on, so the trainer sent it "
                 "itself. If syncs stay slow, check that inference pods can reach each other",
             )

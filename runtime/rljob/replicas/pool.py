@@ -10,18 +10,37 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 from rljob.api.errors import JobError
+from rljob.api.reasons import Reason
+from rljob.api.status import PodStatus
+from rljob.api.training import Rollout, Sync
 from rljob.api.wire import POLL_SECONDS, Adapter, Desired, Notice, ReplicaState
-from rljob.coordinator.context import Context, Superseded
+from rljob.core.notices import Notices
 from rljob.replicas.publisher import Publisher
 
 log = logging.getLogger(__name__)
 LOST_SECONDS = 20.0
+"""A replica that has not called in for this long is gone."""
 FULL_ENGINE = 1024
 """Sequences. vLLM runs no more than this at once."""
 
 
+@dataclass(frozen=True)
+class ServingConfig:
+    """The settings that inference follows, as of one generation of the spec."""
+
+    generation: int
+    replicas: int
+    max_length: int
+    seed: int
+    router_replay: bool
+    rollout: Rollout
+    sync: Sync
+
+
 @dataclass(eq=False)
 class Replica:
+    """One vLLM and its sidecar, as the coordinator knows them."""
+
     state: ReplicaState
     heard: float = 0
     desired: Desired | None = None
@@ -49,12 +68,17 @@ class Replica:
 
 
 Choose = Callable[[Replica], Adapter | None]
+"""Gives the adapter to sample with on a replica, or None if it has no suitable one."""
 
 
 class ReplicaPool:
-    def __init__(self, context: Context, publisher: Publisher, lost_seconds: float) -> None:
-        self._context, self._publisher, self._lost_seconds = context, publisher, lost_seconds
-        self._changes = context.changes
+    def __init__(
+        self, config: ServingConfig, attempt: int, publisher: Publisher, notices: Notices
+    ) -> None:
+        self.config, self.attempt = config, attempt
+        self._publisher, self._notices = publisher, notices
+        self.changes = publisher.changes
+        """Announces new settings, new adapters and changes among the replicas."""
         self._revision = 0
         self._commit: tuple[str | None] | None = None
         self.replicas: dict[str, Replica] = {}
@@ -65,18 +89,20 @@ class ReplicaPool:
 
     @property
     def replaying(self) -> bool:
-        """Replay starts once every replica that takes traffic returns routing."""
-        return self._context.spec.router_replay.enabled and all(
-            replica.state.routing for replica in self.ready
-        )
+        """Whether router replay is in effect, which needs routing from every ready replica."""
+        return self.config.router_replay and all(replica.state.routing for replica in self.ready)
+
+    def configure(self, config: ServingConfig) -> None:
+        self.config = config
+        self.changes.notify()
 
     def open(self, commit: str | None) -> None:
         """Let the engines start, now that the model is known to be good."""
         self._commit = (commit,)
-        self._changes.notify()
+        self.changes.notify()
 
     def newest(self, replica: Replica) -> Adapter | None:
-        """Names are by content, so what an earlier attempt left on a replica never counts."""
+        """The newest of our adapters that it serves. Those of earlier attempts never count."""
         ours = filter(None, map(self._publisher.recent.get, replica.state.adapters))
         return max(ours, key=lambda adapter: adapter.version, default=None)
 
@@ -88,29 +114,29 @@ class ReplicaPool:
             desired, seen = self._desired(replica), (state.attempt, state.revision)
             return desired is not None and (desired.attempt, desired.revision) != seen
 
-        if await self._changes.within(min(POLL_SECONDS, self._lost_seconds / 4), news):
+        if await self.changes.within(min(POLL_SECONDS, LOST_SECONDS / 4), news):
             return replica.desired
         return None
 
     async def watch(self) -> NoReturn:
         """Drop replicas that have gone silent, and end the job if all that remain are wrong."""
         while True:
-            await asyncio.sleep(min(0.5, self._lost_seconds / 4))
+            await asyncio.sleep(min(0.5, LOST_SECONDS / 4))
             for name, replica in list(self.replicas.items()):
-                if time.monotonic() - replica.heard > self._lost_seconds:
+                if time.monotonic() - replica.heard > LOST_SECONDS:
                     log.info("replica %s is gone", name)
                     del self.replicas[name]
                     replica.give_up_requests()
-                    self._changes.notify()
+                    self.changes.notify()
             states = [replica.state for replica in self.replicas.values()]
             wrong = [state.problem for state in states if state.state == "Wrong" and state.problem]
-            if len(wrong) == len(states) >= self._context.spec.inference.replicas:
-                raise JobError(wrong[0].reason, f"no replica is right: {wrong[0].message}")
+            if len(wrong) == len(states) >= self.config.replicas:
+                raise JobError(Reason(wrong[0].reason), f"no replica is right: {wrong[0].message}")
 
     def pick(
         self, choose: Choose, preferred: Replica | None, training: bool
     ) -> tuple[Replica, Adapter] | None:
-        """A group stays where its prefix is cached. A new one goes to the least loaded replica."""
+        """Pick a replica: the one with the group's prefix in its cache, else the least loaded."""
         if preferred and self._usable(preferred) and (adapter := choose(preferred)):
             return preferred, adapter
         share = self._share() if training else math.inf
@@ -127,20 +153,20 @@ class ReplicaPool:
         if not load[group]:
             del load[group]
             if training and len(load) + 1 >= self._share():
-                self._changes.notify()
+                self.changes.notify()
 
     def rest(self, replica: Replica, trouble: str) -> None:
         """Leave a replica alone for a moment after a failed request; longer if it goes on."""
 
         def wake() -> None:
             replica.resting = False
-            self._changes.notify()
+            self.changes.notify()
 
         if not replica.resting:
             replica.resting, replica.trouble = True, trouble
             replica.failures += 1
             asyncio.get_running_loop().call_later(0.02 * 2 ** min(replica.failures, 8), wake)
-            self._changes.notify()
+            self.changes.notify()
 
     async def served(self, adapter: Adapter, seconds: float) -> bool:
         """Wait until all ready replicas serve `adapter` or a later one. Say whether any do."""
@@ -149,7 +175,17 @@ class ReplicaPool:
             newest = [self.newest(replica) for replica in self.ready]
             return all(one and one.version >= adapter.version for one in newest)
 
-        return await self._changes.within(seconds, done) and bool(self.ready)
+        return await self.changes.within(seconds, done) and bool(self.ready)
+
+    def statuses(self) -> list[PodStatus]:
+        return [
+            PodStatus(
+                name=name,
+                version=adapter.version if (adapter := self.newest(replica)) else None,
+                verified=replica.state.verified,
+            )
+            for name, replica in sorted(self.replicas.items())
+        ]
 
     def holdup(self) -> Notice | None:
         """Why no replica can take a request, if so."""
@@ -161,26 +197,26 @@ class ReplicaPool:
             if replica.state.problem or replica.failures
         ]
         message = f"waiting for an inference replica ({causes[0] if causes else self._stage()})"
-        return Notice(reason="NoReplicas", message=message)
+        return Notice(reason=Reason.NO_REPLICAS, message=message)
 
     def _stage(self) -> str:
         if not self.replicas:
             return "none has called in"
         verified = any(replica.state.verified for replica in self.replicas.values())
-        if self._context.spec.sync.verify and not verified:
+        if self.config.sync.verify and not verified:
             return "they are being checked against the trainer"
         return "they are loading the adapter"
 
     def applying(self) -> Notice | None:
         """Why the settings are not yet in effect everywhere, if so."""
-        generation, replay = self._context.settings.generation, self._context.spec.router_replay
+        generation, replay = self.config.generation, self.config.router_replay
         behind = sum(replica.state.generation < generation for replica in self.ready)
         if behind or not self.ready:
             message = f"{len(self.ready) - behind} of {len(self.replicas)} replicas have them"
-            return Notice(reason="Propagating", message=message)
-        if replay.enabled and not self.replaying:
+            return Notice(reason=Reason.PROPAGATING, message=message)
+        if replay and not self.replaying:
             message = "router replay starts once every replica has restarted with it"
-            return Notice(reason="RollingReplicas", message=message)
+            return Notice(reason=Reason.ROLLING_REPLICAS, message=message)
         return None
 
     @staticmethod
@@ -195,19 +231,17 @@ class ReplicaPool:
 
     def _share(self) -> int:
         """The most groups on one replica. Else the first to have an adapter would take them all."""
-        spec = self._context.spec
-        in_flight = (spec.sync.max_staleness + 1) * spec.rollout.prompts_per_step
+        rollout = self.config.rollout
+        in_flight = (self.config.sync.max_staleness + 1) * rollout.prompts_per_step
         states = [one.state for one in self.replicas.values() if not one.failures]
         coming = [state for state in states if state.state in ("Starting", "Ready")]
         running = [state for state in coming if not state.problem]
         # An engine that is still starting may take minutes, so only work that would
         # merely queue elsewhere is kept back for it.
-        full = max(in_flight / max(len(coming), 1), FULL_ENGINE / spec.rollout.samples_per_prompt)
+        full = max(in_flight / max(len(coming), 1), FULL_ENGINE / rollout.samples_per_prompt)
         return math.ceil(min(in_flight / max(len(running), 1), full))
 
     def _hear(self, state: ReplicaState) -> Replica:
-        if state.attempt > self._context.attempt:
-            self._context.fail(Superseded(f"attempt {state.attempt} has taken over"))
         known = self.replicas.get(state.name)
         replica = self.replicas[state.name] = known or Replica(state)
         before, replica.state, replica.heard = replica.state, state, time.monotonic()
@@ -217,19 +251,19 @@ class ReplicaPool:
         if state.state == "Wrong" and state.problem:
             replica.times_wrong += 1
             message = f"{state.name} is out of service: {state.problem.message}"
-            self._context.warn(state.problem.reason, message)
+            self._notices.warn(Reason(state.problem.reason), message)
         if not known or state != before:
-            self._changes.notify()
+            self.changes.notify()
         return replica
 
     def _desired(self, replica: Replica) -> Desired | None:
         if self._commit is None:
             return None
-        sync, newest = self._context.spec.sync, self.newest(replica)
+        sync, newest = self.config.sync, self.newest(replica)
         desired = Desired.model_construct(
-            attempt=self._context.attempt,
+            attempt=self.attempt,
             revision=replica.desired.revision if replica.desired else 0,
-            generation=self._context.settings.generation,
+            generation=self.config.generation,
             commit=self._commit[0],
             adapters=self._publisher.wanted,
             verification=self._publisher.verification if sync.verify else None,

@@ -1,53 +1,51 @@
-"""The adapters that replicas are to serve, and their weights by digest."""
+"""The adapters that replicas are to serve, and their files by digest."""
 
 import asyncio
 import contextlib
-import hashlib
 from collections import Counter
 from collections.abc import Iterator
 
 from rljob.api.wire import Adapter, Probe, Verification
 from rljob.core.concurrency import Changes
-from rljob.learner.results import Export
+from rljob.core.types import Weights, WeightsFile
 
 REMEMBERED = 32
 """More than the largest staleness: a replica that lags may still serve a recent version."""
 
 
 class Publisher:
-    def __init__(self, changes: Changes) -> None:
-        self._changes = changes
+    """Owns the files of the weights that it is given, and removes each once it is not wanted."""
+
+    def __init__(self) -> None:
+        self.changes = Changes()
         self.verification: Verification | None = None
         self.recent: dict[str, Adapter] = {}
         """By name, oldest first."""
-        self._pinned: dict[str, Adapter] = {}
         self._pins: Counter[str] = Counter()
-        self._weights: dict[str, bytes] = {}
+        self._pinned: dict[str, Adapter] = {}
+        self._files: list[WeightsFile] = []
 
     @property
     def wanted(self) -> list[Adapter]:
-        """Running requests need no entry here: each sidecar keeps what its own still use."""
+        """The pinned adapters and the newest. Sidecars also keep what their requests use."""
         newest = dict(list(self.recent.items())[-1:])
         return list((self._pinned | newest).values())
 
-    def weights(self, digest: str) -> bytes | None:
-        return self._weights.get(digest)
+    def file(self, digest: str) -> WeightsFile | None:
+        return next((file for file in self._files if file.digest == digest), None)
 
-    async def publish(self, version: int, export: Export) -> Adapter:
-        adapter = await _describe(f"v{version}", version, export)
-        self._weights[adapter.digest] = export.weights
+    def publish(self, version: int, weights: Weights) -> Adapter:
+        adapter = self._add(f"v{version}", version, weights)
         self.recent[adapter.name] = adapter
         if len(self.recent) > REMEMBERED:
             del self.recent[next(iter(self.recent))]
         self._tidy()
         return adapter
 
-    async def publish_probes(self, base: Probe, exports: list[Export]) -> None:
-        adapters = [await _describe("probe", 0, export) for export in exports]
-        for adapter, export in zip(adapters, exports, strict=True):
-            self._weights[adapter.digest] = export.weights
+    def publish_probes(self, base: Probe, probes: list[Weights]) -> None:
+        adapters = [self._add("probe", 0, weights) for weights in probes]
         self.verification = Verification(base=base, adapters=adapters)
-        self._changes.notify()
+        self.changes.notify()
 
     @contextlib.contextmanager
     def pin(self, adapter: Adapter) -> Iterator[None]:
@@ -62,20 +60,23 @@ class Publisher:
                 del self._pins[adapter.name], self._pinned[adapter.name]
                 self._tidy()
 
+    def _add(self, prefix: str, version: int, weights: Weights) -> Adapter:
+        (file,) = weights.files
+        self._files.append(file)
+        # vLLM keys its prefix cache by the name, and a resume reuses versions for other weights.
+        return Adapter(
+            name=f"{prefix}-{file.digest[:16]}",
+            version=version,
+            digest=file.digest,
+            size=file.size,
+            config=weights.config,
+            probe=weights.probe,
+        )
+
     def _tidy(self) -> None:
         probes = self.verification.adapters if self.verification else []
-        self._weights = {a.digest: self._weights[a.digest] for a in (*probes, *self.wanted)}
-        self._changes.notify()
-
-
-async def _describe(prefix: str, version: int, export: Export) -> Adapter:
-    digest = (await asyncio.to_thread(hashlib.sha256, export.weights)).hexdigest()
-    # vLLM keys its prefix cache by the name. A resume reuses versions, but never with the digest.
-    return Adapter(
-        name=f"{prefix}-{digest[:16]}",
-        version=version,
-        digest=digest,
-        size=len(export.weights),
-        config=export.config,
-        probe=export.probe,
-    )
+        kept = {self.file(adapter.digest) for adapter in (*probes, *self.wanted)}
+        for file in [file for file in self._files if file not in kept]:
+            self._files.remove(file)
+            asyncio.get_running_loop().run_in_executor(None, file.path.unlink, True)
+        self.changes.notify()

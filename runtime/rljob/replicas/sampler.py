@@ -8,29 +8,33 @@ import aiohttp
 import msgspec
 
 from rljob.api.errors import JobError
+from rljob.api.reasons import Reason
 from rljob.api.wire import ATTEMPT_HEADER, Adapter
-from rljob.coordinator.context import Context, Superseded
 from rljob.core.concurrency import race, together
+from rljob.core.errors import TRANSIENT_STATUSES, SkipRow, Superseded, TransientError
 from rljob.core.serving import error_message
-from rljob.core.types import Request, SkipRow, Transition
+from rljob.core.types import Request, Transition
 from rljob.replicas.completions import Choice, Completion, parse
 from rljob.replicas.pool import Choose, Replica, ReplicaPool
 
-PASSING = (408, 409, 429, 502, 503, 504)
 MOST_SERVER_ERRORS = 6
 """For one request. More means that the request itself breaks vLLM."""
 
 
-class Unavailable(Exception):
-    def __init__(self, message: str, *, broke: bool = False) -> None:
-        super().__init__(message)
-        self.broke = broke
+class ReplicaUnavailable(TransientError):
+    """A request failed in a way that another try, perhaps on another replica, may not."""
+
+    def __init__(self, message: str, *, crashed: bool = False) -> None:
+        super().__init__(Reason.GENERATION_FAILED, message)
+        self.crashed = crashed
+        """Whether vLLM raised an error of its own, and was not just busy or away."""
 
 
 class GroupSampler:
+    """The `Sampler` of one group."""
+
     def __init__(
         self,
-        context: Context,
         pool: ReplicaPool,
         session: aiohttp.ClientSession,
         key: tuple[object, ...],
@@ -38,8 +42,8 @@ class GroupSampler:
         *,
         training: bool = True,
     ) -> None:
-        """`key` seeds the sampling. `choose` gives the adapter to use on a replica, if any."""
-        self._context, self._pool, self._session = context, pool, session
+        """`key` seeds the sampling."""
+        self._pool, self._session = pool, session
         self._key, self._choose, self._training = key, choose, training
         self._replica: Replica | None = None
         self._used: dict[Replica, int] = {}
@@ -51,17 +55,19 @@ class GroupSampler:
 
     async def generate(self, request: Request) -> list[Transition]:
         length = len(request.prompt)
-        budget = min(request.max_tokens, self._context.spec.model.max_length - length)
+        budget = min(request.max_tokens, self._pool.config.max_length - length)
         if budget < 1:
-            raise SkipRow("PromptTooLong", f"a prompt of {length} tokens fills model.maxLength")
-        seed = _hash(self._context.spec.training.seed, self._key, request.stream)
+            raise SkipRow(
+                Reason.PROMPT_TOO_LONG, f"a prompt of {length} tokens fills model.maxLength"
+            )
+        seed = _hash(self._pool.config.seed, self._key, request.stream)
         first = Completion(request, budget, request.routing_from)
         if request.n == 1 or not request.temperature:  # greedy completions are all the same
             await self._complete([first], seed)
             return [first.transition()] * request.n
         # vLLM repeats the prompt's routing in every choice, so only the first asks for it.
         rest = [Completion(request, budget, length) for _ in range(request.n - 1)]
-        if self._training and self._context.spec.router_replay.enabled:
+        if self._training and self._pool.config.router_replay:
             await together([self._complete([first], seed), self._complete(rest, seed + 1)])
         else:
             await self._complete([first, *rest], seed, routing=False)
@@ -80,15 +86,18 @@ class GroupSampler:
                 fresh = _hash(seed + choice.index, done) if done else seed + choice.index
                 unfinished.append((completion, fresh))
             elif routed and not completion.fully_routed:
-                raise JobError("RoutingMissing", "vLLM left out the routed experts of a rollout")
+                raise JobError(
+                    Reason.ROUTING_MISSING, "vLLM left out the routed experts of a rollout"
+                )
         await together(self._complete([one], seed, routing) for one, seed in unfinished)
 
     async def _ask(
         self, completion: Completion, n: int, seed: int, routing: bool
     ) -> tuple[list[Choice], Adapter, bool]:
+        """Send one request, failing over from replica to replica until one answers."""
         server_errors = 0
         while True:
-            replica, adapter = await self._context.changes.until(
+            replica, adapter = await self._pool.changes.until(
                 lambda: self._pool.pick(self._choose, self._replica, self._training)
             )
             self._replica = replica
@@ -101,10 +110,12 @@ class GroupSampler:
                 if isinstance(choices, list):
                     replica.failures = 0
                     return choices, adapter, routed
-            except Unavailable as fault:
-                server_errors += fault.broke
+            except ReplicaUnavailable as fault:
+                server_errors += fault.crashed
                 if server_errors == MOST_SERVER_ERRORS:
-                    raise JobError("GenerationFailed", f"vLLM keeps failing: {fault}") from None
+                    raise JobError(
+                        Reason.GENERATION_FAILED, f"vLLM keeps failing: {fault}"
+                    ) from None
                 self._pool.rest(replica, str(fault))
             finally:
                 self._pool.release(replica, self, self._training)
@@ -131,18 +142,20 @@ class GroupSampler:
             async with self._session.post(
                 f"{replica.state.url}/v1/adapters/{adapter.name}/generate",
                 data=msgspec.json.encode(body),
-                headers={ATTEMPT_HEADER: str(self._context.attempt)},
+                headers={ATTEMPT_HEADER: str(self._pool.attempt)},
             ) as response:
                 if response.ok:
                     return parse(await response.read())
                 status, message = response.status, await error_message(response)
         except (aiohttp.ClientError, OSError, asyncio.IncompleteReadError) as problem:
-            raise Unavailable(f"cannot be reached: {problem}") from problem
+            raise ReplicaUnavailable(f"cannot be reached: {problem}") from problem
         if status == 403:
             raise Superseded(message)
-        if status in PASSING or status >= 500:
-            raise Unavailable(message, broke=status not in PASSING)
-        raise JobError("GenerationRefused", f"{replica.state.name} answers {status}: {message}")
+        if status in TRANSIENT_STATUSES or status >= 500:
+            raise ReplicaUnavailable(message, crashed=status not in TRANSIENT_STATUSES)
+        raise JobError(
+            Reason.GENERATION_REFUSED, f"{replica.state.name} answers {status}: {message}"
+        )
 
 
 def _hash(*parts: object) -> int:

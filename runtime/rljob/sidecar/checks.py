@@ -1,21 +1,18 @@
-"""Proof that this vLLM computes what the learner does."""
+"""Proof that this vLLM computes what the learner does.
+
+After a JobError from here, the replica takes no traffic until its vLLM restarts.
+"""
 
 import base64
 import math
 import statistics
 
 from rljob.api.engine import BASE_MODEL
+from rljob.api.errors import JobError
+from rljob.api.reasons import Reason
 from rljob.api.wire import Probe, Verification
 from rljob.sidecar.engine import Engine
 from rljob.sidecar.store import AdapterStore
-
-
-class VerificationFailed(Exception):
-    """This replica must take no traffic until its vLLM restarts."""
-
-    def __init__(self, reason: str, message: str) -> None:
-        super().__init__(message)
-        self.reason = reason
 
 
 async def warm_up(engine: Engine, *, routing: bool) -> None:
@@ -24,21 +21,21 @@ async def warm_up(engine: Engine, *, routing: bool) -> None:
     if not routing:
         return
     if not (record := reply["choices"][0].get("routed_experts")):
-        raise VerificationFailed(
-            "RoutingMissing", "vLLM returns no routed experts; it must be 0.32 or newer"
+        raise JobError(
+            Reason.ROUTING_MISSING, "vLLM returns no routed experts; it must be 0.32 or newer"
         )
     # A .npy file: one line of header, then the expert ids.
     if not any(base64.b64decode(record)[10:].partition(b"\n")[2]):
-        raise VerificationFailed(
-            "RoutingMissing",
+        raise JobError(
+            Reason.ROUTING_MISSING,
             "vLLM's routed experts are all zero: its kernel for this model does not record them",
         )
 
 
 async def verify(engine: Engine, store: AdapterStore, verification: Verification) -> None:
     if gap := await _excess(engine, BASE_MODEL, verification.base):
-        raise VerificationFailed(
-            "BaseWeightsDiffer",
+        raise JobError(
+            Reason.BASE_WEIGHTS_DIFFER,
             f"vLLM's base model is not the trainer's ({gap}). Check that both read the same "
             "weights, and that inference.args does not quantise or alter them",
         )
@@ -50,8 +47,8 @@ async def verify(engine: Engine, store: AdapterStore, verification: Verification
             failures.append(f"{adapter.probe.subject} ({gap})")
         await store.sweep(keep=verification.adapters)
     if failures:
-        raise VerificationFailed(
-            "AdapterNotApplied",
+        raise JobError(
+            Reason.ADAPTER_NOT_APPLIED,
             f"vLLM does not apply LoRA as the trainer does on {', '.join(failures)}. "
             "Name them in lora.targetModules if you used all-linear; if that fails, leave them out",
         )
@@ -59,8 +56,8 @@ async def verify(engine: Engine, store: AdapterStore, verification: Verification
 
 async def spot_check(engine: Engine, name: str, probe: Probe) -> None:
     if gap := await _excess(engine, name, probe):
-        raise VerificationFailed(
-            "PolicyDiffers", f"vLLM no longer agrees with the trainer on {name} ({gap})"
+        raise JobError(
+            Reason.POLICY_DIFFERS, f"vLLM no longer agrees with the trainer on {name} ({gap})"
         )
 
 

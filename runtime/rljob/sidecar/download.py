@@ -9,8 +9,10 @@ from pathlib import Path
 import aiohttp
 from pydantic import ValidationError
 
+from rljob.api.reasons import Reason
 from rljob.api.wire import POLL_SECONDS, REFERRED, Adapter, Referral
 from rljob.core.concurrency import together, whole_in_thread
+from rljob.core.errors import TransientError
 from rljob.core.serving import MIB, SILENT_SECONDS, error_message
 from rljob.sidecar.metrics import SidecarMetrics
 
@@ -21,8 +23,9 @@ BATCH = 16
 """The chunks, each one read of the socket, that are hashed and written side by side."""
 
 
-class DownloadFailed(Exception):
-    pass
+class DownloadFailed(TransientError):
+    def __init__(self, message: str) -> None:
+        super().__init__(Reason.DOWNLOAD_FAILED, message)
 
 
 FAULTS = (DownloadFailed, aiohttp.ClientError, TimeoutError, ValidationError)
@@ -96,7 +99,7 @@ class Downloader:
         digest, size, waited = hashlib.sha256(), 0, 0.0
         batch: list[bytes] = []
 
-        def add_up(chunks: list[bytes]) -> None:
+        def hash_all(chunks: list[bytes]) -> None:
             for chunk in chunks:
                 digest.update(chunk)
 
@@ -112,7 +115,9 @@ class Downloader:
                     raise DownloadFailed(f"only {size / adapter.size:.0%} came in {waited:.0f} s")
                 batch.append(chunk)
                 if len(batch) == BATCH or size == adapter.size:
-                    await together(whole_in_thread(use, batch) for use in (add_up, file.writelines))
+                    await together(
+                        whole_in_thread(use, batch) for use in (hash_all, file.writelines)
+                    )
                     batch = []
                 since = time.monotonic()
         if digest.hexdigest() != adapter.digest:

@@ -1,6 +1,5 @@
 """A client for the vLLM server beside us."""
 
-import asyncio
 import contextlib
 import re
 from collections.abc import AsyncIterator, Iterator
@@ -11,19 +10,22 @@ import aiohttp
 import msgspec
 
 from rljob.api.engine import BASE_MODEL
+from rljob.api.errors import JobError
+from rljob.api.reasons import Reason
 from rljob.api.wire import Adapter
+from rljob.core.errors import TransientError
+from rljob.core.retry import retrying
 from rljob.core.serving import error_message
 
 GENERATE = "/inference/v1/generate"
 TOKEN_COUNTERS = re.compile(r"^vllm:(?:generation|prompt)_tokens_total\S* (\S+)$", re.MULTILINE)
 
 
-class EngineDown(Exception):
+class EngineDown(TransientError):
     """vLLM is not there, or is not the process that we set up."""
 
-
-class EngineRefused(Exception):
-    """vLLM answered with an error. The message is in its words."""
+    def __init__(self, message: str) -> None:
+        super().__init__(Reason.ENGINE_DOWN, message)
 
 
 class Engine:
@@ -91,7 +93,7 @@ class Engine:
             self.loading = 0
 
     async def unload(self, name: str) -> None:
-        with contextlib.suppress(EngineRefused):  # it did not have it
+        with contextlib.suppress(JobError):  # it did not have it
             await self._call("POST", "/v1/unload_lora_adapter", {"lora_name": name})
 
     async def adapters(self) -> set[str]:
@@ -114,16 +116,19 @@ class Engine:
             self.running -= 1
 
     async def _call(self, method: str, path: str, body: object = None) -> bytes:
-        """A 5xx may be an engine's last words, so it counts as a refusal only if it lasts."""
-        tries = 3
-        while True:
-            try:
-                async with self._control.request(method, path, json=body) as response:
-                    if response.ok:
-                        return await response.read()
-                    tries -= 1
-                    if response.status < 500 or not tries:
-                        raise EngineRefused(await error_message(response))
-            except (aiohttp.ClientError, OSError) as problem:
-                raise EngineDown("vLLM is not answering") from problem
-            await asyncio.sleep(2)
+        """Make a request. Raise EngineDown if vLLM is away, and a JobError if it refuses."""
+        try:
+            return await self._request(method, path, body)
+        except TransientError as error:
+            raise error.permanent() from None
+        except (aiohttp.ClientError, OSError) as problem:
+            raise EngineDown("vLLM is not answering") from problem
+
+    @retrying(pause=2, tries=3)
+    async def _request(self, method: str, path: str, body: object) -> bytes:
+        async with self._control.request(method, path, json=body) as response:
+            if response.ok:
+                return await response.read()
+            # A 5xx may come from a dying engine, so it counts as a refusal only if it lasts.
+            kind = JobError if response.status < 500 else TransientError
+            raise kind(Reason.ENGINE_REFUSED, f"vLLM refuses: {await error_message(response)}")

@@ -5,13 +5,11 @@ import json
 import shutil
 from collections.abc import Collection
 from pathlib import Path
-from typing import BinaryIO
 
 from rljob.api.wire import Adapter
 from rljob.core.concurrency import Changes, whole_in_thread
 from rljob.sidecar.download import Downloader, DownloadFailed
-
-WEIGHTS = "adapter_model.safetensors"
+from rljob.store.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 
 class AdapterFiles:
@@ -29,8 +27,8 @@ class AdapterFiles:
             return folder
         try:
             folder.mkdir(exist_ok=True)
-            (folder / "adapter_config.json").write_text(json.dumps(adapter.config))
-            await self._downloader.fetch(adapter, folder / WEIGHTS)
+            (folder / ADAPTER_CONFIG).write_text(json.dumps(adapter.config))
+            await self._downloader.fetch(adapter, folder / ADAPTER_WEIGHTS)
         except (DownloadFailed, OSError) as problem:
             await _remove(folder)
             raise DownloadFailed(f"cannot fetch adapter {adapter.name}: {problem}") from problem
@@ -38,12 +36,10 @@ class AdapterFiles:
         self._changes.notify()
         return folder
 
-    def open(self, digest: str) -> BinaryIO:
-        """No file is ever written twice, so a reader gets it whole even if it is removed."""
-        for name, adapter in self.whole.items():
-            if adapter.digest == digest:
-                return (self._root / name / WEIGHTS).open("rb")
-        raise FileNotFoundError("this replica does not have that adapter")
+    def path(self, digest: str) -> Path | None:
+        """Where the weights with this digest are. No file is ever written twice."""
+        names = (name for name, adapter in self.whole.items() if adapter.digest == digest)
+        return next((self._root / name / ADAPTER_WEIGHTS for name in names), None)
 
     async def keep_only(self, names: Collection[str]) -> None:
         for name in self.whole.keys() - names:

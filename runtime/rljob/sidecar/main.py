@@ -72,7 +72,7 @@ def main() -> None:
     add("--chat-fd", type=int, help="an inherited listening socket, in place of --chat-port")
     args = parser.parse_args()
     token, chat_token = serving.prepare_process(), os.environ.get(CHAT_TOKEN_VARIABLE)
-    url = args.url or f"http://{f'[{args.host}]' if ':' in args.host else args.host}:{args.port}"
+    url = args.url or serving.url(args.host, args.port)
 
     async def start() -> None:
         await run(

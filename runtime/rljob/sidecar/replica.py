@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import NoReturn
 
 from rljob.api.engine import ENGINE_CONFIG
+from rljob.api.errors import JobError
+from rljob.api.reasons import Reason
 from rljob.api.wire import Desired, Notice, ReplicaState
 from rljob.core.concurrency import Changes, race
 from rljob.sidecar import checks
 from rljob.sidecar.download import Downloader, DownloadFailed
-from rljob.sidecar.engine import Engine, EngineDown, EngineRefused
+from rljob.sidecar.engine import Engine, EngineDown
 from rljob.sidecar.files import AdapterFiles
 from rljob.sidecar.metrics import SidecarMetrics
 from rljob.sidecar.store import AdapterStore
@@ -52,7 +54,9 @@ class Sidecar:
         self.engine_up = False
         self._applied_generation = 0
         self._verified = self._serving = self._wrong = self._draining = False
-        self._problem: Notice | None = Notice(reason="EngineStarting", message="vLLM is starting")
+        self._problem: Notice | None = Notice(
+            reason=Reason.ENGINE_STARTING, message="vLLM is starting"
+        )
         self._unchecked: asyncio.Queue[str] = asyncio.Queue()
         gauge = metrics.gauge
         gauge("policy_version", "The newest version that it serves, or NaN.", self._version)
@@ -103,8 +107,8 @@ class Sidecar:
                 await race(watch(self.engine, self.store, self.options.stall_seconds), self._live())
             except EngineDown as down:
                 if self.engine_up:
-                    self.metrics.faults.labels("EngineDown").inc()
-                    self._report(Notice(reason="EngineDown", message=str(down)))
+                    self.metrics.faults.labels(down.reason).inc()
+                    self._report(Notice.of(down))
             self.engine_up = self._verified = self._serving = self._wrong = False
             self.store.forget()
             self._unchecked = asyncio.Queue()
@@ -115,7 +119,7 @@ class Sidecar:
         """Hand running rollouts back with the tokens that they have, to continue elsewhere."""
         self._draining = True
         self.changes.notify()
-        with contextlib.suppress(TimeoutError, EngineDown, EngineRefused):
+        with contextlib.suppress(TimeoutError, EngineDown, JobError):
             async with asyncio.timeout(DRAIN_SECONDS):
                 await asyncio.sleep(0.2)  # for the coordinator to hear of it
                 while self.rollouts:
@@ -129,10 +133,8 @@ class Sidecar:
             self.engine_up = True
             self._report(None)
             await race(self._follow(), self._interrupt(), self._spot_check())
-        except checks.VerificationFailed as wrong:
-            problem = Notice(reason=wrong.reason, message=str(wrong))
-        except EngineRefused as refusal:
-            problem = Notice(reason="EngineRefused", message=f"vLLM refuses: {refusal}")
+        except JobError as error:
+            problem = Notice.of(error)
         self.engine_up = self._wrong = True
         self._serving = self._verified = False
         self.metrics.faults.labels(problem.reason).inc()
@@ -150,7 +152,7 @@ class Sidecar:
             except DownloadFailed as failure:
                 # Most often a newer adapter has taken its place, and we are about to hear of it.
                 if not await self.changes.within(0.5, changed):
-                    self._report(Notice(reason="DownloadFailed", message=str(failure)))
+                    self._report(Notice.of(failure))
                 continue
             self._report(None)
             await self.store.sweep(keep=desired.with_probes)

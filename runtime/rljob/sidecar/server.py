@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import uuid
 
 import aiohttp
@@ -10,9 +9,10 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from rljob.api.errors import JobError
 from rljob.api.wire import ATTEMPT_HEADER
-from rljob.core.serving import MIB, application, error, exposition, stream
-from rljob.sidecar.engine import GENERATE, Engine, EngineDown, EngineRefused
+from rljob.core.serving import MIB, application, error, exposition, send_file
+from rljob.sidecar.engine import GENERATE, Engine, EngineDown
 from rljob.sidecar.metrics import bounded
 from rljob.sidecar.replica import Sidecar
 
@@ -35,9 +35,6 @@ def build(replica: Sidecar, token: str) -> web.Application:
             return web.Response(text="ok")
         return error(503, problem.message if problem else "waiting for an adapter")
 
-    async def healthy(_: web.Request) -> web.Response:
-        return probe(True)
-
     async def ready(_: web.Request) -> web.Response:
         return probe(replica.ready)
 
@@ -46,25 +43,15 @@ def build(replica: Sidecar, token: str) -> web.Application:
 
     async def metrics(_: web.Request) -> web.Response:
         engines = ""
-        with contextlib.suppress(EngineDown, EngineRefused, TimeoutError):
+        with contextlib.suppress(EngineDown, JobError, TimeoutError):
             async with asyncio.timeout(SCRAPE_SECONDS):
                 engines = bounded(await replica.engine.metrics())
         return exposition(replica.metrics.registry, engines)
 
     async def weights(request: web.Request) -> web.StreamResponse:
-        try:
-            file = replica.files.open(request.match_info["digest"])
-        except OSError as problem:
-            return error(404, str(problem))
-
-        async def piece(length: int) -> bytes:
-            return await asyncio.to_thread(file.read, length)
-
-        try:
-            size = os.fstat(file.fileno()).st_size
-            return await stream(request, size, piece, replica.metrics.sent_bytes)
-        finally:
-            await asyncio.to_thread(file.close)  # which frees a removed file's blocks
+        if not (path := replica.files.path(request.match_info["digest"])):
+            return error(404, "this replica does not have that adapter")
+        return await send_file(request, path, replica.metrics.sent_bytes)
 
     async def generate(request: web.Request) -> web.StreamResponse:
         try:
@@ -93,7 +80,6 @@ def build(replica: Sidecar, token: str) -> web.Application:
             del replica.rollouts[request_id]
 
     app = application(token, limit=BODY_LIMIT, open_paths=OPEN_PATHS)
-    app.router.add_get("/healthz", healthy)
     app.router.add_get("/readyz", ready)
     app.router.add_get("/engine/healthz", engine_healthy)
     app.router.add_get("/metrics", metrics)

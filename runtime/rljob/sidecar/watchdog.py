@@ -4,7 +4,8 @@ import asyncio
 import time
 from typing import NoReturn
 
-from rljob.sidecar.engine import Engine, EngineDown, EngineRefused
+from rljob.api.errors import JobError
+from rljob.sidecar.engine import Engine, EngineDown
 from rljob.sidecar.store import AdapterStore
 
 SLOWEST_LOAD = 10_000_000
@@ -30,8 +31,8 @@ async def watch(engine: Engine, store: AdapterStore, stall_seconds: float) -> No
                         progressed = time.monotonic()
         except TimeoutError:
             raise frozen from None
-        except EngineRefused as refusal:
-            raise EngineDown(f"vLLM is unwell: {refusal}") from None
+        except JobError as refusal:
+            raise EngineDown(refusal.message) from None
         loading = engine.loading / SLOWEST_LOAD
         if engine.answered == answered and time.monotonic() - progressed > stall_seconds + loading:
             raise frozen

@@ -10,8 +10,8 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from rljob.api.errors import JobError
-
-DRAFTS = ".drafts"
+from rljob.api.reasons import Reason
+from rljob.store.layout import DRAFTS
 
 
 class Backend:
@@ -47,7 +47,7 @@ class Backend:
         self._call("put_file", str(source), self._path(name))
 
     def put_folder(self, name: str, source: Path, *, last: str) -> None:
-        """The folder counts as present once it has the file `last`."""
+        """Upload a folder, which counts as present once it has the file `last`."""
         self.remove_folder(name, first=last)
         for file in sorted(files(source), key=lambda file: file == last):
             self._call("put_file", str(source / file), self._path(f"{name}/{file}"))
@@ -61,7 +61,7 @@ class Backend:
         self.remove(name)
 
     def _call(self, method: str, *args: object, **options: object) -> Any:
-        """Backends have exceptions of their own for an outage. Ours are all OSErrors."""
+        """Call fsspec, and turn each store's own exception for an outage into an OSError."""
         try:
             return getattr(self._fs, method)(*args, **options)
         except OSError:
@@ -74,7 +74,7 @@ class Backend:
 
 
 class DiskBackend(Backend):
-    """Writes go to a draft, are synced, and then renamed."""
+    """A folder on a disk, where each write goes to a draft, is synced, and is then renamed."""
 
     whole_folders = True
 
@@ -128,12 +128,14 @@ class DiskBackend(Backend):
 
 
 def open_backend(location: str, field: str) -> Backend:
-    """`field` is what to blame in the spec."""
+    """Open a path or URL. `field` is the part of the spec to blame if that fails."""
     try:
         options = {"use_listings_cache": False} if "://" in location else {}
         fs, root = fsspec.url_to_fs(location, **options)
     except (ValueError, ImportError) as problem:
-        raise JobError("InvalidStorage", f"{field}: cannot open {location}: {problem}") from None
+        raise JobError(
+            Reason.INVALID_STORAGE, f"{field}: cannot open {location}: {problem}"
+        ) from None
     return DiskBackend(fs, root) if isinstance(fs, LocalFileSystem) else Backend(fs, root)
 
 

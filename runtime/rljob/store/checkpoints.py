@@ -1,53 +1,46 @@
 """Checkpoints in a run's storage: whole or absent, and checked file by file when read."""
 
 import hashlib
-import re
 import shutil
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from rljob.api.base import Message
 from rljob.api.errors import JobError
-from rljob.coordinator.ledger import LedgerState
+from rljob.api.reasons import Reason
 from rljob.store.backends import Backend, files
-from rljob.store.identity import FORMAT, RunIdentity
+from rljob.store.identity import RunIdentity
+from rljob.store.layout import (
+    CHECKPOINTS,
+    FORMAT,
+    MANIFEST,
+    STATE,
+    CheckpointId,
+    CheckpointManifest,
+    FormatHeader,
+)
 
-MANIFEST, STATE = "manifest.json", "state.json"
-NAME = re.compile(r"step-(\d+)-attempt-(\d+)")
 
+class LedgerState(Message):
+    """How many rows have been drawn, and which draws have no outcome yet."""
 
-class FormatHeader(Message):
-    format: int
-
-
-class CheckpointManifest(FormatHeader):
-    files: dict[str, str]
-    """SHA-256 by relative path."""
+    drawn: int = 0
+    unsettled: list[int] = Field(default=[])
 
 
 class CheckpointState(Message):
+    """`state.json`: the coordinator's part of a checkpoint."""
+
     step: int
     ledger: LedgerState
     identity: RunIdentity
 
 
 class CheckpointDamaged(Exception):
-    pass
-
-
-@dataclass(frozen=True, order=True)
-class CheckpointId:
-    """A later attempt's checkpoint is newer whatever its step: the earlier one was fenced off."""
-
-    attempt: int
-    step: int
-
-    @property
-    def path(self) -> str:
-        return f"checkpoints/step-{self.step:06}-attempt-{self.attempt}"
+    """This checkpoint cannot be used. An older one may do."""
 
 
 @dataclass
@@ -73,7 +66,7 @@ class Checkpoints:
                 shutil.rmtree(folder, ignore_errors=True)
         if self.damaged:
             raise JobError(
-                "CheckpointsDamaged",
+                Reason.CHECKPOINTS_DAMAGED,
                 f"every checkpoint is damaged ({'; '.join(self.damaged.values())}). "
                 "Restore one, or remove checkpoints/ to start again",
             )
@@ -93,8 +86,7 @@ class Checkpoints:
                 self.storage.remove_folder(entry.path, first=MANIFEST)
 
     def _entries(self) -> list[CheckpointId]:
-        matches = filter(None, map(NAME.fullmatch, self.storage.names("checkpoints")))
-        return sorted(CheckpointId(int(match[2]), int(match[1])) for match in matches)
+        return CheckpointId.among(self.storage.names(CHECKPOINTS))
 
     def _fetch(self, entry: CheckpointId, folder: Path) -> CheckpointState | None:
         if (text := self.storage.read(f"{entry.path}/{MANIFEST}")) is None:
@@ -104,7 +96,7 @@ class Checkpoints:
         try:
             if (found := FormatHeader.model_validate_json(text).format) > FORMAT:
                 message = f"{entry.path} has format {found}, which needs a newer release of RLJob"
-                raise JobError("InvalidResume", message)
+                raise JobError(Reason.INVALID_RESUME, message)
             manifest = CheckpointManifest.model_validate_json(text)
         except ValidationError:
             raise CheckpointDamaged(f"{MANIFEST} cannot be read") from None

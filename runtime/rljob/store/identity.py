@@ -4,9 +4,9 @@ from typing import Any, Self
 
 from rljob.api.base import Message
 from rljob.api.errors import JobError
+from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
-
-FORMAT = 1
+from rljob.store.layout import FORMAT
 
 
 class ModelOrigin(Message):
@@ -41,7 +41,7 @@ class RunIdentity(Message):
             if saved[name] != value
         ]
         if differences:
-            raise JobError("InvalidResume", f"{'; '.join(differences)}. {remedy}")
+            raise JobError(Reason.INVALID_RESUME, f"{'; '.join(differences)}. {remedy}")
 
     def prompts_differ(self, other: Self) -> str | None:
         if self.dataset != other.dataset:

@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 
 from rljob.api.errors import JobError
+from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
-from rljob.coordinator.ledger import LedgerState
+from rljob.models import hub
 from rljob.store.backends import open_backend
-from rljob.store.checkpoints import Checkpoints, CheckpointState
-from rljob.store.folder import CODE, ORIGIN, RunFolder
+from rljob.store.checkpoints import Checkpoints, CheckpointState, LedgerState
+from rljob.store.folder import RunFolder
 from rljob.store.identity import ModelOrigin, RunIdentity
+from rljob.store.layout import CODE, ORIGIN
 
 OWN = "Undo the change, or start a new run in another place"
 OTHER = "checkpoint.resumeFrom needs the same model and LoRA shape"
@@ -28,14 +30,14 @@ class StartingPoint:
         return self.state.step if self.state else 0
 
     def ledger(self, identity: RunIdentity) -> LedgerState:
-        """Another run's place among its prompts counts only if the prompts are the same."""
+        """Where to go on among the prompts. Another run's place needs the same prompts."""
         if self.state is None:
             return LedgerState()
         if not (changed := self.state.identity.prompts_differ(identity)):
             return self.state.ledger
         if self.own:
             raise JobError(
-                "InvalidResume",
+                Reason.INVALID_RESUME,
                 f"{changed} has changed since step {self.step}. Undo that, or continue in a "
                 "new run with checkpoint.resumeFrom",
             )
@@ -43,7 +45,7 @@ class StartingPoint:
 
 
 def find_start(folder: RunFolder, spec: Spec) -> StartingPoint:
-    """Blocks: use a thread."""
+    """Claim the folder, and fetch the checkpoint to start from. This blocks: use a thread."""
     folder.claim()
     source = folder.checkpoints
     state = source.restore(folder.restored)
@@ -51,7 +53,7 @@ def find_start(folder: RunFolder, spec: Spec) -> StartingPoint:
     if not own and (other := spec.checkpoint.resume_from):
         source = Checkpoints(open_backend(other, "checkpoint.resumeFrom"))
         state = _continue(source, other, folder, spec)
-    origin = folder.origin(spec, state)
+    origin = _origin(folder, spec, state)
     if state:
         state.identity.check_weights(spec, origin, OWN if own else OTHER)
     folder.write(ORIGIN, origin.model_dump_json(indent=1).encode())
@@ -59,18 +61,28 @@ def find_start(folder: RunFolder, spec: Spec) -> StartingPoint:
     return StartingPoint(origin, state, own, code, list(source.damaged.values()))
 
 
+def _origin(folder: RunFolder, spec: Spec, state: CheckpointState | None) -> ModelOrigin:
+    """The commit that the run, or the one that it continues, already uses; else today's."""
+    recorded = folder.storage.read(ORIGIN)
+    known = [state.identity.origin] if state else []
+    known += [ModelOrigin.model_validate_json(recorded)] if recorded else []
+    return next((origin for origin in known if origin.names(spec)), None) or ModelOrigin(
+        model=spec.model.name, revision=spec.model.revision, commit=hub.resolve(spec.model)
+    )
+
+
 def _continue(source: Checkpoints, location: str, folder: RunFolder, spec: Spec) -> CheckpointState:
     try:
         state = source.restore(folder.restored)
     except (PermissionError, NotADirectoryError) as problem:
         message = f"checkpoint.resumeFrom: cannot read {location}: {problem}"
-        raise JobError("InvalidResume", message) from None
+        raise JobError(Reason.INVALID_RESUME, message) from None
     if state is None:
         message = f"checkpoint.resumeFrom: {location} is not a run folder with a checkpoint"
-        raise JobError("InvalidResume", message)
+        raise JobError(Reason.INVALID_RESUME, message)
     if state.step >= spec.training.steps:
         message = (
             f"training.steps must exceed {state.step}, which checkpoint.resumeFrom has reached"
         )
-        raise JobError("InvalidResume", message)
+        raise JobError(Reason.INVALID_RESUME, message)
     return state

@@ -1,6 +1,5 @@
 """Downloads, through fsspec."""
 
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,35 +7,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from rljob.api.errors import JobError
-
-UNAVAILABLE = "SourceUnavailable"
-"""The reason for a fault that may pass."""
-
-
-def public_name(url: str) -> str:
-    """The URL without its password and its query, which may hold a signature."""
-    if "://" not in url:
-        return url
-    parts = urlsplit(url)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-
-
-def unavailable(error: BaseException, otherwise: str) -> str:
-    """UNAVAILABLE if the network or a server's trouble is behind the error."""
-    cause: BaseException | None = error
-    while cause is not None:
-        kinds = " ".join(kind.__name__ for kind in type(cause).__mro__)
-        status = getattr(getattr(cause, "response", None), "status_code", None)
-        status = status or getattr(cause, "status", None)
-        if "Connect" in kinds or "Timeout" in kinds or status in (429, 500, 502, 503, 504):
-            return UNAVAILABLE
-        cause = cause.__cause__ or cause.__context__
-    return otherwise
+from rljob.api.reasons import Reason
+from rljob.core.errors import classify
+from rljob.core.redact import public_name, redact
 
 
 @contextmanager
-def _explained(url: str, reason: str) -> Iterator[None]:
+def _explained(url: str, reason: Reason) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -46,9 +23,7 @@ def _explained(url: str, reason: str) -> Iterator[None]:
         for secret in filter(None, (parts.query, parts.password)):
             problem = problem.replace(secret, "...")
         # A client may spell the URL its own way, or name the one that it was redirected to.
-        problem = re.sub(r"(://)[^\s/]*@", r"\1", problem)
-        problem = re.sub(r"(://[^\s?]*)\?\S*", r"\1", problem)
-        raise JobError(unavailable(error, reason), problem[:1000]) from None
+        raise classify(error, reason, redact(problem)) from None
 
 
 def _locate(url: str) -> Any:
@@ -62,7 +37,7 @@ def _locate(url: str) -> Any:
     return fsspec.url_to_fs(url, client_kwargs={"timeout": timeout})
 
 
-def download(url: str, target: Path, reason: str) -> Path:
+def download(url: str, target: Path, reason: Reason) -> Path:
     with _explained(url, reason):
         filesystem, path = _locate(url)
         if url.startswith(("http://", "https://")):
@@ -73,7 +48,7 @@ def download(url: str, target: Path, reason: str) -> Path:
     return target
 
 
-def list_files(url: str, reason: str) -> list[str]:
+def list_files(url: str, reason: Reason) -> list[str]:
     """The files below a folder, relative to it."""
     with _explained(url, reason):
         filesystem, path = _locate(url)

@@ -8,19 +8,22 @@ from pathlib import Path
 from typing import Self
 
 from rljob.api.errors import JobError
+from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
 from rljob.api.task import Dataset
 from rljob.core.concurrency import together
-from rljob.core.pool import Worker, WorkerLost
-from rljob.core.types import Episode, Group, Sampler, SkipRow
-from rljob.task.code.sites import ShareWorkspace, Site
+from rljob.core.errors import SkipRow, TransientError
+from rljob.core.process import Process
+from rljob.core.redact import public_name
+from rljob.core.types import Episode, Group, Sampler
+from rljob.task.code.sites import ShareWorkspace, Site, blaming_user_code
 from rljob.task.code.workspace import Workspace
 from rljob.task.data.formats import SUFFIXES, suffix
+from rljob.task.data.loader import Answers, DatasetLoader
 from rljob.task.data.rows import Rows
-from rljob.task.download import UNAVAILABLE, public_name
-from rljob.task.environments.client import Hosts
-from rljob.task.environments.runner import multi_turn
-from rljob.task.episodes import PlayedEpisode, Sampling, single_turn
+from rljob.task.environments.client import EnvironmentPool
+from rljob.task.environments.runner import MultiTurn
+from rljob.task.episodes import EpisodeRunner, PlayedEpisode, Sampling, SingleTurn
 from rljob.task.rewards.builtin import NEED_ANSWER
 from rljob.task.rewards.runner import RewardRunner, total
 from rljob.task.text.client import TokenizerPool
@@ -53,12 +56,15 @@ class Task:
         scratch.mkdir(parents=True, exist_ok=True)
         self._spec = spec
         self._scratch = Path(tempfile.mkdtemp(prefix="task-", dir=scratch)).resolve()
-        self._workspace = Workspace(self._scratch / "code", self._scratch / "packages")
         short = len(tempfile.gettempdir()) < 70  # a socket's path holds only about 100 bytes
-        self._sockets = tempfile.mkdtemp(prefix="rljob-", dir=None if short else "/tmp")
+        sockets = tempfile.mkdtemp(prefix="rljob-", dir=None if short else "/tmp")
+        self._site = Site(Workspace(self._scratch / "code", self._scratch / "packages"), sockets)
         self.text = TokenizerPool(spec.model, commit)
         self._rewards = [RewardRunner(reward, spec) for reward in spec.rewards]
-        self._hosts = Hosts(spec) if spec.environment else None
+        self._runner: EpisodeRunner = SingleTurn(self.text)
+        if spec.environment:
+            copies_wanted = any(reward.function for reward in spec.rewards)
+            self._runner = MultiTurn(self.text, EnvironmentPool(spec.environment, copies_wanted))
         self._weights = {reward.name: reward.weight for reward in spec.rewards}
 
     @classmethod
@@ -74,16 +80,15 @@ class Task:
     ) -> Self:
         task = cls(spec, commit, scratch)
         try:
-            await together([task.text.start(), task._load(folder, archive, spread)])
+            await together([task.text.start(task._site), task._load(folder, archive, spread)])
             for split in (task.training, *task.held_out.values()):
                 await task._check(split)
         except BaseException as error:
             await task.close()
-            if isinstance(error, JobError) and error.reason == UNAVAILABLE:
-                # A source that this run has read before is not the user's mistake: start again.
-                if archive is not None:
-                    raise ConnectionError(error.message) from None
-                raise JobError("InvalidSource", error.message) from None
+            # A source that this run has read before is not the user's mistake, and may come back.
+            away = isinstance(error, TransientError) and error.reason == Reason.SOURCE_UNAVAILABLE
+            if away and archive is None:
+                raise JobError(Reason.INVALID_SOURCE, str(error)) from None
             raise
         return task
 
@@ -115,10 +120,7 @@ class Task:
     ) -> Group:
         row = split.rows[index]
         try:
-            if self._hosts:
-                played = await multi_turn(row, split.sampling, self.text, sampler, self._hosts)
-            else:
-                played = await single_turn(row, split.sampling, self.text, sampler)
+            played = await self._runner.run(row, split.sampling, sampler)
         except SkipRow as skip:
             raise SkipRow(skip.reason, f"{row.where}: {skip.message}") from None
         if whole := [one for one in played if not one.error]:
@@ -130,12 +132,10 @@ class Task:
         return Group(index, played[0].transcript.prompt, [self._episode(one) for one in played])
 
     async def close(self) -> None:
-        await asyncio.gather(self.text.close(), *(one.close() for one in self._user_code()))
-        for folder in (self._scratch, self._sockets):
+        rewards = (runner.close() for runner in self._rewards)
+        await asyncio.gather(self.text.close(), self._runner.close(), *rewards)
+        for folder in (self._scratch, self._site.sockets):
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
-
-    def _user_code(self) -> list[RewardRunner | Hosts]:
-        return [*self._rewards, *filter(None, [self._hosts])]
 
     def _episode(self, played: PlayedEpisode) -> Episode:
         reward, parts, error = total(played.scores, self._weights)
@@ -152,35 +152,38 @@ class Task:
     async def _load(
         self, folder: Path | None, archive: bytes | None, spread: ShareWorkspace | None
     ) -> None:
-        loader = await Worker.start("rljob.task.data.loader")
-        try:
-            folder = folder and folder.resolve()
-            self.archive, self.code_changed = await loader.call(
-                "prepare", self._spec, folder, archive, self._workspace
+        with blaming_user_code(Reason.INVALID_DATASET, "reading the dataset"):
+            loader = await Process.start(
+                DatasetLoader, folder and folder.resolve(), self._site.workspace
             )
-            await together([self._read_all(loader), self._start_user_code(spread)])
-        except WorkerLost as loss:
-            raise loss.blame("InvalidDataset", "reading the dataset") from None
-        finally:
-            await loader.kill()
+            try:
+                prepared = await loader.call(DatasetLoader.prepare, self._spec, archive)
+                self.archive, self.code_changed = prepared
+                await together([self._read_all(loader), self._start_user_code(spread)])
+            finally:
+                await loader.close()
 
     async def _start_user_code(self, spread: ShareWorkspace | None) -> None:
-        sites = [Site(self._workspace, self._sockets)]
+        sites = [self._site]
         if spread and any(
             one.spread for one in (*self._spec.rewards, self._spec.environment) if one
         ):
-            sites += await spread(self._workspace)
-        await together(one.start(sites) for one in self._user_code())
+            sites += await spread(self._site.workspace)
+        await together([self._runner.start(sites), *(one.start(sites) for one in self._rewards)])
 
-    async def _read_all(self, loader: Worker) -> None:
+    async def _read_all(self, loader: Process[DatasetLoader]) -> None:
         spec = self._spec
         need = [reward.builtin in NEED_ANSWER for reward in spec.rewards]
-        answers = "none" if not any(need) else "all" if all(need) and not self._hosts else "some"
+        answers: Answers = (
+            "none" if not any(need) else "all" if all(need) and not spec.environment else "some"
+        )
 
         async def read(
             name: str, dataset: Dataset, limit: int | None, n: int, temperature: float
         ) -> Split:
-            summary = await loader.call("read", dataset, self._scratch / name, answers, limit)
+            summary = await loader.call(
+                DatasetLoader.read, dataset, self._scratch / name, answers, limit
+            )
             if dataset is not spec.dataset and _same_prompts(dataset, spec.dataset):
                 note = "an evaluation set has the training rows; give it a source or a split"
                 summary = replace(summary, notes=(*summary.notes, note))
@@ -197,7 +200,7 @@ class Task:
             one_file = dataset.source == spec.dataset.source and suffix(source) in SUFFIXES
             if one_file and dataset.split != spec.dataset.split:
                 problem = f"{source} is one file, with no split {one.split}; set its source"
-                raise JobError("InvalidDataset", f"evaluation set {one.name}: {problem}")
+                raise JobError(Reason.INVALID_DATASET, f"evaluation set {one.name}: {problem}")
             self.held_out[one.name] = await read(
                 f"rows-{one.name}",
                 dataset,
@@ -210,17 +213,15 @@ class Task:
         """Refuse now what would fail on every row."""
         for runner in self._rewards:
             await runner.check(split.rows.summary.names)
-        if self._hosts:
-            return  # an environment may change the prompt
         count = len(split.rows)
         for index in range(0, count, max(1, count // TRIAL_ROWS)):
             row = split.rows[index]
             try:
-                await self.text.first_prompt(split.sampling.wrap(row.prompt))
+                await self._runner.check(row, split.sampling)
                 return
             except SkipRow as skip:
                 problem = f"{row.where}: {skip.message}; no other row that was tried works either"
-        raise JobError("InvalidDataset", problem)
+        raise JobError(Reason.INVALID_DATASET, problem)
 
 
 def _same_prompts(one: Dataset, other: Dataset) -> bool:

@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rljob.coordinator.scheduler import Batch
+from rljob.core.types import Batch
 from rljob.telemetry import records
 
-STEPS = 5
 EACH_END = 3
 TEXT_CHARACTERS = 4000
 CHARACTERS_PER_ITEM = 16
@@ -14,7 +13,7 @@ CHARACTERS_PER_ITEM = 16
 
 def extremes(batch: Batch) -> bytes:
     """The best and the worst samples, each of another prompt, and one whose reward failed."""
-    groups = [records.samples(batch, scored) for scored in batch.groups]
+    groups = [records.samples(batch, one) for one in batch.groups]
     scored = [[one for one in group if one["reward"] is not None] for group in groups]
     ranked = [sorted(group, key=_reward) for group in scored if len(group) > 1]
     best = sorted((group[-1] for group in ranked), key=_reward)[-EACH_END:]
@@ -24,12 +23,6 @@ def extremes(batch: Batch) -> bytes:
         records.line({key: _fit(value) for key, value in one.items()})
         for one in (*sorted([*best, *worst], key=_reward, reverse=True), *failed)
     )
-
-
-def recent(lines: bytes, step: int) -> bytes:
-    """Those of the last few steps up to `step`."""
-    wanted = tuple(b'{"step":%d,' % (step - age) for age in range(STEPS))
-    return b"".join(line for line in lines.splitlines(keepends=True) if line.startswith(wanted))
 
 
 def _reward(sample: dict[str, Any]) -> float:

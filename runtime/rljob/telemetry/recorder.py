@@ -1,6 +1,7 @@
 """Writes each step's history and checkpoint, in order and off the learner's path."""
 
 import asyncio
+import json
 import logging
 import shutil
 import time
@@ -9,19 +10,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from rljob.api.spec import Spec
-from rljob.coordinator.context import Context
-from rljob.coordinator.monitor import Monitor
-from rljob.coordinator.scheduler import Batch
+from rljob.api.reasons import Reason
+from rljob.core.notices import Notices
+from rljob.core.types import Batch
 from rljob.store.checkpoints import CheckpointState
-from rljob.store.folder import METRICS, OUTCOMES, ROLLOUTS, RunFolder, step_file
+from rljob.store.folder import RunFolder
+from rljob.store.layout import METRICS, rollouts_file
 from rljob.telemetry import highlights, records
 from rljob.telemetry.bottleneck import Waits
+from rljob.telemetry.history import StepHistory
 
 log = logging.getLogger(__name__)
 BACKLOG = 4
 PATIENCE_SECONDS = 12
-CHECKPOINT_FAILED = "CheckpointFailed"
 
 
 @dataclass(frozen=True)
@@ -30,37 +31,51 @@ class StepRecord:
     metrics: dict[str, Any]
     synced: asyncio.Future[None]
     """Adds `syncSeconds` to the metrics."""
+    save_rollouts: bool
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """A checkpoint to be stored, whose learner's files are in `folder`."""
+
     folder: Path
-    """With the learner's files."""
     state: CheckpointState
+    keep: int
+    """How many of the newest checkpoints are to stay."""
     final: bool = False
 
 
 class Recorder:
-    """A storage fault does not stop training. It shows on the status until a write succeeds."""
+    """Queues what is to be written. A storage fault is shown, and does not stop training."""
 
     def __init__(
         self,
-        context: Context,
         folder: RunFolder,
-        monitor: Monitor,
+        history: StepHistory,
+        notices: Notices,
         protected: Callable[[], Collection[int]],
     ) -> None:
         """`protected` gives the steps whose checkpoints must be kept, however old."""
-        self._context, self._folder, self._monitor = context, folder, monitor
+        self._folder, self._history, self._notices = folder, history, notices
         self._protected = protected
         self._queue: asyncio.Queue[StepRecord | Snapshot] = asyncio.Queue()
         self._hurried_at = 0
         self._hurried: asyncio.Future[None] = asyncio.Future()
         self._writing, self._writing_seconds = False, 0.0
 
+    async def resume(self, step: int, *, own: bool) -> None:
+        """Show the restored checkpoint's last step. `own` says that it is one of this run's."""
+        metrics = await asyncio.to_thread((self._folder.restored / METRICS).read_bytes)
+        self._history.lines.append(json.loads(metrics.splitlines()[-1]))
+        self._history.checkpoint = step if own else None
+
+    def begin(self) -> None:
+        """Note that training can go on from now."""
+        self._history.stepped_at = self._history.stepped_at or time.time()
+
     def add(self, item: StepRecord | Snapshot) -> None:
         if isinstance(item, StepRecord):
-            self._monitor.observe(item.metrics)  # the status does not wait for storage
+            self._history.add(item.metrics)  # the status does not wait for storage
         self._queue.put_nowait(item)
 
     async def keep_up(self, waits: Waits) -> None:
@@ -72,8 +87,12 @@ class Recorder:
             waits.storage = min(seconds, self._writing_seconds - before)
             waits.inference += seconds - waits.storage  # records wait for `synced` too
 
+    @property
+    def failed_to_save(self) -> bool:
+        return Reason.CHECKPOINT_FAILED in self._notices.holdups
+
     def hurry(self, step: int) -> None:
-        """Time is short: leave out waiting checkpoints that the one of `step` makes needless."""
+        """Leave out the waiting checkpoints that the one of `step` makes needless."""
         self._hurried_at = step
         self._hurried.cancel()  # nor does any record wait for `synced`
 
@@ -81,11 +100,11 @@ class Recorder:
         while True:
             try:
                 await asyncio.wait_for(self._queue.join(), PATIENCE_SECONDS)
-                return self._context.release("StorageSlow")
+                return self._notices.release(Reason.STORAGE_SLOW)
             except TimeoutError:
                 if self._writing:
                     message = "waiting for the storage to take what was written"
-                    self._context.hold("StorageSlow", message)
+                    self._notices.hold(Reason.STORAGE_SLOW, message)
 
     async def run(self) -> NoReturn:
         while True:
@@ -99,47 +118,33 @@ class Recorder:
             self._writing_seconds += time.monotonic() - since
             self._queue.task_done()
 
-    async def keep_spec(self, written: Spec) -> NoReturn:
-        """Rewrite the run's copy of the spec whenever new settings apply."""
-        context = self._context
-
-        def changed() -> bool:
-            return context.spec is not written
-
-        while True:
-            await context.changes.until(changed)
-            try:
-                await asyncio.to_thread(self._folder.write_spec, spec := context.spec)
-                written = spec
-            except OSError:  # the steps' own writes report it
-                await asyncio.sleep(PATIENCE_SECONDS)
-
     async def _step(self, record: StepRecord) -> None:
-        batch, line = record.batch, record.metrics
-        lines = {METRICS: records.encode(line), OUTCOMES: records.outcomes(batch)}
-        await asyncio.to_thread(self._folder.append, lines)
-        extremes = await asyncio.to_thread(highlights.extremes, batch)
-        await asyncio.to_thread(self._folder.add_samples, batch.step, extremes)
+        batch, line, folder = record.batch, record.metrics, self._folder
+
+        def write() -> None:
+            outcomes, samples = records.outcomes(batch), highlights.extremes(batch)
+            folder.add_step(batch.step, records.encode(line), outcomes, samples)
+
+        await asyncio.to_thread(write)
         log.info("step %d: reward %.3f in %.1f s", batch.step, line["reward"], line["stepSeconds"])
-        files = {}
-        if self._context.spec.output.save_rollouts:
-            name = step_file(ROLLOUTS, batch.step, "jsonl")
-            files[name] = await asyncio.to_thread(records.rollouts, batch)
         try:
-            await asyncio.to_thread(self._folder.flush, files)
+            await asyncio.to_thread(folder.flush)
+            if record.save_rollouts:
+                rollouts = await asyncio.to_thread(records.rollouts, batch)
+                await asyncio.to_thread(folder.write, rollouts_file(batch.step), rollouts)
         except OSError as problem:
-            self._context.hold("StorageFailing", f"cannot write the history: {problem}")
+            self._notices.hold(Reason.STORAGE_FAILING, f"cannot write the history: {problem}")
         else:
-            self._context.release("StorageFailing")
+            self._notices.release(Reason.STORAGE_FAILING)
 
     async def _checkpoint(self, snapshot: Snapshot) -> None:
-        step, keep = snapshot.state.step, self._context.spec.checkpoint.keep
+        step, keep = snapshot.state.step, snapshot.keep
         try:
             if step < self._hurried_at and step not in self._protected():
                 return
-            if self._monitor.checkpoint != step:
+            if self._history.checkpoint != step:
                 await asyncio.to_thread(self._folder.save, snapshot.folder, snapshot.state)
-                self._monitor.checkpoint = step
+                self._history.checkpoint = step
             await asyncio.to_thread(self._folder.prune, keep, self._protected())
             if snapshot.final:
                 await asyncio.to_thread(self._folder.finish, snapshot.folder)
@@ -147,8 +152,8 @@ class Recorder:
             if snapshot.final:
                 raise
             message = f"step {step} was not saved: {problem}. Check the storage's space and health"
-            self._context.hold(CHECKPOINT_FAILED, message)
+            self._notices.hold(Reason.CHECKPOINT_FAILED, message)
         else:
-            self._context.release(CHECKPOINT_FAILED)
+            self._notices.release(Reason.CHECKPOINT_FAILED)
         finally:
             await asyncio.to_thread(shutil.rmtree, snapshot.folder)

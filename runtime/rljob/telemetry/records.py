@@ -1,4 +1,4 @@
-"""What is written down about a step."""
+"""What is written down about a step: its lines of metrics, outcomes and rollouts."""
 
 import json
 from collections import defaultdict
@@ -7,16 +7,15 @@ from statistics import fmean
 from typing import Any
 
 import msgspec
+import numpy as np
 
-from rljob.coordinator.scheduler import Batch, ScoredGroup
-from rljob.core.types import Episode
-from rljob.learner.results import Update
+from rljob.core.types import Batch, Episode, PreparedGroup, Update
 
 encode = msgspec.json.Encoder(enc_hook=str).encode
 
 
 def metrics(batch: Batch, updates: list[Update]) -> dict[str, Any]:
-    episodes = [episode for scored in batch.groups for episode in scored.group.episodes]
+    episodes = batch.episodes
     rewards = [episode.reward for episode in episodes if episode.reward is not None]
     ages = [batch.step - 1 - episode.version for episode in episodes]
     tokens = sum(map(generated_tokens, episodes))
@@ -33,7 +32,7 @@ def metrics(batch: Batch, updates: list[Update]) -> dict[str, Any]:
         "tokens": tokens,
         "completionLength": tokens / len(episodes),
         "truncated": fmean(episode.truncated for episode in episodes),
-        "groupsWithSignal": sum(any(scored.advantages) for scored in batch.groups),
+        "groupsWithSignal": sum(one.training.has_signal for one in batch.groups),
         "unscoredSamples": len(episodes) - len(rewards),
         "discardedGroups": batch.discarded,
         "skippedPrompts": dict(batch.skips),
@@ -42,7 +41,7 @@ def metrics(batch: Batch, updates: list[Update]) -> dict[str, Any]:
 
 
 def outcomes(batch: Batch) -> bytes:
-    trained = sorted(scored.draw for scored in batch.groups)
+    trained = sorted(one.draw for one in batch.groups)
     return encode(
         {
             "step": batch.step,
@@ -53,25 +52,25 @@ def outcomes(batch: Batch) -> bytes:
 
 
 def rollouts(batch: Batch) -> bytes:
-    ordered = sorted(batch.groups, key=lambda scored: scored.draw)
-    return b"".join(line(sample) for scored in ordered for sample in samples(batch, scored))
+    ordered = sorted(batch.groups, key=lambda one: one.draw)
+    return b"".join(line(sample) for one in ordered for sample in samples(batch, one))
 
 
-def samples(batch: Batch, scored: ScoredGroup) -> list[dict[str, Any]]:
+def samples(batch: Batch, one: PreparedGroup) -> list[dict[str, Any]]:
     return [
         {
             "step": batch.step,
-            "epoch": scored.draw.epoch,
-            "row": scored.draw.row,
+            "epoch": one.draw.epoch,
+            "row": one.draw.row,
             "version": episode.version,
-            "prompt": scored.group.prompt,
+            "prompt": one.group.prompt,
             "completion": episode.completion,
             "reward": episode.reward,
             "rewards": episode.rewards,
             "advantage": advantage,
             "error": episode.error,
         }
-        for episode, advantage in zip(scored.group.episodes, scored.advantages, strict=True)
+        for episode, advantage in zip(one.group.episodes, one.training.advantages, strict=True)
     ]
 
 
@@ -84,11 +83,11 @@ def line(record: Mapping[str, Any]) -> bytes:
 
 
 def generated_tokens(episode: Episode) -> int:
-    return sum(int(sample.trained.sum()) for sample in episode.samples)
+    return sum(int(np.count_nonzero(sample.trained)) for sample in episode.samples)
 
 
 def means(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    """Of each key, over the rows that have it."""
+    """The mean of each key, over the rows that have it."""
     columns = defaultdict(list)
     for row in rows:
         for key, value in row.items():

@@ -6,15 +6,14 @@ from fnmatch import fnmatch
 from typing import Any, Self, TypeVar
 
 import msgspec
-from pydantic import TypeAdapter
 
 from rljob.api.errors import JobError
+from rljob.api.reasons import Reason
 from rljob.api.status import EvaluationStatus, Status
+from rljob.store.layout import EVALUATION_FILES, EVALUATION_JSON, METRICS, SAMPLES, SPEC, STATUS
 
-STATUS, SPEC, METRICS, SAMPLES, EVALUATIONS = FILES = (
-    *("status.json", "spec.json", "metrics.jsonl", "samples.jsonl", "evaluation/*.json"),
-)
-Results = TypeAdapter(list[EvaluationStatus])
+FILES = (STATUS, SPEC, METRICS, SAMPLES, EVALUATION_FILES)
+"""What a view is made from."""
 T = TypeVar("T")
 
 
@@ -49,15 +48,19 @@ class Run:
                 return parse(files.get(path, missing))
             except (ValueError, msgspec.DecodeError) as problem:
                 cause = str(problem).splitlines()[0]
-                raise JobError("InvalidRun", f"{path} of {name} is damaged: {cause}") from None
+                raise JobError(
+                    Reason.INVALID_RUN, f"{path} of {name} is damaged: {cause}"
+                ) from None
 
-        results = sorted(path for path in files if fnmatch(path, EVALUATIONS))
+        results = sorted(path for path in files if fnmatch(path, EVALUATION_FILES))
         return cls(
             name=name,
             status=status or read(STATUS, Status.model_validate_json, b"{}"),
             spec=read(SPEC, msgspec.json.Decoder(dict[str, Any]).decode, b"{}"),
             steps=read(METRICS, _lines(dict[str, Any]), b""),
-            evaluations=[one for path in results for one in read(path, Results.validate_json, b"")],
+            evaluations=[
+                one for path in results for one in read(path, EVALUATION_JSON.validate_json, b"")
+            ],
             samples=read(SAMPLES, _lines(SavedSample), b""),
         )
 

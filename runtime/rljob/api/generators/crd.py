@@ -8,8 +8,8 @@ import yaml
 
 from rljob.api import live
 from rljob.api.generators.reference import reference
-from rljob.api.generators.schema import RULES, Schema, structural, validation
 from rljob.api.manifest import GROUP, KIND, VERSION, RLJob
+from rljob.api.schema import RULES, Schema, structural, validation
 from rljob.api.status import Status
 
 PLURAL = "rljobs"

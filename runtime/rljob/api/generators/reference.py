@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 
 from rljob.api import live
-from rljob.api.generators.schema import RULES, Schema
+from rljob.api.schema import RULES, Schema
 
 INTRODUCTION = """\
 # Fields

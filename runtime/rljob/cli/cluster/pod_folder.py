@@ -9,18 +9,20 @@ import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 
-from rljob.api.errors import JobError
+from rljob.api.errors import ClassifiedError
+from rljob.api.reasons import Reason
 from rljob.cli.cluster.kubectl import explain
+from rljob.core.errors import TransientError
 from rljob.store import reader
 
 SILENCE_SECONDS = 30
 
 
-class Broken(JobError):
+class ReadInterrupted(TransientError):
     """The pod, or the way to it, has gone. Another connection may work."""
 
     def __init__(self, cause: str) -> None:
-        super().__init__("ReadInterrupted", f"reading the run's files broke off: {cause}")
+        super().__init__(Reason.READ_INTERRUPTED, f"reading the run's files broke off: {cause}")
 
 
 class PodFolder(reader.FolderReader):
@@ -61,7 +63,7 @@ class PodFolder(reader.FolderReader):
         while True:
             kind, length = reader.FRAME.unpack(self._take(reader.FRAME.size))
             if kind not in (reader.DATA, reader.END, reader.MISSING, reader.FAILED):
-                raise Broken("something else in the pod writes to the reader's output")
+                raise ReadInterrupted("something else in the pod writes to the reader's output")
             payload = self._take(length)
             if kind == reader.END:
                 return
@@ -76,16 +78,16 @@ class PodFolder(reader.FolderReader):
         pipe, data = self._process.stdout.fileno(), bytearray()
         while len(data) < count:
             if not select.select([pipe], [], [], SILENCE_SECONDS)[0]:
-                raise Broken(f"no answer for {SILENCE_SECONDS} s")
+                raise ReadInterrupted(f"no answer for {SILENCE_SECONDS} s")
             if not (part := os.read(pipe, count - len(data))):
                 raise self._cause()
             data += part
         return bytes(data)
 
-    def _cause(self) -> JobError:
+    def _cause(self) -> ClassifiedError:
         self._process.wait()
         self._errors.seek(0)
         lines = self._errors.read().decode(errors="replace").strip().splitlines()
         last = [line for line in lines if not line.startswith("command terminated")][-1:]
         error = explain("".join(last) or "the pod has ended")
-        return error if error.reason == "Forbidden" else Broken(error.message)
+        return error if error.reason == Reason.FORBIDDEN else ReadInterrupted(error.message)

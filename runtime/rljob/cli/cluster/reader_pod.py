@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from rljob.api.errors import JobError
 from rljob.api.manifest import GROUP
+from rljob.api.reasons import Reason
 from rljob.cli.cluster.kubectl import CALL_SECONDS, Cluster, ClusterJob, Object
 
 SCHEME = "pvc://"
@@ -154,9 +155,11 @@ def _node_with(cluster: Cluster, name: str) -> str | None:
     """A ReadWriteOnce claim that is in use can be mounted only on the same node."""
     if not (claim := cluster.get("persistentvolumeclaims", name)):
         message = f"there is no claim {name} in the namespace {cluster.namespace}"
-        raise JobError("InvalidStorage", message)
+        raise JobError(Reason.INVALID_STORAGE, message)
     if claim["status"].get("phase") != "Bound":  # our pod would choose its zone
-        raise JobError("NoResults", f"the claim {name} has no volume, so nothing is written yet")
+        raise JobError(
+            Reason.NO_RESULTS, f"the claim {name} has no volume, so nothing is written yet"
+        )
     if "ReadWriteMany" in claim["spec"]["accessModes"]:
         return None
     for pod in cluster.select("pods"):
@@ -202,6 +205,6 @@ def _wait_until_running(cluster: Cluster, name: str, seconds: float) -> None:
         hopeless = status["phase"] in ("Failed", "Succeeded") or cause.get("reason") in HOPELESS
         if hopeless or time.monotonic() > deadline:
             why = cause.get("message") or cause.get("reason") or f"waited {seconds:.0f} s"
-            raise JobError("ReaderFailed", f"the pod that reads the run did not start: {why}")
+            raise JobError(Reason.READER_FAILED, f"the pod that reads the run did not start: {why}")
         time.sleep(0.3)
-    raise JobError("ReaderFailed", "the pod that reads the run was deleted before it started")
+    raise JobError(Reason.READER_FAILED, "the pod that reads the run was deleted before it started")

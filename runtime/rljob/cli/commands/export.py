@@ -12,14 +12,25 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rljob.api.errors import JobError
+from rljob.api.reasons import Reason
 from rljob.api.status import Status
 from rljob.cli.archive import size
-from rljob.cli.cluster.pod_folder import Broken
 from rljob.cli.sources import RunSource
+from rljob.core.errors import TransientError
+from rljob.core.retry import retrying
+from rljob.store.layout import (
+    ADAPTER,
+    ADAPTER_CONFIG,
+    ADAPTER_FILES,
+    ADAPTER_WEIGHTS,
+    CHECKPOINTS,
+    MANIFEST,
+    SPEC,
+    CheckpointId,
+    CheckpointManifest,
+)
 from rljob.store.reader import FolderReader
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-CHECKPOINT = re.compile(r"step-(\d+)-attempt-(\d+)")
 TRIES = 3
 
 
@@ -43,7 +54,7 @@ def export(
     source: RunSource, output: Path | None, checkpoint: str | None, how: Merging | None
 ) -> None:
     if checkpoint and not re.fullmatch(r"newest|best|[0-9]+", checkpoint):
-        raise JobError("InvalidCheckpoint", "--checkpoint takes newest, best or a step")
+        raise JobError(Reason.INVALID_CHECKPOINT, "--checkpoint takes newest, best or a step")
     for library in ("torch", "transformers", "peft") if how else ():
         if not importlib.util.find_spec(library):
             raise ModuleNotFoundError(f"--merge needs {library}")
@@ -70,12 +81,14 @@ def _whole(output: Path) -> Iterator[Path]:
             not output.is_dir() or any(output.iterdir()) or output == Path.cwd()
         ):
             raise JobError(
-                "InvalidOutput", f"{output} exists. Remove it, or choose another --output"
+                Reason.INVALID_OUTPUT, f"{output} exists. Remove it, or choose another --output"
             )
         output.parent.mkdir(parents=True, exist_ok=True)
         scratch = Path(tempfile.mkdtemp(prefix=".rljob-", dir=output.parent))
     except OSError as problem:
-        raise JobError("InvalidOutput", f"cannot write {output}: {problem.strerror}") from None
+        raise JobError(
+            Reason.INVALID_OUTPUT, f"cannot write {output}: {problem.strerror}"
+        ) from None
     try:
         yield scratch / "result"
         (scratch / "result").rename(output)
@@ -83,58 +96,56 @@ def _whole(output: Path) -> Iterator[Path]:
         shutil.rmtree(scratch)
 
 
+@retrying(tries=TRIES)  # a live trainer may end, or prune, as we read
 def _fetch(source: RunSource, checkpoint: str | None, target: Path) -> tuple[int, bytes | None]:
-    """Returns the step, and the run's spec. A live trainer may end, or prune, as we read."""
-    target.mkdir()
-    for tries_left in reversed(range(TRIES)):
-        try:
-            status = source.status()
-            if not checkpoint and status.phase != "Succeeded":
-                raise _unfinished(source.name, status)
-            with source.reading() as folder:
-                choice = _choose(folder, checkpoint, status)
-                for name in (CONFIG, WEIGHTS):
-                    _copy(folder, choice, target / name)
-                spec = folder.read("spec.json")
-            break
-        except JobError as error:
-            if not tries_left or not (isinstance(error, Broken) or error.reason == "Missing"):
-                raise
+    """Copy the adapter to `target`. Return its step, and the run's spec."""
+    target.mkdir(exist_ok=True)
+    status = source.status()
+    if not checkpoint and status.phase != "Succeeded":
+        raise _unfinished(source.name, status)
+    with source.reading() as folder:
+        choice = _choose(folder, checkpoint, status)
+        for name in ADAPTER_FILES:
+            _copy(folder, choice, target / name)
+        spec = folder.read(SPEC)
     _check(target)
     return choice.step, spec
 
 
 def _unfinished(name: str, status: Status) -> JobError:
     other = "--checkpoint newest takes a checkpoint's" if status.checkpoint else "Nor a checkpoint"
-    return JobError("NoResults", f"{name} has no final adapter: it is {status.phase}. {other}")
+    return JobError(
+        Reason.NO_RESULTS, f"{name} has no final adapter: it is {status.phase}. {other}"
+    )
 
 
 def _choose(folder: FolderReader, checkpoint: str | None, status: Status) -> ChosenAdapter:
-    found = filter(None, map(CHECKPOINT.fullmatch, folder.stamps("checkpoints")))
-    # As in resuming, a later attempt's checkpoint is newer whatever its step.
-    entries = sorted(((int(m[2]), int(m[1]), f"checkpoints/{m[0]}") for m in found), reverse=True)
+    entries = CheckpointId.among(folder.stamps(CHECKPOINTS))
     if checkpoint == "best":
         if not (wanted := status.checkpoint and status.checkpoint.best_step):
             message = "no checkpoint is known to be the best: that takes a result of `evaluation`"
-            raise JobError("NoResults", message)
+            raise JobError(Reason.NO_RESULTS, message)
     else:
         wanted = None if checkpoint == "newest" else int(checkpoint or status.step)
-    for _, step, path in entries:
-        if wanted in (None, step) and (manifest := folder.read(f"{path}/manifest.json")):
+    for entry in reversed(entries):
+        path = f"{entry.path}/{MANIFEST}"
+        if wanted in (None, entry.step) and (manifest := folder.read(path)):
             try:
-                files = json.loads(manifest)["files"]
-                digests = {name: files[f"adapter/{name}"] for name in (CONFIG, WEIGHTS)}
-            except (ValueError, LookupError, TypeError):
-                raise JobError("Damaged", f"{path}/manifest.json is damaged") from None
+                files = CheckpointManifest.model_validate_json(manifest).files
+                digests = {name: files[f"{ADAPTER}/{name}"] for name in ADAPTER_FILES}
+            except (ValueError, LookupError):
+                raise JobError(Reason.DAMAGED, f"{path} is damaged") from None
             if checkpoint:
-                return ChosenAdapter(step, f"{path}/adapter", digests)
-            return ChosenAdapter(step, "adapter", {WEIGHTS: digests[WEIGHTS]})
+                return ChosenAdapter(entry.step, f"{entry.path}/{ADAPTER}", digests)
+            return ChosenAdapter(entry.step, ADAPTER, {ADAPTER_WEIGHTS: digests[ADAPTER_WEIGHTS]})
     if not checkpoint:
-        return ChosenAdapter(status.step, "adapter", {})
+        return ChosenAdapter(status.step, ADAPTER, {})
     if not entries or wanted is None:
-        raise JobError("NoResults", "there is no checkpoint yet")
-    steps = ", ".join(map(str, sorted({step for _, step, _ in entries})))
-    raise JobError("InvalidCheckpoint", f"there is no checkpoint of step {wanted}, but of {steps}")
+        raise JobError(Reason.NO_RESULTS, "there is no checkpoint yet")
+    steps = ", ".join(map(str, sorted({entry.step for entry in entries})))
+    raise JobError(
+        Reason.INVALID_CHECKPOINT, f"there is no checkpoint of step {wanted}, but of {steps}"
+    )
 
 
 def _copy(folder: FolderReader, choice: ChosenAdapter, target: Path) -> None:
@@ -145,21 +156,21 @@ def _copy(folder: FolderReader, choice: ChosenAdapter, target: Path) -> None:
                 digest.update(chunk)
                 file.write(chunk)
     except FileNotFoundError:
-        raise JobError("Missing", f"the run has no {name}") from None
+        raise TransientError(Reason.MISSING, f"the run has no {name}") from None
     except OSError as problem:  # of the storage, or of this computer's disk
-        raise JobError("StorageFailing", f"cannot copy {name}: {problem}") from None
+        raise TransientError(Reason.STORAGE_FAILING, f"cannot copy {name}: {problem}") from None
     if choice.digests.get(target.name) not in (None, digest.hexdigest()):
-        raise JobError("Damaged", f"{name} is damaged: it does not match the trainer's digest")
+        raise JobError(Reason.DAMAGED, f"{name} is damaged: it does not match the trainer's digest")
 
 
 def _check(adapter: Path) -> None:
     """A safetensors file starts with a table of its tensors, which says how long it must be."""
-    length = (adapter / WEIGHTS).stat().st_size
+    length = (adapter / ADAPTER_WEIGHTS).stat().st_size
     with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
-        with (adapter / WEIGHTS).open("rb") as file:
+        with (adapter / ADAPTER_WEIGHTS).open("rb") as file:
             table = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), length)))
             table.pop("__metadata__", None)
             end = file.tell() + max(tensor["data_offsets"][1] for tensor in table.values())
-        if end == length and json.loads((adapter / CONFIG).read_bytes())["peft_type"]:
+        if end == length and json.loads((adapter / ADAPTER_CONFIG).read_bytes())["peft_type"]:
             return
-    raise JobError("Damaged", "the adapter's files are damaged. Try --checkpoint")
+    raise JobError(Reason.DAMAGED, "the adapter's files are damaged. Try --checkpoint")

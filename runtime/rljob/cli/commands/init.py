@@ -11,6 +11,7 @@ from pathlib import Path
 
 from rljob.api.errors import JobError
 from rljob.api.manifest import MAX_NAME
+from rljob.api.reasons import Reason
 
 TEMPLATES = ("job.yaml", "rewards.py")
 TRAINING_ROWS, TEST_ROWS = 400, 24
@@ -24,14 +25,16 @@ def init(folder: Path) -> None:
     files["job.yaml"] = files["job.yaml"].replace("NAME", json.dumps(name), 1)
     if taken := [file for file in files if os.path.lexists(folder / file)]:
         message = f"{folder} already has {', '.join(taken)}. Nothing was written"
-        raise JobError("InvalidOutput", message)
+        raise JobError(Reason.INVALID_OUTPUT, message)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for file, text in files.items():
             with (folder / file).open("x") as target:
                 target.write(text)
     except OSError as problem:
-        raise JobError("InvalidOutput", f"cannot write to {folder}: {problem.strerror}") from None
+        raise JobError(
+            Reason.INVALID_OUTPUT, f"cannot write to {folder}: {problem.strerror}"
+        ) from None
     manifest = shlex.quote(str(folder / "job.yaml"))
     print(f"Wrote {', '.join(files)} in {folder.resolve()}. Edit rewards.py, and then:")
     print(f"  kubectl rljob validate {manifest}")

@@ -10,9 +10,11 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from rljob.api.errors import JobError
+from rljob.api.errors import ClassifiedError, JobError
 from rljob.api.manifest import GROUP
-from rljob.cli.cluster.kubectl import UNREACHABLE, Cluster, ClusterJob, Object, explain, passing
+from rljob.api.reasons import Reason
+from rljob.cli.cluster.kubectl import Cluster, ClusterJob, Object, explain
+from rljob.core.errors import TransientError
 from rljob.view.text import plain
 
 CONTAINERS = {"trainer": "trainer", "worker": "trainer", "inference": "vllm"}
@@ -46,11 +48,14 @@ class Log:
                 self._print(job)
                 if job.finished:  # it had, before we read: so no line is missing
                     return
-            except JobError as error:
-                if error.reason == "NoLogs" and job.finished and self._pod:
+            except ClassifiedError as error:
+                if error.reason == Reason.NO_LOGS and job.finished and self._pod:
                     return
-                may_mend = passing(error) or error.reason in ("NoLogs", "NotFound")
-                if error.reason != UNREACHABLE and (job.finished or not may_mend):
+                may_mend = isinstance(error, TransientError) or error.reason in (
+                    Reason.NO_LOGS,
+                    Reason.NOT_FOUND,
+                )
+                if error.reason != Reason.CLUSTER_UNREACHABLE and (job.finished or not may_mend):
                     raise
                 if error.message != said:
                     print(plain(f"waiting: {(said := error.message)}"), file=sys.stderr)
@@ -63,7 +68,9 @@ class Log:
             status = job.status
             which = f"{self.role} pod {self.index or ''}".strip()
             state = f"{status.phase}: {status.message}".removesuffix(": ")
-            raise JobError("NoLogs", f"{job.metadata['name']} has no {which}. Its phase is {state}")
+            raise JobError(
+                Reason.NO_LOGS, f"{job.metadata['name']} has no {which}. Its phase is {state}"
+            )
         return pod
 
     def _print(self, job: ClusterJob) -> None:
@@ -74,9 +81,9 @@ class Log:
         ]
         if container not in names:
             message = f"the pod {name} has no container {container}, but {', '.join(names)}"
-            raise JobError("InvalidContainer", message)
+            raise JobError(Reason.INVALID_CONTAINER, message)
         if "nodeName" not in pod["spec"]:
-            raise JobError("NoLogs", f"the pod {name} has no node yet")
+            raise JobError(Reason.NO_LOGS, f"the pod {name} has no node yet")
         flags = [f"--container={container}", "--timestamps"]
         flags += ["--previous"] if self.previous else ["--follow"] if self.follow else []
         if not self._pod:
@@ -122,7 +129,7 @@ def _lines(command: list[str], wanted: Callable[[], bool]) -> Iterator[str]:
         if process.wait():
             errors.seek(0)
             error = explain(errors.read())
-            raise JobError("NoLogs", error.message) if "Invalid" in error.reason else error
+            raise JobError(Reason.NO_LOGS, error.message) if error.reason.blames_input else error
         if rest:
             yield rest.decode(errors="replace")
 

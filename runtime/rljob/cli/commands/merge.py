@@ -11,18 +11,19 @@ from safetensors import SafetensorError, safe_open
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 
 from rljob.api.errors import JobError
-from rljob.cli.commands.export import CONFIG, WEIGHTS
+from rljob.api.reasons import Reason
+from rljob.store.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 
 def merge(
     adapter: Path, target: Path, base: str | None, dtype: str, *, trust_remote_code: bool
 ) -> None:
     """The adapter's config names the model, and the commit that the run trained on."""
-    config = json.loads((adapter / CONFIG).read_bytes())
+    config = json.loads((adapter / ADAPTER_CONFIG).read_bytes())
     name, commit = base or config["base_model_name_or_path"], config.get("revision")
     if (name.startswith("/") or Path(name).exists()) and not Path(name).is_dir():
         message = f"the base model {name} is not a folder on this computer. Name one with --base"
-        raise JobError("InvalidModel", message)
+        raise JobError(Reason.INVALID_MODEL, message)
     transformers.logging.disable_progress_bar()
     try:
         kind = PreTrainedConfig.get_config_dict(name, revision=commit)[0].get("model_type", "")
@@ -39,18 +40,20 @@ def merge(
         cause = " ".join(str(problem).split())
         if "trust_remote_code" in cause:
             cause = "it has code of its own. To run that here, give --trust-remote-code"
-        raise JobError("InvalidModel", f"cannot load the base model {name}: {cause}") from None
+        raise JobError(
+            Reason.INVALID_MODEL, f"cannot load the base model {name}: {cause}"
+        ) from None
     try:
         with torch.no_grad():
             adapted: Any = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
             # PEFT only warns of tensors that it has no place for, and of places that get none.
             places = sum(".lora_" in key for key in adapted.state_dict())
-            with safe_open(adapter / WEIGHTS, "pt") as file:
+            with safe_open(adapter / ADAPTER_WEIGHTS, "pt") as file:
                 if (tensors := len(file.keys())) != places:
                     raise ValueError(f"it has {tensors} tensors, and the model takes {places}")
             merged = adapted.merge_and_unload(safe_merge=True)
     except (RuntimeError, ValueError) as problem:
         cause = " ".join(str(problem).split())[:300]
-        raise JobError("InvalidModel", f"the adapter does not fit {name}: {cause}") from None
+        raise JobError(Reason.INVALID_MODEL, f"the adapter does not fit {name}: {cause}") from None
     merged.save_pretrained(target)
     tokenizer.save_pretrained(target)

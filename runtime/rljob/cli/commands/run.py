@@ -11,15 +11,16 @@ from pathlib import Path
 
 from rljob.api.errors import JobError
 from rljob.api.manifest import load
+from rljob.api.reasons import Reason
 from rljob.api.status import Status
 from rljob.api.wire import Report
 from rljob.cli.screen import Screen, open_screen
-from rljob.cli.sources import LOCK
 from rljob.core.concurrency import stop_on_signals
 from rljob.local.runner import Runner
+from rljob.store.layout import ADAPTER, EVALUATION_FILES, LOCK, METRICS, ORIGIN
 from rljob.store.mirror import Mirror
 from rljob.store.reader import FolderReader
-from rljob.view.run import EVALUATIONS, METRICS, Run
+from rljob.view.run import Run
 from rljob.view.text import plain
 
 log = logging.getLogger(__name__)
@@ -52,8 +53,8 @@ def run(manifest: Path, output: Path) -> None:
     with tempfile.TemporaryDirectory(prefix="rljob-", dir=short) as scratch:
         report = asyncio.run(train(Path(scratch)))
     if not report or report.state != "Succeeded":
-        raise JobError("Stopped", "stopped; the same command resumes from the last checkpoint")
-    print(f"The adapter is in {output / 'adapter'}")
+        raise JobError(Reason.STOPPED, "stopped; the same command resumes from the last checkpoint")
+    print(f"The adapter is in {output / ADAPTER}")
 
 
 @contextlib.contextmanager
@@ -62,11 +63,11 @@ def _hold(output: Path) -> Iterator[None]:
     try:
         output.mkdir(parents=True, exist_ok=True)
         names = {path.name for path in output.iterdir()} - {"lost+found"}
-        if names and not names & {LOCK, "run.json"}:
-            raise JobError("InvalidOutput", f"--output: {output} is not empty, and not a run")
+        if names and not names & {LOCK, ORIGIN}:
+            raise JobError(Reason.INVALID_OUTPUT, f"--output: {output} is not empty, and not a run")
         lock = (output / LOCK).open("w")
     except OSError as problem:
-        raise JobError("InvalidOutput", f"--output: {problem}") from None
+        raise JobError(Reason.INVALID_OUTPUT, f"--output: {problem}") from None
     with lock:
         for _ in range(10):  # `rljob watch` takes it for an instant, to see whether it is free
             with contextlib.suppress(BlockingIOError):
@@ -74,17 +75,17 @@ def _hold(output: Path) -> Iterator[None]:
                 break
             time.sleep(0.02)
         else:
-            raise JobError("InvalidOutput", f"--output: another run is using {output}")
+            raise JobError(Reason.INVALID_OUTPUT, f"--output: another run is using {output}")
         yield
 
 
 def _warnings() -> logging.Handler:
-    class Disarming(logging.Formatter):
+    class PlainFormatter(logging.Formatter):
         def format(self, record: logging.LogRecord) -> str:
             return plain(super().format(record))
 
     handler = logging.StreamHandler()
-    handler.setFormatter(Disarming("warning: %(message)s"))
+    handler.setFormatter(PlainFormatter("warning: %(message)s"))
     return handler
 
 
@@ -93,7 +94,7 @@ class RunView:
 
     def __init__(self, name: str, output: Path, screen: Screen) -> None:
         self._name, self._folder, self._screen = name, FolderReader(str(output)), screen
-        self._mirror, self._status = Mirror([METRICS, EVALUATIONS]), Status()
+        self._mirror, self._status = Mirror([METRICS, EVALUATION_FILES]), Status()
         self._warned: set[str] = set()
         if earlier := self._load():
             screen.pass_over(earlier)
@@ -105,11 +106,7 @@ class RunView:
                 log.warning("%s", warning.message)
         if report.state == "Failed":  # the runner restarts it, or else says why not
             return
-        self._status = Status(
-            **dict(report.progress),
-            phase="Suspended" if report.state == "Stopped" else report.state,
-            message=report.notice.message if report.notice else "",
-        )
+        self._status = report.to_status()
         if report.state != "Stopped":  # a failed replica stops it too, so the caller decides
             self.draw()
 

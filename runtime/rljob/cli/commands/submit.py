@@ -8,6 +8,7 @@ from pathlib import Path
 from rljob.api import manifest as manifests
 from rljob.api.errors import JobError
 from rljob.api.manifest import ARCHIVE, GROUP, KIND
+from rljob.api.reasons import Reason
 from rljob.cli import archive as archives
 from rljob.cli.cluster.kubectl import Cluster, ClusterJob, Object
 from rljob.view.text import plain
@@ -75,7 +76,7 @@ def _list(title: str, names: list[str]) -> None:
 def _in_namespace(cluster: Cluster, written: str | None) -> Cluster:
     if written and cluster.chosen_namespace not in (None, written):
         message = f"metadata.namespace is {written}, but --namespace is {cluster.chosen_namespace}"
-        raise JobError("InvalidManifest", message)
+        raise JobError(Reason.INVALID_MANIFEST, message)
     return dataclasses.replace(cluster, chosen_namespace=written) if written else cluster
 
 
@@ -92,7 +93,9 @@ def _config_map(job: str, archive: archives.Archive) -> Object:
 def _check_change(cluster: Cluster, before: ClusterJob, body: Object) -> None:
     name = before.metadata["name"]
     if "deletionTimestamp" in before.metadata:
-        raise JobError("Deleting", f"{name} is still being deleted. Submit again once it has gone")
+        raise JobError(
+            Reason.DELETING, f"{name} is still being deleted. Submit again once it has gone"
+        )
     delete = shlex.join(["kubectl", "delete", "rljob", name, *cluster.flags])
     remedy = f"Start a new run with --name, or first `{delete}`"
     if before.status.checkpoint and before.status.output:
@@ -119,7 +122,7 @@ def _check_change(cluster: Cluster, before: ClusterJob, body: Object) -> None:
             if not before.finished or run(rehearsed) == run(before.body):
                 return
             problem = f"{name} has {before.status.phase.lower()}, so a change would do nothing"
-    raise JobError("InvalidChange", f"{problem}. {remedy}")
+    raise JobError(Reason.INVALID_CHANGE, f"{problem}. {remedy}")
 
 
 def _outcome(before: ClusterJob | None, after: ClusterJob) -> str:

@@ -12,8 +12,10 @@ import numpy as np
 
 from rljob.api.errors import JobError
 from rljob.api.manifest import load
+from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
-from rljob.core.types import Episode, Request, SkipRow, Tokens, Transition
+from rljob.core.errors import SkipRow
+from rljob.core.types import Episode, Request, Tokens, Transition
 from rljob.models import families, hub
 from rljob.task.rewards.graders import UNREACHABLE
 from rljob.task.task import Split, Task
@@ -109,7 +111,7 @@ async def _measure(spec: Spec, task: Task, split: Split) -> list[int]:
         except SkipRow as skip:
             skipped.append(f"{row.where}: {skip.message}")
     if not lengths:
-        raise JobError("InvalidDataset", f"no row that was tried works. {skipped[0]}")
+        raise JobError(Reason.INVALID_DATASET, f"no row that was tried works. {skipped[0]}")
     limit, wanted = spec.model.max_length, spec.rollout.max_tokens
     among = "all rows" if len(indices) == count else f"{len(indices)} evenly spread rows"
     _say(
@@ -151,7 +153,7 @@ async def _score(
                 given = "the extracted text" if extracted else "the completion"
                 faults.append(f"{row.where}, given {given} {_clip(text, 60)!r}: {episode.error}")
                 if not extracted:
-                    raise JobError("InvalidReward", faults[0])
+                    raise JobError(Reason.INVALID_REWARD, faults[0])
                 _say(f"    warning: {episode.error}")
             parts = ", ".join(f"{name} {value:.3g}" for name, value in episode.rewards.items())
             reward = "nothing" if episode.reward is None else f"{episode.reward:.3g} ({parts})"
@@ -159,7 +161,7 @@ async def _score(
         trials.append(group.episodes)
     # A reward may count on the form that its pattern lets through, but must score something.
     if faults and len(faults) == sum(map(len, trials)):
-        raise JobError("InvalidReward", faults[0])
+        raise JobError(Reason.INVALID_REWARD, faults[0])
     return trials
 
 

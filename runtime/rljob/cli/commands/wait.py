@@ -6,31 +6,29 @@ import time
 from collections.abc import Iterator
 
 from rljob.api.errors import JobError
+from rljob.api.reasons import Reason
 from rljob.api.status import Status
-from rljob.cli.cluster.kubectl import passing
 from rljob.cli.sources import RunSource
+from rljob.core.errors import TransientError
 
 
 def wait(source: RunSource) -> None:
     status = source.status()
     while not source.has_ended(status):
         time.sleep(source.poll_seconds)
-        try:
+        with contextlib.suppress(TransientError):
             status = source.status()
-        except JobError as error:
-            if not passing(error):
-                raise
     conclude(source.name, status)
     print(f"{source.name} succeeded")
 
 
 def conclude(name: str, status: Status) -> None:
     if status.phase == "Suspended":
-        raise JobError("Stopped", f"{name} was stopped at step {status.step}")
+        raise JobError(Reason.STOPPED, f"{name} was stopped at step {status.step}")
     if status.phase == "Failed":
         cause = next((each.reason for each in status.conditions if each.type == "Failed"), "")
         raise JobError(
-            "Failed", f"{name} failed: {': '.join(filter(None, [cause, status.message]))}"
+            Reason.FAILED, f"{name} failed: {': '.join(filter(None, [cause, status.message]))}"
         )
 
 
@@ -39,7 +37,7 @@ def time_limit(seconds: float | None) -> Iterator[None]:
     """It also cuts short a request that hangs."""
 
     def expire(*_: object) -> None:
-        raise JobError("Timeout", f"the job has not ended within {seconds:g} s. It goes on")
+        raise JobError(Reason.TIMEOUT, f"the job has not ended within {seconds:g} s. It goes on")
 
     if not seconds:
         yield

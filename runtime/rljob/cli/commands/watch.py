@@ -5,17 +5,19 @@ from pathlib import Path
 
 from rich.console import Console
 
-from rljob.api.errors import JobError
+from rljob.api.errors import ClassifiedError, JobError
+from rljob.api.reasons import Reason
 from rljob.api.status import Status
-from rljob.cli.cluster.kubectl import passing
-from rljob.cli.cluster.pod_folder import Broken
 from rljob.cli.commands.wait import conclude
 from rljob.cli.screen import open_screen
 from rljob.cli.selection import REPORT
 from rljob.cli.sources import RunSource
+from rljob.core.errors import TransientError
+from rljob.core.retry import retrying
+from rljob.store.layout import SAMPLES
 from rljob.store.mirror import Mirror
 from rljob.view import terminal
-from rljob.view.run import FILES, SAMPLES, Run
+from rljob.view.run import FILES, Run
 
 START_SECONDS = 60
 RETRY_SECONDS = 20
@@ -44,9 +46,7 @@ def watch(source: RunSource) -> None:
             time.sleep(source.poll_seconds)
             try:
                 status, outage = source.status(), ""
-            except JobError as error:
-                if not passing(error):
-                    raise
+            except TransientError as error:
                 outage = f"Trying again: {error.message}"
     conclude(source.name, status)
 
@@ -72,8 +72,8 @@ class WatchedFiles:
             with self._source.reading(START_SECONDS if at_rest else 0) as folder:
                 self.mirror.update(folder)
             self.trouble, self._failures = "", 0
-        except JobError as error:
-            self._failures = 0 if error.reason == "NoResults" else self._failures + 1
+        except ClassifiedError as error:
+            self._failures = 0 if error.reason == Reason.NO_RESULTS else self._failures + 1
             if self._failures > (0 if at_rest else BREAKS):
                 self.trouble = f"The steps cannot be shown: {error.message}"
                 self._next_try = time.monotonic() + RETRY_SECONDS
@@ -92,17 +92,22 @@ def report(source: RunSource, output: Path | None) -> None:
     if output.is_file() and output.stat().st_size:
         with output.open("rb") as file:
             if REPORT not in file.read(4096):
-                raise JobError("InvalidOutput", f"{output} exists, and is not an earlier report")
+                raise JobError(
+                    Reason.INVALID_OUTPUT, f"{output} exists, and is not an earlier report"
+                )
     text = page(_load(source, *FILES))
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         output.write_text(text, encoding="utf-8")
     except OSError as problem:
-        raise JobError("InvalidOutput", f"cannot write {output}: {problem.strerror}") from None
+        raise JobError(
+            Reason.INVALID_OUTPUT, f"cannot write {output}: {problem.strerror}"
+        ) from None
     print(f"Wrote {output}")
 
 
 def _load(source: RunSource, *patterns: str) -> Run:
+    @retrying(tries=2)  # the trainer may have ended just now
     def read() -> Status:
         status = source.status()
         with source.reading() as folder:
@@ -110,8 +115,5 @@ def _load(source: RunSource, *patterns: str) -> Run:
         return status
 
     mirror = Mirror(patterns)
-    try:
-        status = read()
-    except Broken:  # the trainer may have ended just now
-        status = read()
+    status = read()
     return Run.load(source.name, mirror.files, status)

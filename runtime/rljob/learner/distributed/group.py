@@ -2,18 +2,22 @@
 
 import contextlib
 import logging
+import pickle
 import queue
 import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping
-from typing import Any, NoReturn, Protocol
+from collections.abc import Callable
+from typing import Any, Concatenate, NoReturn, Protocol
 
-from rljob.api.errors import JobError
+from rljob.api.errors import ClassifiedError, JobError
+from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
+from rljob.core.errors import TransientError
+from rljob.core.rpc import P, R, T, decode, encode
 from rljob.learner.distributed.links import RankLink, Rendezvous
-from rljob.learner.results import RankLost
+from rljob.learner.distributed.rank import Rank
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +27,15 @@ CAUSE_SECONDS = 2
 """How long the launcher gets to say why a rank's connection closed."""
 
 
+class RankLost(TransientError):
+    """A rank's process ended, fell silent or never came. The message names it, and the cause."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Reason.RANK_LOST, message)
+
+
 class Launcher(Protocol):
-    """Makes the ranks' processes. Each joins torch.distributed, and then calls `rank.serve`."""
+    """Makes the ranks' processes. Each calls `rank.serve`."""
 
     @property
     def address(self) -> tuple[str, int]:
@@ -34,17 +45,13 @@ class Launcher(Protocol):
         """Start them, and later call `lost`, from any thread, if one ends or never starts."""
 
 
-class RankFailed(Exception):
-    """A call raised in a rank, and not a JobError. The message names both, in one line."""
-
-
 class RankGroup:
     def __init__(self, launcher: Launcher, spec: Spec, on_loss: Callable[[RankLost], None]) -> None:
         self.size = spec.trainer.ranks
         self._on_loss = on_loss
         self._links: dict[int, RankLink] = {}
         self._hosts: dict[int, str] = {}
-        self._replies: queue.SimpleQueue[tuple[int, Any, Exception | None]] = queue.SimpleQueue()
+        self._replies: queue.SimpleQueue[tuple[int, bytes]] = queue.SimpleQueue()
         self._ending, self._ended = threading.Lock(), threading.Event()
         self._error: Exception | None = None
         self._refusal: tuple[int, JobError] | None = None
@@ -60,68 +67,85 @@ class RankGroup:
             while absent := [rank for rank in range(self.size) if rank not in self._links]:
                 if time.monotonic() > deadline:
                     late = f"rank {absent[0]} of {self.size} did not start within {JOIN_SECONDS} s"
-                    self._lose(RankLost(f"{late}; {len(self._links)} did", absent[0]))
+                    self._lose(RankLost(f"{late}; {len(self._links)} did"))
                 if self._error:
                     raise self._error
                 with contextlib.suppress(TimeoutError):
                     arguments = (listener.accept()[0], key)
                     threading.Thread(target=self._attend, args=arguments, daemon=True).start()
 
-    def all(self, method: str, *args: Any) -> list[Any]:
-        return self.each(method, [args] * self.size)
+    def all(
+        self, method: Callable[Concatenate[Rank, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> list[R]:
+        """Call every rank. The first failure is raised at once."""
+        return self._call_all([encode(method, *args, **kwargs)] * self.size)
 
-    def each(self, method: str, arguments: list[tuple[Any, ...]]) -> list[Any]:
-        """Call every rank with arguments of its own. The first failure is raised at once."""
+    def each(self, method: Callable[[Rank, T], R], arguments: list[T]) -> list[R]:
+        """Like `all`, with an argument of its own for each rank."""
+        return self._call_all([encode(method, argument) for argument in arguments])
+
+    def one(
+        self, method: Callable[Concatenate[Rank, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> R:
+        """Call one rank, for what needs no other.
+
+        This still works after a JobError, through the rank that raised it. The others may be
+        waiting for it in a collective, for good.
+        """
+        rank = self._refusal[0] if self._refusal else 0
+        result: R = self._call({rank: encode(method, *args, **kwargs)})[0]
+        return result
+
+    def _call_all(self, requests: list[bytes]) -> list[Any]:
         if self._refusal:
             raise self._refusal[1]
-        return self._call(method, dict(enumerate(arguments)))
+        return self._call(dict(enumerate(requests)))
 
-    def one(self, method: str, *args: Any) -> Any:
-        """For what needs no other rank. This still works after a JobError, through the rank that
-        raised it: the others may be waiting for it in a collective, for good."""
-        return self._call(method, {self._refusal[0] if self._refusal else 0: args})[0]
-
-    def _call(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> list[Any]:
+    def _call(self, requests: dict[int, bytes]) -> list[Any]:
         if self._error:
             raise self._error
-        for rank, args in arguments.items():
+        for rank, request in requests.items():
             try:
-                self._links[rank].send((method, args))
+                self._links[rank].send(request)
             except OSError:
                 self._links[rank].close()  # Its thread reports the loss.
         results: dict[int, Any] = {}
-        while len(results) < len(arguments):
-            rank, result, error = self._replies.get()
+        while len(results) < len(requests):
+            rank, reply = self._replies.get()
             if self._error:
                 raise self._error
-            if rank in arguments:
-                results[rank] = self._fail(rank, error) if error else result
-        return [results[rank] for rank in arguments]
+            if rank in requests:
+                try:
+                    results[rank] = decode(reply)
+                except ClassifiedError as error:
+                    self._fail(rank, error)
+        return [results[rank] for rank in requests]
 
     def _fail(self, rank: int, error: Exception) -> NoReturn:
         if isinstance(error, JobError):
             self._refusal = rank, JobError(error.reason, f"{self._name(rank)}: {error.message}")
             raise self._refusal[1]
+        log.error("%s", *getattr(error, "__notes__", [error]))  # a crash's traceback
         # When a rank dies, the others' collectives fail. Its death is the cause to report.
         self._ended.wait(CAUSE_SECONDS + 1)
-        self._end(RankFailed(f"{self._name(rank)} failed: {error}"))
+        self._end(TransientError(Reason.LEARNER_FAILED, f"{self._name(rank)} failed: {error}"))
         assert self._error
         raise self._error
 
     def _attend(self, sock: socket.socket, key: bytes) -> None:
         try:
             link = RankLink(sock, key, "driver")
-            rank, self._hosts[rank] = link.receive()
+            rank, self._hosts[rank] = pickle.loads(link.receive())
         except OSError as error:
             log.warning("Refused a connection: %s", error)
             return
         self._links[rank] = link
         try:
             while not self._error:
-                self._replies.put((rank, *link.receive()))
+                self._replies.put((rank, link.receive()))
         except Exception as error:
             self._ended.wait(CAUSE_SECONDS)
-            self._lose(RankLost(f"{self._name(rank)} was lost: {error}", rank))
+            self._lose(RankLost(f"{self._name(rank)} was lost: {error}"))
         finally:
             link.close()
 
@@ -136,7 +160,7 @@ class RankGroup:
                 return False
             self._error = error
         self._ended.set()
-        self._replies.put((-1, None, None))
+        self._replies.put((-1, b""))
         for link in list(self._links.values()):
             link.close()
         return True

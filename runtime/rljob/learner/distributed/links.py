@@ -2,17 +2,17 @@
 
 import contextlib
 import hmac
-import pickle
 import secrets
 import socket
 import threading
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
-from rljob.core.process import HEADER
+from rljob.core.rpc import HEADER
 
 SILENT_SECONDS = 60.0
-"""Both ends send heartbeats, so one that says nothing for this long is frozen or cut off."""
+"""Both ends send heartbeats, so one that says nothing for this long is frozen or cut off.
+A rank that is only stuck on its GPU still sends them: the others' NCCL timeout ends that."""
 NONCE_BYTES = 32
 
 
@@ -26,7 +26,7 @@ class Rendezvous:
 
 
 class RankLink:
-    """Pickles in both directions. None is read before each end has proved that it has the key.
+    """Carries calls and replies. None is read before each end has proved that it has the key.
 
     Whatever goes wrong with the connection is an OSError.
     """
@@ -51,18 +51,17 @@ class RankLink:
         if not hmac.compare_digest(self._read(len(expected)), expected):
             raise PermissionError(f"the {theirs} has another key")
 
-    def send(self, message: object) -> None:
-        data = pickle.dumps(message, protocol=5)
+    def send(self, data: bytes) -> None:
         self._write(HEADER.pack(len(data)), data)
 
-    def receive(self) -> Any:
-        """Some thread must always be in here, or the other end's writes stall."""
+    def receive(self) -> bytes:
+        """Wait for a message. Some thread must always do so, or the other end's writes stall."""
         while not (size := HEADER.unpack(self._read(HEADER.size))[0]):
             pass
-        return pickle.loads(self._read(size))
+        return self._read(size)
 
     def close(self) -> None:
-        """This also wakes any thread that is sending or receiving."""
+        """Close the socket, which wakes any thread that is sending or receiving."""
         self._closed.set()
         with contextlib.suppress(OSError):
             self._sock.shutdown(socket.SHUT_RDWR)

@@ -10,10 +10,12 @@ import threading
 from collections.abc import Callable
 
 from rljob.api.spec import Spec
-from rljob.core import process
+from rljob.core.child import abort, end_with_parent
+from rljob.core.process import how_ended
+from rljob.core.types import Learner
 from rljob.learner.distributed.driver import Driver
+from rljob.learner.distributed.group import RankLost
 from rljob.learner.distributed.links import Rendezvous
-from rljob.learner.results import RankLost
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
@@ -30,21 +32,19 @@ class LocalLauncher:
                 [sys.executable, "-P", "-m", "rljob.learner.distributed.local_rank"],
                 stdin=subprocess.PIPE,
                 env=LOOPBACK | os.environ,
-                preexec_fn=lambda: process.end_with_parent(signal.SIGKILL),
+                preexec_fn=lambda: end_with_parent(signal.SIGKILL),
             )
             for _ in range(size)
         ]
 
         def watch(rank: int, child: subprocess.Popen[bytes]) -> None:
-            seat = (rank, size, bool(spec.trainer.gpus), store_file, rendezvous)
-            child.communicate(pickle.dumps(seat))
-            code = child.returncode
-            how = f"exit code {code}" if code >= 0 else f"killed by {signal.Signals(-code).name}"
-            lost(RankLost(f"rank {rank} of {size} was lost: {how}", rank))
+            gpu = rank if spec.trainer.gpus else None
+            child.communicate(pickle.dumps((rendezvous, rank, size, gpu, store_file)))
+            lost(RankLost(f"rank {rank} of {size} was lost: {how_ended(child.returncode)}"))
 
         for rank, child in enumerate(processes):
             threading.Thread(target=watch, args=(rank, child), daemon=True).start()
 
 
-if __name__ == "__main__":
-    process.serve(Driver(LocalLauncher(), on_loss=process.abort))
+def local_driver() -> Learner:
+    return Driver(LocalLauncher(), on_loss=abort)

@@ -1,39 +1,38 @@
-"""One of several ranks: a learner that does what its driver says."""
+"""One of several ranks: the rank's side. The driver imports this too, so torch comes late."""
 
-import logging
+import contextlib
 import os
+import pickle
 import queue
 import socket
 import threading
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
 
-import torch.distributed as dist
-
-from rljob.api.errors import JobError
 from rljob.api.spec import Spec
 from rljob.api.training import Training
 from rljob.api.wire import Probe
-from rljob.core.types import Sample
-from rljob.learner.collectives import TorchCollectives
+from rljob.core.rpc import answer
+from rljob.core.startup import configure_logging, uncollected
+from rljob.core.types import Datum, Update
 from rljob.learner.distributed.links import SILENT_SECONDS, RankLink, Rendezvous
-from rljob.learner.learner import TorchLearner, prepare_process
-from rljob.learner.results import Export, Update
+from rljob.learner.weights.export import Export
 from rljob.learner.weights.stored import StoredAdapter
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from rljob.learner.learner import TorchLearner
 
 
 class Rank:
-    """Each holds the whole adapter and optimiser, and makes the same update to them.
+    """What the driver calls. Each rank holds the whole adapter, and makes the same update to it.
 
     Rank 0 gives the results. The others help it to run the model only if that is sharded.
     """
 
-    def __init__(self) -> None:
-        self._first = dist.get_rank() == 0
+    def __init__(self, learner: "TorchLearner", *, first: bool) -> None:
+        self._learner, self._first = learner, first
 
     def load(self, spec: Spec, commit: str | None) -> int:
-        self._learner = TorchLearner(collectives=TorchCollectives())
         self._learner.load(spec, commit)
         self._runs_probes = self._first or spec.trainer.shard_model
         return self._learner.forward.budget
@@ -48,19 +47,19 @@ class Rank:
         self._learner.gradient.mean(0)
 
     def verification(self) -> tuple[Probe, list[Export]] | None:
-        result = self._learner.verification() if self._runs_probes else None
+        result = self._learner.probes.verification() if self._runs_probes else None
         return result if self._first else None
 
-    def train(self, samples: list[Sample]) -> int:
-        self._learner.gradient.train(samples)
+    def train(self, data: list[Datum]) -> int:
+        self._learner.gradient.train(data)
         return self._learner.forward.budget
 
-    def update(self, training: Training, step: int, last: bool, trained: int) -> Update:
-        return self._learner.apply(self._learner.gradient.mean(trained), training, step, last)
+    def update(self, training: Training, step: int, last: bool, weight: float) -> Update:
+        return self._learner.apply(self._learner.gradient.mean(weight), training, step, last)
 
     def export(self, check: list[int] | None) -> Export | None:
         if self._first:
-            return self._learner.export(check)
+            return self._learner.serialise(check)
         if check and self._runs_probes:
             self._learner.probes.check(check)
         return None
@@ -69,43 +68,42 @@ class Rank:
         return self._learner.files()
 
 
-def serve(rendezvous: Rendezvous) -> NoReturn:
-    """Answer the driver, and end this process when it goes away, even in the middle of a call.
+def serve(
+    rendezvous: Rendezvous, rank: int, size: int, gpu: int | None, store: Callable[[Any], Any]
+) -> NoReturn:
+    """Join the other ranks, and answer the driver until it goes away, even in the middle of a call.
 
-    torch.distributed must be set up, and this thread's GPU chosen.
+    `store` is given `torch.distributed`, and returns the store through which the ranks meet.
     """
-    prepare_process(f"rank {dist.get_rank()}")
+    with uncollected():
+        import torch
+        import torch.distributed as dist
+
+        from rljob.learner.collectives import TorchCollectives
+        from rljob.learner.learner import TorchLearner
+
+    configure_logging(f"rank {rank}")
+    device = None
+    if gpu is not None and torch.cuda.is_available():  # If it is not, loading the model says so.
+        torch.cuda.set_device(device := torch.device("cuda", gpu))
+    backend = "nccl" if device else "gloo"
+    dist.init_process_group(
+        backend, store=store(dist), rank=rank, world_size=size, device_id=device
+    )
     sock = socket.create_connection((rendezvous.host, rendezvous.port), SILENT_SECONDS)
     link = RankLink(sock, rendezvous.key, "rank")
-    calls: queue.SimpleQueue[tuple[str, tuple[Any, ...]]] = queue.SimpleQueue()
+    requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def listen() -> None:
-        try:
+        with contextlib.suppress(OSError):
             while True:
-                calls.put(link.receive())
-        except OSError:
-            os._exit(0)
-        except Exception:
-            log.exception("Cannot read the driver's call")
-            os._exit(1)
+                requests.put(link.receive())
+        os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
-    link.send((dist.get_rank(), socket.gethostname()))
-    rank = Rank()
-    while True:
-        reply = _answer(rank, *calls.get())
-        try:
-            link.send(reply)
-        except OSError:
-            os._exit(0)
-        del reply  # It may be a whole checkpoint.
-
-
-def _answer(rank: Rank, method: str, args: tuple[Any, ...]) -> tuple[Any, Exception | None]:
-    try:
-        return getattr(rank, method)(*args), None
-    except JobError as error:
-        return None, error
-    except Exception as error:
-        log.exception("%s failed", method)
-        return None, RuntimeError(" ".join(f"{type(error).__name__}: {error}".split()))
+    target = Rank(TorchLearner(collectives=TorchCollectives()), first=rank == 0)
+    with contextlib.suppress(OSError):
+        link.send(pickle.dumps((rank, socket.gethostname())))
+        while True:
+            link.send(answer(target, requests.get()))
+    os._exit(0)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rljob.core.types import Sample
+from rljob.core.types import Datum
 from rljob.learner.model import masks
 from rljob.learner.model.head import CPU_CHUNK, OutputHead
 from rljob.learner.model.loading import CausalLM, decoder_layers
@@ -83,10 +83,10 @@ class Forward:
     @torch.no_grad()
     def sequence(self, tokens: list[int]) -> Tensor:
         """Logprobs of `tokens[1:]` at temperature 1. It compiles nothing."""
-        trained = np.arange(len(tokens)) > 0
-        sample = Sample(np.array(tokens, np.int32), trained, np.zeros(len(tokens), np.float32))
+        zeros = np.zeros(len(tokens), np.float32)
+        datum = Datum(np.array(tokens, np.int32), np.arange(len(tokens)) > 0, zeros, zeros)
         with self._attention(compiled=False):
-            return self._logprobs(build(plan([sample], 0)[0]), 1.0, compiled=False)
+            return self._logprobs(build(plan([datum], 0)[0]), 1.0, compiled=False)
 
     @contextlib.contextmanager
     def _attention(self, *, compiled: bool) -> Iterator[None]:
@@ -107,7 +107,7 @@ class Forward:
         mask = None
         if compiled:
             mask = masks.for_layers(self.model.config, partial(masks.block_mask, ends, positions))
-        elif pack.samples > 1:
+        elif pack.sequences > 1:
             make = partial(masks.dense_mask, ends, positions, self.model.dtype)
             mask = masks.for_layers(self.model.config, make)
         hidden = self.model.get_decoder()(

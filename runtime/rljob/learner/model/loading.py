@@ -11,6 +11,7 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
 
 from rljob.api.engine import trainer_memory_fraction
 from rljob.api.errors import JobError
+from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
 from rljob.models import families
 
@@ -23,7 +24,7 @@ def choose_device(spec: Spec) -> torch.device:
         return torch.device("cpu")
     if not torch.cuda.is_available():
         raise JobError(
-            "NoGPU",
+            Reason.NO_GPU,
             f"trainer.gpus is {spec.trainer.gpus}, but torch {torch.__version__} finds no GPU. "
             "Check the driver and the image, or set trainer.gpus to 0 to train on the CPU.",
         )
@@ -40,7 +41,7 @@ def explain_out_of_memory(spec: Spec) -> Iterator[None]:
     except torch.OutOfMemoryError as error:
         remedy = "Raise" if spec.trainer.shard_model else "Set trainer.shardModel, and raise"
         raise JobError(
-            "OutOfMemory",
+            Reason.OUT_OF_MEMORY,
             f"{spec.model.name} does not fit on the trainer's GPU. "
             f"{remedy} trainer.gpus or trainer.replicas.",
         ) from error
@@ -67,11 +68,12 @@ def load_model(spec: Spec, commit: str | None, device: torch.device) -> CausalLM
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         if isinstance(error, OSError) and commit and "does not appear to have" not in str(error):
             raise  # A download that broke off may work next time.
-        raise JobError("InvalidModel", f"Cannot load the model {name}: {error}") from error
+        raise JobError(Reason.INVALID_MODEL, f"Cannot load the model {name}: {error}") from error
     model, loading = loaded
     if missing := sorted(loading["missing_keys"]):
         raise JobError(
-            "InvalidModel", f"{name} lacks {len(missing)} of its weights, such as {missing[0]}."
+            Reason.INVALID_MODEL,
+            f"{name} lacks {len(missing)} of its weights, such as {missing[0]}.",
         )
     return model.eval().requires_grad_(False)
 
@@ -81,14 +83,16 @@ def decoder_layers(model: CausalLM) -> nn.ModuleList:
     for module in model.get_decoder().modules():
         if isinstance(module, nn.ModuleList) and len(module) == count:
             return module
-    raise JobError("InvalidModel", f"Cannot find the decoder layers of {type(model).__name__}.")
+    raise JobError(
+        Reason.INVALID_MODEL, f"Cannot find the decoder layers of {type(model).__name__}."
+    )
 
 
 def checkpoint_layers(model: CausalLM) -> None:
     """Recompute each layer's activations in the backward pass."""
     if not model.supports_gradient_checkpointing:
         raise JobError(
-            "InvalidModel",
+            Reason.INVALID_MODEL,
             f"{type(model).__name__} does not support training.gradientCheckpointing.",
         )
     model.gradient_checkpointing_enable({"use_reentrant": False})

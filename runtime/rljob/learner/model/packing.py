@@ -1,6 +1,6 @@
-"""Lays samples out as one row of tokens, in which a shared beginning appears once.
+"""Packs sequences into micro-batches, in which a shared beginning appears once.
 
-The row is a forest in depth-first order, and each sample is a path from a root. So token `k` is
+A pack is a forest in depth-first order, and each sequence is a path from a root. So token `k` is
 visible to token `q` exactly when `k <= q < ends[k]`.
 """
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from rljob.core.types import Sample
+from rljob.core.types import Datum
 
 Indices = NDArray[np.int64]
 NO_RECORD = -1
@@ -18,64 +18,65 @@ NO_RECORD = -1
 
 @dataclass(frozen=True)
 class Pack:
-    """One forward pass."""
+    """One micro-batch: what goes through the model in one forward pass."""
 
     size: int
     """The tokens that are not padding."""
-    samples: int
+    sequences: int
 
-    # One entry for each token of the row:
+    # One entry for each token of the pack:
     tokens: Indices
     positions: Indices
     ends: Indices
     """One past the last token that continues this one."""
     readers: Indices
-    """How many samples it is part of."""
+    """How many sequences it is part of."""
     routing: NDArray[np.int32] | None
     """[tokens, layers, top k]"""
 
-    # One entry for each trained token, sample by sample:
+    # One entry for each trained token, sequence by sequence:
     sources: Indices
-    """The token of the row that predicts it."""
+    """The token of the pack that predicts it."""
     targets: Indices
     owners: Indices
-    """Its sample, counted from 0."""
+    """Its sequence, counted from 0."""
     logprobs: NDArray[np.float32]
+    weights: NDArray[np.float32]
     advantages: NDArray[np.float32]
 
 
 @dataclass(frozen=True)
 class Branch:
-    """A sample's place in a pack."""
+    """A sequence's place in a pack."""
 
-    sample: Sample
+    datum: Datum
     length: int
     """The tokens that the model must read: all before the last trained one."""
     shared: int
     """How many of those it has in common with the branch before it."""
 
 
-def plan(samples: list[Sample], budget: int, *, share: bool = True) -> list[list[Branch]]:
-    """Fill packs of at most `budget` tokens. A longer sample gets its own, as all do at 0."""
+def plan(data: list[Datum], budget: int, *, share: bool = True) -> list[list[Branch]]:
+    """Fill packs of at most `budget` tokens. A longer sequence gets its own, as all do at 0."""
     packs: list[list[Branch]] = []
     used = 0
     # Sorting puts like beginnings side by side, and makes the order of arrival irrelevant.
-    for sample in sorted(samples, key=lambda s: (s.tokens.tobytes(), s.advantage)):
-        length = int(np.flatnonzero(sample.trained)[-1])
-        shared = _shared(packs[-1][-1], sample, length) if packs and share else 0
+    for datum in sorted(data, key=lambda s: (s.tokens.tobytes(), s.advantages.tobytes())):
+        length = int(np.flatnonzero(datum.trained)[-1])
+        shared = _shared(packs[-1][-1], datum, length) if packs and share else 0
         if not packs or used + length - shared > budget:
             packs.append([])
             used = shared = 0
-        packs[-1].append(Branch(sample, length, shared))
+        packs[-1].append(Branch(datum, length, shared))
         used += length - shared
     return packs
 
 
-def _shared(previous: Branch, sample: Sample, length: int) -> int:
-    """Tokens are one only if they also take the same experts."""
+def _shared(previous: Branch, datum: Datum, length: int) -> int:
+    """How many leading tokens two sequences share. They must take the same experts too."""
     limit = min(previous.length, length)
-    shared = _equal_rows(previous.sample.tokens[:limit], sample.tokens[:limit])
-    ours, theirs = sample.routing, previous.sample.routing
+    shared = _equal_rows(previous.datum.tokens[:limit], datum.tokens[:limit])
+    ours, theirs = datum.routing, previous.datum.routing
     if ours is None or theirs is None:
         return shared if ours is theirs else 0
     if ours.shape[1:] != theirs.shape[1:]:
@@ -96,42 +97,43 @@ def size_of(branches: list[Branch]) -> int:
 
 
 def build(branches: list[Branch], width: int = 0) -> Pack:
-    """The row is padded to `width` with tokens that see only themselves."""
+    """Lay a pack out, padded to `width` with tokens that see only themselves."""
     size = size_of(branches)
     width = max(width, size)
     tokens, positions = np.zeros(width, np.int64), np.zeros(width, np.int64)
     ends, readers = np.arange(1, width + 1), np.zeros(width, np.int64)
-    samples = [branch.sample for branch in branches]
-    record = next((s.routing for s in samples if s.routing is not None), None)
+    data = [branch.datum for branch in branches]
+    record = next((s.routing for s in data if s.routing is not None), None)
     routing = None if record is None else np.full((width, *record.shape[1:]), NO_RECORD, np.int32)
 
     sources, path, start = [], np.arange(0), 0
     for branch in branches:
-        sample, new = branch.sample, slice(branch.shared, branch.length)
+        datum, new = branch.datum, slice(branch.shared, branch.length)
         stop = start + branch.length - branch.shared
-        tokens[start:stop] = sample.tokens[new]
+        tokens[start:stop] = datum.tokens[new]
         positions[start:stop] = np.arange(branch.shared, branch.length)
-        if routing is not None and sample.routing is not None:
-            rows = sample.routing[new]
+        if routing is not None and datum.routing is not None:
+            rows = datum.routing[new]
             routing[start : start + len(rows)] = rows
         path = np.concatenate([path[: branch.shared], np.arange(start, stop)])
         ends[path] = stop
         readers[path] += 1
-        sources.append(path[np.flatnonzero(sample.trained) - 1])
+        sources.append(path[np.flatnonzero(datum.trained) - 1])
         start = stop
 
-    owners = np.repeat(np.arange(len(samples)), [len(rows) for rows in sources])
+    owners = np.repeat(np.arange(len(data)), [len(rows) for rows in sources])
     return Pack(
         size=size,
-        samples=len(samples),
+        sequences=len(data),
         tokens=tokens,
         positions=positions,
         ends=ends,
         readers=readers,
         routing=routing,
         sources=np.concatenate(sources),
-        targets=np.concatenate([s.tokens[s.trained] for s in samples], dtype=np.int64),
+        targets=np.concatenate([s.tokens[s.trained] for s in data], dtype=np.int64),
         owners=owners,
-        logprobs=np.concatenate([s.logprobs[s.trained] for s in samples], dtype=np.float32),
-        advantages=np.array([s.advantage for s in samples], np.float32)[owners],
+        logprobs=np.concatenate([s.logprobs[s.trained] for s in data], dtype=np.float32),
+        weights=np.concatenate([s.weights[s.trained] for s in data], dtype=np.float32),
+        advantages=np.concatenate([s.advantages[s.trained] for s in data], dtype=np.float32),
     )

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from rljob.api.errors import JobError
-from rljob.core.types import Sample
+from rljob.api.reasons import Reason
+from rljob.core.types import Datum
 from rljob.learner.model.loading import CausalLM, decoder_layers
 from rljob.learner.model.packing import NO_RECORD
 from rljob.models.families import Mixture, require_mixture
@@ -31,19 +32,19 @@ class RoutingReplay:
         }
         if not self._routers:
             raise JobError(
-                "InvalidModel", "routerReplay.enabled: no layer of the model has a router."
+                Reason.INVALID_MODEL, "routerReplay.enabled: no layer of the model has a router."
             )
         router = next(iter(self._routers.values()))
         self._experts, self._shape = router.num_experts, (len(layers), router.top_k)
         self._agreed: dict[int, Tensor] = {}
 
-    def check_shape(self, sample: Sample) -> None:
-        routing = sample.routing
+    def check_shape(self, datum: Datum) -> None:
+        routing = datum.routing
         if routing is None:
             return
-        if routing.shape[1:] != self._shape or len(routing) > len(sample.tokens):
+        if routing.shape[1:] != self._shape or len(routing) > len(datum.tokens):
             raise _bad_record(
-                f"has the shape {list(routing.shape)} for {len(sample.tokens)} tokens, "
+                f"has the shape {list(routing.shape)} for {len(datum.tokens)} tokens, "
                 f"{self._shape[0]} layers and {self._shape[1]} experts a token"
             )
         if (highest := routing.max(initial=0)) >= self._experts:
@@ -61,7 +62,7 @@ class RoutingReplay:
             yield
         if silent := self._routers.keys() - self._agreed.keys():
             raise JobError(
-                "ReplayNotApplied",
+                Reason.REPLAY_NOT_APPLIED,
                 f"The router of layer {min(silent)} was never called, so its record was not used.",
             )
 
@@ -105,7 +106,7 @@ def _gate(mixture: Mixture, router: Any, logits: Tensor, ids: Tensor) -> Tensor:
 
 def _bad_record(fault: str) -> JobError:
     return JobError(
-        "BadRouting",
+        Reason.BAD_ROUTING,
         f"The routing that vLLM returned {fault}. Its expert kernel may not record routing: "
         "check inference.image and inference.args, or turn routerReplay.enabled off.",
     )

@@ -19,6 +19,7 @@ from torch.nn.modules import module as modules
 from transformers import PreTrainedModel
 
 from rljob.api.errors import JobError
+from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
 from rljob.learner.model.loading import CausalLM, decoder_layers, load_model
 
@@ -78,7 +79,7 @@ class Shards:
         found = sum(weight not in ignored for layer in layers for weight in layer.parameters())
         if not 0 < found == len(self._parts):
             raise JobError(
-                "InvalidModel",
+                Reason.INVALID_MODEL,
                 f"trainer.shardModel cannot shard {type(model).__name__}, whose layers share "
                 "weights or replace them after loading. Turn it off.",
             )

@@ -8,6 +8,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from rljob.api.errors import JobError
+from rljob.api.reasons import Reason
 from rljob.api.training import Lora
 from rljob.learner.model.loading import CausalLM, decoder_layers
 from rljob.models.families import require_mixture
@@ -45,7 +46,7 @@ def add_lora(model: CausalLM, lora: Lora, name: str, commit: str | None) -> Lora
     # PEFT 0.21 takes the dense MLPs of an MoE model for its experts, whatever we call them.
     if missed := [path for path in chosen if not hasattr(model.get_submodule(path), "lora_A")]:
         raise JobError(
-            "InvalidLora",
+            Reason.INVALID_LORA,
             f"PEFT {peft.__version__} did not adapt {min(missed)}. "
             "Use PEFT 0.22 or newer, or leave such modules out of lora.targetModules.",
         )
@@ -72,7 +73,7 @@ def _matches(target: str, linear: dict[str, str]) -> list[str]:
     if not paths:
         names = sorted({kind.rpartition(".")[2] for kind in linear.values()})
         raise JobError(
-            "InvalidLora",
+            Reason.INVALID_LORA,
             f"lora.targetModules: {target} matches no module that can be adapted. This model has "
             f"{', '.join(names)}. Routers, embeddings and the head are never adapted, and experts "
             "only through lora.experts.",

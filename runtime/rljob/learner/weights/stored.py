@@ -8,12 +8,10 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, RepositoryNotFoundError
 
 from rljob.api.errors import JobError
-from rljob.api.spec import Spec
+from rljob.api.reasons import Reason
+from rljob.store.layout import ADAPTER, ADAPTER_FILES, OPTIMIZER, RANDOM
 
-CONFIG = "adapter/adapter_config.json"
-WEIGHTS = "adapter/adapter_model.safetensors"
-OPTIMIZER = "optimizer.safetensors"
-RANDOM = "random.safetensors"
+CONFIG, WEIGHTS = (f"{ADAPTER}/{name}" for name in ADAPTER_FILES)
 UNREADABLE = (
     EntryNotFoundError,
     FileNotFoundError,
@@ -31,7 +29,7 @@ class StoredAdapter:
 
     location: str
     """The adapter's."""
-    reason: str
+    reason: Reason
     subject: str
     files: dict[str, bytes] = field(default_factory=dict, repr=False)
 
@@ -44,12 +42,13 @@ class StoredAdapter:
         return JobError(self.reason, message)
 
 
-def read_start(spec: Spec, checkpoint: Path | None) -> StoredAdapter | None:
+def read_start(init_from: str | None, checkpoint: Path | None) -> StoredAdapter | None:
+    """Read what training starts from: a checkpoint, else the adapter of `lora.initFrom`."""
     if checkpoint:
         location = str((checkpoint / CONFIG).parent.absolute())
-        stored = StoredAdapter(location, "InvalidCheckpoint", "Cannot resume")
-    elif spec.lora.init_from:
-        stored = StoredAdapter(spec.lora.init_from, "InvalidLora", "lora.initFrom")
+        stored = StoredAdapter(location, Reason.INVALID_CHECKPOINT, "Cannot resume")
+    elif init_from:
+        stored = StoredAdapter(init_from, Reason.INVALID_LORA, "lora.initFrom")
     else:
         return None
     try:

@@ -12,18 +12,21 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from rljob.api.errors import JobError
+from rljob.api.errors import ClassifiedError, JobError
 from rljob.api.manifest import ARCHIVE
+from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
 from rljob.api.task import Dataset
+from rljob.core.redact import public_name
+from rljob.store.layout import ORIGIN
 from rljob.task.code import requirements
 from rljob.task.code.workspace import Workspace
-from rljob.task.download import download, public_name
+from rljob.task.download import download
 
 FILE_BYTES = 1 << 20
 TOTAL_BYTES = 32 << 20
 MOST_FILES = 5000
-NOT_CODE = ("run.json", "pyvenv.cfg", "conda-meta")
+NOT_CODE = (ORIGIN, "pyvenv.cfg", "conda-meta")
 """What marks the folder of a run, or of an installed Python."""
 
 
@@ -37,7 +40,7 @@ def prepare(
     if spec.code and spec.code.url:
         try:
             folder = _fetch(spec.code.url, workspace.code.with_name("fetched"))
-        except JobError:
+        except ClassifiedError:
             if archive is None:
                 raise
             folder = None
@@ -60,7 +63,7 @@ def prepare(
 
 
 def _fetch(url: str, target: Path) -> Path:
-    file = download(url, target.with_suffix(".archive"), "InvalidCode")
+    file = download(url, target.with_suffix(".archive"), Reason.INVALID_CODE)
     _unpack(file, target, f"code.url: {public_name(url)}")
     # A repository's archive wraps everything in one folder. A lone package is not such a wrapper.
     top = [path for path in target.iterdir() if not path.name.startswith((".", "__MACOSX"))]
@@ -79,7 +82,7 @@ def _unpack(file: Path, target: Path, subject: str) -> Path:
                 bundle.extractall(target)
     except (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error) as error:
         problem = f"{subject} is not a usable tar or zip archive: {error}"
-        raise JobError("InvalidCode", problem) from None
+        raise JobError(Reason.INVALID_CODE, problem) from None
     return target
 
 

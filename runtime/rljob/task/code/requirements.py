@@ -7,8 +7,9 @@ from importlib.metadata import version
 from typing import Any
 
 from rljob.api.errors import JobError
+from rljob.api.reasons import Reason
+from rljob.core.errors import TransientError
 from rljob.task.code.workspace import Workspace
-from rljob.task.download import UNAVAILABLE
 
 ALREADY_IMPORTED = ("numpy", "pydantic")
 """A worker has these loaded before it sees the user's packages, so they cannot be replaced."""
@@ -42,5 +43,7 @@ def _pip(workspace: Workspace, *arguments: str) -> None:
         text=True,
     )
     if done.returncode:
-        reason = UNAVAILABLE if "Retrying (Retry" in done.stderr else "InvalidCode"
-        raise JobError(reason, f"code.requirements: pip failed: {done.stderr.strip()[-800:]}")
+        problem = f"code.requirements: pip failed: {done.stderr.strip()[-800:]}"
+        if "Retrying (Retry" in done.stderr:
+            raise TransientError(Reason.SOURCE_UNAVAILABLE, problem)
+        raise JobError(Reason.INVALID_CODE, problem)

@@ -1,32 +1,38 @@
 """Where the user's code runs: beside the coordinator, or in another of the trainer's pods."""
 
 import asyncio
+import contextlib
 import itertools
-import pickle
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
-from rljob.core.pool import Line, Worker, load_worker
-from rljob.core.process import HEADER, ChildDied
+from rljob.api.errors import JobError
+from rljob.api.reasons import Reason
+from rljob.core.process import Process
+from rljob.core.rpc import Connection, P, ProcessLost, Remote, T, deadline
 from rljob.task.code.workspace import Workspace
+
+START_SECONDS = 600
 
 
 class Site:
-    """This computer. `sockets` is a private folder with a short path."""
+    """A place to start worker processes: here, this computer."""
 
     def __init__(self, workspace: Workspace, sockets: str) -> None:
+        """`sockets` is a private folder with a short path."""
         self.workspace, self.sockets = workspace, sockets
         self._numbers = itertools.count()
 
-    async def start(self, module: str) -> Worker:
-        return await Worker.start(module)
+    async def start(self, factory: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Remote[T]:
+        """Start a worker that serves `factory(*args, **kwargs)`."""
+        async with deadline(START_SECONDS):
+            return await (await self.spawn(factory.__module__)).construct(factory, *args, **kwargs)
 
-    async def connect(self, address: str) -> Line:
-        return EpisodeLine(*await asyncio.open_unix_connection(address, limit=1 << 24))
+    async def spawn(self, name: str) -> Remote[Any]:
+        return await Process.spawn(name)
 
-    async def load(self, module: str, *args: Any) -> Worker:
-        """Start a worker, and call its `load` with `args` and the workspace."""
-        return await load_worker(module, *args, self.workspace, start=self.start)
+    async def connect(self, address: str) -> Remote[Any]:
+        return Connection(*await asyncio.open_unix_connection(address, limit=1 << 24))
 
     def new_address(self) -> str:
         return f"{self.sockets}/{next(self._numbers)}"
@@ -36,19 +42,11 @@ ShareWorkspace = Callable[[Workspace], Awaitable[list[Site]]]
 """Copies a workspace to the trainer's other pods, and returns them."""
 
 
-class EpisodeLine:
-    """A connection to the process that holds environments."""
-
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
-
-    async def call(self, method: str, *args: Any) -> Any:
-        try:
-            self._writer.write(pickle.dumps((method, args)))
-            (size,) = HEADER.unpack(await self._reader.readexactly(HEADER.size))
-            return pickle.loads(await self._reader.readexactly(size))
-        except (asyncio.IncompleteReadError, ConnectionError):
-            raise ChildDied from None
-
-    async def kill(self) -> None:
-        self._writer.close()
+@contextlib.contextmanager
+def blaming_user_code(reason: Reason, doing: str) -> Iterator[None]:
+    """Fail the job if a starting worker is lost, unless it was killed from outside."""
+    try:
+        yield
+    except ProcessLost as loss:
+        message = f"{doing} failed: {loss}"
+        raise (ProcessLost(message) if loss.killed else JobError(reason, message)) from None

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rljob.api.errors import JobError
+from rljob.api.reasons import Reason
 
 OURS = str(Path(__file__).parents[2])
 
@@ -31,7 +32,7 @@ class Workspace:
             os.environ[name] = os.pathsep.join(filter(None, [str(first), os.environ.get(name)]))
 
 
-def find(reference: str, reason: str, field: str, *, collections: bool = False) -> Any:
+def find(reference: str, reason: Reason, field: str, *, collections: bool = False) -> Any:
     """The callable that `module:name` means. With `collections`, a list or dict will do too."""
     name, _, path = reference.partition(":")
     try:

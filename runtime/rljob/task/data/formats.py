@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from rljob.api.errors import JobError
+from rljob.api.reasons import Reason
 from rljob.api.task import Dataset
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
@@ -36,7 +37,7 @@ Records = Iterator[tuple[str, Any]]
 
 
 def invalid(where: str, problem: str) -> JobError:
-    return JobError("InvalidDataset", f"{where}: {problem}")
+    return JobError(Reason.INVALID_DATASET, f"{where}: {problem}")
 
 
 def suffix(name: str) -> str:

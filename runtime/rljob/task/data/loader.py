@@ -11,15 +11,15 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
+from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
 from rljob.api.task import Dataset
-from rljob.core.process import serve
+from rljob.core.redact import public_name
 from rljob.task.code.archive import prepare
 from rljob.task.code.workspace import Workspace, explain, find
 from rljob.task.data import sources
 from rljob.task.data.formats import invalid
 from rljob.task.data.rows import DatasetSummary, Prompt, Row, write_rows
-from rljob.task.download import public_name
 
 Answers = Literal["all", "some", "none"]
 """How many rows must have an answer."""
@@ -30,15 +30,14 @@ EVERYWHERE = sys.stdlib_module_names | {"numpy", "pandas"}
 
 
 class DatasetLoader:
-    workspace: Workspace
-    folder: Path | None = None
+    def __init__(self, folder: Path | None, workspace: Workspace) -> None:
+        """`folder` holds the user's files."""
+        self.folder, self.workspace = folder, workspace
 
-    def prepare(
-        self, spec: Spec, folder: Path | None, archive: bytes | None, workspace: Workspace
-    ) -> tuple[bytes, bool]:
-        self.workspace, self.folder = workspace, folder
-        recorded = prepare(spec, folder, archive, workspace)
-        workspace.enter()
+    def prepare(self, spec: Spec, archive: bytes | None) -> tuple[bytes, bool]:
+        """Fill the workspace and enter it. See `archive.prepare` for the result."""
+        recorded = prepare(spec, self.folder, archive, self.workspace)
+        self.workspace.enter()
         return recorded
 
     def read(
@@ -53,7 +52,7 @@ class DatasetLoader:
         above = ".." in Path(dataset.source).parts
         root = self.folder if above and self.folder else self.workspace.code
         transform = dataset.transform and find(
-            dataset.transform, "InvalidDataset", "dataset.transform"
+            dataset.transform, Reason.INVALID_DATASET, "dataset.transform"
         )
 
         def rows() -> Iterator[Row]:
@@ -201,7 +200,3 @@ def _lookup(record: dict[str, Any], column: str) -> Any:
 def _lacks(field: str, column: str, names: Mapping[str, Any]) -> str:
     present = ", ".join(map(repr, islice(names, 20)))
     return f"no value in the column {column!r} (dataset.{field}). The columns are {present}"
-
-
-if __name__ == "__main__":
-    serve(DatasetLoader())

@@ -5,10 +5,12 @@ import tempfile
 import zlib
 from pathlib import Path
 
-from rljob.api.errors import JobError
+from rljob.api.reasons import Reason
 from rljob.api.task import Dataset
+from rljob.core.errors import classify
+from rljob.core.redact import public_name
 from rljob.task.data.formats import SUFFIXES, DataFile, Records, invalid, suffix
-from rljob.task.download import download, list_files, public_name, unavailable
+from rljob.task.download import download, list_files
 
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|validation|val|dev|eval)(?![a-z])")
@@ -41,11 +43,11 @@ def records(dataset: Dataset, code: Path, scratch: Path, notes: list[str]) -> Re
 def _download(dataset: Dataset, scratch: Path, notes: list[str]) -> list[DataFile]:
     urls = [dataset.source]
     if suffix(public_name(dataset.source)) not in SUFFIXES:
-        names = _choose(dataset, list_files(dataset.source, "InvalidDataset"), notes)
+        names = _choose(dataset, list_files(dataset.source, Reason.INVALID_DATASET), notes)
         urls = [f"{dataset.source.rstrip('/')}/{name}" for name in names]
     folder = Path(tempfile.mkdtemp(dir=scratch))
     return [
-        DataFile(download(url, folder / str(number), "InvalidDataset"), public_name(url))
+        DataFile(download(url, folder / str(number), Reason.INVALID_DATASET), public_name(url))
         for number, url in enumerate(urls)
     ]
 
@@ -105,7 +107,7 @@ def _through_datasets(dataset: Dataset, path: Path, scratch: Path) -> Records:
             )
     except Exception as error:
         problem = f"{dataset.source}: cannot load it: {type(error).__name__}: {error}"
-        raise JobError(unavailable(error, "InvalidDataset"), problem[:1000]) from None
+        raise classify(error, Reason.INVALID_DATASET, problem) from None
     for index, record in enumerate(table):
         yield f"{dataset.source}, row {index}", record
 

@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 
 from rljob.core.concurrency import together
-from rljob.core.types import Sampler, SkipRow, Tokens, Transition
+from rljob.core.errors import SkipRow
+from rljob.core.types import Sampler, Tokens, Transition
+from rljob.task.code.sites import Site
 from rljob.task.data.rows import Prompt, Row
 from rljob.task.environment import Step
-from rljob.task.environments.client import EnvironmentFailed, Hosts, Instance
+from rljob.task.environments.client import EnvironmentPool, EpisodeClient
+from rljob.task.environments.worker import EnvironmentFailed, HostedEpisode
 from rljob.task.episodes import PlayedEpisode, Sampling
 from rljob.task.rewards.scores import Score, Transcript
 from rljob.task.text.client import TokenizerPool
@@ -19,50 +22,55 @@ ENVIRONMENT = "environment"
 """The name of the environment's own reward."""
 
 
-async def multi_turn(
-    row: Row, sampling: Sampling, text: TokenizerPool, sampler: Sampler, hosts: Hosts
-) -> list[PlayedEpisode]:
-    plays = [
-        Conversation(number, row, sampling, text, sampler, hosts) for number in range(sampling.n)
-    ]
-    try:
-        await together(play.start() for play in plays)
-        # Episodes that start alike share one request, and so one prefill and one copy of routing.
-        alike: dict[str, list[Conversation]] = defaultdict(list)
-        for play in plays:
-            if not play.error:
-                alike[repr((play.prompt, play.tools))].append(play)
+class MultiTurn:
+    """An `EpisodeRunner` whose episodes are conversations with an environment."""
 
-        async def run(plays: list[Conversation]) -> None:
+    def __init__(self, text: TokenizerPool, pool: EnvironmentPool) -> None:
+        self.text, self.pool = text, pool
+
+    async def start(self, sites: list[Site]) -> None:
+        await self.pool.start(sites)
+
+    async def close(self) -> None:
+        await self.pool.close()
+
+    async def check(self, row: Row, sampling: Sampling) -> None:
+        """Accept any row: the environment may change its prompt."""
+
+    async def run(self, row: Row, sampling: Sampling, sampler: Sampler) -> list[PlayedEpisode]:
+        plays = [Conversation(self, number, row, sampling, sampler) for number in range(sampling.n)]
+
+        async def run_alike(plays: list[Conversation]) -> None:
             lead = plays[0]
-            tokens = await text.first_prompt(lead.prompt, lead.tools)
-            request = sampling.request(tokens, text.max_length, len(plays), (lead.number, 0))
+            tokens = await self.text.first_prompt(lead.prompt, lead.tools)
+            request = sampling.request(tokens, self.text.max_length, len(plays), (lead.number, 0))
             turns = await sampler.generate(request)
             await together(play.run(turn) for play, turn in zip(plays, turns, strict=True))
 
-        await together(map(run, alike.values()))
-    finally:
-        for play in plays:
-            play.instance.close()
-    newest = max((turn.version for play in plays for turn in play.turns), default=0)
-    return [play.result(newest) for play in plays]
+        try:
+            await together(play.start() for play in plays)
+            # Episodes that start alike share a request, and so a prefill and a copy of its routing.
+            alike: dict[str, list[Conversation]] = defaultdict(list)
+            for play in plays:
+                if not play.error:
+                    alike[repr((play.prompt, play.tools))].append(play)
+            await together(map(run_alike, alike.values()))
+        finally:
+            for play in plays:
+                play.environment.close()
+        newest = max((turn.version for play in plays for turn in play.turns), default=0)
+        return [play.result(newest) for play in plays]
 
 
 class Conversation:
     """One episode in progress."""
 
     def __init__(
-        self,
-        number: int,
-        row: Row,
-        sampling: Sampling,
-        text: TokenizerPool,
-        sampler: Sampler,
-        hosts: Hosts,
+        self, runner: MultiTurn, number: int, row: Row, sampling: Sampling, sampler: Sampler
     ) -> None:
-        self.number, self.instance = number, Instance(hosts)
-        self._row, self._sampling, self._text, self._sampler = row, sampling, text, sampler
-        self._max_turns = hosts.settings.max_turns
+        self.number, self.environment = number, EpisodeClient(runner.pool)
+        self._row, self._sampling, self._text, self._sampler = row, sampling, runner.text, sampler
+        self._max_turns = runner.pool.settings.max_turns
         self.prompt = sampling.wrap(row.prompt)
         self.tools: Any = None
         self.error: str | None = None
@@ -73,20 +81,22 @@ class Conversation:
 
     async def start(self) -> None:
         try:
-            self.prompt, self.tools = await self.instance.call("start", self._row, self.prompt)
+            self.prompt, self.tools = await self.environment.call(
+                HostedEpisode.start, self._row, self.prompt
+            )
         except EnvironmentFailed as failure:
             self.error = f"{ENVIRONMENT}: {failure}"
-            self.instance.close()
+            self.environment.close()
 
     async def run(self, turn: Transition) -> None:
         try:
             await self._converse(turn)
-            self._score, self._copy = await self.instance.call("finish")
+            self._score, self._copy = await self.environment.call(HostedEpisode.finish)
         except EnvironmentFailed as failure:
             self.error = f"{ENVIRONMENT}: {failure}"
         except BrokenTurn as broken:
             self.error = f"turn {len(self.turns)}: {broken}"
-        self.instance.close()
+        self.environment.close()
 
     async def _converse(self, turn: Transition) -> None:
         opening, chat = self.prompt, not isinstance(self.prompt, str)
@@ -94,7 +104,7 @@ class Conversation:
             self.turns.append(turn)
             self._trajectory.add(turn)
             (self._said,) = await self._text.decode([turn.tokens], self._sampling.stop)
-            step: Step = await self.instance.call("step", self._said)
+            step = await self.environment.call(HostedEpisode.step, self._said)
             message = step.turn or {"role": "assistant", "content": self._said}
             self._history += [[message] if chat else self._said, step.reply]
             if step.done or len(self.turns) == self._max_turns:
@@ -119,7 +129,7 @@ class Conversation:
         return np.concatenate([self._trajectory.tokens, between])
 
     def result(self, newest: int) -> PlayedEpisode:
-        """`newest` is the version of an episode with no turns, which must not age its group."""
+        """The finished episode. With no turns it has the version `newest` of its group."""
         completion: Prompt
         if isinstance(self.prompt, str):
             completion = "".join(map(str, self._history))

@@ -12,8 +12,9 @@ import time
 from types import SimpleNamespace
 from typing import Any
 
-from rljob.api.spec import Spec
-from rljob.core.process import HEADER, serve
+from rljob.api.reasons import Reason
+from rljob.api.task import EnvironmentSettings
+from rljob.core.rpc import answer_next
 from rljob.task.code.workspace import Workspace, explain, find
 from rljob.task.data.rows import Prompt, Row
 from rljob.task.environment import Environment, Step
@@ -21,15 +22,22 @@ from rljob.task.environments import bridges
 from rljob.task.rewards.scores import Score, number, numbers, to_score
 
 
+class EnvironmentFailed(Exception):
+    """An episode cannot go on, and is not scored. The message says why."""
+
+
 class EnvironmentWorker:
-    def load(self, spec: Spec, address: str, workspace: Workspace) -> None:
-        assert spec.environment
+    """Accepts connections at `address`, and serves a `HostedEpisode` on each."""
+
+    def __init__(
+        self, settings: EnvironmentSettings, workspace: Workspace, address: str, copies_wanted: bool
+    ) -> None:
+        """`copies_wanted` says that rewards may ask for the environments as they ended."""
         workspace.enter()
-        self.settings = spec.environment
+        self.settings, self.copies_wanted = settings, copies_wanted
         self.factory = find(
-            self.settings.factory, "InvalidEnvironment", "environment.factory", collections=True
+            settings.factory, Reason.INVALID_ENVIRONMENT, "environment.factory", collections=True
         )
-        self.copies_wanted = any(reward.function for reward in spec.rewards)
         self._episodes: set[threading.Thread] = set()
         # One loop for all: async clients are tied to the loop that first used them.
         self._loop = asyncio.new_event_loop()
@@ -58,15 +66,9 @@ class EnvironmentWorker:
 
     def _answer(self, connection: socket.socket) -> None:
         episode = HostedEpisode(self)
-        ended = contextlib.suppress(EOFError, OSError, pickle.UnpicklingError)
-        with ended, connection, connection.makefile("rb") as stream:
-            while True:
-                method, args = pickle.load(stream)
-                try:
-                    reply = pickle.dumps((getattr(episode, method)(*args), None))
-                except BaseException as error:
-                    reply = pickle.dumps((None, explain(error)))
-                connection.sendall(HEADER.pack(len(reply)) + reply)
+        with contextlib.suppress(OSError), connection, connection.makefile("rwb") as stream:
+            while answer_next(episode, stream, lambda error: EnvironmentFailed(explain(error))):
+                pass
         episode.close()
         self._episodes.discard(threading.current_thread())
 
@@ -161,7 +163,3 @@ class _Partial:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return object.__new__, (self._kind,), self._attributes
-
-
-if __name__ == "__main__":
-    serve(EnvironmentWorker())

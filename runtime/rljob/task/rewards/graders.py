@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import random
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -11,10 +10,13 @@ from urllib.request import getproxies
 
 import aiohttp
 
-from rljob.api.errors import JobError
+from rljob.api.errors import ClassifiedError, JobError
+from rljob.api.reasons import Reason
 from rljob.api.task import Reward
 from rljob.core.concurrency import together
-from rljob.task.download import public_name
+from rljob.core.errors import TRANSIENT_STATUSES, TransientError
+from rljob.core.redact import public_name
+from rljob.core.retry import retrying
 from rljob.task.rewards.scores import Score, to_score
 
 UNREACHABLE = "takes no connection"
@@ -37,7 +39,7 @@ class Grader:
         if variable := self._reward.key_variable:
             if not (key := os.environ.get(variable, "").strip()):
                 problem = f"apiKeyEnv names {variable}, which is not set; add it to env"
-                raise JobError("InvalidReward", f"reward {self._reward.name}: {problem}")
+                raise JobError(Reason.INVALID_REWARD, f"reward {self._reward.name}: {problem}")
             headers["Authorization"] = f"Bearer {key}"
             self._key = key
         self._session = aiohttp.ClientSession(
@@ -58,26 +60,24 @@ class Grader:
     async def _score(self, body: bytes | None) -> Score:
         if body is None:
             return Score(0.0)
-        pause = FIRST_PAUSE
-        # A slot is held through the pauses, so a server in trouble gets less traffic, not more.
-        async with self._slots:
-            for left in reversed(range(self._reward.retries + 1)):
-                try:
-                    status, asked, text = await self._post(body)
-                except (aiohttp.ClientError, OSError) as error:
-                    asked, problem = 0.0, self._explain(error)
-                else:
-                    if status < 300:
-                        return self._read(text)
-                    problem = f"answers {status}: {self._quote(text):.300}"
-                    if status < 500 and status not in (408, 409, 429):
-                        break
-                if left:
-                    await asyncio.sleep(
-                        min(max(asked, pause * random.uniform(1, 2)), LONGEST_PAUSE)
-                    )
-                    pause *= 2
-        return Score(error=f"{public_name(self._url)} {problem}")
+        ask = retrying(pause=FIRST_PAUSE, longest=LONGEST_PAUSE, tries=self._reward.retries + 1)
+        try:
+            # A slot is held through the pauses, so a server in trouble gets less traffic, not more.
+            async with self._slots:
+                return self._read(await ask(self._ask)(body))
+        except ClassifiedError as error:
+            return Score(error=f"{public_name(self._url)} {error}")
+
+    async def _ask(self, body: bytes) -> str:
+        try:
+            status, asked, text = await self._post(body)
+        except (aiohttp.ClientError, OSError) as problem:
+            raise TransientError(Reason.REWARD_FAILED, self._explain(problem)) from None
+        if status < 300:
+            return text
+        error = TransientError(Reason.REWARD_FAILED, f"answers {status}: {self._quote(text):.300}")
+        error.retry_after = asked
+        raise error if status >= 500 or status in TRANSIENT_STATUSES else error.permanent()
 
     def _quote(self, text: str) -> str:
         """A server's words on one line, without the key, which some repeat."""

@@ -5,13 +5,16 @@ import math
 from collections.abc import Mapping
 from functools import partial
 
+from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
 from rljob.api.task import Reward
-from rljob.core.pool import WorkerLost, WorkerPool
-from rljob.task.code.sites import Site
+from rljob.core.pool import WorkerPool
+from rljob.core.rpc import ProcessLost, Remote
+from rljob.task.code.sites import Site, blaming_user_code
 from rljob.task.data.rows import Row
 from rljob.task.rewards.graders import Grader
 from rljob.task.rewards.scores import Score, Transcript
+from rljob.task.rewards.worker import RewardWorker
 
 OUTAGE = 32
 """After this many samples in a row have failed alone, the reward itself is taken to be down."""
@@ -21,7 +24,9 @@ class RewardRunner:
     def __init__(self, reward: Reward, spec: Spec) -> None:
         self.reward, self._spec = reward, spec
         limit = 2 if reward.url or reward.judge else reward.concurrency
-        self._pool = WorkerPool(limit)
+        self._pool: WorkerPool[RewardWorker] = WorkerPool(
+            limit, call_seconds=reward.timeout_seconds
+        )
         self._grader = Grader(reward) if reward.url or reward.judge else None
         self._failures = 0
         self._serial = False
@@ -29,17 +34,17 @@ class RewardRunner:
     async def start(self, sites: list[Site]) -> None:
         """The first site is this computer."""
         sites = sites if self.reward.spread else sites[:1]
-        recipe = "rljob.task.rewards.worker", self.reward, self._spec
         if self._grader:
             self._grader.start()
-        try:
-            await self._pool.start([partial(site.load, *recipe) for site in sites])
-            self._serial = await self._pool.call("is_serial")
-        except WorkerLost as loss:
-            raise loss.blame("InvalidReward", f"reward {self.reward.name}: loading it") from None
+        with blaming_user_code(Reason.INVALID_REWARD, f"reward {self.reward.name}: loading it"):
+            await self._pool.start([partial(self._start_worker, site) for site in sites])
+            self._serial = await self._pool.call(RewardWorker.is_serial)
+
+    async def _start_worker(self, site: Site) -> Remote[RewardWorker]:
+        return await site.start(RewardWorker, self.reward, self._spec, site.workspace)
 
     async def check(self, columns: tuple[str, ...]) -> None:
-        await self._pool.call("check", columns)
+        await self._pool.call(RewardWorker.check, columns)
 
     async def close(self) -> None:
         await self._pool.close()
@@ -71,12 +76,11 @@ class RewardRunner:
     async def _call(self, row: Row, transcripts: list[Transcript]) -> list[Score] | str:
         result: list[Score] | str
         try:
-            seconds = self.reward.timeout_seconds
             if self._grader:
-                bodies = await self._pool.call("questions", row, transcripts, seconds=seconds)
+                bodies = await self._pool.call(RewardWorker.questions, row, transcripts)
                 return await self._grader.score(bodies)
-            result = await self._pool.call("score", row, transcripts, seconds=seconds)
-        except WorkerLost as loss:
+            result = await self._pool.call(RewardWorker.score, row, transcripts)
+        except ProcessLost as loss:
             result = str(loss)
         if not isinstance(result, str):
             self._failures = 0

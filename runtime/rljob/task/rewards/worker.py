@@ -14,9 +14,9 @@ from typing import Any
 from pydantic import ValidationError, validate_call
 
 from rljob.api.errors import JobError
+from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
 from rljob.api.task import Reward
-from rljob.core.process import serve
 from rljob.task.code.workspace import Workspace, accepted, explain, find, parameters
 from rljob.task.data.rows import Row
 from rljob.task.rewards.builtin import BUILTINS, NEED_ANSWER, Builtin
@@ -28,7 +28,7 @@ VERL_NAME = "solution_str"
 
 
 class RewardWorker:
-    def load(self, reward: Reward, spec: Spec, workspace: Workspace) -> None:
+    def __init__(self, reward: Reward, spec: Spec, workspace: Workspace) -> None:
         self._reward, self._steps = reward, spec.training.steps
         self._field = f"reward {reward.name}"
         self._args = dict(reward.args)
@@ -44,7 +44,7 @@ class RewardWorker:
             self._function = self._load_function(reward.function)
 
     def _invalid(self, problem: str) -> JobError:
-        return JobError("InvalidReward", f"{self._field}: {problem}")
+        return JobError(Reason.INVALID_REWARD, f"{self._field}: {problem}")
 
     def _compiled(self, field: str, pattern: str | None) -> re.Pattern[str] | None:
         try:
@@ -64,7 +64,7 @@ class RewardWorker:
             raise self._invalid(f"args: {error}") from None
 
     def _load_function(self, reference: str) -> Any:
-        function = find(reference, "InvalidReward", self._field)
+        function = find(reference, Reason.INVALID_REWARD, self._field)
         named, takes_any = parameters(function)
         if inspect.isclass(function) or not (takes_any or named & {*TRL_NAMES, VERL_NAME}):
             # A class, or a function that makes the reward, as several of TRL's do.
@@ -226,7 +226,3 @@ def _revived(copy: bytes) -> Any:
     with contextlib.suppress(Exception):
         return pickle.loads(copy)
     return None
-
-
-if __name__ == "__main__":
-    serve(RewardWorker())

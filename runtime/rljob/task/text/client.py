@@ -1,13 +1,17 @@
 """The tokenizer, as the event loop sees it."""
 
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from typing import Concatenate
 
+from rljob.api.reasons import Reason
 from rljob.api.training import Model
-from rljob.core.pool import WorkerLost, WorkerPool, load_worker
-from rljob.core.types import SkipRow, Tokens
+from rljob.core.errors import SkipRow
+from rljob.core.pool import WorkerPool
+from rljob.core.rpc import P, ProcessLost, R
+from rljob.core.types import Tokens
+from rljob.task.code.sites import Site
 from rljob.task.data.rows import Prompt
-from rljob.task.text.tokenizer import ToolSchemas
+from rljob.task.text.tokenizer import Tokenizer, ToolSchemas, lean_tokenizer
 
 PROCESSES = 4
 SECONDS = 300
@@ -16,18 +20,17 @@ SECONDS = 300
 class TokenizerPool:
     def __init__(self, model: Model, commit: str | None) -> None:
         self.max_length = model.max_length
-        self._load = partial(load_worker, "rljob.task.text.tokenizer", model, commit)
-        self._pool = WorkerPool(PROCESSES)
+        self._model, self._commit = model, commit
+        self._pool: WorkerPool[Tokenizer] = WorkerPool(PROCESSES, call_seconds=SECONDS)
 
-    async def start(self) -> None:
-        await self._pool.start([self._load])
+    async def start(self, site: Site) -> None:
+        await self._pool.start([lambda: site.start(lean_tokenizer, self._model, self._commit)])
 
     async def close(self) -> None:
         await self._pool.close()
 
     async def render(self, prompt: Prompt, tools: ToolSchemas = None) -> Tokens:
-        tokens: Tokens = await self._call("render", prompt, tools)
-        return tokens
+        return await self._call(Tokenizer.render, prompt, tools)
 
     async def first_prompt(self, prompt: Prompt, tools: ToolSchemas = None) -> Tokens:
         """Renders a prompt that must leave room for an answer."""
@@ -36,30 +39,31 @@ class TokenizerPool:
             problem = (
                 f"the prompt has {len(tokens)} tokens, and model.maxLength is {self.max_length}"
             )
-            raise SkipRow("PromptTooLong", problem)
+            raise SkipRow(Reason.PROMPT_TOO_LONG, problem)
         if not len(tokens):
-            raise SkipRow("EmptyPrompt", "the prompt has no tokens")
+            raise SkipRow(Reason.EMPTY_PROMPT, "the prompt has no tokens")
         return tokens
 
     async def follow(
         self, history: Prompt, turn: Tokens, reply: Prompt, tools: ToolSchemas
     ) -> Tokens:
         last = int(turn[-1]) if len(turn) else None
-        tokens: Tokens = await self._call("follow", history, last, reply, tools)
-        return tokens
+        return await self._call(Tokenizer.follow, history, last, reply, tools)
 
     async def decode(self, completions: list[Tokens], stop: tuple[str, ...]) -> list[str]:
-        return list(await self._call("decode", completions, stop))
+        return await self._call(Tokenizer.decode, completions, stop)
 
     async def show(self, tokens: Tokens) -> str:
         """The text with its special tokens."""
-        return str(await self._call("show", tokens.tolist()))
+        return await self._call(Tokenizer.show, tokens.tolist())
 
-    async def _call(self, method: str, *args: Any) -> Any:
+    async def _call(
+        self, method: Callable[Concatenate[Tokenizer, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> R:
         # Every idle process may have been killed. If a new one fails too, the row is to blame.
         for _ in range(PROCESSES + 1):
             try:
-                return await self._pool.call(method, *args, seconds=SECONDS)
-            except WorkerLost as loss:
+                return await self._pool.call(method, *args, **kwargs)
+            except ProcessLost as loss:
                 problem = f"the tokenizer failed: {loss}"
-        raise SkipRow("TokenizerFailed", problem)
+        raise SkipRow(Reason.TOKENIZER_FAILED, problem)

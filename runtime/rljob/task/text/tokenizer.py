@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from rljob.api.errors import JobError
+from rljob.api.reasons import Reason
 from rljob.api.training import Model
-from rljob.core.process import serve
-from rljob.core.types import SkipRow, Tokens
+from rljob.core.errors import SkipRow, classify
+from rljob.core.types import Tokens
 from rljob.task.data.rows import Messages, Prompt
-from rljob.task.download import unavailable
 
 ToolSchemas = list[dict[str, Any]] | None
 TURN = "RLJobSampledTurn7f3a"
@@ -21,13 +21,18 @@ TOOL_MARKS = ("<tool_call>", "</tool_call>")
 """Some tokenizers count these as special, but the text must keep them."""
 
 
+def lean_tokenizer(model: Model, commit: str | None) -> "Tokenizer":
+    """Make the tokenizer of a process that has no other use for torch."""
+    if not model.trust_remote_code:
+        # transformers uses these whenever it can. torch makes the start six times as long,
+        # and mistral_common's tokenizers have no chat template.
+        for name in ("torch", "mistral_common"):
+            sys.modules[name] = None  # type: ignore[assignment]
+    return Tokenizer(model, commit)
+
+
 class Tokenizer:
-    def load(self, model: Model, commit: str | None) -> None:
-        if __name__ == "__main__" and not model.trust_remote_code:
-            # transformers uses these whenever it can. torch makes the start six times as long,
-            # and mistral_common's tokenizers have no chat template.
-            for name in ("torch", "mistral_common"):
-                sys.modules[name] = None  # type: ignore[assignment]
+    def __init__(self, model: Model, commit: str | None) -> None:
         os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
         from transformers import AutoTokenizer
@@ -39,7 +44,7 @@ class Tokenizer:
             )
         except Exception as error:
             problem = f"model.name: cannot load the tokenizer of {model.name}: {error}"
-            raise JobError(unavailable(error, "InvalidModel"), problem[:1000]) from None
+            raise classify(error, Reason.INVALID_MODEL, problem) from None
         added = self._tokenizer.added_tokens_decoder
         self._added: dict[int | None, str] = {id: token.content for id, token in added.items()}
         self._hidden = {id for id, t in added.items() if t.special and t.content not in TOOL_MARKS}
@@ -73,7 +78,9 @@ class Tokenizer:
         ended = not reply and last in self._hidden
         _, found, text = self._template([*history, turn, *reply], tools, ended).partition(TURN)
         if not found:
-            raise SkipRow("TemplateFailed", "the chat template leaves out the assistant's turn")
+            raise SkipRow(
+                Reason.TEMPLATE_FAILED, "the chat template leaves out the assistant's turn"
+            )
         ending = self._added.get(last, "").strip()
         if ending and text.lstrip().startswith(ending):
             text = text.lstrip().removeprefix(ending)
@@ -100,7 +107,7 @@ class Tokenizer:
     def _template(self, messages: Messages, tools: ToolSchemas, ended: bool = False) -> str:
         if not self._tokenizer.chat_template:
             problem = f"{self._model.name} has no chat template: set dataset.format to Raw"
-            raise JobError("InvalidModel", problem)
+            raise JobError(Reason.INVALID_MODEL, problem)
         begun = messages[-1]["role"] == "assistant" and not ended
         try:
             return str(
@@ -114,8 +121,6 @@ class Tokenizer:
                 )
             )
         except Exception as error:
-            raise SkipRow("TemplateFailed", f"the chat template failed: {error}"[:400]) from None
-
-
-if __name__ == "__main__":
-    serve(Tokenizer())
+            raise SkipRow(
+                Reason.TEMPLATE_FAILED, f"the chat template failed: {error}"[:400]
+            ) from None

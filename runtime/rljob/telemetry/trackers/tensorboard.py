@@ -7,13 +7,14 @@ from tensorboardX import RecordWriter
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 
+from rljob.store.layout import TENSORBOARD
 from rljob.telemetry.trackers.base import MetricPoint, Series, TrackedRun, Tracker, TrackerFile
 
 
 class TensorBoardTracker(Tracker):
     def __init__(self, run: TrackedRun) -> None:
         file = run.scratch / f"events.out.tfevents.{int(time.time())}.{os.getpid()}"
-        self.copy = TrackerFile(file, f"tensorboard/{file.name}")
+        self.copy = TrackerFile(file, f"{TENSORBOARD}/{file.name}")
         # Not a SummaryWriter, whose thread may be halfway through a record when the file is copied.
         self._writer = RecordWriter(str(file))
         self._write([Event(wall_time=run.started, file_version="brain.Event:2")])

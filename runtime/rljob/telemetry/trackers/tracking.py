@@ -14,21 +14,27 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from pydantic import Field
 
 from rljob.api.base import Message
 from rljob.api.errors import JobError
-from rljob.api.spec import Spec
-from rljob.coordinator.context import Context
-from rljob.core.pool import Worker, WorkerLost
-from rljob.core.process import ChildDied, ChildError
-from rljob.core.redact import redact, redact_spec
-from rljob.store.folder import EVALUATIONS, METRICS, RunFolder
-from rljob.telemetry.trackers.base import LIBRARIES, TITLES, FinalState, TrackedRun, TrackerFile
+from rljob.api.reasons import Reason
+from rljob.api.training import Trackers
+from rljob.core.concurrency import Changes, Supervisor
+from rljob.core.errors import Crash, TransientError
+from rljob.core.notices import Notices
+from rljob.core.process import Process
+from rljob.core.redact import redact
+from rljob.core.retry import retrying
+from rljob.core.rpc import deadline
+from rljob.store.folder import RunFolder
+from rljob.store.layout import METRICS, TRACKERS
+from rljob.telemetry.trackers.base import LIBRARIES, TITLES, FinalState, TrackedRun
+from rljob.telemetry.trackers.worker import TrackerWorker
 
 log = logging.getLogger(__name__)
-IDENTITY = "trackers.json"
 SEND_SECONDS = 5.0
 CHECK_SECONDS = 60.0
 CALL_SECONDS = 90.0
@@ -38,61 +44,67 @@ LAST_SECONDS = {"Succeeded": 15.0, "Failed": 15.0, "Stopped": 5.0}
 
 
 class TrackedRunId(Message):
+    """`trackers.json`: what trackers know the run by, in all its attempts."""
+
     id: str = Field(default_factory=lambda: secrets.token_hex(8))
     started: float = Field(default_factory=time.time)
 
 
-def wanted(spec: Spec) -> list[str]:
-    return [name for name in LIBRARIES if getattr(spec.output.trackers, name)]
+def wanted(trackers: Trackers) -> list[str]:
+    return [name for name in LIBRARIES if getattr(trackers, name)]
 
 
-def check_trackers(spec: Spec) -> None:
-    for name in wanted(spec):
+def check_trackers(trackers: Trackers) -> None:
+    for name in wanted(trackers):
         if not importlib.util.find_spec(LIBRARIES[name]):
             raise JobError(
-                "InvalidTracker",
+                Reason.INVALID_TRACKER,
                 f"output.trackers.{name} needs the package {LIBRARIES[name]} where the trainer "
                 "runs. The default image has it; elsewhere, install rljob's extra `trackers`",
             )
-    mlflow = spec.output.trackers.mlflow
+    mlflow = trackers.mlflow
     if mlflow and not (mlflow.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")):
         message = "output.trackers.mlflow needs trackingURI, or MLFLOW_TRACKING_URI in env"
-        raise JobError("InvalidTracker", message)
+        raise JobError(Reason.INVALID_TRACKER, message)
 
 
 class Tracking:
-    def __init__(self, context: Context, up: dict[str, bool]) -> None:
-        """`up` is told, for each tracker, whether it works."""
-        self._context, self._up = context, up
+    def __init__(self, notices: Notices, supervisor: Supervisor) -> None:
+        self._notices, self._supervisor = notices, supervisor
+        self.up: dict[str, bool] = {}
+        """Whether each tracker works."""
         self._followers: dict[str, asyncio.Task[None]] = {}
         self._ending: FinalState | None = None
+        self._changes = Changes()
 
-    async def start(self, folder: RunFolder, scratch: Path, location: str) -> None:
-        spec = self._context.spec
-        if not (names := wanted(spec)):
+    async def start(
+        self, trackers: Trackers, spec: dict[str, Any], folder: RunFolder, location: str
+    ) -> None:
+        """`spec` is shown in the trackers, so it must be redacted."""
+        if not (names := wanted(trackers)):
             return
         identity = await asyncio.to_thread(_identity, folder)
         run = TrackedRun(
             id=identity.id,
             name=location.rstrip("/").rpartition("/")[2] or identity.id,
             started=identity.started,
-            settings=spec.output.trackers,
-            spec=redact_spec(spec),
-            metrics=scratch / METRICS,
-            evaluations=scratch / EVALUATIONS,
-            scratch=scratch,
+            settings=trackers,
+            spec=spec,
+            metrics=folder.local_metrics,
+            evaluations=folder.local_evaluations,
+            scratch=folder.local_metrics.parent,
         )
         for name in names:
-            self._followers[name] = self._context.spawn(self._follow(name, run, folder))
+            self._followers[name] = self._supervisor.spawn(self._follow(name, run, folder))
 
     async def finish(self, ending: FinalState) -> None:
         self._ending = ending
-        self._context.changes.notify()
+        self._changes.notify()
         # For one that is down, the end of the run is the last chance. A stop is not.
         waited = {
             task: name
             for name, task in self._followers.items()
-            if ending != "Stopped" or self._up.get(name, True)
+            if ending != "Stopped" or self.up.get(name, True)
         }
         if waited:
             _, late = await asyncio.wait(waited, timeout=LAST_SECONDS[ending])
@@ -101,64 +113,71 @@ class Tracking:
                 self._warn(waited[task], problem, last=True)
 
     async def _follow(self, name: str, run: TrackedRun, folder: RunFolder) -> None:
-        rest = SEND_SECONDS
-        while True:
+        """Feed a tracker until the run has ended, from a new process after each fault."""
+
+        @retrying(pause=2 * SEND_SECONDS, longest=LONGEST_REST_SECONDS, sleep=self._rest)
+        async def is_finished() -> bool:
             last_try, since = self._ending is not None, time.monotonic()
             try:
                 with tempfile.TemporaryDirectory(dir=run.scratch, ignore_cleanup_errors=True) as at:
-                    return await self._session(name, replace(run, scratch=Path(at)), folder)
-            except (JobError, WorkerLost, ChildDied, ChildError, OSError) as problem:
+                    await self._feed(name, replace(run, scratch=Path(at)), folder)
+                return True
+            except (TransientError, Crash, OSError) as problem:
                 self._warn(name, str(problem), last=last_try)
-            if last_try:
-                return None
-            lasted = time.monotonic() - since > LONGEST_REST_SECONDS
-            rest = SEND_SECONDS if lasted else min(2 * rest, LONGEST_REST_SECONDS)
-            await self._rest(rest)
+                # A fault after a long time of work starts the pauses afresh.
+                if last_try or time.monotonic() - since > LONGEST_REST_SECONDS:
+                    return last_try
+                raise TransientError(Reason(f"{TITLES[name]}Failing"), str(problem)) from None
 
-    async def _session(self, name: str, run: TrackedRun, folder: RunFolder) -> None:
-        """Feed the tracker from one process, until the run has ended."""
-        worker = await Worker.start("rljob.telemetry.trackers")
+        while not await is_finished():
+            await self._rest(SEND_SECONDS)
+
+    async def _feed(self, name: str, run: TrackedRun, folder: RunFolder) -> None:
+        async with deadline(CALL_SECONDS):
+            worker = await Process.start(TrackerWorker, name, run)
         try:
-            copy: TrackerFile | None = await worker.call("open", name, run, seconds=CALL_SECONDS)
-            if copy:
+            if copy := await worker.call(TrackerWorker.file):
                 await asyncio.to_thread(folder.begin_copy, copy.name)
-            self._up[name], checked = True, time.monotonic()
+            self.up[name], checked, unsaved = True, time.monotonic(), False
             while True:
-                ending, sent = self._ending, False
-                while await worker.call("send", seconds=CALL_SECONDS):
-                    sent = True
-                if ending:
-                    await worker.call("close", ending, seconds=CALL_SECONDS)
-                elif time.monotonic() - checked > CHECK_SECONDS:
-                    await worker.call("check", seconds=CALL_SECONDS)
-                    checked = time.monotonic()
-                if copy and (sent or ending):
+                ending = self._ending
+                async with deadline(CALL_SECONDS):
+                    if await worker.call(TrackerWorker.send):
+                        unsaved = True
+                        continue
+                    if ending:
+                        await worker.call(TrackerWorker.close, ending)
+                    elif time.monotonic() - checked > CHECK_SECONDS:
+                        await worker.call(TrackerWorker.check)
+                        checked = time.monotonic()
+                if copy and (unsaved or ending):
                     await asyncio.to_thread(folder.extend_copy, copy.name, copy.file)
                 if ending:
                     return
+                unsaved = False
                 await self._rest(SEND_SECONDS)
         finally:
-            await worker.kill()
+            await worker.close()
 
     async def _rest(self, seconds: float) -> None:
-        await self._context.changes.within(seconds, lambda: self._ending)
+        await self._changes.within(seconds, lambda: self._ending)
 
     def _warn(self, name: str, problem: str, *, last: bool) -> None:
-        self._up[name] = False
+        self.up[name] = False
         message = f"{name} is behind: {redact(' '.join(problem.split()))[:400].rstrip('.')}"
         if last and self._ending != "Stopped":
-            reason, message = "Incomplete", f"{message}. metrics.jsonl has every step"
+            kind, message = "Incomplete", f"{message}. {METRICS} has every step"
         else:
-            reason, message = "Failing", f"{message}. It will be sent what it has missed"
-        if (reason := TITLES[name] + reason) in self._context.warnings:
+            kind, message = "Failing", f"{message}. It will be sent what it has missed"
+        if (reason := Reason(TITLES[name] + kind)) in self._notices.warnings:
             log.warning("%s: %s", reason, message)
-        self._context.warn(reason, message)
+        self._notices.warn(reason, message)
 
 
 def _identity(folder: RunFolder) -> TrackedRunId:
     with contextlib.suppress(ValueError):
-        if recorded := folder.storage.read(IDENTITY):
+        if recorded := folder.storage.read(TRACKERS):
             return TrackedRunId.model_validate_json(recorded)
     identity = TrackedRunId()
-    folder.write(IDENTITY, identity.model_dump_json().encode())
+    folder.write(TRACKERS, identity.model_dump_json().encode())
     return identity

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import wandb
 
+from rljob.store.layout import WANDB
 from rljob.telemetry.trackers.base import (
     FinalState,
     MetricPoint,
@@ -45,7 +46,7 @@ class WandbTracker(Tracker):
         self._run.define_metric("*", step_metric="step")
         if self._run.offline:
             file = Path(self._run.settings.sync_file)  # `wandb sync` goes by its folder's name
-            self.copy = TrackerFile(file, f"wandb/{file.parent.name}/{file.name}")
+            self.copy = TrackerFile(file, f"{WANDB}/{file.parent.name}/{file.name}")
 
     def newest(self, series: Series) -> float:
         return float(dict(self._run.summary).get(f"rljob.{series}", 0))

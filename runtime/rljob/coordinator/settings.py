@@ -1,0 +1,45 @@
+"""The spec that a running trainer follows, as the operator changes it."""
+
+from collections.abc import Callable
+
+from rljob.api.errors import JobError
+from rljob.api.spec import Spec
+from rljob.api.wire import Notice, Settings
+from rljob.replicas.pool import ServingConfig
+
+
+class LiveSettings:
+    def __init__(self, settings: Settings) -> None:
+        self.generation, self.spec = settings.generation, settings.spec
+        self.refused: Notice | None = None
+        """Why the newest settings are not in effect."""
+        self.checks: list[Callable[[Spec], None]] = []
+        """Each raises a JobError for a spec that cannot work."""
+        self.listeners: list[Callable[[], object]] = []
+        """Each is called once a new spec is in effect."""
+
+    @property
+    def serving(self) -> ServingConfig:
+        return ServingConfig(
+            generation=self.generation,
+            replicas=self.spec.inference.replicas,
+            max_length=self.spec.model.max_length,
+            seed=self.spec.training.seed,
+            router_replay=self.spec.router_replay.enabled,
+            rollout=self.spec.rollout,
+            sync=self.spec.sync,
+        )
+
+    def update(self, settings: Settings) -> None:
+        """Take newer settings, or refuse them: a mistaken edit must not end a healthy run."""
+        if settings.generation <= self.generation:
+            return
+        try:
+            for check in self.checks:
+                check(settings.spec)
+        except JobError as error:
+            self.refused = Notice.of(error)
+            return
+        self.generation, self.spec, self.refused = settings.generation, settings.spec, None
+        for listener in self.listeners:
+            listener()

@@ -1,0 +1,61 @@
+"""The kinds of error. An error is classified once, where it arises, and handled by its kind.
+
+| Kind             | Means                         | What follows                          |
+| `TransientError` | It may pass                   | Another try, or else another attempt  |
+| `JobError`       | It is permanent               | The job fails with its reason         |
+| `SkipRow`        | One row cannot be trained on  | The row is counted, and another drawn |
+
+Any other exception is a `Crash`, which ends the attempt.
+"""
+
+import traceback
+
+from rljob.api.errors import ClassifiedError, JobError
+from rljob.api.reasons import Reason
+
+TRANSIENT_STATUSES = (408, 409, 429, 502, 503, 504)
+"""HTTP statuses that say nothing against the request itself."""
+
+
+class TransientError(ClassifiedError):
+    """An error that may pass."""
+
+    retry_after: float = 0
+    """The seconds that a server has asked us to wait."""
+
+    def permanent(self) -> JobError:
+        """The same error, for a caller that cannot wait it out."""
+        return JobError(self.reason, self.message)
+
+
+class SkipRow(ClassifiedError):
+    """This row cannot be trained on. It is counted under `reason`."""
+
+
+class Superseded(ClassifiedError):
+    """A later attempt has taken over. This one must touch nothing more."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Reason.SUPERSEDED, message)
+
+
+class Crash(ClassifiedError):
+    """Stands for an error that nobody classified. Its traceback is attached as a note."""
+
+    def __init__(self, error: BaseException) -> None:
+        summary = " ".join(f"{type(error).__name__}: {error}".split())
+        super().__init__(Reason.TRAINER_CRASHED, summary[:1000])
+        self.add_note("".join(traceback.format_exception(error)))
+
+
+def classify(error: BaseException, reason: Reason, message: str) -> ClassifiedError:
+    """Classify a client library's error: it may pass if the network or a server is behind it."""
+    cause: BaseException | None = error
+    while cause is not None:
+        kinds = " ".join(kind.__name__ for kind in type(cause).__mro__)
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        status = status or getattr(cause, "status", None)
+        if "Connect" in kinds or "Timeout" in kinds or status in (500, *TRANSIENT_STATUSES):
+            return TransientError(Reason.SOURCE_UNAVAILABLE, message[:1000])
+        cause = cause.__cause__ or cause.__context__
+    return JobError(reason, message[:1000])

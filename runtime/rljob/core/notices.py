@@ -1,0 +1,38 @@
+"""What a running trainer has to tell its user."""
+
+import logging
+
+from rljob.api.reasons import Reason, Severity
+from rljob.api.wire import Notice
+
+log = logging.getLogger(__name__)
+
+
+class Notices:
+    """Holdups, which show on the status while they last, and warnings, which become events."""
+
+    def __init__(self) -> None:
+        self.holdups: dict[Reason, Notice] = {}
+        self.warnings: dict[Reason, Notice] = {}
+
+    @property
+    def worst_holdup(self) -> Notice | None:
+        """The most severe one, and among equals the oldest."""
+        return max(self.holdups.values(), key=lambda notice: notice.severity, default=None)
+
+    def hold(self, reason: Reason, message: str) -> None:
+        """Show a wait or a problem on the status until it is released."""
+        notice = Notice(reason=reason, message=message)
+        if reason not in self.holdups:
+            level = logging.INFO if reason.severity is Severity.INFO else logging.WARNING
+            log.log(level, "%s: %s", reason, notice.message)
+        self.holdups[reason] = notice
+
+    def release(self, reason: Reason) -> None:
+        self.holdups.pop(reason, None)
+
+    def warn(self, reason: Reason, message: str) -> None:
+        """Tell the user, once for each reason."""
+        if reason not in self.warnings:
+            notice = self.warnings[reason] = Notice(reason=reason, message=message)
+            log.warning("%s: %s", reason, notice.message)

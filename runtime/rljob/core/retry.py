@@ -1,0 +1,45 @@
+"""Trying again after an error that may pass."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar, cast
+
+import tenacity
+
+from rljob.core.errors import TransientError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def retrying(
+    *,
+    pause: float = 0,
+    longest: float | None = None,
+    tries: int | None = None,
+    report: Callable[[TransientError], object] = lambda _: None,
+    sleep: Callable[[float], Awaitable[None]] | None = None,
+) -> Callable[[F], F]:
+    """Decorate a function, sync or async, to be called again after a `TransientError`.
+
+    The pause doubles, with some jitter, from `pause` up to `longest` seconds. `report` gets each
+    error before its pause. The error of the last of `tries` is raised.
+    """
+    limit = pause if longest is None else longest
+    backoff = tenacity.wait_exponential(pause) + tenacity.wait_random(0, pause)
+
+    def wait(state: tenacity.RetryCallState) -> float:
+        return min(max(backoff(state), _error(state).retry_after), limit)
+
+    options: dict[str, Any] = {"sleep": sleep} if sleep else {}
+    decorator = tenacity.retry(
+        retry=tenacity.retry_if_exception_type(TransientError),
+        stop=tenacity.stop_after_attempt(tries) if tries else tenacity.stop_never,
+        wait=wait,
+        before_sleep=lambda state: report(_error(state)),
+        reraise=True,
+        **options,
+    )
+    return cast(Callable[[F], F], decorator)
+
+
+def _error(state: Any) -> TransientError:
+    return cast(TransientError, state.outcome.exception())

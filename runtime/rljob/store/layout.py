@@ -1,0 +1,85 @@
+"""The name of everything in a run's folder. These are stored formats: a name never changes."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+from pydantic import TypeAdapter
+
+from rljob.api.base import Message
+from rljob.api.status import EvaluationStatus
+
+FORMAT = 1
+
+ORIGIN = "run.json"
+SPEC = "spec.json"
+STATUS = "status.json"
+CODE = "code.tar"
+TRACKERS = "trackers.json"
+METRICS, OUTCOMES, SAMPLES = HISTORY = ("metrics.jsonl", "outcomes.jsonl", "samples.jsonl")
+"""Each checkpoint has a copy of these, as they were at its step."""
+ADAPTER = "adapter"
+ATTEMPTS = "attempts"
+"""An empty file for each attempt. The highest number fences the others off."""
+CHECKPOINTS = "checkpoints"
+EVALUATION = "evaluation"
+ROLLOUTS = "rollouts"
+TENSORBOARD, WANDB = "tensorboard", "wandb"
+DRAFTS = ".drafts"
+LOCK, LOGS = ".lock", "logs"
+"""Only `rljob run` writes these two."""
+
+# In an adapter's folder, as PEFT names them:
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = ADAPTER_FILES = (
+    "adapter_config.json",
+    "adapter_model.safetensors",
+)
+
+# In a checkpoint, beside the adapter and the history:
+MANIFEST, STATE = "manifest.json", "state.json"
+OPTIMIZER, RANDOM = "optimizer.safetensors", "random.safetensors"
+
+EVALUATION_FILES = f"{EVALUATION}/*.json"
+EVALUATION_JSON = TypeAdapter(list[EvaluationStatus])
+"""What each of them holds."""
+
+
+def evaluation_file(step: int) -> str:
+    return f"{EVALUATION}/step-{step:06}.json"
+
+
+def rollouts_file(step: int) -> str:
+    return f"{ROLLOUTS}/step-{step:06}.jsonl"
+
+
+def step_of(name: str) -> int | None:
+    """The step of a file in `evaluation/` or `rollouts/`."""
+    return int(match[1]) if (match := re.match(r"step-(\d+)\.", name)) else None
+
+
+class FormatHeader(Message):
+    format: int
+
+
+class CheckpointManifest(FormatHeader):
+    files: dict[str, str]
+    """SHA-256 by relative path."""
+
+
+@dataclass(frozen=True, order=True)
+class CheckpointId:
+    """Names a checkpoint. A later attempt's is newer whatever its step."""
+
+    attempt: int
+    step: int
+
+    @property
+    def path(self) -> str:
+        return f"{CHECKPOINTS}/step-{self.step:06}-attempt-{self.attempt}"
+
+    @classmethod
+    def among(cls, names: Iterable[str]) -> list[Self]:
+        """The checkpoints among the names in `checkpoints/`, oldest first."""
+        matches = (re.fullmatch(r"step-(\d+)-attempt-(\d+)", name) for name in names)
+        return sorted(cls(int(match[2]), int(match[1])) for match in matches if match)

@@ -1,0 +1,68 @@
+"""The run so far, in memory: what the status and Prometheus are made from."""
+
+from collections import Counter, defaultdict, deque
+from typing import Any
+
+from rljob.api.status import PolicyStatus, Progress, RouterReplayStatus, Throughput
+
+WINDOW = 5
+
+
+class StepHistory:
+    """The last few steps' metrics, and totals over this attempt. Only the recorder writes to it."""
+
+    def __init__(self) -> None:
+        self.lines: deque[dict[str, Any]] = deque(maxlen=WINDOW)
+        self.totals: defaultdict[str, float] = defaultdict(float)
+        """The sum of each numeric column."""
+        self.skipped: Counter[str] = Counter()
+        self.stepped_at: float | None = None
+        """The Unix time of the last step, or of when training could first go on."""
+        self.checkpoint: int | None = None
+        """The step of the newest checkpoint."""
+
+    @property
+    def last(self) -> dict[str, Any]:
+        return self.lines[-1] if self.lines else {"step": 0}
+
+    def add(self, line: dict[str, Any]) -> None:
+        self.lines.append(line)
+        self.stepped_at = line["time"]
+        self.skipped.update(line["skippedPrompts"])
+        for column, value in line.items():
+            if isinstance(value, int | float):
+                self.totals[column] += value
+
+    def progress(self, steps: int) -> Progress:
+        """The part of the status that the steps tell. `steps` is how many are wanted."""
+        last = self.last
+        synced = [line["syncSeconds"] for line in self.lines if "syncSeconds" in line]
+        progress = Progress(
+            step=last["step"],
+            progress=f"{last['step']}/{steps}",
+            reward=_short(last.get("reward")),
+            policy=PolicyStatus(
+                version=last["step"],
+                sync_seconds=_short(synced[-1] if synced else None),
+                staleness=_short(last.get("staleness")),
+                mismatch_kl=_short(last.get("mismatchKL")),
+            ),
+            router_replay=RouterReplayStatus(
+                active="routingAgreement" in last,
+                agreement=_short(last.get("routingAgreement")),
+                unrecorded=_short(last.get("routingUnrecorded")),
+            ),
+        )
+        if seconds := sum(line["stepSeconds"] for line in self.lines):
+            pace = seconds / len(self.lines)
+            progress.throughput = Throughput(
+                tokens_per_second=round(sum(line["tokens"] for line in self.lines) / seconds),
+                step_seconds=float(f"{pace:.3g}"),
+                seconds_remaining=round(max(0, steps - last["step"]) * pace),
+                bottleneck=last.get("bottleneck"),
+            )
+        return progress
+
+
+def _short(value: float | None) -> float | None:
+    return None if value is None else float(f"{value:.3g}")
