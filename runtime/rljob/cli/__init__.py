@@ -11,8 +11,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from rljob.api.errors import ClassifiedError
-from rljob.api.reasons import Reason
 from rljob.cli import options
 from rljob.cli.options import (
     JobName,
@@ -23,6 +21,7 @@ from rljob.cli.options import (
     ReaderImage,
     RunName,
 )
+from rljob.core.errors import ClassifiedError, Reason
 from rljob.view.text import plain
 
 if TYPE_CHECKING:

@@ -8,11 +8,10 @@ import tarfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from rljob.api.errors import JobError
 from rljob.api.manifest import ARCHIVE
-from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
 from rljob.cli.selection import IGNORE_FILE, Selection
+from rljob.core.errors import JobError, Reason
 from rljob.task.data.formats import SUFFIXES, suffix
 
 MOST_BYTES = (1 << 20) - len(ARCHIVE)

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
+from rljob.core.errors import JobError, Reason
 from rljob.store.layout import ADAPTER_CONFIG, LOCK, ORIGIN
 
 IGNORE_FILE = ".rljobignore"

@@ -7,13 +7,11 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
 from rljob.api.status import Status
 from rljob.cli.cluster import reader_pod
 from rljob.cli.cluster.kubectl import Cluster, ClusterJob, job_name
 from rljob.cli.cluster.pod_folder import PodFolder, ReadInterrupted
-from rljob.core.errors import TransientError
+from rljob.core.errors import JobError, Reason, TransientError
 from rljob.store.layout import LOCK, ORIGIN, STATUS
 from rljob.store.reader import FolderReader, open_folder
 

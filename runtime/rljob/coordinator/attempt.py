@@ -12,8 +12,6 @@ from typing import NoReturn, TypeVar
 from prometheus_client import CollectorRegistry
 
 from rljob.algorithms.policy_gradient import PolicyGradient
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
 from rljob.api.status import CheckpointStatus, InferenceStatus, OutputStatus
 from rljob.api.wire import Notice, Report, Settings
@@ -25,7 +23,7 @@ from rljob.coordinator.scheduler import Scheduler
 from rljob.coordinator.settings import LiveSettings
 from rljob.core import serving
 from rljob.core.concurrency import Changes, Supervisor, race, together
-from rljob.core.errors import TransientError
+from rljob.core.errors import JobError, Reason, TransientError
 from rljob.core.notices import Notices
 from rljob.core.redact import redact_spec
 from rljob.core.retry import retrying

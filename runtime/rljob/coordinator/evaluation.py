@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from statistics import fmean
 
-from rljob.api.reasons import Reason
 from rljob.api.status import EvaluationStatus
 from rljob.api.task import EvaluationSet
 from rljob.api.wire import Adapter
 from rljob.coordinator.settings import LiveSettings
 from rljob.core.concurrency import Supervisor, together
-from rljob.core.errors import SkipRow
+from rljob.core.errors import Reason, SkipRow
 from rljob.core.notices import Notices
 from rljob.core.types import Sampler
 from rljob.replicas.pool import Choose, Replica

@@ -4,9 +4,7 @@ import asyncio
 import itertools
 import time
 
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
-from rljob.core.errors import SkipRow, TransientError
+from rljob.core.errors import JobError, Reason, SkipRow, TransientError
 from rljob.core.notices import Notices
 from rljob.core.retry import retrying
 from rljob.core.types import Group, Sampler

@@ -20,14 +20,13 @@ from rljob.api.errors import (
     JobError,
 )
 from rljob.api.group import GROUP_TOKEN_VARIABLE
-from rljob.api.reasons import Reason
 from rljob.api.status import InferenceStatus
 from rljob.api.wire import COORDINATOR_PORT, Notice, Report, Settings
 from rljob.coordinator import server
 from rljob.coordinator.attempt import Attempt, AttemptOptions
 from rljob.core import serving
 from rljob.core.concurrency import Supervisor, race, stop_on_signals, whole_in_thread
-from rljob.core.errors import Crash, Superseded
+from rljob.core.errors import Crash, Reason, Superseded
 from rljob.core.notices import Notices
 from rljob.learner.client import start_local
 from rljob.ray.leader import Leader, PodLeft, PodLost

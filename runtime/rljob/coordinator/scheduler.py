@@ -10,14 +10,12 @@ import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
 from rljob.api.wire import Adapter
 from rljob.coordinator.grading import Grading
 from rljob.coordinator.ledger import Ledger
 from rljob.coordinator.settings import LiveSettings
 from rljob.core.concurrency import Supervisor
-from rljob.core.errors import SkipRow
+from rljob.core.errors import JobError, Reason, SkipRow
 from rljob.core.notices import Notices
 from rljob.core.types import Algorithm, Batch, Draw, PreparedGroup
 from rljob.replicas.pool import Choose, Replica, ReplicaPool

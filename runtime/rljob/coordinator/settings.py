@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from rljob.api.errors import JobError
 from rljob.api.spec import Spec
 from rljob.api.wire import Notice, Settings
+from rljob.core.errors import JobError
 from rljob.replicas.pool import ServingConfig
 
 

@@ -10,8 +10,9 @@ Any other exception is a `Crash`, which ends the attempt.
 
 import traceback
 
-from rljob.api.errors import ClassifiedError, JobError
-from rljob.api.reasons import Reason
+from rljob.api.errors import ClassifiedError as ClassifiedError
+from rljob.api.errors import JobError as JobError
+from rljob.api.reasons import Reason as Reason
 
 TRANSIENT_STATUSES = (408, 409, 429, 502, 503, 504)
 """HTTP statuses that say nothing against the request itself."""

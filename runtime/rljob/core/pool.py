@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Concatenate, Generic
 
-from rljob.api.errors import ClassifiedError
 from rljob.core.concurrency import Supervisor, together
+from rljob.core.errors import ClassifiedError
 from rljob.core.rpc import P, ProcessLost, R, Remote, T, deadline
 
 LEAST_PATIENCE = 0.25

@@ -16,9 +16,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
-from rljob.api.errors import ClassifiedError
-from rljob.api.reasons import Reason
-from rljob.core.errors import Crash, TransientError
+from rljob.core.errors import ClassifiedError, Crash, Reason, TransientError
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)

@@ -7,12 +7,11 @@ from collections.abc import Callable, Coroutine, Iterator
 from pathlib import Path
 from typing import Any, Concatenate, NoReturn
 
-from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
 from rljob.api.training import Training
 from rljob.api.wire import Probe
 from rljob.core.concurrency import cancel
-from rljob.core.errors import Crash, TransientError
+from rljob.core.errors import Crash, Reason, TransientError
 from rljob.core.process import Process
 from rljob.core.rpc import P, ProcessLost, R
 from rljob.core.startup import configure_logging, uncollected

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 from torch._dynamo.exc import TorchDynamoException
 
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
 from rljob.api.training import Training
+from rljob.core.errors import JobError, Reason
 from rljob.core.types import Datum
 from rljob.learner import losses
 from rljob.learner.backlog import Backlog, data_of

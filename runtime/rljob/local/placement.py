@@ -6,10 +6,9 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
 from rljob.api.workload import SharedGPU
+from rljob.core.errors import JobError, Reason
 
 log = logging.getLogger(__name__)
 

@@ -13,10 +13,9 @@ from typing import NoReturn
 import aiohttp
 
 from rljob.api.engine import engine_command, engine_environment
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
 from rljob.core.concurrency import race
+from rljob.core.errors import JobError, Reason
 from rljob.local.process import Program, loopback, url
 
 log = logging.getLogger(__name__)

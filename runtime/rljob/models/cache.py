@@ -16,10 +16,9 @@ from typing import NoReturn
 
 from huggingface_hub import constants
 
-from rljob.api.reasons import Reason
 from rljob.api.training import Model
 from rljob.core.concurrency import race
-from rljob.core.errors import Crash, TransientError
+from rljob.core.errors import Crash, Reason, TransientError
 from rljob.core.notices import Notices
 from rljob.core.process import Process
 from rljob.core.retry import retrying

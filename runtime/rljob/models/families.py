@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from rljob.api.engine import check_split
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
+from rljob.core.errors import JobError, Reason
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,8 @@ from typing import Any
 
 from huggingface_hub import constants, errors, hf_hub_download
 
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
 from rljob.api.training import Model
-from rljob.core.errors import TransientError
+from rljob.core.errors import JobError, Reason, TransientError
 
 WEIGHTS = (
     *("model.safetensors", "model.safetensors.index.json"),

@@ -10,11 +10,10 @@ from typing import Any
 from aiohttp import web
 
 from rljob.api.group import Hello, Welcome
-from rljob.api.reasons import Reason
 from rljob.api.workload import Trainer
 from rljob.core import serving
 from rljob.core.concurrency import Changes, Supervisor, race
-from rljob.core.errors import Superseded, TransientError
+from rljob.core.errors import Reason, Superseded, TransientError
 from rljob.core.notices import Notices
 from rljob.core.process import Process
 from rljob.core.types import Learner

@@ -6,8 +6,7 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from rljob.api.reasons import Reason
-from rljob.core.errors import SkipRow
+from rljob.core.errors import Reason, SkipRow
 from rljob.core.types import Request, Routing, Tokens, Transition
 
 IMPOSSIBLE = -9999.0

@@ -9,11 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
 from rljob.api.status import PodStatus
 from rljob.api.training import Rollout, Sync
 from rljob.api.wire import POLL_SECONDS, Adapter, Desired, Notice, ReplicaState
+from rljob.core.errors import JobError, Reason
 from rljob.core.notices import Notices
 from rljob.replicas.publisher import Publisher
 

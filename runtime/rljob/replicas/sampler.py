@@ -7,11 +7,16 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
 from rljob.api.wire import ATTEMPT_HEADER, Adapter
 from rljob.core.concurrency import race, together
-from rljob.core.errors import TRANSIENT_STATUSES, SkipRow, Superseded, TransientError
+from rljob.core.errors import (
+    TRANSIENT_STATUSES,
+    JobError,
+    Reason,
+    SkipRow,
+    Superseded,
+    TransientError,
+)
 from rljob.core.serving import error_message
 from rljob.core.types import Request, Transition
 from rljob.replicas.completions import Choice, Completion, parse

@@ -8,9 +8,8 @@ import math
 import statistics
 
 from rljob.api.engine import BASE_MODEL
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
 from rljob.api.wire import Probe, Verification
+from rljob.core.errors import JobError, Reason
 from rljob.sidecar.engine import Engine
 from rljob.sidecar.store import AdapterStore
 

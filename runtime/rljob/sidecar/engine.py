@@ -10,10 +10,8 @@ import aiohttp
 import msgspec
 
 from rljob.api.engine import BASE_MODEL
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
 from rljob.api.wire import Adapter
-from rljob.core.errors import TransientError
+from rljob.core.errors import JobError, Reason, TransientError
 from rljob.core.retry import retrying
 from rljob.core.serving import error_message
 

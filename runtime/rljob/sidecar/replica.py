@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from rljob.api.engine import ENGINE_CONFIG
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
 from rljob.api.wire import Desired, Notice, ReplicaState
 from rljob.core.concurrency import Changes, race
+from rljob.core.errors import JobError, Reason
 from rljob.sidecar import checks
 from rljob.sidecar.download import Downloader, DownloadFailed
 from rljob.sidecar.engine import Engine, EngineDown

@@ -9,8 +9,8 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from rljob.api.errors import JobError
 from rljob.api.wire import ATTEMPT_HEADER
+from rljob.core.errors import JobError
 from rljob.core.serving import MIB, application, error, exposition, send_file
 from rljob.sidecar.engine import GENERATE, Engine, EngineDown
 from rljob.sidecar.metrics import bounded

@@ -4,7 +4,7 @@ import asyncio
 import time
 from typing import NoReturn
 
-from rljob.api.errors import JobError
+from rljob.core.errors import JobError
 from rljob.sidecar.engine import Engine, EngineDown
 from rljob.sidecar.store import AdapterStore
 

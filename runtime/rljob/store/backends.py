@@ -9,8 +9,7 @@ from typing import Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
+from rljob.core.errors import JobError, Reason
 from rljob.store.layout import DRAFTS
 
 

@@ -9,8 +9,7 @@ from pathlib import Path, PurePosixPath
 from pydantic import Field, ValidationError
 
 from rljob.api.base import Message
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
+from rljob.core.errors import JobError, Reason
 from rljob.store.backends import Backend, files
 from rljob.store.identity import RunIdentity
 from rljob.store.layout import (

@@ -6,11 +6,9 @@ import shutil
 from collections.abc import Collection
 from pathlib import Path
 
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
 from rljob.api.status import Status
-from rljob.core.errors import Superseded
+from rljob.core.errors import JobError, Reason, Superseded
 from rljob.core.redact import redact_spec
 from rljob.store import layout
 from rljob.store.backends import Backend, open_backend

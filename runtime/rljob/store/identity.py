@@ -3,9 +3,8 @@
 from typing import Any, Self
 
 from rljob.api.base import Message
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
+from rljob.core.errors import JobError, Reason
 from rljob.store.layout import FORMAT
 
 

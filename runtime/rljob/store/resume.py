@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
+from rljob.core.errors import JobError, Reason
 from rljob.models import hub
 from rljob.store.backends import open_backend
 from rljob.store.checkpoints import Checkpoints, CheckpointState, LedgerState

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from rljob.api.reasons import Reason
-from rljob.core.errors import classify
+from rljob.core.errors import Reason, classify
 from rljob.core.redact import public_name, redact
 
 

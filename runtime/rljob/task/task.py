@@ -7,12 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
 from rljob.api.task import Dataset
 from rljob.core.concurrency import together
-from rljob.core.errors import SkipRow, TransientError
+from rljob.core.errors import JobError, Reason, SkipRow, TransientError
 from rljob.core.process import Process
 from rljob.core.redact import public_name
 from rljob.core.types import Episode, Group, Sampler

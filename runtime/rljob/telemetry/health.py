@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
+from rljob.core.errors import JobError, Reason
 from rljob.core.notices import Notices
 from rljob.core.types import Batch
 

@@ -7,9 +7,8 @@ from typing import Any, Self, TypeVar
 
 import msgspec
 
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
 from rljob.api.status import EvaluationStatus, Status
+from rljob.core.errors import JobError, Reason
 from rljob.store.layout import EVALUATION_FILES, EVALUATION_JSON, METRICS, SAMPLES, SPEC, STATUS
 
 FILES = (STATUS, SPEC, METRICS, SAMPLES, EVALUATION_FILES)

@@ -10,11 +10,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rljob.api.errors import ClassifiedError, JobError
 from rljob.api.manifest import GROUP, NAME, VERSION
-from rljob.api.reasons import Reason
 from rljob.api.status import Status
-from rljob.core.errors import TransientError
+from rljob.core.errors import ClassifiedError, JobError, Reason, TransientError
 
 Object = dict[str, Any]
 

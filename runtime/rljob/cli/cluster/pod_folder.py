@@ -9,10 +9,8 @@ import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 
-from rljob.api.errors import ClassifiedError
-from rljob.api.reasons import Reason
 from rljob.cli.cluster.kubectl import explain
-from rljob.core.errors import TransientError
+from rljob.core.errors import ClassifiedError, Reason, TransientError
 from rljob.store import reader
 
 SILENCE_SECONDS = 30

@@ -7,10 +7,9 @@ import sys
 import time
 from collections.abc import Iterator
 
-from rljob.api.errors import JobError
 from rljob.api.manifest import GROUP
-from rljob.api.reasons import Reason
 from rljob.cli.cluster.kubectl import CALL_SECONDS, Cluster, ClusterJob, Object
+from rljob.core.errors import JobError, Reason
 
 SCHEME = "pvc://"
 MOUNT = "/storage"

@@ -11,12 +11,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
 from rljob.api.status import Status
 from rljob.cli.archive import size
 from rljob.cli.sources import RunSource
-from rljob.core.errors import TransientError
+from rljob.core.errors import JobError, Reason, TransientError
 from rljob.core.retry import retrying
 from rljob.store.layout import (
     ADAPTER,

@@ -9,9 +9,8 @@ import shlex
 from importlib import resources
 from pathlib import Path
 
-from rljob.api.errors import JobError
 from rljob.api.manifest import MAX_NAME
-from rljob.api.reasons import Reason
+from rljob.core.errors import JobError, Reason
 
 TEMPLATES = ("job.yaml", "rewards.py")
 TRAINING_ROWS, TEST_ROWS = 400, 24

@@ -10,11 +10,9 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from rljob.api.errors import ClassifiedError, JobError
 from rljob.api.manifest import GROUP
-from rljob.api.reasons import Reason
 from rljob.cli.cluster.kubectl import Cluster, ClusterJob, Object, explain
-from rljob.core.errors import TransientError
+from rljob.core.errors import ClassifiedError, JobError, Reason, TransientError
 from rljob.view.text import plain
 
 CONTAINERS = {"trainer": "trainer", "worker": "trainer", "inference": "vllm"}

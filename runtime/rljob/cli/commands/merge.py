@@ -10,8 +10,7 @@ from peft import PeftModel
 from safetensors import SafetensorError, safe_open
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
+from rljob.core.errors import JobError, Reason
 from rljob.store.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 

@@ -9,13 +9,12 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from rljob.api.errors import JobError
 from rljob.api.manifest import load
-from rljob.api.reasons import Reason
 from rljob.api.status import Status
 from rljob.api.wire import Report
 from rljob.cli.screen import Screen, open_screen
 from rljob.core.concurrency import stop_on_signals
+from rljob.core.errors import JobError, Reason
 from rljob.local.runner import Runner
 from rljob.store.layout import ADAPTER, EVALUATION_FILES, LOCK, METRICS, ORIGIN
 from rljob.store.mirror import Mirror

@@ -6,11 +6,10 @@ import shlex
 from pathlib import Path
 
 from rljob.api import manifest as manifests
-from rljob.api.errors import JobError
 from rljob.api.manifest import ARCHIVE, GROUP, KIND
-from rljob.api.reasons import Reason
 from rljob.cli import archive as archives
 from rljob.cli.cluster.kubectl import Cluster, ClusterJob, Object
+from rljob.core.errors import JobError, Reason
 from rljob.view.text import plain
 
 APPLY = ("apply", "--filename=-", "--output=json")

@@ -10,11 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from rljob.api.errors import JobError
 from rljob.api.manifest import load
-from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
-from rljob.core.errors import SkipRow
+from rljob.core.errors import JobError, Reason, SkipRow
 from rljob.core.types import Episode, Request, Tokens, Transition
 from rljob.models import families, hub
 from rljob.task.rewards.graders import UNREACHABLE

@@ -5,11 +5,9 @@ import signal
 import time
 from collections.abc import Iterator
 
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
 from rljob.api.status import Status
 from rljob.cli.sources import RunSource
-from rljob.core.errors import TransientError
+from rljob.core.errors import JobError, Reason, TransientError
 
 
 def wait(source: RunSource) -> None:

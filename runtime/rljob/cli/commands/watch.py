@@ -5,14 +5,12 @@ from pathlib import Path
 
 from rich.console import Console
 
-from rljob.api.errors import ClassifiedError, JobError
-from rljob.api.reasons import Reason
 from rljob.api.status import Status
 from rljob.cli.commands.wait import conclude
 from rljob.cli.screen import open_screen
 from rljob.cli.selection import REPORT
 from rljob.cli.sources import RunSource
-from rljob.core.errors import TransientError
+from rljob.core.errors import ClassifiedError, JobError, Reason, TransientError
 from rljob.core.retry import retrying
 from rljob.store.layout import SAMPLES
 from rljob.store.mirror import Mirror

@@ -11,10 +11,8 @@ import time
 from collections.abc import Callable
 from typing import Any, Concatenate, NoReturn, Protocol
 
-from rljob.api.errors import ClassifiedError, JobError
-from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
-from rljob.core.errors import TransientError
+from rljob.core.errors import ClassifiedError, JobError, Reason, TransientError
 from rljob.core.rpc import P, R, T, decode, encode
 from rljob.learner.distributed.links import RankLink, Rendezvous
 from rljob.learner.distributed.rank import Rank

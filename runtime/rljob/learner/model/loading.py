@@ -10,9 +10,8 @@ from torch import nn
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
 
 from rljob.api.engine import trainer_memory_fraction
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
+from rljob.core.errors import JobError, Reason
 from rljob.models import families
 
 CausalLM = Any

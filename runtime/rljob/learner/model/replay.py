@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
+from rljob.core.errors import JobError, Reason
 from rljob.core.types import Datum
 from rljob.learner.model.loading import CausalLM, decoder_layers
 from rljob.learner.model.packing import NO_RECORD

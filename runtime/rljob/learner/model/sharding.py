@@ -18,9 +18,8 @@ from torch.distributed.tensor import DTensor
 from torch.nn.modules import module as modules
 from transformers import PreTrainedModel
 
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
+from rljob.core.errors import JobError, Reason
 from rljob.learner.model.loading import CausalLM, decoder_layers, load_model
 
 

@@ -7,9 +7,8 @@ from peft import LoraConfig
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
 from rljob.api.training import Lora
+from rljob.core.errors import JobError, Reason
 from rljob.learner.model.loading import CausalLM, decoder_layers
 from rljob.models.families import require_mixture
 

@@ -7,8 +7,7 @@ import fsspec
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, RepositoryNotFoundError
 
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
+from rljob.core.errors import JobError, Reason
 from rljob.store.layout import ADAPTER, ADAPTER_FILES, OPTIMIZER, RANDOM
 
 CONFIG, WEIGHTS = (f"{ADAPTER}/{name}" for name in ADAPTER_FILES)

@@ -12,11 +12,10 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from rljob.api.errors import ClassifiedError, JobError
 from rljob.api.manifest import ARCHIVE
-from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
 from rljob.api.task import Dataset
+from rljob.core.errors import ClassifiedError, JobError, Reason
 from rljob.core.redact import public_name
 from rljob.store.layout import ORIGIN
 from rljob.task.code import requirements

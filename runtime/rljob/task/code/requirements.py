@@ -6,9 +6,7 @@ import sys
 from importlib.metadata import version
 from typing import Any
 
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
-from rljob.core.errors import TransientError
+from rljob.core.errors import JobError, Reason, TransientError
 from rljob.task.code.workspace import Workspace
 
 ALREADY_IMPORTED = ("numpy", "pydantic")

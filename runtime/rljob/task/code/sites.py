@@ -6,8 +6,7 @@ import itertools
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
+from rljob.core.errors import JobError, Reason
 from rljob.core.process import Process
 from rljob.core.rpc import Connection, P, ProcessLost, Remote, T, deadline
 from rljob.task.code.workspace import Workspace

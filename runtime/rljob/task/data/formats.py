@@ -17,9 +17,8 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
 from rljob.api.task import Dataset
+from rljob.core.errors import JobError, Reason
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 BOMS = (

@@ -5,9 +5,8 @@ import tempfile
 import zlib
 from pathlib import Path
 
-from rljob.api.reasons import Reason
 from rljob.api.task import Dataset
-from rljob.core.errors import classify
+from rljob.core.errors import Reason, classify
 from rljob.core.redact import public_name
 from rljob.task.data.formats import SUFFIXES, DataFile, Records, invalid, suffix
 from rljob.task.download import download, list_files

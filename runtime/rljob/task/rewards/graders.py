@@ -10,11 +10,9 @@ from urllib.request import getproxies
 
 import aiohttp
 
-from rljob.api.errors import ClassifiedError, JobError
-from rljob.api.reasons import Reason
 from rljob.api.task import Reward
 from rljob.core.concurrency import together
-from rljob.core.errors import TRANSIENT_STATUSES, TransientError
+from rljob.core.errors import TRANSIENT_STATUSES, ClassifiedError, JobError, Reason, TransientError
 from rljob.core.redact import public_name
 from rljob.core.retry import retrying
 from rljob.task.rewards.scores import Score, to_score

@@ -13,10 +13,9 @@ from typing import Any
 
 from pydantic import ValidationError, validate_call
 
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
 from rljob.api.task import Reward
+from rljob.core.errors import JobError, Reason
 from rljob.task.code.workspace import Workspace, accepted, explain, find, parameters
 from rljob.task.data.rows import Row
 from rljob.task.rewards.builtin import BUILTINS, NEED_ANSWER, Builtin

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Concatenate
 
-from rljob.api.reasons import Reason
 from rljob.api.training import Model
-from rljob.core.errors import SkipRow
+from rljob.core.errors import Reason, SkipRow
 from rljob.core.pool import WorkerPool
 from rljob.core.rpc import P, ProcessLost, R
 from rljob.core.types import Tokens

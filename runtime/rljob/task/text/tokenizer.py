@@ -7,10 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
 from rljob.api.training import Model
-from rljob.core.errors import SkipRow, classify
+from rljob.core.errors import JobError, Reason, SkipRow, classify
 from rljob.core.types import Tokens
 from rljob.task.data.rows import Messages, Prompt
 

@@ -19,11 +19,9 @@ from typing import Any
 from pydantic import Field
 
 from rljob.api.base import Message
-from rljob.api.errors import JobError
-from rljob.api.reasons import Reason
 from rljob.api.training import Trackers
 from rljob.core.concurrency import Changes, Supervisor
-from rljob.core.errors import Crash, TransientError
+from rljob.core.errors import Crash, JobError, Reason, TransientError
 from rljob.core.notices import Notices
 from rljob.core.process import Process
 from rljob.core.redact import redact
