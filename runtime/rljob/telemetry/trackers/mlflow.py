@@ -5,8 +5,7 @@ import os
 import re
 
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param
-from mlflow.entities import TrackedRun as TheirRun
+from mlflow.entities import Metric, Param, Run
 
 from rljob.telemetry.trackers.base import (
     FinalState,
@@ -57,7 +56,7 @@ class MLflowTracker(Tracker):
     def close(self, ending: FinalState) -> None:
         self._client.set_terminated(self._id, STATUS[ending])
 
-    def _find(self, run: TrackedRun, experiment: str, name: str | None) -> TheirRun:
+    def _find(self, run: TrackedRun, experiment: str, name: str | None) -> Run:
         client = self._client
         known = client.get_experiment_by_name(experiment)
         where = known.experiment_id if known else client.create_experiment(experiment)
