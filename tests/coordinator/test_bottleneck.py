@@ -1,7 +1,6 @@
 """Runs with one slow part, which the status must name."""
 
 import asyncio
-import gc
 import time
 
 import pytest
@@ -29,14 +28,6 @@ class Chat(Environment):
         await asyncio.sleep(self.seconds * random.uniform(0.5, 1.5))
         return Step("Go on.", reward=random.random())
 """
-
-
-@pytest.fixture(autouse=True)
-def no_collections():
-    """A full garbage collection can stall the loop for longer than the slow part takes."""
-    gc.disable()
-    yield
-    gc.enable()
 
 
 def one_at_a_time(call, seconds):
@@ -126,8 +117,11 @@ async def test_slow_storage_is_named(rig, monkeypatch):
 @pytest.mark.parametrize(
     ("part", "engine", "environment"), [("Rewards", 1, 4), ("Inference", 4, 1)]
 )
-async def test_turns_are_told_from_an_environment(rig, monkeypatch, part, engine, environment):
+async def test_turns_are_told_from_an_environment(
+    rig, clock, monkeypatch, part, engine, environment
+):
     """With eight episodes in a group, one is generating nearly all the time in both cases."""
+    clock.real = True  # the environments have a process of their own
     byte_tokenizer().save_pretrained(rig.model)
     write(rig.folder / "job", {"rows.jsonl": [{"prompt": "Hi"}], "chat.py": ENVIRONMENT})
     monkeypatch.setattr(real, "TokenizerPool", LocalText)

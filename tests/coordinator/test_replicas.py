@@ -1,6 +1,5 @@
 """Replicas that join, drain, die, freeze, refuse and lie."""
 
-import asyncio
 import contextlib
 
 import aiohttp
@@ -52,9 +51,15 @@ async def test_an_engine_waits_for_the_learner_to_load_only_if_they_share_a_gpu(
     trainer, seen = rig.trainer(), []
     call = trainer.child.call
 
+    async def answered_a_poll():
+        """A sidecar calls again only once it has acted on the last answer."""
+        (replica,) = (await until(lambda: trainer.attempt.pool.replicas)).values()
+        for _ in range(2):
+            await until(lambda heard=replica.heard: replica.heard > heard)
+
     async def loading(method, *args):
         if method is Learner.verification:
-            await (asyncio.sleep(0.5) if shared else until(may_start.exists))
+            await (answered_a_poll() if shared else until(may_start.exists))
             seen.append(may_start.exists())
         return await call(method, *args)
 
@@ -162,12 +167,14 @@ async def test_a_restarted_engine_takes_no_traffic_until_it_is_verified_and_load
     await finish(rig, trainer)
 
 
-async def test_a_verified_replica_stays_ready_while_the_coordinator_is_away(rig):
+async def test_a_verified_replica_stays_ready_while_the_coordinator_is_away(rig, caplog):
     replica = slow(await rig.replica())
     trainer = rig.trainer()
     await trainer.reaches(2)
-    await trainer.kill()
-    await asyncio.sleep(1)
+    with caplog.at_level("INFO", "rljob.sidecar"):
+        caplog.clear()
+        await trainer.kill()
+        await until(lambda: "waiting for the coordinator" in caplog.text)
     assert await status(f"{replica.url}/readyz") == 200
 
 
@@ -243,7 +250,8 @@ async def faulty_link(rig, fault):
             body = await upstream.read()
         if request.method != "GET" or not fault:
             return web.Response(status=upstream.status, body=body)
-        if fault == ["corrupt"]:
+        fault.append(fault[0])  # so its length counts the downloads that were spoilt
+        if fault[0] == "corrupt":
             return web.Response(body=body.replace(b"state", b"stale"))
         response = web.StreamResponse(headers={"Content-Length": str(len(body))})
         await response.prepare(request)
@@ -267,7 +275,7 @@ async def test_a_bad_download_leaves_the_old_version_serving_and_is_retried(rig,
         fault.append(way)
         await trainer.says("DownloadFailed")
         loads = list(replica.engine.loads)
-        await asyncio.sleep(1)
+        await until(lambda spoilt=len(fault): len(fault) >= spoilt + 2)  # noqa: B008
         assert replica.engine.loads == loads
         assert loads[-1] in replica.engine.adapters
         assert await status(f"{replica.url}/readyz") == 200

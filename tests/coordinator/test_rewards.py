@@ -1,6 +1,5 @@
 """Rewards that fail, agree or stay away, and prompts that cannot be used."""
 
-import asyncio
 import math
 
 import numpy as np
@@ -9,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rljob.algorithms.policy_gradient import advantages
-from tests.rig import lines
+from tests.rig import lines, until
 
 
 def test_an_unscored_sample_leaves_the_baseline():
@@ -47,7 +46,7 @@ async def test_a_failed_sample_is_counted_and_never_trained_on(rig):
     assert {(row["reward"], row["advantage"]) for row in failed} == {(None, None)}
     assert rig.metrics()[0]["unscoredSamples"] == len(failed)
     assert len(trainer.learner.samples[0]) == 64 - len(failed)
-    kept = [row["advantage"] for row in rows if row not in failed]
+    kept = [float(row["advantage"]) for row in rows if row not in failed]
     assert sum(kept) == pytest.approx(0)
     taught = [sample.advantages[0] for sample in trainer.learner.samples[0]]
     assert sorted(taught) == sorted(np.float32(kept))
@@ -65,9 +64,15 @@ async def test_an_outage_stops_updates_says_why_and_costs_no_prompt(rig):
         else tokens[0] % 9
     )
     assert "the grader answers 503" in await trainer.says("RewardsFailing")
-    await asyncio.sleep(0.5)
+
+    async def another_try_fails():
+        failed = trainer.attempt._graded["failed"]
+        await until(lambda: trainer.attempt._graded["failed"] > failed)
+
+    await another_try_fails()
     step = len(trainer.learner.steps)
-    await asyncio.sleep(0.5)
+    await another_try_fails()
+    await another_try_fails()
     assert len(trainer.learner.steps) == step < 12
 
     down.append("over")

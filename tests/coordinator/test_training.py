@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from rljob.core.types import Batch
+from rljob.coordinator.scheduler import OpenBatch
 from tests.rig import lines, until
 
 
@@ -59,8 +59,7 @@ async def test_engines_do_all_that_staleness_allows_while_rewards_are_slow(rig):
     trainer = rig.trainer()
 
     await until(lambda: len(engine.rollouts) == 3 * 4 and not engine.running)
-    await asyncio.sleep(0.2)
-    assert len(engine.rollouts) == 3 * 4
+    assert trainer.attempt._loop.ledger.state().drawn == 3 * 4  # so no more are on their way
     scoring.set()
     await trainer.succeeds()
     assert len(engine.rollouts) == 8 * 4
@@ -171,12 +170,12 @@ async def test_a_trained_batch_is_freed_without_the_cycle_collector(rig):
     rig.set(training={"steps": 100_000})
     await rig.replica()
     gc.collect()
-    before = [one for one in gc.get_objects() if type(one) is Batch]
+    before = [one for one in gc.get_objects() if type(one) is OpenBatch]
     gc.disable()
     try:
         trainer = rig.trainer()
         await trainer.reaches(30)
-        alive = sum(type(one) is Batch for one in gc.get_objects()) - len(before)
+        alive = sum(type(one) is OpenBatch for one in gc.get_objects()) - len(before)
     finally:
         gc.enable()
     assert 0 < alive < 15  # being sampled, trained on or written

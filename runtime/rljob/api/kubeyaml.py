@@ -20,7 +20,7 @@ NOT_FINITE = r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)"
 
 
 def documents(data: bytes) -> list[Any]:
-    """Raises `yaml.YAMLError`."""
+    """Parse JSON or a stream of YAML documents, or raise `yaml.YAMLError`."""
     try:
         return [json.loads(data, parse_float=_number)]  # JSON may be indented with tabs
     except ValueError:
@@ -28,7 +28,7 @@ def documents(data: bytes) -> list[Any]:
 
 
 def _number(text: str) -> int | float:
-    """kubectl sends JSON, in which `1e3` and `1000.0` both become `1000`."""
+    """Read a number as kubectl sends it in JSON, where `1e3` and `1000.0` are both `1000`."""
     value = float(text)
     return int(value) if value.is_integer() and abs(value) < 2**63 else value
 

@@ -20,7 +20,7 @@ def structural(model: type[BaseModel]) -> Schema:
 
 
 def validation(cel: str, message: str, **more: str) -> dict[str, str]:
-    """Fields that are named like CEL's keywords need an escape."""
+    """A CEL rule for a schema, in which fields that are named like keywords are escaped."""
     return {"rule": re.sub(rf"\.({KEYWORDS})\b", r".__\1__", cel), "message": message, **more}
 
 

@@ -43,7 +43,7 @@ class Notice(Message):
     @field_validator("message")
     @classmethod
     def _encodable(cls, message: str) -> str:
-        """The user's code or data may hold half a surrogate pair, which no report could carry."""
+        """Replace any lone surrogate from the user's code or data, which JSON cannot carry."""
         return message.encode(errors="replace").decode()
 
 

@@ -82,7 +82,7 @@ class Attempt:
         self._loop: TrainingLoop | None = None
 
     async def run(self, stop: asyncio.Event) -> bool:
-        """Say whether the run is complete. If `stop` came first, its steps have been saved."""
+        """Train, and say whether the run is complete. After `stop`, its steps are saved first."""
         async with contextlib.AsyncExitStack() as resources:
             # It imports torch while we get ready.
             learner = LearnerClient(self.options.start_learner, self.options.scratch)
@@ -189,7 +189,7 @@ class Attempt:
         await self._loop.train()
 
     async def _patiently(self, call: Callable[[], T]) -> T:
-        """Make a blocking call. On a restart, wait out an outage of the hub or the storage."""
+        """Make a blocking call in a thread. On a restart, wait out a hub or storage outage."""
         restarting = self.options.number > 1
 
         def report(problem: TransientError) -> None:

@@ -50,7 +50,7 @@ class Process(Remote[T_co]):
         return Process(process, ours, aborted)
 
     async def exchange(self, request: bytes) -> bytearray:
-        """A cancelled call still runs to its end in the child, ahead of later calls."""
+        """Make a call. If it is cancelled, it still runs to its end, ahead of later calls."""
         exchange = asyncio.create_task(self._exchange(request))
         exchange.add_done_callback(lambda task: task.cancelled() or task.exception())
         return await asyncio.shield(exchange)

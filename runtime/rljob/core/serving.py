@@ -69,7 +69,7 @@ def error(status: int, message: str) -> web.Response:
 
 
 async def error_message(response: aiohttp.ClientResponse) -> str:
-    """The server's own words."""
+    """The message in an error response, as the server worded it."""
     try:
         return str((await response.json(content_type=None))["error"]["message"])[:1000]
     except (ValueError, KeyError, TypeError):

@@ -81,7 +81,7 @@ class Completion:
         return self.routed >= len(self.context) - 1
 
     def transition(self, prompt_rows: Routing | None = None) -> Transition:
-        """`prompt_rows` is the routing that another completion of the same prompt fetched."""
+        """The finished turn. `prompt_rows` is the prompt's routing, if another fetched that."""
         assert self.finish is not None and self._version is not None
         prompt = self.request.prompt
         rows = self._rows if prompt_rows is None else [prompt_rows, *self._rows]

@@ -40,7 +40,7 @@ WeightsSource = Referral | Literal["Coordinator"]
 
 @dataclass
 class Distribution:
-    """How one adapter is getting around."""
+    """How far one adapter has spread among the replicas."""
 
     copies: int = 0
     expected: dict[str, float] = field(default_factory=dict)

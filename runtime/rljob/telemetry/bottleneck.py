@@ -39,6 +39,8 @@ class Waits:
 
 
 class BottleneckDetector:
+    """Names the part that the last few steps waited for most, without flapping."""
+
     def __init__(self) -> None:
         self._steps: deque[tuple[Waits, float]] = deque()
         self._seen = 0
@@ -54,13 +56,13 @@ class BottleneckDetector:
         while len(self._steps) > max(WINDOW, 2 * cycle):
             self._steps.popleft()
         recent, elapsed = zip(*self._steps, strict=True)
-        blame: dict[Bottleneck, float] = {
+        waited: dict[Bottleneck, float] = {
             "Inference": sum(one.inference for one in recent),
             "Rewards": sum(one.rewards for one in recent),
             "Storage": sum(one.storage for one in recent),
             "Trainer": max(sum(one.trainer for one in recent), NEGLIGIBLE * sum(elapsed)),
         }
         if self._named:
-            blame[self._named] *= MARGIN
-        self._named = max(blame, key=blame.__getitem__)
+            waited[self._named] *= MARGIN
+        self._named = max(waited, key=waited.__getitem__)
         return self._named

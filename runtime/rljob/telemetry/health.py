@@ -1,4 +1,4 @@
-"""Speaks up about steps that ran but taught nothing."""
+"""Warns of steps that ran but taught nothing."""
 
 from typing import Any
 

@@ -9,7 +9,7 @@ from rljob.core.types import Request, Sampler, Transition
 
 
 class Spent(NamedTuple):
-    """A group's seconds."""
+    """The seconds that a group took, by what it waited for."""
 
     inference: float
     """Waiting for a replica or an adapter is part of it."""
@@ -39,7 +39,7 @@ class WaitSplitter:
 
 
 class TimedSampler:
-    """Follows the episode that spends longest in inference.
+    """A `Sampler` that times the episode which spends longest in inference.
 
     A group's episodes take their turns side by side, so that nearly always one of them is
     generating, even where each spends most of its time in the environment.
@@ -68,7 +68,7 @@ class TimedSampler:
 
 
 class GroupTimer:
-    """For one place in a batch, over all the prompts that are tried for it."""
+    """Times one place in a batch, over all the prompts that are tried for it."""
 
     def __init__(self) -> None:
         self._since = time.monotonic()

@@ -84,7 +84,7 @@ def schema() -> Schema:
 
 
 def _freeze(parent: Schema, prefix: str) -> None:
-    """The rules stand on the parent, so that adding or removing a field counts as a change."""
+    """Make all but the live fields immutable. Rules on the parent also see a field come or go."""
     for name, field in parent["properties"].items():
         path = prefix + name
         if live.effect(path):
@@ -103,7 +103,7 @@ def _freeze(parent: Schema, prefix: str) -> None:
 
 
 def _relax(status: Schema) -> None:
-    """The operator writes the status whole. A refused write would hide all of it."""
+    """Drop defaults and required fields, as one refused write would hide the whole status."""
     for node in _nodes(status):
         node.pop("default", None)
         node.pop("required", None)
@@ -121,7 +121,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 def files() -> dict[str, str]:
-    """By path from the root of the checkout."""
+    """The generated files' contents, by path from the root of the checkout."""
     text = yaml.dump(crd(), Dumper=_Dumper, sort_keys=False, width=100)
     # Helm never upgrades a chart's crds/ folder, so the chart has the CRD as a template.
     kept = "metadata:\n  annotations:\n    helm.sh/resource-policy: keep\n"
