@@ -2,7 +2,12 @@
 
 import pytest
 
-from rljob.api.engine import check_split, engine_command, trainer_memory_fraction
+from rljob.api.engine import (
+    check_split,
+    engine_command,
+    engine_environment,
+    trainer_memory_fraction,
+)
 from rljob.api.errors import JobError
 from rljob.api.manifest import parse
 from tests.api.samples import manifest
@@ -61,3 +66,10 @@ def test_only_on_gpus_does_the_worker_get_a_process_of_its_own(gpus):
     spec = parse(manifest(inference={"gpus": gpus})).spec
     command = engine_command(spec, vllm="vllm", folder="/a", listen=[])
     assert ("--distributed-executor-backend=mp" in command) == bool(gpus)
+
+
+@pytest.mark.parametrize("gpus", [0, 1])
+def test_only_a_cpu_replica_is_kept_from_compiling_and_in_the_way_that_vllm_survives(gpus):
+    environment = engine_environment(parse(manifest(inference={"gpus": gpus})).spec)
+    assert environment.get("TORCHDYNAMO_DISABLE") == (None if gpus else "1")
+    assert "TORCH_COMPILE_DISABLE" not in environment

@@ -12,6 +12,8 @@ from tests.compatibility.common import RELEASED, lost, recorded
 JOBS, EXAMPLES, TRAINER = recorded("jobs"), recorded("examples"), recorded("trainer")
 CONFIG = recorded("chart")["values"]["rendered"]["config"]
 UPGRADED = CONFIG | {"images": dict.fromkeys(CONFIG["images"], "newer")}
+NO_COMPILER = [{"name": n, "value": "1"} for n in ("TORCH_COMPILE_DISABLE", "TORCHDYNAMO_DISABLE")]
+"""The release gave a CPU replica the first. Its torch takes either."""
 
 
 @pytest.fixture(params=JOBS)
@@ -67,7 +69,10 @@ def test_new_pods_have_the_pinned_images_and_commands_that_those_understand(life
         assert {word.partition("=")[0] for word in now["command"][3:]} <= known.keys()
     for name, before in old.items():
         for field in ("env", "volumeMounts", "ports"):
-            assert not [one for one in before.get(field, []) if one not in new[name][field]]
+            wanted = [one for one in before.get(field, []) if one not in NO_COMPILER]
+            assert not [one for one in wanted if one not in new[name][field]]
+        compiles = [all(one not in NO_COMPILER for one in c["env"]) for c in (before, new[name])]
+        assert compiles[0] == compiles[1]
         for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
             assert new[name].get(probe, {}).get("httpGet") == before.get(probe, {}).get("httpGet")
 

@@ -150,7 +150,9 @@ def engine_environment(spec: Spec) -> dict[str, str]:
         "VLLM_TARGET_DEVICE": "cpu",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # replicas may share cores
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # saves a worker process
-        "TORCH_COMPILE_DISABLE": "1",  # else the first request waits for a C++ compiler
+        # Else the first request waits for a C++ compiler. With TORCH_COMPILE_DISABLE in its place,
+        # vLLM's model runner for CPUs without Triton raises when it samples.
+        "TORCHDYNAMO_DISABLE": "1",
         "MALLOC_MMAP_THRESHOLD_": str(1 << 30),  # reuse large temporaries
         "MALLOC_TRIM_THRESHOLD_": str(1 << 32),
     }
