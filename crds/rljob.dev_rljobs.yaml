@@ -84,12 +84,15 @@ spec:
               message: each of rewards needs a name of its own
             - rule: self.training.updatesPerStep <= self.rollout.promptsPerStep
               message: training.updatesPerStep must not exceed rollout.promptsPerStep
-            - rule: '!self.routerReplay.enabled || self.inference.args.all(arg, !arg.matches(''^-[-_A-Za-z]'')
-                || '' --decode-context-parallel-size -dcp --no-enable-prefix-caching --kv-transfer-config''.indexOf(''
-                '' + arg.find(''^-[-_A-Za-z][-_A-Za-z0-9]*'').replace(''_'', ''-'')) < 0)'
+            - rule: (oldSelf.hasValue() && oldSelf.value().routerReplay.enabled == self.routerReplay.enabled
+                && oldSelf.value().inference.args == self.inference.args) || !self.routerReplay.enabled
+                || self.inference.args.all(arg, !arg.matches('^-[-_A-Za-z]') || ' --decode-context-parallel-size
+                -dcp --no-enable-prefix-caching --disable-prefix-caching --kv-transfer-config'.indexOf('
+                ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_', '-')) < 0)
               message: 'routerReplay cannot work with context parallelism, without prefix caching, or
                 with KV transfer: inference.args must not set --decode-context-parallel-size, -dcp, --no-enable-prefix-caching,
-                --kv-transfer-config'
+                --disable-prefix-caching, --kv-transfer-config'
+              optionalOldSelf: true
             - rule: self.sync.verify || self.inference.args.all(arg, !arg.matches('^-[-_A-Za-z]') || '
                 --lora-target-modules'.indexOf(' ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_',
                 '-')) < 0)
@@ -955,55 +958,72 @@ spec:
               inference:
                 type: object
                 x-kubernetes-validations:
-                - rule: self.args.all(arg, !arg.matches('^-[-_A-Za-z]') || ' --model --revision --code-revision
-                    --tokenizer --tokenizer-revision --hf-config-path --hf-overrides --dtype --max-model-len
-                    --trust-remote-code --no-trust-remote-code'.indexOf(' ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_',
-                    '-')) < 0)
+                - rule: (oldSelf.hasValue() && oldSelf.value().args == self.args) || self.args.all(arg,
+                    !arg.matches('^-[-_A-Za-z]') || ' --model --revision --code-revision --tokenizer --tokenizer-revision
+                    --hf-config-path --hf-overrides --dtype --max-model-len --trust-remote-code --no-trust-remote-code'.indexOf('
+                    ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_', '-')) < 0)
                   message: 'inference.args must not set --model, --revision, --code-revision, --tokenizer,
                     --tokenizer-revision, --hf-config-path, --hf-overrides, --dtype, --max-model-len,
                     --trust-remote-code, --no-trust-remote-code: the sampler must serve the trainer''s
                     model, so use spec.model'
-                - rule: self.args.all(arg, !arg.matches('^-[-_A-Za-z]') || ' --enable-lora --no-enable-lora
-                    --lora-modules --lora-dtype --max-lora-rank --max-loras --max-cpu-loras --enable-mixed-moe-lora-format
-                    --no-enable-mixed-moe-lora-format'.indexOf(' ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_',
+                  optionalOldSelf: true
+                - rule: (oldSelf.hasValue() && oldSelf.value().args == self.args) || self.args.all(arg,
+                    !arg.matches('^-[-_A-Za-z]') || ' --enable-lora --no-enable-lora --disable-lora --lora-modules
+                    --lora-dtype --max-lora-rank --max-loras --max-cpu-loras --enable-mixed-moe-lora-format
+                    --no-enable-mixed-moe-lora-format --disable-mixed-moe-lora-format'.indexOf(' ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_',
                     '-')) < 0)
-                  message: 'inference.args must not set --enable-lora, --no-enable-lora, --lora-modules,
-                    --lora-dtype, --max-lora-rank, --max-loras, --max-cpu-loras, --enable-mixed-moe-lora-format,
-                    --no-enable-mixed-moe-lora-format: adapters follow from spec.lora and sync.maxStaleness'
-                - rule: self.args.all(arg, !arg.matches('^-[-_A-Za-z]') || ' --logprobs-mode --generation-config
-                    --override-generation-config --logits-processors'.indexOf(' ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_',
+                  message: 'inference.args must not set --enable-lora, --no-enable-lora, --disable-lora,
+                    --lora-modules, --lora-dtype, --max-lora-rank, --max-loras, --max-cpu-loras, --enable-mixed-moe-lora-format,
+                    --no-enable-mixed-moe-lora-format, --disable-mixed-moe-lora-format: adapters follow
+                    from spec.lora and sync.maxStaleness'
+                  optionalOldSelf: true
+                - rule: (oldSelf.hasValue() && oldSelf.value().args == self.args) || self.args.all(arg,
+                    !arg.matches('^-[-_A-Za-z]') || ' --logprobs-mode --generation-config --override-generation-config
+                    --logits-processors'.indexOf(' ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_',
                     '-')) < 0)
                   message: 'inference.args must not set --logprobs-mode, --generation-config, --override-generation-config,
                     --logits-processors: the trainer must know the distribution that was sampled, so use
                     spec.rollout'
-                - rule: self.args.all(arg, !arg.matches('^-[-_A-Za-z]') || ' --enable-return-routed-experts
-                    --no-enable-return-routed-experts'.indexOf(' ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_',
+                  optionalOldSelf: true
+                - rule: (oldSelf.hasValue() && oldSelf.value().args == self.args) || self.args.all(arg,
+                    !arg.matches('^-[-_A-Za-z]') || ' --enable-return-routed-experts --no-enable-return-routed-experts
+                    --disable-return-routed-experts'.indexOf(' ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_',
                     '-')) < 0)
-                  message: 'inference.args must not set --enable-return-routed-experts, --no-enable-return-routed-experts:
-                    use routerReplay.enabled'
-                - rule: self.args.all(arg, !arg.matches('^-[-_A-Za-z]') || ' --host --port --uds --api-key
-                    --ssl-keyfile --ssl-certfile --served-model-name --enable-scale-out --no-enable-scale-out
-                    --tokens-only --skip-tokenizer-init --api-server-count -asc --data-parallel-size -dp
-                    --headless --grpc'.indexOf(' ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_',
-                    '-')) < 0)
+                  message: 'inference.args must not set --enable-return-routed-experts, --no-enable-return-routed-experts,
+                    --disable-return-routed-experts: use routerReplay.enabled'
+                  optionalOldSelf: true
+                - rule: (oldSelf.hasValue() && oldSelf.value().args == self.args) || self.args.all(arg,
+                    !arg.matches('^-[-_A-Za-z]') || ' --host --port --uds --api-key --ssl-keyfile --ssl-certfile
+                    --served-model-name --enable-scale-out --no-enable-scale-out --disable-scale-out --tokens-only
+                    --skip-tokenizer-init --api-server-count -asc --data-parallel-size -dp --headless
+                    --grpc'.indexOf(' ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_', '-')) <
+                    0)
                   message: 'inference.args must not set --host, --port, --uds, --api-key, --ssl-keyfile,
-                    --ssl-certfile, --served-model-name, --enable-scale-out, --no-enable-scale-out, --tokens-only,
-                    --skip-tokenizer-init, --api-server-count, -asc, --data-parallel-size, -dp, --headless,
-                    --grpc: the sidecar needs one private server with its token and text routes'
-                - rule: self.args.all(arg, !arg.matches('^-[-_A-Za-z]') || ' --tensor-parallel-size -tp
-                    --pipeline-parallel-size -pp --prefill-context-parallel-size -pcp --distributed-executor-backend'.indexOf('
+                    --ssl-certfile, --served-model-name, --enable-scale-out, --no-enable-scale-out, --disable-scale-out,
+                    --tokens-only, --skip-tokenizer-init, --api-server-count, -asc, --data-parallel-size,
+                    -dp, --headless, --grpc: the sidecar needs one private server with its token and text
+                    routes'
+                  optionalOldSelf: true
+                - rule: (oldSelf.hasValue() && oldSelf.value().args == self.args) || self.args.all(arg,
+                    !arg.matches('^-[-_A-Za-z]') || ' --tensor-parallel-size -tp --pipeline-parallel-size
+                    -pp --prefill-context-parallel-size -pcp --distributed-executor-backend'.indexOf('
                     ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_', '-')) < 0)
                   message: 'inference.args must not set --tensor-parallel-size, -tp, --pipeline-parallel-size,
                     -pp, --prefill-context-parallel-size, -pcp, --distributed-executor-backend: a replica
                     splits the model over its own GPUs by tensor parallelism, so use inference.gpus'
-                - rule: self.args.all(arg, !arg.matches('^-[-_A-Za-z]') || ' --disable-log-stats'.indexOf('
-                    ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_', '-')) < 0)
+                  optionalOldSelf: true
+                - rule: (oldSelf.hasValue() && oldSelf.value().args == self.args) || self.args.all(arg,
+                    !arg.matches('^-[-_A-Za-z]') || ' --disable-log-stats'.indexOf(' ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_',
+                    '-')) < 0)
                   message: 'inference.args must not set --disable-log-stats: the sidecar tells a frozen
                     engine by its token counters'
-                - rule: self.args.all(arg, !arg.matches('^-[-_A-Za-z]') || ' --config'.indexOf(' ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_',
+                  optionalOldSelf: true
+                - rule: (oldSelf.hasValue() && oldSelf.value().args == self.args) || self.args.all(arg,
+                    !arg.matches('^-[-_A-Za-z]') || ' --config'.indexOf(' ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_',
                     '-')) < 0)
                   message: 'inference.args must not set --config: flags in a file cannot be checked, so
                     list them in args'
+                  optionalOldSelf: true
                 - rule: self.gpus == oldSelf.gpus
                   message: 'inference.gpus is immutable: create a new RLJob'
                   fieldPath: .gpus

@@ -97,6 +97,8 @@ ARGUMENTS = [
             ["--max_model-len=8"],
             ["--no-enable-lora"],
             ["--no_enable_lor"],
+            ["--disable-lora"],
+            ["--disable_scale"],
             ["--override-generation-config.temperature=2"],
             ["--hf_overrides.rope_theta", "1"],
             ["--max-num-seqs=8", "--config", "more.yaml"],
@@ -121,6 +123,7 @@ ARGUMENTS = [
             ["--decode_context_par=2"],
             ["--no-enable-prefix-caching"],
             ["--no_enable_prefix_c"],
+            ["--disable-prefix-caching"],
             ["--kv-transfer-config", "{}"],
             ["--kv_transfer_config.kv_role=kv_both"],
         )

@@ -57,5 +57,7 @@ def test_reserved_flags_are_vllms_with_all_their_aliases_and_block_no_other():
         assert set(group.names) <= known
         assert {name for name in known if group.found_in([name])} == set(group.names)
         for names in options:
-            positive = {name for name in names if not name.startswith("--no-")}
-            assert positive <= set(group.names) or not positive & set(group.names), names
+            given = set(names) & set(group.names)
+            # Only turning a switch off may be what is refused, but then in all its spellings.
+            off = {name for name in names if name.startswith(("--no-", "--disable-"))}
+            assert given in (set(), set(names), off), names

@@ -4,10 +4,18 @@ import typer
 
 from rljob.api.wire import Report
 from tests.models import tiny_model
-from tests.operator.cluster import Unavailable, control_plane
+from tests.operator.cluster import Unavailable, control_plane, until
 from tests.operator.process import Operator
 
-__all__ = ["Operator", "Unavailable", "command_line", "control_plane", "reconcile", "tiny_model"]
+__all__ = [
+    "Operator",
+    "Unavailable",
+    "command_line",
+    "control_plane",
+    "reconcile",
+    "tiny_model",
+    "until",
+]
 
 
 def command_line():

@@ -1,11 +1,14 @@
 """What the release stored and installed, on a real API server with today's chart."""
 
+import json
+import re
+
 import pytest
 import yaml
 
 from tests.compatibility import jobs
 from tests.compatibility.common import PROJECT, RELEASED, ROOT, lost, recorded
-from tests.compatibility.internals import Unavailable, control_plane
+from tests.compatibility.internals import Unavailable, control_plane, until
 
 pytestmark = pytest.mark.apiserver
 
@@ -27,6 +30,36 @@ def test_stored_jobs_and_examples_apply_and_lose_nothing(cluster):
     for name, spec in recorded("examples").items():
         manifest = yaml.safe_load((RELEASED / f"examples/{name}.yaml").read_text())
         assert not lost(spec, jobs.store(cluster, manifest)["spec"]), name
+
+
+def test_a_job_that_was_stored_with_a_flag_that_is_now_refused_can_still_be_edited(cluster):
+    flags = ["--disable-lora", "--disable-prefix-caching"]
+    job = yaml.safe_load((PROJECT / "job.yaml").read_text()) | {"metadata": {"name": "flags"}}
+    job["spec"] |= {"inference": {"args": flags}, "routerReplay": {"enabled": True}}
+    crd = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/rljobs.rljob.dev"
+
+    def patch(path, body):
+        headers = {"Content-Type": "application/merge-patch+json"}
+        return cluster.http.patch(path, json=body, headers=headers)
+
+    def edit(**spec):
+        return patch(f"{jobs.JOBS}/flags", {"spec": spec})
+
+    today = cluster.request("GET", crd)["spec"]
+    before = json.loads(re.sub("|".join(f" {flag}" for flag in flags), "", json.dumps(today)))
+    assert patch(crd, {"spec": before}).is_success
+    until(lambda: cluster.http.post(jobs.JOBS, json=job).is_success)
+    assert patch(crd, {"spec": today}).is_success
+    until(lambda: cluster.http.post(jobs.JOBS, json=job).status_code == 422)
+
+    assert edit(suspend=True, inference={"replicas": 2}).is_success
+    assert patch(f"{jobs.JOBS}/flags/scale", {"spec": {"replicas": 3}}).is_success
+    assert patch(f"{jobs.JOBS}/flags/status", {"status": {"step": 1}}).is_success
+    assert edit(routerReplay={"enabled": False}).is_success
+    assert "without prefix caching" in edit(routerReplay={"enabled": True}).text
+    assert "must not set" in edit(inference={"args": [*flags, "--seed=1"]}).text
+    assert edit(inference={"args": []}).is_success
+    cluster.request("DELETE", f"{jobs.JOBS}/flags")
 
 
 def test_chart_values_give_the_same_objects_alerts_and_settings(cluster):

@@ -32,6 +32,8 @@ class Rule:
     cel: str
     holds: Callable[[Any], bool]
     message: str
+    spares: tuple[str, ...] = ()
+    """The fields that it reads, if stored jobs may break it. An edit that keeps them is allowed."""
 
 
 class Section(Message):

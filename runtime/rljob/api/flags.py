@@ -35,19 +35,21 @@ RESERVED = {
         "--hf-overrides --dtype --max-model-len --trust-remote-code --no-trust-remote-code"
     ): "the sampler must serve the trainer's model, so use spec.model",
     Flags(
-        "--enable-lora --no-enable-lora --lora-modules --lora-dtype --max-lora-rank --max-loras "
-        "--max-cpu-loras --enable-mixed-moe-lora-format --no-enable-mixed-moe-lora-format"
+        "--enable-lora --no-enable-lora --disable-lora --lora-modules --lora-dtype "
+        "--max-lora-rank --max-loras --max-cpu-loras --enable-mixed-moe-lora-format "
+        "--no-enable-mixed-moe-lora-format --disable-mixed-moe-lora-format"
     ): "adapters follow from spec.lora and sync.maxStaleness",
     Flags(
         "--logprobs-mode --generation-config --override-generation-config --logits-processors"
     ): "the trainer must know the distribution that was sampled, so use spec.rollout",
     Flags(
-        "--enable-return-routed-experts --no-enable-return-routed-experts"
+        "--enable-return-routed-experts --no-enable-return-routed-experts "
+        "--disable-return-routed-experts"
     ): "use routerReplay.enabled",
     Flags(
         "--host --port --uds --api-key --ssl-keyfile --ssl-certfile --served-model-name "
-        "--enable-scale-out --no-enable-scale-out --tokens-only --skip-tokenizer-init "
-        "--api-server-count -asc --data-parallel-size -dp --headless --grpc"
+        "--enable-scale-out --no-enable-scale-out --disable-scale-out --tokens-only "
+        "--skip-tokenizer-init --api-server-count -asc --data-parallel-size -dp --headless --grpc"
     ): "the sidecar needs one private server with its token and text routes",
     Flags(
         "--tensor-parallel-size -tp --pipeline-parallel-size -pp "
@@ -58,7 +60,8 @@ RESERVED = {
 }
 
 BREAK_REPLAY = Flags(
-    "--decode-context-parallel-size -dcp --no-enable-prefix-caching --kv-transfer-config"
+    "--decode-context-parallel-size -dcp --no-enable-prefix-caching --disable-prefix-caching "
+    "--kv-transfer-config"
 )
 
 NEED_VERIFYING = Flags("--lora-target-modules")

@@ -7,6 +7,8 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import core_schema
 
+from rljob.api.base import Rule
+
 Schema = dict[str, Any]
 
 RULES = "x-kubernetes-validations"
@@ -19,9 +21,17 @@ def structural(model: type[BaseModel]) -> Schema:
     return _convert(schema, schema.pop("$defs", {}))
 
 
-def validation(cel: str, message: str, **more: str) -> dict[str, str]:
+def validation(cel: str, message: str, **more: str | bool) -> Schema:
     """A CEL rule for a schema, in which fields that are named like keywords are escaped."""
     return {"rule": re.sub(rf"\.({KEYWORDS})\b", r".__\1__", cel), "message": message, **more}
+
+
+def _enforce(rule: Rule) -> Schema:
+    if not rule.spares:
+        return validation(rule.cel, rule.message)
+    kept = " && ".join(f"oldSelf.value().{path} == self.{path}" for path in rule.spares)
+    cel = f"(oldSelf.hasValue() && {kept}) || {rule.cel}"
+    return validation(cel, rule.message, optionalOldSelf=True)
 
 
 class _Generator(GenerateJsonSchema):
@@ -31,7 +41,7 @@ class _Generator(GenerateJsonSchema):
     def model_schema(self, schema: core_schema.ModelSchema) -> Schema:
         result = super().model_schema(schema)
         if rules := getattr(schema["cls"], "rules", ()):
-            result[RULES] = [validation(rule.cel, rule.message) for rule in rules]
+            result[RULES] = [_enforce(rule) for rule in rules]
         return result
 
     def get_default_value(self, schema: core_schema.WithDefaultSchema) -> Any:

@@ -89,6 +89,7 @@ class Spec(Section):
             ),
             "routerReplay cannot work with context parallelism, without prefix caching, "
             f"or with KV transfer: inference.args must not set {BREAK_REPLAY}",
+            spares=("routerReplay.enabled", "inference.args"),
         ),
         Rule(
             f"self.sync.verify || {NEED_VERIFYING.absent_from('self.inference.args')}",

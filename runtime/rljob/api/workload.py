@@ -129,6 +129,7 @@ class Inference(Section):
             group.absent_from("self.args"),
             lambda self, group=group: not group.found_in(self.args),  # type: ignore[misc]
             f"inference.args must not set {group}: {why}",
+            spares=("args",),
         )
         for group, why in flags.RESERVED.items()
     )

@@ -39,7 +39,7 @@ def reference(root: Schema) -> str:
     places = [("metadata", root), ("spec", spec), *((path, f) for path, f, _ in fields(spec))]
     for path, field in places:
         for rule in field.get(RULES, []) + field.get("items", {}).get(RULES, []):
-            if "oldSelf" not in rule["rule"]:
+            if "optionalOldSelf" in rule or "oldSelf" not in rule["rule"]:
                 lines.append(_row(f"`{path}`", rule["message"]))
 
     lines += ["\n## status\n", _row("Field", "Type", "Meaning"), _row(*["---"] * 3)]
