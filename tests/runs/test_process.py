@@ -2,6 +2,8 @@ import sys
 from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
 
+import pytest
+
 from rljob.local.process import Program
 from tests.rig import until
 
@@ -33,3 +35,28 @@ def test_last_words_are_errors_and_not_warnings_that_quote_one(tmp_path):
         "shutting down\n"
     )
     assert Program([], {}, log).last_words() == f"AttributeError: no such operator (see {log})"
+
+
+@pytest.mark.parametrize(
+    "why",
+    [
+        "ModuleNotFoundError: No module named 'torchcodec'",
+        "RuntimeError: Could not load libtorchcodec. Likely causes:\n"
+        "  1. FFmpeg is not properly installed in your environment.\n"
+        "[start of libtorchcodec loading traceback]\n"
+        "OSError: Could not load this library: libtorchcodec_core4.so\n"
+        "[end of libtorchcodec loading traceback].",
+    ],
+    ids=["absent", "no FFmpeg"],
+)
+@pytest.mark.parametrize("last", ["ValueError: no memory for the cache", "Killed"])
+def test_last_words_leave_out_a_library_that_vllm_does_without(tmp_path, why, last):
+    log = tmp_path / "log"
+    start = (
+        "Module torchcodec.decoders was found but failed to import\n"
+        "Traceback (most recent call last):\n"
+        '  File "<frozen importlib.util>", line 94, in find_spec\n'
+        f"{why}\n"
+    )
+    log.write_text(2 * f"{start}{last}\n")  # a restart adds to the log
+    assert Program([], {}, log).last_words() == f"{last} (see {log})"

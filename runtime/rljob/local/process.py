@@ -13,6 +13,11 @@ from pathlib import Path
 from rljob.core.child import end_with_parent
 
 ERROR_LINE = re.compile(r"\w+(?:Error|Exception): .+|\berror: .+|Value error, .+")
+OPTIONAL_IMPORT = re.compile(
+    r"Module \S+ was found but failed to import\nTraceback.*\n(?: .*\n)*"
+    r"(?:.*Could not load libtorchcodec(?s:.*?)\[end of libtorchcodec loading traceback\])?.*"
+)
+"""What vLLM prints, with no log level, about a library that it can do without."""
 SHARED_MEMORY = re.compile(r"/dev/shm/psm_\w+")
 
 
@@ -57,8 +62,8 @@ class Program:
         """The errors near the end of the log, else its last line."""
         with self.log.open("rb") as log:
             log.seek(max(0, self.log.stat().st_size - 50_000))
-            text = log.read().decode(errors="replace").strip()
-        lines = text.splitlines()
+            text = log.read().decode(errors="replace")
+        lines = OPTIONAL_IMPORT.sub("", text).strip().splitlines()
         errors = ERROR_LINE.findall("\n".join(line for line in lines if " WARNING " not in line))
         words = list(dict.fromkeys(errors))[-3:] or lines[-1:]
         return f"{' / '.join(line[:400] for line in words)} (see {self.log})"
