@@ -166,7 +166,7 @@ def test_the_cluster_commands_need_none_of_the_trainers_libraries(tmp_path):
 import importlib, sys
 sys.modules.update(dict.fromkeys(["torch", "numpy", "fsspec", "huggingface_hub", "aiohttp"]))
 for name in "init submit watch logs wait export".split():
-    importlib.import_module(f"rljob.cli.{name}")
+    importlib.import_module(f"rljob.cli.commands.{name}")
 importlib.import_module("rljob.view.report")
 importlib.import_module("rljob.cli").main()
 """

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from rljob.api.errors import JobError
 from rljob.cli.cluster.pod_folder import PodFolder, ReadInterrupted
 from rljob.cli.commands.export import export
 from rljob.cli.sources import RunSource
@@ -168,7 +167,7 @@ def test_the_reader_program_tells_a_missing_file_from_a_fault(tmp_path):
         assert remote.read("file", 5) == data[5:]
     with pytest.raises(ReadInterrupted, match="container not found"):
         PodFolder(("sh", "-c", "echo 'error: container not found' >&2; exit 1"), "/")
-    with pytest.raises(JobError, match="something else"):
+    with pytest.raises(ReadInterrupted, match="something else"):
         PodFolder(("sh", "-c", "echo Welcome to this image"), "/")
 
 

@@ -42,14 +42,14 @@ def running(count=42, replicas=2):
 
 
 def test_shows_progress_replicas_and_what_to_change():
-    shown = " ".join(screen(terminal.dashboard(running())).split())
+    shown = " ".join(screen(terminal.Dashboard(running())).split())
     for words in ("job Running", "42/200 10 min 48 s left", "18,400 tokens/s", ADVICE["Inference"]):
         assert words in shown
     assert "version 42, verified: r0 version 41, verified: r1" in shown
 
 
 def test_a_rising_reward_is_drawn_rising():
-    rows = [row[:50] for row in screen(terminal.dashboard(running())).splitlines()]
+    rows = [row[:50] for row in screen(terminal.Dashboard(running())).splitlines()]
     starts = [found.start() for row in rows if (found := BRAILLE.search(row))]
     assert len(starts) == terminal.MOST_ROWS
     assert starts == sorted(set(starts), reverse=True)
@@ -57,7 +57,7 @@ def test_a_rising_reward_is_drawn_rising():
 
 @pytest.mark.parametrize(("width", "height"), [(80, 24), (40, 24), (200, 60), (80, 10)])
 def test_a_long_run_on_many_replicas_fits_the_screen(width, height):
-    shown = screen(terminal.dashboard(running(5000, replicas=500)), width, height)
+    shown = screen(terminal.Dashboard(running(5000, replicas=500)), width, height)
     assert shown.startswith("job  Running")
     assert "495 more" in " ".join(shown.split())
     assert bool(BRAILLE.search(shown)) == (height > 10)
@@ -65,14 +65,14 @@ def test_a_long_run_on_many_replicas_fits_the_screen(width, height):
 
 @pytest.mark.parametrize("rewards", [[], [0.0], [0.0, 0.0], [-3.0, -1e9], [1e-300, 0.0]])
 def test_any_rewards_can_be_drawn(rewards):
-    assert bool(BRAILLE.search(screen(terminal.dashboard(made(steps(rewards)))))) == bool(rewards)
+    assert bool(BRAILLE.search(screen(terminal.Dashboard(made(steps(rewards)))))) == bool(rewards)
 
 
 def test_a_terminal_without_unicode_gets_ascii():
-    assert "***" in screen(terminal.dashboard(running()), encoding="ascii")
+    assert "***" in screen(terminal.Dashboard(running()), encoding="ascii")
 
 
-@pytest.mark.parametrize("view", [terminal.dashboard, lambda run: terminal.samples(run, 3)])
+@pytest.mark.parametrize("view", [terminal.Dashboard, lambda run: terminal.samples(run, 3)])
 def test_untrusted_text_stays_text(view):
     output = COLOUR.sub("", printed(view(hostile()), width=2000))
     assert not UNSAFE.search(output)
@@ -80,7 +80,7 @@ def test_untrusted_text_stays_text(view):
 
 
 def test_untrusted_text_stays_text_in_plain_lines():
-    output = "\n".join(terminal.Lines().news(hostile()))
+    output = "\n".join(terminal.ProgressLog().new_lines(hostile()))
     assert not UNSAFE.search(output)
     assert output.count(plain(HOSTILE)) == 2
 
@@ -93,11 +93,11 @@ def test_samples_show_the_best_before_the_worst():
 
 
 def test_lines_say_each_thing_once_and_repeat_the_steps_that_a_resume_repeats():
-    lines = terminal.Lines()
+    lines = terminal.ProgressLog()
 
     def news(count, **status):
         run = made(steps([0.5] * count), **{"phase": "Running", "progress": "0/10"} | status)
-        return [line.partition("  reward")[0] for line in lines.news(run)]
+        return [line.partition("  reward")[0] for line in lines.new_lines(run)]
 
     assert news(0, phase="Starting", message="loading") == ["Starting: loading"]
     assert news(2) == ["step  1/10", "step  2/10", "Running"]
@@ -118,7 +118,7 @@ def test_lines_say_each_thing_once_and_repeat_the_steps_that_a_resume_repeats():
 def test_steps_that_come_before_the_first_status_have_their_total_from_the_spec():
     def first_line(spec):
         run = dataclasses.replace(made(steps([0.5]), progress=""), spec=spec)
-        return terminal.Lines().news(run)[0]
+        return terminal.ProgressLog().new_lines(run)[0]
 
     assert first_line({"training": {"steps": 8}}).startswith("step 1/8 ")
     for unknown in ({}, {"training": None}, {"training": {"steps": "many"}}):

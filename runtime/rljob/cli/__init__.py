@@ -1,30 +1,24 @@
-"""The `rljob` command, which kubectl also finds as its plugin. Commands import what they need."""
+"""The `rljob` command, also a kubectl plugin. Commands import lazily, to keep `--help` quick."""
 
 import contextlib
+import inspect
 import io
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from rljob.cli import options
-from rljob.cli.options import (
-    JobName,
-    Kubeconfig,
-    KubeContext,
-    ManifestPath,
-    Namespace,
-    ReaderImage,
-    RunName,
-)
+from rljob.cli.options import CLUSTER_OPTIONS, JobName, ManifestPath, ReaderImage, RunName
 from rljob.core.errors import ClassifiedError, Reason
 from rljob.view.text import plain
 
 if TYPE_CHECKING:
+    from rljob.cli.cluster.kubectl import Cluster
     from rljob.cli.sources import RunSource
 
 EXIT_TIMEOUT = 124
@@ -46,192 +40,37 @@ def _root(
     version: Annotated[
         bool, Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
-    namespace: Namespace = None,
-    context: KubeContext = None,
-    kubeconfig: Kubeconfig = None,
+    namespace: options.Namespace = None,
+    context: options.Context = None,
+    kubeconfig: options.Kubeconfig = None,
 ) -> None:
     """RL post-training of language models, from one manifest."""
     given = {"namespace": namespace, "context": context, "kubeconfig": kubeconfig}
     call.default_map = {call.invoked_subcommand or "": given}  # so they may come first, too
 
 
-@app.command()
-def init(folder: Annotated[Path, Argument(metavar="DIR", help="Where.")] = Path()) -> None:
-    """Write a small working project: a manifest, data and a reward function."""
-    with _errors():
-        from rljob.cli.commands.init import init
+def command(function: Callable[..., None]) -> None:
+    """Add a command, with error handling. kubectl's options fill its `cluster`, if it has one."""
+    own = inspect.signature(function).parameters
 
-        init(folder)
+    def call(**given: Any) -> None:
+        with _errors():
+            if "cluster" in own:
+                from rljob.cli.cluster.kubectl import Cluster
 
+                given["cluster"] = Cluster(*(given.pop(one.name) for one in CLUSTER_OPTIONS))
+            function(**given)
 
-@app.command()
-def validate(manifest: ManifestPath) -> None:
-    """Check the manifest, the dataset and the reward code, with no GPU."""
-    with _errors():
-        from rljob.cli.commands.validate import validate
-
-        validate(manifest)
-
-
-@app.command()
-def run(
-    manifest: ManifestPath,
-    output: Annotated[Path, Option("--output", "-o", help="The run's folder.")],
-) -> None:
-    """Train on this computer, with no cluster. Run again, it resumes."""
-    with _errors():
-        from rljob.cli.commands.run import run
-
-        run(manifest, output)
-
-
-@app.command()
-def submit(
-    manifest: ManifestPath,
-    name: Annotated[str | None, Option(help="In place of metadata.name.")] = None,
-    namespace: Namespace = None,
-    context: KubeContext = None,
-    kubeconfig: Kubeconfig = None,
-) -> None:
-    """Ship the manifest's folder to the cluster, and apply the job."""
-    with _errors():
-        from rljob.cli.cluster.kubectl import Cluster
-        from rljob.cli.commands.submit import submit
-
-        submit(manifest, Cluster(namespace, context, kubeconfig), name)
-
-
-@app.command()
-def watch(
-    run: RunName,
-    namespace: Namespace = None,
-    context: KubeContext = None,
-    kubeconfig: Kubeconfig = None,
-    image: ReaderImage = None,
-) -> None:
-    """Show a run's progress and curves until it ends."""
-    with _errors(), _source(run, namespace, context, kubeconfig, image) as source:
-        from rljob.cli.commands.watch import watch
-
-        watch(source)
-
-
-@app.command()
-def samples(
-    run: RunName,
-    count: Annotated[int, Option(min=1, help="How many of each.")] = 3,
-    namespace: Namespace = None,
-    context: KubeContext = None,
-    kubeconfig: Kubeconfig = None,
-    image: ReaderImage = None,
-) -> None:
-    """Show the best and the worst recent samples."""
-    with _errors(), _source(run, namespace, context, kubeconfig, image) as source:
-        from rljob.cli.commands.watch import samples
-
-        samples(source, count)
-
-
-@app.command()
-def logs(
-    job: JobName,
-    role: Annotated[options.PodRole, Option(help="Whose log.")] = options.PodRole.trainer,
-    index: Annotated[int, Option(min=0, help="Which replica or worker.")] = 0,
-    container: Annotated[str | None, Option("--container", "-c", help="Such as sidecar.")] = None,
-    follow: Annotated[bool, Option("--follow", "-f", help="Go on until the job ends.")] = False,
-    previous: Annotated[bool, Option("--previous", "-p", help="Before its restart.")] = False,
-    tail: Annotated[int, Option(min=-1, help="Only the last lines; -1 is all.")] = -1,
-    namespace: Namespace = None,
-    context: KubeContext = None,
-    kubeconfig: Kubeconfig = None,
-) -> None:
-    """Print the log of a job's trainer, or of another of its containers."""
-    with _errors():
-        from rljob.cli.cluster.kubectl import Cluster
-        from rljob.cli.commands.logs import Log
-
-        cluster = Cluster(namespace, context, kubeconfig)
-        Log(cluster, role, index, container, follow, previous, tail).show(job)
-
-
-@app.command()
-def wait(
-    run: RunName,
-    timeout: Annotated[
-        float | None, Option(parser=options.seconds_in, metavar="TIME", help="Such as 90s or 2h.")
-    ] = None,
-    namespace: Namespace = None,
-    context: KubeContext = None,
-    kubeconfig: Kubeconfig = None,
-) -> None:
-    """Wait for a run's end. Exit with 0 on success, 1 on failure, 124 on a timeout."""
-    with _errors():
-        from rljob.cli.commands.wait import time_limit, wait
-
-        with time_limit(timeout), _source(run, namespace, context, kubeconfig, None) as source:
-            wait(source)
-
-
-@app.command()
-def report(
-    run: RunName,
-    output: Annotated[Path | None, Option("--output", "-o", help="By default NAME.html.")] = None,
-    namespace: Namespace = None,
-    context: KubeContext = None,
-    kubeconfig: Kubeconfig = None,
-    image: ReaderImage = None,
-) -> None:
-    """Write one HTML page with a run's curves, evaluation, samples and spec."""
-    with _errors(), _source(run, namespace, context, kubeconfig, image) as source:
-        from rljob.cli.commands.watch import report
-
-        report(source, output)
-
-
-@app.command()
-def export(
-    run: RunName,
-    output: Annotated[
-        Path | None, Option("--output", "-o", help="By default NAME-adapter, or NAME-merged.")
-    ] = None,
-    checkpoint: Annotated[
-        str | None, Option(help="newest, best or a step, in place of the final adapter.")
-    ] = None,
-    merge: Annotated[bool, Option("--merge", help="Write a whole model, with tokenizer.")] = False,
-    base: Annotated[str | None, Option(help="With --merge: a copy of the base model.")] = None,
-    dtype: Annotated[
-        options.Dtype | None, Option(help="With --merge: by default the run's.")
-    ] = None,
-    trust_remote_code: Annotated[
-        bool, Option("--trust-remote-code", help="With --merge: run the model's own code here.")
-    ] = False,
-    namespace: Namespace = None,
-    context: KubeContext = None,
-    kubeconfig: Kubeconfig = None,
-    image: ReaderImage = None,
-) -> None:
-    """Fetch a run's adapter, while it trains or after it has ended."""
-    if not merge and (base or dtype or trust_remote_code):
-        raise typer.BadParameter("--base, --dtype and --trust-remote-code need --merge")
-    with _errors(), _source(run, namespace, context, kubeconfig, image) as source:
-        from rljob.cli.commands.export import Merging, export
-
-        merging = Merging(base, dtype and dtype.value, trust_remote_code) if merge else None
-        export(source, output, checkpoint, merging)
-
-
-def _source(
-    run: str, namespace: str | None, context: str | None, kubeconfig: Path | None, image: str | None
-) -> "contextlib.AbstractContextManager[RunSource]":
-    from rljob.cli.cluster.kubectl import Cluster
-    from rljob.cli.sources import open_source
-
-    return open_source(run, Cluster(namespace, context, kubeconfig), image)
+    shown: list[inspect.Parameter] = []
+    for one in own.values():
+        shown += CLUSTER_OPTIONS if one.name == "cluster" else [one.replace(kind=one.KEYWORD_ONLY)]
+    vars(call)["__signature__"] = inspect.Signature(shown)
+    app.command(function.__name__, help=function.__doc__)(call)
 
 
 @contextlib.contextmanager
 def _errors() -> Iterator[None]:
-    """Exit with 2 for bad input and 1 for any other failure. Commands import inside this."""
+    """Print an error as one line, and exit with 2 for bad input or 1 for another failure."""
     try:
         yield
         return
@@ -247,6 +86,153 @@ def _errors() -> Iterator[None]:
         message, code = str(error), 1
     print(plain(f"error: {' '.join(message.splitlines())}"), file=sys.stderr)
     raise typer.Exit(code)
+
+
+@command
+def init(folder: Annotated[Path, Argument(metavar="DIR", help="Where.")] = Path()) -> None:
+    """Write a small working project: a manifest, data and a reward function."""
+    from rljob.cli.commands.init import init
+
+    init(folder)
+
+
+@command
+def validate(manifest: ManifestPath) -> None:
+    """Check the manifest, the dataset and the reward code, with no GPU."""
+    from rljob.cli.commands.validate import validate
+
+    validate(manifest)
+
+
+@command
+def run(
+    manifest: ManifestPath,
+    output: Annotated[Path, Option("--output", "-o", help="The run's folder.")],
+) -> None:
+    """Train on this computer, with no cluster. Run again, it resumes."""
+    from rljob.cli.commands.run import run
+
+    run(manifest, output)
+
+
+@command
+def submit(
+    manifest: ManifestPath,
+    cluster: "Cluster",
+    name: Annotated[str | None, Option(help="In place of metadata.name.")] = None,
+) -> None:
+    """Ship the manifest's folder to the cluster, and apply the job."""
+    from rljob.cli.commands.submit import submit
+
+    submit(manifest, cluster, name)
+
+
+@command
+def watch(run: RunName, cluster: "Cluster", image: ReaderImage = None) -> None:
+    """Show a run's progress and curves until it ends."""
+    from rljob.cli.commands.watch import watch
+
+    with _source(run, cluster, image) as source:
+        watch(source)
+
+
+@command
+def samples(
+    run: RunName,
+    cluster: "Cluster",
+    count: Annotated[int, Option(min=1, help="How many of each.")] = 3,
+    image: ReaderImage = None,
+) -> None:
+    """Show the best and the worst recent samples."""
+    from rljob.cli.commands.watch import samples
+
+    with _source(run, cluster, image) as source:
+        samples(source, count)
+
+
+@command
+def logs(
+    job: JobName,
+    cluster: "Cluster",
+    role: Annotated[options.PodRole, Option(help="Whose log.")] = options.PodRole.trainer,
+    index: Annotated[int, Option(min=0, help="Which replica or worker.")] = 0,
+    container: Annotated[str | None, Option("--container", "-c", help="Such as sidecar.")] = None,
+    follow: Annotated[bool, Option("--follow", "-f", help="Go on until the job ends.")] = False,
+    previous: Annotated[bool, Option("--previous", "-p", help="Before its restart.")] = False,
+    tail: Annotated[int, Option(min=-1, help="Only the last lines; -1 is all.")] = -1,
+) -> None:
+    """Print the log of a job's trainer, or of another of its containers."""
+    from rljob.cli.commands.logs import PodLog
+
+    PodLog(cluster, role, index, container, follow, previous, tail).show(job)
+
+
+@command
+def wait(
+    run: RunName,
+    cluster: "Cluster",
+    timeout: Annotated[
+        float | None,
+        Option(parser=options.parse_duration, metavar="TIME", help="Such as 90s or 2h."),
+    ] = None,
+) -> None:
+    """Wait for a run's end. Exit with 0 on success, 1 on failure, 124 on a timeout."""
+    from rljob.cli.commands.wait import time_limit, wait
+
+    with time_limit(timeout), _source(run, cluster) as source:
+        wait(source)
+
+
+@command
+def report(
+    run: RunName,
+    cluster: "Cluster",
+    output: Annotated[Path | None, Option("--output", "-o", help="By default NAME.html.")] = None,
+    image: ReaderImage = None,
+) -> None:
+    """Write one HTML page with a run's curves, evaluation, samples and spec."""
+    from rljob.cli.commands.watch import report
+
+    with _source(run, cluster, image) as source:
+        report(source, output)
+
+
+@command
+def export(
+    run: RunName,
+    cluster: "Cluster",
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="By default NAME-adapter, or NAME-merged.")
+    ] = None,
+    checkpoint: Annotated[
+        str | None, Option(help="newest, best or a step, in place of the final adapter.")
+    ] = None,
+    merge: Annotated[bool, Option("--merge", help="Write a whole model, with tokenizer.")] = False,
+    base: Annotated[str | None, Option(help="With --merge: a copy of the base model.")] = None,
+    dtype: Annotated[
+        options.Dtype | None, Option(help="With --merge: by default the run's.")
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="With --merge: run the model's own code here.")
+    ] = False,
+    image: ReaderImage = None,
+) -> None:
+    """Fetch a run's adapter, while it trains or after it has ended."""
+    if not merge and (base or dtype or trust_remote_code):
+        raise typer.BadParameter("--base, --dtype and --trust-remote-code need --merge")
+    from rljob.cli.commands.export import MergeOptions, export
+
+    with _source(run, cluster, image) as source:
+        merging = MergeOptions(base, dtype and dtype.value, trust_remote_code) if merge else None
+        export(source, output, checkpoint, merging)
+
+
+def _source(
+    run: str, cluster: "Cluster", image: str | None = None
+) -> "contextlib.closing[RunSource]":
+    from rljob.cli.sources import find_run
+
+    return contextlib.closing(find_run(run, cluster, image))
 
 
 def main() -> None:

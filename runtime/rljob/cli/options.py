@@ -2,6 +2,7 @@
 
 import re
 from enum import StrEnum
+from inspect import Parameter
 from pathlib import Path
 from typing import Annotated
 
@@ -16,8 +17,12 @@ RunName = Annotated[str, Argument(metavar="RUN", help="An RLJob's name, or a run
 Namespace = Annotated[
     str | None, Option("--namespace", "-n", help="As for kubectl.", rich_help_panel=CLUSTER)
 ]
-KubeContext = Annotated[str | None, Option(help="As for kubectl.", rich_help_panel=CLUSTER)]
+Context = Annotated[str | None, Option(help="As for kubectl.", rich_help_panel=CLUSTER)]
 Kubeconfig = Annotated[Path | None, Option(help="As for kubectl.", rich_help_panel=CLUSTER)]
+CLUSTER_OPTIONS = [
+    Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind)
+    for name, kind in (("namespace", Namespace), ("context", Context), ("kubeconfig", Kubeconfig))
+]
 ReaderImage = Annotated[
     str | None, Option(help="An image with Python, for the reader pod.", rich_help_panel=CLUSTER)
 ]
@@ -25,7 +30,7 @@ PodRole = StrEnum("PodRole", ["trainer", "worker", "inference"])
 Dtype = StrEnum("Dtype", ["bfloat16", "float16", "float32"])
 
 
-def seconds_in(text: str) -> float:
+def parse_duration(text: str) -> float:
     units = {"h": 3600, "m": 60, "s": 1, "": 1}
     parts = re.findall(r"(\d+(?:\.\d+)?)([hms]?)", text)
     seconds = sum(float(count) * units[unit] for count, unit in parts)

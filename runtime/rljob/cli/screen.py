@@ -12,28 +12,22 @@ from rljob.view.run import Run
 
 
 class Screen:
-    def __init__(self, live: Live | None) -> None:
-        self._live, self._lines = live, terminal.Lines()
+    """Where a run is shown: in the `live` view if there is one, else as new lines."""
 
-    @property
-    def is_live(self) -> bool:
-        return self._live is not None
+    def __init__(self, live: Live | None) -> None:
+        self.live, self.log = live, terminal.ProgressLog()
 
     def show(self, run: Run) -> None:
-        if self._live:
-            self._live.update(terminal.dashboard(run), refresh=True)
+        if self.live:
+            self.live.update(terminal.Dashboard(run), refresh=True)
         else:
-            for line in self._lines.news(run):
+            for line in self.log.new_lines(run):
                 print(line, flush=True)
-
-    def pass_over(self, run: Run) -> None:
-        """Print no lines for what has happened so far."""
-        self._lines.news(run)
 
 
 @contextlib.contextmanager
 def open_screen() -> Iterator[Screen]:
-    """What is printed meanwhile appears above the view, whose last picture stays."""
+    """Open the screen. Other output appears above a live view, whose last picture stays."""
     console = Console(highlight=False, markup=False, emoji=False)
     if not sys.stdout.isatty() or console.is_dumb_terminal:
         yield Screen(None)

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from rljob.core.errors import JobError, Reason
+from rljob.core.errors import Reason, fail_as
 from rljob.store.layout import ADAPTER_CONFIG, LOCK, ORIGIN
 
 IGNORE_FILE = ".rljobignore"
 CLUTTER = re.compile(r"\..*|.*(~|\.log|\.pyc|\.egg-info)|nohup\.out|__pycache__")
 MADE_BY_TOOLS = ("node_modules", "wandb", "mlruns")
 MARKS = (ORIGIN, LOCK, "pyvenv.cfg", "conda-meta", ADAPTER_CONFIG)
-"""What marks the folder of a run, an installed Python or an adapter."""
+"""Files that mark the folder of a run, an installed Python or an adapter."""
 REPORT = b'name="generator" content="rljob'
 KINDS = re.compile(rb"\bkind[\"']?: *[\"']?(\w+)")
 SECRET_NAME = re.compile(
@@ -27,12 +27,13 @@ SECRET_TEXT = re.compile(
 
 
 class Selection:
+    """A folder's files, sorted into those to ship, secrets, and others left out."""
+
     def __init__(self, root: Path, manifest: str, data: list[str]) -> None:
-        """`data` is what the spec names as its datasets."""
+        # `data` lists the spec's datasets, which are always shipped.
         self.files: dict[str, Path] = {}
         self.secrets: list[str] = []
-        self.left_out: list[str] = []
-        """What else is missing, but for clutter that nobody would look for."""
+        self.left_out: list[str] = []  # but for clutter, which nobody would look for
         self._root, self._manifest, self._data = root, manifest, data
         self._git, _ = _rules(root / ".gitignore")
         self._own, lines = _rules(root / IGNORE_FILE)
@@ -41,12 +42,12 @@ class Selection:
         self._walk("")
 
     def _walk(self, prefix: str) -> None:
-        """Links are followed, as a local run would follow them, but never in a circle."""
+        """Collect the files below `prefix`, following links as a local run would, but no cycle."""
         for path in sorted((self._root / prefix).iterdir()):
             name = prefix + path.name + ("/" if path.is_dir() else "")
             if path.is_file() and self._takes(name, path):
                 self.files[name] = path
-            elif path.is_dir() and not _leads_back(path) and self._takes(name, path):
+            elif path.is_dir() and not _is_cycle(path) and self._takes(name, path):
                 self._walk(name)
 
     def _takes(self, name: str, path: Path) -> bool:
@@ -78,14 +79,12 @@ class Selection:
 
 
 def _rules(file: Path) -> tuple[GitIgnoreSpec, list[str]]:
-    try:
+    with fail_as(Reason.INVALID_CODE, str(file), ValueError):
         lines = file.read_text().splitlines() if file.exists() else []
         return GitIgnoreSpec.from_lines(lines), lines
-    except ValueError as problem:
-        raise JobError(Reason.INVALID_CODE, f"{file}: {problem}") from None
 
 
-def _leads_back(folder: Path) -> bool:
+def _is_cycle(folder: Path) -> bool:
     return folder.resolve() in {above.resolve() for above in folder.parents}
 
 

@@ -1,27 +1,23 @@
 """Where a run is: behind an RLJob, on a claim, in a folder here, or at a URL."""
 
 import contextlib
-import fcntl
 from collections.abc import Iterator
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from rljob.api.status import Status
-from rljob.cli.cluster import reader_pod
 from rljob.cli.cluster.kubectl import Cluster, ClusterJob, job_name
 from rljob.cli.cluster.pod_folder import PodFolder, ReadInterrupted
+from rljob.cli.cluster.reader_pod import CONTAINER, claim_of, path_in_pod, reader_pod
 from rljob.core.errors import JobError, Reason, TransientError
-from rljob.store.layout import LOCK, ORIGIN, STATUS
+from rljob.store.layout import MARKS, STATUS
+from rljob.store.lock import is_locked
 from rljob.store.reader import FolderReader, open_folder
 
-MARKS = {ORIGIN, STATUS, LOCK}
-"""A folder with any of these is a run's."""
 START_SECONDS = 300
 
 
 class RunSource:
-    """A run that this computer can read by itself."""
+    """Gives the status and files of a run in a local folder or at a URL."""
 
     poll_seconds = 1
     in_use: bool | None = None
@@ -33,14 +29,15 @@ class RunSource:
         self._folder: FolderReader | None = None
 
     def status(self) -> Status:
-        """As it is now."""
-        self.in_use = self._held()  # first: a run writes its last status before it lets go
+        self.in_use = is_locked(
+            self.location
+        )  # first: a run writes its last status before it lets go
         with self.reading() as folder:
             if (text := folder.read(STATUS)) is None and not MARKS & {*folder.stamps("")}:
                 raise JobError(Reason.INVALID_RUN, f"{self.location} is not the folder of a run")
         try:
             status = Status.model_validate_json(text or "{}")
-        except ValidationError:
+        except ValueError:
             raise JobError(Reason.INVALID_RUN, f"{self.location}/{STATUS} is damaged") from None
         if self.in_use is False and status.phase not in ("Succeeded", "Failed"):
             message = "Nothing trains here now. `rljob run` resumes from the last checkpoint"
@@ -48,21 +45,20 @@ class RunSource:
         return status
 
     def has_ended(self, status: Status) -> bool:
-        """A folder in use may still have an earlier status, and a cluster resumes by itself."""
+        """Whether the run is over. A locked folder's is not, nor one that a cluster may resume."""
         return status.phase in ("Succeeded", "Failed") if self.in_use is None else not self.in_use
 
     @contextlib.contextmanager
     def reading(self, start_seconds: float = START_SECONDS) -> Iterator[FolderReader]:
-        """The connection is kept for the next time. With no seconds, no pod is started for it."""
+        """Yield a reader of the run's files, which is kept. With 0 seconds, no pod is started."""
         try:
             self._folder = self._folder or self._connect(start_seconds)
             yield self._folder
         except BaseException as problem:
             self.close()
             if isinstance(problem, OSError):
-                raise TransientError(
-                    Reason.STORAGE_FAILING, f"cannot read {self.location}: {problem}"
-                ) from None
+                message = f"cannot read {self.location}: {problem}"
+                raise TransientError(Reason.STORAGE_FAILING, message) from None
             raise
 
     def close(self) -> None:
@@ -76,17 +72,9 @@ class RunSource:
             message = f"cannot open {self.location}: {problem}. For s3://, install rljob[s3]"
             raise JobError(Reason.INVALID_RUN, message) from None
 
-    def _held(self) -> bool | None:
-        try:
-            with Path(self.location, LOCK).open() as lock:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError as problem:
-            return isinstance(problem, BlockingIOError) or None
-        return False
 
-
-class OnClaim(RunSource):
-    """A run whose RLJob may be long gone."""
+class ClaimSource(RunSource):
+    """A run on a volume claim, read through a reader pod. Its RLJob may be gone."""
 
     job: ClusterJob | None = None
 
@@ -95,29 +83,27 @@ class OnClaim(RunSource):
         self._cluster, self._image = cluster, image
 
     def _connect(self, start_seconds: float) -> FolderReader:
-        pod = reader_pod.reader_pod(
-            self._cluster, self.location, self.job, self._image, start_seconds
-        )
-        return self._enter(self._open.enter_context(pod), reader_pod.CONTAINER)
+        pod = reader_pod(self._cluster, self.location, self.job, self._image, start_seconds)
+        return self._enter(self._open.enter_context(pod), CONTAINER)
 
     def _enter(self, pod: str, container: str) -> FolderReader:
         command = self._cluster.command("exec", "--stdin", pod, f"--container={container}", "--")
-        remote = PodFolder(command, reader_pod.path_in_pod(self.location))
+        remote = PodFolder(command, path_in_pod(self.location))
         return self._open.enter_context(contextlib.closing(remote))
 
 
-class OfJob(OnClaim):
-    """Its trainer has the storage at hand, and the credentials for it."""
+class JobSource(ClaimSource):
+    """The run of an RLJob, read through its trainer if one runs, else through a reader pod."""
 
     job: ClusterJob
     poll_seconds = 2
 
     def __init__(self, job: ClusterJob, cluster: Cluster, image: str | None) -> None:
-        super().__init__(job.metadata["name"], "", cluster, image)
+        super().__init__(job.name, "", cluster, image)
         self.job = job
 
     def status(self) -> Status:
-        self.job = self._cluster.again(self.job)
+        self.job = self._cluster.refresh(self.job)
         return self.job.status
 
     def has_ended(self, status: Status) -> bool:
@@ -126,9 +112,8 @@ class OfJob(OnClaim):
     def _connect(self, start_seconds: float) -> FolderReader:
         status = self.job.status
         if not status.output or not status.attempt:
-            raise JobError(
-                Reason.NO_RESULTS, f"{self.name} has not started, so nothing is written yet"
-            )
+            message = f"{self.name} has not started, so nothing is written yet"
+            raise JobError(Reason.NO_RESULTS, message)
         self.location = status.output.location
         leader = self._cluster.newest("pods", self.job, "trainer")
         states = leader["status"].get("containerStatuses", ()) if leader else ()
@@ -143,24 +128,21 @@ class OfJob(OnClaim):
         return super()._connect(start_seconds)
 
 
-@contextlib.contextmanager
-def open_source(text: str, cluster: Cluster, image: str | None = None) -> Iterator[RunSource]:
-    """A bare name is a job's, unless a run's folder here has it and no flag names a cluster."""
-    name, path = text.rstrip("/").rpartition("/")[2], Path(text)
-    if reader_pod.claim_of(text):
-        source: RunSource = OnClaim(name, text.rstrip("/"), cluster, image)
-    elif "://" in text:
-        source = RunSource(name, text.rstrip("/"))
-    elif path.is_file() and path.suffix:
+def find_run(text: str, cluster: Cluster, image: str | None) -> RunSource:
+    """Find the run that the user named.
+
+    A bare name is a job's, unless a run's folder here has it and no flag names a cluster.
+    """
+    location, path = text.rstrip("/"), Path(text)
+    name = location.rpartition("/")[2]
+    if claim_of(text):
+        return ClaimSource(name, location, cluster, image)
+    if "://" in text:
+        return RunSource(name, location)
+    if path.is_file() and path.suffix:
         message = f"{text} is a file. Give the job's metadata.name, or a run's folder"
         raise JobError(Reason.INVALID_RUN, message)
-    elif job_name(text) != text or not (
-        "/" in text
-        or text in (".", "..")
-        or (not cluster.flags and any((path / mark).exists() for mark in MARKS))
-    ):
-        source = OfJob(cluster.job(text), cluster, image)
-    else:
-        source = RunSource(path.resolve().name, str(path.absolute()))
-    with contextlib.closing(source):
-        yield source
+    is_here = not cluster.flags and any((path / mark).exists() for mark in MARKS)
+    if job_name(text) == text and ("/" in text or text in (".", "..") or is_here):
+        return RunSource(path.resolve().name, str(path.absolute()))
+    return JobSource(cluster.job(text), cluster, image)

@@ -8,7 +8,9 @@
 Any other exception is a `Crash`, which ends the attempt.
 """
 
+import contextlib
 import traceback
+from collections.abc import Iterator
 
 from rljob.api.errors import ClassifiedError as ClassifiedError
 from rljob.api.errors import JobError as JobError
@@ -47,6 +49,16 @@ class Crash(ClassifiedError):
         summary = " ".join(f"{type(error).__name__}: {error}".split())
         super().__init__(Reason.TRAINER_CRASHED, summary[:1000])
         self.add_note("".join(traceback.format_exception(error)))
+
+
+@contextlib.contextmanager
+def fail_as(reason: Reason, prefix: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turn an exception of these kinds into a JobError that says `prefix`, and then the cause."""
+    try:
+        yield
+    except kinds as problem:
+        cause = getattr(problem, "strerror", None) or problem
+        raise JobError(reason, f"{prefix}: {cause}") from None
 
 
 def classify(error: BaseException, reason: Reason, message: str) -> ClassifiedError:

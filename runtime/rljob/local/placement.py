@@ -12,17 +12,17 @@ from rljob.core.errors import JobError, Reason
 
 log = logging.getLogger(__name__)
 
-ENGINES_AT_MOST = 0.9
-"""Of one GPU's memory, all replicas together."""
+ENGINES_SHARE = 0.9
+"""The most of one GPU's memory that all replicas take together."""
 
 
 @dataclass(frozen=True)
 class Placement:
+    """The variables of each process, and the spec, cut down to one GPU if they must share."""
+
     spec: Spec
-    """Cut down to one GPU, with `sharedGPU` set, if the processes have to share."""
     trainer: dict[str, str]
     replicas: list[dict[str, str]]
-    """Environment variables."""
 
 
 def visible_gpus() -> list[str]:
@@ -67,7 +67,7 @@ def _counts(spec: Spec) -> list[int]:
 
 
 def _on_one_gpu(spec: Spec) -> Spec:
-    """Ranks cannot share a GPU, nor can the parts of one replica. So there is one of each."""
+    """Cut a spec down to one rank and one GPU a replica: neither can split a GPU."""
     trainer, inference = spec.trainer, spec.inference
     if trainer.gpus and trainer.ranks > 1:
         log.warning("there is one GPU, so the trainer has 1 rank in place of %d", trainer.ranks)
@@ -77,7 +77,7 @@ def _on_one_gpu(spec: Spec) -> Spec:
         inference = inference.model_copy(update={"gpus": 1})
     shared = SharedGPU(mode="TimeSlicing") if trainer.gpus and inference.gpus else None
     if inference.gpus:
-        fraction, room = inference.gpu_memory_fraction, ENGINES_AT_MOST / inference.replicas
+        fraction, room = inference.gpu_memory_fraction, ENGINES_SHARE / inference.replicas
         if fraction and fraction > room and (shared or inference.replicas > 1):
             log.warning("there is one GPU to share, so inference.gpuMemoryFraction is ignored")
             fraction = None

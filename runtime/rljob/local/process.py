@@ -31,7 +31,7 @@ class Program:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[asyncio.subprocess.Process]:
-        """On leaving, it gets SIGTERM, and after its grace its whole group gets SIGKILL."""
+        """Run it during the block. Then it gets SIGTERM, and after its grace its group SIGKILL."""
         with self.log.open("ab") as log:
             process = await asyncio.create_subprocess_exec(
                 *self.command,
@@ -70,7 +70,7 @@ class Program:
 
 
 def _shared_memory(group: int) -> set[Path]:
-    """Python's, in use by that process group. vLLM kills the process that would remove it."""
+    """The shared memory files of a process group. vLLM kills the process that would remove them."""
     files: set[Path] = set()
     for folder in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
@@ -81,7 +81,7 @@ def _shared_memory(group: int) -> set[Path]:
 
 
 def loopback() -> socket.socket:
-    """Children inherit their listening sockets, so no two runs can race for a port."""
+    """A listening socket for a child to inherit, so that no two runs race for a port."""
     return socket.create_server(("127.0.0.1", 0))
 
 

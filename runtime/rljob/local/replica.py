@@ -17,6 +17,7 @@ from rljob.api.spec import Spec
 from rljob.core.concurrency import race
 from rljob.core.errors import JobError, Reason
 from rljob.local.process import Program, loopback, url
+from rljob.store.layout import log_file
 
 log = logging.getLogger(__name__)
 UNHEALTHY_SECONDS = 30
@@ -28,9 +29,8 @@ def find_vllm() -> str:
     path = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
     if vllm := shutil.which("vllm", path=path):
         return vllm
-    raise JobError(
-        Reason.NO_ENGINE, "there is no `vllm` on PATH or beside this Python; install vLLM"
-    )
+    message = "there is no `vllm` on PATH or beside this Python; install vLLM"
+    raise JobError(Reason.NO_ENGINE, message)
 
 
 class LocalReplica:
@@ -41,7 +41,7 @@ class LocalReplica:
         *,
         coordinator: str,
         scratch: Path,
-        logs: Path,
+        output: Path,
         engine_env: dict[str, str],
         sidecar_env: dict[str, str],
     ) -> None:
@@ -54,7 +54,7 @@ class LocalReplica:
                 spec, vllm=find_vllm(), folder=str(folder), listen=[f"--uds={self._address}"]
             ),
             engine_environment(spec) | engine_env,
-            logs / f"{name}-vllm.log",
+            output / log_file(f"{name}-vllm"),
             grace_seconds=2,
         )
         self._sidecar = Program(
@@ -66,7 +66,7 @@ class LocalReplica:
                 *(["--routing"] if spec.router_replay.enabled else []),
             ],
             sidecar_env,
-            logs / f"{name}-sidecar.log",
+            output / log_file(f"{name}-sidecar"),
             sockets=[self._sock, self._chat],
         )
         self._came_up = False
@@ -83,11 +83,10 @@ class LocalReplica:
             async with self._engine.running() as process:
                 await race(process.wait(), self._until_unhealthy())
             tries = ENGINE_RESTARTS if self._came_up else tries - 1
+            cause = self._engine.last_words()
             if not tries:
-                raise JobError(
-                    Reason.ENGINE_FAILED, f"vLLM did not start: {self._engine.last_words()}"
-                )
-            log.warning("restarting the vLLM of %s: %s", self.name, self._engine.last_words())
+                raise JobError(Reason.ENGINE_FAILED, f"vLLM did not start: {cause}")
+            log.warning("restarting the vLLM of %s: %s", self.name, cause)
             # Its GPU memory must be free again, and the sidecar must have noticed.
             await asyncio.sleep(2 if self._came_up else 15)
 
@@ -97,9 +96,8 @@ class LocalReplica:
             starts = [*(at for at in starts if at > time.monotonic() - 60), time.monotonic()]
             async with self._sidecar.running() as process:
                 await process.wait()
-        raise JobError(
-            Reason.SIDECAR_FAILED, f"the sidecar keeps ending: {self._sidecar.last_words()}"
-        )
+        cause = self._sidecar.last_words()
+        raise JobError(Reason.SIDECAR_FAILED, f"the sidecar keeps ending: {cause}")
 
     async def _until_unhealthy(self) -> None:
         healthy_at = time.monotonic()

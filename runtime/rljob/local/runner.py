@@ -12,24 +12,26 @@ from typing import NoReturn
 
 import aiohttp
 
-from rljob.api.errors import EXIT_PERMANENT, JobError
-from rljob.api.reasons import Reason
+from rljob.api.errors import EXIT_PERMANENT
 from rljob.api.spec import Spec
 from rljob.api.wire import CHAT_TOKEN_VARIABLE, TOKEN_VARIABLE, Notice, Report, Settings
 from rljob.core import serving
 from rljob.core.concurrency import cancel, race
+from rljob.core.errors import JobError, Reason
 from rljob.local.placement import place, visible_gpus
 from rljob.local.process import Program, loopback, url
 from rljob.local.replica import LocalReplica
 from rljob.store.backends import open_backend
 from rljob.store.folder import RunFolder, last_attempt
-from rljob.store.layout import LOGS
+from rljob.store.layout import LOGS, log_file
 
 log = logging.getLogger(__name__)
 GRACE_SECONDS = 120
 
 
 class Runner:
+    """Starts and supervises the processes of one local run."""
+
     def __init__(self, spec: Spec, code: Path, output: Path, scratch: Path) -> None:
         placement = place(spec, visible_gpus(), os.cpu_count() or 1)
         self._spec, self._code, self._output, self._scratch = placement.spec, code, output, scratch
@@ -44,7 +46,7 @@ class Runner:
                 placement.spec,
                 coordinator=url(self._sock),
                 scratch=scratch,
-                logs=output / LOGS,
+                output=output,
                 engine_env=devices | users,
                 sidecar_env=ours | {CHAT_TOKEN_VARIABLE: self.chat_token},
             )
@@ -53,7 +55,7 @@ class Runner:
         self._ending = scratch / "ending.json"
 
     async def run(self, stop: asyncio.Event, show: Callable[[Report], None]) -> Report | None:
-        """Return the trainer's last report, once it has succeeded or been stopped."""
+        """Train until success or `stop`, and return the trainer's last report."""
         (self._output / LOGS).mkdir(exist_ok=True)
         replicas = asyncio.create_task(race(*(replica.run() for replica in self.replicas)))
 
@@ -86,7 +88,7 @@ class Runner:
                     f"--fd={self._sock.fileno()}",
                 ],
                 self._environment,
-                self._output / LOGS / "trainer.log",
+                self._output / log_file("trainer"),
                 sockets=[self._sock],
                 grace_seconds=GRACE_SECONDS,
             )

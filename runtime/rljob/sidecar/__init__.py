@@ -1,1 +1,1 @@
-"""The only door to one vLLM server."""
+"""The process beside each vLLM server, which loads its adapters and proxies all its traffic."""

@@ -10,8 +10,8 @@ import statistics
 from rljob.api.engine import BASE_MODEL
 from rljob.api.wire import Probe, Verification
 from rljob.core.errors import JobError, Reason
+from rljob.sidecar.adapters import AdapterStore
 from rljob.sidecar.engine import Engine
-from rljob.sidecar.store import AdapterStore
 
 
 async def warm_up(engine: Engine, *, routing: bool) -> None:
@@ -32,7 +32,7 @@ async def warm_up(engine: Engine, *, routing: bool) -> None:
 
 
 async def verify(engine: Engine, store: AdapterStore, verification: Verification) -> None:
-    if gap := await _excess(engine, BASE_MODEL, verification.base):
+    if gap := await _mismatch(engine, BASE_MODEL, verification.base):
         raise JobError(
             Reason.BASE_WEIGHTS_DIFFER,
             f"vLLM's base model is not the trainer's ({gap}). Check that both read the same "
@@ -42,7 +42,7 @@ async def verify(engine: Engine, store: AdapterStore, verification: Verification
     for adapter in verification.adapters:
         await store.add(adapter)
         store.retire(adapter.name)
-        if adapter.probe and (gap := await _excess(engine, adapter.name, adapter.probe)):
+        if adapter.probe and (gap := await _mismatch(engine, adapter.name, adapter.probe)):
             failures.append(f"{adapter.probe.subject} ({gap})")
         await store.sweep(keep=verification.adapters)
     if failures:
@@ -54,13 +54,13 @@ async def verify(engine: Engine, store: AdapterStore, verification: Verification
 
 
 async def spot_check(engine: Engine, name: str, probe: Probe) -> None:
-    if gap := await _excess(engine, name, probe):
+    if gap := await _mismatch(engine, name, probe):
         raise JobError(
             Reason.POLICY_DIFFERS, f"vLLM no longer agrees with the trainer on {name} ({gap})"
         )
 
 
-async def _excess(engine: Engine, model: str, probe: Probe) -> str | None:
+async def _mismatch(engine: Engine, model: str, probe: Probe) -> str | None:
     """Describe the gap between the engine's logprobs and the probe's, if it is too wide."""
     scores = await engine.score(model, probe.tokens)
     gaps = [abs(ours - theirs) for ours, theirs in zip(scores, probe.logprobs, strict=True)]

@@ -17,7 +17,7 @@ from rljob.sidecar.metrics import SidecarMetrics
 
 log = logging.getLogger(__name__)
 PEER_SILENT_SECONDS = 10.0
-"""Shorter than we wait for the coordinator, since there are others to ask."""
+"""How long a peer may send nothing. It is short, since there are others to ask."""
 BATCH = 16
 """The chunks, each one read of the socket, that are hashed and written side by side."""
 
@@ -28,15 +28,15 @@ class DownloadFailed(TransientError):
 
 
 FAULTS = (DownloadFailed, aiohttp.ClientError, TimeoutError, ValidationError)
-"""Those of the source. Any other OSError is our own disk's."""
+"""The errors of a source. Any other OSError is our own disk's."""
 
 
 class Downloader:
     def __init__(
         self, session: aiohttp.ClientSession, coordinator: str, name: str, metrics: SidecarMetrics
     ) -> None:
-        self._session, self._coordinator = session, coordinator.rstrip("/")
-        self._name, self._metrics = name, metrics
+        self._session, self._coordinator = session, coordinator
+        self._name, self.metrics = name, metrics
 
     async def fetch(self, adapter: Adapter, path: Path) -> None:
         """Write the weights to `path`. It fails only if the coordinator or the disk does."""
@@ -46,13 +46,13 @@ class Downloader:
                 await self._ask_peer(adapter, path, referral)
                 break
             except FAULTS as fault:
-                log.info("%s did not give us %s: %s", referral.peer, adapter.name, _words(fault))
-                self._metrics.fetch_failures.labels("peer").inc()
+                log.info("%s did not give us %s: %s", referral.peer, adapter.name, _describe(fault))
+                self.metrics.fetch_failures.labels("peer").inc()
                 failed = referral.peer
-        self._metrics.fetch_seconds.observe(time.monotonic() - began)
+        self.metrics.fetch_seconds.observe(time.monotonic() - began)
 
     async def _ask_coordinator(self, adapter: Adapter, path: Path, failed: str) -> Referral | None:
-        """None means that it sent the weights itself."""
+        """Get the weights from the coordinator, or else return the peer that it names."""
         query = {"replica": self._name, "failed": failed}
         status = None
         try:
@@ -66,8 +66,8 @@ class Downloader:
                 query["failed"] = ""
         except FAULTS as fault:
             if status != 404:  # a newer adapter has taken its place
-                self._metrics.fetch_failures.labels("coordinator").inc()
-            raise DownloadFailed(_words(fault)) from fault
+                self.metrics.fetch_failures.labels("coordinator").inc()
+            raise DownloadFailed(_describe(fault)) from fault
 
     async def _ask_peer(self, adapter: Adapter, path: Path, referral: Referral) -> None:
         async with self._get(referral.url, adapter, PEER_SILENT_SECONDS, {}) as response:
@@ -92,7 +92,7 @@ class Downloader:
         source: str,
         seconds: float = float("inf"),
     ) -> None:
-        """`seconds` is how long we wait for the source in all. Our own disk's time is free."""
+        """Write and check the weights. The source gets `seconds` in all, our disk any time."""
         if response.status != 200:
             raise DownloadFailed(await error_message(response))
         digest, size, waited = hashlib.sha256(), 0, 0.0
@@ -107,7 +107,7 @@ class Downloader:
             async for chunk, _ in response.content.iter_chunks():
                 waited += time.monotonic() - since
                 size += len(chunk)
-                self._metrics.received_bytes.labels(source).inc(len(chunk))
+                self.metrics.received_bytes.labels(source).inc(len(chunk))
                 if size > adapter.size:
                     raise DownloadFailed(f"it sends more than the adapter's {adapter.size} bytes")
                 if waited > seconds and size < adapter.size:
@@ -123,5 +123,5 @@ class Downloader:
             raise DownloadFailed("what arrived does not match its digest")
 
 
-def _words(fault: Exception) -> str:
+def _describe(fault: Exception) -> str:
     return str(fault) or "no answer"

@@ -27,8 +27,9 @@ class EngineDown(TransientError):
 
 
 class Engine:
+    """A client for vLLM at a URL or a Unix socket's path. It counts its running requests."""
+
     def __init__(self, address: str) -> None:
-        """`address` is a URL, or the path of a Unix socket."""
         unix = address.startswith("/")
 
         def session(**options: Any) -> aiohttp.ClientSession:
@@ -75,7 +76,7 @@ class Engine:
         return [float("nan") if score is None else score for score in scores]
 
     async def abort(self, request_ids: list[str]) -> None:
-        """The requests then answer with the tokens that they have so far."""
+        """Stop requests, which then answer with the tokens that they have so far."""
         ids = [f"generate-tokens-{request_id}" for request_id in request_ids]
         await self._call("POST", "/inference/v1/abort_requests", {"request_ids": ids})
 

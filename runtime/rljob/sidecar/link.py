@@ -1,6 +1,5 @@
 """The sidecar's long poll of the coordinator."""
 
-import asyncio
 import logging
 from typing import NoReturn
 
@@ -8,51 +7,49 @@ import aiohttp
 
 from rljob.api.wire import POLL_SECONDS, Desired, ReplicaState
 from rljob.core.concurrency import race
+from rljob.core.errors import Reason, TransientError
+from rljob.core.retry import retrying
 from rljob.core.serving import error_message
 from rljob.sidecar.replica import Sidecar
 
 log = logging.getLogger(__name__)
+TIMEOUT = aiohttp.ClientTimeout(total=5 * POLL_SECONDS, sock_connect=POLL_SECONDS)
 
 
-class CoordinatorLink:
-    def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
-        self._session, self._url = session, url.rstrip("/")
-        self._complaint = ""
+async def follow_coordinator(
+    replica: Sidecar, session: aiohttp.ClientSession, url: str
+) -> NoReturn:
+    """Long-poll for the desired state. A change in our own state starts a new poll at once."""
+    said = ""
 
-    async def follow(self, replica: Sidecar) -> NoReturn:
-        """Long-poll for the desired state. A change in our own state starts a new poll at once."""
+    def complain(error: TransientError) -> None:
+        nonlocal said
+        if error.message != said:
+            log.info("waiting for the coordinator: %s", said := error.message)
 
-        def changed() -> bool:
-            return replica.state() != state
+    def changed() -> bool:
+        return replica.state() != state
 
-        while True:
-            state = replica.state()
-            desired = await race(self._poll(state), replica.changes.until(changed))
-            if isinstance(desired, Desired):
-                replica.want(desired)
+    poll = retrying(pause=0.5, report=complain)(_poll)
+    while True:
+        state = replica.state()
+        desired = await race(poll(session, url, state), replica.changes.until(changed))
+        if isinstance(desired, Desired):
+            said = ""
+            replica.want(desired)
 
-    async def _poll(self, state: ReplicaState) -> Desired | None:
-        try:
-            async with self._session.post(
-                f"{self._url}/v1/replicas",
-                data=state.model_dump_json(),
-                timeout=aiohttp.ClientTimeout(total=5 * POLL_SECONDS, sock_connect=POLL_SECONDS),
-            ) as response:
-                if response.status == 204:
-                    return None
-                if response.status != 200:
-                    complaint = await error_message(response)
-                elif (desired := Desired.model_validate_json(await response.read())).attempt < (
-                    state.attempt
-                ):
-                    complaint = f"attempt {desired.attempt} has been superseded"
-                else:
-                    self._complaint = ""
-                    return desired
-        except (aiohttp.ClientError, TimeoutError) as problem:
-            complaint = str(problem) or "no answer"
-        if complaint != self._complaint:
-            log.info("waiting for the coordinator: %s", complaint)
-        self._complaint = complaint
-        await asyncio.sleep(0.5)
-        return None
+
+async def _poll(session: aiohttp.ClientSession, url: str, state: ReplicaState) -> Desired | None:
+    try:
+        body = state.model_dump_json()
+        async with session.post(f"{url}/v1/replicas", data=body, timeout=TIMEOUT) as response:
+            if response.status == 204:
+                return None
+            if response.status != 200:
+                raise TransientError(Reason.TRAINER_UNREACHABLE, await error_message(response))
+            desired = Desired.model_validate_json(await response.read())
+    except (aiohttp.ClientError, TimeoutError) as problem:
+        raise TransientError(Reason.TRAINER_UNREACHABLE, str(problem) or "no answer") from None
+    if desired.attempt < state.attempt:
+        raise TransientError(Reason.SUPERSEDED, f"attempt {desired.attempt} has been superseded")
+    return desired

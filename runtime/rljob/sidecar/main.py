@@ -13,9 +13,9 @@ from rljob.core.concurrency import race, stop_on_signals
 from rljob.sidecar import chat, server
 from rljob.sidecar.download import Downloader
 from rljob.sidecar.engine import Engine
-from rljob.sidecar.link import CoordinatorLink
+from rljob.sidecar.link import follow_coordinator
 from rljob.sidecar.metrics import SidecarMetrics
-from rljob.sidecar.replica import Sidecar, SidecarOptions
+from rljob.sidecar.replica import STALL_SECONDS, Sidecar, SidecarOptions
 
 
 async def run(
@@ -30,10 +30,11 @@ async def run(
 ) -> None:
     """Serve until `stop`, then drain. `chat_listener` is the chat API's socket and token."""
     options.folder.mkdir(parents=True, exist_ok=True)
+    coordinator = coordinator.rstrip("/")
     async with contextlib.AsyncExitStack() as stack:
-        session, metrics = await stack.enter_async_context(serving.client(token)), SidecarMetrics()
-        downloader = Downloader(session, coordinator, options.name, metrics)
-        replica = Sidecar(options, Engine(engine), downloader, metrics)
+        session = await stack.enter_async_context(serving.client(token))
+        downloader = Downloader(session, coordinator, options.name, SidecarMetrics())
+        replica = Sidecar(options, Engine(engine), downloader)
         stack.push_async_callback(replica.engine.close)
         await stack.enter_async_context(serving.serve(server.build(replica, token), sock))
         if chat_listener:
@@ -45,12 +46,12 @@ async def run(
             await replica.drain()
 
         await race(
-            replica.run(), CoordinatorLink(session, coordinator).follow(replica), drain_when_told()
+            replica.run(), follow_coordinator(replica, session, coordinator), drain_when_told()
         )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("rljob.sidecar", description="The only door to one vLLM.")
+    parser = argparse.ArgumentParser("rljob.sidecar", description="Manages one vLLM server.")
     add = parser.add_argument
     add("--name", required=True, help="this replica's name")
     address = parser.add_mutually_exclusive_group(required=True)
@@ -60,12 +61,7 @@ def main() -> None:
     add("--folder", type=Path, required=True, help="for adapters; vLLM sees it at the same path")
     add("--engine", default=f"http://127.0.0.1:{ENGINE_PORT}", help="vLLM's URL or Unix socket")
     add("--routing", action="store_true", help="vLLM must return routed experts")
-    add(
-        "--stall-seconds",
-        type=float,
-        default=SidecarOptions.stall_seconds,
-        help="until vLLM is frozen",
-    )
+    add("--stall-seconds", type=float, default=STALL_SECONDS, help="until vLLM is frozen")
     add("--port", type=int, default=SIDECAR_PORT)
     add("--fd", type=int, help="an inherited listening socket, in place of --port")
     add("--chat-port", type=int, default=CHAT_PORT, help=f"open if {CHAT_TOKEN_VARIABLE} is set")
@@ -73,12 +69,13 @@ def main() -> None:
     args = parser.parse_args()
     token, chat_token = serving.prepare_process(), os.environ.get(CHAT_TOKEN_VARIABLE)
     url = args.url or serving.url(args.host, args.port)
+    options = SidecarOptions(
+        args.name, url, args.folder.absolute(), args.routing, args.stall_seconds
+    )
 
     async def start() -> None:
         await run(
-            SidecarOptions(
-                args.name, url, args.folder.absolute(), args.routing, args.stall_seconds
-            ),
+            options,
             coordinator=args.coordinator,
             engine=args.engine,
             token=token,

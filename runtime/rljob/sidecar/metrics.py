@@ -2,17 +2,18 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 PREFIX = "rljob_sidecar"
 SOURCES = ("coordinator", "peer")
 SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
-# Its labels list the adapters in use, so it has new series at every step.
 UNBOUNDED = re.compile(r"^(?:# \w+ )?vllm:lora_requests_info\b.*\n?", re.MULTILINE)
 
 
 def bounded(engine_metrics: str) -> str:
+    """vLLM's metrics without the one whose labels name adapters, and so grow at every step."""
     return UNBOUNDED.sub("", engine_metrics)
 
 
@@ -20,26 +21,24 @@ class SidecarMetrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(namespace=PREFIX, registry=self.registry)  # the plain names are vLLM's
-        self.fetch_seconds = self._histogram(
+        counter = partial(Counter, namespace=PREFIX, registry=self.registry)
+        histogram = partial(Histogram, namespace=PREFIX, registry=self.registry, buckets=SECONDS)
+        self.fetch_seconds = histogram(
             "adapter_fetch_seconds", "From asking for an adapter to having it, with waits."
         )
-        self.load_seconds = self._histogram(
+        self.load_seconds = histogram(
             "adapter_load_seconds", "The time that vLLM took to load an adapter."
         )
-        self.received_bytes = self._counter(
-            "adapter_received_bytes_total", "Adapter weights downloaded.", "source"
+        self.received_bytes = counter(
+            "adapter_received_bytes_total", "Adapter weights downloaded.", ["source"]
         )
-        self.sent_bytes = self._counter(
-            "adapter_sent_bytes_total", "Adapter weights passed on to peers."
+        self.sent_bytes = counter("adapter_sent_bytes_total", "Adapter weights passed on to peers.")
+        self.fetch_failures = counter(
+            "adapter_fetch_failures_total", "Downloads that broke, dragged or were bad.", ["source"]
         )
-        self.fetch_failures = self._counter(
-            "adapter_fetch_failures_total", "Downloads that broke, dragged or were bad.", "source"
-        )
-        self.requests = self._counter(
-            "requests_total", "Answered requests to generate.", "api", "code"
-        )
-        self.faults = self._counter(
-            "faults_total", "Times that this replica was taken out of service.", "reason"
+        self.requests = counter("requests_total", "Answered requests to generate.", ["api", "code"])
+        self.faults = counter(
+            "faults_total", "Times that this replica was taken out of service.", ["reason"]
         )
         for source in SOURCES:
             self.received_bytes.labels(source)
@@ -47,9 +46,3 @@ class SidecarMetrics:
 
     def gauge(self, name: str, meaning: str, value: Callable[[], float]) -> None:
         Gauge(name, meaning, namespace=PREFIX, registry=self.registry).set_function(value)
-
-    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        return Counter(name, meaning, labels, namespace=PREFIX, registry=self.registry)
-
-    def _histogram(self, name: str, meaning: str) -> Histogram:
-        return Histogram(name, meaning, namespace=PREFIX, registry=self.registry, buckets=SECONDS)

@@ -1,4 +1,4 @@
-"""Brings one vLLM to the coordinator's desired state, and keeps it there."""
+"""Keeps one vLLM in the coordinator's desired state."""
 
 import asyncio
 import contextlib
@@ -14,15 +14,14 @@ from rljob.api.wire import Desired, Notice, ReplicaState
 from rljob.core.concurrency import Changes, race
 from rljob.core.errors import JobError, Reason
 from rljob.sidecar import checks
+from rljob.sidecar.adapters import AdapterStore
 from rljob.sidecar.download import Downloader, DownloadFailed
 from rljob.sidecar.engine import Engine, EngineDown
-from rljob.sidecar.files import AdapterFiles
-from rljob.sidecar.metrics import SidecarMetrics
-from rljob.sidecar.store import AdapterStore
 from rljob.sidecar.watchdog import watch
 
 log = logging.getLogger(__name__)
 DRAIN_SECONDS = 4
+STALL_SECONDS = 180
 
 
 @dataclass(frozen=True)
@@ -31,22 +30,17 @@ class SidecarOptions:
     url: str
     folder: Path
     routing: bool = False
-    """The engine was told to return routed experts."""
-    stall_seconds: float = 180
+    """Whether vLLM must return routed experts."""
+    stall_seconds: float = STALL_SECONDS
 
 
 class Sidecar:
-    def __init__(
-        self,
-        options: SidecarOptions,
-        engine: Engine,
-        downloader: Downloader,
-        metrics: SidecarMetrics,
-    ) -> None:
-        self.options, self.engine, self.metrics = options, engine, metrics
+    """One replica's state, and the loops that bring its vLLM to what the coordinator wants."""
+
+    def __init__(self, options: SidecarOptions, engine: Engine, downloader: Downloader) -> None:
+        self.options, self.engine, self.metrics = options, engine, downloader.metrics
         self.changes = Changes()
-        self.files = AdapterFiles(options.folder, downloader, self.changes)
-        self.store = AdapterStore(self.files, engine, metrics, self.changes)
+        self.store = AdapterStore(options.folder, downloader, engine, self.changes)
         self.desired = Desired(attempt=0, revision=0, generation=0)
         self.rollouts: dict[str, int | None] = {}
         """Running requests by id, each with its version if a new adapter may interrupt it."""
@@ -57,7 +51,7 @@ class Sidecar:
             reason=Reason.ENGINE_STARTING, message="vLLM is starting"
         )
         self._unchecked: asyncio.Queue[str] = asyncio.Queue()
-        gauge = metrics.gauge
+        gauge = self.metrics.gauge
         gauge("policy_version", "The newest version that it serves, or NaN.", self._version)
         gauge("ready", "Whether it takes traffic.", lambda: self.ready)
         gauge("verified", "Whether its vLLM has matched the learner.", lambda: self._verified)
@@ -70,7 +64,7 @@ class Sidecar:
         return self._serving and not self._draining
 
     def state(self) -> ReplicaState:
-        whole = {adapter.digest for adapter in self.files.whole.values()}
+        whole = {adapter.digest for adapter in self.store.on_disk.values()}
         return ReplicaState(
             name=self.options.name,
             url=self.options.url,
@@ -100,16 +94,18 @@ class Sidecar:
         self.changes.notify()
 
     async def run(self) -> NoReturn:
-        """Each turn of the loop serves one life of vLLM, and trusts nothing from the last."""
+        """Serve one vLLM process after another, and trust nothing that the last one had."""
         while True:
             try:
-                await race(watch(self.engine, self.store, self.options.stall_seconds), self._live())
+                await race(
+                    watch(self.engine, self.store, self.options.stall_seconds), self._serve_engine()
+                )
             except EngineDown as down:
                 if self.engine_up:
                     self.metrics.faults.labels(down.reason).inc()
                     self._report(Notice.of(down))
             self.engine_up = self._verified = self._serving = self._wrong = False
-            self.store.forget()
+            self.store.loaded.clear()
             self._unchecked = asyncio.Queue()
             self.changes.notify()
             await asyncio.sleep(0.25)
@@ -125,13 +121,13 @@ class Sidecar:
                     await self.engine.abort(list(self.rollouts))
                     await asyncio.sleep(0.2)
 
-    async def _live(self) -> None:
+    async def _serve_engine(self) -> None:
         try:
             await self.store.clear()
             await checks.warm_up(self.engine, routing=self.options.routing)
             self.engine_up = True
             self._report(None)
-            await race(self._follow(), self._interrupt(), self._spot_check())
+            await race(self._reconcile(), self._interrupt(), self._spot_check())
         except JobError as error:
             problem = Notice.of(error)
         self.engine_up = self._wrong = True
@@ -140,7 +136,7 @@ class Sidecar:
         self._report(problem)
         await asyncio.Event().wait()
 
-    async def _follow(self) -> NoReturn:
+    async def _reconcile(self) -> NoReturn:
         def changed() -> bool:
             return self.desired is not desired
 

@@ -18,7 +18,7 @@ from rljob.sidecar.replica import Sidecar
 
 BODY_LIMIT = 32 * MIB
 SCRAPE_SECONDS = 3.0
-"""For vLLM's part. A frozen one must not cost us our own."""
+"""How long a scrape waits for vLLM's metrics. A frozen one must not cost us our own."""
 OPEN_PATHS = ("/healthz", "/readyz", "/engine/healthz", "/metrics")
 
 
@@ -49,7 +49,7 @@ def build(replica: Sidecar, token: str) -> web.Application:
         return exposition(replica.metrics.registry, engines)
 
     async def weights(request: web.Request) -> web.StreamResponse:
-        if not (path := replica.files.path(request.match_info["digest"])):
+        if not (path := replica.store.path(request.match_info["digest"])):
             return error(404, "this replica does not have that adapter")
         return await send_file(request, path, replica.metrics.sent_bytes)
 

@@ -5,23 +5,23 @@ import time
 from typing import NoReturn
 
 from rljob.core.errors import JobError
+from rljob.sidecar.adapters import AdapterStore
 from rljob.sidecar.engine import Engine, EngineDown
-from rljob.sidecar.store import AdapterStore
 
 SLOWEST_LOAD = 10_000_000
-"""Bytes a second. vLLM makes no token while it loads an adapter, so a large one earns time."""
+"""The bytes a second that vLLM must load an adapter at. It makes no token meanwhile."""
 
 
 async def watch(engine: Engine, store: AdapterStore, stall_seconds: float) -> NoReturn:
-    """Raise EngineDown. vLLM's own /health stays 200 while its engine core is frozen."""
+    """Watch vLLM until it fails, and raise EngineDown. Its /health does not show a freeze."""
     frozen = EngineDown(f"vLLM has made no progress for {stall_seconds:.0f} s")
     answered, tokens, progressed = engine.answered, 0.0, time.monotonic()
     while True:
         try:
             async with asyncio.timeout(stall_seconds):
-                loaded = store.loaded
+                loaded = set(store.loaded)
                 listed = await engine.adapters()
-                if (loaded & store.loaded) - listed:
+                if (loaded & store.loaded.keys()) - listed:
                     raise EngineDown("vLLM has restarted and lost its adapters")
                 if not engine.running or engine.answered != answered:
                     answered, progressed = engine.answered, time.monotonic()

@@ -9,7 +9,7 @@ from typing import Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from rljob.core.errors import JobError, Reason
+from rljob.core.errors import Reason, fail_as
 from rljob.store.layout import DRAFTS
 
 
@@ -108,12 +108,6 @@ class DiskBackend(Backend):
         if (folder := Path(self._path(name))).exists():
             shutil.rmtree(folder.rename(self._draft(f"{name}.old")))
 
-    def remove(self, name: str) -> None:
-        path = Path(self._path(name))
-        if path.is_dir():
-            shutil.rmtree(path)
-        path.unlink(missing_ok=True)
-
     def _draft(self, name: str) -> Path:
         folder = Path(self._path(DRAFTS))
         folder.mkdir(parents=True, exist_ok=True)
@@ -128,13 +122,10 @@ class DiskBackend(Backend):
 
 def open_backend(location: str, field: str) -> Backend:
     """Open a path or URL. `field` is the part of the spec to blame if that fails."""
-    try:
-        options = {"use_listings_cache": False} if "://" in location else {}
+    options = {"use_listings_cache": False} if "://" in location else {}
+    failure = f"{field}: cannot open {location}"
+    with fail_as(Reason.INVALID_STORAGE, failure, ValueError, ImportError):
         fs, root = fsspec.url_to_fs(location, **options)
-    except (ValueError, ImportError) as problem:
-        raise JobError(
-            Reason.INVALID_STORAGE, f"{field}: cannot open {location}: {problem}"
-        ) from None
     return DiskBackend(fs, root) if isinstance(fs, LocalFileSystem) else Backend(fs, root)
 
 

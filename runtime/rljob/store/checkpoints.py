@@ -10,17 +10,10 @@ from pydantic import Field, ValidationError
 
 from rljob.api.base import Message
 from rljob.core.errors import JobError, Reason
+from rljob.store import layout
 from rljob.store.backends import Backend, files
 from rljob.store.identity import RunIdentity
-from rljob.store.layout import (
-    CHECKPOINTS,
-    FORMAT,
-    MANIFEST,
-    STATE,
-    CheckpointId,
-    CheckpointManifest,
-    FormatHeader,
-)
+from rljob.store.layout import MANIFEST, STATE, CheckpointId, CheckpointManifest
 
 
 class LedgerState(Message):
@@ -39,18 +32,20 @@ class CheckpointState(Message):
 
 
 class CheckpointDamaged(Exception):
-    """This checkpoint cannot be used. An older one may do."""
+    """A checkpoint that cannot be used. An older one may do."""
 
 
 @dataclass
 class Checkpoints:
+    """Saves, restores and prunes the checkpoints in one storage."""
+
     storage: Backend
     damaged: dict[CheckpointId, str] = field(default_factory=dict)
 
     def save(self, folder: Path, state: CheckpointState, attempt: int) -> None:
         (folder / STATE).write_text(state.model_dump_json(indent=1))
         digests = {name: _digest(folder / name) for name in files(folder) if name != MANIFEST}
-        manifest = CheckpointManifest(format=FORMAT, files=digests)
+        manifest = CheckpointManifest(format=layout.FORMAT, files=digests)
         (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1))
         self.storage.put_folder(CheckpointId(attempt, state.step).path, folder, last=MANIFEST)
 
@@ -85,15 +80,15 @@ class Checkpoints:
                 self.storage.remove_folder(entry.path, first=MANIFEST)
 
     def _entries(self) -> list[CheckpointId]:
-        return CheckpointId.among(self.storage.names(CHECKPOINTS))
+        return CheckpointId.among(self.storage.names(layout.CHECKPOINTS))
 
     def _fetch(self, entry: CheckpointId, folder: Path) -> CheckpointState | None:
-        if (text := self.storage.read(f"{entry.path}/{MANIFEST}")) is None:
+        if (text := self.storage.read(entry.manifest)) is None:
             if self.storage.whole_folders:
                 raise CheckpointDamaged(f"{MANIFEST} is missing")
             return None  # an upload that never ended
         try:
-            if (found := FormatHeader.model_validate_json(text).format) > FORMAT:
+            if (found := layout.FormatHeader.model_validate_json(text).format) > layout.FORMAT:
                 message = f"{entry.path} has format {found}, which needs a newer release of RLJob"
                 raise JobError(Reason.INVALID_RESUME, message)
             manifest = CheckpointManifest.model_validate_json(text)

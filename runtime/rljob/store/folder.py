@@ -1,4 +1,4 @@
-"""One attempt's hold on the run's folder. Every call blocks: use a thread."""
+"""One attempt's writes to the run's folder. Every call blocks: use a thread."""
 
 import contextlib
 import json
@@ -8,13 +8,14 @@ from pathlib import Path
 
 from rljob.api.spec import Spec
 from rljob.api.status import Status
-from rljob.core.errors import JobError, Reason, Superseded
+from rljob.core.errors import Reason, Superseded, fail_as
 from rljob.core.redact import redact_spec
 from rljob.store import layout
 from rljob.store.backends import Backend, open_backend
 from rljob.store.checkpoints import Checkpoints, CheckpointState
 from rljob.store.layout import EVALUATION, HISTORY, METRICS, OUTCOMES, ROLLOUTS, SAMPLES
 
+BAD_PATH = (PermissionError, FileNotFoundError, NotADirectoryError)
 SAMPLE_STEPS = 5
 """`samples.jsonl` holds samples of this many of the last steps."""
 
@@ -32,19 +33,14 @@ class RunFolder:
         self._location, self._attempt, self._scratch = location, attempt, scratch
         self.restored = scratch / "restored"
         """The files of the checkpoint that this attempt starts from."""
-        self.local_metrics, self.local_evaluations = (
-            scratch / METRICS,
-            scratch / "evaluations.jsonl",
-        )
+        self.local_metrics = scratch / METRICS
+        self.local_evaluations = scratch / "evaluations.jsonl"
         """Two files that grow by whole lines, for trackers to follow."""
 
     def claim(self) -> None:
-        """Fence earlier attempts off."""
-        try:
+        """Record this attempt, after which earlier ones may write no more."""
+        with fail_as(Reason.INVALID_STORAGE, f"cannot write to {self._location}", *BAD_PATH):
             self.write(f"{layout.ATTEMPTS}/{self._attempt}", b"")
-        except (PermissionError, FileNotFoundError, NotADirectoryError) as problem:
-            message = f"cannot write to {self._location}: {problem}"
-            raise JobError(Reason.INVALID_STORAGE, message) from None
         self.storage.remove(layout.DRAFTS)
 
     def rewind(self, step: int) -> None:
@@ -62,7 +58,7 @@ class RunFolder:
 
     def add_step(self, step: int, metrics: bytes, outcomes: bytes, samples: bytes) -> None:
         """Add a step's lines to our own copy of the history, which `flush` sends on."""
-        _append(self._scratch / METRICS, metrics)
+        _append(self.local_metrics, metrics)
         _append(self._scratch / OUTCOMES, outcomes)
         file = self._scratch / SAMPLES
         recent = tuple(b'{"step":%d,' % (step - age) for age in range(SAMPLE_STEPS))
@@ -88,7 +84,7 @@ class RunFolder:
         self.storage.write(name, data)
 
     def begin_copy(self, name: str) -> None:
-        """Make room for a growing file, which replaces all that is in its top folder."""
+        """Start a growing file, which replaces all that is in its top folder."""
         self._check_fence()
         self.storage.remove(name.partition("/")[0])
         self.storage.write(name, b"")

@@ -1,4 +1,4 @@
-"""What a run is made of. A checkpoint continues only a run that is made of the same."""
+"""What must stay the same for a checkpoint to continue a run."""
 
 from typing import Any, Self
 
@@ -9,22 +9,23 @@ from rljob.store.layout import FORMAT
 
 
 class ModelOrigin(Message):
-    """`run.json`: written before anything else, so that all attempts load the same weights."""
+    """`run.json`: the base model's commit, written first so that all attempts load the same."""
 
     format: int = FORMAT
     model: str
     revision: str
     commit: str | None = None
 
-    def names(self, spec: Spec) -> bool:
+    def matches(self, spec: Spec) -> bool:
         return (self.model, self.revision) == (spec.model.name, spec.model.revision)
 
 
 class RunIdentity(Message):
+    """The model, LoRA shape, dataset fingerprint and seed that a checkpoint was trained with."""
+
     origin: ModelOrigin
     lora: dict[str, Any]
     dataset: str
-    """Its fingerprint."""
     seed: int
 
     @classmethod

@@ -18,7 +18,7 @@ STATUS = "status.json"
 CODE = "code.tar"
 TRACKERS = "trackers.json"
 METRICS, OUTCOMES, SAMPLES = HISTORY = ("metrics.jsonl", "outcomes.jsonl", "samples.jsonl")
-"""Each checkpoint has a copy of these, as they were at its step."""
+"""The history. Each checkpoint has a copy, as it was at its step."""
 ADAPTER = "adapter"
 ATTEMPTS = "attempts"
 """An empty file for each attempt. The highest number fences the others off."""
@@ -28,7 +28,9 @@ ROLLOUTS = "rollouts"
 TENSORBOARD, WANDB = "tensorboard", "wandb"
 DRAFTS = ".drafts"
 LOCK, LOGS = ".lock", "logs"
-"""Only `rljob run` writes these two."""
+"""What only `rljob run` writes."""
+MARKS = {ORIGIN, STATUS, LOCK}
+"""A folder with any of these is a run's."""
 
 # In an adapter's folder, as PEFT names them:
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = ADAPTER_FILES = (
@@ -42,7 +44,7 @@ OPTIMIZER, RANDOM = "optimizer.safetensors", "random.safetensors"
 
 EVALUATION_FILES = f"{EVALUATION}/*.json"
 EVALUATION_JSON = TypeAdapter(list[EvaluationStatus])
-"""What each of them holds."""
+"""The content of an evaluation file."""
 
 
 def evaluation_file(step: int) -> str:
@@ -53,12 +55,18 @@ def rollouts_file(step: int) -> str:
     return f"{ROLLOUTS}/step-{step:06}.jsonl"
 
 
+def log_file(process: str) -> str:
+    return f"{LOGS}/{process}.log"
+
+
 def step_of(name: str) -> int | None:
     """The step of a file in `evaluation/` or `rollouts/`."""
     return int(match[1]) if (match := re.match(r"step-(\d+)\.", name)) else None
 
 
 class FormatHeader(Message):
+    """The part of a checkpoint's manifest that every format has."""
+
     format: int
 
 
@@ -77,6 +85,10 @@ class CheckpointId:
     @property
     def path(self) -> str:
         return f"{CHECKPOINTS}/step-{self.step:06}-attempt-{self.attempt}"
+
+    @property
+    def manifest(self) -> str:
+        return f"{self.path}/{MANIFEST}"
 
     @classmethod
     def among(cls, names: Iterable[str]) -> list[Self]:

@@ -7,10 +7,12 @@ from collections.abc import Iterable
 from rljob.store.reader import FolderReader
 
 OVERLAP = 4096
-"""A file that still has this many of our last bytes, at their place, has only grown."""
+"""The bytes that are read again, to tell a file that has grown from one that was rewritten."""
 
 
 class Mirror:
+    """The contents of the files that match some patterns. `update` reads only what changed."""
+
     def __init__(self, patterns: Iterable[str]) -> None:
         self._patterns = tuple(patterns)
         self._stamps: dict[str, str] = {}

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 FRAME = struct.Struct(">cI")
-"""A kind, and the length of what follows."""
+"""A frame's header: its kind, and the length of its payload."""
 DATA, END, MISSING, FAILED = b"D", b"E", b"M", b"F"
 CHUNK_BYTES = 1 << 20
 IDLE_SECONDS = 300
@@ -21,7 +21,7 @@ STAMP = ("size", "ETag", "etag", "generation", "LastModified", "mtime")
 
 
 class FolderReader:
-    """A folder on a disk. Faults are OSErrors."""
+    """Reads a folder on a disk. Faults are OSErrors."""
 
     def __init__(self, root: str) -> None:
         self._root = root
@@ -49,12 +49,9 @@ class FolderReader:
         except FileNotFoundError:
             return None
 
-    def close(self) -> None:
-        pass
-
 
 class BucketReader(FolderReader):
-    """A folder in an object store, whose libraries have exceptions of their own."""
+    """Reads a folder in an object store, and turns its library's exceptions into OSErrors."""
 
     def __init__(self, url: str) -> None:
         import fsspec

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rljob.api.spec import Spec
-from rljob.core.errors import JobError, Reason
+from rljob.core.errors import JobError, Reason, fail_as
 from rljob.models import hub
 from rljob.store.backends import open_backend
 from rljob.store.checkpoints import Checkpoints, CheckpointState, LedgerState
@@ -11,12 +11,14 @@ from rljob.store.folder import RunFolder
 from rljob.store.identity import ModelOrigin, RunIdentity
 from rljob.store.layout import CODE, ORIGIN
 
-OWN = "Undo the change, or start a new run in another place"
-OTHER = "checkpoint.resumeFrom needs the same model and LoRA shape"
+OWN_REMEDY = "Undo the change, or start a new run in another place"
+OTHER_REMEDY = "checkpoint.resumeFrom needs the same model and LoRA shape"
 
 
 @dataclass(frozen=True)
 class StartingPoint:
+    """The model, checkpoint and code that an attempt starts from."""
+
     origin: ModelOrigin
     state: CheckpointState | None
     own: bool
@@ -29,7 +31,7 @@ class StartingPoint:
         return self.state.step if self.state else 0
 
     def ledger(self, identity: RunIdentity) -> LedgerState:
-        """Where to go on among the prompts. Another run's place needs the same prompts."""
+        """Where to go on in the dataset. Another run's place counts only for the same prompts."""
         if self.state is None:
             return LedgerState()
         if not (changed := self.state.identity.prompts_differ(identity)):
@@ -54,34 +56,30 @@ def find_start(folder: RunFolder, spec: Spec) -> StartingPoint:
         state = _continue(source, other, folder, spec)
     origin = _origin(folder, spec, state)
     if state:
-        state.identity.check_weights(spec, origin, OWN if own else OTHER)
+        state.identity.check_weights(spec, origin, OWN_REMEDY if own else OTHER_REMEDY)
     folder.write(ORIGIN, origin.model_dump_json(indent=1).encode())
     code = folder.storage.read(CODE) if own else None
     return StartingPoint(origin, state, own, code, list(source.damaged.values()))
 
 
 def _origin(folder: RunFolder, spec: Spec, state: CheckpointState | None) -> ModelOrigin:
-    """The commit that the run, or the one that it continues, already uses; else today's."""
+    """The model's commit: the one that this run or its parent uses, else the hub's newest."""
     recorded = folder.storage.read(ORIGIN)
     known = [state.identity.origin] if state else []
     known += [ModelOrigin.model_validate_json(recorded)] if recorded else []
-    return next((origin for origin in known if origin.names(spec)), None) or ModelOrigin(
+    return next((origin for origin in known if origin.matches(spec)), None) or ModelOrigin(
         model=spec.model.name, revision=spec.model.revision, commit=hub.resolve(spec.model)
     )
 
 
 def _continue(source: Checkpoints, location: str, folder: RunFolder, spec: Spec) -> CheckpointState:
-    try:
+    failure = f"checkpoint.resumeFrom: cannot read {location}"
+    with fail_as(Reason.INVALID_RESUME, failure, PermissionError, NotADirectoryError):
         state = source.restore(folder.restored)
-    except (PermissionError, NotADirectoryError) as problem:
-        message = f"checkpoint.resumeFrom: cannot read {location}: {problem}"
-        raise JobError(Reason.INVALID_RESUME, message) from None
     if state is None:
-        message = f"checkpoint.resumeFrom: {location} is not a run folder with a checkpoint"
-        raise JobError(Reason.INVALID_RESUME, message)
-    if state.step >= spec.training.steps:
-        message = (
-            f"training.steps must exceed {state.step}, which checkpoint.resumeFrom has reached"
-        )
-        raise JobError(Reason.INVALID_RESUME, message)
-    return state
+        fault = f"checkpoint.resumeFrom: {location} is not a run folder with a checkpoint"
+    elif state.step >= spec.training.steps:
+        fault = f"training.steps must exceed {state.step}, which checkpoint.resumeFrom has reached"
+    else:
+        return state
+    raise JobError(Reason.INVALID_RESUME, fault)

@@ -15,12 +15,12 @@ Point = tuple[float, float]
 class Curve:
     name: str
     points: list[Point]
-    """By step. Never empty."""
+    """The step and value of each, in order. Never empty."""
     sparse: bool = False
     """Whether it is measured only now and then, so that each point deserves a mark."""
 
     def thinned(self, most: int) -> list[Point]:
-        """Neighbours are averaged until at most `most` points are left."""
+        """At most `most` points, each the mean of some neighbours."""
         size = math.ceil(len(self.points) / most)
         runs = (self.points[start : start + size] for start in range(0, len(self.points), size))
         return [(fmean(x for x, _ in run), fmean(y for _, y in run)) for run in runs]
@@ -28,7 +28,7 @@ class Curve:
 
 @dataclass(frozen=True)
 class Axis:
-    """Covers some values, with ticks at round numbers."""
+    """An axis with ticks at round numbers."""
 
     ticks: list[float]
 
@@ -43,12 +43,12 @@ class Axis:
 
     @classmethod
     def of_steps(cls, last: float) -> "Axis":
-        """Ends with the last step, and has no tick that would crowd that one."""
+        """An axis that ends with the last step, and has no tick that crowds it."""
         ticks = cls.over([last], least_gap=1).ticks
         return cls([0, *(tick for tick in ticks[1:] if tick < 0.85 * last), max(last, 1)])
 
     def share(self, value: float) -> float:
-        """From 0 at the first tick to 1 at the last."""
+        """A value's position, from 0 at the first tick to 1 at the last."""
         return (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
 
 
@@ -82,7 +82,7 @@ def throughput(run: Run) -> Chart:
 
 
 def everything(run: Run) -> list[Chart]:
-    """Those that have something to show."""
+    """All the charts that have something to show."""
     parts = defaultdict(list)
     for line in run.steps:
         for name, value in line.get("rewards", {}).items():

@@ -7,7 +7,7 @@ from rljob.view.run import SavedSample
 from rljob.view.text import duration, number, plain
 
 NAMED_REPLICAS = 4
-"""Of those that are alike. More are only counted."""
+"""How many replicas in one state are named. More are only counted."""
 
 
 def time_left(status: Status) -> str:
@@ -17,7 +17,7 @@ def time_left(status: Status) -> str:
 
 
 def facts(status: Status) -> dict[str, str]:
-    """By label. What is not known is left out."""
+    """What the status knows, as short texts by label."""
     found = {}
     if pace := status.throughput:
         found["Pace"] = f"{number(pace.step_seconds)} s a step, {pace.tokens_per_second:,} tokens/s"

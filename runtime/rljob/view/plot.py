@@ -1,5 +1,6 @@
 """A chart in braille characters, each of which is a grid of 2 by 4 dots."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import cycle, pairwise
@@ -12,16 +13,17 @@ from rljob.view.text import number
 
 BRAILLE = 0x2800
 DOTS = ((0x40, 0x04, 0x02, 0x01), (0x80, 0x20, 0x10, 0x08))
-"""By column, from the bottom up."""
+"""The bit of each dot, by column and from the bottom up."""
 COLOURS = ("cyan", "yellow", "magenta", "green", "blue")
 MARGIN = 8
 
 
 @dataclass(frozen=True)
 class Plot:
+    """A chart that rich draws in `rows` lines, between a title and the steps."""
+
     chart: Chart
     rows: int
-    """Not counting the title and the steps."""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         columns, simple = max(options.max_width - MARGIN - 1, 2), options.ascii_only
@@ -31,11 +33,10 @@ class Plot:
         for curve, line, colour in zip(self.chart.curves, lines, cycle(COLOURS)):
             title.append(f"  {curve.name} {number(curve.points[-1][1])}", colour)
             dots = [(x * (2 * columns - 1), y * (4 * self.rows - 1)) for x, y in line]
-            bits: dict[tuple[int, int], int] = {}
-            for x, y in (
-                (round(x), round(y)) for x, y in (dots if curve.sparse else _joined(dots))
-            ):
-                bits[x // 2, y // 4] = bits.get((x // 2, y // 4), 0) | DOTS[x % 2][y % 4]
+            bits: dict[tuple[int, int], int] = defaultdict(int)
+            for dot in dots if curve.sparse else _joined(dots):
+                x, y = map(round, dot)
+                bits[x // 2, y // 4] |= DOTS[x % 2][y % 4]
             for cell, pattern in bits.items():
                 mark = "o" if curve.sparse else "*" if simple else chr(BRAILLE + pattern)
                 cells[cell] = mark, colour

@@ -7,7 +7,7 @@ from rljob.view import charts, facts, text
 from rljob.view.run import Run
 
 SAMPLES = 5
-"""Of the best, and of the worst."""
+"""How many of the best are shown, and of the worst."""
 
 
 def page(run: Run) -> str:

@@ -12,11 +12,13 @@ from rljob.core.errors import JobError, Reason
 from rljob.store.layout import EVALUATION_FILES, EVALUATION_JSON, METRICS, SAMPLES, SPEC, STATUS
 
 FILES = (STATUS, SPEC, METRICS, SAMPLES, EVALUATION_FILES)
-"""What a view is made from."""
+"""The files that a view is made from."""
 T = TypeVar("T")
 
 
 class SavedSample(msgspec.Struct, frozen=True):
+    """A line of the run's samples."""
+
     step: int
     row: int
     prompt: Any
@@ -29,27 +31,27 @@ class SavedSample(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Run:
+    """All that the views show of a run."""
+
     name: str
     status: Status
     spec: dict[str, Any]
     steps: list[dict[str, Any]]
     """The metrics of each step."""
     evaluations: list[EvaluationStatus]
-    """Oldest first."""
+    """The results of each evaluation, oldest first."""
     samples: list[SavedSample]
 
     @classmethod
     def load(cls, name: str, files: Mapping[str, bytes], status: Status | None = None) -> Self:
-        """`files` holds those of FILES that exist. A `status` replaces the stored one."""
+        """Parse those of FILES that exist. A `status` replaces the stored one."""
 
         def read(path: str, parse: Callable[[bytes], T], missing: bytes) -> T:
             try:
                 return parse(files.get(path, missing))
             except (ValueError, msgspec.DecodeError) as problem:
-                cause = str(problem).splitlines()[0]
-                raise JobError(
-                    Reason.INVALID_RUN, f"{path} of {name} is damaged: {cause}"
-                ) from None
+                message = f"{path} of {name} is damaged: {str(problem).splitlines()[0]}"
+                raise JobError(Reason.INVALID_RUN, message) from None
 
         results = sorted(path for path in files if fnmatch(path, EVALUATION_FILES))
         return cls(
@@ -73,7 +75,7 @@ class Run:
         return None
 
     def extremes(self, count: int) -> dict[str, list[SavedSample]]:
-        """At most `count` different samples under each title, the newer first among equals.
+        """The best, worst and unscored samples: at most `count` each, the newer among equals.
 
         The best lie in the upper half of the rewards' range, so equal rewards make none the worst.
         """
@@ -92,5 +94,5 @@ class Run:
 
 
 def _lines(kind: type[T]) -> Callable[[bytes], list[T]]:
-    """The file may be growing, so a last line without its end is left out."""
+    """A parser of JSON lines. It leaves out a last line that is still being written."""
     return lambda data: msgspec.json.Decoder(kind).decode_lines(data[: data.rfind(b"\n") + 1])

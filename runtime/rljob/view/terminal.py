@@ -22,12 +22,10 @@ SIDE_BY_SIDE = 72
 LEAST_ROWS, MOST_ROWS = 3, 10
 
 
-def dashboard(run: Run) -> RenderableType:
-    return _Dashboard(run)
-
-
 @dataclass(frozen=True)
-class _Dashboard:
+class Dashboard:
+    """The live view: progress, curves and facts, fitted to the terminal."""
+
     run: Run
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
@@ -76,15 +74,15 @@ def samples(run: Run, count: int) -> RenderableType:
     return Group(*parts) if parts else Text("There are no samples yet: they come with step 1.")
 
 
-class Lines:
-    """For a pipe or a log: says each step, result and message once."""
+class ProgressLog:
+    """Progress as plain lines, for a pipe: each step, result and message once."""
 
     def __init__(self) -> None:
         self._step = 0
         self._state = self._bottleneck = ""
         self._results: set[str] = set()
 
-    def news(self, run: Run) -> list[str]:
+    def new_lines(self, run: Run) -> list[str]:
         status, total = run.status, str(run.total_steps or "?")
         if run.steps:  # A resumed run may have gone back, and does those steps again.
             self._step = min(self._step, run.steps[-1]["step"])

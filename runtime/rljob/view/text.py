@@ -15,7 +15,7 @@ def plain(text: str) -> str:
 
 
 def conversation(value: object) -> str:
-    """A prompt or a completion, which is either text or a list of chat messages."""
+    """Format a prompt or a completion, which is either text or chat messages."""
     if isinstance(value, list) and all(isinstance(item, dict) for item in value):
         return plain("\n".join(map(_message, value)))
     return plain(_text(value))

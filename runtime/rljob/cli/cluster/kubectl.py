@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -30,23 +30,28 @@ CAUSES = {
     Reason.CLUSTER_ERROR: r"Error from server",  # such as of a node that it cannot reach
     Reason.CLUSTER_UNREACHABLE: r"Unable to connect|connection to the server|dial tcp",
 }
-"""What kubectl says, by our reason. The first that matches counts."""
+"""Patterns in kubectl's errors, by the reason that they mean. The first match counts."""
+TRANSIENT = (Reason.CLUSTER_UNREACHABLE, Reason.CLUSTER_ERROR)
+IMMUTABLE = re.compile(r"(\S+) is immutable")
 NOISE = re.compile(r"^[EWI]\d{4} .*|^Warning: .*", re.MULTILINE)
 PREFIX = re.compile(r"(?:^| )(?:error|Error from server(?: \(\w+\))?): |error when \w+ \"STDIN\": ")
 
 
+class ImmutableChange(JobError):
+    """The API server refused to change fields that are immutable."""
+
+
 def explain(output: str) -> ClassifiedError:
-    """kubectl's complaint, as one line."""
-    reason = next(
-        (r for r, said in CAUSES.items() if re.search(said, output)), Reason.CLUSTER_ERROR
-    )
+    """Classify kubectl's error output, and cut it to one line."""
+    matches = (reason for reason, said in CAUSES.items() if re.search(said, output))
+    reason = next(matches, Reason.CLUSTER_ERROR)
     text = re.sub(r"error when applying patch:.*?error when patching", "", output, flags=re.DOTALL)
     text = PREFIX.sub(" ", " ".join(NOISE.sub("", text).split())).strip()
     if reason == Reason.CLUSTER_UNREACHABLE:
         text = f"the cluster does not answer: {text}"
-    kind = (
-        TransientError if reason in (Reason.CLUSTER_UNREACHABLE, Reason.CLUSTER_ERROR) else JobError
-    )
+    if reason in TRANSIENT:
+        return TransientError(reason, text)
+    kind = ImmutableChange if IMMUTABLE.search(text) else JobError
     return kind(reason, NO_CRD if reason == Reason.NOT_INSTALLED else text)
 
 
@@ -59,6 +64,10 @@ class ClusterJob:
     @property
     def metadata(self) -> Object:
         return dict(self.body["metadata"])
+
+    @property
+    def name(self) -> str:
+        return str(self.metadata["name"])
 
     @cached_property
     def status(self) -> Status:
@@ -74,7 +83,7 @@ class ClusterJob:
 
     @property
     def reference(self) -> Object:
-        """For what should go when the job does."""
+        """An owner reference to the job."""
         kind = {key: self.body[key] for key in ("apiVersion", "kind")}
         return kind | {key: self.metadata[key] for key in ("name", "uid")}
 
@@ -84,7 +93,7 @@ class ClusterJob:
 
 @dataclass(frozen=True)
 class Cluster:
-    """The flags that the user gave. Nothing is read until it is needed."""
+    """A cluster and namespace, as the user's flags choose them. Nothing is read until needed."""
 
     chosen_namespace: str | None = None
     context: str | None = None
@@ -92,31 +101,27 @@ class Cluster:
 
     @cached_property
     def namespace(self) -> str:
-        """Also makes sure of a server: left with none, kubectl would try localhost:8080."""
+        """The namespace to use. Fails with no server, where kubectl would try localhost:8080."""
+        invalid = partial(JobError, Reason.INVALID_KUBECONFIG)
         if self.kubeconfig and not self.kubeconfig.is_file():
-            raise JobError(
-                Reason.INVALID_KUBECONFIG, f"--kubeconfig: there is no file {self.kubeconfig}"
-            )
+            raise invalid(f"--kubeconfig: there is no file {self.kubeconfig}")
         done = _run([*self._kubectl, "config", "view", "--minify", "--output=json"])
         if done.returncode == 0:
             config = json.loads(done.stdout)
             if not config.get("clusters") or not config["clusters"][0]["cluster"].get("server"):
-                raise JobError(
-                    Reason.INVALID_KUBECONFIG, "the kubeconfig's context names no server"
-                )
+                raise invalid("the kubeconfig's context names no server")
             usual = config["contexts"][0]["context"].get("namespace") or "default"
         elif "current-context must exist" not in done.stderr:
-            raise JobError(Reason.INVALID_KUBECONFIG, f"kubeconfig: {explain(done.stderr)}")
+            raise invalid(f"kubeconfig: {explain(done.stderr)}")
         elif os.environ.get("KUBERNETES_SERVICE_HOST") and (ACCOUNT / "token").exists():
             usual = (ACCOUNT / "namespace").read_text().strip()
         else:
-            message = "no kubeconfig names a cluster: set KUBECONFIG, or give --context"
-            raise JobError(Reason.INVALID_KUBECONFIG, message)
+            raise invalid("no kubeconfig names a cluster: set KUBECONFIG, or give --context")
         return self.chosen_namespace or usual
 
     @property
     def flags(self) -> list[str]:
-        """What a further command of the user's needs, to reach the same place."""
+        """The flags with which another command reaches the same place."""
         given = {
             "kubeconfig": self.kubeconfig,
             "context": self.context,
@@ -157,7 +162,7 @@ class Cluster:
             return None
 
     def select(self, plural: str, labels: str = "") -> list[Object]:
-        """Oldest first."""
+        """List the objects with these labels, oldest first."""
         items = self.call("get", "--raw", f"{self.path(plural)}?labelSelector={labels}")["items"]
         return sorted(items, key=lambda item: item["metadata"]["creationTimestamp"])
 
@@ -175,11 +180,11 @@ class Cluster:
             message += f". An earlier one left its results at pvc://{claim}/{claim}"
         raise JobError(Reason.INVALID_JOB, message)
 
-    def again(self, job: ClusterJob) -> ClusterJob:
-        """The same job as it is now. Its name may have gone to another."""
-        body = self.get("rljobs", job.metadata["name"])
+    def refresh(self, job: ClusterJob) -> ClusterJob:
+        """Read the job again. Fails if it is gone, even if another has its name."""
+        body = self.get("rljobs", job.name)
         if not body or body["metadata"]["uid"] != job.metadata["uid"]:
-            raise JobError(Reason.DELETED, f"the RLJob {job.metadata['name']} has been deleted")
+            raise JobError(Reason.DELETED, f"the RLJob {job.name} has been deleted")
         return ClusterJob(body)
 
     def newest(self, plural: str, job: ClusterJob, role: str) -> Object | None:
@@ -196,6 +201,5 @@ def _run(command: list[str], stdin: str = "") -> subprocess.CompletedProcess[str
             command, input=stdin, capture_output=True, errors="replace", timeout=CALL_SECONDS
         )
     except subprocess.TimeoutExpired:
-        raise TransientError(
-            Reason.CLUSTER_UNREACHABLE, f"the cluster gave no answer in {CALL_SECONDS} s"
-        ) from None
+        message = f"the cluster gave no answer in {CALL_SECONDS} s"
+        raise TransientError(Reason.CLUSTER_UNREACHABLE, message) from None

@@ -13,7 +13,7 @@ from rljob.core.errors import JobError, Reason
 
 SCHEME = "pvc://"
 MOUNT = "/storage"
-"""As in the trainer's pod."""
+"""Where the claim is mounted, as in the trainer's pod."""
 CONTAINER = "reader"
 STOCK_IMAGE = "python:3.12-slim"
 USER = 65532
@@ -22,13 +22,9 @@ import fcntl, os, time
 time.sleep(60)
 fcntl.flock(os.open("/", os.O_RDONLY), fcntl.LOCK_EX)
 """
-"""Ends once no reader is left, which frees the volume even if nobody deletes the pod."""
-HOPELESS = (
-    "ImagePullBackOff",
-    "InvalidImageName",
-    "ErrImageNeverPull",
-    "CreateContainerConfigError",
-)
+"""The pod's program. It ends with the last reader, so even a forgotten pod frees the volume."""
+FATAL = ("ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "CreateContainerConfigError")
+"""Reasons for which a waiting container will not start."""
 PLACEMENT = ("imagePullSecrets", "securityContext", "tolerations")
 IDENTITY = ("serviceAccountName", "automountServiceAccountToken", "dnsConfig", "hostAliases")
 CREDENTIAL_VOLUMES = {"secret", "projected", "configMap", "csi"}
@@ -47,9 +43,9 @@ def path_in_pod(location: str) -> str:
 def reader_pod(
     cluster: Cluster, location: str, job: ClusterJob | None, image: str | None, seconds: float
 ) -> Iterator[str]:
-    """Its name, once it runs."""
+    """Run a reader pod for the length of the block, and yield its name."""
     claim = claim_of(location)
-    node = _node_with(cluster, claim) if claim else None
+    node = _required_node(cluster, claim) if claim else None
     pod = build(location, job, _trainer_template(cluster, job) if job else {}, image, node)
     name = pod["metadata"]["name"]
     with _removed_afterwards(cluster, name):
@@ -61,7 +57,7 @@ def reader_pod(
 def build(
     location: str, job: ClusterJob | None, template: Object, image: str | None, node: str | None
 ) -> Object:
-    """It takes from the trainer's `template` what it needs to read what the trainer wrote."""
+    """Build the pod, with what it needs of the trainer's pod `template`."""
     given, claim = template.get("spec", {}), claim_of(location)
     trainer: Object = next((c for c in given.get("containers", ()) if c["name"] == "trainer"), {})
     if not image and job and (images := job.status.images):  # the small one has no fsspec
@@ -90,9 +86,9 @@ def build(
     }
     locked = {"runAsNonRoot": True, "runAsUser": USER, "seccompProfile": {"type": "RuntimeDefault"}}
     # A real trainer that has no fixed user, as on OpenShift, has none for a reason.
-    whole = f"{GROUP}/attempt" in template.get("metadata", {}).get("labels", {})
-    spec["securityContext"] = ({} if whole else locked) | given.get("securityContext", {})
-    name = f"{job.metadata['name'] if job else 'rljob'}-reader-{secrets.token_hex(3)}"
+    from_operator = f"{GROUP}/attempt" in template.get("metadata", {}).get("labels", {})
+    spec["securityContext"] = ({} if from_operator else locked) | given.get("securityContext", {})
+    name = f"{job.name if job else 'rljob'}-reader-{secrets.token_hex(3)}"
     # With the job's own labels, the operator would take it for a stray pod of the job's.
     metadata: Object = {"name": name, "labels": {f"{GROUP}/role": "reader"}}
     if job and "ttlSecondsAfterFinished" not in job.body["spec"]:
@@ -102,7 +98,7 @@ def build(
         spec["volumes"] = [{"name": "run", "persistentVolumeClaim": source}]
         container["volumeMounts"] = [{"name": "run", "mountPath": MOUNT, "readOnly": True}]
     else:
-        _lend_credentials(template, trainer, metadata, spec, container)
+        _copy_credentials(template, trainer, metadata, spec, container)
     if node:
         term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
         needed = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
@@ -110,10 +106,10 @@ def build(
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 
 
-def _lend_credentials(
+def _copy_credentials(
     template: Object, trainer: Object, metadata: Object, spec: Object, container: Object
 ) -> None:
-    """An object store's may come from variables, files, the account, or a label or annotation."""
+    """Give the pod the trainer's access to an object store: its account, files and variables."""
     given = template.get("spec", {})
     spec |= {key: given[key] for key in IDENTITY if key in given}
     spec["volumes"] = [
@@ -132,7 +128,7 @@ def _lend_credentials(
 
 
 def _trainer_template(cluster: Cluster, job: ClusterJob) -> Object:
-    """The newest trainer's. A suspended job has none, and then its spec must do."""
+    """The newest trainer's pod template, or else, as for a suspended job, one from the spec."""
     if newest := cluster.newest("jobs", job, "trainer"):
         return dict(newest["spec"]["template"])
     own = job.body["spec"]
@@ -150,15 +146,14 @@ def _trainer_template(cluster: Cluster, job: ClusterJob) -> Object:
     return {"metadata": metadata, "spec": spec | {"containers": [trainer]}}
 
 
-def _node_with(cluster: Cluster, name: str) -> str | None:
-    """A ReadWriteOnce claim that is in use can be mounted only on the same node."""
+def _required_node(cluster: Cluster, name: str) -> str | None:
+    """The node that the pod must run on, if a ReadWriteOnce claim is in use there."""
     if not (claim := cluster.get("persistentvolumeclaims", name)):
         message = f"there is no claim {name} in the namespace {cluster.namespace}"
         raise JobError(Reason.INVALID_STORAGE, message)
     if claim["status"].get("phase") != "Bound":  # our pod would choose its zone
-        raise JobError(
-            Reason.NO_RESULTS, f"the claim {name} has no volume, so nothing is written yet"
-        )
+        message = f"the claim {name} has no volume, so nothing is written yet"
+        raise JobError(Reason.NO_RESULTS, message)
     if "ReadWriteMany" in claim["spec"]["accessModes"]:
         return None
     for pod in cluster.select("pods"):
@@ -171,9 +166,9 @@ def _node_with(cluster: Cluster, name: str) -> str | None:
 
 @contextlib.contextmanager
 def _removed_afterwards(cluster: Cluster, name: str) -> Iterator[None]:
-    """A process of its own deletes the pod when our pipe to it closes: after SIGKILL too."""
+    """Delete the pod after the block. A child does it when its pipe closes: after SIGKILL too."""
     delete = cluster.command("delete", "pod", name, "--ignore-not-found", "--wait=false")
-    janitor = subprocess.Popen(
+    cleanup = subprocess.Popen(
         ["sh", "-c", 'read -r _; exec "$@"', "sh", *delete],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
@@ -186,8 +181,8 @@ def _removed_afterwards(cluster: Cluster, name: str) -> Iterator[None]:
         created = True
     finally:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            janitor.communicate(timeout=CALL_SECONDS)
-        if created and janitor.returncode != 0:
+            cleanup.communicate(timeout=CALL_SECONDS)
+        if created and cleanup.returncode != 0:
             print(f"warning: could not delete the pod {name}; it stops by itself", file=sys.stderr)
 
 
@@ -201,8 +196,8 @@ def _wait_until_running(cluster: Cluster, name: str, seconds: float) -> None:
             return
         unmet = [each for each in status.get("conditions", ()) if each["status"] == "False"]
         cause = next((each for each in (*stops, *unmet) if each), status)
-        hopeless = status["phase"] in ("Failed", "Succeeded") or cause.get("reason") in HOPELESS
-        if hopeless or time.monotonic() > deadline:
+        failed = status["phase"] in ("Failed", "Succeeded") or cause.get("reason") in FATAL
+        if failed or time.monotonic() > deadline:
             why = cause.get("message") or cause.get("reason") or f"waited {seconds:.0f} s"
             raise JobError(Reason.READER_FAILED, f"the pod that reads the run did not start: {why}")
         time.sleep(0.3)

@@ -5,7 +5,6 @@ import hashlib
 import importlib.util
 import json
 import re
-import shutil
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,26 +13,15 @@ from pathlib import Path
 from rljob.api.status import Status
 from rljob.cli.archive import size
 from rljob.cli.sources import RunSource
-from rljob.core.errors import JobError, Reason, TransientError
+from rljob.core.errors import JobError, Reason, TransientError, fail_as
 from rljob.core.retry import retrying
-from rljob.store.layout import (
-    ADAPTER,
-    ADAPTER_CONFIG,
-    ADAPTER_FILES,
-    ADAPTER_WEIGHTS,
-    CHECKPOINTS,
-    MANIFEST,
-    SPEC,
-    CheckpointId,
-    CheckpointManifest,
-)
+from rljob.store import layout
+from rljob.store.layout import ADAPTER, ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS
 from rljob.store.reader import FolderReader
-
-TRIES = 3
 
 
 @dataclass(frozen=True)
-class Merging:
+class MergeOptions:
     base: str | None = None
     """The base model, if it is not where the run found it."""
     dtype: str | None = None
@@ -49,76 +37,63 @@ class ChosenAdapter:
 
 
 def export(
-    source: RunSource, output: Path | None, checkpoint: str | None, how: Merging | None
+    source: RunSource, output: Path | None, checkpoint: str | None, merging: MergeOptions | None
 ) -> None:
     if checkpoint and not re.fullmatch(r"newest|best|[0-9]+", checkpoint):
         raise JobError(Reason.INVALID_CHECKPOINT, "--checkpoint takes newest, best or a step")
-    for library in ("torch", "transformers", "peft") if how else ():
+    for library in ("torch", "transformers", "peft") if merging else ():
         if not importlib.util.find_spec(library):
             raise ModuleNotFoundError(f"--merge needs {library}")
-    output = output or Path(f"{source.name}-{'merged' if how else 'adapter'}")
-    with _whole(output) as draft:
-        adapter = draft.with_name("adapter") if how else draft
+    output = output or Path(f"{source.name}-{'merged' if merging else 'adapter'}")
+    with _draft_folder(output) as draft:
+        adapter = draft.with_name(ADAPTER) if merging else draft
         step, spec = _fetch(source, checkpoint, adapter)
         source.close()  # merging takes long, and needs no pod
-        if how:
+        if merging:
             from rljob.cli.commands.merge import merge
 
-            dtype = how.dtype or json.loads(spec or "{}").get("model", {}).get("dtype", "auto")
-            merge(adapter, draft, how.base, dtype, trust_remote_code=how.trust_remote_code)
+            dtype = merging.dtype or json.loads(spec or "{}").get("model", {}).get("dtype", "auto")
+            merge(adapter, draft, merging.base, dtype, trust_remote_code=merging.trust_remote_code)
         total = size(sum(path.stat().st_size for path in draft.iterdir()))
-    print(f"Wrote the {'merged model' if how else 'adapter'} of step {step} to {output} ({total})")
+    result = "merged model" if merging else "adapter"
+    print(f"Wrote the {result} of step {step} to {output} ({total})")
 
 
 @contextlib.contextmanager
-def _whole(output: Path) -> Iterator[Path]:
-    """A folder that takes the name `output` once it is complete."""
+def _draft_folder(output: Path) -> Iterator[Path]:
+    """Yield a folder that takes the name `output` once it is complete."""
     output = output.resolve()
-    try:
-        if output.exists() and (
-            not output.is_dir() or any(output.iterdir()) or output == Path.cwd()
-        ):
-            raise JobError(
-                Reason.INVALID_OUTPUT, f"{output} exists. Remove it, or choose another --output"
-            )
+    with fail_as(Reason.INVALID_OUTPUT, f"cannot write {output}", OSError):
+        if output.exists() and (output == Path.cwd() or output.is_file() or any(output.iterdir())):
+            message = f"{output} exists. Remove it, or choose another --output"
+            raise JobError(Reason.INVALID_OUTPUT, message)
         output.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=".rljob-", dir=output.parent))
-    except OSError as problem:
-        raise JobError(
-            Reason.INVALID_OUTPUT, f"cannot write {output}: {problem.strerror}"
-        ) from None
-    try:
-        yield scratch / "result"
-        (scratch / "result").rename(output)
-    finally:
-        shutil.rmtree(scratch)
+        scratch = tempfile.TemporaryDirectory(prefix=".rljob-", dir=output.parent)
+    with scratch:
+        yield (draft := Path(scratch.name, "result"))
+        draft.rename(output)
 
 
-@retrying(tries=TRIES)  # a live trainer may end, or prune, as we read
+@retrying(tries=3)  # a live trainer may end, or prune, as we read
 def _fetch(source: RunSource, checkpoint: str | None, target: Path) -> tuple[int, bytes | None]:
     """Copy the adapter to `target`. Return its step, and the run's spec."""
     target.mkdir(exist_ok=True)
     status = source.status()
     if not checkpoint and status.phase != "Succeeded":
-        raise _unfinished(source.name, status)
+        hint = status.checkpoint and "--checkpoint newest takes a checkpoint's"
+        message = f"{source.name} has no final adapter: it is {status.phase}. "
+        raise JobError(Reason.NO_RESULTS, message + (hint or "Nor a checkpoint"))
     with source.reading() as folder:
         choice = _choose(folder, checkpoint, status)
         for name in ADAPTER_FILES:
             _copy(folder, choice, target / name)
-        spec = folder.read(SPEC)
+        spec = folder.read(layout.SPEC)
     _check(target)
     return choice.step, spec
 
 
-def _unfinished(name: str, status: Status) -> JobError:
-    other = "--checkpoint newest takes a checkpoint's" if status.checkpoint else "Nor a checkpoint"
-    return JobError(
-        Reason.NO_RESULTS, f"{name} has no final adapter: it is {status.phase}. {other}"
-    )
-
-
 def _choose(folder: FolderReader, checkpoint: str | None, status: Status) -> ChosenAdapter:
-    entries = CheckpointId.among(folder.stamps(CHECKPOINTS))
+    entries = layout.CheckpointId.among(folder.stamps(layout.CHECKPOINTS))
     if checkpoint == "best":
         if not (wanted := status.checkpoint and status.checkpoint.best_step):
             message = "no checkpoint is known to be the best: that takes a result of `evaluation`"
@@ -126,13 +101,12 @@ def _choose(folder: FolderReader, checkpoint: str | None, status: Status) -> Cho
     else:
         wanted = None if checkpoint == "newest" else int(checkpoint or status.step)
     for entry in reversed(entries):
-        path = f"{entry.path}/{MANIFEST}"
-        if wanted in (None, entry.step) and (manifest := folder.read(path)):
+        if wanted in (None, entry.step) and (manifest := folder.read(entry.manifest)):
             try:
-                files = CheckpointManifest.model_validate_json(manifest).files
+                files = layout.CheckpointManifest.model_validate_json(manifest).files
                 digests = {name: files[f"{ADAPTER}/{name}"] for name in ADAPTER_FILES}
             except (ValueError, LookupError):
-                raise JobError(Reason.DAMAGED, f"{path} is damaged") from None
+                raise JobError(Reason.DAMAGED, f"{entry.manifest} is damaged") from None
             if checkpoint:
                 return ChosenAdapter(entry.step, f"{entry.path}/{ADAPTER}", digests)
             return ChosenAdapter(entry.step, ADAPTER, {ADAPTER_WEIGHTS: digests[ADAPTER_WEIGHTS]})
@@ -141,9 +115,8 @@ def _choose(folder: FolderReader, checkpoint: str | None, status: Status) -> Cho
     if not entries or wanted is None:
         raise JobError(Reason.NO_RESULTS, "there is no checkpoint yet")
     steps = ", ".join(map(str, sorted({entry.step for entry in entries})))
-    raise JobError(
-        Reason.INVALID_CHECKPOINT, f"there is no checkpoint of step {wanted}, but of {steps}"
-    )
+    message = f"there is no checkpoint of step {wanted}, but of {steps}"
+    raise JobError(Reason.INVALID_CHECKPOINT, message)
 
 
 def _copy(folder: FolderReader, choice: ChosenAdapter, target: Path) -> None:
@@ -162,7 +135,7 @@ def _copy(folder: FolderReader, choice: ChosenAdapter, target: Path) -> None:
 
 
 def _check(adapter: Path) -> None:
-    """A safetensors file starts with a table of its tensors, which says how long it must be."""
+    """Check that the weights are as long as their safetensors header says, and the config valid."""
     length = (adapter / ADAPTER_WEIGHTS).stat().st_size
     with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
         with (adapter / ADAPTER_WEIGHTS).open("rb") as file:

@@ -10,7 +10,7 @@ from importlib import resources
 from pathlib import Path
 
 from rljob.api.manifest import MAX_NAME
-from rljob.core.errors import JobError, Reason
+from rljob.core.errors import JobError, Reason, fail_as
 
 TEMPLATES = ("job.yaml", "rewards.py")
 TRAINING_ROWS, TEST_ROWS = 400, 24
@@ -25,21 +25,15 @@ def init(folder: Path) -> None:
     if taken := [file for file in files if os.path.lexists(folder / file)]:
         message = f"{folder} already has {', '.join(taken)}. Nothing was written"
         raise JobError(Reason.INVALID_OUTPUT, message)
-    try:
+    with fail_as(Reason.INVALID_OUTPUT, f"cannot write to {folder}", OSError):
         folder.mkdir(parents=True, exist_ok=True)
         for file, text in files.items():
             with (folder / file).open("x") as target:
                 target.write(text)
-    except OSError as problem:
-        raise JobError(
-            Reason.INVALID_OUTPUT, f"cannot write to {folder}: {problem.strerror}"
-        ) from None
     manifest = shlex.quote(str(folder / "job.yaml"))
     print(f"Wrote {', '.join(files)} in {folder.resolve()}. Edit rewards.py, and then:")
-    print(f"  kubectl rljob validate {manifest}")
-    print(f"  kubectl rljob submit {manifest}")
-    print(f"  kubectl rljob watch {name}")
-    print(f"  kubectl rljob export {name}")
+    for step in (f"validate {manifest}", f"submit {manifest}", f"watch {name}", f"export {name}"):
+        print(f"  kubectl rljob {step}")
 
 
 def _data() -> dict[str, str]:

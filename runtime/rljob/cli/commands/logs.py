@@ -18,12 +18,15 @@ from rljob.view.text import plain
 CONTAINERS = {"trainer": "trainer", "worker": "trainer", "inference": "vllm"}
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 STAMP = re.compile(r"(\d{4}-\d\d-\d\dT\S+) (.*)", re.DOTALL)
+NOT_YET = (Reason.NO_LOGS, Reason.NOT_FOUND)
 RETRY_SECONDS = 2
 SILENCE_SECONDS = 15
 
 
 @dataclass
-class Log:
+class PodLog:
+    """Prints the log of one container of a job."""
+
     cluster: Cluster
     role: str
     index: int
@@ -42,17 +45,14 @@ class Log:
         said = ""
         while True:
             try:
-                job = self.cluster.again(job)
+                job = self.cluster.refresh(job)
                 self._print(job)
                 if job.finished:  # it had, before we read: so no line is missing
                     return
             except ClassifiedError as error:
                 if error.reason == Reason.NO_LOGS and job.finished and self._pod:
                     return
-                may_mend = isinstance(error, TransientError) or error.reason in (
-                    Reason.NO_LOGS,
-                    Reason.NOT_FOUND,
-                )
+                may_mend = isinstance(error, TransientError) or error.reason in NOT_YET
                 if error.reason != Reason.CLUSTER_UNREACHABLE and (job.finished or not may_mend):
                     raise
                 if error.message != said:
@@ -60,16 +60,12 @@ class Log:
             time.sleep(RETRY_SECONDS)
 
     def _find(self, job: ClusterJob) -> Object:
-        pods = self.cluster.select("pods", job.selector(self.role))
-        pod = next((pod for pod in reversed(pods) if _index(pod) == self.index), None)
-        if not pod:
-            status = job.status
-            which = f"{self.role} pod {self.index or ''}".strip()
-            state = f"{status.phase}: {status.message}".removesuffix(": ")
-            raise JobError(
-                Reason.NO_LOGS, f"{job.metadata['name']} has no {which}. Its phase is {state}"
-            )
-        return pod
+        for pod in reversed(self.cluster.select("pods", job.selector(self.role))):
+            if _index(pod) == self.index:
+                return pod
+        which = f"{self.role} pod {self.index or ''}".strip()
+        state = f"{job.status.phase}: {job.status.message}".removesuffix(": ")
+        raise JobError(Reason.NO_LOGS, f"{job.name} has no {which}. Its phase is {state}")
 
     def _print(self, job: ClusterJob) -> None:
         pod = self._find(job)
@@ -93,7 +89,7 @@ class Log:
         self._stream(self.cluster.command("logs", name, *flags), job, pod["metadata"]["uid"])
 
     def _stream(self, command: list[str], job: ClusterJob, pod: str) -> None:
-        """Each line's time says whether an earlier connection has brought it."""
+        """Print the lines that no earlier connection has brought, going by their times."""
         seen = self._printed_until
         for line in _lines(command, wanted=lambda: self._find(job)["metadata"]["uid"] == pod):
             if stamped := STAMP.fullmatch(line):
@@ -107,7 +103,7 @@ class Log:
 
 
 def _lines(command: list[str], wanted: Callable[[], bool]) -> Iterator[str]:
-    """The log of a pod on a lost node neither ends nor fails, so silence makes us ask."""
+    """Yield a command's lines. Silence ends it unless `wanted`, as a lost node's log hangs."""
     with contextlib.ExitStack() as stack:
         errors = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
         process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, bufsize=0)

@@ -17,7 +17,7 @@ from rljob.store.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 def merge(
     adapter: Path, target: Path, base: str | None, dtype: str, *, trust_remote_code: bool
 ) -> None:
-    """The adapter's config names the model, and the commit that the run trained on."""
+    """Write the merged model. By default the base is the commit that the adapter names."""
     config = json.loads((adapter / ADAPTER_CONFIG).read_bytes())
     name, commit = base or config["base_model_name_or_path"], config.get("revision")
     if (name.startswith("/") or Path(name).exists()) and not Path(name).is_dir():
@@ -39,9 +39,8 @@ def merge(
         cause = " ".join(str(problem).split())
         if "trust_remote_code" in cause:
             cause = "it has code of its own. To run that here, give --trust-remote-code"
-        raise JobError(
-            Reason.INVALID_MODEL, f"cannot load the base model {name}: {cause}"
-        ) from None
+        message = f"cannot load the base model {name}: {cause}"
+        raise JobError(Reason.INVALID_MODEL, message) from None
     try:
         with torch.no_grad():
             adapted: Any = PeftModel.from_pretrained(model, adapter, torch_device="cpu")

@@ -2,12 +2,10 @@
 
 import asyncio
 import contextlib
-import fcntl
 import logging
 import tempfile
-import time
-from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
 from rljob.api.manifest import load
 from rljob.api.status import Status
@@ -16,7 +14,8 @@ from rljob.cli.screen import Screen, open_screen
 from rljob.core.concurrency import stop_on_signals
 from rljob.core.errors import JobError, Reason
 from rljob.local.runner import Runner
-from rljob.store.layout import ADAPTER, EVALUATION_FILES, LOCK, METRICS, ORIGIN
+from rljob.store.layout import ADAPTER, EVALUATION_FILES, METRICS
+from rljob.store.lock import lock_folder
 from rljob.store.mirror import Mirror
 from rljob.store.reader import FolderReader
 from rljob.view.run import Run
@@ -24,7 +23,7 @@ from rljob.view.text import plain
 
 log = logging.getLogger(__name__)
 SOCKET_ROOM = 60
-"""A Unix socket's path has at most 107 bytes, and ours lie in the temporary folder."""
+"""The longest temporary folder that leaves room for our sockets, in a path of 107 bytes."""
 
 
 def run(manifest: Path, output: Path) -> None:
@@ -33,12 +32,13 @@ def run(manifest: Path, output: Path) -> None:
 
     async def train(scratch: Path) -> Report | None:
         runner = Runner(job.spec, manifest.absolute().parent, output, scratch)
-        with _hold(output):
+        with lock_folder(output):
             print(f"Training {job.metadata.name} in {output}")
             chat = f"{runner.replicas[0].chat_url} (model `policy`, key {runner.chat_token})"
             print(f"OpenAI API while it runs: {chat}", flush=True)
             with open_screen() as screen:
-                logging.basicConfig(handlers=[_warnings()])  # now, to print above a live view
+                # Only now, so that warnings are printed above a live view.
+                logging.basicConfig(format="%(message)s", handlers=[WarningHandler()])
                 view = RunView(job.metadata.name, output, screen)
                 try:
                     report = await runner.run(stop_on_signals(), view.show)
@@ -56,36 +56,9 @@ def run(manifest: Path, output: Path) -> None:
     print(f"The adapter is in {output / ADAPTER}")
 
 
-@contextlib.contextmanager
-def _hold(output: Path) -> Iterator[None]:
-    """Take the folder for this run alone, and never one that holds something else."""
-    try:
-        output.mkdir(parents=True, exist_ok=True)
-        names = {path.name for path in output.iterdir()} - {"lost+found"}
-        if names and not names & {LOCK, ORIGIN}:
-            raise JobError(Reason.INVALID_OUTPUT, f"--output: {output} is not empty, and not a run")
-        lock = (output / LOCK).open("w")
-    except OSError as problem:
-        raise JobError(Reason.INVALID_OUTPUT, f"--output: {problem}") from None
-    with lock:
-        for _ in range(10):  # `rljob watch` takes it for an instant, to see whether it is free
-            with contextlib.suppress(BlockingIOError):
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            time.sleep(0.02)
-        else:
-            raise JobError(Reason.INVALID_OUTPUT, f"--output: another run is using {output}")
-        yield
-
-
-def _warnings() -> logging.Handler:
-    class PlainFormatter(logging.Formatter):
-        def format(self, record: logging.LogRecord) -> str:
-            return plain(super().format(record))
-
-    handler = logging.StreamHandler()
-    handler.setFormatter(PlainFormatter("warning: %(message)s"))
-    return handler
+class WarningHandler(logging.StreamHandler[TextIO]):
+    def format(self, record: logging.LogRecord) -> str:
+        return plain(f"warning: {super().format(record)}")
 
 
 class RunView:
@@ -96,7 +69,7 @@ class RunView:
         self._mirror, self._status = Mirror([METRICS, EVALUATION_FILES]), Status()
         self._warned: set[str] = set()
         if earlier := self._load():
-            screen.pass_over(earlier)
+            screen.log.new_lines(earlier)  # which are not printed again
 
     def show(self, report: Report) -> None:
         for warning in report.warnings:
@@ -118,7 +91,7 @@ class RunView:
             self._screen.show(run)
 
     def _load(self) -> Run | None:
-        """A damaged history must not stop the trainer, which restores it from a checkpoint."""
+        """Read the run, or None if it is damaged: the trainer restores it from a checkpoint."""
         with contextlib.suppress(JobError, OSError):
             self._mirror.update(self._folder)
             return Run.load(self._name, self._mirror.files, self._status)

@@ -8,14 +8,14 @@ from pathlib import Path
 from rljob.api import manifest as manifests
 from rljob.api.manifest import ARCHIVE, GROUP, KIND
 from rljob.cli import archive as archives
-from rljob.cli.cluster.kubectl import Cluster, ClusterJob, Object
+from rljob.cli.cluster.kubectl import IMMUTABLE, Cluster, ClusterJob, ImmutableChange, Object
 from rljob.core.errors import JobError, Reason
 from rljob.view.text import plain
 
 APPLY = ("apply", "--filename=-", "--output=json")
 # A client-side apply would also copy the archive into an annotation, which holds only 256 KiB.
 SHIP = (*APPLY, "--server-side", "--force-conflicts", "--field-manager=rljob")
-REHEARSE = "--dry-run=server"
+DRY_RUN = "--dry-run=server"
 MOST_LISTED = 40
 
 
@@ -45,10 +45,10 @@ def submit(manifest: Path, cluster: Cluster, name: str | None) -> None:
     # has its owner from the start, and is never left behind.
     if others:
         beside = {"apiVersion": "v1", "kind": "List", "items": others}
-        cluster.call(*APPLY, REHEARSE, body=beside)
-        cluster.call(*APPLY, REHEARSE, body=body)
+        cluster.call(*APPLY, DRY_RUN, body=beside)
+        cluster.call(*APPLY, DRY_RUN, body=body)
     if config_map:
-        cluster.call(*SHIP, REHEARSE, body=config_map)
+        cluster.call(*SHIP, DRY_RUN, body=config_map)
     if others:
         cluster.call(*APPLY, body=beside)
     after = ClusterJob(cluster.call(*APPLY, body=body))
@@ -90,11 +90,10 @@ def _config_map(job: str, archive: archives.Archive) -> Object:
 
 
 def _check_change(cluster: Cluster, before: ClusterJob, body: Object) -> None:
-    name = before.metadata["name"]
+    name = before.name
     if "deletionTimestamp" in before.metadata:
-        raise JobError(
-            Reason.DELETING, f"{name} is still being deleted. Submit again once it has gone"
-        )
+        message = f"{name} is still being deleted. Submit again once it has gone"
+        raise JobError(Reason.DELETING, message)
     delete = shlex.join(["kubectl", "delete", "rljob", name, *cluster.flags])
     remedy = f"Start a new run with --name, or first `{delete}`"
     if before.status.checkpoint and before.status.output:
@@ -111,14 +110,12 @@ def _check_change(cluster: Cluster, before: ClusterJob, body: Object) -> None:
         problem = f"the files differ from those that {name} began with, and a run keeps its code"
     else:
         try:
-            rehearsed = cluster.call(*APPLY, REHEARSE, body=body)
-        except JobError as error:
-            if " is immutable" not in error.message:
-                raise
-            fields = (part.split()[-1] for part in error.message.split(" is immutable")[:-1])
+            applied = cluster.call(*APPLY, DRY_RUN, body=body)
+        except ImmutableChange as error:
+            fields = IMMUTABLE.findall(error.message)
             problem = f"{', '.join(fields)} cannot change once {name} exists"
         else:
-            if not before.finished or run(rehearsed) == run(before.body):
+            if not before.finished or run(applied) == run(before.body):
                 return
             problem = f"{name} has {before.status.phase.lower()}, so a change would do nothing"
     raise JobError(Reason.INVALID_CHANGE, f"{problem}. {remedy}")

@@ -25,7 +25,7 @@ WRONG_ANSWER = "I do not know."
 
 
 class ScriptedSampler:
-    """A policy that gives these completions in turn."""
+    """A sampler that gives these completions in turn."""
 
     def __init__(self, completions: list[Tokens]) -> None:
         self._completions = completions
@@ -58,18 +58,15 @@ def validate(manifest: Path) -> None:
 
 
 def _check_tracker(spec: Spec) -> None:
-    """Only a warning, as a pod template, the chart or the shell may set the variable too."""
+    """Warn if MLflow has no address, which a pod template, the chart or the shell may yet set."""
     mlflow = spec.output.trackers.mlflow
-    if (
-        mlflow
-        and not mlflow.tracking_uri
-        and "MLFLOW_TRACKING_URI" not in (e.name for e in spec.env)
-    ):
+    in_env = any(item.name == "MLFLOW_TRACKING_URI" for item in spec.env)
+    if mlflow and not (mlflow.tracking_uri or in_env):
         _say("warning: output.trackers.mlflow needs trackingURI, or MLFLOW_TRACKING_URI in env")
 
 
 def _without_secret_rewards(spec: Spec) -> Spec:
-    """A key that comes from a Secret is only at hand in the cluster."""
+    """Drop the rewards whose key comes from a Secret, which only the cluster has."""
     away = {item.name for item in spec.env} - os.environ.keys()
     for reward in spec.rewards:
         if reward.key_variable in away:

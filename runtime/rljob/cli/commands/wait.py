@@ -1,4 +1,4 @@
-"""`rljob wait`: for scripts."""
+"""`rljob wait`: waits for the end of a run, and exits as it did."""
 
 import contextlib
 import signal
@@ -11,28 +11,32 @@ from rljob.core.errors import JobError, Reason, TransientError
 
 
 def wait(source: RunSource) -> None:
-    status = source.status()
-    while not source.has_ended(status):
-        time.sleep(source.poll_seconds)
-        with contextlib.suppress(TransientError):
-            status = source.status()
-    conclude(source.name, status)
+    for _ in follow(source):
+        pass
     print(f"{source.name} succeeded")
 
 
-def conclude(name: str, status: Status) -> None:
+def follow(source: RunSource) -> Iterator[tuple[Status, TransientError | None]]:
+    """Yield each poll's status, or the last one and an outage. Raise unless the run succeeds."""
+    status = source.status()
+    yield status, None
+    while not source.has_ended(status):
+        time.sleep(source.poll_seconds)
+        try:
+            yield (status := source.status()), None
+        except TransientError as outage:
+            yield status, outage
     if status.phase == "Suspended":
-        raise JobError(Reason.STOPPED, f"{name} was stopped at step {status.step}")
+        raise JobError(Reason.STOPPED, f"{source.name} was stopped at step {status.step}")
     if status.phase == "Failed":
-        cause = next((each.reason for each in status.conditions if each.type == "Failed"), "")
-        raise JobError(
-            Reason.FAILED, f"{name} failed: {': '.join(filter(None, [cause, status.message]))}"
-        )
+        reason = next((each.reason for each in status.conditions if each.type == "Failed"), "")
+        cause = ": ".join(filter(None, [reason, status.message]))
+        raise JobError(Reason.FAILED, f"{source.name} failed: {cause}")
 
 
 @contextlib.contextmanager
 def time_limit(seconds: float | None) -> Iterator[None]:
-    """It also cuts short a request that hangs."""
+    """Raise a timeout in the block after `seconds`, even within a request that hangs."""
 
     def expire(*_: object) -> None:
         raise JobError(Reason.TIMEOUT, f"the job has not ended within {seconds:g} s. It goes on")

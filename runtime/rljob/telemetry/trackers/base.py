@@ -1,4 +1,4 @@
-"""What a tracker is given, and what it must do."""
+"""What a tracker is given."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -8,25 +8,23 @@ from typing import Any, Literal
 from rljob.api.training import Trackers
 
 Series = Literal["training", "evaluation"]
-SERIES: tuple[Series, ...] = ("training", "evaluation")
 FinalState = Literal["Stopped", "Succeeded", "Failed"]
 TITLES = {"wandb": "Wandb", "mlflow": "MLflow", "tensorboard": "TensorBoard"}
 LIBRARIES = {"wandb": "wandb", "mlflow": "mlflow", "tensorboard": "tensorboardX"}
-"""By the name of the field in `output.trackers`, which is also that of our module."""
+"""Each tracker's library, by its field in `output.trackers`, which also names our module."""
 
 
 @dataclass(frozen=True)
 class TrackedRun:
+    """A run as trackers see it: one id in all attempts, a redacted spec, and two growing files."""
+
     id: str
-    """The same in all attempts."""
     name: str
     started: float
     settings: Trackers
     spec: dict[str, Any]
-    """With its secrets masked."""
     metrics: Path
     evaluations: Path
-    """These two grow by whole lines."""
     scratch: Path
 
 
@@ -44,25 +42,6 @@ class TrackerFile:
 
     file: Path
     name: str
-
-
-class Tracker:
-    """Making one opens the run, or continues it. After any error it is not used again."""
-
-    copy: TrackerFile | None = None
-
-    def newest(self, series: Series) -> float:
-        """The time of the last point that it has already."""
-        return 0
-
-    def log(self, series: Series, points: list[MetricPoint]) -> None:
-        raise NotImplementedError
-
-    def check(self) -> None:
-        """Raise if the service is down, where `log` would not."""
-
-    def close(self, ending: FinalState) -> None:
-        """Return once all points have arrived."""
 
 
 def leaves(tree: Mapping[str, Any]) -> Iterator[tuple[tuple[str, ...], Any]]:

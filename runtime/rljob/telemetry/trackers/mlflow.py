@@ -1,4 +1,4 @@
-"""MLflow. The server chooses a run's id, so we find ours by a tag."""
+"""Sends a run to MLflow. The server chooses its id, so we find ours by a tag."""
 
 import json
 import os
@@ -7,14 +7,8 @@ import re
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run
 
-from rljob.telemetry.trackers.base import (
-    FinalState,
-    MetricPoint,
-    Series,
-    TrackedRun,
-    Tracker,
-    leaves,
-)
+from rljob.telemetry.trackers.base import FinalState, MetricPoint, TrackedRun, leaves
+from rljob.telemetry.trackers.worker import Tracker
 
 STATUS = {"Succeeded": "FINISHED", "Stopped": "KILLED", "Failed": "FAILED"}
 DEFAULTS = {
@@ -31,7 +25,8 @@ class MLflowTracker(Tracker):
         os.environ.update(DEFAULTS | os.environ)
         self._client = MlflowClient(run.settings.mlflow.tracking_uri)
         theirs = self._find(run, run.settings.mlflow.experiment, run.settings.mlflow.name)
-        self._id, self._tags = theirs.info.run_id, theirs.data.tags
+        super().__init__(run, theirs.data.tags)
+        self._id = theirs.info.run_id
         self._client.update_run(self._id, "RUNNING")
         parameters = {
             re.sub(r"[^\w.-]", "_", ".".join(path))[:250]: _text(value)[:PARAMETER_CHARACTERS]
@@ -41,17 +36,14 @@ class MLflowTracker(Tracker):
         new = [Param(*item) for item in parameters.items() if item[0] not in theirs.data.params]
         self._client.log_batch(self._id, params=new, synchronous=True)
 
-    def newest(self, series: Series) -> float:
-        return float(self._tags.get(f"rljob.{series}", 0))
-
-    def log(self, series: Series, points: list[MetricPoint]) -> None:
+    def log(self, points: list[MetricPoint], mark: str) -> None:
         metrics = [
             Metric(name, value, round(1000 * point.time), point.step)
             for point in points
             for name, value in point.values.items()
         ]
         self._client.log_batch(self._id, metrics, synchronous=True)
-        self._client.set_tag(self._id, f"rljob.{series}", points[-1].time, synchronous=True)
+        self._client.set_tag(self._id, mark, points[-1].time, synchronous=True)
 
     def close(self, ending: FinalState) -> None:
         self._client.set_terminated(self._id, STATUS[ending])

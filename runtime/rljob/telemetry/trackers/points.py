@@ -38,6 +38,8 @@ class PointReader:
 
 
 class Tail:
+    """Reads the JSON lines of a growing file, each once."""
+
     def __init__(self, path: Path) -> None:
         self._path, self._offset = path, 0
 
@@ -55,6 +57,6 @@ def _numbers(record: dict[str, Any]) -> dict[str, float]:
 
 
 def _name(group: str, *rest: str) -> str:
-    """One that all trackers take, whatever the user's code has called a figure."""
+    """A metric's name that all trackers take, whatever the user's code has called it."""
     inner = re.sub(r"[^\w-]+", ".", ".".join(rest)).strip(".")[:200]
     return f"{group}/{inner or '_'}" if rest else group

@@ -1,4 +1,4 @@
-"""TensorBoard. Each file has the whole history, so no step that a resume gave up stays in it."""
+"""Writes a run for TensorBoard. Each file has the whole history, without steps given up."""
 
 import os
 import time
@@ -8,18 +8,22 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 
 from rljob.store.layout import TENSORBOARD
-from rljob.telemetry.trackers.base import MetricPoint, Series, TrackedRun, Tracker, TrackerFile
+from rljob.telemetry.trackers.base import MetricPoint, TrackedRun, TrackerFile
+from rljob.telemetry.trackers.worker import Tracker
 
 
 class TensorBoardTracker(Tracker):
     def __init__(self, run: TrackedRun) -> None:
-        file = run.scratch / f"events.out.tfevents.{int(time.time())}.{os.getpid()}"
-        self.copy = TrackerFile(file, f"{TENSORBOARD}/{file.name}")
+        super().__init__(run, {})
+        self._file = run.scratch / f"events.out.tfevents.{int(time.time())}.{os.getpid()}"
         # Not a SummaryWriter, whose thread may be halfway through a record when the file is copied.
-        self._writer = RecordWriter(str(file))
+        self._writer = RecordWriter(str(self._file))
         self._write([Event(wall_time=run.started, file_version="brain.Event:2")])
 
-    def log(self, series: Series, points: list[MetricPoint]) -> None:
+    def file(self) -> TrackerFile:
+        return TrackerFile(self._file, f"{TENSORBOARD}/{self._file.name}")
+
+    def log(self, points: list[MetricPoint], mark: str) -> None:
         self._write([_event(point) for point in points])
 
     def _write(self, events: list[Event]) -> None:

@@ -30,7 +30,7 @@ from rljob.core.rpc import deadline
 from rljob.store.folder import RunFolder
 from rljob.store.layout import METRICS, TRACKERS
 from rljob.telemetry.trackers.base import LIBRARIES, TITLES, FinalState, TrackedRun
-from rljob.telemetry.trackers.worker import TrackerWorker
+from rljob.telemetry.trackers.worker import Tracker, open_tracker
 
 log = logging.getLogger(__name__)
 SEND_SECONDS = 5.0
@@ -38,7 +38,7 @@ CHECK_SECONDS = 60.0
 CALL_SECONDS = 90.0
 LONGEST_REST_SECONDS = 300
 LAST_SECONDS = {"Succeeded": 15.0, "Failed": 15.0, "Stopped": 5.0}
-"""The longest that an ending waits. After a stop, the next attempt sends what is left."""
+"""How long the end of a run waits for trackers. After a stop, the next attempt sends the rest."""
 
 
 class TrackedRunId(Message):
@@ -67,6 +67,8 @@ def check_trackers(trackers: Trackers) -> None:
 
 
 class Tracking:
+    """Feeds each of the job's trackers, from a process of its own."""
+
     def __init__(self, notices: Notices, supervisor: Supervisor) -> None:
         self._notices, self._supervisor = notices, supervisor
         self.up: dict[str, bool] = {}
@@ -78,7 +80,7 @@ class Tracking:
     async def start(
         self, trackers: Trackers, spec: dict[str, Any], folder: RunFolder, location: str
     ) -> None:
-        """`spec` is shown in the trackers, so it must be redacted."""
+        """Start feeding the trackers. They show `spec`, so it must be redacted."""
         if not (names := wanted(trackers)):
             return
         identity = await asyncio.to_thread(_identity, folder)
@@ -132,21 +134,21 @@ class Tracking:
 
     async def _feed(self, name: str, run: TrackedRun, folder: RunFolder) -> None:
         async with deadline(CALL_SECONDS):
-            worker = await Process.start(TrackerWorker, name, run)
+            worker = await Process.start(open_tracker, name, run)
         try:
-            if copy := await worker.call(TrackerWorker.file):
+            if copy := await worker.call(Tracker.file):
                 await asyncio.to_thread(folder.begin_copy, copy.name)
             self.up[name], checked, unsaved = True, time.monotonic(), False
             while True:
                 ending = self._ending
                 async with deadline(CALL_SECONDS):
-                    if await worker.call(TrackerWorker.send):
+                    if await worker.call(Tracker.send):
                         unsaved = True
                         continue
                     if ending:
-                        await worker.call(TrackerWorker.close, ending)
+                        await worker.call(Tracker.close, ending)
                     elif time.monotonic() - checked > CHECK_SECONDS:
-                        await worker.call(TrackerWorker.check)
+                        await worker.call(Tracker.check)
                         checked = time.monotonic()
                 if copy and (unsaved or ending):
                     await asyncio.to_thread(folder.extend_copy, copy.name, copy.file)

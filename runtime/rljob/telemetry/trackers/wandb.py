@@ -1,4 +1,4 @@
-"""Weights & Biases. Its own step only grows, so ours is a column, and the axis of every chart."""
+"""Sends a run to Weights & Biases. Its own step only grows, so ours is a column, and the axis."""
 
 import os
 from pathlib import Path
@@ -6,14 +6,8 @@ from pathlib import Path
 import wandb
 
 from rljob.store.layout import WANDB
-from rljob.telemetry.trackers.base import (
-    FinalState,
-    MetricPoint,
-    Series,
-    TrackedRun,
-    Tracker,
-    TrackerFile,
-)
+from rljob.telemetry.trackers.base import FinalState, MetricPoint, TrackedRun, TrackerFile
+from rljob.telemetry.trackers.worker import Tracker
 
 PATIENCE_SECONDS = 20
 
@@ -44,21 +38,21 @@ class WandbTracker(Tracker):
             ),
         )
         self._run.define_metric("*", step_metric="step")
-        if self._run.offline:
-            file = Path(self._run.settings.sync_file)  # `wandb sync` goes by its folder's name
-            self.copy = TrackerFile(file, f"{WANDB}/{file.parent.name}/{file.name}")
+        super().__init__(run, dict(self._run.summary))
 
-    def newest(self, series: Series) -> float:
-        return float(dict(self._run.summary).get(f"rljob.{series}", 0))
+    def file(self) -> TrackerFile | None:
+        file = Path(self._run.settings.sync_file)  # `wandb sync` goes by its folder's name
+        name = f"{WANDB}/{file.parent.name}/{file.name}"
+        return TrackerFile(file, name) if self._run.offline else None
 
-    def log(self, series: Series, points: list[MetricPoint]) -> None:
+    def log(self, points: list[MetricPoint], mark: str) -> None:
         for point in points:
             self._run.log({"step": point.step, **point.values})
         # This is uploaded behind the rows, so the server never claims one that it lacks.
-        self._run.summary[f"rljob.{series}"] = points[-1].time
+        self._run.summary[mark] = points[-1].time
 
     def check(self) -> None:
-        """The library keeps trying in silence, for days."""
+        """Raise if the server is down. The library itself keeps trying in silence, for days."""
         if not self._run.offline and not self._run.disabled:
             wandb.Api(timeout=PATIENCE_SECONDS)  # it presents the key to the server
 

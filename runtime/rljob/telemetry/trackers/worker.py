@@ -2,15 +2,10 @@
 
 import importlib
 import os
+from collections.abc import Mapping
+from typing import Any
 
-from rljob.telemetry.trackers.base import (
-    SERIES,
-    TITLES,
-    FinalState,
-    TrackedRun,
-    Tracker,
-    TrackerFile,
-)
+from rljob.telemetry.trackers.base import TITLES, FinalState, MetricPoint, TrackedRun, TrackerFile
 from rljob.telemetry.trackers.points import PointReader
 
 NO_TELEMETRY = {
@@ -20,27 +15,38 @@ NO_TELEMETRY = {
 }
 
 
-class TrackerWorker:
-    def __init__(self, name: str, run: TrackedRun) -> None:
-        os.environ.update(NO_TELEMETRY)  # the libraries read these when they are imported
-        module = importlib.import_module(f"rljob.telemetry.trackers.{name}")
-        self._tracker: Tracker = getattr(module, f"{TITLES[name]}Tracker")(run)
-        self._had = {series: self._tracker.newest(series) for series in SERIES}
-        self._points = PointReader(run)
+class Tracker:
+    """A run that is open in one tracker. After any error it is not used again."""
 
-    def file(self) -> TrackerFile | None:
-        return self._tracker.copy
+    def __init__(self, run: TrackedRun, marks: Mapping[str, Any]) -> None:
+        """Start after `marks`: the time of the last point that it has, as `rljob.SERIES`."""
+        self._points, self._marks = PointReader(run), marks
 
     def send(self) -> bool:
         """Send some of the points that the tracker lacks. Say whether any were read."""
         found = self._points.more()
         for series, points in found.items():
-            if new := [point for point in points if point.time > self._had[series]]:
-                self._tracker.log(series, new)
+            newest = float(self._marks.get(mark := f"rljob.{series}", 0))
+            if new := [point for point in points if point.time > newest]:
+                self.log(new, mark)
         return bool(found)
 
+    def log(self, points: list[MetricPoint], mark: str) -> None:
+        """Send the points, and then keep the last one's time under `mark`."""
+        raise NotImplementedError
+
+    def file(self) -> TrackerFile | None:
+        """The file that it writes, if it has no server."""
+
     def check(self) -> None:
-        self._tracker.check()
+        """Raise if the service is down, where `log` would not."""
 
     def close(self, ending: FinalState) -> None:
-        self._tracker.close(ending)
+        """End the run, and return once all points have arrived."""
+
+
+def open_tracker(name: str, run: TrackedRun) -> Tracker:
+    os.environ.update(NO_TELEMETRY)  # the libraries read these when they are imported
+    module = importlib.import_module(f"rljob.telemetry.trackers.{name}")
+    tracker: Tracker = getattr(module, f"{TITLES[name]}Tracker")(run)
+    return tracker

@@ -67,12 +67,12 @@ async def test_vllms_own_routes_cannot_be_reached(replica):
 
 
 async def test_a_body_past_the_limit_is_refused_before_it_is_sent(rig, replica):
-    doors = [
+    routes = [
         (replica.generate, TOKEN, server.BODY_LIMIT),
         (f"{replica.chat_url}/v1/completions", CHAT_TOKEN, chat.BODY_LIMIT),
         (f"{rig.url}/v1/replicas", TOKEN, coordinator.BODY_LIMIT),
     ]
-    for url, token, limit in doors:
+    for url, token, limit in routes:
         address, _, path = url.removeprefix("http://").partition("/")
         reader, writer = await asyncio.open_connection(*address.split(":"))
         head = f"POST /{path} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {token}\r\n"
