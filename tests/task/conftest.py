@@ -1,8 +1,14 @@
+import os
+import socket
+import ssl
+import subprocess
+from types import SimpleNamespace
+
 import pytest
 
 from rljob.task import task as task_module
 from tests.models import byte_tokenizer
-from tests.task.helpers import LocalText, make_spec, write
+from tests.task.helpers import make_spec, spare_processes, write
 
 
 @pytest.fixture(scope="session")
@@ -14,17 +20,45 @@ def tokenizer_folder(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def no_proxies(monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def refusing():
+    """An address on loopback that takes no connection."""
+    with socket.socket() as sock:
+        sock.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{sock.getsockname()[1]}"
+
+
+@pytest.fixture(scope="session")
+def certificate(tmp_path_factory):
+    """A self-signed certificate's file, and a server's context that presents it."""
+    folder = tmp_path_factory.mktemp("tls")
+    command = (
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test "
+        "-addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out certificate.pem"
+    )
+    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(folder / "certificate.pem", folder / "key.pem")
+    return SimpleNamespace(file=str(folder / "certificate.pem"), context=context)
+
+
 @pytest.fixture
 async def start(tmp_path, tokenizer_folder, monkeypatch):
-    """Starts tasks from files and spec fields. To save time, the tokenizer runs in this process."""
+    """Starts tasks from files and spec fields. Only user code gets processes, unless asked."""
     tasks = []
 
-    async def start(files=None, *, archive=None, real_tokenizer=False, spread=None, **fields):
+    async def start(files=None, *, archive=None, all_processes=False, spread=None, **fields):
         folder = tmp_path / "job"
         write(folder, {"data.jsonl": '{"prompt": "Hi", "answer": "4"}\n'} | (files or {}))
         with monkeypatch.context() as patch:
-            if not real_tokenizer:
-                patch.setattr(task_module, "TokenizerPool", LocalText)
+            if not all_processes:
+                spare_processes(patch)
             task = await task_module.Task.start(
                 make_spec(tokenizer_folder, **fields),
                 folder=folder,

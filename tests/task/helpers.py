@@ -2,11 +2,19 @@ import asyncio
 import json
 import textwrap
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 from rljob.api.spec import Spec
+from rljob.core.bundle import datasets
+from rljob.core.rpc import Constructor, Remote, answer
 from rljob.core.types import Transition
+from rljob.task import task as task_module
+from rljob.task.code.sites import Site
+from rljob.task.code.workspace import Workspace
+from rljob.task.rewards.worker import RewardWorker
 from rljob.task.text.client import TokenizerPool
 from rljob.task.text.tokenizer import Tokenizer
 
@@ -62,6 +70,13 @@ async def until(condition):
             await asyncio.sleep(0.02)
 
 
+def skip_ahead(seconds):
+    """Move the event loop's clock on, so that its timeouts need no waiting for."""
+    loop = asyncio.get_running_loop()
+    time = loop.time
+    loop.time = lambda: time() + seconds
+
+
 class LocalText(TokenizerPool):
     def __init__(self, model, commit):
         super().__init__(model, commit)
@@ -70,8 +85,44 @@ class LocalText(TokenizerPool):
     async def start(self, site):
         pass
 
-    async def _call(self, method, *args):
+    async def call(self, method, *args):
         return method(self._local, *args)
+
+
+class InThread(Remote):
+    """A worker that needs no process of its own. Its calls are pickled all the same."""
+
+    def __init__(self):
+        self._constructor = Constructor()
+
+    async def exchange(self, request):
+        target = self._constructor.target or self._constructor
+        return await asyncio.to_thread(answer, target, request)
+
+    async def close(self):
+        pass
+
+
+def spare_processes(patch):
+    """Run in this process the workers that load none of the user's code: it is far quicker."""
+    start = Site.start
+
+    async def start_worker(site, factory, *args):
+        if factory is RewardWorker and not args[0].function and args[0].builtin != "math":
+            return await InThread().construct(factory, *args)
+        return await start(site, factory, *args)
+
+    async def load(task, *args):
+        with pytest.MonkeyPatch.context() as inner:
+            if not any(dataset.transform for dataset in datasets(task._spec)):
+                inner.setattr(task_module, "Process", SimpleNamespace(start=InThread().construct))
+                inner.setattr(Workspace, "enter", lambda _: None)
+            await real_load(task, *args)
+
+    real_load = task_module.Task._load
+    patch.setattr(task_module, "TokenizerPool", LocalText)
+    patch.setattr(task_module.Task, "_load", load)
+    patch.setattr(Site, "start", start_worker)
 
 
 class Says:

@@ -2,19 +2,18 @@ import asyncio
 import io
 import os
 import shutil
-import socket
 import tarfile
 import zipfile
 from pathlib import Path
 
-import aiohttp
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
-from fsspec.implementations.http import HTTPFileSystem
 
 from rljob.api.errors import JobError
 from rljob.api.manifest import ARCHIVE
+from rljob.core.errors import TransientError
+from rljob.task import download as downloads
 from rljob.task.download import download
 from tests.task.helpers import Says, rewards, write
 
@@ -46,11 +45,23 @@ async def site(tmp_path):
         raise web.HTTPForbidden
 
     async def slow(request):
-        await asyncio.sleep(0.5)
-        return web.Response(text="at last")
+        await (response := web.StreamResponse()).prepare(request)
+        for _ in range(15):
+            await response.write(b".")
+            await asyncio.sleep(0.1)
+        return response
+
+    async def cut(request):
+        await web.StreamResponse(headers={"Content-Length": "99"}).prepare(request)
+        request.transport.close()
+        return web.Response()
+
+    async def moved(request):
+        raise web.HTTPFound("/d.csv")
 
     app = web.Application()
-    app.add_routes([web.get("/expired.csv", expired), web.get("/slow.csv", slow)])
+    routes = {"/expired.csv": expired, "/slow.csv": slow, "/cut.csv": cut, "/moved.csv": moved}
+    app.add_routes([web.get(path, handler, allow_head=False) for path, handler in routes.items()])
     app.router.add_static("/", tmp_path / "site")
     async with Server(app, host="127.0.0.1") as server:
         yield str(server.make_url("")).rstrip("/")
@@ -107,7 +118,7 @@ async def test_code_comes_from_an_archive_and_outlives_it(start, site, tmp_path,
 
     shutil.rmtree(tmp_path / "site")
     assert await first_reward(await start(**fields, archive=task.archive)) == 7
-    with pytest.raises(JobError, match=r"cannot fetch it: FileNotFoundError") as caught:
+    with pytest.raises(JobError, match=r"cannot fetch it: .*404 Not Found") as caught:
         await start(**fields)
     assert "secret" not in caught.value.message
 
@@ -132,9 +143,9 @@ async def test_an_archive_cannot_write_outside_its_folder(start, site, tmp_path)
     assert not (tmp_path / "stray.py").exists()
 
 
-async def test_a_dataset_comes_from_a_url(start, site, tmp_path):
+async def test_a_dataset_comes_from_a_url_through_its_redirects(start, site, tmp_path):
     write(tmp_path / "site", {"d.csv": "prompt;answer\nHi;007\n"})
-    task = await start(dataset={"source": f"{site}/d.csv?signature=secret"})
+    task = await start(dataset={"source": f"{site}/moved.csv?signature=secret"})
     assert rewards(await task.rollout(0, Says("007", "7"))) == [1, 0]
 
 
@@ -145,11 +156,38 @@ async def test_a_refused_url_keeps_its_signature_out_of_the_error(site, tmp_path
     assert "secret" not in caught.value.message
 
 
-async def test_a_download_outlasts_aiohttps_default_limit(site, tmp_path, monkeypatch):
-    monkeypatch.setattr(aiohttp.client, "DEFAULT_TIMEOUT", aiohttp.ClientTimeout(total=0.1))
-    HTTPFileSystem.clear_instance_cache()
+async def test_a_steady_download_outlasts_the_timeout(site, tmp_path, monkeypatch):
+    monkeypatch.setattr(downloads, "SILENT_SECONDS", 1.4)
     file = await asyncio.to_thread(download, f"{site}/slow.csv", tmp_path / "d", "Invalid")
-    assert file.read_text() == "at last"
+    assert file.read_text() == "." * 15
+
+
+async def test_a_download_that_breaks_off_may_be_tried_again(site, tmp_path):
+    with pytest.raises(TransientError, match=r"cut.csv: cannot fetch it"):
+        await asyncio.to_thread(download, f"{site}/cut.csv", tmp_path / "d", "Invalid")
+
+
+async def test_a_download_goes_through_the_proxy(site, refusing, tmp_path, monkeypatch):
+    write(tmp_path / "site", {"d.csv": "data"})
+    monkeypatch.setenv("http_proxy", site)
+    file = await asyncio.to_thread(download, f"http://{refusing}/d.csv", tmp_path / "d", "Invalid")
+    assert file.read_text() == "data"
+
+
+async def test_a_download_trusts_a_private_certificate_once_named(
+    certificate, tmp_path, monkeypatch
+):
+    write(tmp_path, {"d.csv": "data"})
+    app = web.Application()
+    app.router.add_static("/", tmp_path)
+    server = Server(app, host="127.0.0.1")
+    await server.start_server(ssl=certificate.context)
+    async with server:
+        call = download, str(server.make_url("/d.csv")), tmp_path / "d", "Invalid"
+        with pytest.raises(TransientError, match="CERTIFICATE_VERIFY_FAILED"):
+            await asyncio.to_thread(*call)
+        monkeypatch.setenv("SSL_CERT_FILE", certificate.file)
+        assert (await asyncio.to_thread(*call)).read_text() == "data"
 
 
 async def test_a_signed_file_is_never_passed_off_as_its_test_split(start, site, tmp_path):
@@ -161,15 +199,13 @@ async def test_a_signed_file_is_never_passed_off_as_its_test_split(start, site, 
         )
 
 
-async def test_a_source_that_is_down_ends_a_new_job_but_not_a_resumed_one(start):
+async def test_a_source_that_is_down_ends_a_new_job_but_not_a_resumed_one(start, refusing):
     archive = (await start()).archive
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        dataset = {"source": f"http://127.0.0.1:{closed.getsockname()[1]}/d.csv"}
-        with pytest.raises(JobError, match="cannot fetch it"):
-            await start(dataset=dataset)
-        with pytest.raises(ConnectionError, match="cannot fetch it"):
-            await start(dataset=dataset, archive=archive)
+    dataset = {"source": f"http://{refusing}/d.csv"}
+    with pytest.raises(JobError, match="cannot fetch it"):
+        await start(dataset=dataset)
+    with pytest.raises(TransientError, match="cannot fetch it"):
+        await start(dataset=dataset, archive=archive)
 
 
 def wheel(folder, name, source, requires):

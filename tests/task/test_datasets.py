@@ -1,7 +1,6 @@
 import enum
 import gzip
 import json
-import shutil
 import tracemalloc
 
 import pyarrow
@@ -10,6 +9,7 @@ import pytest
 
 from rljob.api.errors import JobError
 from rljob.api.task import Dataset
+from rljob.core.errors import TransientError
 from rljob.task.code.workspace import Workspace
 from rljob.task.data.loader import DatasetLoader
 from rljob.task.data.rows import Rows
@@ -271,29 +271,25 @@ def test_a_hub_that_is_down_is_told_from_a_wrong_name(read, monkeypatch):
             raise FileNotFoundError("Couldn't find it") from None  # as `datasets` hides the cause
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-    with pytest.raises(JobError) as caught:
+    with pytest.raises(TransientError) as caught:
         read({}, "org/quiz")
     assert caught.value.reason == "SourceUnavailable"
 
 
 @pytest.mark.parametrize("name", ["big.jsonl", "big.json", "big.csv", "big.parquet"])
 def test_rows_are_not_held_as_python_objects(read, tmp_path, name):
-    count = 20_000
-    table = {"prompt": [f"row {i} " + "x" * 200 for i in range(count)], "answer": ["1"] * count}
-    write(
-        tmp_path / "code",
-        {
-            "big.jsonl": [{"prompt": prompt, "answer": "1"} for prompt in table["prompt"]],
-            "big.csv": "prompt,answer\n" + "".join(f"{p},1\n" for p in table["prompt"]),
-        },
-    )
-    shutil.copy(tmp_path / "code" / "big.jsonl", tmp_path / "code" / "big.json")
-    pyarrow.parquet.write_table(pyarrow.table(table), tmp_path / "code" / "big.parquet")
+    count = 12_000 if name == "big.parquet" else 4000  # Parquet is read 1024 rows at a time
+    data = [{"prompt": f"row {i} " + "x" * 200, "answer": "1"} for i in range(count)]
+    as_csv = "prompt,answer\n" + "".join(f"{row['prompt']},1\n" for row in data)
+    write(tmp_path / "code", {name: as_csv if name == "big.csv" else data})
+    if name == "big.parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(data), tmp_path / "code" / name)
+    read({"small.jsonl": GOOD})  # so that no import is counted
     tracemalloc.start()
     try:
         rows = read({}, name)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert (len(rows), rows[count - 1].prompt) == (count, table["prompt"][-1])
+    assert (len(rows), rows[count - 1].prompt) == (count, data[-1]["prompt"])
     assert peak < count * 100  # as objects, a row takes 500 bytes

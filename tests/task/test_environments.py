@@ -6,7 +6,7 @@ import pytest
 
 from rljob.api.errors import JobError
 from rljob.task.environments import bridges, toolcalls
-from tests.task.helpers import Says, is_running, rewards, spell, until
+from tests.task.helpers import Says, is_running, rewards, skip_ahead, spell, until
 
 pytestmark = pytest.mark.slow
 
@@ -121,10 +121,14 @@ async def test_a_fault_leaves_only_its_own_episode_unscored(obedient, tmp_path):
 
 
 async def test_a_hung_environment_is_timed_out_and_its_process_replaced(obedient, tmp_path):
-    task = await obedient(timeoutSeconds=10)
-    group = await task.rollout(0, Says("hang", ["more", "done"]))
+    task = await obedient(timeoutSeconds=100)
+    rollout = asyncio.create_task(task.rollout(0, Says("hang", ["more", "done"])))
+    await until(lambda: any(tmp_path.glob("hung-*")) and closed(tmp_path) == 1)
+    await task.rollout(0, Says("done", "done"))  # by now the other episode's last reply is in
+    skip_ahead(100)
+    group = await rollout
     assert rewards(group) == [None, 12.5]
-    assert group.episodes[0].error == "environment: step used up environment.timeoutSeconds (10)"
+    assert group.episodes[0].error == "environment: step used up environment.timeoutSeconds (100)"
     (mark,) = tmp_path.glob("hung-*")
     await until(lambda: not is_running(int(mark.name[5:])))
     assert rewards(await task.rollout(0, Says("done", "done"))) == [11.5, 11.5]

@@ -7,7 +7,7 @@ from aiohttp.test_utils import TestServer as Server
 
 from rljob.api.errors import JobError
 from rljob.task.rewards import graders
-from tests.task.helpers import Says, rewards
+from tests.task.helpers import Says, rewards, skip_ahead, until
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ async def service(monkeypatch):
     """Does what each completion tells it to. As a judge, it replies with the question's end."""
     monkeypatch.setattr(graders, "FIRST_PAUSE", 0.01)
     monkeypatch.setenv("KEY", "sesame\n")
-    state = SimpleNamespace(bodies=[], running=0, most=0, crowded=asyncio.Event())
+    state = SimpleNamespace(bodies=[], running=0, most=0, crowd=3, crowded=asyncio.Event())
 
     async def handle(request):
         if request.headers.get("Authorization") != "Bearer sesame":
@@ -31,11 +31,18 @@ async def service(monkeypatch):
             return web.Response(status=503 if tries % 2 else 429, text="busy")
         if order == "cut" and tries == 1:
             request.transport.close()
+        if order == "moved":
+            raise web.HTTPTemporaryRedirect("/elsewhere")
+        if order in ("endless", "drip"):
+            await (response := web.StreamResponse()).prepare(request)
+            while True:
+                await response.write(b"x" * (100_000 if order == "endless" else 1))
+                await asyncio.sleep(0.01)
         if order == "refuse":
             return web.Response(status=422, text="too rude")
         state.running += 1
         state.most = max(state.most, state.running)
-        if state.running == 3:
+        if state.running == state.crowd:
             state.crowded.set()
         if order == "a":
             await state.crowded.wait()
@@ -48,6 +55,7 @@ async def service(monkeypatch):
     app.router.add_post("/{path:.*}", handle)
     async with Server(app, host="127.0.0.1") as server:
         state.url = str(server.make_url(""))
+        state.handle = handle
         yield state
 
 
@@ -72,6 +80,8 @@ async def test_passing_faults_are_retried_and_no_fault_counts_as_zero(start, ser
         "cut": (0.5, 2, None),
         "null": (None, 1, None),
         "down": (None, 3, "answers 503: busy"),
+        "moved": (None, 1, "answers 307"),
+        "endless": (None, 1, 'not a JSON object with "score"'),
         "refuse": (None, 1, "answers 422: too rude"),
         "html": (None, 1, 'not a JSON object with "score"'),
         "{}": (None, 1, 'not a JSON object with "score"'),
@@ -95,11 +105,57 @@ async def test_a_key_that_the_server_repeats_stays_out_of_the_error(start, servi
     assert group.episodes[0].error.endswith("answers 401: bad key: Bearer ...")
 
 
-async def test_a_grader_that_hangs_is_timed_out(start, service):
+async def test_a_grader_that_hangs_or_never_ends_its_answer_is_timed_out(start, service):
     reward = {"name": "g", "url": service.url, "apiKeyEnv": "KEY"}
-    task = await start(rewards=[reward | {"retries": 0, "timeoutSeconds": 2}])
-    group = await task.rollout(0, Says("hang", "hang"))
-    assert group.episodes[0].error.endswith("gives no answer within 2 s")
+    task = await start(rewards=[reward | {"retries": 0, "timeoutSeconds": 100}])
+    rollout = asyncio.create_task(task.rollout(0, Says("hang", "drip")))
+    await until(lambda: len(service.bodies) == 2)
+    skip_ahead(100)
+    for episode in (await rollout).episodes:
+        assert episode.error.endswith("gives no answer within 100 s")
+        assert not episode.unreachable
+
+
+async def test_more_calls_run_at_once_than_httpx_allows_by_default(start, service):
+    service.crowd = 150
+    reward = {"name": "g", "url": service.url, "apiKeyEnv": "KEY", "concurrency": 150}
+    task = await start(rewards=[reward], rollout={"samplesPerPrompt": 160})
+    assert rewards(await task.rollout(0, Says(*"a" * 160))) == [0.5] * 160
+    assert service.most == 150
+
+
+async def test_a_proxy_is_used_unless_no_proxy_names_the_grader(
+    start, service, monkeypatch, refusing
+):
+    monkeypatch.setenv("http_proxy", service.url)
+    reward = {"name": "g", "url": f"http://{refusing}/score", "apiKeyEnv": "KEY", "retries": 0}
+    task = await start(rewards=[reward])
+    assert rewards(await task.rollout(0, Says("b", "c"))) == [0.5, 0.5]
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    task = await start(rewards=[reward])
+    assert all(episode.unreachable for episode in (await task.rollout(0, Says("b", "c"))).episodes)
+
+    monkeypatch.setenv("http_proxy", f"ftp://me:secret@{refusing}")
+    with pytest.raises(JobError, match="proxy variable is not usable") as caught:
+        await start(rewards=[reward])
+    assert "secret" not in caught.value.message
+
+
+async def test_a_private_certificate_is_trusted_once_named(
+    start, service, certificate, monkeypatch
+):
+    app = web.Application()
+    app.router.add_post("/", service.handle)
+    server = Server(app, host="127.0.0.1")
+    await server.start_server(ssl=certificate.context)
+    async with server:
+        reward = {"name": "g", "url": str(server.make_url("/")), "apiKeyEnv": "KEY", "retries": 0}
+        group = await (await start(rewards=[reward])).rollout(0, Says("b", "c"))
+        assert "CERTIFICATE_VERIFY_FAILED" in group.episodes[0].error
+        monkeypatch.setenv("SSL_CERT_FILE", certificate.file)
+        task = await start(rewards=[reward])
+        assert rewards(await task.rollout(0, Says("b", "c"))) == [0.5, 0.5]
 
 
 async def test_a_judges_reply_is_read_for_its_score(start, service):

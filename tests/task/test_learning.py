@@ -7,7 +7,7 @@ from tests.engines import require_vllm
 from tests.rig import lines
 from tests.runs.helpers import Run
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.soak]
 
 
 def test_the_multi_turn_example_learns_both_of_its_turns(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from rljob.api.errors import JobError
 from rljob.task.rewards import builtin
 from rljob.task.rewards import runner as rewards_module
-from tests.task.helpers import Says, is_running, rewards, until
+from tests.task.helpers import Says, is_running, rewards, skip_ahead, until
 
 pytestmark = pytest.mark.slow
 
@@ -58,7 +58,7 @@ def faulty(start, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("style", ["trl", "verl"])
 async def test_a_fault_leaves_only_its_own_sample_unscored(faulty, style):
-    task = await faulty(style)
+    task = await faulty(style, concurrency=1)
     causes = {
         "nan": "returned nan",
         "inf": "returned inf",
@@ -75,12 +75,15 @@ async def test_a_fault_leaves_only_its_own_sample_unscored(faulty, style):
 
 
 async def test_a_hang_is_cut_off_with_all_that_it_started(faulty, tmp_path):
-    task = await faulty(timeoutSeconds=10)
-    group = await task.rollout(0, Says("fine", "fine", "hang"))
+    task = await faulty(timeoutSeconds=100, concurrency=1)
+    rollout = asyncio.create_task(task.rollout(0, Says("fine", "fine", "hang")))
+    for hangs in (1, 2):  # with its group, and then alone
+        await until(lambda: len(list(tmp_path.glob("pid-*"))) == hangs)  # noqa: B023
+        skip_ahead(100)
+    group = await rollout
     assert rewards(group) == [1, 1, None]
-    assert group.episodes[2].error == "reward r: no answer within 10 s"
+    assert group.episodes[2].error == "reward r: no answer within 100 s"
     children = [int(mark.name[4:]) for mark in tmp_path.glob("pid-*")]
-    assert children
     await until(lambda: not any(map(is_running, children)))
     assert rewards(await task.rollout(0, Says("a", "b", "c"))) == [1, 1, 1]
 

@@ -116,7 +116,7 @@ async def test_the_policys_errors_pass_through(start):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds processes through /proc")
 async def test_a_stalled_or_killed_tokenizer_stops_no_other_group(start, tmp_path):
-    task = await start(real_tokenizer=True)
+    task = await start(all_processes=True)
     (tokenizer,) = workers("rljob.task.text.tokenizer")
     assert "libtorch" not in Path(f"/proc/{tokenizer}/maps").read_text()
 

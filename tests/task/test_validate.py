@@ -8,8 +8,7 @@ import yaml
 from typer.testing import CliRunner
 
 from rljob.cli import app
-from rljob.task import task as task_module
-from tests.task.helpers import LocalText, write
+from tests.task.helpers import spare_processes, write
 
 pytestmark = pytest.mark.slow
 
@@ -18,7 +17,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 @pytest.fixture
 def validate(tmp_path, tokenizer_folder, monkeypatch):
-    monkeypatch.setattr(task_module, "TokenizerPool", LocalText)
+    spare_processes(monkeypatch)
 
     def validate(files, **fields):
         spec = {
@@ -121,6 +120,14 @@ def test_what_only_the_cluster_has_is_a_warning(validate):
     assert result.exit_code == 0, result.output
     assert "takes no connection" in result.output
     assert "reward b is not tried, as B_KEY is not set" in result.output
+
+
+def test_a_fault_that_only_sounds_like_an_unreachable_grader_is_an_error(validate):
+    result = validate(
+        {"m.py": "def r(completions): raise OSError('it takes no connection')"},
+        rewards=[{"name": "r", "function": "m:r"}],
+    )
+    assert (result.exit_code, "takes no connection" in result.output) == (2, True)
 
 
 # Tests fetch no datasets. These rows have the columns of those that the examples name.

@@ -2,15 +2,14 @@
 
 import gzip
 import hashlib
-import io
 import os
-import tarfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from rljob.api.manifest import ARCHIVE
 from rljob.api.spec import Spec
 from rljob.cli.selection import IGNORE_FILE, Selection
+from rljob.core.bundle import datasets, functions, write_tar
 from rljob.core.errors import JobError, Reason
 from rljob.task.data.formats import SUFFIXES, suffix
 
@@ -21,14 +20,16 @@ MOST_UNPACKED_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class Archive:
+    """A gzipped tar archive of the selected files."""
+
     data: bytes
     digest: str
-    """Of the files' names, modes and contents, whatever compressed them."""
+    """A hash of the files' names, modes and contents, whatever compressed them."""
     selection: Selection
 
 
 def pack(spec: Spec, manifest: Path) -> Archive | None:
-    """None if the job uses nothing that is in its folder."""
+    """Pack the manifest's folder. None means that the job uses nothing in it."""
     folder = manifest.absolute().parent
     data, modules = _data(spec), _modules(spec, folder)
     wanted = [name for name in (*data, *_requirements(spec)) if (folder / name).exists()] + modules
@@ -76,8 +77,7 @@ def _why_not(name: str, selection: Selection) -> str:
 
 def _data(spec: Spec) -> list[str]:
     """The sources that could be paths in the folder."""
-    held_out = spec.evaluation.datasets if spec.evaluation else []
-    sources = (spec.dataset.source, *(one.source for one in held_out if one.source))
+    sources = dict.fromkeys(dataset.source for dataset in datasets(spec))
     return [os.path.normpath(one) for one in sources if "://" not in one and one[0] not in "/~"]
 
 
@@ -88,22 +88,12 @@ def _requirements(spec: Spec) -> list[str]:
 
 def _modules(spec: Spec, folder: Path) -> list[str]:
     """The files in the folder that the spec's functions come from."""
-    functions = [
-        spec.dataset.transform,
-        spec.environment and spec.environment.factory,
-        *(reward.function for reward in spec.rewards),
-        *(one.transform for one in (spec.evaluation.datasets if spec.evaluation else ())),
-    ]
-    paths = (one.partition(":")[0].replace(".", "/") for one in functions if one)
+    paths = (one.partition(":")[0].replace(".", "/") for one in functions(spec))
     files = (file for path in paths for file in (f"{path}.py", f"{path}/__init__.py"))
     return [file for file in files if (folder / file).is_file()]
 
 
 def _tar(files: dict[str, Path]) -> bytes:
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w") as tar:
-        for name, path in files.items():
-            content, entry = path.read_bytes(), tarfile.TarInfo(name)
-            entry.size, entry.mode = len(content), 0o755 if path.stat().st_mode & 0o100 else 0o644
-            tar.addfile(entry, io.BytesIO(content))
-    return buffer.getvalue()
+    return write_tar(
+        (name, path.read_bytes(), bool(path.stat().st_mode & 0o100)) for name, path in files.items()
+    )

@@ -94,6 +94,8 @@ class Episode:
     """The parts of `reward`, before weighting, and any further metrics, by name."""
     error: str | None = None
     """Why a reward failed, if one did."""
+    unreachable: bool = False
+    """Whether that is because a grader or judge took no connection."""
 
 
 @dataclass(frozen=True)

@@ -29,8 +29,8 @@ FAILING = Reason.MODEL_DOWNLOAD_FAILING
 ABANDONED_SECONDS = 300.0
 """A download that has written nothing for this long was killed."""
 STALLED_SECONDS = 2 * ABANDONED_SECONDS
-"""Then ours starts again. Another's abandoned lock has been broken well before."""
-LOOK_SECONDS = 1.0
+"""After this long with no progress ours starts again. An abandoned lock is broken before."""
+POLL_SECONDS = 1.0
 RETRY_SECONDS = 5.0
 STREAMS = 8
 
@@ -61,25 +61,25 @@ async def _fill(model: Model, commit: str, notices: Notices) -> None:
     async def watch() -> NoReturn:
         done, grown = 0, time.monotonic()
         while True:
-            await asyncio.to_thread(_tidy, weights, began)
+            await asyncio.to_thread(_remove_abandoned, weights, began)
             before, done = done, await asyncio.to_thread(_downloaded, weights, began)
             if done > before:
                 grown = time.monotonic()
             elif time.monotonic() - grown > STALLED_SECONDS:
                 raise TimeoutError(f"nothing has arrived for {STALLED_SECONDS:.0f} seconds")
-            total = f" of {_amount(weights.size)}" if weights.size else ""
-            message = f"downloading {model.name} into model.cache: {_amount(done)}{total}"
+            total = f" of {_size_text(weights.size)}" if weights.size else ""
+            message = f"downloading {model.name} into model.cache: {_size_text(done)}{total}"
             notices.hold(DOWNLOADING, f"{message}. The replicas wait for it")
-            await asyncio.sleep(LOOK_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
 
     if missing := await asyncio.to_thread(lambda: weights.missing):
-        downloader = await Process.start(ModelDownloader)  # a thread could not be stopped
+        downloader = await Process.start(ModelDownloader)
         try:
             await race(downloader.call(ModelDownloader.download, model, commit, missing), watch())
         finally:
             notices.release(DOWNLOADING)
             await downloader.close()
-    await asyncio.to_thread(_tidy, weights, began)
+    await asyncio.to_thread(_remove_abandoned, weights, began)
 
 
 def _partial_files(weights: hub.ModelFiles) -> Iterator[tuple[Path, Path, float, int]]:
@@ -98,7 +98,7 @@ def _downloaded(weights: hub.ModelFiles, began: float) -> int:
     return sum(whole) + sum(parts.values())
 
 
-def _tidy(weights: hub.ModelFiles, began: float) -> None:
+def _remove_abandoned(weights: hub.ModelFiles, began: float) -> None:
     """Remove what a killed download leaves for good: its part, and without flock its lock."""
     live, before = set(), time.time() - ABANDONED_SECONDS
     for path, blob, written, _ in _partial_files(weights):
@@ -118,11 +118,13 @@ def _remove(path: Path) -> None:
         path.unlink()
 
 
-def _amount(size: int) -> str:
+def _size_text(size: int) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"
 
 
 class ModelDownloader:
+    """Downloads in a process of its own, since a thread could not be stopped."""
+
     def download(self, model: Model, commit: str, files: list[str]) -> None:
         with ThreadPoolExecutor(STREAMS) as threads:
             list(threads.map(functools.partial(hub.download, model, commit), files))

@@ -42,12 +42,16 @@ PACKABLE = frozenset(
     {"cohere", "gemma2", "gemma3_text", "granite", "llama", "mistral", "olmo2", "olmo3", "phi3"}
     | {"qwen2", "qwen3", "smollm3", *MIXTURES}
 )
-"""Tests show for each that a sample scores the same packed as alone. Others are never packed."""
+"""The families whose samples are packed. Tests show that each scores the same packed as alone."""
 
 ONE_WINDOW = frozenset({"mistral", "mixtral", "phi3", "qwen3_moe"})
-"""`sliding_window` applies to every layer. Elsewhere `layer_types` says where it does."""
+"""The families whose `sliding_window` applies to every layer. Others have `layer_types`."""
 
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+
+
+def invalid(problem: str) -> JobError:
+    return JobError(Reason.INVALID_MODEL, problem)
 
 
 def is_moe(config: dict[str, Any]) -> bool:
@@ -64,10 +68,9 @@ def check(spec: Spec, config: dict[str, Any]) -> None:
     if spec.lora.experts:
         require_mixture("lora.experts", config)
     if spec.trainer.shard_model and config.get("quantization_config"):
-        raise JobError(
-            Reason.INVALID_MODEL,
+        raise invalid(
             "trainer.shardModel cannot shard a quantised model. Turn it off, or use the model's "
-            "bfloat16 weights.",
+            "bfloat16 weights."
         )
 
 
@@ -76,12 +79,7 @@ def require_mixture(field: str, config: dict[str, Any]) -> Mixture:
     if family in MIXTURES:
         return MIXTURES[family]
     if is_moe(config):
-        raise JobError(
-            Reason.INVALID_MODEL,
-            f"{field} does not support the model family {family}. "
-            f"Turn it off, or use one of: {', '.join(MIXTURES)}.",
-        )
-    raise JobError(
-        Reason.INVALID_MODEL,
-        f"{field} needs a mixture-of-experts model, and this {family} model is dense. Turn it off.",
-    )
+        remedy = f"Turn it off, or use one of: {', '.join(MIXTURES)}."
+        raise invalid(f"{field} does not support the model family {family}. {remedy}")
+    problem = f"{field} needs a mixture-of-experts model, and this {family} model is dense"
+    raise invalid(f"{problem}. Turn it off.")

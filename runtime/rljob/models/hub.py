@@ -10,13 +10,14 @@ from typing import Any
 from huggingface_hub import constants, errors, hf_hub_download
 
 from rljob.api.training import Model
-from rljob.core.errors import JobError, Reason, TransientError
+from rljob.core.errors import Reason, TransientError
+from rljob.models.families import invalid
 
 WEIGHTS = (
     *("model.safetensors", "model.safetensors.index.json"),
     *("pytorch_model.bin", "pytorch_model.bin.index.json"),
 )
-"""In the order in which transformers looks for them."""
+"""The files that hold or list weights, in the order in which transformers looks for them."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class ModelFiles:
     """The commit's folder in the cache."""
     files: list[str]
     size: int
-    """Zero if it is not known."""
+    """Their bytes in all, or zero if that is not known."""
 
     @property
     def missing(self) -> list[str]:
@@ -44,8 +45,7 @@ def read_config(model: Model, commit: str | None) -> dict[str, Any]:
     try:
         return dict(json.loads(download(model, commit, "config.json").read_text()))
     except (ValueError, TypeError) as problem:
-        message = f"the config.json of {model.name} is not valid: {problem}"
-        raise JobError(Reason.INVALID_MODEL, message) from None
+        raise invalid(f"the config.json of {model.name} is not valid: {problem}") from None
 
 
 def find_weights(model: Model, commit: str) -> ModelFiles:
@@ -62,15 +62,14 @@ def find_weights(model: Model, commit: str) -> ModelFiles:
             size = int(index.get("metadata", {}).get("total_size", 0))
             return ModelFiles(snapshot, sorted(set(index["weight_map"].values())), size)
         except (ValueError, TypeError, KeyError, AttributeError) as problem:
-            message = f"the {name} of {model.name} is not valid: {problem!r}"
-            raise JobError(Reason.INVALID_MODEL, message) from None
+            raise invalid(f"the {name} of {model.name} is not valid: {problem!r}") from None
     return ModelFiles(snapshot, [], 0)  # loading the model will say what is wrong
 
 
 def download(model: Model, revision: str | None, name: str) -> Path:
     if model.name.startswith("/"):
         if not (path := Path(model.name, name)).is_file():
-            raise JobError(Reason.INVALID_MODEL, f"model.name: there is no file {path}")
+            raise invalid(f"model.name: there is no file {path}")
         return path
     with _explained(model, revision, name):
         return Path(hf_hub_download(model.name, name, revision=revision))
@@ -87,6 +86,8 @@ def _size(model: Model, commit: str, path: Path) -> int | None:
 
 @contextlib.contextmanager
 def _explained(model: Model, revision: str | None, name: str) -> Iterator[None]:
+    """Turn the hub client's errors into ours, which name the remedy."""
+    subject = f"model.name: {model.name}"
     try:
         yield
         return
@@ -99,9 +100,7 @@ def _explained(model: Model, revision: str | None, name: str) -> Iterator[None]:
     except errors.LocalEntryNotFoundError as problem:
         cause = f"is not in the cache, and the hub did not give it ({problem.__cause__ or problem})"
         if not constants.HF_HUB_OFFLINE:
-            raise TransientError(
-                Reason.INVALID_MODEL, f"model.name: {model.name} {cause}"
-            ) from None
+            raise TransientError(Reason.INVALID_MODEL, f"{subject} {cause}") from None
     except errors.EntryNotFoundError:
         cause = f"has no {name}, so it is not a transformers model"
     except errors.HFValidationError as problem:
@@ -110,4 +109,4 @@ def _explained(model: Model, revision: str | None, name: str) -> Iterator[None]:
         if problem.response.status_code not in (401, 403, 404):
             raise
         cause = f"was refused by the hub: check the name, and HF_TOKEN in env ({problem})"
-    raise JobError(Reason.INVALID_MODEL, f"model.name: {model.name} {cause}")
+    raise invalid(f"{subject} {cause}")

@@ -1,54 +1,72 @@
-"""Downloads, through fsspec."""
+"""Downloads the user's data and code: by httpx from the web, and by fsspec from object stores."""
 
+import logging
 import shutil
+import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
 from rljob.core.errors import Reason, classify
 from rljob.core.redact import public_name, redact
 
+WEB = ("http://", "https://")
+SILENT_SECONDS = 120
+"""How long a server may send nothing. A download as a whole has no limit."""
 
-@contextmanager
-def _explained(url: str, reason: Reason) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        cause = error.__cause__ or error
-        problem = f"{public_name(url)}: cannot fetch it: {type(cause).__name__}: {cause}"
-        parts = urlsplit(url)
-        for secret in filter(None, (parts.query, parts.password)):
-            problem = problem.replace(secret, "...")
-        # A client may spell the URL its own way, or name the one that it was redirected to.
-        raise classify(error, reason, redact(problem)) from None
-
-
-def _locate(url: str) -> Any:
-    import fsspec
-    from aiohttp import ClientTimeout
-
-    if not url.startswith(("http://", "https://")):
-        return fsspec.url_to_fs(url)
-    # By default aiohttp ends a request after five minutes, however well it is going.
-    timeout = ClientTimeout(total=None, sock_connect=30, sock_read=120)
-    return fsspec.url_to_fs(url, client_kwargs={"timeout": timeout})
+logging.getLogger("httpx").setLevel(logging.WARNING)  # it logs each URL, signature and all
 
 
 def download(url: str, target: Path, reason: Reason) -> Path:
     with _explained(url, reason):
-        filesystem, path = _locate(url)
-        if url.startswith(("http://", "https://")):
-            filesystem.get_file(path, str(target))  # one GET: a signed URL may allow no HEAD
+        if url.startswith(WEB):
+            _get(url, target)
         else:
+            import fsspec
+
+            filesystem, path = fsspec.url_to_fs(url)
             with filesystem.open(path) as source, target.open("wb") as file:
                 shutil.copyfileobj(source, file, 1 << 24)
     return target
 
 
 def list_files(url: str, reason: Reason) -> list[str]:
-    """The files below a folder, relative to it."""
+    """The files below a folder, relative to it. On the web, those that its index page links to."""
+    import fsspec
+
     with _explained(url, reason):
-        filesystem, path = _locate(url)
+        options = {"client_kwargs": {"trust_env": True}} if url.startswith(WEB) else {}
+        filesystem, path = fsspec.url_to_fs(url, **options)
         return [name.removeprefix(path).lstrip("/") for name in filesystem.find(path)]
+
+
+def _get(url: str, target: Path) -> None:
+    """Download with one GET, as a signed URL may allow no HEAD."""
+    import httpx
+
+    trusted, timeout = ssl.create_default_context(), httpx.Timeout(SILENT_SECONDS, connect=30)
+    try:
+        with (
+            httpx.stream("GET", url, follow_redirects=True, timeout=timeout, verify=trusted) as got,
+            target.open("wb") as file,
+        ):
+            file.writelines(got.raise_for_status().iter_bytes())
+    except httpx.TransportError as error:
+        raise ConnectionError from error  # which may pass
+
+
+@contextmanager
+def _explained(url: str, reason: Reason) -> Iterator[None]:
+    """Classify any error, and keep the URL's secrets out of its message."""
+    try:
+        yield
+    except Exception as error:
+        cause = error.__cause__ or error
+        words = str(cause).partition("\nFor more information")[0]
+        problem = f"{public_name(url)}: cannot fetch it: {type(cause).__name__}: {words}"
+        parts = urlsplit(url)
+        for secret in filter(None, (parts.query, parts.password)):
+            problem = problem.replace(secret, "...")
+        # A client may spell the URL its own way, or name the one that it was redirected to.
+        raise classify(error, reason, redact(problem)) from None

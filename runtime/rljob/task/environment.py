@@ -25,7 +25,7 @@ class Step:
 
 
 class Environment:
-    """One is made for each episode, and has a thread to itself. Any method may be `async`."""
+    """Answers the policy in one episode, on a thread of its own. Any method may be `async`."""
 
     tools: list[dict[str, Any]] | None = None
     """JSON schemas for the chat template."""
@@ -38,7 +38,7 @@ class Environment:
         raise NotImplementedError("an Environment needs a step method")
 
     def finish(self) -> Any:
-        """Called after the last turn. May return more reward, or a dict of `score` and metrics."""
+        """After the last turn, return any more reward, or a dict of `score` and metrics."""
 
     def close(self) -> Any:
-        """Called however the episode ended."""
+        """Free what it holds, however the episode ended."""

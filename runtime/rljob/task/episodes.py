@@ -1,15 +1,17 @@
-"""Plays the episodes of one row: prompts out, tokens back."""
+"""Plays the episodes of one row against a sampler, and totals their rewards."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from rljob.api.task import Dataset
 from rljob.api.training import Rollout
-from rljob.core.types import Request, Sample, Sampler, Tokens
+from rljob.core.types import Episode, Request, Sample, Sampler, Tokens
 from rljob.task.code.sites import Site
 from rljob.task.data.rows import Prompt, Row
-from rljob.task.rewards.scores import Score, Transcript
+from rljob.task.rewards.scores import Score, Transcript, as_completion
 from rljob.task.text.client import TokenizerPool
+from rljob.task.text.tokenizer import Tokenizer
 from rljob.task.trajectory import BrokenTurn, Trajectory
 
 
@@ -53,9 +55,31 @@ class PlayedEpisode:
     """Why it cannot be scored."""
     scores: dict[str, Score] = field(default_factory=dict)
 
+    def scored(self, weights: Mapping[str, float]) -> Episode:
+        """The episode with the weighted sum of its scores, or with no reward if one failed."""
+        parts: dict[str, float] = {}
+        reward, error, unreachable = None, self.error, False
+        for name, score in self.scores.items():
+            parts |= {f"{name}/{metric}": value for metric, value in score.metrics.items()}
+            if score.error and not error:
+                error, unreachable = f"reward {name}: {score.error}", score.unreachable
+            elif score.value is not None:
+                parts[name] = score.value
+                reward = (reward or 0.0) + weights.get(name, 1.0) * score.value
+        if reward is not None and not math.isfinite(reward):
+            error = error or "the weighted sum of the rewards is not a finite number"
+        version, completion = self.transcript.version, self.transcript.completion
+        reward = None if error else reward
+        return Episode(
+            self.samples, version, self.truncated, completion, reward, parts, error, unreachable
+        )
 
-class EpisodeRunner(Protocol):
+
+@dataclass
+class EpisodeRunner:
     """A way to play a row's episodes against a sampler: in one turn, or with an environment."""
+
+    text: TokenizerPool
 
     async def start(self, sites: list[Site]) -> None:
         """Start any processes that it needs. The first site is this computer."""
@@ -63,22 +87,15 @@ class EpisodeRunner(Protocol):
     async def check(self, row: Row, sampling: Sampling) -> None:
         """Raise SkipRow if it can tell, without sampling, that the row cannot be played."""
 
-    async def run(self, row: Row, sampling: Sampling, sampler: Sampler) -> list[PlayedEpisode]: ...
-
-    async def close(self) -> None: ...
-
-
-@dataclass(frozen=True)
-class SingleTurn:
-    """An `EpisodeRunner` whose episodes are one completion each."""
-
-    text: TokenizerPool
-
-    async def start(self, sites: list[Site]) -> None:
-        pass
+    async def run(self, row: Row, sampling: Sampling, sampler: Sampler) -> list[PlayedEpisode]:
+        raise NotImplementedError
 
     async def close(self) -> None:
-        pass
+        """End those processes."""
+
+
+class SingleTurn(EpisodeRunner):
+    """Plays episodes that are one completion each."""
 
     async def check(self, row: Row, sampling: Sampling) -> None:
         await self.text.first_prompt(sampling.wrap(row.prompt))
@@ -87,7 +104,9 @@ class SingleTurn:
         wrapped = sampling.wrap(row.prompt)
         tokens = await self.text.first_prompt(wrapped)
         turns = await sampler.generate(sampling.request(tokens, self.text.max_length, sampling.n))
-        texts = await self.text.decode([turn.tokens for turn in turns], sampling.stop)
+        texts = await self.text.call(
+            Tokenizer.decode, [turn.tokens for turn in turns], sampling.stop
+        )
         # As in TRL, rewards get strings where the dataset holds text, and else messages.
         chat = not isinstance(row.prompt, str)
         played = []
@@ -97,8 +116,7 @@ class SingleTurn:
                 trajectory.add(turn)
             except BrokenTurn as broken:
                 error = str(broken)
-            completion: Prompt = [{"role": "assistant", "content": said}] if chat else said
-            prompt = wrapped if chat else row.prompt
+            prompt, completion = wrapped if chat else row.prompt, as_completion(said, chat)
             transcript = Transcript(prompt, completion, said, turn.tokens, turn.version)
             played.append(
                 PlayedEpisode(transcript, trajectory.samples(), turn.finish == "length", error)

@@ -13,21 +13,22 @@ from rljob.core.concurrency import together
 from rljob.core.errors import JobError, Reason, SkipRow, TransientError
 from rljob.core.process import Process
 from rljob.core.redact import public_name
-from rljob.core.types import Episode, Group, Sampler
+from rljob.core.types import Group, Sampler
 from rljob.task.code.sites import ShareWorkspace, Site, blaming_user_code
 from rljob.task.code.workspace import Workspace
-from rljob.task.data.formats import SUFFIXES, suffix
+from rljob.task.data.formats import SUFFIXES, invalid, suffix
 from rljob.task.data.loader import Answers, DatasetLoader
 from rljob.task.data.rows import Rows
 from rljob.task.environments.client import EnvironmentPool
 from rljob.task.environments.runner import MultiTurn
-from rljob.task.episodes import EpisodeRunner, PlayedEpisode, Sampling, SingleTurn
+from rljob.task.episodes import EpisodeRunner, Sampling, SingleTurn
 from rljob.task.rewards.builtin import NEED_ANSWER
-from rljob.task.rewards.runner import RewardRunner, total
+from rljob.task.rewards.runner import RewardRunner
+from rljob.task.rewards.worker import RewardContext
 from rljob.task.text.client import TokenizerPool
 
 TRIAL_ROWS = 32
-SELECTING = {"source", "config", "revision", "split", "transform", "prompt_column"}
+PROMPT_FIELDS = {"source", "config", "revision", "split", "transform", "prompt_column"}
 """The fields of a dataset that say which prompts it has."""
 
 
@@ -43,6 +44,8 @@ class Split:
 
 
 class Task:
+    """A job's datasets, rewards and environment, and the processes that run them."""
+
     archive: bytes
     """The code, to be recorded with the run and given back to `start` on a resume."""
     code_changed: bool
@@ -58,7 +61,10 @@ class Task:
         sockets = tempfile.mkdtemp(prefix="rljob-", dir=None if short else "/tmp")
         self._site = Site(Workspace(self._scratch / "code", self._scratch / "packages"), sockets)
         self.text = TokenizerPool(spec.model, commit)
-        self._rewards = [RewardRunner(reward, spec) for reward in spec.rewards]
+        context = RewardContext(
+            spec.training.steps, spec.rollout.max_tokens, bool(spec.environment)
+        )
+        self._rewards = [RewardRunner(reward, context) for reward in spec.rewards]
         self._runner: EpisodeRunner = SingleTurn(self.text)
         if spec.environment:
             copies_wanted = any(reward.function for reward in spec.rewards)
@@ -76,6 +82,7 @@ class Task:
         scratch: Path,
         spread: ShareWorkspace | None = None,
     ) -> Self:
+        """Load the data and code: from `archive` on a resume, and else from `folder`."""
         task = cls(spec, commit, scratch)
         try:
             await together([task.text.start(task._site), task._load(folder, archive, spread)])
@@ -127,25 +134,14 @@ class Task:
             for runner, scores in zip(self._rewards, results, strict=True):
                 for one, score in zip(whole, scores, strict=True):
                     one.scores[runner.reward.name] = score
-        return Group(index, played[0].transcript.prompt, [self._episode(one) for one in played])
+        episodes = [one.scored(self._weights) for one in played]
+        return Group(index, played[0].transcript.prompt, episodes)
 
     async def close(self) -> None:
         rewards = (runner.close() for runner in self._rewards)
         await asyncio.gather(self.text.close(), self._runner.close(), *rewards)
         for folder in (self._scratch, self._site.sockets):
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
-
-    def _episode(self, played: PlayedEpisode) -> Episode:
-        reward, parts, error = total(played.scores, self._weights)
-        return Episode(
-            samples=played.samples,
-            version=played.transcript.version,
-            truncated=played.truncated,
-            completion=played.transcript.completion,
-            reward=None if played.error else reward,
-            rewards=parts,
-            error=played.error or error,
-        )
 
     async def _load(
         self, folder: Path | None, archive: bytes | None, spread: ShareWorkspace | None
@@ -163,9 +159,8 @@ class Task:
 
     async def _start_user_code(self, spread: ShareWorkspace | None) -> None:
         sites = [self._site]
-        if spread and any(
-            one.spread for one in (*self._spec.rewards, self._spec.environment) if one
-        ):
+        parts = (*self._spec.rewards, self._spec.environment)
+        if spread and any(part.spread for part in parts if part):
             sites += await spread(self._site.workspace)
         await together([self._runner.start(sites), *(one.start(sites) for one in self._rewards)])
 
@@ -176,36 +171,26 @@ class Task:
             "none" if not any(need) else "all" if all(need) and not spec.environment else "some"
         )
 
-        async def read(
-            name: str, dataset: Dataset, limit: int | None, n: int, temperature: float
-        ) -> Split:
-            summary = await loader.call(
-                DatasetLoader.read, dataset, self._scratch / name, answers, limit
-            )
-            if dataset is not spec.dataset and _same_prompts(dataset, spec.dataset):
-                note = "an evaluation set has the training rows; give it a source or a split"
-                summary = replace(summary, notes=(*summary.notes, note))
-            return Split(Rows(summary), Sampling(dataset, spec.rollout, n, temperature))
+        async def read(name: str, dataset: Dataset, limit: int | None = None) -> Rows:
+            path = self._scratch / name
+            return Rows(await loader.call(DatasetLoader.read, dataset, path, answers, limit))
 
-        rollout = spec.rollout
-        self.training = await read(
-            "rows", spec.dataset, None, rollout.samples_per_prompt, rollout.temperature
-        )
-        self.held_out = {}
+        rollout, self.held_out = spec.rollout, {}
+        sampling = Sampling(spec.dataset, rollout, rollout.samples_per_prompt, rollout.temperature)
+        self.training = Split(await read("rows", spec.dataset), sampling)
         for one in spec.evaluation.datasets if spec.evaluation else []:
             dataset = one.over(spec.dataset)
             source = public_name(dataset.source)
             one_file = dataset.source == spec.dataset.source and suffix(source) in SUFFIXES
             if one_file and dataset.split != spec.dataset.split:
                 problem = f"{source} is one file, with no split {one.split}; set its source"
-                raise JobError(Reason.INVALID_DATASET, f"evaluation set {one.name}: {problem}")
-            self.held_out[one.name] = await read(
-                f"rows-{one.name}",
-                dataset,
-                one.max_prompts,
-                one.samples_per_prompt,
-                one.temperature,
-            )
+                raise invalid(f"evaluation set {one.name}", problem)
+            rows = await read(f"rows-{one.name}", dataset, one.max_prompts)
+            if all(getattr(dataset, name) == getattr(spec.dataset, name) for name in PROMPT_FIELDS):
+                note = "an evaluation set has the training rows; give it a source or a split"
+                rows.summary = replace(rows.summary, notes=(*rows.summary.notes, note))
+            sampling = Sampling(dataset, rollout, one.samples_per_prompt, one.temperature)
+            self.held_out[one.name] = Split(rows, sampling)
 
     async def _check(self, split: Split) -> None:
         """Refuse now what would fail on every row."""
@@ -215,12 +200,7 @@ class Task:
         for index in range(0, count, max(1, count // TRIAL_ROWS)):
             row = split.rows[index]
             try:
-                await self._runner.check(row, split.sampling)
-                return
+                return await self._runner.check(row, split.sampling)
             except SkipRow as skip:
-                problem = f"{row.where}: {skip.message}; no other row that was tried works either"
-        raise JobError(Reason.INVALID_DATASET, problem)
-
-
-def _same_prompts(one: Dataset, other: Dataset) -> bool:
-    return all(getattr(one, name) == getattr(other, name) for name in SELECTING)
+                problem = f"{skip.message}; no other row that was tried works either"
+        raise invalid(row.where, problem)

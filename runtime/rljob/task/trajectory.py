@@ -1,7 +1,5 @@
 """Turns an episode's turns into samples, by exact token prefix."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from rljob.core.types import Routing, Sample, Tokens, Transition
@@ -28,7 +26,7 @@ class Trajectory:
         return sum(map(len, self._routing[-1])) if self._extends(prompt) else 0
 
     def add(self, turn: Transition) -> None:
-        """`turn` must answer a request that had `routing_from(turn.prompt)`."""
+        """Add a turn, which must answer a request that had `routing_from(turn.prompt)`."""
         if len(turn.logprobs) not in (0, len(turn.tokens)):
             raise BrokenTurn(f"{len(turn.tokens)} tokens came with {len(turn.logprobs)} logprobs")
         rows = len(turn.prompt) + len(turn.tokens) - 1 - self.routing_from(turn.prompt)
@@ -51,8 +49,8 @@ class Trajectory:
         return bool(self._runs) and np.array_equal(prompt[: len(self.tokens)], self.tokens)
 
 
-def _merge(turns: Sequence[Transition], routing: Sequence[Routing]) -> Sample | None:
-    """One sample, or None if it has nothing to train on. A token with no logprob is context."""
+def _merge(turns: list[Transition], routing: list[Routing]) -> Sample | None:
+    """Join turns into a sample, if any token has a logprob. The others are only context."""
     tokens = np.concatenate([turns[-1].prompt, turns[-1].tokens])
     logprobs = np.full(len(tokens), np.nan, np.float32)
     for turn in turns:

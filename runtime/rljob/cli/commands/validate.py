@@ -15,7 +15,6 @@ from rljob.api.spec import Spec
 from rljob.core.errors import JobError, Reason, SkipRow
 from rljob.core.types import Episode, Request, Tokens, Transition
 from rljob.models import families, hub
-from rljob.task.rewards.graders import UNREACHABLE
 from rljob.task.task import Split, Task
 from rljob.view.text import plain
 
@@ -142,7 +141,7 @@ async def _score(
         if sampler.prompts and not extracted:
             _say(textwrap.indent(_clip(await task.text.show(sampler.prompts[0]), 800), "    | "))
         for text, episode in zip(texts, group.episodes, strict=True):
-            if episode.error and UNREACHABLE in episode.error:
+            if episode.unreachable:
                 _say(f"    warning: from this computer, {episode.error}")
             elif episode.error:
                 given = "the extracted text" if extracted else "the completion"

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from rljob.api.manifest import ARCHIVE
 from rljob.api.spec import Spec
-from rljob.api.task import Dataset
+from rljob.core.bundle import datasets, functions, write_tar
 from rljob.core.errors import ClassifiedError, JobError, Reason
 from rljob.core.redact import public_name
 from rljob.store.layout import ORIGIN
@@ -36,22 +36,22 @@ def prepare(
 
     Returns the archive, and whether the Python or data files in the folder differ from it.
     """
+    fetched = workspace.code.with_name("fetched")
     if spec.code and spec.code.url:
         try:
-            folder = _fetch(spec.code.url, workspace.code.with_name("fetched"))
+            folder = _fetch(spec.code.url, fetched)
         except ClassifiedError:
             if archive is None:
                 raise
             folder = None
     elif folder and (folder / ARCHIVE).is_file():
-        target = workspace.code.with_name("fetched")
-        folder = _unpack(folder / ARCHIVE, target, f"code.configMap: {ARCHIVE}")
+        folder = _unpack(folder / ARCHIVE, fetched, f"code.configMap: {ARCHIVE}")
     if archive is None:
-        archive = _pack(folder, _worth_recording(spec, folder) if folder else {})
+        archive = write_tar(_worth_recording(spec, folder) if folder else [])
     workspace.code.mkdir()
     with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
         tar.extractall(workspace.code, filter="data")
-        data = {os.path.normpath(dataset.source) for dataset in _datasets(spec)}
+        data = {os.path.normpath(dataset.source) for dataset in datasets(spec)}
         watched = [name for name in tar.getnames() if name.endswith(".py") or name in data]
     changed = bool(folder and any(filecmp.cmpfiles(folder, workspace.code, watched, False)[1:]))
     if folder:
@@ -85,10 +85,10 @@ def _unpack(file: Path, target: Path, subject: str) -> Path:
     return target
 
 
-def _worth_recording(spec: Spec, folder: Path) -> dict[Path, bytes]:
-    """Small files, Python first. A job that runs no code of its own needs only its data."""
-    data = [folder / dataset.source for dataset in _datasets(spec)]
-    found = list(islice(_walk(folder), 10 * MOST_FILES)) if _runs_code(spec) else []
+def _worth_recording(spec: Spec, folder: Path) -> Iterator[tuple[str, bytes, bool]]:
+    """Choose small files, Python first. A job that runs no code of its own needs only its data."""
+    data = [folder / dataset.source for dataset in datasets(spec)]
+    found = list(islice(_walk(folder), 10 * MOST_FILES)) if functions(spec) else []
     found += [
         path
         for path in data
@@ -102,20 +102,8 @@ def _worth_recording(spec: Spec, folder: Path) -> dict[Path, bytes]:
             if len(chosen) < MOST_FILES and path.stat().st_size <= most:
                 content = chosen[path] = path.read_bytes()
                 room -= len(content)
-    return chosen
-
-
-def _datasets(spec: Spec) -> list[Dataset]:
-    held_out = spec.evaluation.datasets if spec.evaluation else []
-    return [spec.dataset, *(one.over(spec.dataset) for one in held_out)]
-
-
-def _runs_code(spec: Spec) -> bool:
-    return (
-        spec.environment is not None
-        or any(reward.function for reward in spec.rewards)
-        or any(dataset.transform for dataset in _datasets(spec))
-    )
+    for path, content in sorted(chosen.items()):
+        yield str(path.relative_to(folder)), content, os.access(path, os.X_OK)
 
 
 def _walk(folder: Path) -> Iterator[Path]:
@@ -135,18 +123,8 @@ def _may_hold_code(folder: Path) -> bool:
     return os.access(folder, os.X_OK) and not any((folder / name).exists() for name in NOT_CODE)
 
 
-def _pack(folder: Path | None, files: dict[Path, bytes]) -> bytes:
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w") as tar:
-        for path, content in sorted(files.items()):
-            entry = tarfile.TarInfo(str(path.relative_to(folder or "")))
-            entry.size, entry.mode = len(content), 0o755 if os.access(path, os.X_OK) else 0o644
-            tar.addfile(entry, io.BytesIO(content))
-    return buffer.getvalue()
-
-
 def _link_the_rest(folder: Path, copy: Path) -> None:
-    """What was too big to record is still there for the code to open."""
+    """Link to the files that were too big to record, so that the code can still open them."""
     for path in folder.glob("*"):
         twin = copy / path.name
         if twin.is_dir() and path.is_dir():

@@ -10,7 +10,7 @@ from rljob.core.errors import JobError, Reason, TransientError
 from rljob.task.code.workspace import Workspace
 
 ALREADY_IMPORTED = ("numpy", "pydantic")
-"""A worker has these loaded before it sees the user's packages, so they cannot be replaced."""
+"""The packages that cannot be replaced, as a worker loads them before it sees the user's."""
 
 
 def install(requirements: list[str], workspace: Workspace) -> None:
@@ -18,11 +18,11 @@ def install(requirements: list[str], workspace: Workspace) -> None:
     pins = [f"{name}=={version(name)}" for name in ALREADY_IMPORTED]
     report = workspace.packages.with_suffix(".json")
     _pip(workspace, "--dry-run", f"--report={report}", "--", *requirements, *pins)
-    if missing := [_exactly(item) for item in json.loads(report.read_bytes())["install"]]:
+    if missing := [_pinned(item) for item in json.loads(report.read_bytes())["install"]]:
         _pip(workspace, "--no-deps", f"--target={workspace.packages}", "--", *missing)
 
 
-def _exactly(item: dict[str, Any]) -> str:
+def _pinned(item: dict[str, Any]) -> str:
     if not item["is_direct"]:
         return f"{item['metadata']['name']}=={item['metadata']['version']}"
     origin = item["download_info"]

@@ -15,11 +15,11 @@ START_SECONDS = 600
 
 
 class Site:
-    """A place to start worker processes: here, this computer."""
+    """A place to start worker processes. This class starts them on this computer."""
 
     def __init__(self, workspace: Workspace, sockets: str) -> None:
-        """`sockets` is a private folder with a short path."""
-        self.workspace, self.sockets = workspace, sockets
+        self.workspace = workspace
+        self.sockets = sockets  # a private folder with a short path
         self._numbers = itertools.count()
 
     async def start(self, factory: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Remote[T]:

@@ -23,6 +23,7 @@ class Workspace:
     packages: Path
 
     def enter(self) -> None:
+        """Make this process run in the code's folder, and import from the workspace."""
         os.chdir(self.code)
         sys.path[:0] = [str(self.code), str(self.packages)]
         sys.dont_write_bytecode = True

@@ -45,20 +45,25 @@ def suffix(name: str) -> str:
 
 @dataclass
 class DataFile:
+    """A data file on the local disk."""
+
     path: Path
     name: str
     """What the user calls it."""
     notes: list[str] = field(default_factory=list)
     """Guesses that the user should know about."""
+    encoding: str = "utf-8"
 
     def records(self, dataset: Dataset) -> Records:
         match suffix(self.name):
             case ".parquet":
                 return _parquet(self)
             case ".csv" | ".tsv":
-                return _table(self, _encoding(self), dataset)
+                self.encoding = _encoding(self)
+                return _table(self, dataset)
             case ".json" | ".jsonl" | ".ndjson":
-                return _json(self, _encoding(self))
+                self.encoding = _encoding(self)
+                return _json(self)
         raise invalid(self.name, f"the name must end in one of {', '.join(SUFFIXES)}")
 
     def open(self, encoding: str | None = None) -> IO[Any]:
@@ -100,12 +105,16 @@ def _encoding(file: DataFile) -> str:
     return "cp1252"
 
 
-def _json(file: DataFile, encoding: str) -> Records:
-    with file.open(encoding) as stream:
+def _json(file: DataFile) -> Records:
+    with file.open(file.encoding) as stream:
         first = next((line for line in stream if line.strip()), "").strip()
         stream.seek(0)
         # Either suffix may hold either layout.
-        if first.startswith("[") or first == "{" or (suffix(file.name) == ".json" and _part(first)):
+        if (
+            first.startswith("[")
+            or first == "{"
+            or (suffix(file.name) == ".json" and _not_one_value(first))
+        ):
             yield from _json_document(file.name, stream.read())
             return
         for number, line in enumerate(stream, 1):
@@ -116,8 +125,7 @@ def _json(file: DataFile, encoding: str) -> Records:
                     raise _bad_json(file.name, number, error) from None
 
 
-def _part(line: str) -> bool:
-    """Whether the line is less, or more, than one JSON value."""
+def _not_one_value(line: str) -> bool:
     try:
         json.loads(line)
     except json.JSONDecodeError:
@@ -130,8 +138,7 @@ def _json_document(name: str, text: str) -> Records:
     decoder = json.JSONDecoder()
 
     def skip(position: int) -> int:
-        match = SPACE.match(text, position)
-        return match.end() if match else position
+        return match.end() if (match := SPACE.match(text, position)) else position
 
     at = skip(0)
     if unclosed := text.startswith("[", at):
@@ -158,12 +165,12 @@ def _bad_json(name: str, line: int, error: json.JSONDecodeError) -> JobError:
     return invalid(f"{name}, line {line}", f"not valid JSON: {error.msg} (column {error.colno})")
 
 
-def _table(file: DataFile, encoding: str, dataset: Dataset) -> Records:
+def _table(file: DataFile, dataset: Dataset) -> Records:
     csv.field_size_limit(sys.maxsize)
-    delimiter, header_line = _layout(file, encoding, dataset)
+    delimiter, header_line = _layout(file, dataset)
     header: list[str] = []
-    dialect = _dialect(file, encoding, delimiter, header_line)
-    for line, cells in _cells(file, encoding, delimiter, strict=True, **dialect):
+    dialect = _dialect(file, delimiter, header_line)
+    for line, cells in _cells(file, delimiter, strict=True, **dialect):
         where = f"{file.name}, line {line}"
         if line == header_line:
             header = [cell.strip() for cell in cells]
@@ -188,11 +195,9 @@ def _width(cells: list[str]) -> int:
     return max((index + 1 for index, cell in enumerate(cells) if cell.strip()), default=0)
 
 
-def _cells(
-    file: DataFile, encoding: str, delimiter: str, **dialect: Any
-) -> Iterator[tuple[int, list[str]]]:
+def _cells(file: DataFile, delimiter: str, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not blank, each with its first line."""
-    with file.open(encoding) as stream:
+    with file.open(file.encoding) as stream:
         reader = csv.reader(stream, delimiter=delimiter, **dialect)
         line = 1
         try:
@@ -205,32 +210,32 @@ def _cells(
             raise invalid(f"{file.name}, line {line}", problem) from None
 
 
-def _dialect(file: DataFile, encoding: str, delimiter: str, header_line: int) -> dict[str, Any]:
-    """A space after each delimiter in the header is how the file is laid out, and not data."""
-    header = next(cells for line, cells in _cells(file, encoding, delimiter) if line == header_line)
+def _dialect(file: DataFile, delimiter: str, header_line: int) -> dict[str, Any]:
+    """The options for `csv.reader`. Spaces after all the header's delimiters are only layout."""
+    header = next(cells for line, cells in _cells(file, delimiter) if line == header_line)
     dialect = {"skipinitialspace": len(header) > 1 and all(c[:1] == " " for c in header[1:])}
-    if delimiter == "\t" and _has_bare_quotes(file, encoding, header_line):
+    if delimiter == "\t" and _has_bare_quotes(file, header_line):
         return dialect | {"quoting": csv.QUOTE_NONE}
     return dialect
 
 
-def _has_bare_quotes(file: DataFile, encoding: str, header_line: int) -> bool:
-    """Spreadsheets quote the cells of a TSV file. Most programs write them as they are."""
+def _has_bare_quotes(file: DataFile, header_line: int) -> bool:
+    """Whether a TSV file's quotes are text, as most programs but spreadsheets write them."""
     try:
-        rows = _cells(file, encoding, "\t", strict=True)
+        rows = _cells(file, "\t", strict=True)
         spans = [line for line, cells in rows if any("\t" in c and "\n" in c for c in cells)]
     except JobError:
         return True
     # Two stray quotes make one cell of all the rows between them.
-    lines = _cells(file, encoding, "\t", quoting=csv.QUOTE_NONE)
+    lines = _cells(file, "\t", quoting=csv.QUOTE_NONE)
     if not spans or len({len(cells) for line, cells in lines if line >= header_line}) > 1:
         return False
     file.notes.append(f"{file.name}, line {spans[0]}: double quotes are read as part of the text")
     return True
 
 
-def _layout(file: DataFile, encoding: str, dataset: Dataset) -> tuple[str, int]:
-    """The delimiter and the header's line.
+def _layout(file: DataFile, dataset: Dataset) -> tuple[str, int]:
+    """Find the delimiter and the header's line.
 
     Best is a row that names the prompt and the answer, then the first row of an even table.
     """
@@ -239,7 +244,7 @@ def _layout(file: DataFile, encoding: str, dataset: Dataset) -> tuple[str, int]:
     most_titles = 1 if dataset.transform else HEADER_WITHIN
     candidates = []
     for delimiter in "\t,;|" if suffix(file.name) == ".tsv" else ",;\t|":
-        head = list(islice(_cells(file, encoding, delimiter), HEADER_WITHIN))
+        head = list(islice(_cells(file, delimiter), HEADER_WITHIN))
         usual = Counter(len(cells) for _, cells in reversed(head)).most_common(1)
         above = 0
         for line, cells in head:

@@ -25,13 +25,14 @@ Answers = Literal["all", "some", "none"]
 """How many rows must have an answer."""
 VERL_ANSWER = "reward_model.ground_truth"
 MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
-EVERYWHERE = sys.stdlib_module_names | {"numpy", "pandas"}
+COMMON_PACKAGES = sys.stdlib_module_names | {"numpy", "pandas"}
 """The packages whose values every process can unpickle."""
 
 
 class DatasetLoader:
+    """Fills the workspace from the user's `folder`, and turns each dataset into checked rows."""
+
     def __init__(self, folder: Path | None, workspace: Workspace) -> None:
-        """`folder` holds the user's files."""
         self.folder, self.workspace = folder, workspace
 
     def prepare(self, spec: Spec, archive: bytes | None) -> tuple[bytes, bool]:
@@ -46,7 +47,7 @@ class DatasetLoader:
         digest = hashlib.sha256()
         names: dict[str, None] = {}
         notes: list[str] = []
-        doubts: dict[str, str] = {}
+        warnings: dict[str, str] = {}
         unanswered = 0
         # The workspace is a copy: what lies above it is not what lies above the user's folder.
         above = ".." in Path(dataset.source).parts
@@ -60,16 +61,16 @@ class DatasetLoader:
             for where, record in sources.records(dataset, root, path.parent, notes):
                 if not isinstance(record, dict):
                     raise invalid(where, f"a row must be an object, not {type(record).__name__}")
-                record = _respell(record, dataset)
-                digest.update(json.dumps(record, sort_keys=True, default=_stable).encode())
+                record = _match_case(record, dataset)
+                digest.update(json.dumps(record, sort_keys=True, default=_stable_text).encode())
                 if transform and (record := _transformed(transform, record, where)) is None:
                     continue
                 row = _row(where, record, dataset)
                 if row.answer is None and answers == "all":
-                    raise invalid(where, _lacks("answerColumn", dataset.answer_column, record))
+                    raise invalid(where, _missing("answerColumn", dataset.answer_column, record))
                 unanswered += row.answer is None
-                for doubt in _doubts(row, record, dataset):
-                    doubts.setdefault(doubt, where)
+                for warning in _warnings(row, record, dataset):
+                    warnings.setdefault(warning, where)
                 names.update(dict.fromkeys(record))
                 yield row
 
@@ -78,21 +79,21 @@ class DatasetLoader:
         if not count:
             raise invalid(source, "it has no rows" + (" after the transform" if transform else ""))
         if answers == "some" and unanswered == count:
-            raise invalid(source, _lacks("answerColumn", dataset.answer_column, names))
+            raise invalid(source, _missing("answerColumn", dataset.answer_column, names))
         if answers == "some" and unanswered:
             notes.append(f"{unanswered} rows have no answer: rewards that need one skip them")
-        notes += [f"{where}: {doubt}" for doubt, where in doubts.items()]
+        notes += [f"{where}: {warning}" for warning, where in warnings.items()]
         digest.update(str(count).encode())
         return DatasetSummary(path, digest.hexdigest(), tuple(names), tuple(notes))
 
 
-def _stable(value: Any) -> str:
+def _stable_text(value: Any) -> str:
     """Text for a value that JSON lacks, without the memory address that a repr may hold."""
     return str(value).partition(" at 0x")[0]
 
 
-def _respell(record: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
-    """Gives the prompt and answer columns the letter case that the spec uses."""
+def _match_case(record: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
+    """Give the prompt and answer columns the letter case that the spec uses."""
     for wanted in (dataset.prompt_column, dataset.answer_column):
         if wanted not in record:
             alike = [key for key in record if key.strip().casefold() == wanted.casefold()]
@@ -102,7 +103,7 @@ def _respell(record: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
 
 
 def _transformed(transform: Any, record: dict[str, Any], where: str) -> dict[str, Any] | None:
-    """As in `datasets.map`, what the transform returns is laid over the row."""
+    """Lay what the transform returns over the row, as `datasets.map` does."""
     try:
         changes = transform(record)
     except Exception as error:
@@ -118,11 +119,11 @@ def _transformed(transform: Any, record: dict[str, Any], where: str) -> dict[str
 def _row(where: str, record: dict[str, Any], dataset: Dataset) -> Row:
     prompt = _lookup(record, dataset.prompt_column)
     if prompt is None:
-        raise invalid(where, _lacks("promptColumn", dataset.prompt_column, record))
+        raise invalid(where, _missing("promptColumn", dataset.prompt_column, record))
     answer = _answer(record, dataset.answer_column)
     if answer is None and dataset.answer_column == "answer":
         answer = _answer(record, VERL_ANSWER)
-    if kind := _foreign([prompt, answer]):
+    if kind := _custom_type([prompt, answer]):
         problem = f"the prompt and the answer must be plain data, but one holds a {kind}"
         raise invalid(where, f"{problem}; put that in another column")
     try:
@@ -133,7 +134,7 @@ def _row(where: str, record: dict[str, Any], dataset: Dataset) -> Row:
 
 
 def _answer(record: dict[str, Any], column: str) -> Any:
-    """None for each way in which a table leaves a cell empty."""
+    """A row's answer, or None for each way in which a table leaves a cell empty."""
     answer = _lookup(record, column)
     if isinstance(answer, float):
         return None if math.isnan(answer) else answer
@@ -142,18 +143,18 @@ def _answer(record: dict[str, Any], column: str) -> Any:
     return None if isinstance(answer, list) and not answer else answer
 
 
-def _foreign(value: Any) -> str | None:
+def _custom_type(value: Any) -> str | None:
     """The name of a type in it that only processes with the user's code could unpickle."""
-    if type(value).__module__.partition(".")[0] not in EVERYWHERE:
+    if type(value).__module__.partition(".")[0] not in COMMON_PACKAGES:
         return type(value).__name__
     if isinstance(value, dict):
         value = [*value, *value.values()]
     if isinstance(value, list | tuple | set | frozenset):
-        return next(filter(None, map(_foreign, value)), None)
+        return next(filter(None, map(_custom_type, value)), None)
     return None
 
 
-def _doubts(row: Row, record: dict[str, Any], dataset: Dataset) -> Iterator[str]:
+def _warnings(row: Row, record: dict[str, Any], dataset: Dataset) -> Iterator[str]:
     if isinstance(row.prompt, str) and MESSAGES_AS_TEXT.match(row.prompt):
         yield "the prompt looks like messages, but is text; parse it in dataset.transform"
     verl = _answer(record, VERL_ANSWER) if dataset.answer_column == "answer" else None
@@ -197,6 +198,6 @@ def _lookup(record: dict[str, Any], column: str) -> Any:
     return value
 
 
-def _lacks(field: str, column: str, names: Mapping[str, Any]) -> str:
+def _missing(field: str, column: str, names: Mapping[str, Any]) -> str:
     present = ", ".join(map(repr, islice(names, 20)))
     return f"no value in the column {column!r} (dataset.{field}). The columns are {present}"

@@ -6,14 +6,20 @@ from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 Messages = list[dict[str, Any]]
 Prompt = str | Messages
 
 
+def is_messages(value: Any) -> TypeGuard[Messages]:
+    return isinstance(value, list) and all(isinstance(m, dict) and "role" in m for m in value)
+
+
 @dataclass(frozen=True)
 class Row:
+    """One row of a dataset."""
+
     where: str
     """Its file and line, for messages."""
     prompt: Prompt
@@ -48,6 +54,8 @@ def write_rows(path: Path, rows: Iterable[Row]) -> int:
 
 
 class Rows:
+    """The rows that `write_rows` wrote, mapped into memory."""
+
     def __init__(self, summary: DatasetSummary) -> None:
         self.summary = summary
         self._data = _mapped(summary.path)

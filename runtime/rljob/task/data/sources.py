@@ -52,7 +52,7 @@ def _download(dataset: Dataset, scratch: Path, notes: list[str]) -> list[DataFil
 
 
 def _choose(dataset: Dataset, names: list[str], notes: list[str]) -> list[str]:
-    """The split's files. Unless they are numbered shards, one may be a copy, or not data."""
+    """Choose the split's files. Warn unless they are numbered shards: one may not be data."""
     chosen = _split(dataset, names)
     kinds = {re.sub(r"\d+", "", name): name for name in reversed(chosen)}
     if len(kinds) > 1:
@@ -70,7 +70,7 @@ def _split(dataset: Dataset, names: list[str]) -> list[str]:
     word = re.compile(rf"(?<![a-z]){re.escape(dataset.split.lower())}(?![a-z])")
 
     def belongs(name: str) -> bool:
-        """Of the usual splits, the last one in the path counts: `train_test_split/test.csv`."""
+        """Whether it is in the split. The last split in `train_test_split/test.csv` counts."""
         parts = name.lower().split("/")
         if SPLIT_NAME.fullmatch(dataset.split.lower()):
             parts = [part for part in parts if SPLIT_NAME.search(part)][-1:]

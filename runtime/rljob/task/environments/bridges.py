@@ -38,7 +38,7 @@ def make(
     if isinstance(own, Environment):
         return own, own
     if hasattr(own, "init") and hasattr(own, "step"):
-        return own, Gym(own, wait)
+        return own, SkyRLGym(own, wait)
     if hasattr(own, "reset"):
         members = inspect.getmembers(type(own), inspect.isfunction)
         names = [n for n, _ in members if n[0] != "_" and n not in ("reset", "get_reward")]
@@ -58,7 +58,9 @@ def _for_skyrl(
     return {"env_config": OmegaConf.create(args), "extras": extras}
 
 
-class Gym(Environment):
+class SkyRLGym(Environment):
+    """Drives an environment from skyrl-gym."""
+
     def __init__(self, own: Any, wait: Wait) -> None:
         self._own, self._wait = own, wait
 
@@ -111,7 +113,7 @@ class ToolLoop(Environment):
         return self._counts | {"score": reward}
 
     def _run(self, call: toolcalls.Call) -> str:
-        """As in TRL, a tool's error is the policy's to read: most come from its arguments."""
+        """Call a tool. As in TRL, its error goes to the policy: most come from the arguments."""
         self._counts["toolCalls"] += 1
         if call["name"] not in self._tools:
             return self._failed(f"Tool {call['name']} not found.")

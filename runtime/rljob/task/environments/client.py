@@ -20,7 +20,8 @@ CROWD = 64
 """Another process starts once each holds this many episodes."""
 CLOSE_SECONDS = 5
 
-Lease = tuple[Worker[EnvironmentWorker], Remote[HostedEpisode]]
+Placement = tuple[Worker[EnvironmentWorker], Remote[HostedEpisode]]
+"""An episode's process, and the connection to its environment there."""
 
 
 class EnvironmentPool:
@@ -28,9 +29,9 @@ class EnvironmentPool:
 
     def __init__(self, settings: EnvironmentSettings, copies_wanted: bool) -> None:
         self.settings, self._copies_wanted = settings, copies_wanted
-        self._pool: WorkerPool[EnvironmentWorker] = WorkerPool(settings.processes, crowd=CROWD)
+        self._pool = WorkerPool[EnvironmentWorker](settings.processes, crowd=CROWD)
         self._addresses: WeakKeyDictionary[object, tuple[Site, str]] = WeakKeyDictionary()
-        self._hanging_up = Supervisor()
+        self._closing = Supervisor()
 
     async def start(self, sites: list[Site]) -> None:
         """Start a process at each site that is to have any. The first is this computer."""
@@ -39,11 +40,11 @@ class EnvironmentPool:
             await self._pool.start([partial(self._start_worker, site) for site in sites])
 
     async def close(self) -> None:
-        await self._hanging_up.join()
+        await self._closing.join()
         await asyncio.gather(*map(_drain, self._pool.live))
         await self._pool.close()
 
-    async def acquire(self) -> Lease:
+    async def acquire(self) -> Placement:
         """Begin an episode in the least busy process."""
         for _ in range(self.settings.processes + 1):
             worker = await self._pool.acquire()
@@ -58,9 +59,9 @@ class EnvironmentPool:
                 problem = str(error)
         raise ProcessLost(f"its process cannot be reached: {problem}")
 
-    def release(self, lease: Lease) -> None:
-        self._hanging_up.spawn(lease[1].close())
-        self._pool.release(lease[0])
+    def release(self, placement: Placement) -> None:
+        self._closing.spawn(placement[1].close())
+        self._pool.release(placement[0])
 
     async def _start_worker(self, site: Site) -> Remote[EnvironmentWorker]:
         address = site.new_address()
@@ -83,13 +84,13 @@ class EpisodeClient:
     def __init__(self, pool: EnvironmentPool) -> None:
         self._pool = pool
         self._seconds_left = float(pool.settings.timeout_seconds)
-        self._lease: Lease | None = None
+        self._placement: Placement | None = None
 
     async def call(
         self, method: Callable[Concatenate[HostedEpisode, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> R:
         try:
-            worker, episode = self._lease = self._lease or await self._pool.acquire()
+            worker, episode = self._placement = self._placement or await self._pool.acquire()
         except ProcessLost as loss:
             raise EnvironmentFailed(loss.message) from None
         began = time.monotonic()
@@ -107,7 +108,7 @@ class EpisodeClient:
         raise EnvironmentFailed(problem)
 
     def close(self) -> None:
-        """Hang up, which closes the environment."""
-        if self._lease:
-            self._pool.release(self._lease)
-        self._lease = None
+        """Close the connection, and with it the environment."""
+        if self._placement:
+            self._pool.release(self._placement)
+        self._placement = None

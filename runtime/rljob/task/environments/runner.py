@@ -1,6 +1,7 @@
 """Plays episodes of several turns against an environment."""
 
 from collections import defaultdict
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,29 +14,26 @@ from rljob.task.data.rows import Prompt, Row
 from rljob.task.environment import Step
 from rljob.task.environments.client import EnvironmentPool, EpisodeClient
 from rljob.task.environments.worker import EnvironmentFailed, HostedEpisode
-from rljob.task.episodes import PlayedEpisode, Sampling
+from rljob.task.episodes import EpisodeRunner, PlayedEpisode, Sampling
 from rljob.task.rewards.scores import Score, Transcript
-from rljob.task.text.client import TokenizerPool
+from rljob.task.text.tokenizer import Tokenizer
 from rljob.task.trajectory import BrokenTurn, Trajectory
 
 ENVIRONMENT = "environment"
 """The name of the environment's own reward."""
 
 
-class MultiTurn:
-    """An `EpisodeRunner` whose episodes are conversations with an environment."""
+@dataclass
+class MultiTurn(EpisodeRunner):
+    """Plays episodes that are conversations with an environment."""
 
-    def __init__(self, text: TokenizerPool, pool: EnvironmentPool) -> None:
-        self.text, self.pool = text, pool
+    pool: EnvironmentPool
 
     async def start(self, sites: list[Site]) -> None:
         await self.pool.start(sites)
 
     async def close(self) -> None:
         await self.pool.close()
-
-    async def check(self, row: Row, sampling: Sampling) -> None:
-        """Accept any row: the environment may change its prompt."""
 
     async def run(self, row: Row, sampling: Sampling, sampler: Sampler) -> list[PlayedEpisode]:
         plays = [Conversation(self, number, row, sampling, sampler) for number in range(sampling.n)]
@@ -99,11 +97,11 @@ class Conversation:
         self.environment.close()
 
     async def _converse(self, turn: Transition) -> None:
-        opening, chat = self.prompt, not isinstance(self.prompt, str)
+        opening, chat, stop = self.prompt, not isinstance(self.prompt, str), self._sampling.stop
         while True:
             self.turns.append(turn)
             self._trajectory.add(turn)
-            (self._said,) = await self._text.decode([turn.tokens], self._sampling.stop)
+            (self._said,) = await self._text.call(Tokenizer.decode, [turn.tokens], stop)
             step = await self.environment.call(HostedEpisode.step, self._said)
             message = step.turn or {"role": "assistant", "content": self._said}
             self._history += [[message] if chat else self._said, step.reply]
@@ -123,7 +121,10 @@ class Conversation:
         try:
             if step.restart:
                 return await self._text.render(step.reply, self.tools)
-            between = await self._text.follow(opening, turn.tokens, step.reply, self.tools)
+            last = int(turn.tokens[-1]) if len(turn.tokens) else None
+            between = await self._text.call(
+                Tokenizer.between_turns, opening, last, step.reply, self.tools
+            )
         except SkipRow as skip:
             raise EnvironmentFailed(f"its reply cannot be rendered: {skip.message}") from None
         return np.concatenate([self._trajectory.tokens, between])
@@ -140,7 +141,7 @@ class Conversation:
         transcript = Transcript(self.prompt, completion, self._said, sampled, version, self._copy)
         truncated = self._full or any(turn.finish == "length" for turn in self.turns[-1:])
         counts = {"turns": float(len(self.turns)), "contextFull": float(self._full)}
-        score = Score(self._score.value, self._score.metrics | counts, self._score.error)
+        score = replace(self._score, metrics=self._score.metrics | counts)
         return PlayedEpisode(
             transcript, self._trajectory.samples(), truncated, self.error, {ENVIRONMENT: score}
         )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 Call = dict[str, Any]
-"""Has `name` and `arguments`."""
+"""A tool call, with `name` and `arguments`."""
 Schemas = list[dict[str, Any]]
 
 TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
@@ -63,7 +63,7 @@ def qwen3_xml(text: str, schemas: Schemas) -> tuple[str, list[Call]]:
 
 
 def _typed(value: str, kind: str | list[str]) -> Any:
-    """Every value is written as text: only the schema tells "007" from 7."""
+    """Give an argument its schema's type, which alone tells "007" from 7."""
     if "string" in kind:
         return value
     return json.loads(value.lower() if kind == "boolean" else value)

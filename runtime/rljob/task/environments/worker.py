@@ -16,7 +16,7 @@ from rljob.api.reasons import Reason
 from rljob.api.task import EnvironmentSettings
 from rljob.core.rpc import answer_next
 from rljob.task.code.workspace import Workspace, explain, find
-from rljob.task.data.rows import Prompt, Row
+from rljob.task.data.rows import Prompt, Row, is_messages
 from rljob.task.environment import Environment, Step
 from rljob.task.environments import bridges
 from rljob.task.rewards.scores import Score, number, numbers, to_score
@@ -32,7 +32,7 @@ class EnvironmentWorker:
     def __init__(
         self, settings: EnvironmentSettings, workspace: Workspace, address: str, copies_wanted: bool
     ) -> None:
-        """`copies_wanted` says that rewards may ask for the environments as they ended."""
+        """Load the factory. With `copies_wanted`, rewards may ask for ended environments."""
         workspace.enter()
         self.settings, self.copies_wanted = settings, copies_wanted
         self.factory = find(
@@ -125,12 +125,10 @@ class HostedEpisode:
             print(f"closing an environment failed: {explain(error)}", file=sys.stderr)
 
     def _plain(self, reply: Any) -> Prompt:
-        """Messages for a chat, else text."""
+        """Check a reply, and give it the prompt's form: messages for a chat, and else text."""
         if isinstance(reply, str):
             reply = [{"role": "user", "content": reply}] if reply else []
-        if not isinstance(reply, list) or not all(
-            isinstance(m, dict) and "role" in m for m in reply
-        ):
+        if not is_messages(reply):
             raise TypeError(f"{reply!r:.80} is neither text nor a list of messages")
         if self._chat:
             return [{"content": ""} | message for message in _json(reply)]
@@ -142,7 +140,7 @@ def _json(value: Any) -> Any:
 
 
 def _copy(own: Any) -> bytes:
-    """For rewards that take `environments`: all of it, or else the attributes that pickle."""
+    """Pickle an environment for rewards: all of it, or else the attributes that pickle."""
     with contextlib.suppress(Exception):
         return pickle.dumps(own)
     kept = {}
@@ -151,11 +149,11 @@ def _copy(own: Any) -> bytes:
             pickle.dumps(value)
             kept[name] = value
     with contextlib.suppress(Exception):
-        return pickle.dumps(_Partial(type(own), kept))
+        return pickle.dumps(_PartialCopy(type(own), kept))
     return pickle.dumps(SimpleNamespace(**kept))
 
 
-class _Partial:
+class _PartialCopy:
     """Unpickles as an instance of `kind` that has only these attributes."""
 
     def __init__(self, kind: type, attributes: dict[str, Any]) -> None:

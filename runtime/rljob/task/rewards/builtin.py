@@ -1,4 +1,4 @@
-"""The rewards that need no code. Each takes its `args`, and returns a function of one attempt."""
+"""The rewards that need no code. Each takes its `args`, and returns a function of one episode."""
 
 import re
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from difflib import SequenceMatcher
 from typing import Any
 
 Builtin = Callable[[str, int, Any], float]
-"""Of the completion's text, its length in tokens, and one right answer."""
+"""Scores a completion, given its text, its length in tokens, and one right answer."""
 
 NEED_ANSWER = ("exact", "math", "similarity")
 WORDS = re.compile(r"[^\W\d]{2} +[^\W\d]{2}|^[-\d,.]+ +[^\W\d]{3,}\.?$")
@@ -34,14 +34,14 @@ def math() -> Builtin:
     from math_verify import parse, verify
 
     def read(text: str) -> Any:
-        """Bare LaTeX is only found between dollar signs."""
+        """Parse a completion. math-verify finds bare LaTeX only between dollar signs."""
         bare = len(text) < 200 and not re.search(
             r"\$|\\[\[(]|\\boxed|\n|(?<![\\\w])[^\W\d]{2}", text
         )
         return (parse(f"${text}$") if bare else None) or parse(text)
 
     def read_answer(answer: str) -> Any:
-        """An answer is bare LaTeX, unless it marks its mathematics or is a sentence."""
+        """Parse an answer: as bare LaTeX, unless it marks its mathematics or is a sentence."""
         marked = re.search(r"(?<!\\)(\$|\\[\[(])|\\boxed", answer)
         sentence = "\\" not in answer and WORDS.search(answer)
         found = parse(answer) if marked or sentence else None

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from rljob.api.task import Reward
+from rljob.core.errors import JobError, Reason
 from rljob.core.types import Tokens
 from rljob.task.data.rows import Prompt
 
@@ -29,10 +31,23 @@ class Transcript:
 
 @dataclass(frozen=True)
 class Score:
+    """One reward's result for one episode."""
+
     value: float | None = None
     """None if the reward does not apply, or failed."""
     metrics: dict[str, float] = field(default_factory=dict)
     error: str | None = None
+    unreachable: bool = False
+    """Whether the error is that a grader or judge took no connection."""
+
+
+def as_completion(text: str, chat: bool) -> Prompt:
+    """One turn as rewards get it: a message in a chat, and else text."""
+    return [{"role": "assistant", "content": text}] if chat else text
+
+
+def invalid(reward: Reward, problem: str) -> JobError:
+    return JobError(Reason.INVALID_REWARD, f"reward {reward.name}: {problem}")
 
 
 def number(value: Any) -> float | None:
@@ -50,7 +65,7 @@ def numbers(values: Mapping[Any, Any]) -> dict[str, float]:
 
 
 def to_score(result: Any) -> Score:
-    """From a number, None, or a dict with `score` and metrics."""
+    """Read what user code returned: a number, None, or a dict with `score` and metrics."""
     metrics = {}
     if isinstance(result, Mapping) and "score" in result:
         metrics = numbers({key: value for key, value in result.items() if key != "score"})

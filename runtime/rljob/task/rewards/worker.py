@@ -5,65 +5,72 @@ import contextlib
 import inspect
 import pickle
 import re
-from collections.abc import Mapping
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
 from pydantic import ValidationError, validate_call
 
-from rljob.api.spec import Spec
 from rljob.api.task import Reward
-from rljob.core.errors import JobError, Reason
+from rljob.core.errors import Reason
 from rljob.task.code.workspace import Workspace, accepted, explain, find, parameters
 from rljob.task.data.rows import Row
 from rljob.task.rewards.builtin import BUILTINS, NEED_ANSWER, Builtin
-from rljob.task.rewards.questions import question, unknown_placeholders
-from rljob.task.rewards.scores import Score, Transcript, numbers, to_score
+from rljob.task.rewards.requests import request_body, unknown_placeholders
+from rljob.task.rewards.scores import Score, Transcript, as_completion, invalid, numbers, to_score
 
 TRL_NAMES = {"prompts", "completions", "completion_ids", "environments"}
 VERL_NAME = "solution_str"
 
 
+@dataclass(frozen=True)
+class RewardContext:
+    """What rewards are told about the job."""
+
+    steps: int
+    max_tokens: int
+    has_environment: bool
+
+
 class RewardWorker:
-    def __init__(self, reward: Reward, spec: Spec, workspace: Workspace) -> None:
-        self._reward, self._steps = reward, spec.training.steps
-        self._field = f"reward {reward.name}"
-        self._args = dict(reward.args)
-        self._has_environment = spec.environment is not None
+    """Loads one reward, and calls it in the way that its parameters ask for."""
+
+    def __init__(self, reward: Reward, context: RewardContext, workspace: Workspace) -> None:
+        self._reward, self._context, self._args = reward, context, dict(reward.args)
         # One loop for the process's life: async clients are tied to the loop that first used them.
         self._runner = asyncio.Runner()
         self._extract = self._compiled("extract", reward.extract)
         self._compiled("judge.pattern", reward.judge.pattern if reward.judge else None)
+        self._is_verl = False
         if reward.builtin:
-            self._builtin = self._load_builtin(reward.builtin, spec)
+            self._builtin = self._load_builtin(reward.builtin)
         elif reward.function:
             workspace.enter()
             self._function = self._load_function(reward.function)
-
-    def _invalid(self, problem: str) -> JobError:
-        return JobError(Reason.INVALID_REWARD, f"{self._field}: {problem}")
+            self._is_verl = VERL_NAME in parameters(self._function)[0]
 
     def _compiled(self, field: str, pattern: str | None) -> re.Pattern[str] | None:
         try:
             return re.compile(pattern, re.DOTALL) if pattern else None
         except re.error as error:
-            raise self._invalid(f"{field} is not a regular expression: {error}") from None
+            raise invalid(self._reward, f"{field} is not a regular expression: {error}") from None
 
-    def _load_builtin(self, name: str, spec: Spec) -> Builtin:
-        defaults = {"limit": spec.rollout.max_tokens} if name == "length" else {}
+    def _load_builtin(self, name: str) -> Builtin:
+        defaults = {"limit": self._context.max_tokens} if name == "length" else {}
         try:
             return validate_call(BUILTINS[name])(**defaults | self._args)
         except ValidationError as error:
             first, known = error.errors()[0], sorted(parameters(BUILTINS[name])[0])
             takes = f"{name} takes {', '.join(known) or 'none'}"
-            raise self._invalid(f"args.{first['loc'][0]}: {first['msg']}; {takes}") from None
+            raise invalid(
+                self._reward, f"args.{first['loc'][0]}: {first['msg']}; {takes}"
+            ) from None
         except (ValueError, re.error) as error:
-            raise self._invalid(f"args: {error}") from None
+            raise invalid(self._reward, f"args: {error}") from None
 
     def _load_function(self, reference: str) -> Any:
-        function = find(reference, Reason.INVALID_REWARD, self._field)
+        function = find(reference, Reason.INVALID_REWARD, f"reward {self._reward.name}")
         named, takes_any = parameters(function)
         if inspect.isclass(function) or not (takes_any or named & {*TRL_NAMES, VERL_NAME}):
             # A class, or a function that makes the reward, as several of TRL's do.
@@ -72,12 +79,12 @@ class RewardWorker:
                 function, self._args = function(**self._args), {}
             except Exception as error:
                 problem = f"{hint}, and calling it with args failed: {explain(error)}"
-                raise self._invalid(problem) from None
+                raise invalid(self._reward, problem) from None
             if not callable(function):
-                raise self._invalid(f"{hint}, and does not return a function that does")
+                raise invalid(self._reward, f"{hint}, and does not return a function that does")
             named, takes_any = parameters(function)
         if not takes_any and (unknown := sorted(self._args.keys() - named)):
-            raise self._invalid(f"args.{unknown[0]}: {reference} has no such parameter")
+            raise invalid(self._reward, f"args.{unknown[0]}: {reference} has no such parameter")
         return function
 
     def check(self, columns: tuple[str, ...]) -> None:
@@ -85,53 +92,47 @@ class RewardWorker:
         judge = self._reward.judge
         if judge and (unknown := unknown_placeholders(judge.prompt, columns)):
             problem = f"judge.prompt has {{{unknown[0]}}}, but the columns are {', '.join(columns)}"
-            raise self._invalid(f"{problem}. Double its braces if it is meant as text")
+            raise invalid(self._reward, f"{problem}. Double its braces if it is meant as text")
         if not self._reward.function:
             return
         row = Row("", "", None, pickle.dumps({}), columns)
-        offered = self._verl_arguments(row, "") if self._is_verl() else self._trl_arguments(row, [])
+        offered = self._verl_arguments(row, "") if self._is_verl else self._trl_arguments(row, [])
         try:
             inspect.signature(self._function).bind(**self._keywords(offered))
         except TypeError as error:
             problem = f"cannot call {self._reward.function}: {error}"
-            raise self._invalid(f"{problem}. The columns are {', '.join(columns)}") from None
+            raise invalid(
+                self._reward, f"{problem}. The columns are {', '.join(columns)}"
+            ) from None
 
     def is_serial(self) -> bool:
         """Whether a group's samples would be scored one after another, by a call for each."""
-        if not self._reward.function or not self._is_verl():
-            return False
-        return not inspect.iscoroutinefunction(self._function)
+        return self._is_verl and not inspect.iscoroutinefunction(self._function)
 
-    def questions(self, row: Row, transcripts: list[Transcript]) -> list[bytes | None]:
-        narrowed = self._narrow(transcripts)
-        return [question(self._reward, row, one) if one else None for one in narrowed]
+    def request_bodies(self, row: Row, transcripts: list[Transcript]) -> list[bytes | None]:
+        narrowed = map(self._narrow, transcripts)
+        return [request_body(self._reward, row, one) if one else None for one in narrowed]
 
-    def _narrow(self, transcripts: list[Transcript]) -> list[Transcript | None]:
-        """Each attempt narrowed to the last match of `extract`, or None if there is none."""
-        if self._extract is None or all(transcript.extracted for transcript in transcripts):
-            return list(transcripts)
-        narrowed: list[Transcript | None] = []
-        for transcript in transcripts:
-            if not (matches := list(self._extract.finditer(transcript.text))):
-                narrowed.append(None)
-                continue
-            groups = [group for group in matches[-1].groups() if group is not None]
-            text = groups[0] if groups else matches[-1][0]
-            chat = not isinstance(transcript.completion, str)
-            completion = [{"role": "assistant", "content": text}] if chat else text
-            narrowed.append(replace(transcript, text=text, completion=completion))
-        return narrowed
+    def _narrow(self, transcript: Transcript) -> Transcript | None:
+        """Narrow a transcript to the last match of `extract`. None means that there is none."""
+        if self._extract is None or transcript.extracted:
+            return transcript
+        if not (matches := list(self._extract.finditer(transcript.text))):
+            return None
+        text = next((group for group in matches[-1].groups() if group is not None), matches[-1][0])
+        chat = not isinstance(transcript.completion, str)
+        return replace(transcript, text=text, completion=as_completion(text, chat))
 
     def score(self, row: Row, transcripts: list[Transcript]) -> list[Score] | str:
-        """A score for each attempt, or what the function raised if it took them all at once."""
+        """A score for each episode, or what the function raised if it took them all at once."""
         if self._reward.builtin in NEED_ANSWER and row.answer is None:
             return [Score()] * len(transcripts)
-        narrowed = self._narrow(transcripts)
+        narrowed = list(map(self._narrow, transcripts))
         found = [transcript for transcript in narrowed if transcript]
         try:
             if self._reward.builtin:
                 scores = [self._score_builtin(row, transcript) for transcript in found]
-            elif self._is_verl():
+            elif self._is_verl:
                 scores = self._score_verl(row, found)
             else:
                 scores = self._score_trl(row, found) if found else []
@@ -140,29 +141,24 @@ class RewardWorker:
         remaining = iter(scores)
         return [next(remaining) if transcript else Score(0.0) for transcript in narrowed]
 
-    def _score_builtin(self, row: Row, transcript: Transcript) -> Score:
+    def _score_builtin(self, row: Row, one: Transcript) -> Score:
         answers = row.answer if isinstance(row.answer, list) and row.answer else [row.answer]
-        return Score(
-            max(self._builtin(transcript.text, len(transcript.tokens), a) for a in answers)
-        )
+        return Score(max(self._builtin(one.text, len(one.tokens), answer) for answer in answers))
 
-    def _is_verl(self) -> bool:
-        return VERL_NAME in parameters(self._function)[0]
-
-    def _keywords(self, offered: Mapping[str, Any]) -> dict[str, Any]:
+    def _keywords(self, offered: dict[str, Any]) -> dict[str, Any]:
         return accepted(self._function, offered) | self._args
 
-    def _settle(self, results: list[Any]) -> list[Any]:
+    def _await_all(self, results: list[Any]) -> list[Any]:
         """Await, side by side, those results that need it."""
 
-        async def settle(result: Any) -> Any:
+        async def awaited(result: Any) -> Any:
             return await result if inspect.isawaitable(result) else result
 
-        async def settle_all() -> list[Any]:
-            return await asyncio.gather(*map(settle, results), return_exceptions=True)
+        async def gathered() -> list[Any]:
+            return await asyncio.gather(*map(awaited, results), return_exceptions=True)
 
         waits = any(map(inspect.isawaitable, results))
-        return self._runner.run(settle_all()) if waits else results
+        return self._runner.run(gathered()) if waits else results
 
     def _verl_arguments(self, row: Row, text: str) -> dict[str, Any]:
         columns = row.columns()
@@ -184,7 +180,7 @@ class RewardWorker:
                 results.append(error)
         return [
             Score(error=explain(result)) if isinstance(result, BaseException) else to_score(result)
-            for result in self._settle(results)
+            for result in self._await_all(results)
         ]
 
     def _trl_arguments(self, row: Row, transcripts: list[Transcript]) -> dict[str, Any]:
@@ -193,22 +189,20 @@ class RewardWorker:
         step = min((transcript.version for transcript in transcripts), default=0)
         arguments: dict[str, Any] = {name: [copy[name] for copy in copies] for name in row.names}
         arguments.pop("prompt", None)
-        if self._has_environment:
-            arguments["environments"] = [
-                _revived(transcript.environment) for transcript in transcripts
-            ]
+        if self._context.has_environment:
+            arguments["environments"] = [_unpickled(one.environment) for one in transcripts]
         return arguments | {
             "prompts": [deepcopy(transcript.prompt) for transcript in transcripts],
             "completions": [transcript.completion for transcript in transcripts],
             "completion_ids": [transcript.tokens.tolist() for transcript in transcripts],
-            "trainer_state": SimpleNamespace(global_step=step, max_steps=self._steps),
+            "trainer_state": SimpleNamespace(global_step=step, max_steps=self._context.steps),
             "log_metric": lambda name, value: self._logged.update({name: value}),
             "log_extra": lambda column, values: None,
         }
 
     def _score_trl(self, row: Row, transcripts: list[Transcript]) -> list[Score]:
         keywords = self._keywords(self._trl_arguments(row, transcripts))
-        (results,) = self._settle([self._function(**keywords)])
+        (results,) = self._await_all([self._function(**keywords)])
         if isinstance(results, BaseException):
             raise RuntimeError("cancelled") if not isinstance(results, Exception) else results
         if hasattr(results, "tolist"):
@@ -220,8 +214,8 @@ class RewardWorker:
         return [replace(s, metrics=logged | s.metrics) for s in map(to_score, results)]
 
 
-def _revived(copy: bytes) -> Any:
-    """None if it will not load: that must not fail a reward which never looks at it."""
+def _unpickled(copy: bytes) -> Any:
+    """An environment's copy, or None if it will not load: the reward may never look at it."""
     with contextlib.suppress(Exception):
         return pickle.loads(copy)
     return None

@@ -1,4 +1,4 @@
-"""The tokenizer, as the event loop sees it."""
+"""The tokenizer: the event loop's side. `tokenizer.py` is the other."""
 
 from collections.abc import Callable
 from typing import Concatenate
@@ -17,10 +17,12 @@ SECONDS = 300
 
 
 class TokenizerPool:
+    """The processes that hold the model's tokenizer."""
+
     def __init__(self, model: Model, commit: str | None) -> None:
         self.max_length = model.max_length
         self._model, self._commit = model, commit
-        self._pool: WorkerPool[Tokenizer] = WorkerPool(PROCESSES, call_seconds=SECONDS)
+        self._pool = WorkerPool[Tokenizer](PROCESSES, call_seconds=SECONDS)
 
     async def start(self, site: Site) -> None:
         await self._pool.start([lambda: site.start(lean_tokenizer, self._model, self._commit)])
@@ -29,34 +31,23 @@ class TokenizerPool:
         await self._pool.close()
 
     async def render(self, prompt: Prompt, tools: ToolSchemas = None) -> Tokens:
-        return await self._call(Tokenizer.render, prompt, tools)
+        return await self.call(Tokenizer.render, prompt, tools)
 
     async def first_prompt(self, prompt: Prompt, tools: ToolSchemas = None) -> Tokens:
-        """Renders a prompt that must leave room for an answer."""
+        """Render a prompt that must leave room for an answer."""
         tokens = await self.render(prompt, tools)
-        if len(tokens) >= self.max_length:
-            problem = (
-                f"the prompt has {len(tokens)} tokens, and model.maxLength is {self.max_length}"
-            )
+        if (count := len(tokens)) >= self.max_length:
+            problem = f"the prompt has {count} tokens, and model.maxLength is {self.max_length}"
             raise SkipRow(Reason.PROMPT_TOO_LONG, problem)
-        if not len(tokens):
+        if not count:
             raise SkipRow(Reason.EMPTY_PROMPT, "the prompt has no tokens")
         return tokens
 
-    async def follow(
-        self, history: Prompt, turn: Tokens, reply: Prompt, tools: ToolSchemas
-    ) -> Tokens:
-        last = int(turn[-1]) if len(turn) else None
-        return await self._call(Tokenizer.follow, history, last, reply, tools)
-
-    async def decode(self, completions: list[Tokens], stop: tuple[str, ...]) -> list[str]:
-        return await self._call(Tokenizer.decode, completions, stop)
-
     async def show(self, tokens: Tokens) -> str:
         """The text with its special tokens."""
-        return await self._call(Tokenizer.show, tokens.tolist())
+        return await self.call(Tokenizer.show, tokens.tolist())
 
-    async def _call(
+    async def call(
         self, method: Callable[Concatenate[Tokenizer, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> R:
         # Every idle process may have been killed. If a new one fails too, the row is to blame.

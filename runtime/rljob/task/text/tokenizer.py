@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -30,6 +29,8 @@ def lean_tokenizer(model: Model, commit: str | None) -> "Tokenizer":
 
 
 class Tokenizer:
+    """The model's tokenizer and chat template."""
+
     def __init__(self, model: Model, commit: str | None) -> None:
         os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -53,15 +54,13 @@ class Tokenizer:
             return self._encode(prompt, special=True)
         text = self._template(prompt, tools)
         if tools and not self._tools_seen:
-            self._tools_seen = True
+            self._tools_seen, name = True, self._model.name
             if text == self._template(prompt, None):
-                problem = (
-                    f"the chat template of {self._model.name} does not show the model its tools"
-                )
+                problem = f"the chat template of {name} does not show the model its tools"
                 print(f"warning: {problem}; describe them in the prompt", file=sys.stderr)
         return self._encode(text)
 
-    def follow(
+    def between_turns(
         self, history: Prompt, last: int | None, reply: Prompt, tools: ToolSchemas
     ) -> Tokens:
         """The tokens that go between a sampled turn, which ended in `last`, and the next.
@@ -76,16 +75,14 @@ class Tokenizer:
         ended = not reply and last in self._hidden
         _, found, text = self._template([*history, turn, *reply], tools, ended).partition(TURN)
         if not found:
-            raise SkipRow(
-                Reason.TEMPLATE_FAILED, "the chat template leaves out the assistant's turn"
-            )
+            raise _template_fault("leaves out the assistant's turn")
         ending = self._added.get(last, "").strip()
         if ending and text.lstrip().startswith(ending):
             text = text.lstrip().removeprefix(ending)
         return self._encode(text)
 
-    def decode(self, completions: list[Tokens], stop: Sequence[str] = ()) -> list[str]:
-        """Text keeps its stop string, but not what the last token holds beyond it."""
+    def decode(self, completions: list[Tokens], stop: tuple[str, ...] = ()) -> list[str]:
+        """The text of each completion, up to and with its first stop string."""
         texts = []
         for tokens in completions:
             text = self.show([token for token in tokens.tolist() if token not in self._hidden])
@@ -119,6 +116,8 @@ class Tokenizer:
                 )
             )
         except Exception as error:
-            raise SkipRow(
-                Reason.TEMPLATE_FAILED, f"the chat template failed: {error}"[:400]
-            ) from None
+            raise _template_fault(f"failed: {error}") from None
+
+
+def _template_fault(problem: str) -> SkipRow:
+    return SkipRow(Reason.TEMPLATE_FAILED, f"the chat template {problem}"[:400])

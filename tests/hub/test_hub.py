@@ -71,7 +71,7 @@ def server(monkeypatch, cache):
 
 @pytest.fixture
 def rig(rig, monkeypatch):
-    monkeypatch.setattr(model_cache, "LOOK_SECONDS", 0.05)
+    monkeypatch.setattr(model_cache, "POLL_SECONDS", 0.05)
     monkeypatch.setattr(model_cache, "RETRY_SECONDS", 0.05)
     rig.set(model={"name": "org/good", "cache": {"claimName": "models"}}, training={"steps": 1})
     return rig
@@ -97,6 +97,13 @@ async def python():
 
 def parts(cache):
     return list(cache.glob("*/blobs/*.incomplete"))
+
+
+def count_calls(monkeypatch, name):
+    """A list that grows whenever this function of the model cache has returned."""
+    results, function = [], getattr(model_cache, name)
+    monkeypatch.setattr(model_cache, name, lambda *args: results.append(function(*args)))
+    return results
 
 
 def assert_cached(cache, server, names):
@@ -196,7 +203,8 @@ async def test_without_flock_a_killed_downloads_lock_is_broken_but_not_a_live_on
     await until(lambda: server.asked.count(name) == 3)  # its HEAD, after the first's two
     first.kill()
     await first.wait()
-    await asyncio.sleep(0.5)
+    sweeps = count_calls(monkeypatch, "_remove_abandoned")
+    await until(lambda: len(sweeps) >= 2)
     assert parts(cache) == [part]
 
     os.utime(part, long_ago)

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from rljob.api.task import Reward
-from rljob.task.data.rows import Row
+from rljob.task.data.rows import Row, is_messages
 from rljob.task.rewards.scores import Transcript
 
 PLACEHOLDER = re.compile(r"\{(\{[A-Za-z_]\w*\}|[A-Za-z_]\w*)\}")
@@ -17,12 +17,8 @@ def unknown_placeholders(template: str, columns: tuple[str, ...]) -> list[str]:
     return [name for name in names if name[0] != "{" and name not in (*ALWAYS, *columns)]
 
 
-def question(reward: Reward, row: Row, transcript: Transcript) -> bytes:
-    values = {
-        "prompt": transcript.prompt,
-        "completion": transcript.completion,
-        "answer": row.answer,
-    }
+def request_body(reward: Reward, row: Row, transcript: Transcript) -> bytes:
+    values = dict(zip(ALWAYS, (transcript.prompt, transcript.completion, row.answer), strict=True))
     body: dict[str, Any]
     if judge := reward.judge:
         known = row.columns() | values
@@ -32,17 +28,14 @@ def question(reward: Reward, row: Row, transcript: Transcript) -> bytes:
         body = {"temperature": 0} | reward.args | {"model": judge.model, "messages": messages}
     else:
         body = values | {"row": row.columns(), "args": reward.args}
-    return json.dumps(_finite(body), default=str).encode()
+    # JSON has no NaN, which is how tables often mark a missing number.
+    finite = json.loads(json.dumps(body, default=str), parse_constant=lambda name: None)
+    return json.dumps(finite).encode()
 
 
 def _text(value: Any) -> str:
-    if isinstance(value, list) and all(isinstance(m, dict) and "role" in m for m in value):
+    if is_messages(value):
         if len(value) == 1:
             return str(value[0]["content"])
         return "\n\n".join(f"{m['role']}: {m['content']}{m.get('tool_calls', '')}" for m in value)
     return "" if value is None else str(value)
-
-
-def _finite(body: Any) -> Any:
-    """JSON has no NaN, which is how tables often mark a missing number."""
-    return json.loads(json.dumps(body, default=str), parse_constant=lambda name: None)
