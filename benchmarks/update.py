@@ -1,4 +1,4 @@
-"""Times the learner alone, on made-up samples: `python -m benchmarks.update WORKLOAD ...`."""
+"""Times the learner alone, on made-up data: `python -m benchmarks.update WORKLOAD ...`."""
 
 import argparse
 import json
@@ -56,7 +56,7 @@ def make_group(workload: Workload, random: np.random.Generator) -> list[Datum]:
 
     prompt = draw(workload.prompt)
     prompt_routing = route(len(prompt)) if workload.replay else None
-    samples = []
+    data = []
     for _ in range(workload.group_size):
         tokens = np.concatenate([prompt, draw(workload.completion)])
         trained = np.arange(len(tokens)) >= len(prompt)
@@ -65,8 +65,8 @@ def make_group(workload: Workload, random: np.random.Generator) -> list[Datum]:
         if prompt_routing is not None:
             routing = np.concatenate([prompt_routing, route(trained.sum() - 1)])
             sample = replace(sample, routing=routing)
-        samples.append(sample)
-    return samples
+        data.append(sample)
+    return data
 
 
 def measure(workload: Workload, options: argparse.Namespace) -> dict[str, Any]:

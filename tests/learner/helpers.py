@@ -1,14 +1,17 @@
-"""Specs, samples and a plain reference for the learner's tests."""
+"""Specs, data and a plain reference for the learner's tests."""
 
 from dataclasses import replace
 
 import numpy as np
+import pytest
 import torch
 
 from rljob.algorithms.policy_gradient import datum
 from rljob.api.spec import Spec
+from rljob.core.errors import JobError
 from rljob.core.types import Sample
 from rljob.learner.learner import TorchLearner
+from rljob.learner.model.loading import decoder_layers
 
 
 def make_spec(
@@ -27,10 +30,22 @@ def make_spec(
     )
 
 
+def soak(*values):
+    """A case that only repeats what the test's other cases cover."""
+    return pytest.param(*values, marks=pytest.mark.soak)
+
+
 def start(spec, *, mode=None, checkpoint=None):
     learner = TorchLearner(mode)
     learner.start(spec, None, checkpoint)
     return learner
+
+
+def refusal(spec, reason, **options):
+    with pytest.raises(JobError) as raised:
+        start(spec, **options)
+    assert raised.value.reason == reason
+    return raised.value.message
 
 
 def trained(spec, *, mode=None):
@@ -43,9 +58,9 @@ def trained(spec, *, mode=None):
 
 
 def groups(count=2, size=3, prompt=11, completion=9, seed=0):
-    """Samples of uneven length. The last of each group has a tool's reply in its middle."""
+    """Sequences of uneven length. The last of each group has a tool's reply in its middle."""
     random = np.random.default_rng(seed)
-    samples = []
+    data = []
     for _ in range(count):
         shared = random.integers(0, 256, prompt)
         for member in range(size):
@@ -54,18 +69,18 @@ def groups(count=2, size=3, prompt=11, completion=9, seed=0):
             mask = np.arange(len(tokens)) >= prompt
             mask[prompt + 1 : prompt + 3] = member < size - 1
             logprobs = (random.uniform(-7, -5, len(tokens)) * mask).astype(np.float32)
-            samples.append(datum(Sample(tokens, mask, logprobs), random.normal()))
-    return samples
+            data.append(datum(Sample(tokens, mask, logprobs), random.normal()))
+    return data
 
 
-def with_advantage(sample, advantage):
-    return replace(sample, advantages=np.full_like(sample.advantages, advantage))
+def with_advantage(sequence, advantage):
+    return replace(sequence, advantages=np.full_like(sequence.advantages, advantage))
 
 
 def gradient_of(learner, *calls):
-    for samples in calls:
-        learner.accumulate(samples)
-    gradient, _, metrics = learner.gradient.finish()
+    for data in calls:
+        learner.accumulate(data)
+    gradient, _, metrics = learner.mean_gradient()
     return gradient, metrics
 
 
@@ -77,12 +92,12 @@ def plain_logprobs(model, tokens, temperature=1.0):
 
 
 @torch.no_grad()
-def as_sampled(learner, samples, temperature=1.0):
+def as_sampled(learner, data, temperature=1.0):
     """With the logprobs that a perfect sampler of this learner's policy would report."""
-    scores = (plain_logprobs(learner.forward.model, s.tokens, temperature) for s in samples)
+    scores = (plain_logprobs(learner.forward.model, s.tokens, temperature) for s in data)
     return [
-        replace(sample, logprobs=np.float32([0, *logprobs]) * sample.trained)
-        for sample, logprobs in zip(samples, scores, strict=True)
+        replace(sequence, logprobs=np.float32([0, *logprobs]) * sequence.trained)
+        for sequence, logprobs in zip(data, scores, strict=True)
     ]
 
 
@@ -91,8 +106,25 @@ def assert_same(first, second, tolerance=1e-4):
     assert (first - second).norm() <= tolerance * second.norm()
 
 
-def with_random_routing(samples, layers, experts=8, top_k=2, seed=0):
-    """A token's experts depend on its position alone, so a group's prompt rows are equal."""
+def with_random_routing(data, layers, experts=8, top_k=2, seed=0):
+    """A token's experts depend on its position alone, so a group's prompts are routed alike."""
     scores = np.random.default_rng(seed).random((1024, layers, experts))
     routing = scores.argsort()[..., :top_k].astype(np.uint8)
-    return [replace(sample, routing=routing[: len(sample.tokens) - 1]) for sample in samples]
+    return [replace(sequence, routing=routing[: len(sequence.tokens) - 1]) for sequence in data]
+
+
+def fail_in_backward(learner, error, when):
+    """By then the later layer's gradient exists, and must not be counted twice."""
+
+    def fail(_gradient):
+        if when():
+            raise error
+
+    def watch(_module, _inputs, output):
+        output.register_hook(fail)
+
+    decoder_layers(learner.forward.model)[0].register_forward_hook(watch)
+
+
+def no_compiler(_graph, _inputs):
+    raise RuntimeError("no C compiler")

@@ -6,7 +6,8 @@ from torch.distributed.tensor import DTensor
 
 from rljob.core.process import Process
 from rljob.core.types import Learner
-from rljob.learner.distributed.local import local_driver
+from rljob.learner.distributed.driver import Driver
+from rljob.learner.distributed.local import LocalLauncher
 from tests.learner.helpers import (
     assert_same,
     gradient_of,
@@ -39,7 +40,7 @@ def long_groups():
         ("deepseek_v3", {}, {"gradientCheckpointing": True}),
     ],
 )
-def test_the_compiled_way_gives_the_plain_gradient(model_of, family, config, training):
+def test_the_compiled_mode_gives_the_plain_gradient(model_of, family, config, training):
     lora = {"targetModules": ["q_a_proj", "o_proj"]} if family == "deepseek_v3" else {}
     spec = make_spec(model_of(family, **config), gpus=1, lora=lora, training=TRAINING | training)
     fast = trained(spec)
@@ -52,10 +53,10 @@ def test_replay_and_expert_adapters_work_compiled_in_bfloat16(model_of):
     model = model_of("olmoe")
     settings = {"gpus": 1, "lora": {"experts": True}, "training": TRAINING}
     fast = trained(make_spec(model, dtype="bfloat16", **settings))
-    samples = with_random_routing(long_groups(), layers=2)
-    gradient, _ = gradient_of(fast, samples)
+    data = with_random_routing(long_groups(), layers=2)
+    gradient, _ = gradient_of(fast, data)
     assert fast.forward.mode == "compiled"
-    exact, _ = gradient_of(trained(make_spec(model, **settings), mode="alone"), samples)
+    exact, _ = gradient_of(trained(make_spec(model, **settings), mode="alone"), data)
     assert_same(gradient, exact, 0.1)
 
 
@@ -85,8 +86,8 @@ def test_a_sharded_model_gives_the_plain_gradient_and_probes(model_of, family):
     settings = {"lora": {"experts": moe}, "training": training}
     sharded = trained(make_spec(model, **settings, **SHARDED))
     plain = trained(make_spec(model, gpus=1, **settings), mode="alone")
-    samples = with_random_routing(long_groups(), layers=2) if moe else long_groups()
-    for part in (samples[:8], samples[8:]):
+    data = with_random_routing(long_groups(), layers=2) if moe else long_groups()
+    for part in (data[:8], data[8:]):
         assert_same(gradient_of(sharded, part)[0], gradient_of(plain, part)[0], 2e-3)
     assert sharded.forward.mode == "compiled"
     weights = list(sharded.forward.model.parameters())
@@ -102,7 +103,7 @@ async def test_the_driver_trains_saves_and_resumes_over_nccl(dense, tmp_path):
     """On every GPU that there is, up to four: sharded, and then data parallel."""
     gpus = min(torch.cuda.device_count(), 4)
     plain = start(make_spec(dense), mode="alone")
-    driver = await Process.start(local_driver)
+    driver = await Process.start(Driver, LocalLauncher())
     try:
         for step, checkpoint in ((1, None), (2, tmp_path)):
             spec = make_spec(dense, trainer={"gpus": gpus, "shardModel": step == 1})

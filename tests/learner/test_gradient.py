@@ -10,9 +10,11 @@ from rljob.learner.model.packing import plan
 from tests.learner.helpers import (
     as_sampled,
     assert_same,
+    fail_in_backward,
     gradient_of,
     groups,
     make_spec,
+    no_compiler,
     plain_logprobs,
     trained,
     with_advantage,
@@ -21,14 +23,14 @@ from tests.learner.helpers import (
 
 @pytest.mark.parametrize("loss", ["MaskedRatio", "GSPO"])
 def test_the_gradient_does_not_depend_on_how_the_batch_is_split(dense, loss):
-    samples = groups(count=7, size=2)
-    budgets = {len(plan(samples, budget)): budget for budget in range(16, 200)}
+    data = groups(count=7, size=2)
+    budgets = {len(plan(data, budget)): budget for budget in range(16, 200)}
     results = []
     for packs in (1, 4, 7):
         training = {"microBatchTokens": budgets[packs], "loss": {"name": loss}}
         learner = trained(make_spec(dense, training=training))
-        results.append(gradient_of(learner, samples))
-        results.append(gradient_of(learner, samples[8:], samples[:2], samples[2:8]))
+        results.append(gradient_of(learner, data))
+        results.append(gradient_of(learner, data[8:], data[:2], data[2:8]))
     for gradient, metrics in results[1:]:
         assert_same(gradient, results[0][0])
         assert metrics == pytest.approx(results[0][1], rel=1e-4)
@@ -44,18 +46,18 @@ def test_the_gradient_does_not_depend_on_how_the_batch_is_split(dense, loss):
 )
 def test_packs_and_the_chunked_head_give_the_models_own_gradient(model_of, family, config):
     spec = make_spec(model_of(family, **config), rollout={"temperature": 0.8})
-    samples = groups(completion=100)  # more than one chunk of logits
-    packed, _ = gradient_of(trained(spec), samples)
-    assert_same(packed, gradient_of(trained(spec, mode="alone"), samples)[0])
+    data = groups(completion=100)  # more than one chunk of logits
+    packed, _ = gradient_of(trained(spec), data)
+    assert_same(packed, gradient_of(trained(spec, mode="alone"), data)[0])
 
 
 def test_logits_are_made_in_chunks_and_only_for_trained_tokens(dense):
-    learner, rows = trained(make_spec(dense)), []
+    learner, sizes = trained(make_spec(dense)), []
     head = learner.forward.model.get_output_embeddings()
-    head.register_forward_hook(lambda _module, _inputs, logits: rows.append(len(logits)))
-    samples = groups(completion=100)
-    gradient_of(learner, samples)
-    assert max(rows) < sum(rows) == sum(sample.trained.sum() for sample in samples)
+    head.register_forward_hook(lambda _module, _inputs, logits: sizes.append(len(logits)))
+    data = groups(completion=100)
+    gradient_of(learner, data)
+    assert max(sizes) < sum(sizes) == sum(datum.trained.sum() for datum in data)
 
 
 def count_passes(learner):
@@ -92,49 +94,36 @@ def test_with_equal_weights_the_ratio_is_one_at_any_temperature(dense, temperatu
     assert metrics["mismatchKL"] < 1e-9
 
 
-def test_samples_without_advantage_count_but_are_not_run(dense):
+def test_sequences_without_advantage_count_but_are_not_run(dense):
     spec = make_spec(dense)
-    learner, samples = trained(spec), groups()
-    idle = [with_advantage(sample, 0.0) for sample in samples]
-    alone, _ = gradient_of(learner, samples)
-    assert_same(gradient_of(learner, samples, idle)[0], alone / 2)
-    learner.accumulate(samples + idle)
-    assert learner.update(spec.training, 1, True).tokens == sum(s.trained.sum() for s in samples)
+    learner, data = trained(spec), groups()
+    idle = [with_advantage(datum, 0.0) for datum in data]
+    alone, _ = gradient_of(learner, data)
+    assert_same(gradient_of(learner, data, idle)[0], alone / 2)
+    learner.accumulate(data + idle)
+    assert learner.update(spec.training, 1, True).tokens == sum(s.trained.sum() for s in data)
 
 
 def test_a_batch_with_no_signal_still_measures_the_mismatch(dense):
-    idle = [with_advantage(sample, 0.0) for sample in groups()]
+    idle = [with_advantage(datum, 0.0) for datum in groups()]
     gradient, metrics = gradient_of(trained(make_spec(dense)), idle)
     assert not gradient.any()
     assert metrics["mismatchKL"] > 0
 
 
-def test_the_kl_term_reaches_samples_without_advantage(dense):
-    idle = [with_advantage(sample, 0.0) for sample in groups(count=4)]
+def test_the_kl_term_reaches_sequences_without_advantage(dense):
+    idle = [with_advantage(datum, 0.0) for datum in groups(count=4)]
     learner = trained(make_spec(dense, training={"loss": {"klCoefficient": 1}}))
     learner.accumulate(idle)
-    gradient, tokens, _ = learner.gradient.finish()
+    gradient, tokens, _ = learner.mean_gradient()
     assert gradient.any()
-    assert tokens == sum(sample.trained.sum() for sample in idle)
+    assert tokens == sum(datum.trained.sum() for datum in idle)
 
 
-def test_a_sample_with_nothing_to_train_on_is_left_out(dense):
-    learner, samples = trained(make_spec(dense)), groups()
-    empty = replace(samples[0], trained=np.zeros_like(samples[0].trained))
-    assert torch.equal(gradient_of(learner, [empty, *samples])[0], gradient_of(learner, samples)[0])
-
-
-def fail_in_backward(learner, error, when):
-    """By then the later layer's gradient exists, and must not be counted twice."""
-
-    def fail(_gradient):
-        if when():
-            raise error
-
-    def watch(_module, _inputs, output):
-        output.register_hook(fail)
-
-    decoder_layers(learner.forward.model)[0].register_forward_hook(watch)
+def test_a_sequence_with_nothing_to_train_on_is_left_out(dense):
+    learner, data = trained(make_spec(dense)), groups()
+    empty = replace(data[0], weights=np.zeros_like(data[0].weights))
+    assert torch.equal(gradient_of(learner, [empty, *data])[0], gradient_of(learner, data)[0])
 
 
 def test_running_out_of_memory_turns_checkpointing_on(dense):
@@ -157,18 +146,18 @@ def test_running_out_of_memory_even_so_names_the_remedy(dense):
 
 
 @pytest.mark.slow
-def test_rows_of_either_width_are_compiled_at_the_start(dense, compiling_with):
+def test_packs_of_either_width_are_compiled_at_the_start(dense, compiling_with):
     graphs = []
     compiling_with(lambda graph, _inputs: graphs.append(graph) or graph.forward)
     learner = trained(make_spec(dense, training={"microBatchTokens": 512}), mode="compiled")
     at_start = len(graphs)
-    for samples in (groups(count=1), groups(count=2, completion=70)):
-        gradient_of(learner, samples)
+    for data in (groups(count=1), groups(count=2, completion=70)):
+        gradient_of(learner, data)
     assert learner.forward.mode == "compiled"
     assert len(graphs) == at_start
 
 
-def test_a_width_that_does_not_fit_costs_nothing_until_a_row_needs_it(dense, compiling_with):
+def test_a_width_that_does_not_fit_costs_nothing_until_a_pack_needs_it(dense, compiling_with):
     def narrow_only(graph, _inputs):
         def run(*inputs):
             if any(torch.is_tensor(one) and one.shape[:2] == (1, 512) for one in inputs):
@@ -187,11 +176,7 @@ def test_a_width_that_does_not_fit_costs_nothing_until_a_row_needs_it(dense, com
     assert not learner.forward.model.is_gradient_checkpointing
 
 
-def no_compiler(_graph, _inputs):
-    raise RuntimeError("no C compiler")
-
-
-def test_a_model_that_cannot_be_compiled_trains_the_plain_way(dense, caplog, compiling_with):
+def test_a_model_that_cannot_be_compiled_trains_uncompiled(dense, caplog, compiling_with):
     compiling_with(no_compiler)
     spec = make_spec(dense, training={"microBatchTokens": 512})
     learner = trained(spec, mode="compiled")
@@ -205,17 +190,17 @@ def test_each_token_has_a_weight_and_an_advantage_of_its_own(dense):
     learner, random = trained(make_spec(dense)), np.random.default_rng(0)
     data = [
         replace(
-            one,
-            weights=np.float32(random.uniform(0.1, 2, len(one.tokens)) * one.trained),
-            advantages=np.float32(random.normal(size=len(one.tokens))),
+            datum,
+            weights=np.float32(random.uniform(0.1, 2, len(datum.tokens)) * datum.trained),
+            advantages=np.float32(random.normal(size=len(datum.tokens))),
         )
-        for one in as_sampled(learner, groups())
+        for datum in as_sampled(learner, groups())
     ]
     total = 0
-    for one in data:
-        log_p = plain_logprobs(learner.forward.model, one.tokens)
-        total -= (torch.from_numpy(one.weights * one.advantages)[1:] * log_p).sum()
+    for datum in data:
+        log_p = plain_logprobs(learner.forward.model, datum.tokens)
+        total -= (torch.from_numpy(datum.weights * datum.advantages)[1:] * log_p).sum()
     parts = torch.autograd.grad(
-        total / sum(one.weights.sum() for one in data), learner.adapter.parameters
+        total / sum(datum.weights.sum() for datum in data), learner.adapter.parameters
     )
     assert_same(gradient_of(learner, data)[0], torch.cat([part.flatten() for part in parts]))

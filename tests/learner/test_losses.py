@@ -24,7 +24,7 @@ TEMPERATURE = 0.3  # sharp enough that probabilities can differ by more than Mas
 
 
 def reference_loss(name, low, high, log_p, log_q, advantage):
-    """One sample's summed loss, and how many of its tokens were clipped."""
+    """One sequence's summed loss, and how many of its tokens were clipped."""
     total, clipped = 0, 0
     for ours, theirs in zip(log_p, log_q, strict=True):
         ratio = ((log_p - log_q).mean() if name == "GSPO" else ours - theirs).exp()
@@ -65,20 +65,20 @@ def test_loss_gradient_and_metrics_match_the_reference(dense, tmp_path, loss, lo
     model = PeftModel.from_pretrained(base, tmp_path / "adapter", is_trainable=True).double()
 
     random = np.random.default_rng(0)
-    samples, total, clipped, log_ratios, penalties = [], 0, 0, [], []
-    for sample in groups(count=3):
-        log_p = plain_logprobs(model, sample.tokens, TEMPERATURE)[sample.trained[1:]]
+    data, total, clipped, log_ratios, penalties = [], 0, 0, [], []
+    for datum in groups(count=3):
+        log_p = plain_logprobs(model, datum.tokens, TEMPERATURE)[datum.trained[1:]]
         log_q = (log_p.detach().numpy() + random.normal(size=len(log_p))).clip(max=0)
-        log_q[0] = -0.5 if len(samples) % 3 == 0 else log_q[0]
-        logprobs = np.zeros_like(sample.logprobs)
-        logprobs[sample.trained] = log_q
-        samples.append(replace(sample, logprobs=logprobs))
-        log_q = torch.from_numpy(logprobs[sample.trained]).double()
+        log_q[0] = -0.5 if len(data) % 3 == 0 else log_q[0]
+        logprobs = np.zeros_like(datum.logprobs)
+        logprobs[datum.trained] = log_q
+        data.append(replace(datum, logprobs=logprobs))
+        log_q = torch.from_numpy(logprobs[datum.trained]).double()
         part, held = reference_loss(
-            loss["name"], low, high, log_p, log_q, float(sample.advantages[0])
+            loss["name"], low, high, log_p, log_q, float(datum.advantages[0])
         )
         with torch.no_grad(), model.disable_adapter():
-            log_base = plain_logprobs(model, sample.tokens, TEMPERATURE)[sample.trained[1:]]
+            log_base = plain_logprobs(model, datum.tokens, TEMPERATURE)[datum.trained[1:]]
         penalties.append((log_base - log_p).exp() - 1 - (log_base - log_p))
         total += part + loss.get("klCoefficient", 0) * penalties[-1].sum()
         clipped += held
@@ -86,7 +86,7 @@ def test_loss_gradient_and_metrics_match_the_reference(dense, tmp_path, loss, lo
     log_ratio = torch.cat(log_ratios)
     (total / len(log_ratio)).backward()
 
-    gradient, metrics = gradient_of(learner, samples)
+    gradient, metrics = gradient_of(learner, data)
     weights = sorted((n, p) for n, p in model.named_parameters() if p.requires_grad)
     assert_same(gradient.double(), torch.cat([p.grad.flatten() for _, p in weights]))
     assert 0 < clipped < len(log_ratio)

@@ -9,7 +9,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from tests.learner.engine import engine_for
-from tests.learner.helpers import groups, make_spec, plain_logprobs, start, trained
+from tests.learner.helpers import groups, make_spec, plain_logprobs, soak, start, trained
 
 ATTENTION = [f"self_attn.{letter}_proj" for letter in "koqv"]
 MLP = ["mlp.down_proj", "mlp.gate_proj", "mlp.up_proj"]
@@ -41,8 +41,10 @@ def passes(model, probe):
 @pytest.mark.parametrize(
     ("family", "dtype", "others"),
     [
-        *(("qwen3", dtype, MLP) for dtype in ("float32", "bfloat16")),
-        *(("qwen3_moe", dtype, MLP + EXPERTS) for dtype in ("float32", "bfloat16")),
+        ("qwen3", "float32", MLP),
+        soak("qwen3", "bfloat16", MLP),
+        soak("qwen3_moe", "float32", MLP + EXPERTS),
+        ("qwen3_moe", "bfloat16", MLP + EXPERTS),
         ("mixtral", "float32", EXPERTS),
     ],
 )
@@ -51,10 +53,11 @@ def test_each_kind_of_module_is_checked_on_its_own(model_of, tmp_path, family, d
     _, adapters = trained(spec).probes.verification()
     subjects = [export.probe.subject for export in adapters]
     assert sorted(subjects) == sorted(ATTENTION + others)
+    base = replica(spec)
     for export in adapters:
         assert bool(export.config["target_parameters"]) == (export.probe.subject in EXPERTS)
         assert passes(loaded(spec, export, tmp_path), export.probe)
-        assert not passes(replica(spec), export.probe)
+        assert not passes(base, export.probe)
         for alpha in (spec.lora.alpha // 2, spec.lora.alpha * 2):
             assert not passes(loaded(spec, export, tmp_path, lora_alpha=alpha), export.probe)
 

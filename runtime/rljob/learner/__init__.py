@@ -1,1 +1,1 @@
-"""Samples in, update, adapter out."""
+"""The learner: turns training data into new weights."""

@@ -1,19 +1,19 @@
-"""Holds an update's samples until there is equal work for every rank. Free of torch."""
+"""Splits an update's data into equal work for the ranks. Free of torch."""
 
 import bisect
 
 from rljob.api.training import Training
 from rljob.core.types import Datum
-from rljob.learner.model.packing import Branch, plan, size_of
+from rljob.learner.model.packing import Branch, data_of, plan, size_of
 
-MISMATCH_SAMPLES = 8
-"""The samples that measure the mismatch when none has an advantage."""
+MISMATCH_SEQUENCES = 8
+"""The sequences that measure the mismatch when none has an advantage."""
 
 
 class Backlog:
-    """Work is dealt as whole packs, so a prompt is computed once wherever one rank would do so.
+    """Holds data until it fills a pack for each rank. Whole packs keep their prompts shared.
 
-    `budget` is the forward pass's: the most tokens in a pack, or 0 if each sample runs alone.
+    `budget` is the forward pass's: the most tokens in a pack, or 0 if each sequence runs alone.
     """
 
     def __init__(self, training: Training, ranks: int) -> None:
@@ -29,24 +29,24 @@ class Backlog:
     def add(self, data: list[Datum]) -> None:
         for datum in data:
             if datum.trained[:1].any():
-                raise ValueError("A sample's first token cannot be trained: nothing predicts it.")
+                raise ValueError("A sequence's first token cannot be trained: nothing predicts it.")
             if weight := float(datum.weights.sum()):
                 self._weight += weight
                 if datum.advantages[datum.trained].any() or self._training.loss.kl_coefficient:
                     self._waiting.append(datum)
                     self._signal = True
-                elif len(self._idle) < MISMATCH_SAMPLES:
+                elif len(self._idle) < MISMATCH_SEQUENCES:
                     self._idle.append(datum)
 
-    def deal_full(self, budget: int) -> list[list[Datum]]:
-        """Each rank's samples, as equally many full packs. The rest goes on waiting."""
+    def take_full(self, budget: int) -> list[list[Datum]]:
+        """Take equally many full packs for each rank. The rest goes on waiting."""
         packs = plan(self._waiting, budget or self._training.micro_batch_tokens, share=budget > 0)
         full = max(len(packs) - 1, 0) // self._ranks * self._ranks
         self._waiting = data_of(packs[full:])
-        return self._deal(packs[:full])
+        return self._balance(packs[:full])
 
-    def deal_rest(self, budget: int) -> tuple[list[list[Datum]], float]:
-        """End the update: each rank's last data, and the weight of all the update's tokens."""
+    def take_rest(self, budget: int) -> tuple[list[list[Datum]], float]:
+        """Take each rank's last data, with the weight of all the update's tokens."""
         data, weight = self._waiting if self._signal else self._idle, self._weight
         self._reset()
         if self._ranks == 1:
@@ -59,10 +59,10 @@ class Backlog:
         largest = budget or self._training.micro_batch_tokens
         places = -(-len(packs(largest)) // self._ranks) * self._ranks
         size = bisect.bisect(range(largest), False, key=lambda size: len(packs(size)) <= places)
-        return self._deal(packs(size)), weight
+        return self._balance(packs(size)), weight
 
-    def _deal(self, packs: list[list[Branch]]) -> list[list[Datum]]:
-        """Round by round, the largest pack goes to the rank that has the fewest tokens."""
+    def _balance(self, packs: list[list[Branch]]) -> list[list[Datum]]:
+        """Give, in each round, the largest pack to the rank with the fewest tokens."""
         shares: list[list[list[Branch]]] = [[] for _ in range(self._ranks)]
         packs = sorted(packs, key=size_of, reverse=True)
         for first in range(0, len(packs), self._ranks):
@@ -70,7 +70,3 @@ class Backlog:
             for share, pack in zip(lightest, packs[first : first + self._ranks], strict=False):
                 share.append(pack)
         return [data_of(share) for share in shares]
-
-
-def data_of(packs: list[list[Branch]]) -> list[Datum]:
-    return [branch.datum for branches in packs for branch in branches]

@@ -14,31 +14,26 @@ from rljob.core.concurrency import cancel
 from rljob.core.errors import Crash, Reason, TransientError
 from rljob.core.process import Process
 from rljob.core.rpc import P, ProcessLost, R
-from rljob.core.startup import configure_logging, uncollected
 from rljob.core.types import Datum, Learner, Update, Weights
-from rljob.learner.distributed.local import local_driver
+from rljob.learner.distributed.driver import Driver
+from rljob.learner.distributed.local import LocalLauncher
+from rljob.learner.distributed.rank import new_learner
 
 CALL_TOKENS = 1 << 17
-"""Longer calls would keep a checkpoint waiting after SIGTERM."""
+"""The most tokens in a call. More would keep a checkpoint waiting after SIGTERM."""
 
 StartLearner = Callable[[], Coroutine[Any, Any, Process[Learner]]]
 
 
 async def start_local(ranks: int) -> Process[Learner]:
     """Start a learner whose ranks are all on this computer."""
-    return await Process.start(single_rank if ranks == 1 else local_driver)
-
-
-def single_rank() -> Learner:
-    with uncollected():
-        from rljob.learner.learner import TorchLearner
-
-    configure_logging("learner")
-    return TorchLearner()
+    if ranks == 1:
+        return await Process.start(new_learner, "learner")
+    return await Process.start(Driver, LocalLauncher())
 
 
 class LearnerClient:
-    """Has `Learner`'s methods, as coroutines. The files that they write go to `scratch`."""
+    """`Learner`'s methods as coroutines, which write their files to `scratch`."""
 
     def __init__(self, start: StartLearner, scratch: Path) -> None:
         self._process, self._scratch = asyncio.create_task(start()), scratch
@@ -73,7 +68,7 @@ class LearnerClient:
 
     async def lost(self) -> NoReturn:
         """Raise as soon as the process ends."""
-        with _blaming_the_learner():
+        with _learner_errors():
             await (await asyncio.shield(self._process)).lost()
 
     async def close(self) -> None:
@@ -84,13 +79,13 @@ class LearnerClient:
     async def _call(
         self, method: Callable[Concatenate[Learner, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> R:
-        with _blaming_the_learner():
+        with _learner_errors():
             process = await asyncio.shield(self._process)
             return await process.call(method, *args, **kwargs)
 
 
 @contextlib.contextmanager
-def _blaming_the_learner() -> Iterator[None]:
+def _learner_errors() -> Iterator[None]:
     try:
         yield
     except ProcessLost as loss:

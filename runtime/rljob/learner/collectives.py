@@ -1,6 +1,7 @@
-"""What ranks exchange, besides the shards of a model. Every rank must make the same calls."""
+"""The collective operations among ranks. Every rank must make the same calls."""
 
-from typing import Any, TypeVar, cast
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor
@@ -8,37 +9,29 @@ from torch import Tensor
 T = TypeVar("T")
 
 
+@dataclass(frozen=True)
 class Collectives:
-    """A learner that is on its own has none."""
+    """Operations on torch's default process group, or on this rank alone."""
+
+    distributed: bool = False
 
     def all_reduce(self, tensor: Tensor) -> None:
-        """In place."""
+        if self.distributed:
+            dist.all_reduce(tensor)
 
     def broadcast(self, tensor: Tensor) -> None:
-        """In place."""
+        if self.distributed:
+            dist.broadcast(tensor, src=0)
 
     def all_gather(self, value: T) -> list[T]:
-        return [value]
-
-    def broadcast_object(self, value: T) -> T:
-        return value
-
-
-class TorchCollectives(Collectives):
-    """All ranks of torch.distributed's default group."""
-
-    def all_reduce(self, tensor: Tensor) -> None:
-        dist.all_reduce(tensor)
-
-    def broadcast(self, tensor: Tensor) -> None:
-        dist.broadcast(tensor, src=0)
-
-    def all_gather(self, value: T) -> list[T]:
+        if not self.distributed:
+            return [value]
         values: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(values, value)
         return values
 
     def broadcast_object(self, value: T) -> T:
-        values: list[Any] = [value]
-        dist.broadcast_object_list(values, src=0)
-        return cast(T, values[0])
+        values = [value]
+        if self.distributed:
+            dist.broadcast_object_list(values, src=0)
+        return values[0]

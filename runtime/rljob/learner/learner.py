@@ -1,4 +1,4 @@
-"""The learner of one rank: the model, its adapter and its optimiser."""
+"""Puts together the model, its adapter and its optimiser."""
 
 import logging
 import math
@@ -9,19 +9,17 @@ import torch
 from torch import Tensor
 from transformers.utils.logging import disable_progress_bar
 
+from rljob.api.engine import trainer_memory_fraction
 from rljob.api.spec import Spec
 from rljob.api.training import Training
 from rljob.api.wire import Probe
+from rljob.core.errors import JobError, Reason
 from rljob.core.types import PEAK_MEMORY, Datum, Update, Weights
+from rljob.learner.backlog import Backlog
 from rljob.learner.collectives import Collectives
 from rljob.learner.gradient import GradientAccumulator, MeanGradient
 from rljob.learner.model.forward import Forward, ForwardMode, fastest_mode
-from rljob.learner.model.loading import (
-    checkpoint_layers,
-    choose_device,
-    explain_out_of_memory,
-    load_model,
-)
+from rljob.learner.model.loading import checkpoint_layers, choose_device, load_model
 from rljob.learner.model.sharding import Shards
 from rljob.learner.optimizer import Optimizer, learning_rate
 from rljob.learner.probes import Probes
@@ -36,56 +34,59 @@ log = logging.getLogger(__name__)
 
 
 class TorchLearner:
-    """A `Learner`. With several ranks each has one, and a driver stands in front of them."""
+    """The `Learner` of one rank. Several ranks have one each, behind a `Driver`."""
 
-    def __init__(
-        self, mode: ForwardMode | None = None, collectives: Collectives | None = None
-    ) -> None:
-        """`mode` is for comparisons. Left out, it is the fastest that suits model and device."""
-        self._requested_mode, self._collectives = mode, collectives or Collectives()
+    def __init__(self, mode: ForwardMode | None = None, *, distributed: bool = False) -> None:
+        """Leave `mode` out to get the fastest that suits the model and the device."""
+        self._requested_mode, self._collectives = mode, Collectives(distributed)
 
     def start(self, spec: Spec, commit: str | None, checkpoint: Path | None) -> None:
         stored = read_start(spec.lora.init_from, checkpoint)
+        self._backlog = Backlog(spec.training, ranks=1)
         self.load(spec, commit)
         if stored:
             self.restore(stored)
 
     def load(self, spec: Spec, commit: str | None) -> None:
         """Get the model ready, with a fresh adapter. This needs no other rank."""
-        with explain_out_of_memory(spec):
+        try:
             self._load(spec, commit)
+        except torch.OutOfMemoryError as error:
+            remedy = "Raise" if spec.trainer.shard_model else "Set trainer.shardModel, and raise"
+            raise JobError(
+                Reason.OUT_OF_MEMORY,
+                f"{spec.model.name} does not fit on the trainer's GPU. "
+                f"{remedy} trainer.gpus or trainer.replicas.",
+            ) from error
 
     def _load(self, spec: Spec, commit: str | None) -> None:
         disable_progress_bar()
-        torch.manual_seed(spec.training.seed)
-        device = choose_device(spec)
-        shards = Shards(device) if spec.trainer.shard_model else None
-        model = shards.load(spec, commit) if shards else load_model(spec, commit, device)
-        config = add_lora(model, spec.lora, spec.model.name, commit)
-        self.adapter = LoraWeights(model, config, spec.training.seed)
-        # A sharded model cannot step down in the middle of a pass, so it does that beforehand.
-        if spec.training.gradient_checkpointing or (
-            shards and model.supports_gradient_checkpointing
-        ):
+        training, rollout = spec.training, spec.rollout
+        torch.manual_seed(training.seed)
+        device = choose_device(spec.trainer.gpus, trainer_memory_fraction(spec))
+        shards = Shards() if spec.trainer.shard_model else None
+        model = (shards.load if shards else load_model)(spec.model, commit, device)
+        self.adapter = LoraWeights(model, add_lora(model, spec.lora, commit), training.seed)
+        # A sharded rank cannot retry a micro-batch that ran out of memory.
+        if training.gradient_checkpointing or (shards and model.supports_gradient_checkpointing):
             checkpoint_layers(model)
         mode = self._requested_mode or fastest_mode(model)
-        self.forward = Forward(model, spec.training.micro_batch_tokens, mode)
+        self.forward = Forward(model, training.micro_batch_tokens, mode)
         self.gradient = GradientAccumulator(
-            spec.training, spec.rollout.temperature, self.adapter, self.forward, self._collectives
+            training.loss, rollout.temperature, self.adapter, self.forward, self._collectives
         )
-        samples = spec.rollout.prompts_per_step * spec.rollout.samples_per_prompt
-        self.gradient.compile(samples * spec.model.max_length)
+        sequences = rollout.prompts_per_step * rollout.samples_per_prompt
+        self.gradient.compile(sequences * spec.model.max_length)
         if shards:
-            shards.hand_over(model)
+            shards.apply_fsdp(model)
             self.gradient.sharded = True
         shard_group = self._collectives if shards else Collectives()
         self.probes = Probes(self.forward, self.adapter, spec.model.max_length, shard_group)
         self._optimizer = Optimizer(self.adapter)
         self._served_file = ServedFile(self.adapter)
         self._step_start: tuple[Tensor, dict[str, Tensor]] | None = None
-        log.info(
-            "Training %d weights on %s, %s", len(self.adapter.master), device, self.forward.mode
-        )
+        weights = len(self.adapter.master)
+        log.info("Training %d weights on %s, %s", weights, device, self.forward.mode)
 
     def restore(self, stored: StoredAdapter) -> None:
         load_adapter(self.adapter, stored)
@@ -94,8 +95,7 @@ class TorchLearner:
             torch.set_rng_state(safetensors.torch.load(stored.files[RANDOM])["cpu"])
 
     def broadcast_state(self) -> None:
-        """Take what rank 0 has restored, from device to device. As files, it would be in every
-        rank's main memory several times over."""
+        """Take rank 0's state, from device to device. Files would fill every rank's memory."""
         self._collectives.broadcast(self.adapter.master)
         self.adapter.refresh()
         self._optimizer.broadcast_state(self._collectives)
@@ -106,10 +106,16 @@ class TorchLearner:
         return base, [adapter.write(folder) for adapter in adapters]
 
     def accumulate(self, data: list[Datum]) -> None:
+        self._backlog.add(data)
+        self.gradient.add(*self._backlog.take_full(self.forward.budget))
+
+    def mean_gradient(self) -> MeanGradient:
+        (data,), weight = self._backlog.take_rest(self.forward.budget)
         self.gradient.add(data)
+        return self.gradient.mean(weight)
 
     def update(self, training: Training, step: int, last: bool) -> Update:
-        return self.apply(self.gradient.finish(), training, step, last)
+        return self.apply(self.mean_gradient(), training, step, last)
 
     def apply(self, mean: MeanGradient, training: Training, step: int, last: bool) -> Update:
         if not last and self._step_start is None:
@@ -134,7 +140,7 @@ class TorchLearner:
         return self.serialise(check).write(folder)
 
     def serialise(self, check: list[int] | None) -> Export:
-        """The adapter in the serving dtype, with a probe on the end of `check` if that is given."""
+        """What `export` writes: the adapter in the serving dtype."""
         weights = self._served_file.read()
         return Export(self.adapter.config, weights, self.probes.check(check) if check else None)
 
@@ -142,7 +148,7 @@ class TorchLearner:
         write_files(folder, self.files())
 
     def files(self) -> dict[str, bytes]:
-        """The state at the end of the last whole step. It is the same on any number of ranks."""
+        """What `save` writes, which is the same on any number of ranks."""
         weights, optimizer = self._step_start or self._state()
         return adapter_files(self.adapter, weights) | {
             OPTIMIZER: serialise(optimizer),

@@ -1,4 +1,4 @@
-"""AdamW on the adapter, its schedule, and its state."""
+"""AdamW on the adapter, with gradient clipping and a schedule."""
 
 import math
 
@@ -11,7 +11,7 @@ from rljob.learner.weights.lora import LoraWeights
 
 
 def learning_rate(training: Training, step: int) -> float:
-    """For a step counted from 1. Neither the first nor the last is wasted on a rate of zero."""
+    """The rate of a step, counted from 1. It is never zero, which would waste the step."""
     if step <= training.warmup_steps:
         return training.learning_rate * step / training.warmup_steps
     span = max(training.steps, step) - training.warmup_steps
@@ -39,7 +39,7 @@ class Optimizer:
         self._adapter.refresh()
 
     def state(self) -> dict[str, Tensor]:
-        """A copy on the CPU. The moments are flat, in the order of the weights' sorted names."""
+        """Copy the state to the CPU. The moments are laid out like `master`."""
         state = self._adamw.state.get(self._adapter.master, {})
         return {name: value.to("cpu", copy=True) for name, value in state.items()}
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from rljob.api.wire import Probe
 from rljob.learner.collectives import Collectives
 from rljob.learner.model.forward import Forward
-from rljob.learner.model.sharding import whole
+from rljob.learner.model.sharding import full_tensor
 from rljob.learner.weights.export import Export
 from rljob.learner.weights.lora import PEFT_PREFIX, LoraWeights
 from rljob.learner.weights.lora_files import serialise
@@ -27,7 +27,7 @@ COMMON_TOKENS = 10_000
 FLOAT32_TOLERANCE = 1e-3
 BFLOAT16_FLOOR = 0.02
 NOISE_QUANTILE = 2 / 3
-"""Above the median, which is unsteady where half the tokens are near certain."""
+"""Where noise is measured. The median is unsteady if half the tokens are near certain."""
 NOISE_MARGIN = 3
 """A tolerance is this many times the rounding noise that we measure."""
 EFFECT_MARGIN = 6
@@ -37,10 +37,12 @@ STRENGTHS = (0.25, 0.5, 1, 2, 4, 8)
 
 
 class Probes:
+    """Makes the probes by which replicas are verified."""
+
     def __init__(
         self, forward: Forward, adapter: LoraWeights, max_length: int, shard_group: Collectives
     ) -> None:
-        """`shard_group` hold the model's other shards."""
+        """`shard_group` spans the ranks that hold the model's shards."""
         self._shard_group = shard_group
         self._forward, self._model, self._adapter = forward, forward.model, adapter
         room = max_length - 1  # vLLM scores a prompt only if a token fits after it.
@@ -61,20 +63,20 @@ class Probes:
         return self._score("the trained adapter", tokens + self._tokens[len(tokens) :])
 
     def _score(self, subject: str, tokens: list[int]) -> Probe:
-        exact = self._forward.sequence(tokens)
+        exact = self._forward.sequence_logprobs(tokens)
         tolerance = FLOAT32_TOLERANCE
         if self._model.dtype != torch.float32:
             gaps = torch.cat([self._rounded_otherwise(tokens, seed) - exact for seed in (0, 1)])
             noise = float(gaps.abs().quantile(NOISE_QUANTILE))
             tolerance = max(BFLOAT16_FLOOR, NOISE_MARGIN * noise)
         probe = Probe(subject=subject, tokens=tokens, logprobs=exact.tolist(), tolerance=tolerance)
-        # The probe decides how many more passes follow, so no rank may round it its own way.
+        # The probe decides how many more passes follow, so all ranks must have the same.
         return self._shard_group.broadcast_object(probe)
 
     def _rounded_otherwise(self, tokens: list[int], seed: int) -> Tensor:
-        """Nudge the embeddings' last bit, so that every later rounding falls anew.
+        """Score as another correct implementation might, its choice of experts included.
 
-        That is how far another correct implementation lands from ours, changed experts included.
+        Nudging the embeddings' last bit makes every later rounding fall anew.
         """
 
         def nudge(_module: Any, _inputs: Any, embeddings: Tensor) -> Tensor:
@@ -83,7 +85,7 @@ class Probes:
             return nudged.to(embeddings.dtype)
 
         with self._model.get_input_embeddings().register_forward_hook(nudge):
-            return self._forward.sequence(tokens)
+            return self._forward.sequence_logprobs(tokens)
 
     def _kinds(self) -> dict[str, list[str]]:
         """The adapted modules, by their path within a layer."""
@@ -105,7 +107,7 @@ class Probes:
             trials.append((float(effect) / probe.tolerance, strength, probe))
             if effect >= EFFECT_MARGIN * probe.tolerance:
                 break
-        margin, strength, probe = max(trials, key=lambda trial: trial[0])
+        margin, strength, probe = max(trials, key=itemgetter(0))
         if margin < 2:
             log.warning("Rounding hides %s: verification may pass a replica that ignores it", kind)
         self._randomise(paths, strength)
@@ -128,7 +130,7 @@ class Probes:
         for path in paths:
             module = self._model.get_submodule(path)
             weight = getattr(module.get_base_layer(), getattr(module, "parameter_name", "weight"))
-            deviation = (strength * float(whole(weight).std()) * rank**0.5 / alpha) ** 0.5
+            deviation = (strength * float(full_tensor(weight).std()) * rank**0.5 / alpha) ** 0.5
             for factor in "AB":
                 view = views[f"{self._prefix(path)}lora_{factor}.weight"]
                 view.normal_(std=deviation, generator=generator)

@@ -11,9 +11,9 @@ import ray
 from ray._private import node, parameter
 
 OBJECT_STORE_BYTES = 80 << 20
-"""About Ray's least. Samples and weights do not pass through it."""
+"""About the least that Ray allows. No data or weights pass through the store."""
 NOT_NEEDED = ("DatasetsCallback", "PlacementGroupCleanerCallback")
-"""Each costs a process. We use no Ray Data, and this cluster ends with its one run."""
+"""Callbacks that each cost a process. We use no Ray Data, and a cluster has one run."""
 
 
 class LeanNode(node.Node):
@@ -41,8 +41,7 @@ class LeanNode(node.Node):
     def head_address(self) -> str:
         return str(self.gcs_address)
 
-    def first_death(self) -> str:
-        """Wait for one of the node's processes to end, and name it."""
+    def wait_for_exit(self) -> str:
         while not (dead := self.dead_processes()):  # type: ignore[no-untyped-call]
             time.sleep(0.2)
         kind, process = dead[0]

@@ -3,20 +3,21 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
 from aiohttp import web
 
-from rljob.api.group import Hello, Welcome
+from rljob.api.group import GROUP_PORT, Hello, Welcome
 from rljob.api.workload import Trainer
 from rljob.core import serving
-from rljob.core.concurrency import Changes, Supervisor, race
+from rljob.core.concurrency import Changes, Supervisor
 from rljob.core.errors import Reason, Superseded, TransientError
 from rljob.core.notices import Notices
 from rljob.core.process import Process
 from rljob.core.types import Learner
+from rljob.learner.distributed.links import listen
 from rljob.ray import link
 from rljob.ray.head import RayDriver
 from rljob.ray.node import NodeConfig
@@ -26,7 +27,7 @@ from rljob.task.code.workspace import Workspace
 
 log = logging.getLogger(__name__)
 BLAME_SECONDS = 3
-"""A pod's death breaks many things at once. This long is allowed for word of the death itself."""
+"""How long an error waits for word that a pod's death has caused it."""
 
 
 class PodLost(TransientError):
@@ -37,7 +38,7 @@ class PodLost(TransientError):
 
 
 class PodLeft(PodLost):
-    """The worker was told to stop and said so, so the steps so far have been saved."""
+    """A worker was told to stop, and stayed until the steps so far were saved."""
 
 
 class Leader:
@@ -57,7 +58,7 @@ class Leader:
         self._token, self._scratch, self._wanted = token, scratch, trainer.replicas - 1
         ray_token = link.ray_token(token, attempt)
         self._node = NodeConfig(host, scratch / "ray", max(trainer.gpus, 1), ray_token)
-        self._changes = Changes()
+        self._changes, self._halt = Changes(), asyncio.Event()
         self._head: str | None = None
         self._workers: list[Hello] = []
         self._leaving: str | None = None
@@ -70,7 +71,7 @@ class Leader:
         return driver
 
     async def spread(self, workspace: Workspace) -> list[Site]:
-        """The workers' pods, once each has joined and has a copy of the workspace."""
+        """Wait for all workers, send each the workspace, and return their pods."""
         await self._changes.until(lambda: len(self._workers) == self._wanted)
         urls = [worker.url for worker in self._workers]
         return await send_workspace(self._session, urls, workspace, self._scratch)
@@ -78,44 +79,30 @@ class Leader:
     async def oversee(
         self, run: Callable[[asyncio.Event], Coroutine[Any, Any, bool]], stop: asyncio.Event
     ) -> bool:
-        """Call `run(stop)` while the workers are gathered. They end when this does."""
-        halt = asyncio.Event()
-
-        async def halt_when_told() -> None:
-            await race(stop.wait(), self._changes.until(lambda: self._leaving))
-            halt.set()
-            await asyncio.Event().wait()
-
-        async with self._open():
+        """Call `run` while gathering the workers, which end when it does."""
+        stopping = asyncio.create_task(stop.wait())
+        stopping.add_done_callback(lambda _: self._halt.set())
+        app = serving.application(self._token, limit=serving.MIB)
+        app.router.add_get(link.JOIN, self._join)
+        self._show_progress()
+        async with (
+            serving.client(self._token) as self._session,
+            serving.serve(app, listen(self._node.host, GROUP_PORT)),
+        ):
             try:
-                complete = bool(await race(run(halt), halt_when_told()))
-            except Superseded:
+                complete = await run(self._halt)
+            except Exception as error:
+                if self._workers and not isinstance(error, Superseded):
+                    await self._changes.within(BLAME_SECONDS, lambda: self._loss)
+                    if self._loss:
+                        raise self._loss from None
                 raise
-            except Exception:
-                await self._changes.within(BLAME_SECONDS if self._workers else 0, self._lost)
-                if self._loss:
-                    raise self._loss from None
-                raise
+            finally:
+                stopping.cancel()
+                self._loss = self._loss or PodLost("")  # from here on, their leaving is no news
         if not complete and not stop.is_set():
             raise PodLeft(f"worker {self._leaving} was told to stop")
         return complete
-
-    def _lost(self) -> PodLost | None:
-        return self._loss
-
-    @contextlib.asynccontextmanager
-    async def _open(self) -> AsyncIterator[None]:
-        app = serving.application(self._token, limit=serving.MIB)
-        app.router.add_get(link.JOIN, self._join)
-        self._count()
-        async with (
-            serving.client(self._token) as self._session,
-            serving.serve(app, link.listener(self._node.host)),
-        ):
-            try:
-                yield
-            finally:
-                self._loss = self._loss or PodLost("")  # from here on, their leaving is no news
 
     async def _join(self, request: web.Request) -> web.WebSocketResponse:
         socket = web.WebSocketResponse(heartbeat=link.HEARTBEAT_SECONDS)
@@ -133,14 +120,14 @@ class Leader:
 
         log.info("worker %s has joined", hello.name)
         self._workers.append(hello)
-        self._count()
+        self._show_progress()
         self._supervisor.spawn(welcome())
         try:
             async for message in socket:
                 if message.data == link.LEAVING:
                     log.info("worker %s was told to stop", hello.name)
                     self._leaving = self._leaving or hello.name
-                    self._changes.notify()
+                    self._halt.set()
         finally:
             if not self._loss:
                 silent = isinstance(socket.exception(), TimeoutError)
@@ -150,7 +137,7 @@ class Leader:
                 self._changes.notify()
         return socket
 
-    def _count(self) -> None:
+    def _show_progress(self) -> None:
         if (joined := len(self._workers)) < self._wanted:
             message = f"waiting for the trainer's workers: {joined} of {self._wanted} have joined"
             self._notices.hold(Reason.WAITING_FOR_WORKERS, message)

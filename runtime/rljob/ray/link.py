@@ -1,22 +1,14 @@
 """What the leader and its workers agree on."""
 
 import hmac
-import socket
-
-from rljob.api.group import GROUP_PORT
 
 JOIN = "/v1/workers"
 """A WebSocket on the leader. A worker is in the group for as long as it holds this open."""
 LEAVING = "leaving"
 HEARTBEAT_SECONDS = 20
-"""Either side pings after this much silence, and gives up after half as much again."""
+"""The silence after which either side pings. It gives up after half as much again."""
 
 
 def ray_token(token: str, attempt: int) -> str:
     """Derive Ray's token for an attempt, so that Ray too refuses a node of another."""
     return hmac.new(token.encode(), f"ray {attempt}".encode(), "sha256").hexdigest()
-
-
-def listener(host: str) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    return socket.create_server((host, GROUP_PORT), family=family)

@@ -33,7 +33,7 @@ LOGGING = {
     "RAY_TRAIN_ENABLE_CONTROLLER_STRUCTURED_LOGGING": "0",
     "RAY_TRAIN_ENABLE_WORKER_STRUCTURED_LOGGING": "0",
 }
-"""Defaults only: a job's `env` may ask for more."""
+"""Quiet defaults, which a job's `env` may override."""
 
 
 @dataclass(frozen=True)
@@ -68,4 +68,4 @@ class Node:
 
     def watch(self) -> str:
         """Wait for one of the node's processes to end, and name it."""
-        return self._node.first_death()
+        return self._node.wait_for_exit()

@@ -39,12 +39,12 @@ async def send_workspace(
     if not urls:
         return []
     with tempfile.NamedTemporaryFile(dir=scratch) as archive:
-        await asyncio.to_thread(_pack, workspace, archive.name)
+        await asyncio.to_thread(_archive, workspace, archive.name)
         return await together(send(url, archive.name) for url in urls)
 
 
-def _pack(workspace: Workspace, archive: str) -> None:
-    """Pack a workspace, following links: they lead to volumes that a worker does not have."""
+def _archive(workspace: Workspace, archive: str) -> None:
+    """Write a tar file, following links: they lead to volumes that a worker does not have."""
     with tarfile.open(archive, "w", dereference=True) as tar:
         for name, root in (("code", workspace.code), ("packages", workspace.packages)):
             for folder, below, files in os.walk(root, followlinks=True):
@@ -84,7 +84,7 @@ class RemoteSite(Site):
 
 
 class Relayed(Remote[T_co]):
-    """An object in a worker's pod, which passes our calls on."""
+    """An object in a worker's pod, called through that pod's WebSocket."""
 
     def __init__(self, socket: aiohttp.ClientWebSocketResponse) -> None:
         self._socket = socket

@@ -11,10 +11,11 @@ from rljob.learner.distributed.links import Rendezvous
 from rljob.ray.internals import lean_trainer
 
 
-def fit(rendezvous: Rendezvous, ranks: int, on_gpus: bool, folder: Path) -> None:
+def fit(rendezvous: Rendezvous, folder: Path) -> None:
     """Run the ranks until one fails, and raise. Restarts are the operator's."""
+    ranks = rendezvous.size
     lean_trainer()(
-        lambda: _run_rank(rendezvous, on_gpus),
+        lambda: _run_rank(rendezvous),
         scaling_config=ray.train.ScalingConfig(num_workers=ranks, resources_per_worker={"CPU": 1}),
         run_config=ray.train.RunConfig(
             name="ranks",
@@ -24,9 +25,9 @@ def fit(rendezvous: Rendezvous, ranks: int, on_gpus: bool, folder: Path) -> None
     ).fit()
 
 
-def _run_rank(rendezvous: Rendezvous, on_gpus: bool) -> None:
+def _run_rank(rendezvous: Rendezvous) -> None:
     context = ray.train.get_context()
-    number, count = context.get_world_rank(), context.get_world_size()
+    number, count = context.get_world_rank(), rendezvous.size
 
     def store(dist: Any) -> Any:
         if number:
@@ -36,4 +37,4 @@ def _run_rank(rendezvous: Rendezvous, on_gpus: bool) -> None:
         broadcast_from_rank_zero((host, server.port))
         return server
 
-    rank.serve(rendezvous, number, count, context.get_local_rank() if on_gpus else None, store)
+    rank.serve(rendezvous, number, context.get_local_rank(), store)

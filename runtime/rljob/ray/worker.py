@@ -11,11 +11,13 @@ from pathlib import Path
 
 import aiohttp
 
-from rljob.api.errors import EXIT_STOPPED, EXIT_WORKER_LOST, ClassifiedError
+from rljob.api.errors import EXIT_STOPPED, EXIT_WORKER_LOST
 from rljob.api.group import GROUP_PORT, GROUP_TOKEN_VARIABLE, Hello, Welcome
 from rljob.core import serving
 from rljob.core.concurrency import race, stop_on_signals
+from rljob.core.errors import ClassifiedError
 from rljob.core.process import Process
+from rljob.learner.distributed.links import listen
 from rljob.ray import link, spread
 from rljob.ray.node import Node, NodeConfig
 
@@ -25,6 +27,8 @@ RETRY_SECONDS = 1
 
 @dataclass
 class WorkerPod:
+    """Joins the leader, and serves it for one attempt."""
+
     leader: str
     attempt: int
     name: str
@@ -35,17 +39,16 @@ class WorkerPod:
 
     async def run(self, stop: asyncio.Event) -> int:
         """Serve until the leader goes. The exit code is never 0, as Kueue would keep its place."""
-
         app = serving.application(self.token, limit=sys.maxsize, open_paths=["/healthz"])
         spread.SiteServer(self.scratch).add_routes(app)
         async with (
-            serving.serve(app, link.listener(self.host)),
+            serving.serve(app, listen(self.host, GROUP_PORT)),
             serving.client(self.token) as session,
         ):
             code, said = None, None
             while code is None and not stop.is_set():
                 try:
-                    code = await self._visit(session, stop)
+                    code = await self._join(session, stop)
                     problem = "it is of an earlier attempt, or has all its workers"
                 except (aiohttp.ClientError, OSError) as error:
                     refused = getattr(error, "status", None) == 401
@@ -56,21 +59,21 @@ class WorkerPod:
                     await race(asyncio.sleep(RETRY_SECONDS), stop.wait())
         return EXIT_STOPPED if code is None or stop.is_set() else code
 
-    async def _visit(self, session: aiohttp.ClientSession, stop: asyncio.Event) -> int | None:
-        """Join the leader, and return the exit code. None means that ours is yet to come."""
+    async def _join(self, session: aiohttp.ClientSession, stop: asyncio.Event) -> int | None:
+        """Serve the leader, and return the exit code, or None if it has no place for us yet."""
         hello = Hello(name=self.name, attempt=self.attempt, url=serving.url(self.host, GROUP_PORT))
         address = self.leader + link.JOIN
         async with session.ws_connect(address, heartbeat=link.HEARTBEAT_SECONDS) as socket:
             await socket.send_str(hello.model_dump_json())
 
-            async def give_notice() -> None:
+            async def announce_stop() -> None:
                 await stop.wait()
                 log.info("told to stop: staying until the leader has saved a checkpoint")
                 with contextlib.suppress(ConnectionError):
                     await socket.send_str(link.LEAVING)
                 await asyncio.Event().wait()
 
-            code: int | None = await race(self._follow(socket), give_notice())
+            code: int | None = await race(self._follow(socket), announce_stop())
             return code
 
     async def _follow(self, socket: aiohttp.ClientWebSocketResponse) -> int | None:
@@ -96,11 +99,12 @@ class WorkerPod:
         token = link.ray_token(self.token, self.attempt)
         config = NodeConfig(self.host, self.scratch / "ray", welcome.ranks, token, welcome.head)
         try:
-            async with contextlib.AsyncExitStack() as stack:
-                node = await Process.start(Node, config)
-                stack.push_async_callback(node.close)
+            node = await Process.start(Node, config)
+            try:
                 log.info("joined the Ray cluster at %s", welcome.head)
                 problem = await node.call(Node.watch)
+            finally:
+                await node.close()
         except ClassifiedError as error:
             problem = error.message
         log.error("this pod's Ray node has failed: %s", problem)
@@ -121,10 +125,7 @@ def main() -> None:
     token = serving.prepare_process(GROUP_TOKEN_VARIABLE)
 
     async def start(scratch: Path) -> int:
-        worker = WorkerPod(
-            args.leader, args.attempt, args.name, args.host, token, scratch, args.termination_log
-        )
-        return await worker.run(stop_on_signals())
+        return await WorkerPod(**vars(args), token=token, scratch=scratch).run(stop_on_signals())
 
     with tempfile.TemporaryDirectory(prefix="rljob-", ignore_cleanup_errors=True) as scratch:
         code = asyncio.run(start(Path(scratch)))

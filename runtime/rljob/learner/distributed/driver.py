@@ -1,32 +1,29 @@
-"""The learner's calls, spread over several ranks. Free of torch."""
+"""The learner of several ranks. Free of torch."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from rljob.api.spec import Spec
 from rljob.api.training import Training
 from rljob.api.wire import Probe
+from rljob.core.child import abort
 from rljob.core.types import PEAK_MEMORY, Datum, Update, Weights
 from rljob.learner.backlog import Backlog
-from rljob.learner.distributed.group import Launcher, RankGroup, RankLost
+from rljob.learner.distributed.group import Launcher, OnLoss, RankGroup
 from rljob.learner.distributed.rank import Rank
 from rljob.learner.weights.stored import read_start, write_files
 
 
 class Driver:
-    """A `Learner` of several ranks. It alone touches files: they may be on other machines."""
+    """Spreads a `Learner`'s calls over ranks. It alone touches files, as ranks may be remote."""
 
-    def __init__(
-        self, launcher: Launcher, on_loss: Callable[[RankLost], None] = lambda _: None
-    ) -> None:
-        """`on_loss` is called once, from another thread, whether or not a call is running."""
+    def __init__(self, launcher: Launcher, on_loss: OnLoss = abort) -> None:
         self._launcher, self._on_loss = launcher, on_loss
 
     def start(self, spec: Spec, commit: str | None, checkpoint: Path | None) -> None:
         stored = read_start(spec.lora.init_from, checkpoint)
         if not hasattr(self, "_group"):
-            self._group = RankGroup(self._launcher, spec, self._on_loss)
+            self._group = RankGroup(self._launcher, spec.trainer, self._on_loss)
         group = self._group
         self._backlog = Backlog(spec.training, group.size)
         # Loading runs no collective, which would time out waiting for one rank's slow download.
@@ -41,11 +38,11 @@ class Driver:
 
     def accumulate(self, data: list[Datum]) -> None:
         self._backlog.add(data)
-        self._train(self._backlog.deal_full(self._budget))
+        self._accumulate(self._backlog.take_full(self._budget))
 
     def update(self, training: Training, step: int, last: bool) -> Update:
-        shares, weight = self._backlog.deal_rest(self._budget)
-        self._train(shares)
+        shares, weight = self._backlog.take_rest(self._budget)
+        self._accumulate(shares)
         updates = self._group.all(Rank.update, training, step, last, weight)
         if peaks := [u.metrics[PEAK_MEMORY] for u in updates if PEAK_MEMORY in u.metrics]:
             return replace(updates[0], metrics=updates[0].metrics | {PEAK_MEMORY: max(peaks)})
@@ -57,6 +54,6 @@ class Driver:
     def save(self, folder: Path) -> None:
         write_files(folder, self._group.one(Rank.files))
 
-    def _train(self, shares: list[list[Datum]]) -> None:
+    def _accumulate(self, shares: list[list[Datum]]) -> None:
         if any(shares):
-            self._budget = min(self._group.each(Rank.train, shares))
+            self._budget = min(self._group.each(Rank.accumulate, shares))

@@ -11,8 +11,8 @@ from typing import Literal
 from rljob.core.rpc import HEADER
 
 SILENT_SECONDS = 60.0
-"""Both ends send heartbeats, so one that says nothing for this long is frozen or cut off.
-A rank that is only stuck on its GPU still sends them: the others' NCCL timeout ends that."""
+"""The silence after which a peer counts as frozen or cut off, as both ends send heartbeats.
+A rank that is stuck on its GPU still sends them: the others' NCCL timeout ends that."""
 NONCE_BYTES = 32
 
 
@@ -20,16 +20,19 @@ NONCE_BYTES = 32
 class Rendezvous:
     """All that a rank needs to join its driver."""
 
-    host: str
-    port: int
+    address: tuple[str, int]
+    size: int
+    on_gpus: bool
     key: bytes = field(repr=False)
 
 
-class RankLink:
-    """Carries calls and replies. None is read before each end has proved that it has the key.
+def listen(host: str, port: int, backlog: int | None = None) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, port), family=family, backlog=backlog)
 
-    Whatever goes wrong with the connection is an OSError.
-    """
+
+class RankLink:
+    """Carries messages once both ends have proved that they have the key. Faults are OSErrors."""
 
     def __init__(self, sock: socket.socket, key: bytes, end: Literal["driver", "rank"]) -> None:
         sock.settimeout(SILENT_SECONDS)
@@ -41,7 +44,7 @@ class RankLink:
         except OSError:
             self.close()
             raise
-        threading.Thread(target=self._beat, daemon=True).start()
+        threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
     def _authenticate(self, key: bytes, ours: str, theirs: str) -> None:
         challenge = secrets.token_bytes(NONCE_BYTES)
@@ -67,7 +70,7 @@ class RankLink:
             self._sock.shutdown(socket.SHUT_RDWR)
         self._sock.close()
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         with contextlib.suppress(OSError):
             while not self._closed.wait(SILENT_SECONDS / 12):
                 self._write(HEADER.pack(0))

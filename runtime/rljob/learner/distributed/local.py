@@ -1,4 +1,4 @@
-"""The driver's process under `rljob run`, whose ranks are processes on this computer."""
+"""Starts ranks on this computer, for `rljob run`."""
 
 import os
 import pickle
@@ -7,27 +7,28 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
 
-from rljob.api.spec import Spec
-from rljob.core.child import abort, end_with_parent
+from rljob.core.child import end_with_parent
 from rljob.core.process import how_ended
-from rljob.core.types import Learner
-from rljob.learner.distributed.driver import Driver
-from rljob.learner.distributed.group import RankLost
+from rljob.learner.distributed.group import OnLoss, RankLost
 from rljob.learner.distributed.links import Rendezvous
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 class LocalLauncher:
-    address = ("127.0.0.1", 0)
+    host = "127.0.0.1"
 
-    def launch(self, spec: Spec, rendezvous: Rendezvous, lost: Callable[[RankLost], None]) -> None:
-        size = spec.trainer.ranks
+    def launch(self, rendezvous: Rendezvous, lost: OnLoss) -> None:
+        size = rendezvous.size
         # The ranks meet in a file, so no two runs can race for a port.
         store_file = f"{tempfile.mkdtemp(prefix='ranks-')}/store"
-        processes = [
+
+        def watch(rank: int, child: subprocess.Popen[bytes]) -> None:
+            child.communicate(pickle.dumps((rendezvous, rank, store_file)))
+            lost(RankLost(f"rank {rank} of {size} was lost: {how_ended(child.returncode)}"))
+
+        children = [
             subprocess.Popen(
                 [sys.executable, "-P", "-m", "rljob.learner.distributed.local_rank"],
                 stdin=subprocess.PIPE,
@@ -36,15 +37,5 @@ class LocalLauncher:
             )
             for _ in range(size)
         ]
-
-        def watch(rank: int, child: subprocess.Popen[bytes]) -> None:
-            gpu = rank if spec.trainer.gpus else None
-            child.communicate(pickle.dumps((rendezvous, rank, size, gpu, store_file)))
-            lost(RankLost(f"rank {rank} of {size} was lost: {how_ended(child.returncode)}"))
-
-        for rank, child in enumerate(processes):
+        for rank, child in enumerate(children):
             threading.Thread(target=watch, args=(rank, child), daemon=True).start()
-
-
-def local_driver() -> Learner:
-    return Driver(LocalLauncher(), on_loss=abort)

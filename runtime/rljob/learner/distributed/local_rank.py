@@ -8,5 +8,5 @@ from rljob.learner.distributed.rank import serve
 
 if __name__ == "__main__":
     leave_stopping_to_parent()
-    rendezvous, rank, size, gpu, store_file = pickle.load(sys.stdin.buffer)
-    serve(rendezvous, rank, size, gpu, lambda dist: dist.FileStore(store_file, size))
+    rendezvous, rank, store_file = pickle.load(sys.stdin.buffer)
+    serve(rendezvous, rank, rank, lambda dist: dist.FileStore(store_file, rendezvous.size))

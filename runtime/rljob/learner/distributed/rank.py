@@ -1,4 +1,4 @@
-"""One of several ranks: the rank's side. The driver imports this too, so torch comes late."""
+"""A rank's side of the driver's calls. The driver imports this too, so torch comes late."""
 
 import contextlib
 import os
@@ -50,8 +50,8 @@ class Rank:
         result = self._learner.probes.verification() if self._runs_probes else None
         return result if self._first else None
 
-    def train(self, data: list[Datum]) -> int:
-        self._learner.gradient.train(data)
+    def accumulate(self, data: list[Datum]) -> int:
+        self._learner.gradient.add(data)
         return self._learner.forward.budget
 
     def update(self, training: Training, step: int, last: bool, weight: float) -> Update:
@@ -68,29 +68,33 @@ class Rank:
         return self._learner.files()
 
 
+def new_learner(role: str, *, distributed: bool = False) -> "TorchLearner":
+    with uncollected():
+        from rljob.learner.learner import TorchLearner
+
+    configure_logging(role)
+    return TorchLearner(distributed=distributed)
+
+
 def serve(
-    rendezvous: Rendezvous, rank: int, size: int, gpu: int | None, store: Callable[[Any], Any]
+    rendezvous: Rendezvous, rank: int, local_rank: int, store: Callable[[Any], Any]
 ) -> NoReturn:
     """Join the other ranks, and answer the driver until it goes away, even in the middle of a call.
 
     `store` is given `torch.distributed`, and returns the store through which the ranks meet.
     """
-    with uncollected():
-        import torch
-        import torch.distributed as dist
+    target = Rank(new_learner(f"rank {rank}", distributed=True), first=rank == 0)
+    import torch
+    import torch.distributed as dist
 
-        from rljob.learner.collectives import TorchCollectives
-        from rljob.learner.learner import TorchLearner
-
-    configure_logging(f"rank {rank}")
     device = None
-    if gpu is not None and torch.cuda.is_available():  # If it is not, loading the model says so.
-        torch.cuda.set_device(device := torch.device("cuda", gpu))
+    if rendezvous.on_gpus and torch.cuda.is_available():  # If not, loading the model says so.
+        torch.cuda.set_device(device := torch.device("cuda", local_rank))
     backend = "nccl" if device else "gloo"
     dist.init_process_group(
-        backend, store=store(dist), rank=rank, world_size=size, device_id=device
+        backend, store=store(dist), rank=rank, world_size=rendezvous.size, device_id=device
     )
-    sock = socket.create_connection((rendezvous.host, rendezvous.port), SILENT_SECONDS)
+    sock = socket.create_connection(rendezvous.address, SILENT_SECONDS)
     link = RankLink(sock, rendezvous.key, "rank")
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
@@ -101,7 +105,6 @@ def serve(
         os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
-    target = Rank(TorchLearner(collectives=TorchCollectives()), first=rank == 0)
     with contextlib.suppress(OSError):
         link.send(pickle.dumps((rank, socket.gethostname())))
         while True:

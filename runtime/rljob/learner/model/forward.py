@@ -1,4 +1,4 @@
-"""Runs a pack through the model, by the fastest way that is right for it."""
+"""The forward pass, in the fastest mode that suits the model."""
 
 import contextlib
 import inspect
@@ -10,21 +10,21 @@ from typing import Any, Literal, cast
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
-from rljob.core.types import Datum
 from rljob.learner.model import masks
 from rljob.learner.model.head import CPU_CHUNK, OutputHead
 from rljob.learner.model.loading import CausalLM, decoder_layers
-from rljob.learner.model.packing import Pack, build, plan
+from rljob.learner.model.packing import Pack, build, single_sequence
 from rljob.models.families import MIXTURES, PACKABLE
 
 ForwardMode = Literal["compiled", "packed", "alone"]
 """`compiled`: packs, FlexAttention, and layers and head compiled at a few fixed widths.
-`packed`: packs under a dense mask. `alone`: one sample at a time through the model's own forward.
+`packed`: packs under a dense mask. `alone`: one sequence at a time through the model's own forward.
 """
 
 DENSE_MASK_TOKENS = 2048
-"""Attention under a dense mask costs the square of a pack's size."""
+"""The largest pack under a dense mask, whose cost is the square of its size."""
 COMPILED_VARIANTS = 64
 
 
@@ -39,6 +39,8 @@ def fastest_mode(model: CausalLM) -> ForwardMode:
 
 
 class Forward:
+    """Computes the logprobs of a pack's trained tokens."""
+
     def __init__(self, model: CausalLM, micro_batch_tokens: int, mode: ForwardMode) -> None:
         self.model, self.mode = model, mode
         self._micro_batch_tokens = micro_batch_tokens
@@ -65,41 +67,32 @@ class Forward:
         return self._micro_batch_tokens if self.mode == "compiled" else 0
 
     def width(self, size: int) -> int:
-        """What to pad a pack to. Each new width costs a compilation, so there are few."""
+        """The size to pad a pack to. Each new width costs a compilation, so there are few."""
         if self.mode != "compiled":
             return size
         quarter = _round_up(self.budget, 4 * masks.BLOCK) // 4
         return quarter if size <= quarter else max(4 * quarter, _round_up(size, quarter))
 
-    def logprobs(self, pack: Pack, temperature: float) -> Tensor:
-        """Of the pack's trained tokens. Call it, and its backward pass, within `running`."""
-        return self._logprobs(pack, temperature, compiled=self.mode == "compiled")
-
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        with self._attention(compiled=self.mode == "compiled"):
+    def running(self, *, eager: bool = False) -> Iterator[None]:
+        """Set the model up for `logprobs` and its backward pass."""
+        compiled = self.mode == "compiled" and not eager
+        attention = "flex_attention" if compiled else self._own_attention
+        self.model.config._attn_implementation = attention
+        with torch.compiler.set_stance("default" if compiled else "force_eager"):
             yield
 
     @torch.no_grad()
-    def sequence(self, tokens: list[int]) -> Tensor:
-        """Logprobs of `tokens[1:]` at temperature 1. It compiles nothing."""
-        zeros = np.zeros(len(tokens), np.float32)
-        datum = Datum(np.array(tokens, np.int32), np.arange(len(tokens)) > 0, zeros, zeros)
-        with self._attention(compiled=False):
-            return self._logprobs(build(plan([datum], 0)[0]), 1.0, compiled=False)
-
-    @contextlib.contextmanager
-    def _attention(self, *, compiled: bool) -> Iterator[None]:
-        self.model.config._attn_implementation = (
-            "flex_attention" if compiled else self._own_attention
-        )
-        with torch.compiler.set_stance("default" if compiled else "force_eager"):
-            yield
+    def sequence_logprobs(self, tokens: list[int]) -> Tensor:
+        """The logprobs of `tokens[1:]` at temperature 1. It compiles nothing."""
+        with self.running(eager=True):
+            return self.logprobs(build(single_sequence(tokens)), 1.0, eager=True)
 
     def tensor(self, array: np.ndarray[Any, Any]) -> Tensor:
         return torch.from_numpy(array).to(self.model.device, non_blocking=True)
 
-    def _logprobs(self, pack: Pack, temperature: float, *, compiled: bool) -> Tensor:
+    def logprobs(self, pack: Pack, temperature: float, *, eager: bool = False) -> Tensor:
+        compiled = self.mode == "compiled" and not eager
         tokens, sources, targets = map(self.tensor, (pack.tokens, pack.sources, pack.targets))
         if self.mode == "alone":
             return self._through_own_head(tokens, sources, targets, temperature)
@@ -121,16 +114,14 @@ class Forward:
     def _through_own_head(
         self, tokens: Tensor, sources: Tensor, targets: Tensor, temperature: float
     ) -> Tensor:
-        """It assumes nothing of the model. But one sample's logits all exist at once."""
+        """Use the model's own head, which suits any family but holds all logits at once."""
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
             logits = self.model(tokens[None], use_cache=False, logits_to_keep=sources).logits[0]
         else:
             logits = self.model(tokens[None], use_cache=False).logits[0, sources]
+        chunks = zip(logits.split(CPU_CHUNK), targets.split(CPU_CHUNK), strict=True)
         return -torch.cat(
-            [
-                torch.nn.functional.cross_entropy(rows.float() / temperature, ids, reduction="none")
-                for rows, ids in zip(logits.split(CPU_CHUNK), targets.split(CPU_CHUNK), strict=True)
-            ]
+            [cross_entropy(z.float() / temperature, ids, reduction="none") for z, ids in chunks]
         )
 
 

@@ -35,7 +35,7 @@ class OutputHead:
     def logprobs(
         self, hidden: Tensor, targets: Tensor, temperature: float, *, compiled: bool = False
     ) -> Tensor:
-        count, wanted = len(targets), hidden.requires_grad
+        count, with_grad = len(targets), hidden.requires_grad
         with torch.no_grad():
             padding = -count % self._chunk if compiled else 0
             chunks = zip(
@@ -44,15 +44,15 @@ class OutputHead:
                 strict=True,
             )
             score = self._compiled if compiled else self._score
-            values, gradients = zip(*(score(*c, temperature, wanted) for c in chunks), strict=True)
+            values, grads = zip(*(score(*c, temperature, with_grad) for c in chunks), strict=True)
         logprobs = torch.cat(values)[:count]
-        if wanted:
-            tie: Any = _WithGradient.apply
-            logprobs = tie(hidden, logprobs, torch.cat(gradients)[:count])
+        if with_grad:
+            attach: Any = _KnownGradient.apply
+            logprobs = attach(hidden, logprobs, torch.cat(grads)[:count])
         return logprobs
 
     def _score(
-        self, hidden: Tensor, targets: Tensor, temperature: float, wanted: bool
+        self, hidden: Tensor, targets: Tensor, temperature: float, with_grad: bool
     ) -> tuple[Tensor, Tensor | None]:
         logits = self._layer(hidden).float() * self._scale
         derivative = self._scale / temperature
@@ -62,15 +62,15 @@ class OutputHead:
         logits = logits / temperature
         total = logits.logsumexp(-1, keepdim=True)
         logprobs = (logits.gather(1, targets[:, None]) - total).squeeze(1)
-        if not wanted:
+        if not with_grad:
             return logprobs, None
         chosen = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
         gradients = (chosen.float() - (logits - total).exp()) * derivative
         return logprobs, gradients.to(hidden.dtype) @ self._layer.weight
 
 
-class _WithGradient(torch.autograd.Function):
-    """Ties values to their inputs by a gradient that is already known."""
+class _KnownGradient(torch.autograd.Function):
+    """Attaches values to the autograd graph, with a gradient that is already known."""
 
     @staticmethod
     def forward(ctx: Any, _inputs: Tensor, values: Tensor, gradients: Tensor) -> Tensor:

@@ -1,7 +1,5 @@
 """Loads the frozen base model."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,57 +7,44 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
 
-from rljob.api.engine import trainer_memory_fraction
-from rljob.api.spec import Spec
+from rljob.api.training import Model
 from rljob.core.errors import JobError, Reason
-from rljob.models import families
 
 CausalLM = Any
 """A transformers causal language model. Its attributes differ from family to family."""
 
 
-def choose_device(spec: Spec) -> torch.device:
-    if not spec.trainer.gpus:
+def invalid_model(message: str) -> JobError:
+    return JobError(Reason.INVALID_MODEL, message)
+
+
+def choose_device(gpus: int, memory_fraction: float | None) -> torch.device:
+    if not gpus:
         return torch.device("cpu")
     if not torch.cuda.is_available():
         raise JobError(
             Reason.NO_GPU,
-            f"trainer.gpus is {spec.trainer.gpus}, but torch {torch.__version__} finds no GPU. "
+            f"trainer.gpus is {gpus}, but torch {torch.__version__} finds no GPU. "
             "Check the driver and the image, or set trainer.gpus to 0 to train on the CPU.",
         )
-    if fraction := trainer_memory_fraction(spec):
-        torch.cuda.set_per_process_memory_fraction(fraction)
+    if memory_fraction:
+        torch.cuda.set_per_process_memory_fraction(memory_fraction)
     return torch.device("cuda", torch.cuda.current_device())
 
 
-@contextlib.contextmanager
-def explain_out_of_memory(spec: Spec) -> Iterator[None]:
-    """For everything that puts weights on the GPU."""
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        remedy = "Raise" if spec.trainer.shard_model else "Set trainer.shardModel, and raise"
-        raise JobError(
-            Reason.OUT_OF_MEMORY,
-            f"{spec.model.name} does not fit on the trainer's GPU. "
-            f"{remedy} trainer.gpus or trainer.replicas.",
-        ) from error
-
-
-def load_model(spec: Spec, commit: str | None, device: torch.device) -> CausalLM:
-    """In evaluation mode for good: dropout would make the trainer disagree with the sampler."""
-    name = spec.model.name
+def load_model(settings: Model, commit: str | None, device: torch.device) -> CausalLM:
+    """Load the model, frozen and in evaluation mode: with dropout, the sampler would disagree."""
+    name = settings.name
     try:
         config, _ = PreTrainedConfig.get_config_dict(name, revision=commit)
-        families.check(spec, config)
         built_in = config.get("model_type", "") in CONFIG_MAPPING
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             name,
             revision=commit,
-            dtype=getattr(torch, spec.model.dtype),
+            dtype=getattr(torch, settings.dtype),
             device_map=device,
             # Packing and replay are written for transformers' own classes, so those come first.
-            trust_remote_code=spec.model.trust_remote_code and not built_in,
+            trust_remote_code=settings.trust_remote_code and not built_in,
             # PyTorch's fused attention cannot cap scores, and transformers drops the cap silently.
             attn_implementation="eager" if config.get("attn_logit_softcapping") else None,
             output_loading_info=True,
@@ -67,13 +52,10 @@ def load_model(spec: Spec, commit: str | None, device: torch.device) -> CausalLM
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         if isinstance(error, OSError) and commit and "does not appear to have" not in str(error):
             raise  # A download that broke off may work next time.
-        raise JobError(Reason.INVALID_MODEL, f"Cannot load the model {name}: {error}") from error
+        raise invalid_model(f"Cannot load the model {name}: {error}") from error
     model, loading = loaded
     if missing := sorted(loading["missing_keys"]):
-        raise JobError(
-            Reason.INVALID_MODEL,
-            f"{name} lacks {len(missing)} of its weights, such as {missing[0]}.",
-        )
+        raise invalid_model(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}.")
     return model.eval().requires_grad_(False)
 
 
@@ -82,17 +64,14 @@ def decoder_layers(model: CausalLM) -> nn.ModuleList:
     for module in model.get_decoder().modules():
         if isinstance(module, nn.ModuleList) and len(module) == count:
             return module
-    raise JobError(
-        Reason.INVALID_MODEL, f"Cannot find the decoder layers of {type(model).__name__}."
-    )
+    raise invalid_model(f"Cannot find the decoder layers of {type(model).__name__}.")
 
 
 def checkpoint_layers(model: CausalLM) -> None:
     """Recompute each layer's activations in the backward pass."""
     if not model.supports_gradient_checkpointing:
-        raise JobError(
-            Reason.INVALID_MODEL,
-            f"{type(model).__name__} does not support training.gradientCheckpointing.",
+        raise invalid_model(
+            f"{type(model).__name__} does not support training.gradientCheckpointing."
         )
     model.gradient_checkpointing_enable({"use_reentrant": False})
     for layer in decoder_layers(model):

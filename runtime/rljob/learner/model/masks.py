@@ -1,4 +1,4 @@
-"""Attention masks under which each token of a pack sees only its own sample's past."""
+"""Attention masks under which each token of a pack sees only its own sequence's past."""
 
 from collections.abc import Callable
 from typing import Any
@@ -32,7 +32,7 @@ def _visibility(ends: Tensor, positions: Tensor, window: int | None) -> Callable
 
 
 def dense_mask(ends: Tensor, positions: Tensor, dtype: torch.dtype, window: int | None) -> Tensor:
-    """[1, 1, tokens, tokens], to be added to the scores."""
+    """The mask to add to the attention scores: [1, 1, tokens, tokens]."""
     index = torch.arange(len(ends), device=ends.device)
     visible = _visibility(ends, positions, window)(0, 0, index[:, None], index[None, :])
     mask = torch.zeros(visible.shape, dtype=dtype, device=ends.device)
@@ -40,7 +40,7 @@ def dense_mask(ends: Tensor, positions: Tensor, dtype: torch.dtype, window: int 
 
 
 def block_mask(ends: Tensor, positions: Tensor, window: int | None) -> BlockMask:
-    """For FlexAttention. It is worked out block by block, never for all pairs of tokens."""
+    """FlexAttention's mask, worked out block by block and never for all pairs of tokens."""
     first_end, last_end = ends.view(-1, BLOCK).aminmax(dim=1)
     key = torch.arange(len(first_end), device=ends.device)
     query = key[:, None]

@@ -20,8 +20,6 @@ NO_RECORD = -1
 class Pack:
     """One micro-batch: what goes through the model in one forward pass."""
 
-    size: int
-    """The tokens that are not padding."""
     sequences: int
 
     # One entry for each token of the pack:
@@ -61,7 +59,7 @@ def plan(data: list[Datum], budget: int, *, share: bool = True) -> list[list[Bra
     packs: list[list[Branch]] = []
     used = 0
     # Sorting puts like beginnings side by side, and makes the order of arrival irrelevant.
-    for datum in sorted(data, key=lambda s: (s.tokens.tobytes(), s.advantages.tobytes())):
+    for datum in sorted(data, key=lambda d: (d.tokens.tobytes(), d.advantages.tobytes())):
         length = int(np.flatnonzero(datum.trained)[-1])
         shared = _shared(packs[-1][-1], datum, length) if packs and share else 0
         if not packs or used + length - shared > budget:
@@ -72,10 +70,16 @@ def plan(data: list[Datum], budget: int, *, share: bool = True) -> list[list[Bra
     return packs
 
 
+def single_sequence(tokens: list[int]) -> list[Branch]:
+    """Plan a pack of just these tokens, with no advantage."""
+    zeros = np.zeros(len(tokens), np.float32)
+    return plan([Datum(np.array(tokens, np.int32), np.arange(len(tokens)) > 0, zeros, zeros)], 0)[0]
+
+
 def _shared(previous: Branch, datum: Datum, length: int) -> int:
     """How many leading tokens two sequences share. They must take the same experts too."""
     limit = min(previous.length, length)
-    shared = _equal_rows(previous.datum.tokens[:limit], datum.tokens[:limit])
+    shared = _common_prefix(previous.datum.tokens[:limit], datum.tokens[:limit])
     ours, theirs = datum.routing, previous.datum.routing
     if ours is None or theirs is None:
         return shared if ours is theirs else 0
@@ -83,13 +87,17 @@ def _shared(previous: Branch, datum: Datum, length: int) -> int:
         return 0  # One is malformed, which replay will say.
     ours, theirs = ours[:shared], theirs[:shared]
     recorded = min(len(ours), len(theirs))
-    equal = _equal_rows(ours[:recorded], theirs[:recorded])
+    equal = _common_prefix(ours[:recorded], theirs[:recorded])
     return shared if equal == len(ours) == len(theirs) else equal
 
 
-def _equal_rows(first: NDArray[np.integer], second: NDArray[np.integer]) -> int:
+def _common_prefix(first: NDArray[np.integer], second: NDArray[np.integer]) -> int:
     differs = (first != second).any(axis=tuple(range(1, first.ndim)))
     return int(differs.argmax()) if differs.any() else len(first)
+
+
+def data_of(packs: list[list[Branch]]) -> list[Datum]:
+    return [branch.datum for branches in packs for branch in branches]
 
 
 def size_of(branches: list[Branch]) -> int:
@@ -98,12 +106,11 @@ def size_of(branches: list[Branch]) -> int:
 
 def build(branches: list[Branch], width: int = 0) -> Pack:
     """Lay a pack out, padded to `width` with tokens that see only themselves."""
-    size = size_of(branches)
-    width = max(width, size)
+    width = max(width, size_of(branches))
     tokens, positions = np.zeros(width, np.int64), np.zeros(width, np.int64)
     ends, readers = np.arange(1, width + 1), np.zeros(width, np.int64)
     data = [branch.datum for branch in branches]
-    record = next((s.routing for s in data if s.routing is not None), None)
+    record = next((d.routing for d in data if d.routing is not None), None)
     routing = None if record is None else np.full((width, *record.shape[1:]), NO_RECORD, np.int32)
 
     sources, path, start = [], np.arange(0), 0
@@ -113,17 +120,16 @@ def build(branches: list[Branch], width: int = 0) -> Pack:
         tokens[start:stop] = datum.tokens[new]
         positions[start:stop] = np.arange(branch.shared, branch.length)
         if routing is not None and datum.routing is not None:
-            rows = datum.routing[new]
-            routing[start : start + len(rows)] = rows
+            experts = datum.routing[new]
+            routing[start : start + len(experts)] = experts
         path = np.concatenate([path[: branch.shared], np.arange(start, stop)])
         ends[path] = stop
         readers[path] += 1
         sources.append(path[np.flatnonzero(datum.trained) - 1])
         start = stop
 
-    owners = np.repeat(np.arange(len(data)), [len(rows) for rows in sources])
+    owners = np.repeat(np.arange(len(data)), [len(part) for part in sources])
     return Pack(
-        size=size,
         sequences=len(data),
         tokens=tokens,
         positions=positions,
@@ -131,9 +137,9 @@ def build(branches: list[Branch], width: int = 0) -> Pack:
         readers=readers,
         routing=routing,
         sources=np.concatenate(sources),
-        targets=np.concatenate([s.tokens[s.trained] for s in data], dtype=np.int64),
+        targets=np.concatenate([d.tokens[d.trained] for d in data], dtype=np.int64),
         owners=owners,
-        logprobs=np.concatenate([s.logprobs[s.trained] for s in data], dtype=np.float32),
-        weights=np.concatenate([s.weights[s.trained] for s in data], dtype=np.float32),
-        advantages=np.concatenate([s.advantages[s.trained] for s in data], dtype=np.float32),
+        logprobs=np.concatenate([d.logprobs[d.trained] for d in data], dtype=np.float32),
+        weights=np.concatenate([d.weights[d.trained] for d in data], dtype=np.float32),
+        advantages=np.concatenate([d.advantages[d.trained] for d in data], dtype=np.float32),
     )

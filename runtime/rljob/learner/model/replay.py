@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from rljob.core.errors import JobError, Reason
-from rljob.core.types import Datum
-from rljob.learner.model.loading import CausalLM, decoder_layers
+from rljob.core.types import Routing
+from rljob.learner.model.loading import CausalLM, decoder_layers, invalid_model
 from rljob.learner.model.packing import NO_RECORD
 from rljob.models.families import Mixture, require_mixture
 
-ZERO_ROWS = 32
-"""With one expert a token, 0 is a legal record. This many rows of nothing else are not."""
+ZERO_TOKENS = 32
+"""The length from which a record of only zeros is bad, even with one expert a token."""
 
 
 class RoutingReplay:
-    """Only the ids are replayed. Their weights come from the live router, with a gradient."""
+    """Makes routers choose the recorded experts. Their weights stay live, with a gradient."""
 
     def __init__(self, model: CausalLM) -> None:
         self._mixture = require_mixture("routerReplay.enabled", model.config.to_dict())
@@ -30,20 +30,15 @@ class RoutingReplay:
             if (router := dict(layer.named_modules()).get(self._mixture.router)) is not None
         }
         if not self._routers:
-            raise JobError(
-                Reason.INVALID_MODEL, "routerReplay.enabled: no layer of the model has a router."
-            )
+            raise invalid_model("routerReplay.enabled: no layer of the model has a router.")
         router = next(iter(self._routers.values()))
         self._experts, self._shape = router.num_experts, (len(layers), router.top_k)
         self._agreed: dict[int, Tensor] = {}
 
-    def check_shape(self, datum: Datum) -> None:
-        routing = datum.routing
-        if routing is None:
-            return
-        if routing.shape[1:] != self._shape or len(routing) > len(datum.tokens):
+    def check_shape(self, routing: Routing, tokens: int) -> None:
+        if routing.shape[1:] != self._shape or len(routing) > tokens:
             raise _bad_record(
-                f"has the shape {list(routing.shape)} for {len(datum.tokens)} tokens, "
+                f"has the shape {list(routing.shape)} for {tokens} tokens, "
                 f"{self._shape[0]} layers and {self._shape[1]} experts a token"
             )
         if (highest := routing.max(initial=0)) >= self._experts:
@@ -51,7 +46,7 @@ class RoutingReplay:
 
     @contextlib.contextmanager
     def replaying(self, routing: Tensor) -> Iterator[None]:
-        """Keep the backward pass within this too: checkpointed layers run their routers again."""
+        """Replay in this block. Include the backward pass, as checkpointed layers run again."""
         self._check_choices(routing)
         self._agreed = {}
         with contextlib.ExitStack() as hooks:
@@ -73,11 +68,11 @@ class RoutingReplay:
         ids = routing[routing[:, 0, 0] != NO_RECORD][:, [*self._routers]].sort(-1).values
         repeated = (ids[..., 1:] == ids[..., :-1]).any(-1)
         if repeated.any():
-            row, column = repeated.nonzero()[0].tolist()
-            layer, choice = [*self._routers][column], ids[row, column].tolist()
+            token, column = repeated.nonzero()[0].tolist()
+            layer, choice = [*self._routers][column], ids[token, column].tolist()
             fault = f"repeats an expert ({choice})" if any(choice) else "is all zeros"
             raise _bad_record(f"{fault} in layer {layer}")
-        if len(ids) >= ZERO_ROWS and not ids.any():
+        if len(ids) >= ZERO_TOKENS and not ids.any():
             raise _bad_record("is all zeros")
 
     def _reroute(

@@ -1,7 +1,7 @@
 """Spreads the frozen weights of the decoder layers over the ranks, with FSDP2.
 
 Everything else is whole on every rank. The adapter is small. Embeddings and head would be gathered
-for the length of every pass anyway, and this way they may be tied, and be used outside the model.
+for the length of every pass anyway, and whole they may be tied, and be used outside the model.
 """
 
 import ctypes
@@ -18,9 +18,8 @@ from torch.distributed.tensor import DTensor
 from torch.nn.modules import module as modules
 from transformers import PreTrainedModel
 
-from rljob.api.spec import Spec
-from rljob.core.errors import JobError, Reason
-from rljob.learner.model.loading import CausalLM, decoder_layers, load_model
+from rljob.api.training import Model
+from rljob.learner.model.loading import CausalLM, decoder_layers, invalid_model, load_model
 
 
 class Shards:
@@ -30,15 +29,17 @@ class Shards:
     adapted, and even run, as if it were whole.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        if not dist.is_initialized():
-            _join_alone(device)
-        self._device = device
+    def __init__(self) -> None:
         self._parts: dict[nn.Parameter, Tensor] = {}
 
-    def load(self, spec: Spec, commit: str | None) -> CausalLM:
-        """Each matrix is cut as transformers assigns it, after any conversion, and the rest of it
-        is freed before the next one is read."""
+    def load(self, settings: Model, commit: str | None, device: torch.device) -> CausalLM:
+        """Load the model, and cut each matrix as transformers assigns it, to free the rest."""
+        if not dist.is_initialized():  # This is the only rank.
+            for library in ("GLOO", "NCCL"):
+                os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
+            backend = "nccl" if device.type == "cuda" else "gloo"
+            store = dist.HashStore()  # type: ignore[attr-defined]
+            dist.init_process_group(backend, store=store, rank=0, world_size=1)
         models: list[CausalLM] = []
 
         def built(parent: nn.Module, _name: str, _child: nn.Module | None) -> None:
@@ -51,12 +52,12 @@ class Shards:
 
         @cache
         def zeros(shape: torch.Size, dtype: torch.dtype) -> Tensor:
-            return torch.zeros(shape, dtype=dtype, device=self._device)
+            return torch.zeros(shape, dtype=dtype, device=device)
 
         def assigned(module: nn.Module, _name: str, weight: nn.Parameter) -> None:
             new = not weight.is_meta and weight not in self._parts
             if new and weight.ndim > 1 and module in in_layers():
-                self._parts[weight] = _own_rows(weight.data).to(self._device, copy=True)
+                self._parts[weight] = _own_rows(weight.data).to(device, copy=True)
                 weight.data = zeros(weight.shape, weight.dtype)
                 _trim_heap()
 
@@ -66,21 +67,20 @@ class Shards:
             modules.register_module_parameter_registration_hook(assigned),
         ):
             # Told of a GPU, transformers would reserve room there for the whole model.
-            model = load_model(spec, commit, torch.device("cpu"))
-        return model.to(self._device)
+            model = load_model(settings, commit, torch.device("cpu"))
+        return model.to(device)
 
-    def hand_over(self, model: CausalLM) -> None:
-        """From here on, every pass through the model is a collective."""
-        mesh = DeviceMesh.from_group(cast(dist.ProcessGroup, dist.group.WORLD), self._device.type)
+    def apply_fsdp(self, model: CausalLM) -> None:
+        """Give FSDP the parts. Every later pass through the model is a collective."""
+        mesh = DeviceMesh.from_group(cast(dist.ProcessGroup, dist.group.WORLD), model.device.type)
         ignored = {weight for weight in model.parameters() if weight not in self._parts}
         options: dict[str, Any] = {"mesh": mesh, "ignored_params": ignored}
         layers = decoder_layers(model)
         found = sum(weight not in ignored for layer in layers for weight in layer.parameters())
         if not 0 < found == len(self._parts):
-            raise JobError(
-                Reason.INVALID_MODEL,
+            raise invalid_model(
                 f"trainer.shardModel cannot shard {type(model).__name__}, whose layers share "
-                "weights or replace them after loading. Turn it off.",
+                "weights or replace them after loading. Turn it off."
             )
         for layer in layers:
             for weight in layer.parameters():
@@ -93,26 +93,18 @@ class Shards:
         fully_shard(model.get_decoder(), **options)  # It has no shard, and leads the prefetching.
 
 
-def whole(weight: Tensor) -> Tensor:
-    """If the weight is sharded, this is a collective."""
+def full_tensor(weight: Tensor) -> Tensor:
+    """The whole weight. If it is sharded, this is a collective."""
     return weight.full_tensor() if isinstance(weight, DTensor) else weight
 
 
 def _own_rows(matrix: Tensor) -> Tensor:
-    """As `torch.chunk` cuts them: the last ranks may get fewer, or none."""
+    """This rank's rows, as `torch.chunk` cuts them. The last ranks may get fewer, or none."""
     rows = -(-len(matrix) // dist.get_world_size())
     return matrix[dist.get_rank() * rows :][:rows]
 
 
 def _trim_heap() -> None:
-    """Else glibc keeps the freed matrices between the parts, and they add up to a whole copy."""
+    """Return freed memory to the system, or glibc would keep a whole copy of the model."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
-
-
-def _join_alone(device: torch.device) -> None:
-    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ.setdefault(variable, "lo")
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    store = dist.HashStore()  # type: ignore[attr-defined]
-    dist.init_process_group(backend, store=store, rank=0, world_size=1)

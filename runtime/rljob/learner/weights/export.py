@@ -1,4 +1,4 @@
-"""An adapter on its way from a learner's memory to a file. Free of torch."""
+"""An adapter on its way to the replicas. Free of torch."""
 
 import hashlib
 import uuid

@@ -16,7 +16,7 @@ PEFT_PREFIX = "base_model.model."
 
 
 class LoraWeights:
-    """Takes over the LoRA weights of `model`.
+    """The LoRA weights of `model`, which become views of `served`.
 
     `master` holds the float32 weights that the optimiser moves. The model computes with `served`,
     their copy in its own dtype: the very numbers that the replicas get.
@@ -31,21 +31,21 @@ class LoraWeights:
             if parameter.requires_grad
         )
         self.shapes = {name: parameter.shape for name, parameter in named}
-        """By the tensors' names in files."""
+        """Each tensor's shape, by its name in files."""
         self.parameters = [parameter for _, parameter in named]
-        self.master = self._first_values(seed).to(model.device)
+        self.master = self._initial_values(seed).to(model.device)
         self.served = self.master.to(model.dtype, copy=True)
         for parameter, view in zip(self.parameters, self.split(self.served).values(), strict=True):
             parameter.data = view
 
     def in_files(self, name: str) -> str:
-        """Our spelling of a name that PEFT gives. vLLM ignores tensors that it cannot place."""
+        """Respell a name of PEFT's for vLLM, which ignores tensors that it cannot place."""
         if self._mixture and self._mixture.served_as:
             return name.replace(f".{self._mixture.experts}.", f".{self._mixture.served_as}.")
         return name
 
-    def _first_values(self, seed: int) -> Tensor:
-        """As PEFT draws them, but the same on every device and in every process."""
+    def _initial_values(self, seed: int) -> Tensor:
+        """Draw the weights as PEFT does, but the same on every device and rank."""
         generator = torch.Generator().manual_seed(seed)
         flat = torch.zeros(sum(shape.numel() for shape in self.shapes.values()))
         for name, view in self.split(flat).items():
@@ -68,7 +68,7 @@ class LoraWeights:
 
     @contextlib.contextmanager
     def zeroed(self) -> Iterator[None]:
-        """Within this the model is the base model, and `served` is free to be written."""
+        """Make the model the base model in this block, in which `served` may be written."""
         self.served.zero_()
         try:
             yield

@@ -22,7 +22,7 @@ def serialise(tensors: dict[str, Tensor]) -> bytes:
 
 
 class ServedFile:
-    """`serialise` for the served weights, in one copy and no new memory.
+    """The served weights as a safetensors file, refreshed in one copy and no new memory.
 
     A safetensors file ends with its tensors in the order of their names, as the adapter holds them,
     so only that end changes. BytesIO copies its bytes only if the last ones are still in use.
@@ -53,16 +53,16 @@ def load_adapter(adapter: LoraWeights, stored: StoredAdapter) -> None:
         config = json.loads(stored.files[CONFIG])
         found = safetensors.torch.load(stored.files[WEIGHTS])
     except (SafetensorError, ValueError) as error:
-        raise stored.unreadable(error) from error
+        raise stored.error(f"cannot be read: {error}") from error
     tensors = {adapter.in_files(name): tensor for name, tensor in found.items()}
-    if difference := _config_difference(adapter, config) or _tensor_difference(adapter, tensors):
-        raise stored.unfit(difference)
+    if difference := _difference(adapter, config, tensors):
+        raise stored.error(f"{difference}.")
     for name, view in adapter.split(adapter.master).items():
         view.copy_(tensors[name])
     adapter.refresh()
 
 
-def _config_difference(adapter: LoraWeights, config: Any) -> str | None:
+def _difference(adapter: LoraWeights, config: Any, tensors: dict[str, Tensor]) -> str | None:
     if not isinstance(config, dict) or config.get("peft_type") != "LORA":
         return "is not a LoRA adapter"
     for key, field in (("r", "rank"), ("lora_alpha", "alpha")):
@@ -70,10 +70,6 @@ def _config_difference(adapter: LoraWeights, config: Any) -> str | None:
             return f"has {field} {config.get(key)}, but lora.{field} is {adapter.config[key]}"
     if variant := next((key for key in VARIANTS if config.get(key)), None):
         return f"uses {variant}, which is not supported"
-    return None
-
-
-def _tensor_difference(adapter: LoraWeights, tensors: dict[str, Tensor]) -> str | None:
     fields = "lora.targetModules and lora.experts"
     if extra := tensors.keys() - adapter.shapes.keys():
         return f"has {min(extra).removeprefix(PEFT_PREFIX)}, which {fields} leave out"

@@ -14,13 +14,13 @@ from rljob.models.families import require_mixture
 
 ALL_LINEAR = "all-linear"
 ROUTING = frozenset({"gate", "router", "shared_expert_gate", "experts"})
-"""Nothing at or below a module of these names is a linear target."""
+"""Modules at or below which nothing is a linear target."""
 NOT_SERVED = "kv_b_proj"
-"""vLLM folds it into its attention kernel, where some releases ignore an adapter."""
+"""Not in all-linear: vLLM folds it into attention, where some releases ignore an adapter."""
 EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
 
 
-def add_lora(model: CausalLM, lora: Lora, name: str, commit: str | None) -> LoraConfig:
+def add_lora(model: CausalLM, lora: Lora, commit: str | None) -> LoraConfig:
     """Adapt `model` in place, in its own dtype."""
     linear = _linear_modules(model)
     chosen = {path for target in lora.target_modules for path in _matches(target, linear)}
@@ -33,7 +33,7 @@ def add_lora(model: CausalLM, lora: Lora, name: str, commit: str | None) -> Lora
         parameters = [f"{experts}.{weight}" for weight in EXPERT_WEIGHTS]
     config = LoraConfig(
         task_type="CAUSAL_LM",
-        base_model_name_or_path=name,
+        base_model_name_or_path=model.name_or_path,
         revision=commit,
         r=lora.rank,
         lora_alpha=lora.alpha,

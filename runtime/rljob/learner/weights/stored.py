@@ -27,18 +27,13 @@ class StoredAdapter:
     """An adapter to start from. A checkpoint also has the optimiser's and the generator's state."""
 
     location: str
-    """The adapter's."""
     reason: Reason
     subject: str
+    """What its errors begin with."""
     files: dict[str, bytes] = field(default_factory=dict, repr=False)
 
-    def unreadable(self, error: Exception) -> JobError:
-        message = f"{self.subject}: cannot read an adapter at {self.location}: {error}"
-        return JobError(self.reason, message)
-
-    def unfit(self, difference: str) -> JobError:
-        message = f"{self.subject}: the adapter at {self.location} {difference}."
-        return JobError(self.reason, message)
+    def error(self, fault: str) -> JobError:
+        return JobError(self.reason, f"{self.subject}: the adapter at {self.location} {fault}")
 
 
 def read_start(init_from: str | None, checkpoint: Path | None) -> StoredAdapter | None:
@@ -54,7 +49,7 @@ def read_start(init_from: str | None, checkpoint: Path | None) -> StoredAdapter 
         for path in (CONFIG, WEIGHTS):
             stored.files[path] = _read(stored.location, Path(path).name)
     except UNREADABLE as error:
-        raise stored.unreadable(error) from error
+        raise stored.error(f"cannot be read: {error}") from error
     if checkpoint:
         for path in (OPTIMIZER, RANDOM):
             stored.files[path] = (checkpoint / path).read_bytes()

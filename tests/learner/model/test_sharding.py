@@ -1,4 +1,4 @@
-"""A sharded model on one rank: every family, and the ways of stepping down."""
+"""A sharded model on one rank: every family, and what follows a failure."""
 
 import pytest
 import torch
@@ -7,15 +7,31 @@ from torch.distributed.tensor import DTensor
 from rljob.api.errors import JobError
 from rljob.learner.model.loading import decoder_layers
 from rljob.models import families
-from tests.learner.helpers import assert_same, gradient_of, groups, make_spec, trained
-from tests.learner.test_gradient import fail_in_backward, no_compiler
+from tests.learner.helpers import (
+    assert_same,
+    fail_in_backward,
+    gradient_of,
+    groups,
+    make_spec,
+    no_compiler,
+    soak,
+    trained,
+)
 
 pytestmark = pytest.mark.usefixtures("own_group")
 SHARDED = {"trainer": {"gpus": 0, "shardModel": True}}
-WIDE = {"training": {"microBatchTokens": 512}}
+ONE_WIDTH = {
+    "max_length": 64,
+    "rollout": {"promptsPerStep": 1, "samplesPerPrompt": 2, "maxTokens": 32},
+    "training": {"microBatchTokens": 512},
+}
+"""A batch so small that only the narrow width is compiled."""
+UNLIKE = ("deepseek_v3", "gemma3_text", "gpt_oss", "granitemoe")
+"""Families whose layers differ most from each other."""
+FAMILIES = (*families.MIXTURES, "gemma3_text", "phi3")
 
 
-@pytest.mark.parametrize("family", [*families.MIXTURES, "gemma3_text", "phi3"])
+@pytest.mark.parametrize("family", [f if f in UNLIKE else soak(f) for f in FAMILIES])
 def test_the_layers_matrices_are_sharded_and_the_gradient_is_the_same(model_of, family):
     settings = {"lora": {"targetModules": ["o_proj"], "experts": family in families.MIXTURES}}
     learner = trained(make_spec(model_of(family), **settings, **SHARDED))
@@ -38,15 +54,15 @@ def test_running_out_of_memory_is_not_tried_again(dense):
 @pytest.mark.slow
 def test_compiled_layers_work_under_fsdp(dense, compiling_with):
     compiling_with("aot_eager")
-    learner = trained(make_spec(dense, **WIDE, **SHARDED), mode="compiled")
+    learner = trained(make_spec(dense, **ONE_WIDTH, **SHARDED), mode="compiled")
     gradient, _ = gradient_of(learner, groups())
     assert learner.forward.mode == "compiled"
     assert_same(gradient, gradient_of(trained(make_spec(dense)), groups())[0])
 
 
-def test_a_model_that_cannot_be_compiled_steps_down_before_it_is_sharded(dense, compiling_with):
+def test_a_model_that_cannot_be_compiled_falls_back_before_it_is_sharded(dense, compiling_with):
     compiling_with(no_compiler)
-    learner = trained(make_spec(dense, **WIDE, **SHARDED), mode="compiled")
+    learner = trained(make_spec(dense, **ONE_WIDTH, **SHARDED), mode="compiled")
     assert learner.forward.mode == "packed"
     expected, _ = gradient_of(trained(make_spec(dense)), groups())
     assert_same(gradient_of(learner, groups())[0], expected)

@@ -5,7 +5,6 @@ import hashlib
 import queue
 import shutil
 import tempfile
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -27,13 +26,12 @@ from tests.learner.helpers import (
     assert_same,
     groups,
     make_spec,
+    soak,
     with_advantage,
     with_random_routing,
 )
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
-LAYOUTS = [(1, True), (2, False), (2, True), (3, False), (3, True)]
-ONE_OF_EACH = [(2, False), (3, True)]
 TRAINING = {"microBatchTokens": 48, "maxGradNorm": 0.5}
 ATTENTION = {"targetModules": ["k_proj", "o_proj"]}
 REPLAY = {"routerReplay": {"enabled": True}, "lora": ATTENTION}
@@ -105,8 +103,8 @@ def flat(weights):
 
 
 def batches(routed=False):
-    """Each a list of calls. Plenty; one sample, so ranks go empty; no signal; uneven; nothing."""
-    idle = [with_advantage(sample, 0.0) for sample in groups(count=4, seed=3)]
+    """Each a list of calls. Plenty; one sequence, so ranks go empty; no signal; uneven; nothing."""
+    idle = [with_advantage(datum, 0.0) for datum in groups(count=4, seed=3)]
     steps = [
         [groups(count=3, seed=0), idle, groups(count=4, seed=1)],
         [groups(count=1, size=1, seed=2)],
@@ -122,8 +120,8 @@ def batches(routed=False):
 def run(learner, spec, steps, first=1):
     updates = []
     for step, calls in enumerate(steps, first):
-        for samples in calls:
-            learner.accumulate(samples)
+        for data in calls:
+            learner.accumulate(data)
         updates.append(learner.update(spec.training, step, True))
     return updates
 
@@ -148,8 +146,20 @@ CASES = {
 }
 
 
+LAYOUTS = [(1, True), (2, False), (2, True), (3, False), (3, True)]
+"""A number of ranks, and whether they are sharded. Three cut most matrices unevenly."""
+QUICK = {
+    "dense": [(1, True), (3, False), (3, True)],
+    "tied, KL, GSPO": [(3, True)],
+    "replay": [(3, False)],
+    "replay, experts": [(3, True)],
+    "never packed": [(3, True)],
+}
+
+
+@pytest.mark.parametrize("every", [False, soak(True)])
 @pytest.mark.parametrize("case", CASES)
-def test_any_number_of_ranks_gives_the_same_adapter(begin, model_of, case):
+def test_any_number_of_ranks_gives_the_same_adapter(begin, model_of, case, every):
     family, config, settings = CASES[case]
     spec = make_spec(model_of(family, **config), **{"training": TRAINING} | settings)
     steps = batches(routed=spec.router_replay.enabled)
@@ -163,7 +173,7 @@ def test_any_number_of_ranks_gives_the_same_adapter(begin, model_of, case):
 
     expected, expected_move, expected_probe = outcome()
     assert ("routingAgreement" in expected[0].metrics) == spec.router_replay.enabled
-    for layout in LAYOUTS if case in ("dense", "replay, experts") else ONE_OF_EACH:
+    for layout in LAYOUTS if every else QUICK[case]:
         updates, move, probe = outcome(*layout)
         assert_same_updates(updates, expected)
         assert_same(move, expected_move, 1e-3)
@@ -178,22 +188,23 @@ def test_verification_gives_the_probes_of_one_rank(begin, model_of):
         assert verification(begin(spec, 3, sharded)) == expected
 
 
-@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("sharded", [False, soak(True)])
 def test_one_ranks_nan_drops_the_update_on_all(begin, dense, sharded):
-    spec, samples = make_spec(dense, training=TRAINING), groups(count=6)
-    samples[-1] = with_advantage(samples[-1], np.nan)
-    steps = [[groups(seed=1)], [samples], [groups(count=6, seed=2)]]
+    spec, data = make_spec(dense, training=TRAINING), groups(count=6)
+    data[-1] = with_advantage(data[-1], np.nan)
+    steps = [[groups(seed=1)], [data], [groups(count=6, seed=2)]]
     updates = run(begin(spec, 3, sharded), spec, steps)
     assert [update.applied for update in updates] == [True, False, True]
     assert_same_updates(updates, run(begin(spec), spec, steps))
 
 
-def test_a_checkpoint_resumes_on_another_number_of_ranks(begin, dense, tmp_path):
+@pytest.mark.parametrize("first", [3, soak(2)])
+def test_a_checkpoint_resumes_on_another_number_of_ranks(begin, dense, tmp_path, first):
     spec = make_spec(dense, training=TRAINING)
     steps = [[groups(count=4, seed=seed)] for seed in range(8)]
     steady, checkpoint, updates = begin(spec), None, []
     expected = run(steady, spec, steps)
-    for turn, layout in enumerate([(2, False), (3, True), (1, False), (3, False)]):
+    for turn, layout in enumerate([(first, False), (3, True), (1, False), (3, False)]):
         learner = begin(spec, *layout, checkpoint=checkpoint)
         updates += run(learner, spec, steps[2 * turn :][:2], first=2 * turn + 1)
         learner.save(checkpoint := tmp_path / str(turn))
@@ -206,7 +217,7 @@ def test_init_from_reaches_every_rank(begin, dense, tmp_path):
     run(source := begin(spec), spec, steps)
     source.save(tmp_path)
     spec = make_spec(dense, training=TRAINING, lora={"initFrom": str(tmp_path / "adapter")})
-    assert_same_updates(run(begin(spec, 2), spec, steps), run(begin(spec), spec, steps))
+    assert_same_updates(run(begin(spec, 3), spec, steps), run(begin(spec), spec, steps))
 
 
 def growth_of(processes, work, *args):
@@ -243,25 +254,24 @@ def test_resuming_gives_the_other_ranks_no_copy_of_the_files(begin, pool, model_
     spec = make_spec(model_of("qwen3", intermediate_size=6144), lora={"rank": 256})
     run(source := begin(spec), spec, [[groups(1, 1)]])
     source.save(tmp_path)
-    begin(make_spec(model_of("qwen3")), 2)
-    growth = growth_of(pool[2].processes[1:], begin, spec, 2, False, tmp_path)
-    assert growth < 28 * len(source.adapter.master)  # It keeps 20 bytes a weight. The files are 12.
+    begin(make_spec(model_of("qwen3")), 3)
+    growth = growth_of(pool[3].processes[1:], begin, spec, 3, False, tmp_path)
+    # A rank keeps 20 bytes a weight. The files are 12.
+    assert growth.max() < 28 * len(source.adapter.master)
 
 
-# These two come last, as each uses up a group.
-
-
-def test_one_ranks_job_error_is_raised_while_the_others_wait_for_it(
+def test_a_job_error_and_then_a_death_reach_past_ranks_that_wait_in_a_collective(
     begin, pool, model_of, tmp_path
 ):
+    """This comes last, as it uses up the group."""
     spec = make_spec(model_of("qwen3_moe"), **REPLAY)
-    driver = begin(spec, 2, sharded=True)
+    driver = begin(spec, 3, sharded=True)
     run(driver, spec, batches(routed=True)[:1])
     driver.save(tmp_path / "before")
-    ranks = pool.pop(2)
+    ranks = pool.pop(3)
     try:
         long, short = with_random_routing(groups(1, 1, prompt=30) + groups(1, 1), layers=3)
-        with pytest.raises(JobError, match=r"rank 1 of 2: The routing .* is all zeros") as raised:
+        with pytest.raises(JobError, match=r"rank 1 of 3: The routing .* is all zeros") as raised:
             run(driver, spec, [[[long, replace(short, routing=short.routing * 0)]]])
         assert raised.value.reason == "BadRouting"
 
@@ -269,20 +279,11 @@ def test_one_ranks_job_error_is_raised_while_the_others_wait_for_it(
         for path in ("adapter/adapter_model.safetensors", "optimizer.safetensors"):
             before, after = (Path(tmp_path, when, path) for when in ("before", "after"))
             assert before.read_bytes() == after.read_bytes()
-    finally:
-        ranks.kill()
 
-
-def test_a_killed_rank_is_named_and_ends_the_others_even_in_a_collective(begin, pool, dense):
-    spec = make_spec(dense, training=TRAINING)
-    driver = begin(spec, 3, sharded=True)
-    ranks = pool.pop(3)
-    try:
-        ranks.processes[1].suspend()
-        threading.Timer(0.5, ranks.processes[1].kill).start()
+        ranks.processes[1].kill()
         with pytest.raises(RankLost, match="rank 1 of 3 was lost: killed by SIGKILL") as raised:
-            run(driver, spec, batches())
-        assert raised.value.rank == ranks.losses.get(timeout=60).rank == 1
+            driver.save(tmp_path / "never")
+        assert ranks.losses.get(timeout=60) is raised.value
         ranks.wait_until_gone()
     finally:
         ranks.kill()

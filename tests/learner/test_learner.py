@@ -1,4 +1,4 @@
-"""The optimiser, its schedule, and saving and restoring both."""
+"""One rank's updates, and saving and restoring them."""
 
 import json
 import math
@@ -7,13 +7,10 @@ import pytest
 import safetensors.torch
 import torch
 
-from rljob.api.training import Training
 from rljob.core.types import Learner
 from rljob.learner.client import start_local
-from rljob.learner.optimizer import learning_rate
 from tests.learner.helpers import (
     as_sampled,
-    gradient_of,
     groups,
     make_spec,
     start,
@@ -32,70 +29,44 @@ def saved(learner, folder):
     return {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
 
 
-@pytest.mark.parametrize(
-    ("schedule", "rates"),
-    [
-        ("Constant", [0.5, 1, 1, 1, 1, 1]),
-        ("Linear", [0.5, 1, 1, 0.75, 0.5, 0.25]),
-        ("Cosine", [0.5, 1, 1, 0.853553, 0.5, 0.146447]),
-    ],
-)
-def test_the_rate_warms_up_and_then_follows_the_schedule(schedule, rates):
-    training = Training(steps=6, warmup_steps=2, learning_rate=1, schedule=schedule)
-    assert [learning_rate(training, step) for step in range(1, 7)] == pytest.approx(rates, abs=1e-6)
-    assert learning_rate(training, 9) > 0  # steps was lowered in a running job
-
-
-def test_updates_are_adamw_on_the_clipped_gradient_under_live_settings(dense):
-    spec = make_spec(dense)
-    learner = trained(spec)
-    weights = torch.nn.Parameter(learner.adapter.master.clone())
-    reference = torch.optim.AdamW([weights])
-    for step, (rate, decay, limit) in enumerate([(1e-2, 0, 1e3), (1e-3, 0.5, 0.01)], start=1):
-        weights.grad, _ = gradient_of(learner, groups(seed=step))
-        norm = torch.nn.utils.clip_grad_norm_([weights], limit)
-        reference.param_groups[0].update(lr=rate, weight_decay=decay)
-        reference.step()
-        training = Training(steps=9, learning_rate=rate, weight_decay=decay, max_grad_norm=limit)
-        learner.accumulate(groups(seed=step))
-        metrics = learner.update(training, step, True).metrics
-        assert (metrics["gradNorm"], metrics["learningRate"]) == pytest.approx((norm.item(), rate))
-        torch.testing.assert_close(learner.adapter.master, weights.data, atol=1e-6, rtol=0)
-
-
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_training_favours_the_sample_with_the_advantage(dense, dtype):
+def test_training_favours_the_sequence_with_the_advantage(dense, dtype):
     spec = make_spec(dense, dtype=dtype)
     learner, (good, bad) = start(spec), groups(count=1, size=2)
-    samples = [with_advantage(good, 1.0), with_advantage(bad, -1.0)]
-    before = as_sampled(learner, samples)
+    data = [with_advantage(good, 1.0), with_advantage(bad, -1.0)]
+    before = as_sampled(learner, data)
     for step in (1, 2, 3):
-        learner.accumulate(as_sampled(learner, samples))
+        learner.accumulate(as_sampled(learner, data))
         learner.update(spec.training, step, True)
-    after = as_sampled(learner, samples)
+    after = as_sampled(learner, data)
     assert after[0].logprobs.sum() > before[0].logprobs.sum() + 1
     assert after[1].logprobs.sum() < before[1].logprobs.sum() - 1
 
 
-@pytest.mark.parametrize("fault", ["advantage", "logprob", "gradient"])
-@pytest.mark.parametrize("value", [math.nan, math.inf])
-def test_what_is_not_finite_reaches_neither_weights_nor_optimiser(dense, tmp_path, fault, value):
-    spec = make_spec(dense)
-    learner, untouched = trained(spec), trained(spec)
-    take_step(learner, spec, 1)
-    samples = groups()
+def spoilt_update(learner, spec, fault, value):
+    data = groups()
     hook = learner.adapter.parameters[0].register_hook(
         lambda gradient: gradient * value if fault == "gradient" else gradient
     )
     if fault == "advantage":
-        samples[0] = with_advantage(samples[0], value)
+        data[0] = with_advantage(data[0], value)
     elif fault == "logprob":
-        samples[0].logprobs[-1] = value
-    learner.accumulate(samples)
+        data[0].logprobs[-1] = value
+    learner.accumulate(data)
     update = learner.update(spec.training, 2, True)
     hook.remove()
-    assert not update.applied
-    json.dumps(update.metrics, allow_nan=False)
+    return update
+
+
+def test_what_is_not_finite_reaches_neither_weights_nor_optimiser(dense, tmp_path):
+    spec = make_spec(dense)
+    learner, untouched = trained(spec), trained(spec)
+    take_step(learner, spec, 1)
+    for fault in ("advantage", "logprob", "gradient"):
+        for value in (math.nan, math.inf):
+            update = spoilt_update(learner, spec, fault, value)
+            assert not update.applied, (fault, value)
+            json.dumps(update.metrics, allow_nan=False)
 
     assert take_step(learner, spec, 3).applied
     for step in (1, 3):
@@ -103,7 +74,7 @@ def test_what_is_not_finite_reaches_neither_weights_nor_optimiser(dense, tmp_pat
     assert saved(learner, tmp_path / "a") == saved(untouched, tmp_path / "b")
 
 
-def test_an_update_without_samples_changes_nothing(dense, tmp_path):
+def test_an_update_without_sequences_changes_nothing(dense, tmp_path):
     spec = make_spec(dense, training={"weightDecay": 0.5})
     learner = trained(spec)
     take_step(learner, spec, 1)
@@ -157,7 +128,7 @@ def test_exports_are_in_the_serving_dtype_and_checkpoints_in_float32(dense, tmp_
         assert torch.equal(tensor.bfloat16(), served[name])
 
 
-@pytest.mark.slow
+@pytest.mark.soak  # Every test of `rljob run` has such a process.
 async def test_the_learner_answers_from_its_own_process(dense):
     spec, child = make_spec(dense), await start_local(1)
     try:

@@ -20,16 +20,17 @@ from tests.learner.helpers import (
     gradient_of,
     groups,
     make_spec,
+    soak,
     start,
     trained,
     with_random_routing,
 )
 from tests.models import MOE_FAMILIES
 
-FIXTURE = Path(__file__).parents[1] / "fixtures/routed-experts"
+FIXTURE = Path(__file__).parents[2] / "fixtures/routed-experts"
 
 
-def recorded_samples():
+def recorded_data():
     for exchange in json.loads((FIXTURE / "responses.json").read_text()):
         prompt = exchange["prompt"]
         for choice in exchange["response"]["choices"]:
@@ -45,10 +46,10 @@ def test_replay_closes_the_gap_to_a_recorded_vllm(mode):
     attention = ["q_proj", "k_proj", "v_proj", "o_proj"]
     lora = {"rank": 8, "targetModules": attention, "initFrom": str(FIXTURE / "adapter")}
     learner = start(make_spec(FIXTURE / "model", lora=lora), mode=mode)
-    samples = [*recorded_samples()]
-    assert len(plan(samples, learner.forward.budget)) == {"alone": 8, "packed": 1}[mode]
-    _, replayed = gradient_of(learner, samples)
-    _, own = gradient_of(learner, [replace(sample, routing=None) for sample in samples])
+    data = [*recorded_data()]
+    assert len(plan(data, learner.forward.budget)) == {"alone": 8, "packed": 1}[mode]
+    _, replayed = gradient_of(learner, data)
+    _, own = gradient_of(learner, [replace(sequence, routing=None) for sequence in data])
     assert replayed["mismatchKL"] < 1e-4
     assert own["mismatchKL"] == pytest.approx(8.2e-4, rel=0.1)
     assert 0.9 < replayed["routingAgreement"] < 1
@@ -56,7 +57,7 @@ def test_replay_closes_the_gap_to_a_recorded_vllm(mode):
     assert "routingAgreement" not in own
 
 
-def with_own_routing(learner, samples):
+def with_own_routing(learner, data):
     """What the experts are handed in a plain pass. Dense layers hold zeros, as vLLM's do."""
     model, chosen = learner.forward.model, {}
     layers = decoder_layers(model)
@@ -67,12 +68,12 @@ def with_own_routing(learner, samples):
         if name.endswith(".experts")
     ]
     routed = []
-    for sample in samples:
-        model(torch.from_numpy(sample.tokens[None, :-1]).long())
-        routing = np.zeros((len(sample.tokens) - 1, len(layers), 2), np.uint8)
+    for sequence in data:
+        model(torch.from_numpy(sequence.tokens[None, :-1]).long())
+        routing = np.zeros((len(sequence.tokens) - 1, len(layers), 2), np.uint8)
         for index, ids in chosen.items():
             routing[:, index] = ids
-        routed.append(replace(sample, routing=routing))
+        routed.append(replace(sequence, routing=routing))
     for hook in hooks:
         hook.remove()
     return routed
@@ -86,17 +87,22 @@ def test_every_family_in_the_table_is_tested():
     ("family", "config"),
     [*((family, {}) for family in MOE_FAMILIES), ("deepseek_v3", {"norm_topk_prob": False})],
 )
-def test_replaying_a_models_own_routing_changes_nothing(model_of, family, config):
+def test_a_models_own_routing_changes_nothing_and_another_does(model_of, family, config):
     learner = trained(make_spec(model_of(family, **config), lora={"experts": True}))
-    samples = as_sampled(learner, groups())
-    gradient, metrics = gradient_of(learner, with_own_routing(learner, samples))
-    assert_same(gradient, gradient_of(learner, samples)[0])
+    data = as_sampled(learner, groups())
+    gradient, metrics = gradient_of(learner, with_own_routing(learner, data))
+    assert_same(gradient, gradient_of(learner, data)[0])
     assert metrics["mismatchKL"] < 1e-9
     assert metrics["routingAgreement"] == 1
     assert all(part.any() for part in learner.adapter.split(gradient).values())
 
+    layers = len(decoder_layers(learner.forward.model))
+    _, metrics = gradient_of(learner, with_random_routing(data, layers))
+    assert metrics["mismatchKL"] > 1e-3
+    assert metrics["routingAgreement"] < 0.2
 
-@pytest.mark.parametrize("family", MOE_FAMILIES)
+
+@pytest.mark.parametrize("family", [f if f == "deepseek_v3" else soak(f) for f in MOE_FAMILIES])
 def test_other_routes_change_the_logprobs_however_the_pass_is_run(model_of, family):
     def learner(mode=None, **training):
         spec = make_spec(model_of(family), lora={"experts": True}, training=training)
@@ -104,32 +110,36 @@ def test_other_routes_change_the_logprobs_however_the_pass_is_run(model_of, fami
 
     plain = learner("alone")
     layers = len(decoder_layers(plain.forward.model))
-    samples = with_random_routing(as_sampled(plain, groups()), layers)
-    gradient, metrics = gradient_of(plain, samples)
+    data = with_random_routing(as_sampled(plain, groups()), layers)
+    gradient, metrics = gradient_of(plain, data)
     assert metrics["mismatchKL"] > 1e-3
     assert metrics["routingAgreement"] < 0.2
     for other in (learner(), learner(gradientCheckpointing=True, microBatchTokens=40)):
-        assert_same(gradient_of(other, samples)[0], gradient)
+        assert_same(gradient_of(other, data)[0], gradient)
 
 
-def test_rows_without_a_record_use_the_live_router_and_are_counted(model_of):
-    learner = trained(make_spec(model_of("qwen3_moe")))
+@pytest.fixture(scope="module")
+def learner(model_of):
+    """For tests that make no update."""
+    return trained(make_spec(model_of("qwen3_moe")))
+
+
+def test_tokens_without_a_record_use_the_live_router_and_are_counted(learner):
     plain = groups(count=3, size=1)
     whole, part, _ = with_own_routing(learner, plain)
-    samples = [whole, replace(part, routing=part.routing[:5]), plain[2]]
-    gradient, metrics = gradient_of(learner, samples)
+    data = [whole, replace(part, routing=part.routing[:5]), plain[2]]
+    gradient, metrics = gradient_of(learner, data)
     assert_same(gradient, gradient_of(learner, plain)[0])
-    rows = sum(len(sample.tokens) - 1 for sample in plain)
-    assert metrics["routingUnrecorded"] == pytest.approx(1 - (len(whole.routing) + 5) / rows)
+    read = sum(len(sequence.tokens) - 1 for sequence in plain)
+    assert metrics["routingUnrecorded"] == pytest.approx(1 - (len(whole.routing) + 5) / read)
     assert metrics["routingAgreement"] == 1
 
 
-def test_agreement_is_the_share_of_equal_sets_of_experts(model_of):
-    learner = trained(make_spec(model_of("qwen3_moe")))
-    (sample,) = with_own_routing(learner, groups(count=1, size=1))
-    routing = sample.routing[:, :, ::-1].astype(np.uint16)
+def test_agreement_is_the_share_of_equal_sets_of_experts(learner):
+    (sequence,) = with_own_routing(learner, groups(count=1, size=1))
+    routing = sequence.routing[:, :, ::-1].astype(np.uint16)
     routing[-1, -1, 0] = min(set(range(8)) - set(routing[-1, -1].tolist()))
-    _, metrics = gradient_of(learner, [replace(sample, routing=routing)])
+    _, metrics = gradient_of(learner, [replace(sequence, routing=routing)])
     assert metrics["routingAgreement"] == pytest.approx(1 - 1 / (2 * len(routing)))
 
 
@@ -152,21 +162,21 @@ def changed(routing, index, value):
         (lambda r: np.concatenate([r, r]), "has the shape"),
     ],
 )
-def test_a_bad_record_fails_the_job_with_a_reason(model_of, spoil, words):
-    samples = with_random_routing(groups(), layers=3)
-    samples[1] = replace(samples[1], routing=spoil(samples[1].routing))
+def test_a_bad_record_fails_the_job_with_a_reason(learner, spoil, words):
+    data = with_random_routing(groups(), layers=3)
+    data[1] = replace(data[1], routing=spoil(data[1].routing))
     with pytest.raises(JobError) as raised:
-        gradient_of(start(make_spec(model_of("qwen3_moe"))), samples)
+        gradient_of(learner, data)
     assert raised.value.reason == "BadRouting"
     assert words in raised.value.message
 
 
 def test_with_one_expert_a_token_zero_is_legal_but_nothing_but_zeros_is_not(model_of):
     learner = start(make_spec(model_of("mixtral", num_experts_per_tok=1)))
-    samples = with_random_routing(groups(), layers=2, experts=2, top_k=1)
-    assert gradient_of(learner, samples)[1]["routingUnrecorded"] == 0
+    data = with_random_routing(groups(), layers=2, experts=2, top_k=1)
+    assert gradient_of(learner, data)[1]["routingUnrecorded"] == 0
     with pytest.raises(JobError, match="all zeros"):
-        gradient_of(learner, [replace(s, routing=s.routing * 0) for s in samples])
+        gradient_of(learner, [replace(s, routing=s.routing * 0) for s in data])
 
 
 def test_a_router_that_is_bypassed_fails_the_job(model_of):
@@ -186,7 +196,9 @@ def test_a_router_that_is_bypassed_fails_the_job(model_of):
 def test_dense_models_and_unknown_families_are_refused_by_name(dense, sections, field):
     spec = make_spec(dense, **sections)
     with pytest.raises(JobError, match=f"{field} needs .* qwen3 model is dense"):
-        start(spec)
+        families.check(spec, json.loads((dense / "config.json").read_text()))
+    with pytest.raises(JobError, match=f"{field} needs .* qwen3 model is dense"):
+        gradient_of(start(spec), with_random_routing(groups(), layers=2))
     with pytest.raises(JobError, match=f"{field} does not support the model family jamba"):
         families.check(spec, {"model_type": "jamba", "num_experts": 16})
     families.check(spec, {"model_type": "olmoe", "num_experts": 16})

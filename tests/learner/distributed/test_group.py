@@ -10,13 +10,13 @@ import time
 import pytest
 
 from rljob.api.errors import JobError
+from rljob.api.workload import Trainer
 from rljob.core.errors import Crash, TransientError
 from rljob.core.rpc import HEADER
 from rljob.learner.distributed import group, links
 from rljob.learner.distributed.group import RankGroup, RankLost
 from rljob.learner.distributed.links import RankLink
 from rljob.learner.distributed.rank import Rank
-from tests.learner.helpers import make_spec
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -24,16 +24,16 @@ pytestmark = pytest.mark.timeout(120)
 class Threads:
     """Each rank answers with what `behave(rank, link)` returns, or not at all if that is None."""
 
-    address = ("127.0.0.1", 0)
+    host = "127.0.0.1"
 
     def __init__(self, behave=lambda rank, _link: (rank, None), before=lambda _rendezvous: None):
         self._behave, self._before = behave, before
         self.links, self.losses, self.ended = {}, queue.Queue(), queue.Queue()
 
     def group(self):
-        return RankGroup(self, make_spec("/model", trainer={"replicas": 2}), self.losses.put)
+        return RankGroup(self, Trainer(replicas=2), self.losses.put)
 
-    def launch(self, _spec, rendezvous, lost):
+    def launch(self, rendezvous, lost):
         self.lost = lost
         self._before(rendezvous)
         for rank in (0, 1):
@@ -50,7 +50,7 @@ class Threads:
 
 
 def dial(rendezvous):
-    return socket.create_connection((rendezvous.host, rendezvous.port))
+    return socket.create_connection(rendezvous.address)
 
 
 @pytest.fixture(autouse=True)
@@ -109,7 +109,7 @@ def test_after_a_job_error_only_the_rank_that_raised_it_is_asked_for_files():
 
 def test_a_rank_that_never_starts_ends_the_wait():
     class Failing(Threads):
-        def launch(self, _spec, _rendezvous, lost):
+        def launch(self, _rendezvous, lost):
             threading.Timer(0.1, lost, [RankLost("no such image")]).start()
 
     with pytest.raises(RankLost, match="no such image"):
