@@ -6,9 +6,11 @@ import dataclasses
 import json
 import random
 import re
+import shutil
 import signal
 
 import numpy as np
+import pyte
 import pytest
 import safetensors.numpy
 
@@ -20,6 +22,7 @@ from rljob.store.mirror import OVERLAP, Mirror
 from rljob.store.reader import FolderReader
 from tests.cli.helpers import COMMAND, Program, Terminal, has_curves, rljob
 from tests.fakes.learner import FakeLearner
+from tests.view.runs import own_rig
 
 HOSTILE = "\x1b]0;title\x07\x1b[2J[bold]"
 IN_PLACE_OF_EXEC = ("sh", "-c", 'shift; exec "$0" "$@"', COMMAND[0])
@@ -40,7 +43,7 @@ def step_of(adapter):
     return step
 
 
-async def start(rig, output=None):
+async def start(rig):
     """Its held-out reward peaks at step 3, and its prompts try to steer the terminal."""
     rollout = rig.task.rollout
 
@@ -53,14 +56,24 @@ async def start(rig, output=None):
     )
     rig.set(evaluation={"everySteps": 3, "datasets": [{"name": "test"}]}, checkpoint={"keep": 1})
     await rig.replica()
-    return rig.trainer(learner=Learner(), output=output)
+    return rig.trainer(learner=Learner())
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    async def train():
+        async with own_rig() as rig:
+            await (await start(rig)).succeeds()
+            return shutil.move(rig.output, tmp_path_factory.mktemp("finished"))
+
+    return asyncio.run(train())
 
 
 @pytest.fixture
-async def run(rig, tmp_path, monkeypatch):
-    await (await start(rig)).succeeds()
+def run(finished, tmp_path_factory, tmp_path, monkeypatch):
+    """A copy of a finished run, outside the working folder."""
     monkeypatch.chdir(tmp_path)
-    return rig.output
+    return shutil.copytree(finished, tmp_path_factory.mktemp("copy") / "run")
 
 
 @pytest.mark.slow
@@ -90,9 +103,11 @@ async def test_watch_follows_a_run_on_a_terminal_and_in_a_pipe(rig):
 
 
 def test_samples_and_the_report_keep_model_text_as_text(run, tmp_path):
-    with Terminal("samples", run, "--count=1") as terminal:
-        text = terminal.ends(0)
-    assert re.search(r"Best.*Worst", text, re.DOTALL) and terminal.screen.title == ""
+    screen = pyte.Screen(100, 40)
+    printed = rljob("samples", run, "--count=1", TTY_COMPATIBLE="1", TERM="xterm", COLUMNS="100")
+    pyte.Stream(screen).feed(printed.replace("\n", "\r\n"))
+    text = "\n".join(screen.display)
+    assert re.search(r"Best.*Worst", text, re.DOTALL) and screen.title == ""
     assert text.count(r"\x1b]0;title\x07\x1b[2J[bold]") == 2
     assert rljob("report", run) == rljob("report", run) == "Wrote run.html\n"
     assert "not an earlier report" in rljob("report", run, "-o", run / "metrics.jsonl", code=2)
@@ -196,8 +211,8 @@ def test_a_poll_reads_only_what_is_new_and_notices_a_rewind(tmp_path):
 
 
 @pytest.mark.slow
-async def test_a_run_in_an_object_store(rig, s3, tmp_path):
-    await (await start(rig, f"{s3}/run")).succeeds()
+def test_a_run_in_an_object_store(finished, s3, s3_server, tmp_path):
+    s3_server.client().put(f"{finished}/", f"{s3}/run", recursive=True)
     assert "step 8/8" in rljob("watch", f"{s3}/run/")
     rljob("export", f"{s3}/run", "--checkpoint=best", "-o", tmp_path / "best")
     assert step_of(tmp_path / "best") == 3

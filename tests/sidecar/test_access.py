@@ -26,6 +26,7 @@ async def call(method, url, token=None, attempt=1, **options):
 @pytest.fixture
 async def replica(rig):
     """Serving version 0, with training held before its first update."""
+    rig.set(training={"steps": 3})
     replica = await rig.replica()
     replica.trainer = rig.trainer()
     replica.trainer.child.awake.clear()

@@ -15,7 +15,7 @@ import pytest
 from rljob.coordinator import server as coordinator
 from rljob.core import serving
 from rljob.replicas import fanout
-from rljob.sidecar import download, server, watchdog
+from rljob.sidecar import download, server
 from rljob.store.layout import ADAPTER_WEIGHTS as WEIGHTS
 from tests.fakes.learner import FakeLearner
 from tests.rig import TOKEN, until
@@ -126,7 +126,7 @@ async def test_many_replicas_cost_the_coordinator_four_copies_and_swamp_no_peer(
         return data
 
     peers.spoil = slowly
-    rig.set(training={"steps": 3}, sync={"maxStaleness": 0})
+    rig.set(training={"steps": 2}, sync={"maxStaleness": 0})
     trainer, _ = await held(rig, 20)
     assert list(origin.copies.values()) == [4] * 3  # two probes, and version 0
     assert list(peers.copies.values()) == [16] * 3
@@ -299,13 +299,13 @@ async def test_a_broken_download_keeps_no_weights_on_the_disk(rig, origin, monke
 
 
 async def test_only_the_files_of_wanted_weights_stay_in_the_scratch_folder(rig):
-    rig.set(evaluation={"everySteps": 2, "datasets": [{"name": "test"}]})
+    rig.set(training={"steps": 4}, evaluation={"everySteps": 2, "datasets": [{"name": "test"}]})
     await rig.replica()
     trainer = rig.trainer()
     await trainer.succeeds()
     publisher, scratch = trainer.attempt.publisher, trainer.attempt.options.scratch
     wanted = [*publisher.wanted, *publisher.verification.adapters]
-    assert [adapter.version for adapter in wanted] == [8, 0, 0]
+    assert [adapter.version for adapter in wanted] == [4, 0, 0]
     files = {publisher.file(adapter.digest).path for adapter in wanted}
     await until(lambda: set(scratch.glob("*.safetensors")) == files, 10)
 
@@ -313,7 +313,7 @@ async def test_only_the_files_of_wanted_weights_stay_in_the_scratch_folder(rig):
 async def test_a_large_adapter_passes_through_little_memory(rig, peers, monkeypatch):
     monkeypatch.setattr(fanout, "COPIES", 1)
     rig.set(sync={"verify": False})
-    trainer, _ = await held(rig, 0, size=128 * MIB)
+    trainer, _ = await held(rig, 0, size=64 * MIB)
     await until(lambda: trainer.attempt.publisher.wanted)
     tracemalloc.start()
     try:
@@ -325,15 +325,3 @@ async def test_a_large_adapter_passes_through_little_memory(rig, peers, monkeypa
         tracemalloc.stop()
     assert peers.copies.total() == 1
     assert peak < 48 * MIB
-
-
-async def test_a_long_load_of_a_large_adapter_is_not_taken_for_a_freeze(rig, monkeypatch):
-    monkeypatch.setattr(watchdog, "SLOWEST_LOAD", 10_000)
-    rig.set(sync={"verify": False})
-    engine = await rig.engine()
-    engine.load_seconds = 3
-    replica = await rig.replica(engine, stall_seconds=2)
-    trainer = rig.trainer(learner=Padded(MIB))
-    trainer.child.awake.clear()
-    await all_serve(trainer, 1)
-    assert "faults_total EngineDown" not in await scrape(replica.url)

@@ -49,6 +49,7 @@ async def test_the_figures_are_those_of_the_run(rig):
 
 async def test_our_own_are_served_while_vllm_is_frozen_or_down(rig, monkeypatch):
     monkeypatch.setattr(server, "SCRAPE_SECONDS", 0.1)
+    rig.set(training={"steps": 1})
     replica = await rig.replica()
     await rig.trainer().succeeds()
     replica.engine.answering.clear()

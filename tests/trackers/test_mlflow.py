@@ -43,7 +43,7 @@ class Server:
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def server(tmp_path_factory, skinny):
     folder = tmp_path_factory.mktemp("mlflow")
     # What `mlflow server` starts, without its further workers.
     store = {
@@ -54,7 +54,7 @@ def server(tmp_path_factory):
         app = ("mlflow.server:app", "--interface=wsgi", f"--fd={sock.fileno()}")
         process = subprocess.Popen(
             [sys.executable, "-m", "uvicorn", *app, "--log-level=warning"],
-            env=os.environ | NO_TELEMETRY | store | {"HOME": str(folder)},
+            env=os.environ | NO_TELEMETRY | store | {"HOME": str(folder), "PYTHONPATH": skinny},
             pass_fds=[sock.fileno()],
             cwd=folder,
         )
@@ -65,6 +65,11 @@ def server(tmp_path_factory):
     finally:
         process.kill()
         process.wait()
+
+
+@pytest.fixture(autouse=True)
+def quick_client(monkeypatch, skinny):
+    monkeypatch.setenv("PYTHONPATH", skinny)
 
 
 def has_all_steps(rig, server, experiment, steps):
@@ -86,10 +91,10 @@ async def test_a_resumed_job_continues_its_run_and_sends_repeated_steps_again(ri
     assert not (await rig.trainer().succeeds()).warnings
     (run,) = server.runs("resumed")
     assert (run["info"]["run_name"], run["info"]["status"]) == ("run", "FINISHED")
-    assert [step for step, _ in server.points(run, "reward")] == [*range(1, 7), *range(5, 13)]
+    assert [step for step, _ in server.points(run, "reward")] == [*range(1, 7), *range(5, 9)]
     for name, points in curves(rig).items():
         assert dict(server.points(run, name)) == dict(points)
-    assert {"key": "training.steps", "value": "12"} in run["data"]["params"]
+    assert {"key": "training.steps", "value": "8"} in run["data"]["params"]
     assert "hunter2" not in json.dumps(run)
 
 
@@ -104,13 +109,13 @@ async def test_a_frozen_server_is_a_warning_and_catches_up(rig, server, monkeypa
     trainer.attempt.notices.warnings.clear()
     server.process.send_signal(signal.SIGSTOP)
     try:
-        pause(trainer, after=9).child.awake.set()
-        await trainer.reaches(9)
+        pause(trainer, after=6).child.awake.set()
+        await trainer.reaches(6)
         message = await warning(trainer, "MLflowFailing")
         assert "timeout" in message and "hunter2" not in message
     finally:
         server.process.send_signal(signal.SIGCONT)
-    await eventually(has_all_steps(rig, server, "frozen", 9))
+    await eventually(has_all_steps(rig, server, "frozen", 6))
     trainer.stop.set()
     trainer.child.awake.set()
     await trainer.ends()

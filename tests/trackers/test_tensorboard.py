@@ -52,7 +52,7 @@ async def test_after_a_resume_it_has_each_step_once_as_the_run_has_it(rig):
     await killed_after_step_6(rig, has_step(rig, 6))
     report = await rig.trainer().succeeds()
     assert not report.warnings and not processes()
-    assert [step for step, _ in curves(rig)[HELD_OUT]] == [0, 4, 8, 12]
+    assert [step for step, _ in curves(rig)[HELD_OUT]] == [0, 4, 8]
     assert_complete(rig)
 
 
@@ -60,8 +60,8 @@ async def test_after_a_resume_it_has_each_step_once_as_the_run_has_it(rig):
 async def test_its_file_reaches_an_object_store_as_do_the_spec_and_samples(rig, s3, s3_server):
     await rig.trainer(output=f"{s3}/run").succeeds()
     s3_server.client().get(f"{s3}/run", str(rig.output), recursive=True)
-    assert len(rig.metrics()) == lines(rig.output / "samples.jsonl")[-1]["step"] == 12
-    assert json.loads((rig.output / "spec.json").read_text())["training"]["steps"] == 12
+    assert len(rig.metrics()) == lines(rig.output / "samples.jsonl")[-1]["step"] == 8
+    assert json.loads((rig.output / "spec.json").read_text())["training"]["steps"] == 8
     assert_complete(rig)
 
 
@@ -71,6 +71,7 @@ async def test_its_file_reaches_an_object_store_as_do_the_spec_and_samples(rig, 
 async def test_a_crash_or_a_hang_is_a_warning_and_nothing_is_lost(rig, monkeypatch, fault, words):
     trainer = pause(rig.trainer(), after=3)
     await eventually(has_step(rig, 3))
+    assert not [one for one in processes()[0].memory_maps() if "libtorch" in one.path]
     with monkeypatch.context() as patch:
         patch.setattr(tracking, "CALL_SECONDS", 1)
         os.kill(processes()[0].pid, fault)

@@ -44,11 +44,11 @@ async def test_a_resumed_job_continues_its_run_and_sends_repeated_steps_again(ri
     assert not (await rig.trainer().succeeds()).warnings
     (run,) = server.runs.values()
     assert (run["project"], run["displayName"], run["exitcode"]) == ("sums", "run", 0)
-    assert [step for step, _ in server.points("reward")] == [*range(1, 7), *range(5, 13)]
+    assert [step for step, _ in server.points("reward")] == [*range(1, 7), *range(5, 9)]
     for name, points in curves(rig).items():
         assert dict(server.points(name)) == dict(points)
     config = json.loads(run["config"])
-    assert config["training"]["value"]["steps"] == 12 and "hunter2" not in run["config"]
+    assert config["training"]["value"]["steps"] == 8 and "hunter2" not in run["config"]
 
 
 async def test_an_outage_is_a_warning_and_what_it_missed_is_sent_later(rig, server, monkeypatch):
@@ -57,11 +57,11 @@ async def test_an_outage_is_a_warning_and_what_it_missed_is_sent_later(rig, serv
     (core,) = (one for one in psutil.Process().children(True) if one.name() == "wandb-core")
     assert "--no-observability" in core.cmdline()  # it reports no errors to its makers
     server.down = True
-    pause(trainer, after=9).child.awake.set()
-    await trainer.reaches(9)
+    pause(trainer, after=6).child.awake.set()
+    await trainer.reaches(6)
     with monkeypatch.context() as patch:
         patch.setattr(tracking, "CHECK_SECONDS", 0)
-        patch.setattr(tracking, "CALL_SECONDS", 2)
+        patch.setattr(tracking, "CALL_SECONDS", 1)
         await warning(trainer, "WandbFailing")
         server.down = False
     trainer.child.awake.set()
@@ -73,6 +73,7 @@ async def test_an_outage_is_a_warning_and_what_it_missed_is_sent_later(rig, serv
 
 async def test_offline_its_file_is_kept_with_the_run_for_wandb_sync(rig, server, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
+    rig.set(training={"steps": 4})
     assert not (await rig.trainer().succeeds()).warnings
     assert not server.paths
     monkeypatch.delenv("WANDB_MODE")
@@ -88,6 +89,7 @@ async def test_offline_its_file_is_kept_with_the_run_for_wandb_sync(rig, server,
 
 async def test_without_a_key_training_goes_on_and_the_warning_says_so(rig, monkeypatch):
     monkeypatch.delenv("WANDB_API_KEY")
+    rig.set(training={"steps": 1})
     report = await rig.trainer().succeeds()
     assert (
         report.warnings[-1].reason == "WandbIncomplete" and "API key" in report.warnings[-1].message

@@ -1,9 +1,13 @@
 """Runs to look at."""
 
+import contextlib
 import json
+import tempfile
+from pathlib import Path
 
 from rljob.api.status import Status
 from rljob.view.run import FILES, Run
+from tests.rig import Rig
 
 HOSTILE = (
     "\x1b]0;title\x07\x1b[2J\x9b31m\r\b\u202e[bold red]markup[/] [/nothing] "
@@ -60,12 +64,24 @@ def hostile():
     return Run.load(HOSTILE, encoded | {"samples.jsonl": lines(samples)})
 
 
-async def train(rig):
-    """The folder that a real coordinator writes."""
-    rig.set(
-        training={"steps": 6},
-        evaluation={"everySteps": 3, "datasets": [{"name": "held-out", "source": "x.jsonl"}]},
-    )
-    await rig.replica()
-    await rig.trainer().succeeds()
-    return read(rig.output)
+@contextlib.asynccontextmanager
+async def own_rig():
+    """A rig for those who do not run in one test's event loop, as the `rig` fixture does."""
+    with tempfile.TemporaryDirectory(prefix="rljob-", dir="/tmp") as folder:
+        rig = Rig(Path(folder))
+        try:
+            yield rig
+        finally:
+            await rig.close()
+
+
+async def train():
+    """The run that a real coordinator writes."""
+    async with own_rig() as rig:
+        rig.set(
+            training={"steps": 4},
+            evaluation={"everySteps": 2, "datasets": [{"name": "held-out", "source": "x.jsonl"}]},
+        )
+        await rig.replica()
+        await rig.trainer().succeeds()
+        return read(rig.output)

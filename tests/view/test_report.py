@@ -1,10 +1,10 @@
 """The report, in a real browser."""
 
-import asyncio
 import shutil
 import subprocess
 
 import pytest
+import pytest_asyncio
 import yaml
 from playwright.async_api import async_playwright
 
@@ -12,7 +12,7 @@ from rljob.view import report
 from rljob.view.text import plain
 from tests.view.runs import HOSTILE, hostile, made, steps, train
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
 CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
 
@@ -27,33 +27,38 @@ def without_network(folder):
     return command
 
 
-@pytest.fixture
-async def show(tmp_path):
-    """Opens a run's report from a file. The page may fetch nothing else, and log no error."""
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def browser(tmp_path_factory):
     if not CHROMIUM:
         pytest.skip("needs chromium or google-chrome on PATH")
-    fetched, errors, file = set(), [], tmp_path / "report.html"
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(
-            executable_path=await asyncio.to_thread(without_network, tmp_path),
+            executable_path=without_network(tmp_path_factory.mktemp("browser")),
             args=["--host-resolver-rules=MAP * ~NOTFOUND", "--disable-quic"],
         )
-
-        async def show(run, **options):
-            file.write_text(report.page(run))
-            page = await browser.new_page(offline=True, **options)
-            page.on("request", lambda request: fetched.add(request.url))
-            page.on("console", lambda message: errors.append(message.text))
-            await page.goto(file.as_uri())
-            return page
-
-        yield show
+        yield browser
         await browser.close()
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Opens a run's report from a file. The page may fetch nothing else, and log no error."""
+    fetched, errors, file = set(), [], tmp_path / "report.html"
+
+    async def show(run, **options):
+        file.write_text(report.page(run))
+        page = await browser.new_page(offline=True, **options)
+        page.on("request", lambda request: fetched.add(request.url))
+        page.on("console", lambda message: errors.append(message.text))
+        await page.goto(file.as_uri())
+        return page
+
+    yield show
     assert (fetched, errors) == ({file.as_uri()}, [])
 
 
-async def test_shows_curves_evaluation_samples_and_the_spec(rig, show):
-    run = await train(rig)
+async def test_shows_curves_evaluation_samples_and_the_spec(show):
+    run = await train()
     page = await show(run, viewport={"width": 375, "height": 700})
     assert await page.locator("h1").inner_text() == "job Succeeded"
 
@@ -64,7 +69,7 @@ async def test_shows_curves_evaluation_samples_and_the_spec(rig, show):
     assert rewards == pytest.approx(sorted(rewards), abs=0.001)
 
     rows = await page.locator("#evaluation tr").all_inner_texts()
-    assert [row.split()[:2] for row in rows[1:]] == [["held-out", step] for step in "036"]
+    assert [row.split()[:2] for row in rows[1:]] == [["held-out", step] for step in "024"]
     best = max(run.samples, key=lambda sample: sample.reward)
     assert best.prompt in await page.locator("article").first.inner_text()
     assert yaml.safe_load(await page.locator("#spec pre").inner_text()) == run.spec

@@ -9,13 +9,13 @@ from rljob.view.text import conversation, duration, number, plain
 from tests.view.runs import lines, made, sample, steps, train
 
 
-async def test_reads_what_the_coordinator_writes(rig):
-    run = await train(rig)
-    assert (run.status.phase, run.total_steps) == ("Succeeded", 6)
-    assert [line["step"] for line in run.steps] == [1, 2, 3, 4, 5, 6]
-    assert [result.step for result in run.evaluations] == [0, 3, 6]
-    assert run.spec["training"]["steps"] == 6
-    assert max(one.step for one in run.samples) == 6
+async def test_reads_what_the_coordinator_writes():
+    run = await train()
+    assert (run.status.phase, run.total_steps) == ("Succeeded", 4)
+    assert [line["step"] for line in run.steps] == [1, 2, 3, 4]
+    assert [result.step for result in run.evaluations] == [0, 2, 4]
+    assert run.spec["training"]["steps"] == 4
+    assert max(one.step for one in run.samples) == 4
 
 
 def test_a_line_that_is_still_being_written_is_left_out():

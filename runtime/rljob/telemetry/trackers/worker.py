@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -47,6 +48,8 @@ class Tracker:
 
 def open_tracker(name: str, run: TrackedRun) -> Tracker:
     os.environ.update(NO_TELEMETRY)  # the libraries read these when they are imported
+    if name == "tensorboard":  # its library would spend seconds and much memory on importing torch
+        sys.modules["torch"] = None  # type: ignore[assignment]
     module = importlib.import_module(f"rljob.telemetry.trackers.{name}")
     tracker: Tracker = getattr(module, f"{TITLES[name]}Tracker")(run)
     return tracker
