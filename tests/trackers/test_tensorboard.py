@@ -9,8 +9,8 @@ import pytest
 from pytest import approx
 
 from rljob.telemetry.trackers import tracking
-from rljob.telemetry.trackers.base import LIBRARIES, TrackedRun
 from rljob.telemetry.trackers.points import PointReader
+from rljob.telemetry.trackers.worker import LIBRARIES
 from tests.rig import lines, until
 from tests.trackers.helpers import (
     HELD_OUT,
@@ -114,7 +114,7 @@ def test_history_waits_for_whole_lines_and_gives_names_that_any_tracker_takes(tm
     result = {"name": "test", "step": 1, "reward": 0.5, "passAtK": None, "unscored": 0}
     metrics.write_text(line[:20])
     evaluations.write_text(json.dumps([result]) + "\n")
-    history = PointReader(TrackedRun("id", "name", 1.0, None, {}, metrics, evaluations, tmp_path))
+    history = PointReader(metrics, evaluations, 1.0)
     assert history.more() == {}
     metrics.write_text(line + "\n")
     found = {

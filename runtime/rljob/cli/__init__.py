@@ -172,8 +172,7 @@ def wait(
     run: RunName,
     cluster: "Cluster",
     timeout: Annotated[
-        float | None,
-        Option(parser=options.parse_duration, metavar="TIME", help="Such as 90s or 2h."),
+        float | None, Option(parser=options.to_seconds, metavar="TIME", help="Such as 90s or 2h.")
     ] = None,
 ) -> None:
     """Wait for a run's end. Exit with 0 on success, 1 on failure, 124 on a timeout."""

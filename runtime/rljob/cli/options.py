@@ -30,7 +30,7 @@ PodRole = StrEnum("PodRole", ["trainer", "worker", "inference"])
 Dtype = StrEnum("Dtype", ["bfloat16", "float16", "float32"])
 
 
-def parse_duration(text: str) -> float:
+def to_seconds(text: str) -> float:
     units = {"h": 3600, "m": 60, "s": 1, "": 1}
     parts = re.findall(r"(\d+(?:\.\d+)?)([hms]?)", text)
     seconds = sum(float(count) * units[unit] for count, unit in parts)

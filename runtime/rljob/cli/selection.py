@@ -66,9 +66,8 @@ class Selection:
             kinds = KINDS.findall(head) if path.suffix in ("", ".yaml", ".yml", ".json") else []
             # Manifests and reports change while a job's code does not.
             ignored = b"RLJob" in kinds or (path.suffix == ".html" and REPORT in head)
-            named = path.suffix != ".py" and any(
-                map(SECRET_NAME.fullmatch, name.lower().split("/"))
-            )
+            parts = name.lower().split("/")
+            named = path.suffix != ".py" and any(map(SECRET_NAME.fullmatch, parts))
             secret = named or {b"Secret", b"Config"} & {*kinds} or SECRET_TEXT.search(head)
             if secret and not ignored:
                 self.secrets.append(name)

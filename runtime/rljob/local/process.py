@@ -1,4 +1,4 @@
-"""A child process with a log file, and a process group of its own."""
+"""Child processes of a local run, and their sockets."""
 
 import asyncio
 import contextlib
@@ -23,6 +23,8 @@ SHARED_MEMORY = re.compile(r"/dev/shm/psm_\w+")
 
 @dataclass(frozen=True)
 class Program:
+    """A command that runs with a log file, in a process group of its own."""
+
     command: Sequence[str]
     environment: Mapping[str, str]
     log: Path

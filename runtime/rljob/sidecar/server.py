@@ -23,6 +23,8 @@ OPEN_PATHS = ("/healthz", "/readyz", "/engine/healthz", "/metrics")
 
 
 class GenerateRequest(msgspec.Struct):
+    """The coordinator's request for a rollout. Its raw parts go to vLLM unparsed."""
+
     token_ids: msgspec.Raw
     sampling_params: msgspec.Raw
     interruptible: bool = False
@@ -30,9 +32,9 @@ class GenerateRequest(msgspec.Struct):
 
 def build(replica: Sidecar, token: str) -> web.Application:
     def probe(passed: bool) -> web.Response:
-        problem = replica.state().problem
         if passed:
             return web.Response(text="ok")
+        problem = replica.state().problem
         return error(503, problem.message if problem else "waiting for an adapter")
 
     async def ready(_: web.Request) -> web.Response:

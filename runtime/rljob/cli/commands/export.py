@@ -22,18 +22,19 @@ from rljob.store.reader import FolderReader
 
 @dataclass(frozen=True)
 class MergeOptions:
-    base: str | None = None
+    base: str | None
     """The base model, if it is not where the run found it."""
-    dtype: str | None = None
-    trust_remote_code: bool = False
+    dtype: str | None
+    trust_remote_code: bool
 
 
 @dataclass(frozen=True)
 class ChosenAdapter:
+    """The adapter to export, with each file's SHA-256 as the trainer recorded it."""
+
     step: int
     folder: str
     digests: dict[str, str]
-    """SHA-256 by file, as the trainer recorded them."""
 
 
 def export(

@@ -68,25 +68,23 @@ class PodLog:
         raise JobError(Reason.NO_LOGS, f"{job.name} has no {which}. Its phase is {state}")
 
     def _print(self, job: ClusterJob) -> None:
-        pod = self._find(job)
-        name, container = pod["metadata"]["name"], self.container or CONTAINERS[self.role]
-        names = [
-            c["name"] for c in pod["spec"]["containers"] + pod["spec"].get("initContainers", [])
-        ]
+        pod, container = self._find(job), self.container or CONTAINERS[self.role]
+        name, uid, spec = pod["metadata"]["name"], pod["metadata"]["uid"], pod["spec"]
+        names = [each["name"] for each in spec["containers"] + spec.get("initContainers", [])]
         if container not in names:
             message = f"the pod {name} has no container {container}, but {', '.join(names)}"
             raise JobError(Reason.INVALID_CONTAINER, message)
-        if "nodeName" not in pod["spec"]:
+        if "nodeName" not in spec:
             raise JobError(Reason.NO_LOGS, f"the pod {name} has no node yet")
         flags = [f"--container={container}", "--timestamps"]
         flags += ["--previous"] if self.previous else ["--follow"] if self.follow else []
         if not self._pod:
             flags.append(f"--tail={self.tail}")
-        elif self._pod != pod["metadata"]["uid"]:
+        elif self._pod != uid:
             self._printed_until = ""
         elif self._printed_until:
             flags.append(f"--since-time={self._printed_until}")
-        self._stream(self.cluster.command("logs", name, *flags), job, pod["metadata"]["uid"])
+        self._stream(self.cluster.command("logs", name, *flags), job, uid)
 
     def _stream(self, command: list[str], job: ClusterJob, pod: str) -> None:
         """Print the lines that no earlier connection has brought, going by their times."""

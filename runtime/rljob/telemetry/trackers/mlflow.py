@@ -7,8 +7,8 @@ import re
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run
 
-from rljob.telemetry.trackers.base import FinalState, MetricPoint, TrackedRun, leaves
-from rljob.telemetry.trackers.worker import Tracker
+from rljob.telemetry.trackers.points import MetricPoint, leaves
+from rljob.telemetry.trackers.worker import FinalState, TrackedRun, Tracker
 
 STATUS = {"Succeeded": "FINISHED", "Stopped": "KILLED", "Failed": "FAILED"}
 DEFAULTS = {

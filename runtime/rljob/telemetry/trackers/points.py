@@ -3,53 +3,62 @@
 import json
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
-
-from rljob.telemetry.trackers.base import MetricPoint, Series, TrackedRun, leaves
 
 STEPS_AT_ONCE = 200
 
 
+@dataclass(frozen=True)
+class MetricPoint:
+    step: int
+    time: float
+    """When the step was taken. One that is repeated after a resume is later than all before it."""
+    values: dict[str, float]
+
+
 class PointReader:
-    def __init__(self, run: TrackedRun) -> None:
-        self._metrics, self._evaluations = Tail(run.metrics), Tail(run.evaluations)
-        self._times = {0: run.started}
+    def __init__(self, metrics: Path, evaluations: Path, started: float) -> None:
+        self._metrics, self._evaluations, self._times = metrics, evaluations, {0: started}
+        self._offsets = {metrics: 0, evaluations: 0}
         self._results: deque[list[dict[str, Any]]] = deque()
 
-    def more(self) -> dict[Series, list[MetricPoint]]:
-        """The next points. A series that has none is left out."""
-        steps = []
-        for line in self._metrics.lines(STEPS_AT_ONCE):
+    def more(self) -> dict[str, list[MetricPoint]]:
+        """The next points of training and of evaluation. A series that has none is left out."""
+        steps, evaluated = [], []
+        for line in self._new_lines(self._metrics):
             step = line.pop("step")
             self._times[step] = line.pop("time", step)
             steps.append(MetricPoint(step, self._times[step], _numbers(line)))
-        self._results.extend(self._evaluations.lines(STEPS_AT_ONCE))
-        evaluated = []
+        self._results.extend(self._new_lines(self._evaluations))
         while self._results and (step := self._results[0][0]["step"]) in self._times:
             sets = {
                 result["name"]: {key: result[key] for key in ("reward", "passAtK", "unscored")}
                 for result in self._results.popleft()
             }
             evaluated.append(MetricPoint(step, self._times[step], _numbers({"evaluation": sets})))
-        found: dict[Series, list[MetricPoint]] = {"training": steps, "evaluation": evaluated}
+        found = {"training": steps, "evaluation": evaluated}
         return {series: points for series, points in found.items() if points}
 
-
-class Tail:
-    """Reads the JSON lines of a growing file, each once."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._offset = path, 0
-
-    def lines(self, most: int) -> Iterator[Any]:
-        with self._path.open("rb") as file:
-            file.seek(self._offset)
-            for _, line in zip(range(most), file, strict=False):
+    def _new_lines(self, path: Path) -> Iterator[Any]:
+        with path.open("rb") as file:
+            file.seek(self._offsets[path])
+            for line in islice(file, STEPS_AT_ONCE):
                 if line.endswith(b"\n"):  # else it is still being written
-                    self._offset += len(line)
+                    self._offsets[path] += len(line)
                     yield json.loads(line)
+
+
+def leaves(tree: Mapping[str, Any]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Each value that is not a mapping, with the keys that lead to it."""
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from (((key, *path), leaf) for path, leaf in leaves(value))
+        else:
+            yield (key,), value
 
 
 def _numbers(record: dict[str, Any]) -> dict[str, float]:

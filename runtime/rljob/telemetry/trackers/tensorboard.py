@@ -8,8 +8,8 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 
 from rljob.store.layout import TENSORBOARD
-from rljob.telemetry.trackers.base import MetricPoint, TrackedRun, TrackerFile
-from rljob.telemetry.trackers.worker import Tracker
+from rljob.telemetry.trackers.points import MetricPoint
+from rljob.telemetry.trackers.worker import TrackedRun, Tracker, TrackerFile
 
 
 class TensorBoardTracker(Tracker):

@@ -29,8 +29,8 @@ from rljob.core.retry import retrying
 from rljob.core.rpc import deadline
 from rljob.store.folder import RunFolder
 from rljob.store.layout import METRICS, TRACKERS
-from rljob.telemetry.trackers.base import LIBRARIES, TITLES, FinalState, TrackedRun
-from rljob.telemetry.trackers.worker import Tracker, open_tracker
+from rljob.telemetry.trackers import worker
+from rljob.telemetry.trackers.worker import LIBRARIES, TITLES, FinalState, TrackedRun, Tracker
 
 log = logging.getLogger(__name__)
 SEND_SECONDS = 5.0
@@ -134,21 +134,21 @@ class Tracking:
 
     async def _feed(self, name: str, run: TrackedRun, folder: RunFolder) -> None:
         async with deadline(CALL_SECONDS):
-            worker = await Process.start(open_tracker, name, run)
+            process = await Process.start(worker.open_tracker, name, run)
         try:
-            if copy := await worker.call(Tracker.file):
+            if copy := await process.call(Tracker.file):
                 await asyncio.to_thread(folder.begin_copy, copy.name)
             self.up[name], checked, unsaved = True, time.monotonic(), False
             while True:
                 ending = self._ending
                 async with deadline(CALL_SECONDS):
-                    if await worker.call(Tracker.send):
+                    if await process.call(Tracker.send):
                         unsaved = True
                         continue
                     if ending:
-                        await worker.call(Tracker.close, ending)
+                        await process.call(Tracker.close, ending)
                     elif time.monotonic() - checked > CHECK_SECONDS:
-                        await worker.call(Tracker.check)
+                        await process.call(Tracker.check)
                         checked = time.monotonic()
                 if copy and (unsaved or ending):
                     await asyncio.to_thread(folder.extend_copy, copy.name, copy.file)
@@ -157,7 +157,7 @@ class Tracking:
                 unsaved = False
                 await self._rest(SEND_SECONDS)
         finally:
-            await worker.close()
+            await process.close()
 
     async def _rest(self, seconds: float) -> None:
         await self._changes.within(seconds, lambda: self._ending)

@@ -6,8 +6,8 @@ from pathlib import Path
 import wandb
 
 from rljob.store.layout import WANDB
-from rljob.telemetry.trackers.base import FinalState, MetricPoint, TrackedRun, TrackerFile
-from rljob.telemetry.trackers.worker import Tracker
+from rljob.telemetry.trackers.points import MetricPoint
+from rljob.telemetry.trackers.worker import FinalState, TrackedRun, Tracker, TrackerFile
 
 PATIENCE_SECONDS = 20
 

@@ -1,14 +1,20 @@
-"""The process that talks to one tracker. Whatever it raises counts as an outage."""
+"""What runs in a tracker's own process. Whatever it raises counts as an outage."""
 
 import importlib
 import os
 import sys
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
 
-from rljob.telemetry.trackers.base import TITLES, FinalState, MetricPoint, TrackedRun, TrackerFile
-from rljob.telemetry.trackers.points import PointReader
+from rljob.api.training import Trackers
+from rljob.telemetry.trackers.points import MetricPoint, PointReader
 
+FinalState = Literal["Stopped", "Succeeded", "Failed"]
+TITLES = {"wandb": "Wandb", "mlflow": "MLflow", "tensorboard": "TensorBoard"}
+LIBRARIES = {"wandb": "wandb", "mlflow": "mlflow", "tensorboard": "tensorboardX"}
+"""Each tracker's library, by its field in `output.trackers`, which also names our module."""
 NO_TELEMETRY = {
     "WANDB_ERROR_REPORTING": "false",
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -16,12 +22,34 @@ NO_TELEMETRY = {
 }
 
 
+@dataclass(frozen=True)
+class TrackedRun:
+    """A run as trackers see it: one id in all attempts, a redacted spec, and two growing files."""
+
+    id: str
+    name: str
+    started: float
+    settings: Trackers
+    spec: dict[str, Any]
+    metrics: Path
+    evaluations: Path
+    scratch: Path
+
+
+@dataclass(frozen=True)
+class TrackerFile:
+    """A growing file that belongs in the run's storage, as the only one in its top folder."""
+
+    file: Path
+    name: str
+
+
 class Tracker:
     """A run that is open in one tracker. After any error it is not used again."""
 
     def __init__(self, run: TrackedRun, marks: Mapping[str, Any]) -> None:
         """Start after `marks`: the time of the last point that it has, as `rljob.SERIES`."""
-        self._points, self._marks = PointReader(run), marks
+        self._points, self._marks = PointReader(run.metrics, run.evaluations, run.started), marks
 
     def send(self) -> bool:
         """Send some of the points that the tracker lacks. Say whether any were read."""
