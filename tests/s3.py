@@ -51,6 +51,7 @@ def serve(folder):
         *("weed", "server", "-s3", f"-dir={folder}", f"-s3.config={folder}/s3.json"),
         *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3.port.iceberg=0"),
         *("-master.volumeSizeLimitMB=64", "-volume.max=200", "-volume.minFreeSpace=0"),
+        "-master.peers=none",  # else the first write waits 15 s for an election
         *(f"{flag}={port}" for flag, port in ports.items()),
     ]
     with (folder / "weed.log").open("w") as log:

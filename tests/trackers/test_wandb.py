@@ -24,6 +24,7 @@ async def server(rig, monkeypatch):
     monkeypatch.setenv("WANDB_BASE_URL", url(sock))
     monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
     monkeypatch.setenv("WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL", "0.1")
+    monkeypatch.setenv("WANDB_X_TRANSACTION_LOG_FLUSH_INTERVAL", "0.1")
     for client in ("FILE_STREAM", "FILE_TRANSFER", "GRAPHQL"):
         for bound in ("MIN", "MAX"):
             monkeypatch.setenv(f"WANDB_X_{client}_RETRY_WAIT_{bound}_SECONDS", "0.2")
