@@ -162,7 +162,9 @@ async def test_a_factory_that_is_not_there_is_refused_at_the_start(start):
 
 
 TRL_STYLE = '''
-    import threading
+    import sys, threading
+
+    sys.modules["torch"] = None  # transformers would import it, which takes seconds
 
     class Counter:
         def reset(self, **row):

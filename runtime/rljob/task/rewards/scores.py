@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from rljob.api.task import Reward
 from rljob.core.errors import JobError, Reason
-from rljob.core.types import Tokens
 from rljob.task.data.rows import Prompt
 
 
@@ -20,7 +22,7 @@ class Transcript:
     """All that followed the prompt, in the prompt's form."""
     text: str
     """The policy's last turn."""
-    tokens: Tokens
+    tokens: NDArray[np.int32]  # not `Tokens`, whose module would slow each worker's start
     """All that the policy sampled."""
     version: int
     environment: bytes = b""
