@@ -278,7 +278,7 @@ def test_a_hub_that_is_down_is_told_from_a_wrong_name(read, monkeypatch):
 
 @pytest.mark.parametrize("name", ["big.jsonl", "big.json", "big.csv", "big.parquet"])
 def test_rows_are_not_held_as_python_objects(read, tmp_path, name):
-    count = 12_000 if name == "big.parquet" else 4000  # Parquet is read 1024 rows at a time
+    count = 12_000 if name == "big.parquet" else 8000  # Parquet is read 1024 rows at a time
     data = [{"prompt": f"row {i} " + "x" * 200, "answer": "1"} for i in range(count)]
     as_csv = "prompt,answer\n" + "".join(f"{row['prompt']},1\n" for row in data)
     write(tmp_path / "code", {name: as_csv if name == "big.csv" else data})
