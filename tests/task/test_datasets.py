@@ -56,6 +56,9 @@ SAVED = {
     "joined.csv": CSV.replace("007\n", "007\nprompt,answer\n"),
     "utf16.csv": CSV.encode("utf-16"),
     "utf16-no-bom.csv": CSV.encode("utf-16-be"),
+    "utf32.csv": CSV.encode("utf-32"),
+    "utf32-no-bom.csv": CSV.encode("utf-32-le"),
+    "zipped-latin1.csv.gz": gzip.compress(CSV.encode("latin-1")),
     "latin1.csv": CSV.encode("latin-1"),
     "UPPER.CSV": CSV,
     "clean.jsonl": JSONL,
@@ -86,6 +89,12 @@ BROKEN = {
     "header-only.csv": ("prompt,answer\n", "it has no rows"),
     "no-prompt.csv": ("prompt,answer\n ,1\n", "line 2: the prompt is empty"),
     "cyrillic.csv": ("prompt,answer\nжизнь,1\n".encode("cp1251"), "line 2: this is not UTF-8"),
+    "japanese.csv": ("prompt,answer\n東京,1\n".encode("shift_jis"), "line 2: this is not UTF-8"),
+    "far.csv": (
+        b"prompt,answer\n" + f"{'é' * 500},1\n".encode() * 300 + b"\xe9,2",
+        "line 302: this is not",
+    ),
+    "pointer.csv": ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     "mixed.csv": ("prompt,answer\né,1\n".encode() + b"\xe9,2\n", "line 3: this is not UTF-8"),
     "excel.csv": (b"PK\x03\x04....", "spreadsheet"),
     "empty.jsonl": ("", "it has no rows"),
@@ -201,6 +210,23 @@ def test_guesses_are_reported(read):
         "a.csv, line 4 is not UTF-8: read as Latin-1 (Windows-1252)",
         "a.csv, line 1 is above the header: skipped",
     )
+
+
+@pytest.mark.parametrize(
+    "text", ["cafÃ©", "╔═╗", "\x7f", "é\0", "\x1b[31mred", "<meta charset=cp1252>", "+ADw-", "ÿþ"]
+)
+def test_valid_utf8_is_read_as_utf8_however_odd_it_looks(read, text):
+    rows = read({"a.csv": f"prompt,answer\n{text},1\n".encode()})
+    assert (rows[0].prompt, rows.summary.notes) == (text, ())
+
+
+@pytest.mark.parametrize("text", ["é", "½ ÷ 2 ± 1", "Hyvää päivää", "“6 €”"])
+@pytest.mark.parametrize(("encoding", "notes"), [("utf-8", 0), ("cp1252", 1), ("utf-16-le", 0)])
+@pytest.mark.parametrize("above", [0, 300])
+def test_an_accent_is_read_however_far_down_it_lies(read, text, encoding, notes, above):
+    content = "answer,prompt\n" + f"1,{'x' * 1000}\n" * above + f"2,{text}"
+    rows = read({"a.csv": content.encode(encoding)})
+    assert (rows[above].prompt, len(rows.summary.notes)) == (text, notes)
 
 
 def test_dots_reach_into_columns_and_every_row_has_every_column(read):

@@ -4,7 +4,6 @@ Text formats are read here, not by `datasets`, whose readers guess types (`007` 
 goes missing, a date becomes a timestamp) and cannot say on which line a fault is.
 """
 
-import codecs
 import csv
 import gzip
 import json
@@ -21,13 +20,14 @@ from rljob.api.task import Dataset
 from rljob.core.errors import JobError, Reason
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
+ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "cp1252"),
+    *("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
 )
+GARBLED = re.compile(rb"[\x80-\xff]{4}|[\xc2\xc3][\xa0-\xbf]|\xe2\x80")
+"""What Western text never has: a whole word of accents, or UTF-8's accents and quotes."""
+SAVE_AS_UTF8 = "this is not UTF-8; save the file as UTF-8"
+BLOCK_BYTES, SAMPLE_BLOCKS = 4096, 64
 SPACE = re.compile(r"[\s\ufeff]*")
 HEADER_WITHIN = 50
 
@@ -55,16 +55,25 @@ class DataFile:
     encoding: str = "utf-8"
 
     def records(self, dataset: Dataset) -> Records:
-        match suffix(self.name):
-            case ".parquet":
-                return _parquet(self)
-            case ".csv" | ".tsv":
-                self.encoding = _encoding(self)
-                return _table(self, dataset)
-            case ".json" | ".jsonl" | ".ndjson":
-                self.encoding = _encoding(self)
-                return _json(self)
-        raise invalid(self.name, f"the name must end in one of {', '.join(SUFFIXES)}")
+        if (kind := suffix(self.name)) not in SUFFIXES:
+            raise invalid(self.name, f"the name must end in one of {', '.join(SUFFIXES)}")
+        if kind == ".parquet":
+            yield from _parquet(self)
+            return
+        import chardet
+
+        sample = self._sample()
+        found = chardet.detect(sample, include_encodings=ENCODINGS, compat_names=False)
+        self.encoding = found["encoding"] or "utf-8"
+        if self.encoding == "cp1252" and (where := self._not_utf8()):
+            # No library tells a little Western text from a little Cyrillic or Shift-JIS.
+            if GARBLED.search(sample):
+                raise invalid(where, SAVE_AS_UTF8)
+            self.notes.append(f"{where} is not UTF-8: read as Latin-1 (Windows-1252)")
+        try:
+            yield from _table(self, dataset) if kind in (".csv", ".tsv") else _json(self)
+        except UnicodeDecodeError:
+            raise invalid(self._not_utf8() or self.name, SAVE_AS_UTF8) from None
 
     def open(self, encoding: str | None = None) -> IO[Any]:
         with self.path.open("rb") as file:
@@ -72,37 +81,25 @@ class DataFile:
         opened: IO[Any] = opener(self.path, "rt" if encoding else "rb", encoding=encoding)
         return opened
 
+    def _sample(self) -> bytes:
+        """The file's start, and its first blocks that are not ASCII, however far down they lie."""
+        with self.open() as stream:
+            head: bytes = stream.read(BLOCK_BYTES)
+            if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+                raise invalid(self.name, "this is a spreadsheet or a zip archive; export it as CSV")
+            if head.startswith(b"version https://git-lfs"):
+                raise invalid(self.name, "this is a Git LFS pointer, not data; run `git lfs pull`")
+            blocks = iter(lambda: stream.read(BLOCK_BYTES), b"")
+            telling = (block for block in blocks if not block.isascii())
+            return head + b"".join(islice(telling, SAMPLE_BLOCKS))
 
-def _encoding(file: DataFile) -> str:
-    with file.open() as stream:
-        head = stream.read(4096)
-    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise invalid(file.name, "this is a spreadsheet or a zip archive; export it as CSV")
-    if head.startswith(b"version https://git-lfs"):
-        raise invalid(file.name, "this is a Git LFS pointer, not the data; run `git lfs pull`")
-    for bom, encoding in BOMS:
-        if head.startswith(bom):
-            return encoding
-    if head.count(0) > len(head) // 8:
-        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    first_bad, western = 0, True
-    with file.open() as stream:
-        for number, line in enumerate(stream, 1):
-            if line.isascii():
-                continue
-            try:
-                line.decode()
-                western = False
-            except UnicodeDecodeError:
-                first_bad = first_bad or number
-                # Western text has an accent here and there. Other scripts have whole words.
-                western &= not re.search(rb"[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]", line)
-    if not first_bad:
-        return "utf-8"
-    if not western:
-        raise invalid(f"{file.name}, line {first_bad}", "this is not UTF-8; save the file as UTF-8")
-    file.notes.append(f"{file.name}, line {first_bad} is not UTF-8: read as Latin-1 (Windows-1252)")
-    return "cp1252"
+    def _not_utf8(self) -> str | None:
+        """The place of the first line that is not UTF-8."""
+        with self.open() as stream:
+            for number, line in enumerate(stream, 1):
+                if line.decode(errors="ignore").encode() != line:
+                    return f"{self.name}, line {number}"
+        return None
 
 
 def _json(file: DataFile) -> Records:
@@ -110,11 +107,8 @@ def _json(file: DataFile) -> Records:
         first = next((line for line in stream if line.strip()), "").strip()
         stream.seek(0)
         # Either suffix may hold either layout.
-        if (
-            first.startswith("[")
-            or first == "{"
-            or (suffix(file.name) == ".json" and _not_one_value(first))
-        ):
+        opens = first.startswith("[") or first == "{"
+        if opens or (suffix(file.name) == ".json" and _not_one_value(first)):
             yield from _json_document(file.name, stream.read())
             return
         for number, line in enumerate(stream, 1):
