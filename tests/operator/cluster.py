@@ -27,6 +27,7 @@ ALL_KINDS = KINDS | {
     "Node": Kind("v1", "nodes"),
     "PersistentVolume": Kind("v1", "persistentvolumes"),
     "ResourceQuota": Kind("v1", "resourcequotas"),
+    "RoleBinding": Kind("rbac.authorization.k8s.io/v1", "rolebindings"),
     "ServiceAccount": Kind("v1", "serviceaccounts"),
 }
 
@@ -39,7 +40,7 @@ def until(condition, seconds=120, describe=lambda: ""):
     end = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < end, f"timed out. {describe()}"
-        time.sleep(0.1)
+        time.sleep(0.05)
     return value
 
 
@@ -119,6 +120,14 @@ class Cluster:
     def add_namespace(self, name):
         labels = {"pod-security.kubernetes.io/enforce": "restricted"}
         self.create("Namespace", None, name, {"labels": labels})
+
+    def bind(self, namespace, role, subject):
+        reference = {"kind": "ClusterRole", "name": role}
+        self.create("RoleBinding", namespace, role, roleRef=reference, subjects=[subject])
+
+    def token(self, namespace, account):
+        path = ALL_KINDS["ServiceAccount"].path(namespace, account)
+        return self.request("POST", f"{path}/token", {"spec": {}})["status"]["token"]
 
     def add_node(self, name, gpus, taints=()):
         room = {"cpu": "10000", "memory": "100Ti", "pods": "10000", "nvidia.com/gpu": str(gpus)}

@@ -6,7 +6,7 @@ from tests.api.samples import merged
 from tests.operator.cluster import Unavailable, control_plane, until
 from tests.operator.jobs import Handle
 from tests.operator.kubelet import Kubelet, Loop
-from tests.operator.process import Operator, Proxy
+from tests.operator.process import Proxy, QuickOperator
 
 VALUES = {"restartDelaySeconds": 0, "operator": {"leaseSeconds": 120}}
 NUMBERS = itertools.count()
@@ -18,7 +18,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.apiserver)
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def control(tmp_path_factory):
     try:
         with control_plane(tmp_path_factory.mktemp("control-plane")) as cluster:
@@ -36,7 +36,7 @@ class Site:
         self.cluster, self.folder, self.kubelet = cluster, folder, kubelet
         self.proxy = Proxy(cluster, loop)
         self.values = VALUES
-        self.operator = Operator(cluster, folder / "operator", self.proxy.url)
+        self.operator = QuickOperator(cluster, folder / "operator", self.proxy.url)
 
     def use(self, **values):
         values = merged(VALUES, values)
@@ -44,12 +44,12 @@ class Site:
             self.operator.stop()
             self.cluster.install(values)
             self.values = values
-            self.operator = Operator(self.cluster, self.folder / "operator", self.proxy.url)
+            self.operator = QuickOperator(self.cluster, self.folder / "operator", self.proxy.url)
         if not self.operator.alive:
             self.operator.start().wait_until_working()
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def shared_site(control, tmp_path_factory):
     loop = Loop()
     with Kubelet(control, loop).running() as kubelet:

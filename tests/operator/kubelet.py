@@ -112,6 +112,8 @@ class Kubelet:
         self.cluster, self.loop = cluster, loop
         self.coordinators = {}
         self._servers = {}
+        self._pods = {}
+        self._lock = threading.RLock()
         network = f"127.{random.SystemRandom().randrange(64, 250)}"
         self._addresses = (f"{network}.{n // 250}.{n % 250 + 1}" for n in itertools.count())
         self.reset()
@@ -124,20 +126,49 @@ class Kubelet:
     def running(self):
         stop = threading.Event()
 
-        def work():
-            while not stop.wait(0.15):
+        def repeat(work, seconds):
+            while not stop.wait(seconds):
                 # The API server restarts, and pods vanish.
                 with contextlib.suppress(httpx.HTTPError, AssertionError):
-                    for pod in self.cluster.list("Pod", labelSelector=UID_LABEL):
-                        self._tend(pod)
+                    work()
 
-        thread = threading.Thread(target=work)
-        thread.start()
+        watcher = threading.Thread(target=repeat, args=(self._watch, 0.1), daemon=True)
+        worker = threading.Thread(target=repeat, args=(self._tend_all, 0.05))
+        watcher.start()
+        worker.start()
         try:
             yield self
         finally:
             stop.set()
-            thread.join()
+            worker.join()
+
+    def _watch(self):
+        """Keeps `_pods` up to date. To list them over and over would be most of a test's work."""
+        path, query = KINDS["Pod"].path(None), {"labelSelector": UID_LABEL, "watch": "true"}
+        # A client of its own, as the watch outlasts the cluster's.
+        with (
+            httpx.Client(verify=self.cluster.tls, timeout=None, trust_env=False) as client,
+            client.stream("GET", self.cluster.server + path, params=query) as response,
+        ):
+            assert response.is_success
+            self._pods.clear()
+            for event in map(json.loads, response.iter_lines()):
+                assert event["type"] != "ERROR"
+                self._note(event["object"])
+                if event["type"] == "DELETED":
+                    self._pods.pop(event["object"]["metadata"]["uid"], None)
+
+    def _note(self, pod):
+        uid = pod["metadata"]["uid"]
+        with self._lock:
+            versions = self._pods.get(uid, pod), pod
+            self._pods[uid] = max(versions, key=lambda p: int(p["metadata"]["resourceVersion"]))
+
+    def _tend_all(self):
+        for uid in list(self._pods):
+            with self._lock, contextlib.suppress(AssertionError):
+                if pod := self._pods.get(uid):
+                    self._tend(pod)
 
     def _tend(self, pod):
         metadata = pod["metadata"]
@@ -159,6 +190,7 @@ class Kubelet:
                 gracePeriodSeconds=0,
                 preconditions={"uid": metadata["uid"]},
             )
+            self._pods.pop(metadata["uid"], None)
 
     def start(self, pod, **fields):
         metadata, address = pod["metadata"], next(self._addresses)
@@ -191,9 +223,12 @@ class Kubelet:
 
     def set(self, pod, status):
         metadata = pod["metadata"]
-        self.cluster.request(
-            "PATCH",
-            KINDS["Pod"].path(metadata["namespace"], metadata["name"]) + "/status",
-            content=json.dumps({"metadata": {"uid": metadata["uid"]}, "status": status}),
-            headers={"Content-Type": "application/merge-patch+json"},
-        )
+        with self._lock:
+            updated = self.cluster.request(
+                "PATCH",
+                KINDS["Pod"].path(metadata["namespace"], metadata["name"]) + "/status",
+                content=json.dumps({"metadata": {"uid": metadata["uid"]}, "status": status}),
+                headers={"Content-Type": "application/merge-patch+json"},
+            )
+            if metadata["uid"] in self._pods:
+                self._note(updated)

@@ -8,22 +8,25 @@ import socket
 import ssl
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import aiohttp
 import httpx
 from aiohttp import web
 
+from tests.operator import forked
 from tests.operator.cluster import until
 
 NAMESPACE, NAME = "rljob-system", "rljob-operator"
 
 
 class Proxy:
-    """Records the operator's writes, and can freeze its watches, misdirect it or act on writes."""
+    """Records the operator's requests, and can freeze its watches, misdirect it or act on them."""
 
     def __init__(self, cluster, loop):
         self.writes = []
+        self.reads = Counter()
         self.frozen = set()
         self.reroute = lambda path: path
         self.after_write = lambda: None
@@ -50,7 +53,9 @@ class Proxy:
             async with self._session.request(
                 request.method, url, headers=headers, data=data or None
             ) as answer:
-                if request.method != "GET" and "/leases" not in request.path:
+                if request.method == "GET":
+                    self.reads[request.path] += 1
+                elif "/leases" not in request.path:
                     self.writes.append((request.method, request.path, answer.status))
                     if answer.ok:
                         self.after_write()
@@ -67,6 +72,8 @@ class Proxy:
 
 
 class Operator:
+    """As its pod runs it."""
+
     def __init__(self, cluster, folder, server=None):
         self.cluster, self.folder = cluster, folder
         self.process = None
@@ -74,8 +81,7 @@ class Operator:
         self.log = folder / "operator.log"
         settings = cluster.get("ConfigMap", NAMESPACE, NAME)["data"]["config.yaml"]
         (folder / "config.yaml").write_text(settings)
-        path = f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts/{NAME}/token"
-        token = cluster.request("POST", path, {"spec": {}})["status"]["token"]
+        token = cluster.token(NAMESPACE, NAME)
         address = {"server": server or cluster.server, "certificate-authority": str(cluster.ca)}
         kubeconfig = {
             "current-context": "it",
@@ -93,14 +99,14 @@ class Operator:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         flags = [f"--config={self.folder}/config.yaml", "--host=127.0.0.1", f"--port={self.port}"]
-        with self.log.open("w") as log:
-            self.process = subprocess.Popen(
-                [sys.executable, "-m", "rljob_operator", *flags],
-                env=os.environ | {"KUBECONFIG": str(self.folder / "kubeconfig")},
-                stdout=log,
-                stderr=log,
-            )
+        self.log.write_text("")
+        self.process = self._spawn(flags, {"KUBECONFIG": str(self.folder / "kubeconfig")})
         return self
+
+    def _spawn(self, flags, environment):
+        command = [sys.executable, "-m", "rljob_operator", *flags]
+        with self.log.open("a") as log:
+            return subprocess.Popen(command, env=os.environ | environment, stdout=log, stderr=log)
 
     def wait_until_working(self):
         until(lambda: "Reconciling" in self.log.read_text(), describe=self.log.read_text)
@@ -112,14 +118,25 @@ class Operator:
 
     def health(self, probe="healthz"):
         try:
-            return httpx.get(f"http://127.0.0.1:{self.port}/{probe}", trust_env=False).status_code
+            return self._get(probe).status_code
         except httpx.TransportError:
             return None
 
     def metrics(self):
-        return httpx.get(f"http://127.0.0.1:{self.port}/metrics", trust_env=False).text
+        return self._get("metrics").text
+
+    def _get(self, path):
+        # It is plain HTTP, and to load the system's certificates takes most of a request's time.
+        return httpx.get(f"http://127.0.0.1:{self.port}/{path}", trust_env=False, verify=False)
 
     def stop(self):
         if self.alive:
             self.process.terminate()
             self.process.wait(60)
+
+
+class QuickOperator(Operator):
+    """The same program, which starts at once and waits less."""
+
+    def _spawn(self, flags, environment):
+        return forked.start(flags, environment, self.log)

@@ -39,8 +39,7 @@ def test_the_operator_can_read_no_secret_but_its_own_key(site):
 
 def test_viewers_and_editors_get_rljobs_but_not_their_status(control, namespace):
     for role in ("view", "edit"):
-        command = f"create rolebinding {role} -n {namespace} --clusterrole={role} --user={role}"
-        control.run("kubectl", *command.split())
+        control.bind(namespace, role, {"kind": "User", "name": role})
 
     def allowed(user, verb, **more):
         return may(control, user, verb, "rljobs", namespace, "rljob.dev", **more)

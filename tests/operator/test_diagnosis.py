@@ -1,10 +1,10 @@
 """Whatever holds a job up shows on it, stands still, and clears when it is mended."""
 
-import time
+import itertools
 
 import pytest
 
-from rljob_operator.controller import RECHECK_SECONDS
+from rljob_operator.objects import KINDS
 from tests.operator.kubelet import now, pod_status, terminated, waiting
 
 
@@ -137,14 +137,15 @@ def test_an_object_with_a_childs_name_is_left_alone(apply, site, namespace, kind
     assert site.cluster.get(kind, namespace, name) == theirs
     assert not job.children("Pod")
     site.cluster.delete(kind, namespace, name)
-    job.edit(backoffLimit=4)  # saves waiting for the next look
     job.running()
 
 
 def test_idle_finished_and_stuck_jobs_make_no_writes(apply, site, namespace):
-    site.kubelet.starts = lambda pod: not pod["metadata"]["name"].startswith("image-trainer")
+    site.kubelet.starts = lambda pod: (
+        not pod["metadata"]["name"].startswith(("image-tr", "marker-tr"))
+    )
     site.cluster.create("ConfigMap", namespace, "taken-settings")
-    idle, done, taken, image = map(apply, ("idle", "done", "taken", "image"))
+    idle, done, taken, image, marker = map(apply, ("idle", "done", "taken", "image", "marker"))
     refused = apply("refused", podTemplate={"spec": {"hostNetwork": True}})
     unplaced = apply("unplaced", podTemplate={"spec": {"nodeSelector": {"no": "such"}}})
     pod = image.pod("trainer")
@@ -158,17 +159,37 @@ def test_idle_finished_and_stuck_jobs_make_no_writes(apply, site, namespace):
     blocked(unplaced, "Unschedulable", "unplaced-trainer")
     image.wait(inference__ready=1)
 
-    def quiet():
-        site.proxy.writes.clear()
-        time.sleep(1)
-        return not site.proxy.writes
+    marker_pod, rounds = marker.pod("trainer"), itertools.count()
+    refusal = next(
+        event
+        for event in site.cluster.list("Event", namespace, fieldSelector="reason=FailedCreate")
+        if event["involvedObject"]["kind"] == "Job"
+    )
 
-    idle.until(quiet)
-    for second in range(RECHECK_SECONDS + 1):
-        state = waiting(("ImagePullBackOff", "ErrImagePull")[second % 2], f"try {second}")
+    def writes_of_a_round():
+        """Repeats each cause in other words, and gives each job a pass."""
+        number, events = next(rounds), KINDS["Event"].path(namespace)
+        site.proxy.writes.clear()
+        state = waiting(("ImagePullBackOff", "ErrImagePull")[number % 2], f"try {number}")
         site.kubelet.set(pod, pod_status(pod, "Pending", trainer=state))
-        for job in idle, done, refused, unplaced:  # each pass is a chance to write
-            note = {"metadata": {"annotations": {"second": str(second)}}}
+        again = refusal["message"].replace('" is forbidden', f'{number}" is forbidden')
+        assert again != refusal["message"]
+        event = {key: refusal[key] for key in ("involvedObject", "type", "reason")}
+        site.cluster.create(
+            "Event", namespace, f"try-{number}", **event, message=again, lastTimestamp=now()
+        )
+        listings = site.proxy.reads[events]
+        marker.until(lambda: site.proxy.reads[events] >= listings + 2)  # one began after it
+        for job in idle, done, taken, image, refused, unplaced:
+            note = {"metadata": {"annotations": {"round": str(number)}}}
             site.cluster.patch("RLJob", namespace, job.name, note)
-        time.sleep(1)
-    assert site.proxy.writes == []
+
+        # Watches and the queue keep their order, so the marker's passes come after the others'.
+        state = waiting("CreateContainerConfigError", f"round {number}")
+        site.kubelet.set(marker_pod, pod_status(marker_pod, "Pending", trainer=state))
+        blocked(marker, "ContainerConfigError", f"round {number}")
+        marker.wait(observedGeneration=marker.edit(backoffLimit=100 + number))
+        return [write for write in site.proxy.writes if "marker" not in write[1]]
+
+    marker.until(lambda: not writes_of_a_round())  # the last events of their starts
+    assert [writes_of_a_round() for _ in range(3)] == [[]] * 3

@@ -64,7 +64,6 @@ def test_a_cluster_without_dra_or_the_class_or_the_claim(apply, site):
     assert not job.children("Pod")
 
     site.proxy.reroute = lambda path: path
-    job.edit(backoffLimit=1)
     message = job.wait_for("Progressing", "False", "Unschedulable")["message"]
     assert "device class absent does not exist" in message and "DRA driver" in message
 

@@ -22,10 +22,8 @@ def user(site, namespace, tmp_path):
     cluster, users = site.cluster, []
     for role in ("edit", "view"):
         cluster.create("ServiceAccount", namespace, role)
-        account = f"--serviceaccount={namespace}:{role}"
-        create = ("kubectl", "create", f"--namespace={namespace}")
-        cluster.run(*create, "rolebinding", role, f"--clusterrole={role}", account)
-        token = cluster.run(*create, "token", role).stdout.strip()
+        cluster.bind(namespace, role, {"kind": "ServiceAccount", "name": role})
+        token = cluster.token(namespace, role)
         users.append({"name": role, "user": {"token": token}})
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

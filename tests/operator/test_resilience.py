@@ -11,7 +11,7 @@ import pytest
 from rljob_operator.objects import KINDS
 from tests.operator.cluster import ROOT, until
 from tests.operator.jobs import Handle
-from tests.operator.process import NAME, NAMESPACE, Operator
+from tests.operator.process import NAME, NAMESPACE, QuickOperator
 
 VALUES = {
     "watchNamespaces": ["team"],
@@ -130,7 +130,7 @@ def test_an_upgrade_delivers_a_new_field_and_leaves_running_pods_alone(apply, si
     site.operator.stop()
     site.cluster.install(site.values | {"images": images, "podDefaults": defaults}, chart)
     site.values = None
-    site.operator = Operator(site.cluster, tmp_path / "operator", site.proxy.url).start()
+    site.operator = QuickOperator(site.cluster, tmp_path / "operator", site.proxy.url).start()
 
     job.until(lambda: job.body["spec"].get("novelty") == 7)
     job.edit(inference={"replicas": 2})
@@ -172,8 +172,8 @@ def test_of_two_jobs_that_block_each_other_one_runs_and_the_other_holds_nothing(
 
 
 def test_a_standby_waits_and_takes_over_when_the_leader_falls_silent(site, namespace, tmp_path):
-    site.use(**VALUES | {"operator": {"leaseSeconds": 15}})
-    leader, standby = site.operator, Operator(site.cluster, tmp_path / "standby").start()
+    site.use(**VALUES | {"operator": {"leaseSeconds": 6}})
+    leader, standby = site.operator, QuickOperator(site.cluster, tmp_path / "standby").start()
     try:
         until(lambda: standby.health("readyz") == 200)
         job = Handle(site.cluster, site.kubelet, namespace, "relay")
@@ -181,11 +181,11 @@ def test_a_standby_waits_and_takes_over_when_the_leader_falls_silent(site, names
         assert "Leading" not in standby.log.read_text()
         assert "rljob_operator_leader 0" in standby.metrics()
         assert "rljob_operator_jobs" not in standby.metrics()
-        leader.process.send_signal(signal.SIGSTOP)
+        os.kill(leader.process.pid, signal.SIGSTOP)
         coordinator.fields["progress"] = {"step": 3}
         job.wait(step=3, attempt=1)
         assert "Leading" in standby.log.read_text()
-        leader.process.send_signal(signal.SIGCONT)
+        os.kill(leader.process.pid, signal.SIGCONT)
         assert leader.process.wait(60) == 1
     finally:
         leader.process.kill()
