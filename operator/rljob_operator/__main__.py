@@ -1,4 +1,4 @@
-"""`python -m rljob_operator`."""
+"""Runs the operator."""
 
 from rljob_operator.main import main
 

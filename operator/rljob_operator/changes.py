@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 from rljob_operator.builders import gpu, inference, network, settings, storage, trainer
 from rljob_operator.objects import DISRUPTIONS, REVISION, JobObject, Object, Pod, dig
 from rljob_operator.plan import Plan
-from rljob_operator.policies import rolling_update
-from rljob_operator.policies.exits import SETTLE_SECONDS
+from rljob_operator.policies import exits, rolling_update
 from rljob_operator.view import JobView
 
 LOST_SECONDS = 10
@@ -153,7 +152,7 @@ def _unwanted_jobs(view: JobView, plan: Plan, role: str, *, in_use: bool) -> lis
 def _is_winding_down(view: JobView) -> bool:
     """Whether the leader has only just exited. A pod's phase lags its container."""
     end = view.leader.trainer_end if view.leader else None
-    return bool(end and end.finished_at and not view.reached(end.finished_at, SETTLE_SECONDS))
+    return bool(end and end.finished_at and not view.reached(end.finished_at, exits.SETTLE_SECONDS))
 
 
 def _outdated_replicas(view: JobView) -> list[Pod]:

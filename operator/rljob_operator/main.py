@@ -51,7 +51,7 @@ async def run(config: OperatorConfig, host: str | None, port: int) -> None:
     DEAD_WATCHES.set_function(lambda: len(watches.dead))
     disable_created_metrics()  # type: ignore[no-untyped-call]
 
-    async def take_signals(**_: object) -> None:
+    def take_signals() -> None:
         """Stops at a signal. kopf's own handlers would let our workers run on for seconds."""
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -75,7 +75,7 @@ async def run(config: OperatorConfig, host: str | None, port: int) -> None:
         except TimeoutError:
             sys.exit("Could not renew the lease, so another operator may lead")
 
-    await take_signals()
+    take_signals()
     health = await _serve_health(watches, host, port)
     try:
         await race(stop.wait(), lead())

@@ -9,7 +9,6 @@ from rljob_operator.main import main
 
 INTERVALS = {
     "changes.LOST_SECONDS": 1,
-    "changes.SETTLE_SECONDS": 1,
     "controller.RECHECK_SECONDS": 0.3,
     "kube.warnings.FRESH_SECONDS": 0.2,
     "policies.exits.SETTLE_SECONDS": 1,

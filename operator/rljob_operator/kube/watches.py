@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any
 
 import kopf
@@ -33,7 +33,12 @@ class Watches:
     def dead(self) -> list[str]:
         return sorted({kind for (kind, _), count in self._misses.items() if count >= DEAD_AFTER})
 
-    async def watch(self, started: Callable[..., Awaitable[None]]) -> None:
+    async def watch(self, started: Callable[[], None]) -> None:
+        """Runs kopf, and calls `started` once kopf has set its signal handlers."""
+
+        async def starting(**_: Any) -> None:
+            asyncio.get_running_loop().call_soon(started)  # it sets them just after this
+
         registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
         settings.posting.enabled = False
         settings.scanning.disabled = True  # so that a Role is enough
@@ -43,7 +48,7 @@ class Watches:
         settings.watching.reconnect_backoff = 1
         settings.watching.server_timeout = 300
         settings.watching.client_timeout = 310
-        kopf.on.startup(registry=registry)(started)
+        kopf.on.startup(registry=registry)(starting)
         kopf.on.login(registry=registry)(self._login)
         for name, kind in self._kinds.items():
             group, _, version = kind.api_version.rpartition("/")
@@ -109,10 +114,10 @@ class Watches:
             await asyncio.sleep(0.1)
             for refs in unseen.values():
                 refs[:] = [ref for ref in refs if not self._cache.knows(ref)]
-        for watch, refs in unseen.items():
+        for (kind, scope), refs in unseen.items():
             if refs:
-                log.warning("The watch of %s missed %d changes", watch[0], len(refs))
-                self._misses[watch] += 1
+                log.warning("The watch of %s missed %d changes", kind, len(refs))
+                self._misses[kind, scope] += 1
             for ref in refs:
                 await self._fetch(ref)
 
