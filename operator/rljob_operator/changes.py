@@ -42,8 +42,7 @@ def changes(view: JobView, plan: Plan) -> list[Create | Patch]:
     if plan.launch and plan.launch.attempt == 1 and (claim := storage.claim(job)):
         result.append(Create(claim))
     policy = [network.network_policy(job)] if job.config.network_policy else []
-    services = [network.trainer_service(job), network.chat_service(job)]
-    for body in [_settings(view, plan), *policy, *services]:
+    for body in [_settings(view, plan), *policy, *network.services(job)]:
         result += _create_or_patch(view, body)
     return [*result, *_inference(view), *_trainer(view, plan)]
 
@@ -56,6 +55,7 @@ def _settings(view: JobView, plan: Plan) -> Object:
 
 
 def _trainer(view: JobView, plan: Plan) -> list[Create]:
+    """The Jobs of a new attempt."""
     if plan.launch or plan.stop_trainer:
         # A trainer is stopped only for a successor that the API server would take.
         launch = plan.launch or trainer.Launch(view.attempt + 1)
@@ -96,6 +96,7 @@ def _covers(actual: Any, wanted: Any) -> bool:
 
 
 def _inference(view: JobView) -> Iterator[Create | Patch]:
+    """Creates, scales or rolls the replicas' StatefulSet."""
     job, child = view.job, view.stateful_set
     if child is None:
         # Replay is the one live field that a model can rule out.

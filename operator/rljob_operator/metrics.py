@@ -1,6 +1,5 @@
 """The operator's Prometheus metrics. Those of its passes are the queue's."""
 
-from collections import Counter
 from collections.abc import Iterator
 from typing import get_args
 
@@ -28,12 +27,12 @@ class JobCollector(Collector):
             "Whether a job that should run is held up: its condition Progressing is False.",
             labels=["namespace", "rljob"],
         )
-        counts = Counter[str]()
+        found = []
         for job in self._cache.owners:
-            counts[phase := job.status.get("phase", "Pending")] += 1
+            found.append(phase := job.status.get("phase", "Pending"))
             if phase not in ("Succeeded", "Failed") and not job.spec.get("suspend"):
                 held_up = job.condition("Progressing").status == "False"
                 stalled.add_metric([job.namespace, job.name], held_up)
         for phase in get_args(Phase):
-            phases.add_metric([phase], counts[phase])
+            phases.add_metric([phase], found.count(phase))
         yield from (phases, stalled)

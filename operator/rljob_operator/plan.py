@@ -1,4 +1,4 @@
-"""Decides what should become of a job now, by asking the policies in their order of precedence."""
+"""Decides what should become of a job now."""
 
 from datetime import datetime
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from rljob_operator.view import JobView, explain
 
 
 class Plan(NamedTuple):
-    """What should become of a job. By default, it goes on as it is."""
+    """The decision. By default, the job goes on as it is."""
 
     ending: Notice | None = None
     """Why the job has succeeded or failed."""
@@ -34,6 +34,7 @@ class Plan(NamedTuple):
 
 
 def decide(view: JobView) -> Plan:
+    """Asks the policies, in their order of precedence."""
     job = view.job
     if job.finished:
         reason = job.condition("Complete").reason or job.condition("Failed").reason

@@ -135,7 +135,7 @@ def test_a_worker_is_like_its_leader_but_has_only_the_model():
         owner["spec"]["template"]["spec"],
     )
     assert (labels["kueue.x-k8s.io/queue-name"], spec["schedulerName"]) == ("gpus", "volcano")
-    assert not network.trainer_service(job)["spec"]["selector"].items() <= labels.items()
+    assert not network.services(job)[0]["spec"]["selector"].items() <= labels.items()
     (worker,), leader = spec["containers"], containers(job)["trainer"]
     assert (worker["image"], worker["resources"]) == (leader["image"], leader["resources"])
     assert {mount["mountPath"] for mount in worker["volumeMounts"]} == {

@@ -14,19 +14,15 @@ def chat_url(job: ManagedJob) -> str:
     return f"http://{job.name}-chat.{job.namespace}.svc:{CHAT_PORT}/v1"
 
 
-def trainer_service(job: ManagedJob) -> Object:
-    spec = {
-        "clusterIP": "None",
-        "publishNotReadyAddresses": True,
-        "selector": job.labels("trainer"),
-        "ports": [{"name": "http", "port": COORDINATOR_PORT}],
-    }
-    return job.child("Service", f"{job.name}-trainer", "trainer", spec=spec)
+def services(job: ManagedJob) -> list[Object]:
+    headless = {"clusterIP": "None", "publishNotReadyAddresses": True}
+    leader = _service(job, "trainer", "trainer", COORDINATOR_PORT, **headless)
+    return [leader, _service(job, "chat", "inference", CHAT_PORT)]
 
 
-def chat_service(job: ManagedJob) -> Object:
-    spec = {"selector": job.labels("inference"), "ports": [{"name": "http", "port": CHAT_PORT}]}
-    return job.child("Service", f"{job.name}-chat", "inference", spec=spec)
+def _service(job: ManagedJob, name: str, role: str, port: int, **more: object) -> Object:
+    spec = {"selector": job.labels(role), "ports": [{"name": "http", "port": port}], **more}
+    return job.child("Service", f"{job.name}-{name}", role, spec=spec)
 
 
 def network_policy(job: ManagedJob) -> Object:

@@ -44,9 +44,7 @@ def name(job: ManagedJob) -> str:
 def config_map(job: ManagedJob, pods: Object, held: dict[str, str]) -> Object:
     """The settings' ConfigMap. `held` is its present data, if an edit is to be held back."""
     told = settings(job)
-    with contextlib.suppress(
-        KeyError, TypeError, ValueError
-    ):  # there is none, or it has been damaged
+    with contextlib.suppress(KeyError, TypeError, ValueError):  # none is held, or it is damaged
         told = dict(json.loads(held[FILE]))
     return job.child("ConfigMap", name(job), data={FILE: json.dumps(for_layout(told, pods))})
 

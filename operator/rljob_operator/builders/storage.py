@@ -10,13 +10,14 @@ CACHE = "/cache"
 
 
 def claim(job: ManagedJob) -> Object | None:
+    """The run's own claim, which outlives the RLJob."""
     storage = job.spec.storage
     if storage.url or storage.claim_name:
         return None
     spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": storage.size}}}
     named = {"storageClassName": storage.storage_class_name} if storage.storage_class_name else {}
     result = job.child("PersistentVolumeClaim", job.run, spec=spec | named)
-    del result["metadata"]["ownerReferences"]  # it outlives the RLJob
+    del result["metadata"]["ownerReferences"]
     return result
 
 
