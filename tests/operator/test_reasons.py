@@ -5,6 +5,7 @@ from pathlib import Path
 
 from rljob.api import reasons
 from rljob.api.reasons import Reason
+from rljob.telemetry.trackers.base import TITLES
 from tests.operator.cluster import ROOT
 
 PAGE = (ROOT / "docs/guides/troubleshooting.md").read_text()
@@ -28,7 +29,7 @@ def test_every_reason_is_used():
     paths = (path for folder in ("operator", "runtime") for path in (ROOT / folder).rglob("*.py"))
     source = "".join(path.read_text() for path in paths if path.resolve() != ENUM)
     used = set(re.findall(r"\bReason\.([A-Z_]+)\b", source))
-    unused = [each for each in Reason if each.name not in used and f'"{each}"' not in source]
-    # A tracker's reasons are put together from its name and their ending.
-    parts = {each: re.split(r"(?=Failing$|Incomplete$)", each) for each in unused}
-    assert not [each for each in unused if not all(f'"{part}"' in source for part in parts[each])]
+    # A tracker's two reasons are put together from its title.
+    endings = [each for each in ("Failing", "Incomplete") if f'"{each}"' in source]
+    composed = {title + ending for title in TITLES.values() for ending in endings}
+    assert not [each for each in Reason if each.name not in used and each not in composed]
