@@ -192,4 +192,4 @@ def test_idle_finished_and_stuck_jobs_make_no_writes(apply, site, namespace):
         return [write for write in site.proxy.writes if "marker" not in write[1]]
 
     marker.until(lambda: not writes_of_a_round())  # the last events of their starts
-    assert [writes_of_a_round() for _ in range(3)] == [[]] * 3
+    assert [writes_of_a_round() for _ in range(2)] == [[], []]

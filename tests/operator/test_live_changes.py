@@ -84,7 +84,7 @@ def test_an_edit_that_the_trainer_refuses_reaches_no_pod(apply, site):
     job = apply()
     _, coordinator = job.running()
     dense = {"reason": "InvalidModel", "message": "the model has no experts"}
-    coordinator.refuses = lambda spec: spec.router_replay.enabled and dense
+    refuses = coordinator.refuses = lambda spec: spec.router_replay.enabled and dense
     before = uids(job.live_pods("inference"))
     job.edit(routerReplay={"enabled": True})
     job.wait_for("SettingsApplied", "False", "SettingsRefused")
@@ -101,7 +101,7 @@ def test_an_edit_that_the_trainer_refuses_reaches_no_pod(apply, site):
     assert not coordinator.settings.spec.router_replay.enabled
     assert job.condition("SettingsApplied")["reason"] == "SettingsRefused"
 
-    coordinator.fields["state"] = "Running"
+    coordinator.refuses, coordinator.fields["state"] = refuses, "Running"
     job.edit(routerReplay={"enabled": False})
     job.wait_for("SettingsApplied")
     assert uids(job.live_pods("inference")) == before
