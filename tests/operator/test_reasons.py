@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rljob.api import reasons
 from rljob.api.reasons import Reason
-from rljob.telemetry.trackers.base import TITLES
+from rljob.telemetry.trackers.worker import TITLES
 from tests.operator.cluster import ROOT
 
 PAGE = (ROOT / "docs/guides/troubleshooting.md").read_text()
