@@ -21,3 +21,12 @@ def chat_client(job):
                 yield client
         finally:
             forward.kill()
+
+
+def check_chat(job):
+    """It answers with weights that are as new as the job's staleness allows."""
+    step = job.status["step"]
+    staleness = job.namespace.get("rljob", job.name)["spec"]["sync"]["maxStaleness"]
+    with chat_client(job) as client:
+        reply = client.completions.create(model="policy", prompt="Hello", max_tokens=2)
+    assert int(reply.model.split("-")[0].removeprefix("v")) >= step - 1 - staleness

@@ -6,9 +6,12 @@ e2e/run.sh starts one, and sets these variables:
     E2E_VALUES        a file of chart values, whose images the cluster can run
     E2E_MODELS        optional: a hub cache that every node has at this path, else pods use the hub
     E2E_NODE_COMMAND  optional: a program that takes `cut NODE` and `mend NODE`
+
+With pytest-xdist the files run side by side, each test in a namespace of its own.
 """
 
 import contextlib
+import fcntl
 import os
 import subprocess
 import uuid
@@ -20,16 +23,34 @@ from e2e.plugin import Plugin
 from tests.models import tiny_model
 
 
+@contextlib.contextmanager
+def locked(path, how=fcntl.LOCK_EX):
+    with path.open("w") as file:
+        fcntl.flock(file, how)
+        yield
+
+
+@pytest.fixture(scope="session")
+def shared_path(tmp_path_factory):
+    """The temporary folder that all of pytest-xdist's workers have in common."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
 @pytest.fixture
-def system():
-    """The operator's namespace, with the chart installed."""
+def system(request, shared_path):
+    """The operator's namespace, with the chart installed. A test marked `alone` waits its turn."""
     if not os.environ.get("E2E_VALUES"):
         pytest.skip("no cluster was named for these tests: run `make e2e`")
     namespace = Namespace(SYSTEM)
-    namespace.create()
-    if subprocess.run(["helm", "status", RELEASE, "-n", SYSTEM], capture_output=True).returncode:
-        install_chart()
-    return namespace
+    alone = request.node.get_closest_marker("alone")
+    with locked(shared_path / "cluster.lock", fcntl.LOCK_EX if alone else fcntl.LOCK_SH):
+        with locked(shared_path / "chart.lock"):
+            namespace.create()
+            status = subprocess.run(["helm", "status", RELEASE, "-n", SYSTEM], capture_output=True)
+            if status.returncode:
+                install_chart()
+        yield namespace
 
 
 @pytest.fixture
@@ -52,8 +73,10 @@ def plugin(namespace, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def tiny_model_folder(tmp_path_factory):
-    return tiny_model(tmp_path_factory.mktemp("model"))
+def tiny_model_folder(shared_path):
+    folder = shared_path / "model"
+    with locked(shared_path / "model.lock"):
+        return folder if folder.exists() else tiny_model(folder)
 
 
 @pytest.fixture

@@ -1,13 +1,17 @@
 """kubectl and helm, as a user would call them."""
 
+import atexit
+import functools
 import io
 import json
 import os
 import subprocess
 import tarfile
+import tempfile
 import time
 from pathlib import Path
 
+import httpx
 import yaml
 
 ROOT = Path(__file__).parents[1]
@@ -40,6 +44,24 @@ def wait_for(what, condition, seconds=PATIENCE):
         time.sleep(0.5)
     print(f"{time.strftime('%T')} {what} (after {time.monotonic() - began:.0f} s)")
     return value
+
+
+@functools.cache
+def _api():
+    """A client for polls, each of which would cost a tenth of a second of CPU with kubectl."""
+    folder = tempfile.TemporaryDirectory(dir="/tmp")
+    address = f"{folder.name}/socket"
+    proxy = subprocess.Popen(
+        ["kubectl", "proxy", f"--unix-socket={address}"], stdout=subprocess.PIPE
+    )
+    atexit.register(lambda: (proxy.kill(), proxy.communicate(), folder.cleanup()))
+    assert b"Starting to serve" in proxy.stdout.readline()
+    transport = httpx.HTTPTransport(uds=address)
+    return httpx.Client(transport=transport, base_url="http://localhost", timeout=PATIENCE)
+
+
+def read(path, **query):
+    return _api().get(path, params=query).raise_for_status().json()
 
 
 def install_chart(*arguments, chart=CHART):
@@ -104,7 +126,8 @@ class Job:
 
     @property
     def status(self):
-        return self.namespace.get("rljob", self.name).get("status", {})
+        path = f"/apis/rljob.dev/v1alpha1/namespaces/{self.namespace.name}/rljobs/{self.name}"
+        return read(path).get("status", {})
 
     def patch(self, **spec):
         patch = json.dumps({"spec": spec})
@@ -116,7 +139,8 @@ class Job:
     def pods(self, role=None):
         """Those that hold a node's resources."""
         selector = f"rljob.dev/job={self.name}" + (f",rljob.dev/role={role}" if role else "")
-        pods = self.namespace.list("pods", selector)
+        path = f"/api/v1/namespaces/{self.namespace.name}/pods"
+        pods = read(path, labelSelector=selector)["items"]
         return [pod for pod in pods if pod["status"]["phase"] not in ("Succeeded", "Failed")]
 
     def wait(self, what, holds):

@@ -1,25 +1,17 @@
 """One real run lives through everything that a cluster does to it."""
 
 import os
-import re
 import shutil
-from collections import Counter
 
 import pytest
 
 from e2e import jobs
-from e2e.kube import (
-    CHART,
-    ROOT,
-    call,
-    condition,
-    idle_container,
-    install_chart,
-    read_lines,
-    wait_for,
-)
+from e2e.checks import check_history, follow, name_of, steps_go_on
+from e2e.kube import CHART, call, idle_container, install_chart, wait_for
 
 
+@pytest.mark.soak
+@pytest.mark.alone
 @pytest.mark.timeout(2400)
 @pytest.mark.usefixtures("tiny_task")
 def test_a_run_survives_every_disruption(system, namespace, plugin, tmp_path):
@@ -35,7 +27,7 @@ def test_a_run_survives_every_disruption(system, namespace, plugin, tmp_path):
         for key in ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
     ]
     job = jobs.submit(namespace, manifest)
-    watched, logged = plugin.start("watch", job.name), plugin.start("logs", job.name, "--follow")
+    check_followed = follow(plugin, job)
 
     mend_the_image(job)
     job.scale(3)
@@ -54,23 +46,7 @@ def test_a_run_survives_every_disruption(system, namespace, plugin, tmp_path):
     wait_for("every pod to be released", lambda: not job.pods(), 120)
     assert status["restarts"] == 0
     check_history(job.download(tmp_path / "run"), status["step"])
-    shown = re.findall(r"^step +(\d+)/", watched(), re.MULTILINE)
-    assert set(map(int, shown)) == set(range(1, status["step"] + 1))
-    assert "step 1: reward" in logged() and f"step {status['step']}: reward" in logged()
-
-
-def steps_go_on(job, replicas=None):
-    """Wait until that many replicas serve, and then for steps that no attempt has made before."""
-    if replicas:
-        job.wait(
-            f"{replicas} of {replicas} replicas",
-            lambda status: (
-                condition(status, "Ready").get("status") == "True"
-                and status["inference"]["summary"] == f"{replicas}/{replicas}"
-            ),
-        )
-    step = job.status.get("step", 0)
-    return job.wait("more steps", lambda status: status.get("step", 0) >= step + 3)
+    check_followed(status["step"])
 
 
 def identities(pods):
@@ -80,10 +56,6 @@ def identities(pods):
         for container in pod["status"].get("containerStatuses", [])
         if container["ready"]
     }
-
-
-def name_of(pod):
-    return pod["metadata"]["name"]
 
 
 def mend_the_image(job):
@@ -163,18 +135,3 @@ def suspend_and_resume(job):
     )
     job.patch(suspend=False)
     assert steps_go_on(job, replicas=1)["attempt"] == status["attempt"] + 1
-
-
-def check_history(folder, steps):
-    assert [line["step"] for line in read_lines(folder / "metrics.jsonl")] == [*range(1, steps + 1)]
-    assert (folder / "adapter/adapter_model.safetensors").exists()
-
-    outcomes = read_lines(folder / "outcomes.jsonl")
-    draws = Counter(
-        tuple(draw[:2]) for line in outcomes for draw in line["trained"] + line["skipped"]
-    )
-    assert set(draws.values()) == {1}, "a prompt was used twice in one epoch"
-    rows = len(read_lines(ROOT / "e2e/task/prompts.jsonl"))
-    whole_epochs = range(min(draws)[0], max(draws)[0] - 1)  # the last two may still be open
-    assert whole_epochs
-    assert {(epoch, row) for epoch in whole_epochs for row in range(rows)} <= set(draws)

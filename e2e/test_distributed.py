@@ -1,4 +1,4 @@
-"""A trainer of two pods, on two nodes, learns although its worker crashes and is evicted."""
+"""A trainer of two pods, on two nodes, learns although it loses each kind of pod."""
 
 import json
 from statistics import fmean
@@ -6,8 +6,9 @@ from statistics import fmean
 import pytest
 
 from e2e import jobs
-from e2e.kube import read_lines, wait_for
-from e2e.test_disruptions import check_history, name_of
+from e2e.chat import check_chat
+from e2e.checks import check_history, follow, name_of, steps_go_on
+from e2e.kube import idle_container, read_lines, wait_for
 
 STEPS = 45
 KILL_THE_RAYLET = """
@@ -20,7 +21,8 @@ for program in pathlib.Path("/proc").glob("[0-9]*/comm"):
 
 @pytest.mark.timeout(1800)
 @pytest.mark.usefixtures("tiny_task")
-def test_two_trainer_pods_learn_through_the_loss_of_one(namespace, tmp_path):
+@pytest.mark.parametrize("evicted", ["trainer", pytest.param("worker", marks=pytest.mark.soak)])
+def test_two_trainer_pods_learn_through_the_loss_of_pods(namespace, plugin, tmp_path, evicted):
     manifest = jobs.tiny("pair")
     spec = manifest["spec"]
     spec["rewards"] = [
@@ -29,12 +31,20 @@ def test_two_trainer_pods_learn_through_the_loss_of_one(namespace, tmp_path):
     spec["rollout"] |= {"promptsPerStep": 4, "samplesPerPrompt": 8}
     spec["training"]["learningRate"] = 0.012
     spec["trainer"] |= {"replicas": 2, "podTemplate": apart()}
+    pod = spec["podTemplate"]["spec"]
+    pod["containers"].append(idle_container("mesh-proxy"))  # it never exits by itself
     job = jobs.submit(namespace, manifest)
+    check_followed = follow(plugin, job)
 
     job.wait("a checkpoint", lambda status: status.get("checkpoint"))
     (leader,), (worker,) = job.pods("trainer"), job.pods("worker")
     assert leader["spec"]["nodeName"] != worker["spec"]["nodeName"]
     assert not any("persistentVolumeClaim" in volume for volume in worker["spec"]["volumes"])
+    check_chat(job)
+
+    (replica,) = job.pods("inference")
+    namespace.kubectl("delete", "pod", name_of(replica))
+    assert steps_go_on(job, replicas=1)["attempt"] == 1
 
     # From here on, only a trainer that stops in good order writes a checkpoint.
     job.patch(checkpoint={"everySteps": 1_000_000})
@@ -44,8 +54,8 @@ def test_two_trainer_pods_learn_through_the_loss_of_one(namespace, tmp_path):
     saved = status["checkpoint"]["step"]
     step = trains_past(job, 2, max(saved + 5, status["step"]))["step"]
 
-    (worker,) = job.pods("worker")
-    evict(namespace, name_of(worker))
+    (victim,) = job.pods(evicted)
+    evict(namespace, name_of(victim))
     status = job.wait("a new attempt", lambda status: status["attempt"] == 3)
     assert status["checkpoint"]["step"] >= step
     job.patch(training={"steps": max(STEPS, status["checkpoint"]["step"] + 5)})
@@ -53,8 +63,9 @@ def test_two_trainer_pods_learn_through_the_loss_of_one(namespace, tmp_path):
     assert (status["attempt"], status["restarts"]) == (3, 1)
     wait_for("every pod to be released", lambda: not job.pods(), 120)
 
-    folder = job.download(tmp_path)
+    folder = job.download(tmp_path / "run")
     check_history(folder, status["step"])
+    check_followed(status["step"])
     lines = read_lines(folder / "metrics.jsonl")
     print("rewards:", [round(line["reward"], 2) for line in lines])
     assert fmean(line["reward"] for line in lines[:2]) < 0.65

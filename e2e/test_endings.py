@@ -32,6 +32,8 @@ def test_pods_that_die_at_start_fail_the_job_with_their_last_words(namespace):
         wait_for("every pod to be released", lambda job=job: not job.pods(), 180)
 
 
+@pytest.mark.alone
+@pytest.mark.timeout(2400)  # it waits for the others
 def test_a_live_job_outlives_the_chart_and_lets_its_namespace_go(namespace):
     manifest = jobs.tiny("orphan")
     # While vLLM starts, it ignores SIGTERM.

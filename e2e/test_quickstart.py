@@ -6,10 +6,7 @@ import time
 from datetime import datetime
 
 import pytest
-import torch
 import yaml
-from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from e2e import jobs
 from e2e.kube import ROOT, Job, light_image, read_lines, wait_for
@@ -41,6 +38,8 @@ def test_the_quickstart_learns(namespace, plugin, tmp_path, device, most_mismatc
     del spec["code"]
     spec["sync"]["maxStaleness"] = 0
     spec["inference"]["podTemplate"] = jobs.spread()
+    if device == "cpu":  # one thread: beside the other tests, two would spin waiting for each other
+        spec["trainer"]["resources"] = {"requests": {"cpu": "100m"}}
 
     manifest["metadata"]["name"] = LONGEST_NAME + "x"
     with pytest.raises(AssertionError, match=r"metadata\.name|at most 42"):
@@ -156,6 +155,10 @@ def status_lags(job, shown_at):
 
 def share_solved(model_name, folder, adapter):
     """With plain peft, and none of our code."""
+    import torch
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
     unseen = read_lines(folder / "test.jsonl")
     trained = {row["prompt"] for row in read_lines(folder / "train.jsonl")}
     assert trained.isdisjoint(row["prompt"] for row in unseen)

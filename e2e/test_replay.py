@@ -3,7 +3,7 @@
 import pytest
 
 from e2e import jobs
-from e2e.chat import chat_client
+from e2e.chat import check_chat
 from e2e.kube import condition, read_lines
 from tests.models import tiny_model
 
@@ -14,6 +14,7 @@ def tiny_model_folder(tmp_path_factory):
     return tiny_model(folder, "qwen3_moe", num_hidden_layers=2, num_experts=4)  # under 1 MiB
 
 
+@pytest.mark.soak
 @pytest.mark.usefixtures("tiny_task")
 def test_replay_is_turned_on_in_a_live_job(namespace, tmp_path):
     manifest = jobs.tiny("experts")
@@ -21,9 +22,7 @@ def test_replay_is_turned_on_in_a_live_job(namespace, tmp_path):
     job = jobs.submit(namespace, manifest)
     status = job.wait("a step", lambda status: status.get("step"))
     assert not status["routerReplay"]["active"]
-    with chat_client(job) as client:
-        reply = client.completions.create(model="policy", prompt="Hello", max_tokens=2)
-    assert int(reply.model.split("-")[0].removeprefix("v")) >= status["step"] - 1
+    check_chat(job)
 
     job.patch(routerReplay={"enabled": True})
     job.wait("the edit to be under way", lambda status: applied(status) == "False")

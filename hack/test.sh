@@ -41,7 +41,7 @@ tier_quick() { parallel_pytest -m "not ($SERVERS or soak)"; }
 tier_servers() { wait && prepare_servers && parallel_pytest -m "($SERVERS) and not soak"; }
 tier_e2e() { wait && e2e/run.sh; }
 tier_soak() { wait && prepare_servers && parallel_pytest -m soak; }
-tier_soak-e2e() { wait && e2e/run.sh -m soak; }
+tier_soak-e2e() { wait && e2e/run.sh -m soak -n 0; }
 
 (($#)) || set -- lint quick servers e2e
 for tier; do declare -F "tier_$tier" >/dev/null || die "there is no tier named $tier"; done
