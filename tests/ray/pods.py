@@ -27,6 +27,8 @@ class Pods:
         self._scratch, self.host = scratch, address()
         self.outcome = asyncio.get_running_loop().create_future()
         """What the attempt returns or raises."""
+        self.over = False
+        """Whether the leader has been given the outcome."""
         self._workers, self._tasks = [], []
 
     def lead(self, replicas=2):
@@ -84,6 +86,7 @@ class Pods:
             return await race(work(), self.supervisor.failure())
         finally:
             await self.supervisor.cancel()
+            self.over = True
 
 
 async def says(process, words):

@@ -1,6 +1,5 @@
 """How the leader and its workers meet and part."""
 
-import asyncio
 import signal
 
 import pytest
@@ -48,7 +47,7 @@ async def test_only_workers_of_this_job_and_attempt_join_and_they_end_with_the_l
     [(False, 75, ("WorkerLost", "worker second was told to stop")), (True, 143, None)],
 )
 async def test_every_step_is_saved_when_a_worker_is_told_to_stop(
-    pods, rig, tmp_path, leader_too, code, notice
+    pods, rig, caplog, tmp_path, leader_too, code, notice
 ):
     def lead(attempt):
         parts = attempt.notices, attempt.supervisor
@@ -63,17 +62,18 @@ async def test_every_step_is_saved_when_a_worker_is_told_to_stop(
     worker = await pods.worker(attempt=1)
     await until(lambda: not trainer.attempt.notices.holdups)
 
+    caplog.set_level("INFO", "rljob.ray")
     worker.terminate()
     await says(worker, "staying until the leader has saved")
+    await until(lambda: "worker second was told to stop" in caplog.text)
     if leader_too:
         trainer.stop.set()
-    await asyncio.sleep(0.3)
-    assert worker.returncode is None and not trainer.task.done()
     trainer.child.awake.set()
     ended, report = await trainer.ends()
     assert (ended, report.state) == (code, "Stopped")
     assert (report.notice and (report.notice.reason, report.notice.message)) == notice
     assert report.progress.checkpoint.step == len(trainer.learner.steps) > 2
+    await says(worker, "the leader has ended")  # so it stayed until then
     assert await worker.wait() == 143
 
 
@@ -81,7 +81,7 @@ async def test_a_dead_worker_is_blamed_for_what_broke_with_it(pods):
     leading, worker = pods.lead(), await pods.worker()
     await pods.gathered()
     pods.outcome.set_exception(RankLost("rank 1 of 2 was lost"))
-    await asyncio.sleep(0.1)
+    await until(lambda: pods.over)
     worker.kill()
     with pytest.raises(PodLost, match="worker second has ended"):
         await leading

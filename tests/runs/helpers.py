@@ -72,6 +72,13 @@ class Run:
             assert self.process.poll() is None, self.text
             time.sleep(0.01)
 
+    def says(self, words, log=None):
+        """Wait for them in its output, or in that one of its logs."""
+        file = self.output / "logs" / log if log else self._log
+        while not (file.exists() and words in file.read_text()):
+            assert self.process.poll() is None, self.text
+            time.sleep(0.05)
+
     def ends(self, code):
         assert self.process.wait() == code, self.text
         return self.text

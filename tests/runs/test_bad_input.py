@@ -18,17 +18,19 @@ def model(tmp_path_factory):
     return tiny_model(tmp_path_factory.mktemp("model"))
 
 
+def with_engine(folder, script="exec sleep 600"):
+    """The engine here is a shell script, as none of these runs gets as far as generating."""
+    (vllm := folder / "vllm").write_text(f"#!/bin/sh\n{script}\n")
+    vllm.chmod(0o755)
+    path = f"{folder}:{os.environ['PATH']}"
+    return os.environ | {"PATH": path, "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
+
+
 @pytest.fixture
 def run(tmp_path, model):
-    """The engine here is a shell script, as none of these runs gets as far as generating."""
-
     def run(code, engine="exec sleep 600", **changes):
-        (vllm := tmp_path / "vllm").write_text(f"#!/bin/sh\n{engine}\n")
-        vllm.chmod(0o755)
-        path = f"{tmp_path}:{os.environ['PATH']}"
-        environment = os.environ | {"PATH": path, "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
         job = write_job(tmp_path / "job", model, **changes)
-        with Run(job, tmp_path / "out", environment) as started:
+        with Run(job, tmp_path / "out", with_engine(tmp_path, engine)) as started:
             text = started.ends(code)
         assert "Traceback" not in text
         return text
@@ -70,6 +72,17 @@ def test_a_folder_that_is_in_use_or_holds_other_things_is_left_alone(run, tmp_pa
     with (tmp_path / "out/.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         assert "another run" in run(2)
+
+
+@pytest.mark.slow
+def test_a_second_run_in_another_folder_is_no_conflict(tmp_path, model):
+    """An engine starts only once its sidecar has reached its own coordinator."""
+    environment = with_engine(tmp_path, "echo started; exec sleep 600")
+    job = write_job(tmp_path / "job", model)
+    with Run(job, tmp_path / "a", environment) as a, Run(job, tmp_path / "b", environment) as b:
+        for one in (a, b):
+            one.says("started", log="inference-0-vllm.log")
+        assert a.process.poll() is None
 
 
 def test_processes_get_gpus_of_their_own_or_share_the_only_one(tmp_path):

@@ -16,12 +16,13 @@ from rljob.core.concurrency import cancel
 from rljob.local.process import Program, loopback, url
 from tests.rig import TOKEN, assert_one_outcome_each, lines, until
 
-KILLS = 50
+KINDS = {"coordinator", "learner", "sidecar", "engine"}
 ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.slow
-async def test_fifty_kills_leave_one_outcome_for_each_prompt(rig):
+@pytest.mark.parametrize("at_least", [6, pytest.param(50, marks=pytest.mark.soak)])
+async def test_kills_of_every_kind_of_process_leave_one_outcome_for_each_prompt(rig, at_least):
     rng, running, attempts = random.Random(0), {}, iter(range(1, 1000))
     settings, metrics = rig.folder / "settings.json", rig.output / "metrics.jsonl"
     rig.set(training={"steps": 1_000_000}, checkpoint={"everySteps": 2})
@@ -69,7 +70,7 @@ async def test_fifty_kills_leave_one_outcome_for_each_prompt(rig):
     others = [asyncio.create_task(process) for index in range(2) for process in replica(index)]
     kills = Counter()
     try:
-        while kills.total() < KILLS:
+        while kills.total() < at_least or set(kills) != KINDS:
             # Most kills fall while steps are being made, the others during a recovery.
             if not kills or rng.random() < 0.5:
                 before = len(history())
@@ -94,7 +95,6 @@ async def test_fifty_kills_leave_one_outcome_for_each_prompt(rig):
     finally:
         await cancel([trainer, *others])
 
-    assert set(kills) == {"coordinator", "learner", "sidecar", "engine"}
     assert_one_outcome_each(rig.output, steps, rows=37)
     assert max(line["maxStaleness"] for line in lines(metrics)) <= 2
     _, found, after = (rig.folder / "coordinator.log").read_text().partition("Traceback")

@@ -133,17 +133,30 @@ class TwoTurns(Environment):
     def finish(self):
         return self.said.count("B") / 8
 """
+ANY_TWO_TURNS = """
+from rljob.task.environment import Environment, Step
+
+class TwoTurns(Environment):
+    turns = 0
+
+    def step(self, text):
+        self.turns += 1
+        return Step("Again.", reward=sum(map(ord, text)) % 7 / 7, done=self.turns == 2)
+"""
+
+
+def write_environment(rig, source):
+    (rig.folder / "code").mkdir()
+    (rig.folder / "code/turns.py").write_text(source)
+    rows = (json.dumps({"prompt": f"Question {number}?"}) for number in range(8))
+    (rig.folder / "code/rows.jsonl").write_text("\n".join(rows))
+    rig.set(rewards=[], environment={"factory": "turns:TwoTurns", "processes": 1})
 
 
 async def test_each_new_adapter_reaches_every_replica_on_every_path(rig, servers, model):
     before, after = forcing(model, "A"), forcing(model, "B")
-    (rig.folder / "code").mkdir()
-    (rig.folder / "code/turns.py").write_text(TWO_TURNS)
-    rows = (json.dumps({"prompt": f"Question {number}?"}) for number in range(8))
-    (rig.folder / "code/rows.jsonl").write_text("\n".join(rows))
+    write_environment(rig, TWO_TURNS)
     rig.set(
-        rewards=[],
-        environment={"factory": "turns:TwoTurns", "processes": 1},
         rollout={"temperature": 0.1},
         sync={"verify": False, "maxStaleness": 0},
         evaluation={"everySteps": 1, "datasets": [{"name": "all"}]},
@@ -255,6 +268,43 @@ async def test_ratios_are_one_at_any_temperature_and_generation_config(rig, serv
         assert line["meanRatio"] == pytest.approx(1, abs=1e-4)
         assert line["mismatchKL"] < 1e-7 < line["gradNorm"]
         assert line["groupsWithSignal"] == 4
+
+
+async def test_the_learner_sees_both_turns_as_the_sampler_did(rig, servers):
+    write_environment(rig, ANY_TWO_TURNS)
+    rig.set(sync={"maxStaleness": 0}, training={"learningRate": 0.01})
+    await rig.replica(servers[0])
+    code = rig.folder / "code"
+    await rig.trainer(learner=TorchLearner(), start_task=Task.start, code=code).succeeds()
+
+    for line in rig.metrics():
+        assert line["rewards"]["environment/turns"] == 2
+        assert line["mismatchKL"] < 1e-6 < line["gradNorm"]
+
+
+async def test_a_killed_run_ends_where_a_calm_one_does(rig, servers):
+    rig.set(sync={"maxStaleness": 0}, checkpoint={"everySteps": 2})
+    rig.set(training={"steps": 10, "learningRate": 0.003})
+    await rig.replica(servers[0])
+    calm, rough = rig.folder / "calm", rig.output
+    await rig.trainer(learner=TorchLearner(), output=calm).succeeds()
+    first = rig.trainer(learner=TorchLearner())
+    await first.reaches(3)
+    await until(lambda: first.report.progress.checkpoint)
+    await first.kill()
+    assert first.report.progress.step < 10
+    await rig.trainer(learner=TorchLearner()).succeeds()
+
+    def rewards(run):
+        return [line["reward"] for line in lines(run / "metrics.jsonl")]
+
+    def adapter(run):
+        return safetensors.torch.load_file(run / "adapter/adapter_model.safetensors")
+
+    assert rewards(rough) == rewards(calm)
+    assert lines(rough / "outcomes.jsonl") == lines(calm / "outcomes.jsonl")
+    torch.testing.assert_close(adapter(rough), adapter(calm), atol=1e-4, rtol=0)
+    assert max(t.abs().max() for name, t in adapter(calm).items() if "lora_B" in name) > 0.01
 
 
 async def test_interrupted_rollouts_resume_with_the_right_logprobs(rig, servers, model):
