@@ -6,12 +6,14 @@
 . "$(dirname "$0")/common.sh"
 cd "$ROOT"
 PATH=$ROOT/.venv/bin:$PATH
+unset PYTHONDONTWRITEBYTECODE # else each of hundreds of processes compiles what it imports
 SERVERS='slow or apiserver or vllm or gpu'
 
 # Tests of one file share their servers, so a file stays on one worker. Many tests mostly wait, so
-# there is a worker more than there are cores.
+# there is a worker more than there are cores. In the order of their folders, the last files are short.
 parallel_pytest() {
-  OMP_NUM_THREADS=1 pytest -n $(($(nproc) + 1)) --maxprocesses 8 --dist loadfile --durations 25 "$@" || return 1
+  OMP_NUM_THREADS=1 pytest -n $(($(nproc) + 1)) --maxprocesses 8 --dist loadfile \
+    --no-loadscope-reorder --durations 25 "$@" || return 1
 }
 
 prepare_servers() {

@@ -1,4 +1,3 @@
-import gc
 import os
 import shutil
 import signal
@@ -7,15 +6,19 @@ from pathlib import Path
 
 import pytest
 
+from rljob.core.startup import uncollected
+
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # A shell's background job ignores Ctrl-C, and so would the programs that tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def pytest_collection_finish():
-    """Else each full garbage collection walks all that the tests import, and stalls one of them."""
-    gc.freeze()
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector from walking all that the tests import, now and later."""
+    with uncollected():
+        return (yield)
 
 
 @pytest.fixture

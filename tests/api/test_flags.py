@@ -19,11 +19,13 @@ TUNING = {
     *("--no-enable-chunked-prefill", "--config-format", "--load-format", "--tokenizer-mode"),
 }
 OPTIONS = """
-import json
+import gc, json, os
+gc.disable()
 from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 parser = ServeSubcommand().subparser_init(FlexibleArgumentParser().add_subparsers())
-print(json.dumps([action.option_strings for action in parser._actions]))
+print(json.dumps([action.option_strings for action in parser._actions]), flush=True)
+os._exit(0)
 """
 
 
