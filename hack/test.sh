@@ -48,17 +48,29 @@ tier_soak-e2e() { wait && e2e/run.sh -m soak -n 0; }
 (($#)) || set -- lint quick servers e2e
 for tier; do declare -F "tier_$tier" >/dev/null || die "there is no tier named $tier"; done
 [[ $1 != lint && $1 != quick ]] || prepare "$@" &>/dev/null &
-summary='' failed=0
-for tier; do
-  printf '\n==== %s\n' "$tier"
-  began=$SECONDS status=0
-  "tier_$tier" || status=$?
+
+results=$(mktemp -d)
+trap 'rm -rf "$results"' EXIT
+run() {
+  local began=$SECONDS status=0 outcome
+  printf '\n==== %s\n' "$1"
+  "tier_$1" || status=$?
   case $status in
     0) outcome=ok ;;
     3) outcome="SKIPPED: this machine cannot run it, see above" ;;
-    *) outcome=FAILED failed=1 ;;
+    *) outcome=FAILED ;;
   esac
-  summary+=$(printf '%-8s %5s s  %s' "$tier" $((SECONDS - began)) "$outcome")$'\n'
-done
-printf '\n%s' "$summary"
-exit $failed
+  printf '%-8s %5s s  %s\n' "$1" $((SECONDS - began)) "$outcome" >>"$results/summary"
+}
+
+if [[ $1 == lint && ${2:-} == quick ]]; then # the linters use one core, so the two go together
+  (trap - INT && run lint) &>"$results/lint" &
+  linters=$!
+  run quick
+  wait $linters
+  cat "$results/lint"
+  shift 2
+fi
+for tier; do run "$tier"; done
+printf '\n%s\n%-8s %5s s\n' "$(<"$results/summary")" all $SECONDS
+! grep -q FAILED "$results/summary"
