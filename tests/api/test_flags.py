@@ -24,7 +24,10 @@ gc.disable()
 from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 parser = ServeSubcommand().subparser_init(FlexibleArgumentParser().add_subparsers())
-print(json.dumps([action.option_strings for action in parser._actions]), flush=True)
+spellings = {}
+for name, action in parser._option_string_actions.items():  # with those that help hides
+    spellings.setdefault(action, []).append(name)
+print(json.dumps(list(spellings.values())), flush=True)
 os._exit(0)
 """
 
