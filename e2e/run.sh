@@ -13,5 +13,5 @@ $cluster down
 [[ ${KEEP:-} ]] || trap '$cluster down' EXIT
 $cluster up || { tail -n 20 "$RLJOB_CACHE/clusters/$CLUSTER"/logs/* >&2; exit 1; }
 # Each test waits for pods much of the time, so they run side by side.
-$cluster run env HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 \
+INSIDE=1 $cluster run env HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 \
   .venv/bin/pytest e2e -v -m 'not soak' -n 3 --dist loadfile --durations 10 "$@" || exit 1

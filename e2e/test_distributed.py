@@ -8,7 +8,7 @@ import pytest
 from e2e import jobs
 from e2e.chat import check_chat
 from e2e.checks import check_history, follow, name_of, steps_go_on
-from e2e.kube import idle_container, read_lines, wait_for
+from e2e.kube import read_lines, wait_for
 
 STEPS = 45
 KILL_THE_RAYLET = """
@@ -31,8 +31,6 @@ def test_two_trainer_pods_learn_through_the_loss_of_pods(namespace, plugin, tmp_
     spec["rollout"] |= {"promptsPerStep": 4, "samplesPerPrompt": 8}
     spec["training"]["learningRate"] = 0.012
     spec["trainer"] |= {"replicas": 2, "podTemplate": apart()}
-    pod = spec["podTemplate"]["spec"]
-    pod["containers"].append(idle_container("mesh-proxy"))  # it never exits by itself
     job = jobs.submit(namespace, manifest)
     check_followed = follow(plugin, job)
 

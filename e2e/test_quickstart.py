@@ -3,6 +3,7 @@
 import re
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 
 import pytest
@@ -54,6 +55,9 @@ def test_the_quickstart_learns(namespace, plugin, tmp_path, device, most_mismatc
     job.wait("two verified replicas", has_two_verified_replicas)
     replicas = job.pods("inference")
     engine_log = plugin.start("logs", job.name, "--role=inference", "--index=1")
+    # Followed from now, since a pod that is slow to end is deleted, and its log with it.
+    follow = ("logs", f"job/{job.name}-trainer-1", "--timestamps", "--follow")
+    trainer_log = ThreadPoolExecutor().submit(namespace.kubectl, *follow)
     shown_at, early = {}, []
 
     def succeeded(status):
@@ -76,7 +80,7 @@ def test_the_quickstart_learns(namespace, plugin, tmp_path, device, most_mismatc
     assert row[:3] == [LONGEST_NAME, "Succeeded", f"{steps}/{steps}"]
     assert float(row[3]) == pytest.approx(job.status["reward"]) and int(row[4]) > 0
 
-    lags = status_lags(job, shown_at)
+    lags = status_lags(trainer_log.result(), shown_at)
     print(f"status lag: median {statistics.median(lags):.1f} s, worst {max(lags):.1f} s")
     assert statistics.median(lags) < 5
 
@@ -126,6 +130,7 @@ def task_in_a_package(project):
     (project / "task").mkdir()
     (project / "rewards.py").rename(project / "task/rewards.py")
     rewards = [each | {"function": f"task.{each['function']}"} for each in written["rewards"]]
+    written["evaluation"]["datasets"][0]["maxPrompts"] = 4  # `share_solved` tries them all
     return {"rewards": rewards, "evaluation": written["evaluation"]}
 
 
@@ -139,9 +144,8 @@ def has_two_verified_replicas(status):
     return inference.get("summary") == "2/2" and len(verified) == 2
 
 
-def status_lags(job, shown_at):
+def status_lags(log, shown_at):
     """From the trainer's log line for a step, until the RLJob showed that step or a later one."""
-    log = job.namespace.kubectl("logs", f"job/{job.name}-trainer-1", "--timestamps")
     done_at = {
         int(step): datetime.fromisoformat(stamp).timestamp()
         for stamp, step in re.findall(r"^(\S+) .*step (\d+): reward", log, re.MULTILINE)

@@ -13,6 +13,7 @@
 #   CLUSTER  its name (default demo); several can run side by side
 #   DRIVER   kind or bare, to choose
 #   GPU=1    give it this machine's GPUs (kind only)
+#   INSIDE=1 with run: the command gets as much CPU as a busy node, and `down` ends it (bare only)
 . "$(dirname "$0")/../../hack/common.sh"
 
 export CLUSTER=${CLUSTER:-demo}

@@ -66,6 +66,7 @@ enter() {
   local hub
   hub=$(running hub)
   export HF_HUB_OFFLINE=1 # there is no route out, and the hub client would retry for minutes
+  [[ ! ${INSIDE:-} ]] || join_cgroup client
   exec nsenter -t "$hub" -n -- "$@"
 }
 set_link() { in_hub ip link set "$1" "$2"; }
