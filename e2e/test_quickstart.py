@@ -103,7 +103,9 @@ def test_the_quickstart_learns(namespace, plugin, tmp_path, device, most_mismatc
 
     every_step = [str(step) for step in range(1, steps + 1)]
     assert re.findall(r"^step +(\d+)/", watched(), re.MULTILINE) == every_step
-    assert watched().endswith("Succeeded\n") and "cannot be shown" not in watched()
+    # If it is perfect for its last five steps, a remark follows that there is no more to learn.
+    assert watched().splitlines()[-1].startswith("Succeeded")
+    assert "cannot be shown" not in watched()
     assert re.findall(r"step (\d+): reward", logged()) == every_step
     assert "succeeded" in waited()
     assert "vllm" in engine_log().lower() and "\x1b" not in engine_log()
