@@ -31,6 +31,8 @@ def test_two_trainer_pods_learn_through_the_loss_of_pods(namespace, plugin, tmp_
     spec["rollout"] |= {"promptsPerStep": 4, "samplesPerPrompt": 8}
     spec["training"]["learningRate"] = 0.012
     spec["trainer"] |= {"replicas": 2, "podTemplate": apart()}
+    # More than its neighbours get, since Ray gives a node only 30 seconds to start.
+    spec["trainer"]["resources"] = {"requests": {"cpu": "500m"}}
     job = jobs.submit(namespace, manifest)
     check_followed = follow(plugin, job)
 

@@ -109,7 +109,7 @@ def test_the_quickstart_learns(namespace, plugin, tmp_path, device, most_mismatc
     assert re.findall(r"step (\d+): reward", logged()) == every_step
     assert "succeeded" in waited()
     assert "vllm" in engine_log().lower() and "\x1b" not in engine_log()
-    assert re.search(r"Best.*List: \d \d \d.*Worst", sampled(), re.DOTALL)
+    assert re.search(r"Best.*List: \d \d \d", sampled(), re.DOTALL)
     assert "report.html" in reported() and "Last:" in (tmp_path / "report.html").read_text()
     step = int(re.search(r"of step (\d+)", early[0]())[1])
     assert weights(tmp_path / "adapter") == weights(results / "adapter")

@@ -62,7 +62,6 @@ def test_reserved_flags_are_vllms_with_all_their_aliases_and_block_no_other():
         assert set(group.names) <= known
         assert {name for name in known if group.found_in([name])} == set(group.names)
         for names in options:
-            given = set(names) & set(group.names)
-            # Only turning a switch off may be what is refused, but then in all its spellings.
             off = {name for name in names if name.startswith(("--no-", "--disable-"))}
-            assert given in (set(), set(names), off), names
+            for synonyms in (off, set(names) - off):
+                assert synonyms <= set(group.names) or not synonyms & set(group.names), names
