@@ -79,8 +79,8 @@ class Process(Remote[T_co]):
         async with self._turn:
             with contextlib.suppress(EOFError, ConnectionError):
                 if not self._closed:
-                    await loop.sock_sendall(self._link, HEADER.pack(len(request)))
-                    await loop.sock_sendall(self._link, request)
+                    # In one piece, or the child would be woken twice.
+                    await loop.sock_sendall(self._link, HEADER.pack(len(request)) + request)
                     return await self._receive(*HEADER.unpack(await self._receive(HEADER.size)))
             await self.lost()
 

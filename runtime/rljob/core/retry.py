@@ -15,7 +15,7 @@ def retrying(
     pause: float = 0,
     longest: float | None = None,
     tries: int | None = None,
-    report: Callable[[TransientError], object] = lambda _: None,
+    report: Callable[[TransientError], None] = lambda _: None,
     sleep: Callable[[float], Awaitable[None]] | None = None,
 ) -> Callable[[F], F]:
     """Decorate a function, sync or async, to be called again after a `TransientError`.
