@@ -11,6 +11,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from rljob.core.errors import TransientError
 from rljob.models import hub
 from rljob.store.folder import RunFolder
+from tests.fakes.learner import FakeLearner
 from tests.rig import until
 
 
@@ -124,3 +125,25 @@ async def test_a_last_status_that_cannot_be_written_is_logged(rig, monkeypatch, 
     rig.set(training={"steps": 2})
     await rig.trainer().succeeds()
     assert "status.json does not say Succeeded: [Errno 28]" in caplog.text
+
+
+async def test_an_edit_during_a_wait_for_the_hub_reaches_the_learners_start(rig, monkeypatch):
+    asked, answer, read_config = threading.Event(), threading.Event(), hub.read_config
+    fractions = []
+
+    def slow(*args):
+        asked.set()
+        answer.wait(60)
+        return read_config(*args)
+
+    class Learner(FakeLearner):
+        def start(self, spec, commit, checkpoint):
+            fractions.append(spec.inference.gpu_memory_fraction)
+
+    monkeypatch.setattr(hub, "read_config", slow)
+    trainer = rig.trainer(learner=Learner())
+    await until(asked.is_set)
+    await rig.edit(inference={"gpuMemoryFraction": 0.3})
+    answer.set()
+    await trainer.reaches(1)
+    assert fractions == [0.3]

@@ -157,6 +157,7 @@ class Attempt:
             self.notices.warn(Reason.CHECKPOINT_DAMAGED, message)
         commit = start.origin.commit
         await self._admit_model(commit)
+        spec = self.settings.spec  # it may have been edited during a long download
         if not spec.shared_gpu:
             self.pool.open(commit)
 
