@@ -5,7 +5,6 @@ from pathlib import Path
 
 from rljob.api import reasons
 from rljob.api.reasons import Reason
-from rljob.telemetry.trackers.worker import TITLES
 from tests.operator.cluster import ROOT
 
 PAGE = (ROOT / "docs/guides/troubleshooting.md").read_text()
@@ -29,7 +28,4 @@ def test_every_reason_is_used():
     paths = (path for folder in ("operator", "runtime") for path in (ROOT / folder).rglob("*.py"))
     source = "".join(path.read_text() for path in paths if path.resolve() != ENUM)
     used = set(re.findall(r"\bReason\.([A-Z_]+)\b", source))
-    # A tracker's two reasons are put together from its title.
-    endings = [each for each in ("Failing", "Incomplete") if f'"{each}"' in source]
-    composed = {title + ending for title in TITLES.values() for ending in endings}
-    assert not [each for each in Reason if each.name not in used and each not in composed]
+    assert not [each for each in Reason if each.name not in used]

@@ -30,7 +30,7 @@ from rljob.core.rpc import deadline
 from rljob.store.folder import RunFolder
 from rljob.store.layout import METRICS, TRACKERS
 from rljob.telemetry.trackers import worker
-from rljob.telemetry.trackers.worker import LIBRARIES, TITLES, FinalState, TrackedRun, Tracker
+from rljob.telemetry.trackers.worker import LIBRARIES, FinalState, TrackedRun, Tracker
 
 log = logging.getLogger(__name__)
 SEND_SECONDS = 5.0
@@ -39,6 +39,11 @@ CALL_SECONDS = 90.0
 LONGEST_REST_SECONDS = 300
 LAST_SECONDS = {"Succeeded": 15.0, "Failed": 15.0, "Stopped": 5.0}
 """How long the end of a run waits for trackers. After a stop, the next attempt sends the rest."""
+REASONS = {
+    "wandb": (Reason.WANDB_FAILING, Reason.WANDB_INCOMPLETE),
+    "mlflow": (Reason.MLFLOW_FAILING, Reason.MLFLOW_INCOMPLETE),
+    "tensorboard": (Reason.TENSORBOARD_FAILING, Reason.TENSORBOARD_INCOMPLETE),
+}
 
 
 class TrackedRunId(Message):
@@ -114,6 +119,7 @@ class Tracking:
 
     async def _follow(self, name: str, run: TrackedRun, folder: RunFolder) -> None:
         """Feed a tracker until the run has ended, from a new process after each fault."""
+        failing, _ = REASONS[name]
 
         @retrying(pause=2 * SEND_SECONDS, longest=LONGEST_REST_SECONDS, sleep=self._rest)
         async def is_finished() -> bool:
@@ -127,7 +133,7 @@ class Tracking:
                 # A fault after a long time of work starts the pauses afresh.
                 if last_try or time.monotonic() - since > LONGEST_REST_SECONDS:
                     return last_try
-                raise TransientError(Reason(f"{TITLES[name]}Failing"), str(problem)) from None
+                raise TransientError(failing, str(problem)) from None
 
         while not await is_finished():
             await self._rest(SEND_SECONDS)
@@ -165,11 +171,12 @@ class Tracking:
     def _warn(self, name: str, problem: str, *, last: bool) -> None:
         self.up[name] = False
         message = f"{name} is behind: {redact(' '.join(problem.split()))[:400].rstrip('.')}"
+        failing, incomplete = REASONS[name]
         if last and self._ending != "Stopped":
-            kind, message = "Incomplete", f"{message}. {METRICS} has every step"
+            reason, message = incomplete, f"{message}. {METRICS} has every step"
         else:
-            kind, message = "Failing", f"{message}. It will be sent what it has missed"
-        if (reason := Reason(TITLES[name] + kind)) in self._notices.warnings:
+            reason, message = failing, f"{message}. It will be sent what it has missed"
+        if reason in self._notices.warnings:
             log.warning("%s: %s", reason, message)
         self._notices.warn(reason, message)
 

@@ -12,9 +12,9 @@ from rljob.api.training import Trackers
 from rljob.telemetry.trackers.points import MetricPoint, PointReader
 
 FinalState = Literal["Stopped", "Succeeded", "Failed"]
-TITLES = {"wandb": "Wandb", "mlflow": "MLflow", "tensorboard": "TensorBoard"}
 LIBRARIES = {"wandb": "wandb", "mlflow": "mlflow", "tensorboard": "tensorboardX"}
 """Each tracker's library, by its field in `output.trackers`, which also names our module."""
+CLASSES = {"wandb": "WandbTracker", "mlflow": "MLflowTracker", "tensorboard": "TensorBoardTracker"}
 NO_TELEMETRY = {
     "WANDB_ERROR_REPORTING": "false",
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -79,5 +79,5 @@ def open_tracker(name: str, run: TrackedRun) -> Tracker:
     if name == "tensorboard":  # its library would spend seconds and much memory on importing torch
         sys.modules["torch"] = None  # type: ignore[assignment]
     module = importlib.import_module(f"rljob.telemetry.trackers.{name}")
-    tracker: Tracker = getattr(module, f"{TITLES[name]}Tracker")(run)
+    tracker: Tracker = getattr(module, CLASSES[name])(run)
     return tracker
