@@ -6,7 +6,7 @@ from rljob.api.errors import JobError
 from rljob.api.reasons import Reason
 from rljob.core.errors import Crash, TransientError, classify
 from rljob.core.notices import Notices
-from rljob.core.retry import retrying
+from rljob.core.retry import log_wait, retrying
 
 
 def outage(retry_after=0):
@@ -69,6 +69,14 @@ def test_a_librarys_error_may_pass_only_if_the_network_is_behind_it(cause, kind)
     error = ValueError("cannot load it")
     error.__cause__ = cause
     assert type(classify(error, Reason.INVALID_DATASET, "no")) is kind
+
+
+def test_a_wait_is_logged_only_when_its_cause_changes(caplog):
+    caplog.set_level("INFO", "rljob")
+    report = log_wait("the hub")
+    for cause in ("away", "away", "busy"):
+        report(TransientError(Reason.SOURCE_UNAVAILABLE, cause))
+    assert caplog.messages == ["waiting for the hub: away", "waiting for the hub: busy"]
 
 
 def test_the_status_shows_the_most_severe_holdup():

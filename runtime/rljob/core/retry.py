@@ -1,5 +1,6 @@
 """Trying again after an error that may pass."""
 
+import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar, cast
 
@@ -7,6 +8,7 @@ import tenacity
 
 from rljob.core.errors import TransientError
 
+log = logging.getLogger(__name__)
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -39,6 +41,18 @@ def retrying(
         **options,
     )
     return cast(Callable[[F], F], decorator)
+
+
+def log_wait(subject: str) -> Callable[[TransientError], None]:
+    """A `report` that logs why we wait for `subject`, whenever that changes."""
+    said = None
+
+    def report(error: TransientError) -> None:
+        nonlocal said
+        if error.message != said:
+            log.info("waiting for %s: %s", subject, said := error.message)
+
+    return report
 
 
 def _error(state: Any) -> TransientError:

@@ -15,8 +15,9 @@ from rljob.api.errors import EXIT_STOPPED, EXIT_WORKER_LOST
 from rljob.api.group import GROUP_PORT, GROUP_TOKEN_VARIABLE, Hello, Welcome
 from rljob.core import serving
 from rljob.core.concurrency import race, stop_on_signals
-from rljob.core.errors import ClassifiedError
+from rljob.core.errors import ClassifiedError, Reason, TransientError
 from rljob.core.process import Process
+from rljob.core.retry import log_wait, retrying
 from rljob.learner.distributed.links import listen
 from rljob.ray import link, spread
 from rljob.ray.node import Node, NodeConfig
@@ -39,28 +40,30 @@ class WorkerPod:
 
     async def run(self, stop: asyncio.Event) -> int:
         """Serve until the leader goes. The exit code is never 0, as Kueue would keep its place."""
+
+        async def rest(seconds: float) -> None:
+            await race(asyncio.sleep(seconds), stop.wait())
+
+        @retrying(pause=RETRY_SECONDS, report=log_wait(f"the leader at {self.leader}"), sleep=rest)
+        async def join(session: aiohttp.ClientSession) -> int:
+            try:
+                return EXIT_STOPPED if stop.is_set() else await self._join(session, stop)
+            except (aiohttp.ClientError, OSError) as error:
+                refused = getattr(error, "status", None) == 401
+                problem = "it refuses this pod's token" if refused else "it cannot be reached"
+                raise TransientError(Reason.TRAINER_UNREACHABLE, problem) from None
+
         app = serving.application(self.token, limit=sys.maxsize, open_paths=["/healthz"])
         spread.SiteServer(self.scratch).add_routes(app)
         async with (
             serving.serve(app, listen(self.host, GROUP_PORT)),
             serving.client(self.token) as session,
         ):
-            code, said = None, None
-            while code is None and not stop.is_set():
-                try:
-                    code = await self._join(session, stop)
-                    problem = "it is of an earlier attempt, or has all its workers"
-                except (aiohttp.ClientError, OSError) as error:
-                    refused = getattr(error, "status", None) == 401
-                    problem = "it refuses this pod's token" if refused else "it cannot be reached"
-                if code is None:
-                    if problem != said:
-                        log.info("waiting for the leader at %s: %s", self.leader, said := problem)
-                    await race(asyncio.sleep(RETRY_SECONDS), stop.wait())
-        return EXIT_STOPPED if code is None or stop.is_set() else code
+            code = await join(session)
+        return EXIT_STOPPED if stop.is_set() else code
 
-    async def _join(self, session: aiohttp.ClientSession, stop: asyncio.Event) -> int | None:
-        """Serve the leader, and return the exit code, or None if it has no place for us yet."""
+    async def _join(self, session: aiohttp.ClientSession, stop: asyncio.Event) -> int:
+        """Serve the leader, and return the exit code."""
         hello = Hello(name=self.name, attempt=self.attempt, url=serving.url(self.host, GROUP_PORT))
         address = self.leader + link.JOIN
         async with session.ws_connect(address, heartbeat=link.HEARTBEAT_SECONDS) as socket:
@@ -73,10 +76,10 @@ class WorkerPod:
                     await socket.send_str(link.LEAVING)
                 await asyncio.Event().wait()
 
-            code: int | None = await race(self._follow(socket), announce_stop())
+            code: int = await race(self._follow(socket), announce_stop())
             return code
 
-    async def _follow(self, socket: aiohttp.ClientWebSocketResponse) -> int | None:
+    async def _follow(self, socket: aiohttp.ClientWebSocketResponse) -> int:
         async def until_closed() -> int:
             async for _ in socket:
                 pass
@@ -91,7 +94,8 @@ class WorkerPod:
             log.info("attempt %d has taken over from this one", welcome.attempt)
             return EXIT_WORKER_LOST
         if welcome.head is None:
-            return None
+            problem = "it is of an earlier attempt, or has all its workers"
+            raise TransientError(Reason.TRAINER_UNREACHABLE, problem)
         code: int = await race(until_closed(), self._run_node(welcome))
         return code
 

@@ -1,6 +1,5 @@
 """The sidecar's long poll of the coordinator."""
 
-import logging
 from typing import NoReturn
 
 import aiohttp
@@ -8,11 +7,10 @@ import aiohttp
 from rljob.api.wire import POLL_SECONDS, Desired, ReplicaState
 from rljob.core.concurrency import race
 from rljob.core.errors import Reason, TransientError
-from rljob.core.retry import retrying
+from rljob.core.retry import log_wait, retrying
 from rljob.core.serving import error_message
 from rljob.sidecar.replica import Sidecar
 
-log = logging.getLogger(__name__)
 TIMEOUT = aiohttp.ClientTimeout(total=5 * POLL_SECONDS, sock_connect=POLL_SECONDS)
 
 
@@ -20,22 +18,15 @@ async def follow_coordinator(
     replica: Sidecar, session: aiohttp.ClientSession, url: str
 ) -> NoReturn:
     """Long-poll for the desired state. A change in our own state starts a new poll at once."""
-    said = ""
-
-    def complain(error: TransientError) -> None:
-        nonlocal said
-        if error.message != said:
-            log.info("waiting for the coordinator: %s", said := error.message)
 
     def changed() -> bool:
         return replica.state() != state
 
-    poll = retrying(pause=0.5, report=complain)(_poll)
     while True:
         state = replica.state()
+        poll = retrying(pause=0.5, report=log_wait("the coordinator"))(_poll)
         desired = await race(poll(session, url, state), replica.changes.until(changed))
         if isinstance(desired, Desired):
-            said = ""
             replica.want(desired)
 
 
