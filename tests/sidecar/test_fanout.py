@@ -141,13 +141,13 @@ async def test_many_replicas_cost_the_coordinator_four_copies_and_swamp_no_peer(
 async def test_a_late_joiner_gets_the_probes_and_a_pinned_version_from_peers(rig, origin, peers):
     trainer, _ = await held(rig, 4)
     publisher, pinned = trainer.attempt.publisher, only_adapter(trainer)
-    with publisher.pin(pinned):
-        trainer.learner.steps.append([])
-        publisher.publish(1, trainer.learner.export(rig.folder, None))
-        await all_serve(trainer, 4, version=1)
-        late = await rig.replica()
-        await all_serve(trainer, 5, version=1)
-        assert pinned.name in late.engine.adapters
+    publisher.pin(pinned)
+    trainer.learner.steps.append([])
+    publisher.publish(1, trainer.learner.export(rig.folder, None))
+    await all_serve(trainer, 4, version=1)
+    late = await rig.replica()
+    await all_serve(trainer, 5, version=1)
+    assert pinned.name in late.engine.adapters
     assert list(origin.copies.values()) == [4] * 4
     assert peers.copies == dict.fromkeys(origin.copies, 1)
     figures = await scrape(late.url)

@@ -88,20 +88,17 @@ class Evaluator:
                 "Raise evaluation.everySteps, or lower maxPrompts",
             )
             return False
-        pin = contextlib.ExitStack()
-        pin.enter_context(self.publisher.pin(adapter))
-        self._running[step] = self.supervisor.spawn(self._run(adapter, evaluation.datasets, pin))
+        self.publisher.pin(adapter)
+        self._running[step] = self.supervisor.spawn(self._run(adapter, evaluation.datasets))
         return True
 
     async def finish(self) -> None:
         await asyncio.gather(*self._running.values())
 
-    async def _run(
-        self, adapter: Adapter, sets: list[EvaluationSet], pin: contextlib.ExitStack
-    ) -> None:
-        with pin:
-            async with self._turn:
-                results = [await self._evaluate(one, adapter) for one in sets]
+    async def _run(self, adapter: Adapter, sets: list[EvaluationSet]) -> None:
+        async with self._turn:
+            results = [await self._evaluate(one, adapter) for one in sets]
+        self.publisher.unpin(adapter)
         name = evaluation_file(adapter.version)
         try:
             await asyncio.to_thread(self.folder.write, name, EVALUATION_JSON.dump_json(results))

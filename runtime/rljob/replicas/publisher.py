@@ -1,9 +1,6 @@
 """The adapters that replicas are to serve, and their files by digest."""
 
 import asyncio
-import contextlib
-from collections import Counter
-from collections.abc import Iterator
 
 from rljob.api.wire import Adapter, Probe, Verification
 from rljob.core.concurrency import Changes
@@ -21,7 +18,6 @@ class Publisher:
         self.verification: Verification | None = None
         self.recent: dict[str, Adapter] = {}
         """By name, oldest first."""
-        self._pins: Counter[str] = Counter()
         self._pinned: dict[str, Adapter] = {}
         self._files: list[WeightsFile] = []
 
@@ -47,18 +43,13 @@ class Publisher:
         self.verification = Verification(base=base, adapters=adapters)
         self.changes.notify()
 
-    @contextlib.contextmanager
-    def pin(self, adapter: Adapter) -> Iterator[None]:
-        """Keep the newest adapter on all replicas, whatever is published after it."""
+    def pin(self, adapter: Adapter) -> None:
+        """Keep the newest adapter on all replicas until `unpin`, whatever is published after it."""
         self._pinned[adapter.name] = adapter
-        self._pins[adapter.name] += 1
-        try:
-            yield
-        finally:
-            self._pins[adapter.name] -= 1
-            if not self._pins[adapter.name]:
-                del self._pins[adapter.name], self._pinned[adapter.name]
-                self._tidy()
+
+    def unpin(self, adapter: Adapter) -> None:
+        del self._pinned[adapter.name]
+        self._tidy()
 
     def _add(self, prefix: str, version: int, weights: Weights) -> Adapter:
         (file,) = weights.files
