@@ -34,12 +34,10 @@ class LeanNode(node.Node):
             no_monitor=True,
         )
         super().__init__(settings, head=not head, shutdown_at_exit=False, ray_init_cluster=not head)
+        self.head_address = str(self.gcs_address)
 
     def start_api_server(self, **_: Any) -> None:
         pass
-
-    def head_address(self) -> str:
-        return str(self.gcs_address)
 
     def wait_for_exit(self) -> str:
         while not (dead := self.dead_processes()):  # type: ignore[no-untyped-call]

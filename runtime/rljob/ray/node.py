@@ -64,7 +64,7 @@ class Node:
 
         logging.getLogger("ray").setLevel(os.environ["RAY_LOGGER_LEVEL"].upper())
         self._node = LeanNode(config.host, config.head, config.folder, config.ranks)
-        self.head = self._node.head_address()
+        self.head = self._node.head_address
 
     def watch(self) -> str:
         """Wait for one of the node's processes to end, and name it."""

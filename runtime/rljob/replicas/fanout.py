@@ -9,7 +9,7 @@ import functools
 import math
 import statistics
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
@@ -69,7 +69,7 @@ class Fanout:
     def __init__(self, pool: ReplicaPool, publisher: Publisher, notices: Notices) -> None:
         self._replicas, self._changes = pool.replicas, pool.changes
         self._publisher, self._notices = publisher, notices
-        self._distributions: dict[str, Distribution] = {}
+        self._distributions: defaultdict[str, Distribution] = defaultdict(Distribution)
         self._transfers: dict[str, Transfer] = {}
         """By receiver. Each fetches one adapter at a time."""
         self._shunned_until: dict[str, float] = {}
@@ -80,10 +80,9 @@ class Fanout:
             if last.peer == failed:
                 self._shun(last)
             self._changes.notify()
-        self._distributions = {
-            d: one for d, one in self._distributions.items() if self._publisher.file(d)
-        }
-        distribution = self._distributions.setdefault(digest, Distribution())
+        for unwanted in [one for one in self._distributions if not self._publisher.file(one)]:
+            del self._distributions[unwanted]
+        distribution = self._distributions[digest]
         distribution.expected.pop(name, None)
         choose = functools.partial(self._choose, name, digest, distribution)
         async with distribution.turn:
@@ -97,10 +96,7 @@ class Fanout:
     @contextlib.contextmanager
     def sending(self, name: str, digest: str) -> Iterator[None]:
         """Count a copy from the coordinator. No await may come between `source` and this."""
-        distribution, began = (
-            self._distributions.setdefault(digest, Distribution()),
-            time.monotonic(),
-        )
+        distribution, began = self._distributions[digest], time.monotonic()
         distribution.copies += 1
         distribution.expected[name] = math.inf
         try:
@@ -149,7 +145,7 @@ class Fanout:
         # Once an adapter is unwanted, its holders are right to have removed it.
         if self._publisher.file(transfer.digest) is None:
             return
-        failed = self._distributions.setdefault(transfer.digest, Distribution()).failed
+        failed = self._distributions[transfer.digest].failed
         failed.add(peer)
         if len(failed) >= MOST_FAILED:
             self._notices.warn(

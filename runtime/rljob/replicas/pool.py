@@ -189,7 +189,10 @@ class ReplicaPool:
     def holdup(self) -> Notice | None:
         """Why no replica can take a request, if so."""
         if any(replica.failures < 3 and self.newest(replica) for replica in self.ready):
-            return next(filter(None, map(self._cannot_fetch, self.ready)), None)
+            for state in (replica.state for replica in self.ready):
+                if problem := state.problem:  # it cannot fetch a newer adapter
+                    return Notice(reason=problem.reason, message=f"{state.name}: {problem.message}")
+            return None
         causes = [
             f"{name}: {problem.message if (problem := replica.state.problem) else replica.trouble}"
             for name, replica in sorted(self.replicas.items())
@@ -208,20 +211,13 @@ class ReplicaPool:
 
     def applying(self) -> Notice | None:
         """Why the settings are not yet in effect everywhere, if so."""
-        generation, replay = self.config.generation, self.config.router_replay
-        behind = sum(replica.state.generation < generation for replica in self.ready)
+        behind = sum(replica.state.generation < self.config.generation for replica in self.ready)
         if behind or not self.ready:
             message = f"{len(self.ready) - behind} of {len(self.replicas)} replicas have them"
             return Notice(reason=Reason.PROPAGATING, message=message)
-        if replay and not self.replaying:
+        if self.config.router_replay and not self.replaying:
             message = "router replay starts once every replica has restarted with it"
             return Notice(reason=Reason.ROLLING_REPLICAS, message=message)
-        return None
-
-    @staticmethod
-    def _cannot_fetch(replica: Replica) -> Notice | None:
-        if problem := replica.state.problem:
-            return Notice(reason=problem.reason, message=f"{replica.state.name}: {problem.message}")
         return None
 
     def _usable(self, replica: Replica) -> bool:

@@ -1,6 +1,7 @@
 """A few samples of each step, small enough to keep for every run."""
 
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import Any
 
 from rljob.core.types import Batch
@@ -9,6 +10,7 @@ from rljob.telemetry import records
 EACH_END = 3
 TEXT_CHARACTERS = 4000
 CHARACTERS_PER_ITEM = 16
+_reward = itemgetter("reward")
 
 
 def extremes(batch: Batch) -> bytes:
@@ -23,10 +25,6 @@ def extremes(batch: Batch) -> bytes:
         records.line({key: _fit(value) for key, value in one.items()})
         for one in (*sorted([*best, *worst], key=_reward, reverse=True), *failed)
     )
-
-
-def _reward(sample: dict[str, Any]) -> float:
-    return float(sample["reward"])
 
 
 def _fit(value: Any) -> Any:

@@ -138,14 +138,14 @@ class Recorder:
             self._notices.release(Reason.STORAGE_FAILING)
 
     async def _checkpoint(self, snapshot: Snapshot) -> None:
-        step, keep = snapshot.state.step, snapshot.keep
+        step = snapshot.state.step
         try:
             if step < self._hurried_at and step not in self._protected():
                 return
             if self._history.checkpoint != step:
                 await asyncio.to_thread(self._folder.save, snapshot.folder, snapshot.state)
                 self._history.checkpoint = step
-            await asyncio.to_thread(self._folder.prune, keep, self._protected())
+            await asyncio.to_thread(self._folder.prune, snapshot.keep, self._protected())
             if snapshot.final:
                 await asyncio.to_thread(self._folder.finish, snapshot.folder)
         except OSError as problem:
