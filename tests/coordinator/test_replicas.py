@@ -171,7 +171,7 @@ async def test_a_verified_replica_stays_ready_while_the_coordinator_is_away(rig,
     replica = slow(await rig.replica())
     trainer = rig.trainer()
     await trainer.reaches(2)
-    with caplog.at_level("INFO", "rljob.sidecar"):
+    with caplog.at_level("INFO", "rljob"):
         caplog.clear()
         await trainer.kill()
         await until(lambda: "waiting for the coordinator" in caplog.text)
