@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from rljob.api.errors import JobError
+from rljob.core.errors import JobError, TransientError
 from rljob.task.rewards import builtin
 from rljob.task.rewards import runner as rewards_module
 from tests.task.helpers import Says, is_running, rewards, skip_ahead, until
@@ -233,6 +233,14 @@ async def test_a_reward_that_cannot_work_is_refused_at_the_start(start, case):
     with pytest.raises(JobError, match=f"^reward r: .*{message}") as caught:
         await start(files, rewards=[{"name": "r"} | fields])
     assert caught.value.reason == "InvalidReward"
+
+
+@pytest.mark.parametrize(
+    "user", [{"rewards": [{"name": "r", "function": "m:r"}]}, {"environment": {"factory": "m:r"}}]
+)
+async def test_a_worker_that_is_killed_while_it_loads_does_not_fail_the_job(start, user):
+    with pytest.raises(TransientError, match=r"loading it failed: .*SIGKILL"):
+        await start({"m.py": "import os; os.kill(os.getpid(), 9)"}, **user)
 
 
 WITH_LETTERS = [

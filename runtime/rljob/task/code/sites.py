@@ -48,4 +48,6 @@ def blaming_user_code(reason: Reason, doing: str) -> Iterator[None]:
         yield
     except ProcessLost as loss:
         message = f"{doing} failed: {loss}"
-        raise (ProcessLost(message) if loss.killed else JobError(reason, message)) from None
+        if loss.killed:
+            raise ProcessLost(message, killed=True) from None
+        raise JobError(reason, message) from None
