@@ -3,11 +3,11 @@
 import asyncio
 from functools import partial
 
-from rljob.api.reasons import Reason
 from rljob.api.task import Reward
 from rljob.core.concurrency import together
+from rljob.core.errors import Reason, TransientError
 from rljob.core.pool import WorkerPool
-from rljob.core.rpc import ProcessLost
+from rljob.core.retry import retrying
 from rljob.task.code.sites import Site, blaming_user_code
 from rljob.task.data.rows import Row
 from rljob.task.rewards.graders import Grader
@@ -27,6 +27,7 @@ class RewardRunner:
         self._pool = WorkerPool[RewardWorker](limit, call_seconds=reward.timeout_seconds)
         self._grader: Grader | None = None
         self._failures, self._serial = 0, False
+        self._call_or_retry = retrying(tries=2)(self._call)  # its process may have died while idle
 
     async def start(self, sites: list[Site]) -> None:
         """Start a process at each site that is to have any. The first is this computer."""
@@ -52,16 +53,13 @@ class RewardRunner:
     async def score(self, row: Row, transcripts: list[Transcript]) -> list[Score]:
         if self._serial and len(transcripts) > 1:
             return await self._one_by_one(row, transcripts)  # so that each has the whole timeout
-        result = await self._call(row, transcripts)
-        if isinstance(result, str) and self._serial:
-            result = await self._call(row, transcripts)  # its process may have died while idle
-        if not isinstance(result, str):
-            return result
-        if len(transcripts) == 1:
-            return [Score(error=result)]
-        return await self._one_by_one(
-            row, transcripts
-        )  # one sample may have spoilt the call for all
+        try:
+            return await (self._call_or_retry if self._serial else self._call)(row, transcripts)
+        except TransientError as failure:
+            if len(transcripts) == 1:
+                return [Score(error=failure.message)]
+        # One sample may have spoilt the call for all.
+        return await self._one_by_one(row, transcripts)
 
     async def _one_by_one(self, row: Row, transcripts: list[Transcript]) -> list[Score]:
         # In an outage, where each try may cost a whole timeout, one is enough to see it go on.
@@ -73,17 +71,15 @@ class RewardRunner:
         alone = await asyncio.gather(*(self.score(row, [one]) for one in transcripts[len(first) :]))
         return first + [score for (score,) in alone]
 
-    async def _call(self, row: Row, transcripts: list[Transcript]) -> list[Score] | str:
-        result: list[Score] | str
+    async def _call(self, row: Row, transcripts: list[Transcript]) -> list[Score]:
         try:
             if self._grader:
                 bodies = await self._pool.call(RewardWorker.request_bodies, row, transcripts)
                 return await together(map(self._grader.score, bodies))
-            result = await self._pool.call(RewardWorker.score, row, transcripts)
-        except ProcessLost as loss:
-            result = str(loss)
-        if not isinstance(result, str):
-            self._failures = 0
-        elif len(transcripts) == 1:
-            self._failures += 1
-        return result
+            scores = await self._pool.call(RewardWorker.score, row, transcripts)
+        except TransientError:
+            if len(transcripts) == 1:
+                self._failures += 1
+            raise
+        self._failures = 0
+        return scores

@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import ValidationError, validate_call
 
 from rljob.api.task import Reward
-from rljob.core.errors import Reason
+from rljob.core.errors import Reason, TransientError
 from rljob.task.code.workspace import Workspace, accepted, explain, find, parameters
 from rljob.task.data.rows import Row
 from rljob.task.rewards.builtin import BUILTINS, NEED_ANSWER, Builtin
@@ -123,8 +123,8 @@ class RewardWorker:
         chat = not isinstance(transcript.completion, str)
         return replace(transcript, text=text, completion=as_completion(text, chat))
 
-    def score(self, row: Row, transcripts: list[Transcript]) -> list[Score] | str:
-        """A score for each episode, or what the function raised if it took them all at once."""
+    def score(self, row: Row, transcripts: list[Transcript]) -> list[Score]:
+        """Score each episode. Raises TransientError if a call that took them all at once fails."""
         if self._reward.builtin in NEED_ANSWER and row.answer is None:
             return [Score()] * len(transcripts)
         narrowed = list(map(self._narrow, transcripts))
@@ -137,7 +137,7 @@ class RewardWorker:
             else:
                 scores = self._score_trl(row, found) if found else []
         except Exception as error:
-            return explain(error)
+            raise TransientError(Reason.REWARD_FAILED, explain(error)) from None
         remaining = iter(scores)
         return [next(remaining) if transcript else Score(0.0) for transcript in narrowed]
 
