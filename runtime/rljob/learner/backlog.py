@@ -22,7 +22,6 @@ class Backlog:
 
     def _reset(self) -> None:
         self._weight = 0.0
-        self._signal = False
         self._waiting: list[Datum] = []
         self._idle: list[Datum] = []
 
@@ -34,12 +33,11 @@ class Backlog:
                 self._weight += weight
                 if datum.advantages[datum.trained].any() or self._training.loss.kl_coefficient:
                     self._waiting.append(datum)
-                    self._signal = True
                 elif len(self._idle) < MISMATCH_SEQUENCES:
                     self._idle.append(datum)
 
     def take_full(self, budget: int) -> list[list[Datum]]:
-        """Take equally many full packs for each rank. The rest goes on waiting."""
+        """Take equally many full packs for each rank. At least the last pack goes on waiting."""
         packs = plan(self._waiting, budget or self._training.micro_batch_tokens, share=budget > 0)
         full = max(len(packs) - 1, 0) // self._ranks * self._ranks
         self._waiting = data_of(packs[full:])
@@ -47,7 +45,7 @@ class Backlog:
 
     def take_rest(self, budget: int) -> tuple[list[list[Datum]], float]:
         """Take each rank's last data, with the weight of all the update's tokens."""
-        data, weight = self._waiting if self._signal else self._idle, self._weight
+        data, weight = self._waiting or self._idle, self._weight
         self._reset()
         if self._ranks == 1:
             return [data], weight

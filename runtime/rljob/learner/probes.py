@@ -37,8 +37,6 @@ STRENGTHS = (0.25, 0.5, 1, 2, 4, 8)
 
 
 class Probes:
-    """Makes the probes by which replicas are verified."""
-
     def __init__(
         self, forward: Forward, adapter: LoraWeights, max_length: int, shard_group: Collectives
     ) -> None:

@@ -61,9 +61,8 @@ class Task:
         sockets = tempfile.mkdtemp(prefix="rljob-", dir=None if short else "/tmp")
         self._site = Site(Workspace(self._scratch / "code", self._scratch / "packages"), sockets)
         self.text = TokenizerPool(spec.model, commit)
-        context = RewardContext(
-            spec.training.steps, spec.rollout.max_tokens, bool(spec.environment)
-        )
+        steps, max_tokens = spec.training.steps, spec.rollout.max_tokens
+        context = RewardContext(steps, max_tokens, bool(spec.environment))
         self._rewards = [RewardRunner(reward, context) for reward in spec.rewards]
         self._runner: EpisodeRunner = SingleTurn(self.text)
         if spec.environment:
@@ -147,9 +146,7 @@ class Task:
         self, folder: Path | None, archive: bytes | None, spread: ShareWorkspace | None
     ) -> None:
         with blaming_user_code(Reason.INVALID_DATASET, "reading the dataset"):
-            loader = await Process.start(
-                DatasetLoader, folder and folder.resolve(), self._site.workspace
-            )
+            loader = await Process.start(DatasetLoader, folder, self._site.workspace)
             try:
                 prepared = await loader.call(DatasetLoader.prepare, self._spec, archive)
                 self.archive, self.code_changed = prepared

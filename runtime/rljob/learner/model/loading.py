@@ -9,13 +9,10 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
 
 from rljob.api.training import Model
 from rljob.core.errors import JobError, Reason
+from rljob.models.families import invalid
 
 CausalLM = Any
 """A transformers causal language model. Its attributes differ from family to family."""
-
-
-def invalid_model(message: str) -> JobError:
-    return JobError(Reason.INVALID_MODEL, message)
 
 
 def choose_device(gpus: int, memory_fraction: float | None) -> torch.device:
@@ -52,10 +49,10 @@ def load_model(settings: Model, commit: str | None, device: torch.device) -> Cau
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         if isinstance(error, OSError) and commit and "does not appear to have" not in str(error):
             raise  # A download that broke off may work next time.
-        raise invalid_model(f"Cannot load the model {name}: {error}") from error
+        raise invalid(f"Cannot load the model {name}: {error}") from error
     model, loading = loaded
     if missing := sorted(loading["missing_keys"]):
-        raise invalid_model(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}.")
+        raise invalid(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}.")
     return model.eval().requires_grad_(False)
 
 
@@ -64,15 +61,13 @@ def decoder_layers(model: CausalLM) -> nn.ModuleList:
     for module in model.get_decoder().modules():
         if isinstance(module, nn.ModuleList) and len(module) == count:
             return module
-    raise invalid_model(f"Cannot find the decoder layers of {type(model).__name__}.")
+    raise invalid(f"Cannot find the decoder layers of {type(model).__name__}.")
 
 
 def checkpoint_layers(model: CausalLM) -> None:
     """Recompute each layer's activations in the backward pass."""
     if not model.supports_gradient_checkpointing:
-        raise invalid_model(
-            f"{type(model).__name__} does not support training.gradientCheckpointing."
-        )
+        raise invalid(f"{type(model).__name__} does not support training.gradientCheckpointing.")
     model.gradient_checkpointing_enable({"use_reentrant": False})
     for layer in decoder_layers(model):
         layer.training = True  # What transformers looks at. The layer's parts stay in evaluation.

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from rljob.core.errors import JobError, Reason
 from rljob.core.types import Routing
-from rljob.learner.model.loading import CausalLM, decoder_layers, invalid_model
+from rljob.learner.model.loading import CausalLM, decoder_layers
 from rljob.learner.model.packing import NO_RECORD
-from rljob.models.families import Mixture, require_mixture
+from rljob.models.families import Mixture, invalid, require_mixture
 
 ZERO_TOKENS = 32
 """The length from which a record of only zeros is bad, even with one expert a token."""
@@ -30,7 +30,7 @@ class RoutingReplay:
             if (router := dict(layer.named_modules()).get(self._mixture.router)) is not None
         }
         if not self._routers:
-            raise invalid_model("routerReplay.enabled: no layer of the model has a router.")
+            raise invalid("routerReplay.enabled: no layer of the model has a router.")
         router = next(iter(self._routers.values()))
         self._experts, self._shape = router.num_experts, (len(layers), router.top_k)
         self._agreed: dict[int, Tensor] = {}

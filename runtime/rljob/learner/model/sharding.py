@@ -19,7 +19,8 @@ from torch.nn.modules import module as modules
 from transformers import PreTrainedModel
 
 from rljob.api.training import Model
-from rljob.learner.model.loading import CausalLM, decoder_layers, invalid_model, load_model
+from rljob.learner.model.loading import CausalLM, decoder_layers, load_model
+from rljob.models.families import invalid
 
 
 class Shards:
@@ -78,7 +79,7 @@ class Shards:
         layers = decoder_layers(model)
         found = sum(weight not in ignored for layer in layers for weight in layer.parameters())
         if not 0 < found == len(self._parts):
-            raise invalid_model(
+            raise invalid(
                 f"trainer.shardModel cannot shard {type(model).__name__}, whose layers share "
                 "weights or replace them after loading. Turn it off."
             )

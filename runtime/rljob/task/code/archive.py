@@ -89,11 +89,8 @@ def _worth_recording(spec: Spec, folder: Path) -> Iterator[tuple[str, bytes, boo
     """Choose small files, Python first. A job that runs no code of its own needs only its data."""
     data = [folder / dataset.source for dataset in datasets(spec)]
     found = list(islice(_walk(folder), 10 * MOST_FILES)) if functions(spec) else []
-    found += [
-        path
-        for path in data
-        if path.is_relative_to(folder) and ".." not in path.parts and os.path.isfile(path)  # noqa: PTH113
-    ]
+    inside = [path for path in data if path.is_relative_to(folder) and ".." not in path.parts]
+    found += filter(os.path.isfile, inside)
     chosen: dict[Path, bytes] = {}
     room = TOTAL_BYTES
     for path in sorted(set(found), key=lambda path: (path.suffix != ".py", len(path.parts), path)):

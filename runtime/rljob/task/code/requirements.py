@@ -33,13 +33,9 @@ def _pinned(item: dict[str, Any]) -> str:
 
 
 def _pip(workspace: Workspace, *arguments: str) -> None:
-    command = [sys.executable, "-P", "-m", "pip", "install", "--quiet", "--no-input"]
-    done = subprocess.run(
-        [*command, "--disable-pip-version-check", *arguments],
-        cwd=workspace.code,
-        capture_output=True,
-        text=True,
-    )
+    options = ("--quiet", "--no-input", "--disable-pip-version-check")
+    command = [sys.executable, "-P", "-m", "pip", "install", *options, *arguments]
+    done = subprocess.run(command, cwd=workspace.code, capture_output=True, text=True)
     if done.returncode:
         problem = f"code.requirements: pip failed: {done.stderr.strip()[-800:]}"
         if "Retrying (Retry" in done.stderr:

@@ -11,9 +11,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
-from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
 from rljob.api.task import Dataset
+from rljob.core.errors import Reason
 from rljob.core.redact import public_name
 from rljob.task.code.archive import prepare
 from rljob.task.code.workspace import Workspace, explain, find
@@ -33,7 +33,7 @@ class DatasetLoader:
     """Fills the workspace from the user's `folder`, and turns each dataset into checked rows."""
 
     def __init__(self, folder: Path | None, workspace: Workspace) -> None:
-        self.folder, self.workspace = folder, workspace
+        self.folder, self.workspace = folder and folder.resolve(), workspace
 
     def prepare(self, spec: Spec, archive: bytes | None) -> tuple[bytes, bool]:
         """Fill the workspace and enter it. See `archive.prepare` for the result."""

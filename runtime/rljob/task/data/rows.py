@@ -18,8 +18,6 @@ def is_messages(value: Any) -> TypeGuard[Messages]:
 
 @dataclass(frozen=True)
 class Row:
-    """One row of a dataset."""
-
     where: str
     """Its file and line, for messages."""
     prompt: Prompt

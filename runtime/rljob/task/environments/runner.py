@@ -79,9 +79,8 @@ class Conversation:
 
     async def start(self) -> None:
         try:
-            self.prompt, self.tools = await self.environment.call(
-                HostedEpisode.start, self._row, self.prompt
-            )
+            first = await self.environment.call(HostedEpisode.start, self._row, self.prompt)
+            self.prompt, self.tools = first
         except EnvironmentFailed as failure:
             self.error = f"{ENVIRONMENT}: {failure}"
             self.environment.close()

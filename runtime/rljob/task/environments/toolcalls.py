@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Callable
 from typing import Any
 
 Call = dict[str, Any]
@@ -69,6 +68,4 @@ def _typed(value: str, kind: str | list[str]) -> Any:
     return json.loads(value.lower() if kind == "boolean" else value)
 
 
-PARSERS: dict[str, Callable[[str, Schemas], tuple[str, list[Call]]]] = {
-    parser.__name__: parser for parser in (hermes, llama3_json, qwen3_xml)
-}
+PARSERS = {parser.__name__: parser for parser in (hermes, llama3_json, qwen3_xml)}

@@ -35,9 +35,8 @@ def math() -> Builtin:
 
     def read(text: str) -> Any:
         """Parse a completion. math-verify finds bare LaTeX only between dollar signs."""
-        bare = len(text) < 200 and not re.search(
-            r"\$|\\[\[(]|\\boxed|\n|(?<![\\\w])[^\W\d]{2}", text
-        )
+        marked_or_prose = r"\$|\\[\[(]|\\boxed|\n|(?<![\\\w])[^\W\d]{2}"
+        bare = len(text) < 200 and not re.search(marked_or_prose, text)
         return (parse(f"${text}$") if bare else None) or parse(text)
 
     def read_answer(answer: str) -> Any:

@@ -63,11 +63,10 @@ class RewardWorker:
         except ValidationError as error:
             first, known = error.errors()[0], sorted(parameters(BUILTINS[name])[0])
             takes = f"{name} takes {', '.join(known) or 'none'}"
-            raise invalid(
-                self._reward, f"args.{first['loc'][0]}: {first['msg']}; {takes}"
-            ) from None
+            problem = f"args.{first['loc'][0]}: {first['msg']}; {takes}"
         except (ValueError, re.error) as error:
-            raise invalid(self._reward, f"args: {error}") from None
+            problem = f"args: {error}"
+        raise invalid(self._reward, problem)
 
     def _load_function(self, reference: str) -> Any:
         function = find(reference, Reason.INVALID_REWARD, f"reward {self._reward.name}")
@@ -89,9 +88,9 @@ class RewardWorker:
 
     def check(self, columns: tuple[str, ...]) -> None:
         """Refuse a reward that needs a column which is not among these."""
-        judge = self._reward.judge
+        judge, listed = self._reward.judge, ", ".join(columns)
         if judge and (unknown := unknown_placeholders(judge.prompt, columns)):
-            problem = f"judge.prompt has {{{unknown[0]}}}, but the columns are {', '.join(columns)}"
+            problem = f"judge.prompt has {{{unknown[0]}}}, but the columns are {listed}"
             raise invalid(self._reward, f"{problem}. Double its braces if it is meant as text")
         if not self._reward.function:
             return
@@ -100,10 +99,8 @@ class RewardWorker:
         try:
             inspect.signature(self._function).bind(**self._keywords(offered))
         except TypeError as error:
-            problem = f"cannot call {self._reward.function}: {error}"
-            raise invalid(
-                self._reward, f"{problem}. The columns are {', '.join(columns)}"
-            ) from None
+            problem = f"cannot call {self._reward.function}: {error}. The columns are {listed}"
+            raise invalid(self._reward, problem) from None
 
     def is_serial(self) -> bool:
         """Whether a group's samples would be scored one after another, by a call for each."""

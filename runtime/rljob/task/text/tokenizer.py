@@ -29,8 +29,6 @@ def lean_tokenizer(model: Model, commit: str | None) -> "Tokenizer":
 
 
 class Tokenizer:
-    """The model's tokenizer and chat template."""
-
     def __init__(self, model: Model, commit: str | None) -> None:
         os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
