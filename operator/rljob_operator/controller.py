@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from rljob.api.reasons import Reason
 from rljob.api.wire import Notice
-from rljob_operator.builders.merge import TemplateError
+from rljob.api.workload import TemplateError
 from rljob_operator.changes import Create, Patch, changes, deletions
 from rljob_operator.config import OperatorConfig
 from rljob_operator.job import ManagedJob

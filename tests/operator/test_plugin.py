@@ -197,7 +197,18 @@ def test_a_reader_of_a_bucket_has_the_trainers_credentials(apply, site, user, tm
         "volumes": [{"name": "ca", "configMap": {"name": "ca", "optional": True}}],
         "containers": [{"name": "trainer", "volumeMounts": [mount]}],
     }
-    job = apply(env=[key], trainer={"podTemplate": {"spec": template}})
+    # The trainer's own template adds to the job's, and replaces none of its lists or maps.
+    identity = {"azure.workload.identity/use": "true"}
+    scratch = {"name": "scratch", "mountPath": "/scratch"}
+    own = {
+        "volumes": [{"name": "scratch", "emptyDir": {}}],
+        "containers": [{"name": "trainer", "volumeMounts": [scratch]}],
+    }
+    job = apply(
+        env=[key],
+        podTemplate={"metadata": {"labels": identity}, "spec": template},
+        trainer={"podTemplate": {"metadata": {"labels": {"team": "a"}}, "spec": own}},
+    )
     if state == "ended":
         job.succeed()
     else:
@@ -213,6 +224,7 @@ def test_a_reader_of_a_bucket_has_the_trainers_credentials(apply, site, user, tm
     (container,) = pod["spec"]["containers"]
     assert container["image"] == job.status["images"]["trainer"]
     assert pod["spec"]["serviceAccountName"] == "view" and mount in container["volumeMounts"]
+    assert identity.items() <= pod["metadata"]["labels"].items()
     assert key["name"] in str(container["env"]) and "RLJOB_TOKEN" not in str(container["env"])
     assert "nvidia.com/gpu" not in container["resources"]["limits"]
     assert not site.cluster.list("Pod", job.namespace, **READERS)

@@ -1,7 +1,6 @@
 """How pods get their GPUs: from the device plugin, or through one claim that they share."""
 
-from rljob.api.workload import Inference, Trainer
-from rljob_operator.builders.merge import TemplateError
+from rljob.api.workload import Inference, TemplateError, Trainer
 from rljob_operator.job import ManagedJob
 from rljob_operator.objects import UID_LABEL, Object
 

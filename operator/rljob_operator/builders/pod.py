@@ -5,9 +5,8 @@ import json
 from typing import Literal
 
 from rljob.api.live import LIVE, Effect
-from rljob.api.workload import Inference, Trainer
+from rljob.api.workload import Inference, TemplateError, Trainer, merge
 from rljob_operator.builders import gpu
-from rljob_operator.builders.merge import TemplateError, merge
 from rljob_operator.job import ManagedJob
 from rljob_operator.objects import Object, dig
 

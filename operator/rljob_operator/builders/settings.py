@@ -3,8 +3,7 @@
 import contextlib
 import json
 
-from rljob_operator.builders import storage
-from rljob_operator.builders.merge import merge
+from rljob.api.workload import merge, path_in_pod
 from rljob_operator.job import ManagedJob
 from rljob_operator.objects import Object
 
@@ -31,9 +30,9 @@ def settings(job: ManagedJob) -> Object:
     for_pods = {"podTemplate": None}
     changes: Object = {"env": None, "inference": for_pods, "trainer": for_pods, **for_pods}
     if place := job.spec.checkpoint.resume_from:
-        changes["checkpoint"] = {"resumeFrom": storage.path(place, RESUME_FROM)}
+        changes["checkpoint"] = {"resumeFrom": path_in_pod(place, RESUME_FROM)}
     if place := job.spec.lora.init_from:
-        changes["lora"] = {"initFrom": storage.path(place, INIT_FROM)}
+        changes["lora"] = {"initFrom": path_in_pod(place, INIT_FROM)}
     return {"generation": job.generation, "spec": merge(job.given, changes, "spec")}
 
 

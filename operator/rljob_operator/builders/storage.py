@@ -2,10 +2,10 @@
 
 import hashlib
 
+from rljob.api.workload import CLAIM_SCHEME, claim_of
 from rljob_operator.job import ManagedJob
 from rljob_operator.objects import Object
 
-SCHEME = "pvc://"
 CACHE = "/cache"
 
 
@@ -24,15 +24,8 @@ def claim(job: ManagedJob) -> Object | None:
 def location(job: ManagedJob) -> str:
     """The run's folder, as the status shows it and `checkpoint.resumeFrom` takes it."""
     storage = job.spec.storage
-    root = storage.url or SCHEME + (storage.claim_name or job.run)
+    root = storage.url or CLAIM_SCHEME + (storage.claim_name or job.run)
     return f"{root.removesuffix('/')}/{job.run}"
-
-
-def path(place: str, mount: str) -> str:
-    """How a pod names `place`, given that a claim is mounted at `mount`."""
-    if not place.startswith(SCHEME):
-        return place
-    return f"{mount}/{place.removeprefix(SCHEME).partition('/')[2]}".rstrip("/")
 
 
 class ClaimMounts:
@@ -43,13 +36,12 @@ class ClaimMounts:
         self.environment: dict[str, str] = {}
         self._volumes: dict[str, Object] = {}
         if cache := job.spec.model.cache:
-            self.mount(SCHEME + cache.claim_name, CACHE)
+            self.mount(CLAIM_SCHEME + cache.claim_name, CACHE)
             self.environment["HF_HUB_CACHE"] = CACHE
 
     def mount(self, place: str | None, at: str, *, read_only: bool = False) -> None:
-        if not place or not place.startswith(SCHEME):
+        if not place or (name := claim_of(place)) is None:
             return
-        name = place.removeprefix(SCHEME).partition("/")[0]
         volume = "claim-" + hashlib.sha256(name.encode()).hexdigest()[:8]
         source = self._volumes.setdefault(volume, {"claimName": name, "readOnly": True})
         source["readOnly"] &= read_only

@@ -7,6 +7,7 @@ from rljob.api.engine import trainer_memory_fraction
 from rljob.api.group import GROUP_PORT, GROUP_TOKEN_VARIABLE
 from rljob.api.live import Effect
 from rljob.api.wire import COORDINATOR_PORT, TOKEN_VARIABLE
+from rljob.api.workload import path_in_pod
 from rljob_operator import objects
 from rljob_operator.builders import network, pod, settings, storage
 from rljob_operator.job import ManagedJob
@@ -70,7 +71,7 @@ def _leader(job: ManagedJob, attempt: int) -> Object:
     command = [
         *("python", "-m", "rljob.coordinator"),
         f"--settings={SETTINGS}/{settings.FILE}",
-        f"--output={storage.path(location, STORAGE)}",
+        f"--output={path_in_pod(location, STORAGE)}",
         f"--location={location}",
         f"--attempt={attempt}",
         "--termination-log=/dev/termination-log",

@@ -1,4 +1,4 @@
-"""The parts of the spec that say where a job runs."""
+"""The parts of the spec that say where a job runs, and how their claims and templates are read."""
 
 from typing import Annotated, Any, Literal
 
@@ -18,7 +18,16 @@ Quantity = Annotated[
 ObjectName = Annotated[str, Field(max_length=253, pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$")]
 Image = Annotated[str, Field(max_length=512, pattern=r"^[!-~]+$")]
 PodTemplate = dict[str, Any]
-"""Schemaless: with the pod's schema the CRD would be too big for `kubectl apply`."""
+"""Part of a pod. It has no schema, with which the CRD would be too big for `kubectl apply`."""
+CONTAINER_LISTS = ("containers", "initContainers")
+MERGE_KEYS = {
+    **dict.fromkeys((*CONTAINER_LISTS, "env", "volumes", "imagePullSecrets"), ("name",)),
+    "volumeMounts": ("mountPath",),
+    "ports": ("containerPort", "protocol"),
+    "tolerations": ("key", "effect", "value"),
+}
+"""What identifies an item of each list in a template. Other lists are replaced whole."""
+CLAIM_SCHEME = "pvc://"
 
 
 class KeySelector(Section):
@@ -159,3 +168,55 @@ class SharedGPU(Section):
     """How the cluster lets several pods use one GPU. With `DRA` they share one ResourceClaim."""
     device_class_name: ObjectName = "gpu.nvidia.com"
     """With `DRA`, the DeviceClass of the GPU to claim."""
+
+
+def claim_of(location: str) -> str | None:
+    """The claim that a location such as `pvc://claim/folder` is on."""
+    is_claim = location.startswith(CLAIM_SCHEME)
+    return location.removeprefix(CLAIM_SCHEME).partition("/")[0] if is_claim else None
+
+
+def path_in_pod(location: str, mount: str) -> str:
+    """How a pod names `location`, given that its claim, if any, is mounted at `mount`."""
+    if (claim := claim_of(location)) is None:
+        return location
+    return location.replace(CLAIM_SCHEME + claim, mount, 1).rstrip("/")
+
+
+class TemplateError(ValueError):
+    """A pod template cannot be used."""
+
+
+def merge(base: dict[str, Any], patch: Any, path: str) -> dict[str, Any]:
+    """Lay `patch` over a copy of `base`, much as a strategic merge would. Errors name `path`."""
+    if not isinstance(patch, dict):
+        raise TemplateError(f"{path} must be a map")
+    result = dict(base)
+    for name, value in patch.items():
+        old, at = base.get(name), f"{path}.{name}"
+        if value is None:
+            result.pop(name, None)
+        elif name in MERGE_KEYS and not path.endswith(("labels", "annotations", "nodeSelector")):
+            result[name] = _merge_items(name, old or [], value, at)
+        elif isinstance(old, dict) or isinstance(value, dict):
+            result[name] = merge(old if isinstance(old, dict) else {}, value, at)
+        else:
+            result[name] = value
+    return result
+
+
+def _merge_items(name: str, base: list[Any], patch: Any, path: str) -> list[Any]:
+    if not isinstance(patch, list) or not all(isinstance(item, dict) for item in patch):
+        raise TemplateError(f"{path} must be a list of maps")
+
+    def identity(item: Any) -> str:
+        return "/".join(str(item.get(key, "")) for key in MERGE_KEYS[name])
+
+    if name in CONTAINER_LISTS and not all(isinstance(item.get("name"), str) for item in patch):
+        raise TemplateError(f"each of {path} needs a name")
+    items = {identity(item): item for item in base}
+    for item in patch:
+        # Half of one volume or variable and half of another would be neither.
+        old = items.get(identity(item), {}) if name in CONTAINER_LISTS else {}
+        items[identity(item)] = merge(old, item, f"{path}[{identity(item)}]")
+    return list(items.values())

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rljob.api.status import Status
+from rljob.api.workload import claim_of, path_in_pod
 from rljob.cli.cluster.kubectl import Cluster, ClusterJob, job_name
 from rljob.cli.cluster.pod_folder import PodFolder, ReadInterrupted
-from rljob.cli.cluster.reader_pod import CONTAINER, claim_of, path_in_pod, reader_pod
+from rljob.cli.cluster.reader_pod import CONTAINER, MOUNT, reader_pod
 from rljob.core.errors import JobError, Reason, TransientError
 from rljob.store.layout import MARKS, STATUS
 from rljob.store.lock import is_locked
@@ -88,7 +89,7 @@ class ClaimSource(RunSource):
 
     def _enter(self, pod: str, container: str) -> FolderReader:
         command = self._cluster.command("exec", "--stdin", pod, f"--container={container}", "--")
-        remote = PodFolder(command, path_in_pod(self.location))
+        remote = PodFolder(command, path_in_pod(self.location, MOUNT))
         return self._open.enter_context(contextlib.closing(remote))
 
 

@@ -8,10 +8,10 @@ import time
 from collections.abc import Iterator
 
 from rljob.api.manifest import GROUP
+from rljob.api.workload import TemplateError, claim_of, merge
 from rljob.cli.cluster.kubectl import CALL_SECONDS, Cluster, ClusterJob, Object
 from rljob.core.errors import JobError, Reason
 
-SCHEME = "pvc://"
 MOUNT = "/storage"
 """Where the claim is mounted, as in the trainer's pod."""
 CONTAINER = "reader"
@@ -28,15 +28,6 @@ FATAL = ("ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "CreateCon
 PLACEMENT = ("imagePullSecrets", "securityContext", "tolerations")
 IDENTITY = ("serviceAccountName", "automountServiceAccountToken", "dnsConfig", "hostAliases")
 CREDENTIAL_VOLUMES = {"secret", "projected", "configMap", "csi"}
-
-
-def claim_of(location: str) -> str | None:
-    return location.removeprefix(SCHEME).partition("/")[0] if location.startswith(SCHEME) else None
-
-
-def path_in_pod(location: str) -> str:
-    claim = claim_of(location)
-    return location.replace(f"{SCHEME}{claim}", MOUNT, 1) if claim else location
 
 
 @contextlib.contextmanager
@@ -135,15 +126,11 @@ def _trainer_template(cluster: Cluster, job: ClusterJob) -> Object:
     trainer = {"name": "trainer", "env": own.get("env", [])}
     if image := own["trainer"].get("image"):
         trainer["image"] = image
-    metadata: Object = {}
-    spec: Object = {}
+    template: Object = {"spec": {"containers": [trainer]}}
     for layer in (own.get("podTemplate", {}), own["trainer"].get("podTemplate", {})):
-        metadata |= layer.get("metadata", {})
-        spec |= layer.get("spec", {})
-        for each in layer.get("spec", {}).get("containers", ()):
-            if each["name"] == "trainer":
-                trainer |= each | {"env": trainer["env"] + each.get("env", [])}
-    return {"metadata": metadata, "spec": spec | {"containers": [trainer]}}
+        with contextlib.suppress(TemplateError):  # a bad edit must not hide the results
+            template = merge(template, layer, "podTemplate")
+    return template
 
 
 def _required_node(cluster: Cluster, name: str) -> str | None:
