@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import errno
 import json
 import random
 import re
@@ -17,6 +18,7 @@ import safetensors.numpy
 from rljob.cli.cluster.pod_folder import PodFolder, ReadInterrupted
 from rljob.cli.commands.export import export
 from rljob.cli.sources import RunSource
+from rljob.core.errors import JobError
 from rljob.store.layout import ADAPTER_WEIGHTS as WEIGHTS
 from rljob.store.mirror import OVERLAP, Mirror
 from rljob.store.reader import FolderReader
@@ -171,6 +173,25 @@ def test_an_export_whose_pod_ends_midway_starts_again(run, tmp_path):
 
     export(InPods("job", str(run)), tmp_path / "adapter", None, None)
     assert step_of(tmp_path / "adapter") == 8 and not ways
+
+
+def test_an_export_to_a_full_disk_does_not_start_again(run, tmp_path):
+    copies = []
+
+    class Full(FolderReader):
+        def chunks(self, name, start=0):
+            if name.endswith(WEIGHTS):
+                copies.append(name)
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return super().chunks(name, start)
+
+    class Source(RunSource):
+        def _connect(self, start_seconds):
+            return Full(self.location)
+
+    with pytest.raises(JobError, match="No space left"):
+        export(Source("job", str(run)), tmp_path / "adapter", None, None)
+    assert len(copies) == 1 and not list(tmp_path.iterdir())
 
 
 def test_the_reader_program_tells_a_missing_file_from_a_fault(tmp_path):

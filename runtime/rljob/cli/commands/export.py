@@ -130,7 +130,7 @@ def _copy(folder: FolderReader, choice: ChosenAdapter, target: Path) -> None:
     except FileNotFoundError:
         raise TransientError(Reason.MISSING, f"the run has no {name}") from None
     except OSError as problem:  # of the storage, or of this computer's disk
-        raise TransientError(Reason.STORAGE_FAILING, f"cannot copy {name}: {problem}") from None
+        raise JobError(Reason.STORAGE_FAILING, f"cannot copy {name}: {problem}") from None
     if choice.digests.get(target.name) not in (None, digest.hexdigest()):
         raise JobError(Reason.DAMAGED, f"{name} is damaged: it does not match the trainer's digest")
 
