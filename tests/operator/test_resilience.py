@@ -191,3 +191,16 @@ def test_a_standby_waits_and_takes_over_when_the_leader_falls_silent(site, names
         leader.process.kill()
         standby.stop()
     assert not site.cluster.get("Lease", NAMESPACE, NAME)["spec"], "a clean stop frees the lease"
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_stops_it_cleanly_and_frees_the_lease(apply, site, number):
+    job = apply(f"signal-{number:d}")
+    job.running()
+    job.wait(phase="Running")  # so it is polling a trainer
+    before = site.operator.log.read_text()
+    os.kill(site.operator.process.pid, number)
+    assert site.operator.process.wait(20) == 0  # a pod has 30 s
+    last_words = site.operator.log.read_text().removeprefix(before)
+    assert not re.search("Traceback|ERROR|Unclosed|never awaited", last_words), last_words
+    assert not site.cluster.get("Lease", NAMESPACE, NAME)["spec"]
