@@ -26,13 +26,11 @@ class PodDefaults(Section):
 
 
 class OperatorConfig(Section):
-    """The operator's own settings."""
-
     name: str
-    """Of its Lease, and with `-key` of its Secret."""
+    """Names its Lease, and with `-key` its Secret."""
     namespace: str
     pod_labels: dict[str, str]
-    """Of its pods, which each job's NetworkPolicy lets in."""
+    """Select its pods, which each job's NetworkPolicy lets in."""
     watch_namespaces: list[str] = Field(default=[])
     """Empty for all."""
     images: DefaultImages

@@ -22,7 +22,7 @@ class ManagedJob:
         # During an upgrade the CRD gains its new fields before this process is replaced.
         self.spec = Spec.model_validate(seen.spec, extra="ignore", context=ADMITTED)
         self.status = Status.model_validate(seen.status)
-        self.finished = self.status.phase in ("Succeeded", "Failed")
+        self.finished = self.status.finished
         self.run = f"{self.name}-{self.uid[:8]}"  # names the run's claim and folder
 
     def __str__(self) -> str:

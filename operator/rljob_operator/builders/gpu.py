@@ -6,7 +6,7 @@ from rljob_operator.objects import UID_LABEL, Object
 
 RESOURCE = "nvidia.com/gpu"
 KINDS = (RESOURCE, "nvidia.com/mig-")
-"""Such as nvidia.com/gpu.shared and nvidia.com/mig-3g.40gb. Network cards share the domain."""
+"""How the names of GPUs start, as in nvidia.com/gpu.shared. Network cards share the domain."""
 REQUEST = "gpu"
 
 

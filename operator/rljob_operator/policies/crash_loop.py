@@ -7,7 +7,7 @@ from rljob_operator.view import JobView, explain
 
 RESTARTS = 3
 PATIENCE_SECONDS = 600
-"""For a job that has made steps, and so has more to lose by a passing fault or a bad edit."""
+"""The wait for a job that has made steps, as it has more to lose by a passing fault or bad edit."""
 
 
 def failure(view: JobView) -> Notice | None:

@@ -16,7 +16,7 @@ from rljob_operator.view import JobView, explain
 
 SETTLE_SECONDS = 5
 PATIENCE_SECONDS = 90
-"""For word of a pod that seems to run. Kubernetes takes up to a minute to notice a lost node."""
+"""The wait for word of a pod that seems to run. A lost node is noticed within a minute."""
 INDEX = "batch.kubernetes.io/job-completion-index"
 
 

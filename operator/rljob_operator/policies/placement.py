@@ -1,4 +1,4 @@
-"""A job that holds GPUs, yet cannot train for want of a pod, lets go and tries again later."""
+"""Releases a job that holds GPUs yet cannot train for want of a pod, to try again later."""
 
 import zlib
 from datetime import datetime, timedelta

@@ -17,9 +17,9 @@ LINEAR_MODULES = (
 )
 """What `all-linear` means to vLLM. Verification names any module of a model that is missing."""
 ENGINE_CONFIG = "engine.yaml"
-"""In the adapter folder. The sidecar writes it once it knows the run's model commit."""
+"""vLLM's config file, which the sidecar puts in the adapter folder once it knows the commit."""
 SHARED_FRACTION = 0.4
-"""Of a GPU that is shared with the trainer, what the replicas get together by default."""
+"""What the replicas get together, by default, of a GPU that they share with the trainer."""
 
 # Constant text: the user's values reach it only as arguments, which the shell does not interpret.
 WAIT_THEN_EXEC = 'trap exit TERM; until [ -e "$0" ]; do sleep 0.2; done; exec "$@" --config "$0"'
@@ -85,8 +85,8 @@ def _flags(spec: Spec) -> list[str]:
 
 
 def _adapted_modules(spec: Spec) -> list[str]:
-    """By default vLLM wraps the head too. We never train it, and there the wrapper costs time at
-    every token and breaks when a request for prompt logprobs shares a batch with others."""
+    """The modules for vLLM to wrap: not, as by default, the head. We never train it, and its
+    wrapper slows every token, and breaks when a request for prompt logprobs shares a batch."""
     names = {target.rpartition(".")[2] for target in spec.lora.target_modules}
     if "all-linear" in names:
         names = names - {"all-linear"} | set(LINEAR_MODULES)

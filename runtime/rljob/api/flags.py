@@ -8,7 +8,7 @@ NAME = "^-[-_A-Za-z][-_A-Za-z0-9]*"
 
 
 class Flags:
-    """vLLM reads `_` as `-`, and takes any unambiguous start of a flag for the whole of it."""
+    """A set of flags, matched as vLLM does: `_` is `-`, and a flag's start stands for the whole."""
 
     def __init__(self, names: str) -> None:
         self.names = names.split()
@@ -65,4 +65,4 @@ BREAK_REPLAY = Flags(
 )
 
 NEED_VERIFYING = Flags("--lora-target-modules")
-"""Unusual module names may call for this, but a wrong list hides part of an adapter."""
+"""Allowed, for unusual module names, only with `sync.verify`: a wrong list hides adapter parts."""

@@ -4,7 +4,7 @@ from rljob.api.base import Message
 
 GROUP_PORT = 8071
 GROUP_TOKEN_VARIABLE = "RLJOB_GROUP_TOKEN"
-"""Whoever holds this token can run code in the trainer's pods, so no other pod gets it."""
+"""Holds the token that lets one run code in the trainer's pods, so no other pod gets it."""
 
 
 class Hello(Message):

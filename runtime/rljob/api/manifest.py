@@ -29,8 +29,6 @@ ARCHIVE = "rljob-code.tar.gz"
 
 NAME = "^[a-z]([-a-z0-9]*[a-z0-9])?$"  # as for a Service
 MAX_NAME = 52 - len("-inference")  # a longer StatefulSet's name does not fit its revision label
-
-
 FREE = {ANYTHING: True}
 
 
@@ -68,7 +66,10 @@ def read(path: Path) -> tuple[RLJob, list[dict[str, Any]]]:
     """The RLJob, and every object in the file as it is written there."""
     try:
         objects = list(_objects(kubeyaml.documents(path.read_bytes())))
-        return parse(_the_job(objects)), objects
+        jobs = [found for found in objects if found.get("kind") == KIND]
+        if len(jobs) == 1:
+            return parse(jobs[0]), objects
+        problem: str | None = f"needs one object with `kind: {KIND}`, has {len(jobs)}"
     except OSError as error:
         problem = error.strerror
     except yaml.YAMLError as error:
@@ -105,15 +106,6 @@ def _objects(documents: list[Any]) -> Iterator[dict[str, Any]]:
         if isinstance(document, dict):
             items = document.get("items")
             yield from _objects(items) if isinstance(items, list) else [document]
-
-
-def _the_job(objects: list[dict[str, Any]]) -> dict[str, Any]:
-    jobs = [found for found in objects if found.get("kind") == KIND]
-    if len(jobs) != 1:
-        raise JobError(
-            Reason.INVALID_MANIFEST, f"needs one object with `kind: {KIND}`, has {len(jobs)}"
-        )
-    return jobs[0]
 
 
 def _pruned(value: Any, schema: Schema, path: str, problems: list[str]) -> Any:

@@ -24,7 +24,6 @@ ADVICE: dict[Bottleneck, str] = {
     ),
     "Storage": "Raise checkpoint.everySteps, turn off output.saveRollouts, or use faster storage.",
 }
-"""What to change."""
 
 
 class Throughput(Message):
@@ -188,3 +187,7 @@ class Status(Progress):
     """When a job that released its pods, because only some of them fitted, tries again."""
     completion_time: datetime | None = None
     """When the job succeeded or failed."""
+
+    @property
+    def finished(self) -> bool:
+        return self.phase in ("Succeeded", "Failed")

@@ -43,12 +43,14 @@ def pack(spec: Spec, manifest: Path) -> Archive | None:
     files = selection.files
     for name in wanted:
         if name != "." and not any(f"{file}/".startswith(f"{name}/") for file in files):
-            raise JobError(
-                Reason.INVALID_CODE, f"the job needs {name}, but {_why_not(name, selection)}"
-            )
+            message = f"the job needs {name}, but {_why_not(name, selection)}"
+            raise JobError(Reason.INVALID_CODE, message)
     sizes = sorted((path.stat().st_size, name) for name, path in files.items())
     if sum(count for count, _ in sizes) <= MOST_UNPACKED_BYTES:
-        plain = _tar(files)
+        plain = write_tar(
+            (name, path.read_bytes(), bool(path.stat().st_mode & 0o100))
+            for name, path in files.items()
+        )
         if len(packed := gzip.compress(plain, mtime=0)) <= MOST_BYTES:
             return Archive(packed, hashlib.sha256(plain).hexdigest()[:12], selection)
     largest = ", ".join(f"{name} ({size(count)})" for count, name in sizes[:-6:-1])
@@ -91,9 +93,3 @@ def _modules(spec: Spec, folder: Path) -> list[str]:
     paths = (one.partition(":")[0].replace(".", "/") for one in functions(spec))
     files = (file for path in paths for file in (f"{path}.py", f"{path}/__init__.py"))
     return [file for file in files if (folder / file).is_file()]
-
-
-def _tar(files: dict[str, Path]) -> bytes:
-    return write_tar(
-        (name, path.read_bytes(), bool(path.stat().st_mode & 0o100)) for name, path in files.items()
-    )

@@ -30,9 +30,8 @@ class RunSource:
         self._folder: FolderReader | None = None
 
     def status(self) -> Status:
-        self.in_use = is_locked(
-            self.location
-        )  # first: a run writes its last status before it lets go
+        # The lock first: a run writes its last status before it lets go.
+        self.in_use = is_locked(self.location)
         with self.reading() as folder:
             if (text := folder.read(STATUS)) is None and not MARKS & {*folder.stamps("")}:
                 raise JobError(Reason.INVALID_RUN, f"{self.location} is not the folder of a run")
@@ -40,14 +39,14 @@ class RunSource:
             status = Status.model_validate_json(text or "{}")
         except ValueError:
             raise JobError(Reason.INVALID_RUN, f"{self.location}/{STATUS} is damaged") from None
-        if self.in_use is False and status.phase not in ("Succeeded", "Failed"):
+        if self.in_use is False and not status.finished:
             message = "Nothing trains here now. `rljob run` resumes from the last checkpoint"
             return status.model_copy(update={"phase": "Suspended", "message": message})
         return status
 
     def has_ended(self, status: Status) -> bool:
         """Whether the run is over. A locked folder's is not, nor one that a cluster may resume."""
-        return status.phase in ("Succeeded", "Failed") if self.in_use is None else not self.in_use
+        return status.finished if self.in_use is None else not self.in_use
 
     @contextlib.contextmanager
     def reading(self, start_seconds: float = START_SECONDS) -> Iterator[FolderReader]:
@@ -106,9 +105,6 @@ class JobSource(ClaimSource):
     def status(self) -> Status:
         self.job = self._cluster.refresh(self.job)
         return self.job.status
-
-    def has_ended(self, status: Status) -> bool:
-        return self.job.finished
 
     def _connect(self, start_seconds: float) -> FolderReader:
         status = self.job.status

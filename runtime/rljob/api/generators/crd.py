@@ -1,6 +1,5 @@
 """The CRD. Run as a module in a checkout, this rewrites it and the field reference."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -102,17 +101,12 @@ def _freeze(parent: Schema, prefix: str) -> None:
             parent.setdefault(RULES, []).append(rule)
 
 
-def _relax(status: Schema) -> None:
+def _relax(node: Schema) -> None:
     """Drop defaults and required fields, as one refused write would hide the whole status."""
-    for node in _nodes(status):
-        node.pop("default", None)
-        node.pop("required", None)
-
-
-def _nodes(node: Schema) -> Iterator[Schema]:
-    yield node
+    node.pop("default", None)
+    node.pop("required", None)
     for child in [*node.get("properties", {}).values(), *filter(None, [node.get("items")])]:
-        yield from _nodes(child)
+        _relax(child)
 
 
 class _Dumper(yaml.SafeDumper):

@@ -78,10 +78,6 @@ class ClusterJob:
             raise JobError(Reason.UNKNOWN_STATUS, message) from None
 
     @property
-    def finished(self) -> bool:
-        return self.status.phase in ("Succeeded", "Failed")
-
-    @property
     def reference(self) -> Object:
         """An owner reference to the job."""
         kind = {key: self.body[key] for key in ("apiVersion", "kind")}

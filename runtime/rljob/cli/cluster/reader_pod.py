@@ -37,7 +37,7 @@ def reader_pod(
     """Run a reader pod for the length of the block, and yield its name."""
     claim = claim_of(location)
     node = _required_node(cluster, claim) if claim else None
-    pod = build(location, job, _trainer_template(cluster, job) if job else {}, image, node)
+    pod = _build(claim, job, _trainer_template(cluster, job) if job else {}, image, node)
     name = pod["metadata"]["name"]
     with _removed_afterwards(cluster, name):
         cluster.call("create", "--raw", cluster.path("pods"), "--filename=-", body=pod)
@@ -45,11 +45,11 @@ def reader_pod(
         yield name
 
 
-def build(
-    location: str, job: ClusterJob | None, template: Object, image: str | None, node: str | None
+def _build(
+    claim: str | None, job: ClusterJob | None, template: Object, image: str | None, node: str | None
 ) -> Object:
     """Build the pod, with what it needs of the trainer's pod `template`."""
-    given, claim = template.get("spec", {}), claim_of(location)
+    given = template.get("spec", {})
     trainer: Object = next((c for c in given.get("containers", ()) if c["name"] == "trainer"), {})
     if not image and job and (images := job.status.images):  # the small one has no fsspec
         image = images.sidecar if claim else trainer.get("image", images.trainer)
@@ -162,15 +162,13 @@ def _removed_afterwards(cluster: Cluster, name: str) -> Iterator[None]:
         stderr=subprocess.DEVNULL,
         start_new_session=True,
     )
-    created = False
     try:
         yield
-        created = True
     finally:
         with contextlib.suppress(subprocess.TimeoutExpired):
             cleanup.communicate(timeout=CALL_SECONDS)
-        if created and cleanup.returncode != 0:
-            print(f"warning: could not delete the pod {name}; it stops by itself", file=sys.stderr)
+    if cleanup.returncode != 0:
+        print(f"warning: could not delete the pod {name}; it stops by itself", file=sys.stderr)
 
 
 def _wait_until_running(cluster: Cluster, name: str, seconds: float) -> None:

@@ -25,8 +25,6 @@ SILENCE_SECONDS = 15
 
 @dataclass
 class PodLog:
-    """Prints the log of one container of a job."""
-
     cluster: Cluster
     role: str
     index: int
@@ -47,13 +45,14 @@ class PodLog:
             try:
                 job = self.cluster.refresh(job)
                 self._print(job)
-                if job.finished:  # it had, before we read: so no line is missing
+                if job.status.finished:  # it had, before we read: so no line is missing
                     return
             except ClassifiedError as error:
-                if error.reason == Reason.NO_LOGS and job.finished and self._pod:
+                if error.reason == Reason.NO_LOGS and job.status.finished and self._pod:
                     return
-                may_mend = isinstance(error, TransientError) or error.reason in NOT_YET
-                if error.reason != Reason.CLUSTER_UNREACHABLE and (job.finished or not may_mend):
+                passing = isinstance(error, TransientError) or error.reason in NOT_YET
+                may_mend = passing and not job.status.finished
+                if not may_mend and error.reason != Reason.CLUSTER_UNREACHABLE:
                     raise
                 if error.message != said:
                     print(plain(f"waiting: {(said := error.message)}"), file=sys.stderr)

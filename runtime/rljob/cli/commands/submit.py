@@ -60,7 +60,7 @@ def submit(manifest: Path, cluster: Cluster, name: str | None) -> None:
         _list("Left out, as likely secrets", archive.selection.secrets)
 
     print(f"rljob.{GROUP}/{name} {_outcome(before, after)}")
-    if after.finished:
+    if after.status.finished:
         print(f"It has already {after.status.phase.lower()}. To train again, use --name")
     else:
         print(f"Follow it with: {shlex.join(['kubectl', 'rljob', 'watch', name, *cluster.flags])}")
@@ -115,7 +115,7 @@ def _check_change(cluster: Cluster, before: ClusterJob, body: Object) -> None:
             fields = IMMUTABLE.findall(error.message)
             problem = f"{', '.join(fields)} cannot change once {name} exists"
         else:
-            if not before.finished or run(applied) == run(before.body):
+            if not before.status.finished or run(applied) == run(before.body):
                 return
             problem = f"{name} has {before.status.phase.lower()}, so a change would do nothing"
     raise JobError(Reason.INVALID_CHANGE, f"{problem}. {remedy}")
