@@ -28,7 +28,7 @@ class PolicyGradient:
             for episode, advantage in zip(group.episodes, values, strict=True)
             if advantage is not None and not (episode.truncated and self.mask_truncated)
             for sample in episode.samples
-            if sample.trained.any()
+            if np.count_nonzero(sample.trained)
         ]
         return TrainingData(data, values, has_signal=any(values))
 

@@ -60,10 +60,10 @@ class Completion:
         if interrupted and (self.request.stop or not choice.token_ids):
             return
         entries = choice.logprobs.content if choice.logprobs else None
-        logprobs = np.array([entry.logprob for entry in entries or ()], np.float32)
+        logprobs = np.fromiter([entry.logprob for entry in entries or ()], np.float32)
         if len(logprobs) != len(choice.token_ids) or not (logprobs > IMPOSSIBLE).all():
             raise SkipRow(Reason.INVALID_LOGPROBS, "vLLM gave no valid logprob for a sampled token")
-        self.context = np.concatenate([self.context, np.array(choice.token_ids, np.int32)])
+        self.context = np.concatenate([self.context, np.fromiter(choice.token_ids, np.int32)])
         self._logprobs = np.concatenate([self._logprobs, logprobs])
         self._version = version if self._version is None else min(version, self._version)
         self.budget -= len(logprobs)

@@ -94,7 +94,8 @@ class GroupSampler:
                 raise JobError(
                     Reason.ROUTING_MISSING, "vLLM left out the routed experts of a rollout"
                 )
-        await together(self._complete([one], seed, routing) for one, seed in unfinished)
+        if unfinished:
+            await together(self._complete([one], seed, routing) for one, seed in unfinished)
 
     async def _ask(
         self, completion: Completion, n: int, seed: int, routing: bool

@@ -122,13 +122,16 @@ class Task:
     async def play(
         self, split: Split, index: int, sampler: Sampler, *, extracted: bool = False
     ) -> Group:
+        """Play and score a row's episodes. With `extracted`, rewards skip their `extract`."""
         row = split.rows[index]
         try:
             played = await self._runner.run(row, split.sampling, sampler)
         except SkipRow as skip:
             raise SkipRow(skip.reason, f"{row.where}: {skip.message}") from None
         if whole := [one for one in played if not one.error]:
-            transcripts = [replace(one.transcript, extracted=extracted) for one in whole]
+            transcripts = [one.transcript for one in whole]
+            if extracted:
+                transcripts = [replace(one, extracted=True) for one in transcripts]
             results = await together(runner.score(row, transcripts) for runner in self._rewards)
             for runner, scores in zip(self._rewards, results, strict=True):
                 for one, score in zip(whole, scores, strict=True):

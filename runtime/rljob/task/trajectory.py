@@ -56,7 +56,7 @@ def _merge(turns: list[Transition], routing: list[Routing]) -> Sample | None:
     for turn in turns:
         logprobs[len(turn.prompt) : len(turn.prompt) + len(turn.logprobs)] = turn.logprobs
     trained = (logprobs > NO_LOGPROB) & (logprobs < np.inf)
-    if not trained.any():
+    if not np.count_nonzero(trained):
         return None
     logprobs[~trained] = 0
     if len(routing) > 1:
