@@ -19,10 +19,10 @@ def layout(job: ManagedJob) -> Object:
     return {field: given[field] for field in LAYOUT_FIELDS if field in given}
 
 
-def for_layout(told: Object, pods: Object) -> Object:
+def for_layout(content: Object, layout: Object) -> Object:
     """The settings with the pods and GPUs that this trainer has, and not its successor's."""
-    fields = {field: pods.get(field) for field in LAYOUT_FIELDS}
-    return merge(told, {"spec": {"trainer": fields}}, "settings")
+    fields = {field: layout.get(field) for field in LAYOUT_FIELDS}
+    return merge(content, {"spec": {"trainer": fields}}, "settings")
 
 
 def settings(job: ManagedJob) -> Object:
@@ -40,12 +40,12 @@ def name(job: ManagedJob) -> str:
     return f"{job.name}-settings"
 
 
-def config_map(job: ManagedJob, pods: Object, held: dict[str, str]) -> Object:
+def config_map(job: ManagedJob, layout: Object, held: dict[str, str]) -> Object:
     """The settings' ConfigMap. `held` is its present data, if an edit is to be held back."""
-    told = settings(job)
+    content = settings(job)
     with contextlib.suppress(KeyError, TypeError, ValueError):  # none is held, or it is damaged
-        told = dict(json.loads(held[FILE]))
-    return job.child("ConfigMap", name(job), data={FILE: json.dumps(for_layout(told, pods))})
+        content = dict(json.loads(held[FILE]))
+    return job.child("ConfigMap", name(job), data={FILE: json.dumps(for_layout(content, layout))})
 
 
 def secret(job: ManagedJob) -> Object:

@@ -33,7 +33,7 @@ class Rule:
     holds: Callable[[Any], bool]
     message: str
     spares: tuple[str, ...] = ()
-    """The fields that it reads, if stored jobs may break it. An edit that keeps them is allowed."""
+    """For a rule that stored jobs may break: an edit that leaves these fields alone is allowed."""
 
 
 class Section(Message):

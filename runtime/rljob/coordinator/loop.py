@@ -44,11 +44,11 @@ class TrainingLoop:
     health: Health
     identity: RunIdentity
     adapter: Adapter
-    """The newest."""
+    """The newest published adapter."""
 
     def __post_init__(self) -> None:
         self.step = self._saved = self.adapter.version
-        """The last one done."""
+        """The last finished step."""
         self._ending: asyncio.Task[None] | None = None
         self._detector = BottleneckDetector()
 

@@ -134,7 +134,7 @@ class Scheduler:
 
     async def _prepare(self, batch: Batch, draw: Draw, timer: GroupTimer) -> Arrival:
         """Sample and score one row, and turn it into training data."""
-        step = batch.step  # the batch will hold the sampler, which must not hold the batch
+        step = batch.step  # a closure over the batch would make a reference cycle
 
         def young_enough(replica: Replica) -> Adapter | None:
             newest = self.pool.newest(replica)

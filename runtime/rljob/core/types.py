@@ -1,4 +1,4 @@
-"""The vocabulary: what passes between the parts of a trainer. It holds tokens, never text.
+"""The vocabulary: what passes between the parts of a trainer. Training uses only its tokens.
 
 A row of the dataset becomes a gradient in four moves:
 
@@ -225,7 +225,7 @@ class Learner(Protocol):
         """Add data to the next update."""
 
     def update(self, training: Training, step: int, last: bool) -> Update:
-        """Apply what has been accumulated. `step` counts from 1, and `last` ends it."""
+        """Apply what has been accumulated. `step` counts from 1; `last` marks its final update."""
 
     def export(self, folder: Path, check: list[int] | None) -> Weights:
         """Write the weights to serve, with a probe on the end of `check` if that is given."""

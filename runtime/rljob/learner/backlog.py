@@ -1,4 +1,4 @@
-"""Splits an update's data into equal work for the ranks. Free of torch."""
+"""Holds data until it fills a micro-batch for each rank, and drops what has no advantage."""
 
 import bisect
 
@@ -11,7 +11,7 @@ MISMATCH_SEQUENCES = 8
 
 
 class Backlog:
-    """Holds data until it fills a pack for each rank. Whole packs keep their prompts shared.
+    """An update's data that waits. It leaves in whole packs, which keep their prompts shared.
 
     `budget` is the forward pass's: the most tokens in a pack, or 0 if each sequence runs alone.
     """

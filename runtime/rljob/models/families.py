@@ -15,7 +15,9 @@ class Mixture:
     router: str
     experts: str
     gate: Literal["softmax", "softmax of chosen", "sigmoid"]
+    """How the router's logits become the chosen experts' weights."""
     returns: tuple[str, str, str] = ("logits", "weights", "ids")
+    """The order of the router's results."""
     served_as: str | None = None
     """vLLM's path for `experts`, if it has another. PEFT reads adapters that use either."""
 

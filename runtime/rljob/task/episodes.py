@@ -38,10 +38,10 @@ class Sampling:
         return messages
 
     def request(
-        self, prompt: Tokens, max_length: int, n: int, stream: tuple[int, ...] = (), known: int = 0
+        self, prompt: Tokens, max_length: int, n: int, stream: tuple[int, ...] = (), routed: int = 0
     ) -> Request:
         room = min(self.rollout.max_tokens, max_length - len(prompt))
-        return Request(prompt, n, room, self.temperature, self.stop, stream, routing_from=known)
+        return Request(prompt, n, room, self.temperature, self.stop, stream, routing_from=routed)
 
 
 @dataclass

@@ -112,8 +112,8 @@ class Conversation:
                 self._history.pop()  # the policy never saw it
                 self._full = True
                 return
-            stream, known = (self.number, len(self.turns)), self._trajectory.routing_from(prompt)
-            request = self._sampling.request(prompt, self._text.max_length, 1, stream, known)
+            stream, routed = (self.number, len(self.turns)), self._trajectory.routing_from(prompt)
+            request = self._sampling.request(prompt, self._text.max_length, 1, stream, routed)
             (turn,) = await self._sampler.generate(request)
 
     async def _next_prompt(self, opening: Prompt, turn: Transition, step: Step) -> Tokens:
