@@ -5,8 +5,8 @@ import pytest
 
 from rljob.api.live import LIVE, Effect
 from rljob.api.wire import Settings
-from rljob_operator.builders import gpu, inference, network, settings, storage, trainer
 from rljob.api.workload import TemplateError
+from rljob_operator.builders import gpu, inference, network, settings, storage, trainer
 from rljob_operator.objects import REVISION
 from tests.api.samples import EDITS, FULL, merged, nested
 from tests.operator.views import make_job
