@@ -96,6 +96,9 @@ BROKEN = {
     ),
     "pointer.csv": ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     "mixed.csv": ("prompt,answer\né,1\n".encode() + b"\xe9,2\n", "line 3: this is not UTF-8"),
+    "mixed-sum.csv": ("prompt,answer\n2 ÷ 1,2\n".encode() + b"\xe9,2\n", "line 3: this is not"),
+    "mixed-polish.csv": ("prompt,answer\nłza,1\n".encode() + b"\xe9,2\n", "line 3: this is not"),
+    "mixed-mark.csv": (b"\xef\xbb\xbfprompt,answer\n\xe9,2\n", "line 2: this is not UTF-8"),
     "excel.csv": (b"PK\x03\x04....", "spreadsheet"),
     "empty.jsonl": ("", "it has no rows"),
     "cut.jsonl": (GOOD + '\n{"prompt": "a', "line 3: not valid JSON"),
@@ -227,6 +230,19 @@ def test_an_accent_is_read_however_far_down_it_lies(read, text, encoding, notes,
     content = "answer,prompt\n" + f"1,{'x' * 1000}\n" * above + f"2,{text}"
     rows = read({"a.csv": content.encode(encoding)})
     assert (rows[above].prompt, len(rows.summary.notes)) == (text, notes)
+
+
+@pytest.mark.parametrize("text", ["é «IRMÃ»", "é <meta charset=utf-8>", "é \x1b[31mred\x1b[0m" * 9])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-16-be"])
+def test_text_that_misleads_a_detector_is_read_all_the_same(read, text, encoding):
+    assert read({"a.csv": f"prompt,answer\n{text},1\n".encode(encoding)})[0].prompt == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le"])
+def test_a_character_may_straddle_the_end_of_what_the_detector_sees(read, encoding):
+    for text in ("😀" * 2000, "a" + "😀" * 2000):
+        content = f"prompt,answer\n{'a' * 1000},1\n{text},1\n"
+        assert read({"a.csv": content.encode(encoding)})[1].prompt == text
 
 
 def test_dots_reach_into_columns_and_every_row_has_every_column(read):

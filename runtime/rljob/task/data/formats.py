@@ -24,8 +24,10 @@ ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "cp1252"),
     *("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
 )
-GARBLED = re.compile(rb"[\x80-\xff]{4}|[\xc2\xc3][\xa0-\xbf]|\xe2\x80")
-"""What Western text never has: a whole word of accents, or UTF-8's accents and quotes."""
+CONTROLS = re.compile(rb"[\x01-\x08\x0e-\x1f]")
+"""Bytes, such as a terminal's colour codes, for which chardet takes text to be binary."""
+NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|^\xef\xbb\xbf")
+"""A whole word of accents, or UTF-8's byte order mark."""
 SAVE_AS_UTF8 = "this is not UTF-8; save the file as UTF-8"
 BLOCK_BYTES, SAMPLE_BLOCKS = 4096, 64
 SPACE = re.compile(r"[\s\ufeff]*")
@@ -62,12 +64,11 @@ class DataFile:
             return
         import chardet
 
-        sample = self._sample()
+        sample = CONTROLS.sub(b" ", self._sample())
         found = chardet.detect(sample, include_encodings=ENCODINGS, compat_names=False)
         self.encoding = found["encoding"] or "utf-8"
         if self.encoding == "cp1252" and (where := self._not_utf8()):
-            # No library tells a little Western text from a little Cyrillic or Shift-JIS.
-            if GARBLED.search(sample):
+            if self._would_garble():
                 raise invalid(where, SAVE_AS_UTF8)
             self.notes.append(f"{where} is not UTF-8: read as Latin-1 (Windows-1252)")
         try:
@@ -97,9 +98,22 @@ class DataFile:
         """The place of the first line that is not UTF-8."""
         with self.open() as stream:
             for number, line in enumerate(stream, 1):
-                if line.decode(errors="ignore").encode() != line:
+                if not _is_utf8(line):
                     return f"{self.name}, line {number}"
         return None
+
+    def _would_garble(self) -> bool:
+        """Whether Windows-1252 would garble a line, which is in UTF-8 or in another script.
+
+        No library tells a little Western text from a little Cyrillic or Shift-JIS.
+        """
+        with self.open() as stream:
+            accented = (line for line in stream if not line.isascii())
+            return any(_is_utf8(line) or NOT_WESTERN.search(line) for line in accented)
+
+
+def _is_utf8(line: bytes) -> bool:
+    return line.decode(errors="ignore").encode() == line
 
 
 def _json(file: DataFile) -> Records:
