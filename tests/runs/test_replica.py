@@ -21,6 +21,7 @@ exec {sys.executable} -m tests.fakes.engine "$address"
 
 @pytest.mark.slow
 async def test_a_killed_engine_is_started_again_and_the_run_goes_on(rig, monkeypatch, caplog):
+    (rig.folder / "logs").mkdir()
     (rig.folder / "vllm").write_text(VLLM)
     (rig.folder / "vllm").chmod(0o755)
     monkeypatch.setenv("PATH", f"{rig.folder}:{os.environ['PATH']}")
@@ -29,7 +30,7 @@ async def test_a_killed_engine_is_started_again_and_the_run_goes_on(rig, monkeyp
         rig.set(training={"steps": 1_000_000}).spec,
         coordinator=rig.url,
         scratch=rig.folder,
-        logs=rig.folder,
+        output=rig.folder,
         engine_env={"PYTHONPATH": str(Path(__file__).parents[2])},
         sidecar_env={TOKEN_VARIABLE: TOKEN, CHAT_TOKEN_VARIABLE: CHAT_TOKEN},
     )
