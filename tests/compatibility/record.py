@@ -153,6 +153,9 @@ def record_interface(_):
     write("schemas", without_prose(schemas))
     page = (RELEASE / "docs/troubleshooting.md").read_text()
     reasons = set(re.findall(r"`(\w+)`", "".join(re.findall(r"(?m)^\|[^|]+", page))))
+    endings = {"Failing", "Incomplete"}  # each follows a tracker's name
+    trackers = ("Wandb", "MLflow", "TensorBoard")
+    reasons = reasons - endings | {name + ending for name in trackers for ending in endings}
     write("words", {"reasons": sorted(reasons), "liveFields": sorted(LIVE)})
 
 
