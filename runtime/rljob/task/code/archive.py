@@ -5,8 +5,6 @@ import filecmp
 import io
 import os
 import tarfile
-import zipfile
-import zlib
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
@@ -15,10 +13,11 @@ from pathlib import Path
 from rljob.api.manifest import ARCHIVE
 from rljob.api.spec import Spec
 from rljob.core.bundle import datasets, functions, write_tar
-from rljob.core.errors import ClassifiedError, JobError, Reason
+from rljob.core.errors import ClassifiedError, Reason
 from rljob.core.redact import public_name
 from rljob.store.layout import ORIGIN
 from rljob.task.code import requirements
+from rljob.task.code.unpack import unpack
 from rljob.task.code.workspace import Workspace
 from rljob.task.download import download
 
@@ -45,7 +44,7 @@ def prepare(
                 raise
             folder = None
     elif folder and (folder / ARCHIVE).is_file():
-        folder = _unpack(folder / ARCHIVE, fetched, f"code.configMap: {ARCHIVE}")
+        folder = unpack(folder / ARCHIVE, fetched, f"code.configMap: {ARCHIVE}")
     if archive is None:
         archive = write_tar(_worth_recording(spec, folder) if folder else [])
     workspace.code.mkdir()
@@ -63,26 +62,11 @@ def prepare(
 
 def _fetch(url: str, target: Path) -> Path:
     file = download(url, target.with_suffix(".archive"), Reason.INVALID_CODE)
-    _unpack(file, target, f"code.url: {public_name(url)}")
+    unpack(file, target, f"code.url: {public_name(url)}")
     # A repository's archive wraps everything in one folder. A lone package is not such a wrapper.
     top = [path for path in target.iterdir() if not path.name.startswith((".", "__MACOSX"))]
     wrapped = len(top) == 1 and top[0].is_dir() and not (top[0] / "__init__.py").exists()
     return top[0] if wrapped else target
-
-
-def _unpack(file: Path, target: Path, subject: str) -> Path:
-    target.mkdir()
-    try:
-        if tarfile.is_tarfile(file):
-            with tarfile.open(file) as tar:
-                tar.extractall(target, filter="data")
-        else:
-            with zipfile.ZipFile(file) as bundle:
-                bundle.extractall(target)
-    except (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error) as error:
-        problem = f"{subject} is not a usable tar or zip archive: {error}"
-        raise JobError(Reason.INVALID_CODE, problem) from None
-    return target
 
 
 def _worth_recording(spec: Spec, folder: Path) -> Iterator[tuple[str, bytes, bool]]:
