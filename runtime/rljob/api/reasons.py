@@ -77,12 +77,14 @@ class Reason(StrEnum):
     EVALUATION_FAILED = "EvaluationFailed", WARNING
     EVALUATION_LOST = "EvaluationLost", WARNING
     EVALUATION_NOT_SAVED = "EvaluationNotSaved", WARNING
+    EVALUATION_PARTIAL = "EvaluationPartial", WARNING
     MLFLOW_FAILING = "MLflowFailing", WARNING
     MLFLOW_INCOMPLETE = "MLflowIncomplete", WARNING
     NO_SIGNAL = "NoSignal", WARNING
     PEERS_FAILING = "PeersFailing", WARNING
     PROTOCOL_MISMATCH = "ProtocolMismatch", WARNING
     ROUTER_REPLAY_OFF = "RouterReplayOff", WARNING
+    RUN_CHANGED = "RunChanged", WARNING
     SAMPLES_UNSCORED = "SamplesUnscored", WARNING
     STORAGE_FAILING = "StorageFailing", WARNING
     TENSORBOARD_FAILING = "TensorBoardFailing", WARNING
@@ -100,12 +102,14 @@ class Reason(StrEnum):
     UNSCORED = "Unscored", WARNING
 
     # The job waits.
+    ADAPTER_LOAD_FAILING = "AdapterLoadFailing"
     CONTAINER_CONFIG_ERROR = "ContainerConfigError"
     DOWNLOAD_FAILED = "DownloadFailed"
     DRA_UNAVAILABLE = "DRAUnavailable"
     ENGINE_DOWN = "EngineDown"
     IMAGE_PULL_FAILED = "ImagePullFailed"
     INVALID_POD_TEMPLATE = "InvalidPodTemplate"
+    LEARNER_STUCK = "LearnerStuck"
     MODEL_DOWNLOAD_FAILING = "ModelDownloadFailing"
     NAME_TAKEN = "NameTaken"
     NODE_LOST = "NodeLost"
