@@ -1,6 +1,7 @@
 """What the user brought, as the coordinator sees it: a row in, a scored group out."""
 
 import asyncio
+import copy
 import shutil
 import tempfile
 from dataclasses import dataclass, replace
@@ -204,3 +205,9 @@ class Task:
             except SkipRow as skip:
                 problem = f"{skip.message}; no other row that was tried works either"
         raise invalid(row.where, problem)
+
+    def only(self, reward: str) -> Self:
+        """This task, scored by one of its rewards. The two share their processes: close this."""
+        view = copy.copy(self)
+        view._rewards = [runner for runner in self._rewards if runner.reward.name == reward]
+        return view
