@@ -30,7 +30,7 @@ class PolicyGradient:
             for sample in episode.samples
             if np.count_nonzero(sample.trained)
         ]
-        return TrainingData(data, values, has_signal=any(values))
+        return TrainingData(data, values, has_signal=any(one.advantages.any() for one in data))
 
 
 def datum(sample: Sample, advantage: float) -> Datum:

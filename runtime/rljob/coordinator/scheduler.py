@@ -146,7 +146,7 @@ class Scheduler:
         rollout = self.settings.spec.rollout
         refills = REFILLS_PER_PROMPT * rollout.prompts_per_step if rollout.refill else 0
         if not training.has_signal and batch.skips[Reason.NO_SIGNAL] < refills:
-            raise SkipRow(Reason.NO_SIGNAL, "all its rewards are equal")
+            raise SkipRow(Reason.NO_SIGNAL, "none of its trained samples has an advantage")
         return PreparedGroup(draw, group, training), sampler, timer.spent()
 
     def _skip(self, batch: Batch, draw: Draw, skip: SkipRow) -> None:

@@ -8,23 +8,38 @@ from rljob.core.types import Batch
 
 STEPS_WITHOUT_SIGNAL = 5
 STEPS_NOT_FINITE = 5
+EQUAL_REWARDS = (
+    "all samples of each prompt have had the same reward, so nothing is learnt. "
+    "The task may be solved or too hard, or the reward may be constant"
+)
+ALL_TRUNCATED = (
+    "training.maskTruncated has left out every sample that could teach something, as each ran out "
+    "of tokens, so nothing is learnt. Raise rollout.maxTokens or model.maxLength, or turn it off"
+)
+NO_TOKENS = "the samples have had no generated tokens to train on, so nothing is learnt"
+NO_GRADIENT = (
+    "the gradient has been zero although the rewards differ, so nothing is learnt. If "
+    "clippedFraction is near 1, widen training.loss.clipLow and clipHigh, or lower "
+    "sync.maxStaleness"
+)
 
 
 class Health:
     def __init__(self, notices: Notices) -> None:
         self._notices = notices
-        self._flat = self._not_finite = 0
+        self._seen = self._idle = self._not_finite = 0
 
     def observe(self, batch: Batch, line: dict[str, Any], steps: int) -> None:
         """Judge a step by its metrics. `steps` is how many the run is to have."""
         notices = self._notices
-        self._flat = 0 if line["groupsWithSignal"] else self._flat + 1
-        if self._flat >= min(STEPS_WITHOUT_SIGNAL, steps):
-            notices.hold(
-                Reason.NO_SIGNAL,
-                "lately all samples of each prompt have had the same reward, so nothing is learnt. "
-                "The task may be solved or too hard, or the reward may be constant",
-            )
+        cause = _why_idle(batch, line)
+        self._seen += 1
+        self._idle = self._idle + 1 if cause else 0
+        # A run too short for that count is judged at its end. One batch may be all equal by chance.
+        all_idle = batch.step >= steps and self._idle == self._seen
+        by_chance = self._idle == 1 and cause == EQUAL_REWARDS
+        if self._idle >= STEPS_WITHOUT_SIGNAL or (all_idle and not by_chance):
+            notices.hold(Reason.NO_SIGNAL, f"lately {cause}")
         else:
             notices.release(Reason.NO_SIGNAL)
 
@@ -43,3 +58,20 @@ class Health:
             notices.warn(
                 Reason.SAMPLES_UNSCORED, f"samples whose reward fails are left out: {error}"
             )
+
+
+def _why_idle(batch: Batch, line: dict[str, Any]) -> str | None:
+    """Why the rewards taught nothing in this step, or None if they did."""
+    if line["groupsWithSignal"]:
+        return NO_GRADIENT if line.get("gradNorm") == 0 else None
+    left_out = [
+        episode
+        for one in batch.groups
+        for episode, advantage in zip(one.group.episodes, one.training.advantages, strict=True)
+        if advantage
+    ]
+    if not any(one.training.data for one in batch.groups):
+        left_out = batch.episodes
+    if not left_out:
+        return EQUAL_REWARDS
+    return ALL_TRUNCATED if any(episode.truncated for episode in left_out) else NO_TOKENS
