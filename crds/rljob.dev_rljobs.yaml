@@ -82,6 +82,10 @@ spec:
               message: rewards is required, unless there is an environment
             - rule: self.rewards.all(a, self.rewards.exists_one(b, a.name == b.name))
               message: each of rewards needs a name of its own
+            - rule: '!has(self.evaluation) || self.evaluation.datasets.all(d, !has(d.passOn) || self.rewards.exists(r,
+                r.name == d.passOn) || (d.passOn == ''environment'' && has(self.environment)))'
+              message: evaluation.datasets[].passOn must be the name of one of rewards, or `environment`
+                if there is one
             - rule: self.training.updatesPerStep <= self.rollout.promptsPerStep
               message: training.updatesPerStep must not exceed rollout.promptsPerStep
             - rule: (oldSelf.hasValue() && oldSelf.value().routerReplay.enabled == self.routerReplay.enabled
@@ -551,8 +555,8 @@ spec:
                   refill:
                     type: boolean
                     default: false
-                    description: Whether a group whose rewards are all equal is skipped and replaced by
-                      a new prompt.
+                    description: Whether a group that teaches nothing, as when its rewards are equal,
+                      is replaced.
               training:
                 type: object
                 required:
@@ -821,6 +825,13 @@ spec:
                           minimum: -1000000000.0
                           default: 1
                           description: The reward from which a sample counts as a pass, for pass@k.
+                        passOn:
+                          type: string
+                          maxLength: 63
+                          pattern: ^[A-Za-z][A-Za-z0-9_-]*$
+                          description: The reward, by name, whose own unweighted score must reach `passReward`.
+                            By default the weighted sum of all must, which a bonus for format may do with
+                            a wrong answer.
                     minItems: 1
                     maxItems: 8
                     description: The held-out sets. Each inherits what it leaves out from `dataset`.
@@ -1421,6 +1432,16 @@ spec:
                       type: integer
                       description: The samples that are left out of these figures, as they could not be
                         scored.
+                    prompts:
+                      type: integer
+                      description: The prompts that `reward` rests on.
+                    passPrompts:
+                      type: integer
+                      description: 'The prompts that `passAtK` rests on: fewer only if `passOn` did not
+                        apply to all.'
+                    totalPrompts:
+                      type: integer
+                      description: The prompts that were to be evaluated.
                 description: The newest result on each held-out set.
               checkpoint:
                 type: object

@@ -1,11 +1,15 @@
 """Held-out sets, beside training."""
 
 import asyncio
+import errno
 import json
+from dataclasses import replace
 
 import pytest
 
-from tests.rig import until
+from rljob.core.errors import Reason, SkipRow
+from rljob.store.folder import RunFolder
+from tests.rig import lines, until
 
 HELD_OUT = 500
 """The fake task's held-out rows start here."""
@@ -113,3 +117,120 @@ async def test_an_evaluation_that_a_stop_cut_off_is_named(rig):
     del rig.task.before_scoring
     (warning,) = (await rig.trainer().succeeds()).warnings
     assert warning.message.endswith("step 0, 3")
+
+
+def skip_rows(rig, skipped):
+    """Skip the held-out rows for which `skipped(row)` holds, as too long."""
+
+    async def before_scoring(row):
+        if row >= HELD_OUT and skipped(row):
+            raise SkipRow(Reason.PROMPT_TOO_LONG, "the prompt has 99 tokens")
+
+    rig.task.before_scoring = before_scoring
+
+
+def warning(report, reason):
+    (found,) = (one.message for one in report.warnings if one.reason == reason)
+    return found
+
+
+@pytest.mark.parametrize(("usable", "best"), [(0, None), (1, None), (4, 2)])
+async def test_a_partial_result_counts_its_prompts_warns_and_needs_most_to_be_best(
+    rig, usable, best
+):
+    rig.set(training={"steps": 2}, evaluation={"datasets": [{"name": "a"}, {"name": "b"}]})
+    skip_rows(rig, lambda row: row >= HELD_OUT + usable)
+    await rig.replica()
+    report = await rig.trainer().succeeds()
+
+    assert report.progress.checkpoint.best_step == best
+    assert {(one["prompts"], one["totalPrompts"]) for one in results(rig)} == {(usable, 5)}
+    message = warning(report, "EvaluationPartial")
+    for words in (f"a at step 0 rests on {usable} of 5", "b at step 0", "has 99 tokens"):
+        assert words in message
+    assert ("too few to pick the best" in message) == (best is None)
+
+
+@pytest.mark.parametrize("offset", [0, -5])
+async def test_a_step_is_not_the_best_because_its_hardest_prompt_went_unscored(rig, offset):
+    def reward(row, tokens):
+        version = tokens[-1] // 1000
+        if row == HELD_OUT and version == 3:
+            raise RuntimeError("timed out")
+        return {3: 1.0, 6: 0.9}.get(version, 0.0) + offset
+
+    rig.task.reward = reward
+    await rig.replica()
+    report = await rig.trainer().succeeds()
+
+    assert report.progress.checkpoint.best_step == 6
+    assert "4 of 5 prompts and 16 of 20 samples: timed out" in warning(report, "EvaluationPartial")
+
+
+async def test_pass_on_names_the_reward_that_decides_a_pass(rig):
+    sets = [{"name": "sum"}, {"name": "right", "passOn": "r"}]
+    rig.set(training={"steps": 1}, evaluation={"datasets": sets})
+    episode = rig.task._episode
+
+    def with_bonus(row, turn):
+        right = {} if row == HELD_OUT + 4 else {"r": float(row == HELD_OUT)}
+        return replace(episode(row, turn), reward=1.0, rewards=right | {"format": 1.0})
+
+    rig.task._episode = with_bonus
+    await rig.replica()
+    report = await rig.trainer().succeeds()
+
+    figures = [
+        (r.reward, r.prompts, r.pass_at_k, r.pass_prompts) for r in report.progress.evaluation
+    ]
+    assert figures == [(1, 5, 1, 5), (1, 5, 0.25, 4)]
+    assert "passOn names r, which did not apply" in warning(report, "EvaluationPartial")
+
+
+def test_pass_on_must_name_a_reward(rig):
+    for name in ("other", "environment"):
+        with pytest.raises(ValueError, match="passOn must be the name of one of rewards"):
+            rig.set(evaluation={"datasets": [{"name": "test", "passOn": name}]})
+    assert rig.set(environment={"factory": "m:E"}).spec.evaluation.datasets[0].pass_on == name
+
+
+@pytest.mark.parametrize("write", ["write", "announce_evaluation"])
+async def test_a_result_that_cannot_be_written_is_written_later(rig, monkeypatch, write):
+    original, full = getattr(RunFolder, write), True
+
+    def failing(folder, first, *rest):
+        if full and (isinstance(first, bytes) or first.startswith("evaluation/")):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        original(folder, first, *rest)
+
+    monkeypatch.setattr(RunFolder, write, failing)
+    monkeypatch.setattr("rljob.coordinator.evaluation.RETRY_SECONDS", 0.01, raising=False)
+    rig.set(training={"steps": 100_000})
+    await rig.replica()
+    trainer = rig.trainer()
+    await trainer.reaches(4)
+    await until(lambda: [one for one in trainer.attempt.evaluations.latest if one.step])
+    full = False
+    await until((rig.output / "evaluation/step-000000.json").exists, seconds=20)
+    await until(lambda: "EvaluationNotSaved" not in trainer.attempt.notices.holdups)
+    assert [result["step"] for result in results(rig)][:2] == [0, 3]
+    announced = lines(trainer.attempt.folder.local_evaluations)
+    assert [one[0]["step"] for one in announced][:2] == [0, 3]
+
+
+@pytest.mark.parametrize("damage", ['[{"name": "test", "st', "", "[]"])
+async def test_a_resume_ignores_stray_files_and_names_a_damaged_result(rig, damage):
+    rig.task.reward = lambda row, tokens: -abs(float(tokens[-1] // 1000) - 3)
+    await rig.replica()
+    await rig.trainer().succeeds()
+    folder = rig.output / "evaluation"
+    (folder / ".DS_Store").write_bytes(b"\0\1Bud1")
+    (folder / "step-000006.json.swp").write_text("an editor's")
+    (folder / "plots").mkdir()
+    (folder / "step-000003.json").write_text(damage)
+    rig.set(training={"steps": 10})
+    report = await rig.trainer().succeeds()
+
+    lost = warning(report, "EvaluationLost")
+    assert lost == "evaluation/step-000003.json is damaged, and is left out"
+    assert (rig.output / "checkpoints/step-000003-attempt-1").exists(), "it may be the best"

@@ -7,7 +7,7 @@ import pytest
 from rich.console import Console
 
 from rljob.api.status import ADVICE
-from rljob.view import terminal
+from rljob.view import report, terminal
 from rljob.view.text import UNSAFE, plain
 from tests.view.runs import HOSTILE, hostile, made, sample, steps
 
@@ -123,3 +123,38 @@ def test_steps_that_come_before_the_first_status_have_their_total_from_the_spec(
     assert first_line({"training": {"steps": 8}}).startswith("step 1/8 ")
     for unknown in ({}, {"training": None}, {"training": {"steps": "many"}}):
         assert first_line(unknown).startswith("step 1/? ")
+
+
+@pytest.mark.parametrize(
+    ("part", "spec", "words", "given"),
+    [
+        ("Trainer", {"sync": {"maxStaleness": 0}}, "maxStaleness", True),
+        ("Trainer", {"sync": {"maxStaleness": 1}}, "maxStaleness", False),
+        ("Trainer", {}, "maxStaleness", False),
+        ("Trainer", {"sharedGPU": {"mode": "TimeSlicing"}}, "trainer.gpus", False),
+        ("Storage", {"output": {"saveRollouts": True}}, "saveRollouts", True),
+        ("Storage", {"output": {"saveRollouts": False}}, "saveRollouts", False),
+    ],
+)
+def test_advice_on_a_setting_is_given_only_where_it_applies(part, spec, words, given):
+    run = dataclasses.replace(made(throughput=PACE | {"bottleneck": part}), spec=spec)
+    assert (words in terminal.ProgressLog().new_lines(run)[0]) == given
+
+
+@pytest.mark.parametrize(
+    ("counts", "words"),
+    [
+        ({"prompts": 1, "passPrompts": 1, "unscored": 9}, "(1 of 10 prompts scored)"),
+        ({"prompts": 10, "passPrompts": 4}, "(10 of 10 prompts scored, pass@1 on 4)"),
+        ({"prompts": 10, "passPrompts": 10, "k": 4, "unscored": 3}, "3 samples not scored)"),
+        ({"totalPrompts": None, "unscored": 9}, "(9 samples not scored)"),
+    ],
+)
+def test_an_evaluation_comes_with_what_it_rests_on(counts, words):
+    result = {"name": "e", "step": 2, "reward": 1, "passAtK": 1, "totalPrompts": 10} | counts
+    run = made(steps([0.5, 0.5]), evaluation=[result])
+    run = dataclasses.replace(run, evaluations=run.status.evaluation)
+    shown = screen(terminal.Dashboard(run), width=140)
+    assert words in terminal.ProgressLog().new_lines(run)[2] and words in shown
+    assert words[:-1].lstrip("(") in report.page(run)
+    assert (f"e (n={counts.get('prompts')}) 1" in shown) == ("prompts" in counts)

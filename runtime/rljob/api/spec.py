@@ -78,6 +78,17 @@ class Spec(Section):
             "each of rewards needs a name of its own",
         ),
         Rule(
+            "!has(self.evaluation) || self.evaluation.datasets.all(d, !has(d.passOn) || "
+            "self.rewards.exists(r, r.name == d.passOn) || "
+            "(d.passOn == 'environment' && has(self.environment)))",
+            lambda self: all(
+                one.pass_on in (None, *self.reward_names)
+                for one in (self.evaluation.datasets if self.evaluation else ())
+            ),
+            "evaluation.datasets[].passOn must be the name of one of rewards, "
+            "or `environment` if there is one",
+        ),
+        Rule(
             "self.training.updatesPerStep <= self.rollout.promptsPerStep",
             lambda self: self.training.updates_per_step <= self.rollout.prompts_per_step,
             "training.updatesPerStep must not exceed rollout.promptsPerStep",
@@ -117,3 +128,9 @@ class Spec(Section):
             "exceed 0.9, or nothing is left for the trainer",
         ),
     )
+
+    @property
+    def reward_names(self) -> list[str]:
+        """The names of an episode's rewards, with the environment's own."""
+        own = ["environment"] if self.environment else []
+        return [*(reward.name for reward in self.rewards), *own]

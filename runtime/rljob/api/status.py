@@ -18,12 +18,10 @@ ADVICE: dict[Bottleneck, str] = {
     "Rewards": (
         "Speed up the rewards or the environment, or raise their concurrency or sync.maxStaleness."
     ),
-    "Trainer": (
-        "Raise trainer.gpus or trainer.replicas. At sync.maxStaleness 0, raise that, "
-        "so that sampling goes on during the update."
-    ),
-    "Storage": "Raise checkpoint.everySteps, turn off output.saveRollouts, or use faster storage.",
+    "Trainer": "Raise trainer.gpus or trainer.replicas.",
+    "Storage": "Raise checkpoint.everySteps, or use faster storage.",
 }
+"""What helps against each bottleneck, whatever the job's settings."""
 
 
 class Throughput(Message):
@@ -92,6 +90,12 @@ class EvaluationStatus(Message):
     """The samples for each prompt."""
     unscored: int = 0
     """The samples that are left out of these figures, as they could not be scored."""
+    prompts: int | None = None
+    """The prompts that `reward` rests on."""
+    pass_prompts: int | None = None
+    """The prompts that `passAtK` rests on: fewer only if `passOn` did not apply to all."""
+    total_prompts: int | None = None
+    """The prompts that were to be evaluated."""
 
 
 class CheckpointStatus(Message):

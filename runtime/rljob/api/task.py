@@ -1,5 +1,6 @@
 """The parts of the spec that describe the user's task."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -180,6 +181,9 @@ class EvaluationSet(Section):
     """The sampling temperature. 0 always takes the likeliest token."""
     pass_reward: float = Field(default=1, ge=-1e9, le=1e9)
     """The reward from which a sample counts as a pass, for pass@k."""
+    pass_on: Name | None = None
+    """The reward, by name, whose own unweighted score must reach `passReward`. By default the
+    weighted sum of all must, which a bonus for format may do with a wrong answer."""
 
     rules = (
         Rule(
@@ -195,6 +199,11 @@ class EvaluationSet(Section):
         if self.source not in (None, training.source):
             own = {"config": None, "revision": None} | own
         return training.model_copy(update=own)
+
+    def passes(self, total: float | None, parts: Mapping[str, float]) -> bool | None:
+        """Whether a sample with these rewards passes, or None if the deciding one is missing."""
+        deciding = parts.get(self.pass_on) if self.pass_on and total is not None else total
+        return None if deciding is None else deciding >= self.pass_reward
 
 
 class Evaluation(Section):

@@ -61,7 +61,7 @@ class Rollout(Section):
     )
     """Strings that end a turn."""
     refill: bool = False
-    """Whether a group whose rewards are all equal is skipped and replaced by a new prompt."""
+    """Whether a group that teaches nothing, as when its rewards are equal, is replaced."""
 
 
 class Loss(Section):

@@ -1,47 +1,34 @@
 """Scores held-out sets under one pinned adapter, beside training."""
 
 import asyncio
-import contextlib
+import functools
 import logging
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from statistics import fmean
 
 from rljob.api.status import EvaluationStatus
 from rljob.api.task import EvaluationSet
 from rljob.api.wire import Adapter
+from rljob.coordinator.results import EvaluationResults as EvaluationResults
+from rljob.coordinator.results import Tally
 from rljob.coordinator.settings import LiveSettings
 from rljob.core.concurrency import Supervisor, together
-from rljob.core.errors import Reason, SkipRow
+from rljob.core.errors import Reason, SkipRow, TransientError
 from rljob.core.notices import Notices
+from rljob.core.retry import retrying
 from rljob.core.types import Sampler
 from rljob.replicas.pool import Choose, Replica
 from rljob.replicas.publisher import Publisher
+from rljob.store.evaluations import read_evaluations
 from rljob.store.folder import RunFolder
 from rljob.store.layout import EVALUATION_JSON, evaluation_file
 from rljob.task.task import Task
 
 log = logging.getLogger(__name__)
-MOST_FAILED = 0.2
 MOST_WAITING = 2
 """Each evaluation that waits its turn keeps an adapter on every replica."""
-
-
-class EvaluationResults:
-    """What the evaluations so far have found."""
-
-    def __init__(self) -> None:
-        self.latest: list[EvaluationStatus] = []
-        self.scores: dict[int, float | None] = {}
-        """The first set's mean reward, by step."""
-
-    @property
-    def best(self) -> int | None:
-        """The trained step that scored highest."""
-        ranked = [
-            (score, step) for step, score in self.scores.items() if step and score is not None
-        ]
-        return max(ranked)[1] if ranked else None
+RETRY_SECONDS = 2
 
 
 @dataclass
@@ -58,26 +45,36 @@ class Evaluator:
     def __post_init__(self) -> None:
         self._running: dict[int, asyncio.Task[None]] = {}
         self._turn = asyncio.Lock()
+        self._damaged: dict[int, str] = {}
+        self._announcements: deque[Callable[[], None]] = deque()
+        self._files: deque[Callable[[], None]] = deque()
+        """The writes that have yet to succeed: for the trackers, and to the storage."""
+        self._writing = asyncio.Lock()
 
     async def load(self, step: int) -> None:
         """Take up the results of earlier attempts, which got as far as `step`."""
-        for text in await asyncio.to_thread(self.folder.evaluations):
-            await self._show(EVALUATION_JSON.validate_json(text))
+        stored, self._damaged = await asyncio.to_thread(read_evaluations, self.folder.storage)
+        for results in stored:
+            self._show(results)
+        await self._save()
+        lost = [f"{name} is damaged, and is left out" for name in self._damaged.values()]
         if evaluation := self.settings.spec.evaluation:
-            due = range(0, step, evaluation.every_steps)
-            if missed := [str(one) for one in due if one > max(self.results.scores, default=-1)]:
+            newest = max([*self.results.steps, *self._damaged], default=-1)
+            if missed := [str(n) for n in range(0, step, evaluation.every_steps) if n > newest]:
                 steps = ", ".join(missed[-MOST_WAITING - 1 :])
-                message = f"the trainer stopped before it had evaluated step {steps}"
-                self.notices.warn(Reason.EVALUATION_LOST, message)
+                lost.append(f"the trainer stopped before it had evaluated step {steps}")
+        if lost:
+            self.notices.warn(Reason.EVALUATION_LOST, "; ".join(lost))
 
     def protected(self) -> set[int]:
         """Steps whose checkpoints are, or may turn out to be, the best."""
-        return {*self._running, *filter(None, [self.results.best])}
+        unknown = {*self._running, *self._damaged} - self.results.steps
+        return {*unknown, *filter(None, [self.results.best])}
 
     def consider(self, adapter: Adapter, *, last: bool = False) -> bool:
         """Start to evaluate the newest adapter if it is due, and say whether it was."""
         evaluation, step = self.settings.spec.evaluation, adapter.version
-        if not evaluation or step in self.results.scores or step in self._running:
+        if not evaluation or step in self.results.steps or step in self._running:
             return False
         if not last and step % evaluation.every_steps:
             return False
@@ -95,61 +92,85 @@ class Evaluator:
     async def finish(self) -> None:
         await asyncio.gather(*self._running.values())
 
-    async def _run(self, adapter: Adapter, sets: list[EvaluationSet]) -> None:
-        async with self._turn:
-            results = [await self._evaluate(one, adapter) for one in sets]
-        self.publisher.unpin(adapter)
-        name = evaluation_file(adapter.version)
+    async def flush(self) -> None:
+        """Try once more to write the results that the storage has not taken."""
         try:
-            await asyncio.to_thread(self.folder.write, name, EVALUATION_JSON.dump_json(results))
+            await self._write()
         except OSError as problem:
-            self.notices.warn(Reason.EVALUATION_NOT_SAVED, f"cannot write {name}: {problem}")
-        await self._show(results)
-        del self._running[adapter.version]
-        for result in results:
-            log.info("step %d: %s scores %s", result.step, result.name, result.reward)
+            message = f"the trainer ends with an evaluation's result unwritten: {problem}"
+            self.notices.warn(Reason.EVALUATION_NOT_SAVED, message)
 
-    async def _evaluate(self, one: EvaluationSet, adapter: Adapter) -> EvaluationStatus:
+    async def _write(self) -> None:
+        async with self._writing:
+            while writes := self._announcements or self._files:
+                await asyncio.to_thread(writes[0])
+                writes.popleft()
+        self.notices.release(Reason.EVALUATION_NOT_SAVED)
+
+    async def _run(self, adapter: Adapter, sets: list[EvaluationSet]) -> None:
+        step = adapter.version
+        async with self._turn:
+            tallies = [await self._evaluate(one, adapter) for one in sets]
+        self.publisher.unpin(adapter)
+        results = [tally.result(step) for tally in tallies]
+        self._warn(step, tallies)
+        text = EVALUATION_JSON.dump_json(results)
+        self._files.append(functools.partial(self.folder.write, evaluation_file(step), text))
+        self._show(results)
+        await self._save()
+        del self._running[step]
+        for one in results:
+            counts = f"{one.prompts} of {one.total_prompts} prompts"
+            log.info("step %d: %s scores %s on %s", step, one.name, one.reward, counts)
+
+    async def _evaluate(self, one: EvaluationSet, adapter: Adapter) -> Tally:
         def pinned(replica: Replica) -> Adapter | None:
             return adapter if adapter.name in replica.state.adapters else None
 
         async def work(rows: Iterator[int]) -> None:
             for row in rows:
                 sampler = self.new_sampler((one.name, row), pinned)
-                with contextlib.suppress(SkipRow):
-                    episodes = (await self.task.evaluate(one.name, row, sampler)).episodes
-                    errors.extend(e.error for e in episodes if e.error)
-                    if scored := [e.reward for e in episodes if e.reward is not None]:
-                        rewards.append(scored)
+                try:
+                    tally.add((await self.task.evaluate(one.name, row, sampler)).episodes)
+                except SkipRow as skip:
+                    tally.skip(skip.message)
 
         # No more at once than one batch, so that training keeps most of the engines.
         rollout, count = self.settings.spec.rollout, self.task.evaluation_rows(one.name)
         workers = rollout.prompts_per_step * rollout.samples_per_prompt // one.samples_per_prompt
-        rewards: list[list[float]] = []
-        errors: list[str] = []
-        rows = iter(range(count))
+        tally, rows = Tally(one, count), iter(range(count))
         await together(work(rows) for _ in range(max(1, min(workers, count))))
-        samples = count * one.samples_per_prompt
-        unscored = samples - sum(map(len, rewards))
-        if len(errors) > MOST_FAILED * samples:  # the rest would give a figure not to be trusted
-            rewards = []
-            self.notices.warn(
-                Reason.EVALUATION_FAILED,
-                f"{one.name} has no result at step {adapter.version}, as {len(errors)} of "
-                f"{samples} samples could not be scored: {errors[0]}",
-            )
-        return EvaluationStatus(
-            name=one.name,
-            step=adapter.version,
-            reward=round(fmean(map(fmean, rewards)), 6) if rewards else None,
-            pass_at_k=(
-                round(fmean(max(row) >= one.pass_reward for row in rewards), 6) if rewards else None
-            ),
-            k=one.samples_per_prompt,
-            unscored=unscored,
-        )
+        return tally
 
-    async def _show(self, results: list[EvaluationStatus]) -> None:
-        self.results.latest = results
-        self.results.scores[results[0].step] = results[0].reward
-        await asyncio.to_thread(self.folder.announce_evaluation, EVALUATION_JSON.dump_json(results))
+    def _warn(self, step: int, tallies: list[Tally]) -> None:
+        """Warn of all the sets at once, as each reason is told only once."""
+        for reason, void in (Reason.EVALUATION_FAILED, True), (Reason.EVALUATION_PARTIAL, False):
+            gaps = [
+                tally.gap(step, ranked=tally is tallies[0])
+                for tally in tallies
+                if tally.cause and tally.void == void
+            ]
+            if gaps:
+                self.notices.warn(reason, "; ".join(gaps))
+
+    def _show(self, results: list[EvaluationStatus]) -> None:
+        self.results.add(results)
+        text = EVALUATION_JSON.dump_json(results)
+        self._announcements.append(functools.partial(self.folder.announce_evaluation, text))
+
+    async def _save(self) -> None:
+        """Write what is new. If the storage is away, go on trying in the background."""
+
+        async def attempt() -> None:
+            try:
+                await self._write()
+            except OSError as problem:
+                message = f"cannot write an evaluation's result, which is kept for later: {problem}"
+                self.notices.hold(Reason.EVALUATION_NOT_SAVED, message)
+                raise TransientError(Reason.EVALUATION_NOT_SAVED, message) from None
+
+        if Reason.EVALUATION_NOT_SAVED not in self.notices.holdups:  # else that is under way
+            try:
+                await attempt()
+            except TransientError:
+                self.supervisor.spawn(retrying(pause=RETRY_SECONDS)(attempt)())

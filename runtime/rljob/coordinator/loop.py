@@ -71,6 +71,7 @@ class TrainingLoop:
         await self.evaluator.finish()
         await self._snapshot(final=True)
         await self.recorder.flush()
+        await self.evaluator.flush()
 
     async def stop(self) -> None:
         """Save all whole steps, once `train` has been cancelled."""
@@ -80,6 +81,7 @@ class TrainingLoop:
             await self._snapshot()
         self.recorder.hurry(self.step)
         await self.recorder.flush()
+        await self.evaluator.flush()
 
     async def _feed(self, batch: OpenBatch) -> list[Update]:
         """Give the learner the batch, and make all its updates but the last."""

@@ -103,6 +103,9 @@ def _learning(run: RunState) -> Iterator[Metric]:
     for field, name, meaning in (
         ("reward", "evaluation_reward", "The mean reward on a held-out set."),
         ("pass_at_k", "evaluation_pass_ratio", "The share of its prompts that passed."),
+        ("prompts", "evaluation_scored_prompts", "The prompts that its mean reward rests on."),
+        ("pass_prompts", "evaluation_pass_prompts", "The prompts that its pass ratio rests on."),
+        ("total_prompts", "evaluation_prompts", "The prompts that were to be evaluated."),
         ("step", "evaluation_step", "The step at which it was last evaluated."),
     ):
         results = {one.name: getattr(one, field) for one in run.report.progress.evaluation or ()}

@@ -69,12 +69,24 @@ class Chart:
 
 
 def reward(run: Run) -> Chart:
-    held_out = defaultdict(list)
+    held_out, counts = defaultdict(list), defaultdict(list)
     for result in run.evaluations:
         if result.reward is not None:
             held_out[plain(result.name)].append((float(result.step), result.reward))
-    evaluated = [Curve(name, points, sparse=True) for name, points in held_out.items()]
+            counts[plain(result.name)].append(result.prompts)
+    evaluated = [
+        Curve(name + _prompts(counts[name]), points, sparse=True)
+        for name, points in held_out.items()
+    ]
     return Chart("Reward", [*_columns(run, training="reward"), *evaluated])
+
+
+def _prompts(counts: list[int | None]) -> str:
+    """How many prompts a curve's points rest on, for its name."""
+    if not (known := [count for count in counts if count is not None]):
+        return ""
+    low, high = min(known), max(known)
+    return f" (n={low})" if low == high else f" (n={low}-{high})"
 
 
 def throughput(run: Run) -> Chart:

@@ -1,9 +1,10 @@
 """A status in words."""
 
 from collections import defaultdict
+from typing import Any
 
-from rljob.api.status import ADVICE, EvaluationStatus, PodStatus, Status
-from rljob.view.run import SavedSample
+from rljob.api.status import ADVICE, Bottleneck, EvaluationStatus, PodStatus, Status
+from rljob.view.run import Run, SavedSample
 from rljob.view.text import duration, number, plain
 
 NAMED_REPLICAS = 4
@@ -16,13 +17,13 @@ def time_left(status: Status) -> str:
     return f"{duration(status.throughput.seconds_remaining)} left"
 
 
-def facts(status: Status) -> dict[str, str]:
-    """What the status knows, as short texts by label."""
-    found = {}
+def facts(run: Run) -> dict[str, str]:
+    """What the run's status knows, as short texts by label."""
+    status, found = run.status, {}
     if pace := status.throughput:
         found["Pace"] = f"{number(pace.step_seconds)} s a step, {pace.tokens_per_second:,} tokens/s"
         if pace.bottleneck:
-            found["Bottleneck"] = f"{pace.bottleneck}. {ADVICE[pace.bottleneck]}"
+            found["Bottleneck"] = f"{pace.bottleneck}. {_advice(pace.bottleneck, run.spec)}"
     if policy := status.policy:
         measures = {
             "version {}": policy.version,
@@ -50,13 +51,38 @@ def facts(status: Status) -> dict[str, str]:
 
 def evaluation(result: EvaluationStatus) -> str:
     scores = f"reward {number(result.reward)}, pass@{result.k} {number(result.pass_at_k)}"
-    return plain(f"{result.name} at step {result.step}: {scores}")
+    rests_on = f" ({text})" if (text := basis(result)) else ""
+    return plain(f"{result.name} at step {result.step}: {scores}{rests_on}")
+
+
+def basis(result: EvaluationStatus) -> str:
+    """What an evaluation's figures rest on. Older results did not count their prompts."""
+    parts = []
+    if result.prompts is not None:
+        parts.append(f"{result.prompts} of {result.total_prompts} prompts scored")
+    if result.pass_prompts != result.prompts:
+        parts.append(f"pass@{result.k} on {result.pass_prompts}")
+    if result.unscored and (result.k > 1 or result.prompts is None):
+        parts.append(f"{result.unscored} samples not scored")
+    return ", ".join(parts)
 
 
 def caption(sample: SavedSample) -> str:
     parts = ", ".join(f"{name} {number(value)}" for name, value in sample.rewards.items())
     score = f"reward {number(sample.reward)}" + (f" ({parts})" if len(sample.rewards) > 1 else "")
     return plain(f"step {sample.step}, row {sample.row}: {sample.error or score}")
+
+
+def _advice(part: Bottleneck, spec: dict[str, Any]) -> str:
+    """What helps against a bottleneck, given as much of the job's spec as is known."""
+    match part, spec:
+        case "Trainer", {"sync": {"maxStaleness": 0}}:
+            return "Raise sync.maxStaleness from 0, so that sampling goes on during the update."
+        case "Trainer", {"sharedGPU": dict()}:
+            return "Give the trainer a GPU of its own, in a job without sharedGPU."
+        case "Storage", {"output": {"saveRollouts": True}}:
+            return f"{ADVICE[part]} Or turn off output.saveRollouts."
+    return ADVICE[part]
 
 
 def _replicas(pods: list[PodStatus]) -> str:

@@ -23,12 +23,13 @@ def page(run: Run) -> str:
         "number": text.number,
         "conversation": text.conversation,
         "caption": facts.caption,
+        "basis": facts.basis,
     }
     return environment.get_template("report.html").render(
         run=run,
         time_left=facts.time_left(run.status),
         trained=text.duration(sum(line["stepSeconds"] for line in run.steps)),
-        facts=facts.facts(run.status),
+        facts=facts.facts(run),
         charts=charts.everything(run),
         samples=run.extremes(SAMPLES),
         spec=yaml.safe_dump(run.spec, sort_keys=False, allow_unicode=True),

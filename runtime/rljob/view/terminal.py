@@ -29,7 +29,7 @@ class Dashboard:
     run: Run
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        head, foot = _head(self.run), _labelled(facts.facts(self.run.status))
+        head, foot = _head(self.run), _labelled(facts.facts(self.run))
         used = len(console.render_lines(Group(head, foot), options.update(height=None)))
         rows = min(MOST_ROWS, console.height - used - 5)  # titles, steps, gaps, and the cursor
         shown = [chart for chart in (charts.reward(self.run), charts.throughput(self.run)) if chart]
@@ -97,7 +97,7 @@ class ProgressLog:
             if result not in self._results:
                 self._results.add(result)
                 lines.append(f"evaluation {result}")
-        if (bottleneck := facts.facts(status).get("Bottleneck", "")) not in ("", self._bottleneck):
+        if (bottleneck := facts.facts(run).get("Bottleneck", "")) not in ("", self._bottleneck):
             self._bottleneck = bottleneck
             lines.append(f"bottleneck: {bottleneck}")
         state = plain(f"{status.phase}: {status.message}" if status.message else status.phase)

@@ -97,7 +97,10 @@ def _choose(folder: FolderReader, checkpoint: str | None, status: Status) -> Cho
     entries = layout.CheckpointId.among(folder.stamps(layout.CHECKPOINTS))
     if checkpoint == "best":
         if not (wanted := status.checkpoint and status.checkpoint.best_step):
-            message = "no checkpoint is known to be the best: that takes a result of `evaluation`"
+            message = (
+                "no checkpoint is known to be the best: that takes a result of `evaluation` "
+                "that rests on most of its prompts"
+            )
             raise JobError(Reason.NO_RESULTS, message)
     else:
         wanted = None if checkpoint == "newest" else int(checkpoint or status.step)

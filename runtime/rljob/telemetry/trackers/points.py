@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 STEPS_AT_ONCE = 200
+EVALUATED = ("reward", "passAtK", "unscored", "prompts", "passPrompts", "totalPrompts")
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class PointReader:
         self._results.extend(self._new_lines(self._evaluations))
         while self._results and (step := self._results[0][0]["step"]) in self._times:
             sets = {
-                result["name"]: {key: result[key] for key in ("reward", "passAtK", "unscored")}
+                result["name"]: {key: result.get(key) for key in EVALUATED}
                 for result in self._results.popleft()
             }
             evaluated.append(MetricPoint(step, self._times[step], _numbers({"evaluation": sets})))

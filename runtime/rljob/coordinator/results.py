@@ -1,0 +1,121 @@
+"""An evaluation's figures, what they rest on, and which step they make the best."""
+
+from collections.abc import KeysView
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from rljob.api.status import EvaluationStatus
+from rljob.api.task import EvaluationSet
+from rljob.core.types import Episode
+
+MOST_FAILED = 0.2
+"""If rewards fail on more than this share of the samples, the rest are not to be trusted."""
+LEAST_RANKED = 0.5
+"""A result must rest on more than this share of its samples to make its step the best."""
+
+
+@dataclass
+class Tally:
+    """One held-out set's scores, as its prompts come in."""
+
+    settings: EvaluationSet
+    total: int
+    rewards: list[list[float]] = field(default_factory=list)
+    passed: list[bool] = field(default_factory=list)
+    """These two have an entry for each prompt that could be judged."""
+    errors: list[str] = field(default_factory=list)
+    cause: str | None = None
+    """Why the first sample that is missing from a figure is."""
+
+    def add(self, episodes: list[Episode]) -> None:
+        self.errors += [episode.error for episode in episodes if episode.error]
+        if scored := [episode.reward for episode in episodes if episode.reward is not None]:
+            self.rewards.append(scored)
+        verdicts = [self.settings.passes(one.reward, one.rewards) for one in episodes]
+        if any(verdict is not None for verdict in verdicts):
+            self.passed.append(any(verdicts))
+        if len(scored) < len(episodes):
+            self.skip(self.errors[0] if self.errors else "no reward applied to a sample")
+        elif None in verdicts:
+            self.skip(f"passOn names {self.settings.pass_on}, which did not apply to a sample")
+
+    def skip(self, cause: str) -> None:
+        self.cause = self.cause or cause
+
+    @property
+    def samples(self) -> int:
+        return self.total * self.settings.samples_per_prompt
+
+    @property
+    def void(self) -> bool:
+        return len(self.errors) > MOST_FAILED * self.samples
+
+    def result(self, step: int) -> EvaluationStatus:
+        rewards, passed = ([], []) if self.void else (self.rewards, self.passed)
+        return EvaluationStatus(
+            name=self.settings.name,
+            step=step,
+            reward=round(fmean(map(fmean, rewards)), 6) if rewards else None,
+            pass_at_k=round(fmean(passed), 6) if passed else None,
+            k=self.settings.samples_per_prompt,
+            unscored=self.samples - sum(map(len, self.rewards)),
+            prompts=len(self.rewards),
+            pass_prompts=len(self.passed),
+            total_prompts=self.total,
+        )
+
+    def gap(self, step: int, *, ranked: bool) -> str:
+        """Say what the result lacks. `ranked` says that this set picks the best checkpoint."""
+        result = self.result(step)
+        if self.void:
+            return (
+                f"{result.name} has no result at step {step}, as {len(self.errors)} of "
+                f"{self.samples} samples could not be scored: {self.errors[0]}"
+            )
+        scored = self.samples - result.unscored
+        text = (
+            f"{result.name} at step {step} rests on {result.pass_prompts} of {self.total} prompts"
+        )
+        if result.k > 1 and result.unscored:
+            text += f" and {scored} of {self.samples} samples"
+        if ranked and _coverage(result) <= LEAST_RANKED:
+            text += ", too few to pick the best checkpoint"
+        return f"{text}: {self.cause}"
+
+
+class EvaluationResults:
+    """What the evaluations so far have found."""
+
+    def __init__(self) -> None:
+        self.latest: list[EvaluationStatus] = []
+        self._first: dict[int, EvaluationStatus] = {}
+        """The first set's result, by step."""
+
+    def add(self, results: list[EvaluationStatus]) -> None:
+        self.latest = results
+        self._first[results[0].step] = results[0]
+
+    @property
+    def steps(self) -> KeysView[int]:
+        return self._first.keys()
+
+    @property
+    def best(self) -> int | None:
+        """The trained step that scored highest.
+
+        A missing sample counts as 0, or as the lowest result if that is less. Else a step could
+        win because its hardest prompts went unscored.
+        """
+        scored = [(one.reward, one) for one in self._first.values() if one.reward is not None]
+        floor = min([0, *(reward for reward, _ in scored)])
+        ranked = [
+            ((reward - floor) * _coverage(one), _coverage(one), one.step)
+            for reward, one in scored
+            if one.step and _coverage(one) > LEAST_RANKED
+        ]
+        return max(ranked)[-1] if ranked else None
+
+
+def _coverage(result: EvaluationStatus) -> float:
+    """The share of its samples that were scored. Older results do not tell."""
+    return 1 - result.unscored / (result.total_prompts * result.k) if result.total_prompts else 1
