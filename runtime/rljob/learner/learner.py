@@ -41,7 +41,7 @@ class TorchLearner:
         self._requested_mode, self._collectives = mode, Collectives(distributed)
 
     def start(self, spec: Spec, commit: str | None, checkpoint: Path | None) -> None:
-        stored = read_start(spec.lora.init_from, checkpoint)
+        stored = read_start(spec.lora, checkpoint)
         self._backlog = Backlog(spec.training, ranks=1)
         self.load(spec, commit)
         if stored:

@@ -1,14 +1,17 @@
 """Adapters in PEFT's format: writing them, and starting from them."""
 
+import dataclasses
 import json
+import shutil
 
 import fsspec
 import pytest
 import safetensors.torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from rljob.learner.weights.lora_files import serialise
+from rljob.learner.weights.peft_config import HARMLESS
 from tests.learner.helpers import make_spec, plain_logprobs, refusal, start, trained
 
 TOKENS = [*range(40, 104)]
@@ -107,3 +110,69 @@ def test_every_export_is_the_file_that_safetensors_would_write(model_of, dtype):
         exports.append(learner.serialise(None).weights)
         files.append(serialise(adapter.split(adapter.served)))
     assert exports == files
+
+
+@pytest.mark.filterwarnings("ignore:.*changes the base weights")
+@pytest.mark.parametrize("how", ["pissa", "pissa_niter_2", "olora", "OLoRA"])
+def test_an_adapter_on_changed_base_weights_is_refused_until_converted(dense, tmp_path, how):
+    config = LoraConfig(r=2, lora_alpha=4, target_modules="all-linear", init_lora_weights=how)
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(dense), config)
+    model.save_pretrained(tmp_path / "plain")
+    spec = make_spec(dense, lora={"rank": 2, "alpha": 4, "initFrom": str(tmp_path / "plain")})
+    assert f"init_lora_weights: {how}," in refusal(spec, "InvalidLora")
+
+    logprobs = plain_logprobs(model, TOKENS).tolist()
+    edit(tmp_path / "plain", init_lora_weights=True)
+    model.save_pretrained(tmp_path, path_initial_model_for_weight_conversion=tmp_path / "plain")
+    learner = start(make_spec(dense, lora={"initFrom": str(tmp_path)}))
+    assert learner.serialise(TOKENS).probe.logprobs == pytest.approx(logprobs, abs=1e-4)
+
+
+def edit(adapter, **options):
+    file = adapter / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | options))
+
+
+@pytest.mark.parametrize("how", [True, False, "gaussian", "eva", "orthogonal", "mica", "nora"])
+@pytest.mark.filterwarnings("ignore:.*eva")
+def test_an_adapter_that_is_taken_gives_the_model_that_peft_gives(dense, foreign, how):
+    edit(foreign[0], init_lora_weights=how, lora_dropout=0.5, bias="all")
+    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(dense), foreign[0])
+    learner = start(make_spec(dense, lora={"initFrom": str(foreign[0])}))
+    expected = plain_logprobs(model, TOKENS).tolist()
+    assert learner.serialise(TOKENS).probe.logprobs == pytest.approx(expected, abs=1e-4)
+
+
+VARIANTS = {
+    *("use_rslora", "use_dora", "use_qalora", "use_bdlora", "lora_bias", "layer_replication"),
+    *("rank_pattern", "alpha_pattern", "alora_invocation_tokens", "trainable_token_indices"),
+    *("velora_config", "monteclora_config", "arrow_config", "kasa_config"),
+}
+
+
+def test_every_option_of_peft_has_been_judged():
+    options = {field.name for field in dataclasses.fields(LoraConfig)}
+    assert options - HARMLESS <= {*VARIANTS, "init_lora_weights"}
+
+
+def test_every_option_that_changes_the_model_is_refused_by_name(dense, foreign):
+    spec = make_spec(dense, lora={"initFrom": str(foreign[0])})
+    for how in ("corda", "astra", "loftq", "lora_ga", "of_a_later_peft"):
+        edit(foreign[0], init_lora_weights=how)
+        assert how in refusal(spec, "InvalidLora")
+    for option in (*VARIANTS, "of_a_later_peft"):
+        edit(foreign[0], init_lora_weights=True, **{option: [1]})
+        assert option in refusal(spec, "InvalidLora")
+        edit(foreign[0], **{option: None})
+
+
+@pytest.mark.parametrize("path", ["sft", "./sft", "../runs/sft", "runs/first/adapter", "~/sft"])
+def test_a_relative_init_from_is_told_what_it_may_be(dense, path):
+    message = refusal(make_spec(dense, lora={"initFrom": path}), "InvalidLora")
+    assert "relative path" in message and "Internet" not in message
+
+
+def test_a_model_that_holds_an_adapter_is_refused(dense, foreign):
+    shutil.copytree(dense, foreign[0], dirs_exist_ok=True)
+    message = refusal(make_spec(foreign[0]), "InvalidModel")
+    assert "adapter_config.json" in message and "lora.initFrom" in message

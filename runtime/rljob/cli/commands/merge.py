@@ -9,6 +9,7 @@ import transformers
 from peft import PeftModel
 from safetensors import SafetensorError, safe_open
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
+from transformers.utils.peft_utils import find_adapter_config_file
 
 from rljob.core.errors import JobError, Reason
 from rljob.store.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -25,6 +26,8 @@ def merge(
         raise JobError(Reason.INVALID_MODEL, message)
     transformers.logging.disable_progress_bar()
     try:
+        if find_adapter_config_file(name, revision=commit):  # transformers would apply it too
+            raise ValueError(f"it holds an adapter ({ADAPTER_CONFIG}). Move that out")
         kind = PreTrainedConfig.get_config_dict(name, revision=commit)[0].get("model_type", "")
         model: Any = AutoModelForCausalLM.from_pretrained(
             name,

@@ -21,7 +21,7 @@ class Driver:
         self._launcher, self._on_loss = launcher, on_loss
 
     def start(self, spec: Spec, commit: str | None, checkpoint: Path | None) -> None:
-        stored = read_start(spec.lora.init_from, checkpoint)
+        stored = read_start(spec.lora, checkpoint)
         if not hasattr(self, "_group"):
             self._group = RankGroup(self._launcher, spec.trainer, self._on_loss)
         group = self._group

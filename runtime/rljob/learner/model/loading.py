@@ -6,9 +6,11 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
+from transformers.utils.peft_utils import find_adapter_config_file
 
 from rljob.api.training import Model
 from rljob.core.errors import JobError, Reason
+from rljob.models.adapters import holds_adapter
 from rljob.models.families import invalid
 
 CausalLM = Any
@@ -33,6 +35,8 @@ def load_model(settings: Model, commit: str | None, device: torch.device) -> Cau
     """Load the model, frozen and in evaluation mode: with dropout, the sampler would disagree."""
     name = settings.name
     try:
+        if find_adapter_config_file(name, revision=commit):
+            raise holds_adapter(name)
         config, _ = PreTrainedConfig.get_config_dict(name, revision=commit)
         built_in = config.get("model_type", "") in CONFIG_MAPPING
         loaded: Any = AutoModelForCausalLM.from_pretrained(

@@ -11,10 +11,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from rljob.learner.weights.lora import PEFT_PREFIX, LoraWeights
+from rljob.learner.weights.peft_config import shape_difference
 from rljob.learner.weights.stored import CONFIG, WEIGHTS, StoredAdapter
-
-VARIANTS = ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "alora_invocation_tokens")
-"""Options of PEFT under which the same tensors mean something else."""
 
 
 def serialise(tensors: dict[str, Tensor]) -> bytes:
@@ -50,12 +48,11 @@ def adapter_files(adapter: LoraWeights, flat: Tensor) -> dict[str, bytes]:
 def load_adapter(adapter: LoraWeights, stored: StoredAdapter) -> None:
     """Give `adapter` the stored weights, or raise a JobError that names what differs."""
     try:
-        config = json.loads(stored.files[CONFIG])
         found = safetensors.torch.load(stored.files[WEIGHTS])
     except (SafetensorError, ValueError) as error:
         raise stored.error(f"cannot be read: {error}") from error
     tensors = {adapter.in_files(name): tensor for name, tensor in found.items()}
-    if difference := _difference(adapter, config, tensors):
+    if difference := _difference(adapter, stored.config, tensors):
         raise stored.error(f"{difference}.")
     for name, view in adapter.split(adapter.master).items():
         view.copy_(tensors[name])
@@ -63,13 +60,8 @@ def load_adapter(adapter: LoraWeights, stored: StoredAdapter) -> None:
 
 
 def _difference(adapter: LoraWeights, config: Any, tensors: dict[str, Tensor]) -> str | None:
-    if not isinstance(config, dict) or config.get("peft_type") != "LORA":
-        return "is not a LoRA adapter"
-    for key, field in (("r", "rank"), ("lora_alpha", "alpha")):
-        if config.get(key) != adapter.config[key]:
-            return f"has {field} {config.get(key)}, but lora.{field} is {adapter.config[key]}"
-    if variant := next((key for key in VARIANTS if config.get(key)), None):
-        return f"uses {variant}, which is not supported"
+    if shape := shape_difference(config, adapter.config["r"], adapter.config["lora_alpha"]):
+        return shape
     fields = "lora.targetModules and lora.experts"
     if extra := tensors.keys() - adapter.shapes.keys():
         return f"has {min(extra).removeprefix(PEFT_PREFIX)}, which {fields} leave out"

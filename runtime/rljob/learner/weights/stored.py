@@ -1,25 +1,20 @@
 """The learner's files as bytes, so that only one process needs the storage. Free of torch."""
 
+import json
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-import fsspec
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, RepositoryNotFoundError
-
-from rljob.core.errors import JobError, Reason
+from rljob.api.training import Lora
+from rljob.core.errors import JobError, Reason, classify
+from rljob.core.redact import redact
+from rljob.learner.weights.peft_config import difference
 from rljob.store.layout import ADAPTER, ADAPTER_FILES, OPTIMIZER, RANDOM
 
 CONFIG, WEIGHTS = (f"{ADAPTER}/{name}" for name in ADAPTER_FILES)
-UNREADABLE = (
-    EntryNotFoundError,
-    FileNotFoundError,
-    ImportError,
-    NotADirectoryError,
-    PermissionError,
-    RepositoryNotFoundError,
-    ValueError,
-)
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+PLACES = "lora.initFrom takes a hub id, an absolute path or a URL"
 
 
 @dataclass(frozen=True)
@@ -32,37 +27,77 @@ class StoredAdapter:
     """What its errors begin with."""
     files: dict[str, bytes] = field(default_factory=dict, repr=False)
 
+    @property
+    def config(self) -> Any:
+        try:
+            return json.loads(self.files[CONFIG])
+        except (ValueError, RecursionError) as error:
+            raise self.error(f"cannot be read: {error}") from None
+
     def error(self, fault: str) -> JobError:
-        return JobError(self.reason, f"{self.subject}: the adapter at {self.location} {fault}")
+        message = f"{self.subject}: the adapter at {self.location} {fault}"
+        return JobError(self.reason, redact(message))
+
+    def fetch(self, path: str) -> None:
+        """Read one of its files. An outage raises a TransientError."""
+        name = Path(path).name
+        try:
+            self.files[path] = _read(self.location, name)
+        except Exception as error:  # each storage's library has errors of its own
+            cause = " ".join(str(error).split()) or type(error).__name__
+            if HUB_ID.fullmatch(self.location):
+                cause = f"the hub did not give its {name}. {PLACES}, and no relative path ({cause})"
+            elif isinstance(error, FileNotFoundError):
+                cause = f"it has no {name} ({cause})"
+            message = self.error(f"cannot be read: {cause}").message
+            raise classify(error, self.reason, message) from error
 
 
-def read_start(init_from: str | None, checkpoint: Path | None) -> StoredAdapter | None:
+def read_start(lora: Lora, checkpoint: Path | None) -> StoredAdapter | None:
     """Read what training starts from: a checkpoint, else the adapter of `lora.initFrom`."""
-    if checkpoint:
-        location = str((checkpoint / CONFIG).parent.absolute())
-        stored = StoredAdapter(location, Reason.INVALID_CHECKPOINT, "Cannot resume")
-    elif init_from:
-        stored = StoredAdapter(init_from, Reason.INVALID_LORA, "lora.initFrom")
-    else:
+    if not checkpoint:
+        return read_init_from(lora)
+    location = str((checkpoint / CONFIG).parent.absolute())
+    stored = StoredAdapter(location, Reason.INVALID_CHECKPOINT, "Cannot resume")
+    for path in (CONFIG, WEIGHTS):
+        stored.fetch(path)
+    for path in (OPTIMIZER, RANDOM):
+        stored.files[path] = (checkpoint / path).read_bytes()
+    return stored
+
+
+def read_init_from(lora: Lora, *, weights: bool = True) -> StoredAdapter | None:
+    """Fetch the adapter of `lora.initFrom`, if there is one, and check its config. This blocks.
+
+    Raises a TransientError if it is away for a cause that may pass, and else a JobError.
+    """
+    if not (location := lora.init_from):
         return None
-    try:
-        for path in (CONFIG, WEIGHTS):
-            stored.files[path] = _read(stored.location, Path(path).name)
-    except UNREADABLE as error:
-        raise stored.error(f"cannot be read: {error}") from error
-    if checkpoint:
-        for path in (OPTIMIZER, RANDOM):
-            stored.files[path] = (checkpoint / path).read_bytes()
+    stored = StoredAdapter(location, Reason.INVALID_LORA, "lora.initFrom")
+    if not ("://" in location or location.startswith("/") or HUB_ID.fullmatch(location)):
+        raise stored.error(f"has a relative path, but {PLACES}")
+    stored.fetch(CONFIG)
+    if fault := difference(stored.config, lora):
+        raise stored.error(f"{fault}.")
+    if weights:
+        stored.fetch(WEIGHTS)
     return stored
 
 
 def _read(location: str, name: str) -> bytes:
-    if "://" in location:
-        with fsspec.open(f"{location.rstrip('/')}/{name}", "rb") as file:
-            return bytes(file.read())
+    """Read a file. A folder on a disk needs none of the trainer's libraries."""
     if location.startswith("/"):
         return Path(location, name).read_bytes()
-    return Path(hf_hub_download(location, name)).read_bytes()
+    if "://" in location:
+        import fsspec
+
+        storage, path = fsspec.url_to_fs(f"{location.rstrip('/')}/{name}")
+        return bytes(storage.cat_file(path))
+    from huggingface_hub import constants, hf_hub_download
+
+    # Told to stay offline, the client would blame the connection, which would be waited for.
+    file = hf_hub_download(location, name, local_files_only=constants.HF_HUB_OFFLINE)
+    return Path(file).read_bytes()
 
 
 def write_files(folder: Path, files: dict[str, bytes]) -> None:
