@@ -20,7 +20,7 @@ from tests.fakes.target import Target
 
 @pytest.fixture(autouse=True)
 def importable(monkeypatch, request):
-    monkeypatch.setenv("PYTHONPATH", str(request.config.rootpath))
+    monkeypatch.setenv("PYTHONPATH", str(request.config.rootpath), prepend=os.pathsep)
 
 
 @pytest.fixture
@@ -64,6 +64,11 @@ async def test_a_death_says_whether_it_came_from_outside(child, killed):
     assert raised.value.killed == killed
 
 
+async def test_a_child_outlives_sigterm_but_its_forks_do_not(child):
+    await child.call(Target.die, signal.SIGTERM)
+    assert await child.call(Target.terminate_fork) == -signal.SIGTERM
+
+
 @pytest.mark.parametrize("later", [False, True])
 async def test_a_child_says_why_it_ends_whether_or_not_a_call_is_running(child, later):
     with pytest.raises(RankLost, match="rank 1 of 2 was lost"):
@@ -74,14 +79,16 @@ async def test_a_child_says_why_it_ends_whether_or_not_a_call_is_running(child, 
 
 
 @pytest.mark.parametrize("sent", [3, HEADER.size + 3, None])
-def test_a_child_ends_quietly_whenever_its_parent_goes(sent):
+@pytest.mark.parametrize("name", ["rljob.learner", "rljob.task.rewards"])
+def test_a_child_ends_quietly_whenever_its_parent_goes(sent, name, tmp_path):
     call = encode(Constructor.construct, Target, ["hello"], {})
     ours, theirs = socket.socketpair()
     with ours:
         ours.sendall((HEADER.pack(len(call)) + call)[:sent])
-    with theirs:
-        command = [sys.executable, "-m", "rljob.core.child", str(theirs.fileno())]
-        done = subprocess.run(command, capture_output=True, pass_fds=[theirs.fileno()])
+    with theirs, (tmp_path / "shared").open("wb") as shared:
+        descriptors = [theirs.fileno(), shared.fileno()]
+        command = [sys.executable, "-m", "rljob.core.child", *map(str, descriptors), name]
+        done = subprocess.run(command, capture_output=True, pass_fds=descriptors)
     assert (done.returncode, done.stderr) == (0, b"")
 
 

@@ -10,11 +10,14 @@ replies are pickles, so only a peer that may run our code is ever connected.
 import asyncio
 import contextlib
 import io
+import os
 import pickle
 import struct
+import sys
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import Any, Concatenate, Generic, NoReturn, ParamSpec, TypeVar
 
 from rljob.core.errors import ClassifiedError, Crash, Reason, TransientError
 
@@ -33,7 +36,7 @@ class ProcessLost(TransientError):
     def __init__(self, message: str, *, killed: bool = False) -> None:
         super().__init__(Reason.TRAINER_CRASHED, message)
         self.killed = killed
-        """Whether it got SIGKILL, which comes from outside and not from its own code."""
+        """Whether it got SIGKILL or SIGTERM, which come from outside and not from its own code."""
 
 
 class Remote(ABC, Generic[T_co]):
@@ -144,7 +147,18 @@ def answer_next(target: object, stream: io.BufferedIOBase, explain: Explain = _c
     (size,) = HEADER.unpack(header)
     if len(request := stream.read(size)) < size:
         return False
+    pid = os.getpid()
     reply = answer(target, request, explain)
+    if os.getpid() != pid:
+        _end_fork(reply)
     stream.writelines([HEADER.pack(len(reply)), reply])
     stream.flush()
     return True
+
+
+def _end_fork(reply: bytes) -> NoReturn:
+    """End a fork that has run past the end of the user's code. Only its parent may answer."""
+    if error := pickle.loads(reply)[1]:
+        traceback.print_exception(error)
+    sys.stdout.flush()
+    os._exit(1 if error else 0)

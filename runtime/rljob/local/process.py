@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rljob.core.child import end_with_parent
+from rljob.core.keeper import end_with_parent
 
 ERROR_LINE = re.compile(r"\w+(?:Error|Exception): .+|\berror: .+|Value error, .+")
 OPTIONAL_IMPORT = re.compile(
@@ -52,6 +52,7 @@ class Program:
             try:
                 with contextlib.suppress(ProcessLookupError, TimeoutError):
                     process.terminate()
+                    os.kill(process.pid, signal.SIGCONT)  # a stopped one would never see that
                     await asyncio.wait_for(process.wait(), self.grace_seconds)
             finally:
                 with contextlib.suppress(ProcessLookupError):

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 
-from rljob.core.child import end_with_parent
+from rljob.core.keeper import end_with_parent
 from rljob.core.process import how_ended
 from rljob.learner.distributed.group import OnLoss, RankLost
 from rljob.learner.distributed.links import Rendezvous

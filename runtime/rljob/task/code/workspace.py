@@ -1,6 +1,7 @@
 """Imports and calls the user's code. Only worker processes use this."""
 
 import importlib
+import importlib.util
 import inspect
 import os
 import sys
@@ -8,6 +9,7 @@ import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from rljob.core.errors import JobError, Reason
@@ -35,11 +37,15 @@ class Workspace:
 def find(reference: str, reason: Reason, field: str, *, collections: bool = False) -> Any:
     """The callable that `module:name` means. With `collections`, a list or dict will do too."""
     name, _, path = reference.partition(":")
+    if clash := _name_clash(name):
+        raise JobError(reason, f"{field}: {clash}")
     try:
         found = module = importlib.import_module(name)
     except (Exception, SystemExit) as error:
         hint = ""
-        if isinstance(error, ModuleNotFoundError):
+        if isinstance(error, ModuleNotFoundError) and error.name == name and name.endswith(".py"):
+            hint = f". Name the module, not its file: {name.removesuffix('.py')}:{path}"
+        elif isinstance(error, ModuleNotFoundError) and not _name_clash(error.name or ""):
             hint = ". Add it to the job's code, or its package to code.requirements"
         raise JobError(reason, f"{field}: cannot import {name}: {explain(error)}{hint}") from None
     for part in path.split("."):
@@ -52,8 +58,31 @@ def find(reference: str, reason: Reason, field: str, *, collections: bool = Fals
     return found
 
 
+def _name_clash(name: str) -> str | None:
+    """Advice, if the job has a file for this module but importing it gives another module."""
+    top, path = name.partition(".")[0], Path(*name.split("."))
+    files = (path / "__init__.py", Path(f"{path}.py"))
+    if not top or not (own := next(filter(os.path.isfile, files), None)):
+        return None
+    spec = sys.modules[top].__spec__ if top in sys.modules else importlib.util.find_spec(top)
+    places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
+    ours = {Path(top).resolve(), Path(f"{top}.py").resolve()}
+    if any(place and Path(place).resolve() in ours for place in places):
+        return None
+    return f"{own} cannot be imported, as Python has another module named `{top}`. Rename yours"
+
+
 def explain(error: BaseException) -> str:
-    """One line: the error, and the place in the user's code that led to it."""
+    """One line: the error, the place in the user's code that led to it, and any known cause."""
+    module = error.name if isinstance(error, ImportError) else None
+    if isinstance(error, AttributeError) and isinstance(error.obj, ModuleType):
+        module = error.obj.__name__
+    clash = module and _name_clash(module)
+    text = f"{_locate(error)}; {clash}" if clash else _locate(error)
+    return text.encode(errors="replace").decode()
+
+
+def _locate(error: BaseException) -> str:
     text = f"{type(error).__name__}: {error}"[:400]
     if isinstance(error, SyntaxError) and error.filename:
         return f"SyntaxError: {error.msg} ({_shorten(error.filename)}, line {error.lineno})"
@@ -75,7 +104,10 @@ def _shorten(filename: str) -> str:
 
 def parameters(function: Callable[..., Any]) -> tuple[set[str], bool]:
     """The names that a function takes by keyword, and whether it takes any others too."""
-    found = inspect.signature(function).parameters.values()
+    try:
+        found = inspect.signature(function).parameters.values()
+    except ValueError:  # a function written in C
+        return set(), False
     named = {p.name for p in found if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     return named, any(p.kind is p.VAR_KEYWORD for p in found)
 

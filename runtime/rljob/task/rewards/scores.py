@@ -12,6 +12,9 @@ from rljob.api.task import Reward
 from rljob.core.errors import JobError, Reason
 from rljob.task.data.rows import Prompt
 
+LARGEST = float(np.finfo(np.float32).max)
+"""Advantages are float32. Below this, no sum or variance of rewards overflows a float either."""
+
 
 @dataclass(frozen=True)
 class Transcript:
@@ -53,17 +56,19 @@ def invalid(reward: Reward, problem: str) -> JobError:
 
 
 def number(value: Any) -> float | None:
-    """A finite float from any numeric type, else None. The text "1" is not a number."""
+    """A float from any numeric type, or None if float32 cannot hold it. "1" is not a number."""
     if isinstance(value, str | bytes):
         return None
     try:
-        return float(value) if math.isfinite(value) else None
+        return float(value) if math.isfinite(value) and abs(float(value)) <= LARGEST else None
     except (TypeError, ValueError, OverflowError, RuntimeError):
         return None
 
 
 def numbers(values: Mapping[Any, Any]) -> dict[str, float]:
-    return {str(key): n for key, value in values.items() if (n := number(value)) is not None}
+    """The entries that are numbers, under names that JSON can carry."""
+    found = {str(key).encode(errors="replace").decode(): number(v) for key, v in values.items()}
+    return {name: value for name, value in found.items() if value is not None}
 
 
 def to_score(result: Any) -> Score:
@@ -74,6 +79,9 @@ def to_score(result: Any) -> Score:
         result = result["score"]
     if result is None:
         return Score(None, metrics)
+    if isinstance(result, Mapping):
+        return Score(error=f"returned {result!r:.80}, which has no `score` that is a number")
     if (value := number(result)) is None:
-        return Score(error=f"returned {result!r:.80}, which is not a finite number")
+        problem = f"is not a finite number between {-LARGEST:.2g} and {LARGEST:.2g}"
+        return Score(error=f"returned {result!r:.80}, which {problem}")
     return Score(value, metrics)
