@@ -85,7 +85,7 @@ class Attempt:
         """Train, and say whether the run is complete. After `stop`, its steps are saved first."""
         async with contextlib.AsyncExitStack() as resources:
             # It imports torch while we get ready.
-            learner = LearnerClient(self.options.start_learner, self.options.scratch)
+            learner = LearnerClient(self.options.start_learner, self.options.scratch, self.notices)
             resources.push_async_callback(learner.close)
 
             async def work() -> bool:

@@ -3,21 +3,24 @@
 import asyncio
 import contextlib
 import tempfile
+import time
 from collections.abc import Callable, Coroutine, Iterator
 from pathlib import Path
-from typing import Any, Concatenate, NoReturn
+from typing import Any, Concatenate
 
 from rljob.api.spec import Spec
 from rljob.api.training import Training
 from rljob.api.wire import Probe
-from rljob.core.concurrency import cancel
+from rljob.core.concurrency import cancel, race
 from rljob.core.errors import Crash, Reason, TransientError
+from rljob.core.notices import Notices
 from rljob.core.process import Process
 from rljob.core.rpc import P, ProcessLost, R
 from rljob.core.types import Datum, Learner, Update, Weights
 from rljob.learner.distributed.driver import Driver
 from rljob.learner.distributed.local import LocalLauncher
 from rljob.learner.distributed.rank import new_learner
+from rljob.learner.watchdog import Watchdog
 
 CALL_TOKENS = 1 << 17
 """The most tokens in a call. More would keep a checkpoint waiting after SIGTERM."""
@@ -27,16 +30,20 @@ StartLearner = Callable[[], Coroutine[Any, Any, Process[Learner]]]
 
 async def start_local(ranks: int) -> Process[Learner]:
     """Start a learner whose ranks are all on this computer."""
+    process = await Process.spawn("rljob.learner")
     if ranks == 1:
-        return await Process.start(new_learner, "learner")
-    return await Process.start(Driver, LocalLauncher())
+        await process.construct(new_learner, "learner")
+    else:
+        await process.construct(Driver, LocalLauncher())
+    return process
 
 
 class LearnerClient:
     """`Learner`'s methods as coroutines, which write their files to `scratch`."""
 
-    def __init__(self, start: StartLearner, scratch: Path) -> None:
+    def __init__(self, start: StartLearner, scratch: Path, notices: Notices | None = None) -> None:
         self._process, self._scratch = asyncio.create_task(start()), scratch
+        self._watchdog = Watchdog(notices or Notices())
 
     async def start(self, spec: Spec, commit: str | None, checkpoint: Path | None) -> None:
         await self._call(Learner.start, spec, commit, checkpoint)
@@ -66,10 +73,12 @@ class LearnerClient:
         await self._call(Learner.save, folder)
         return folder
 
-    async def lost(self) -> NoReturn:
-        """Raise as soon as the process ends."""
+    async def lost(self) -> None:
+        """Raise as soon as the process ends or stays frozen. Until then, say when it is stuck."""
         with _learner_errors():
-            await (await asyncio.shield(self._process)).lost()
+            process = await asyncio.shield(self._process)
+            heartbeat = process.heartbeat if isinstance(process, Process) else time.monotonic
+            await race(process.lost(), self._watchdog.watch(heartbeat))
 
     async def close(self) -> None:
         await cancel([self._process])
@@ -79,7 +88,7 @@ class LearnerClient:
     async def _call(
         self, method: Callable[Concatenate[Learner, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> R:
-        with _learner_errors():
+        with _learner_errors(), self._watchdog.timing(method.__name__):
             process = await asyncio.shield(self._process)
             return await process.call(method, *args, **kwargs)
 

@@ -21,6 +21,8 @@ from rljob.store.layout import log_file
 
 log = logging.getLogger(__name__)
 UNHEALTHY_SECONDS = 30
+FROZEN_SECONDS = 15
+"""Shorter, so that a frozen sidecar is replaced before its vLLM is blamed."""
 ENGINE_RESTARTS = 3
 SIDECAR_STARTS_PER_MINUTE = 10
 
@@ -95,9 +97,25 @@ class LocalReplica:
         while len(starts) < SIDECAR_STARTS_PER_MINUTE:
             starts = [*(at for at in starts if at > time.monotonic() - 60), time.monotonic()]
             async with self._sidecar.running() as process:
-                await process.wait()
+                await race(process.wait(), self._until_sidecar_frozen())
         cause = self._sidecar.last_words()
         raise JobError(Reason.SIDECAR_FAILED, f"the sidecar keeps ending: {cause}")
+
+    async def _until_sidecar_frozen(self) -> None:
+        """Return once the sidecar, having answered before, takes requests and answers none."""
+        answered, timeout = False, aiohttp.ClientTimeout(total=FROZEN_SECONDS)
+        async with aiohttp.ClientSession(timeout=timeout) as session:
+            while True:
+                try:
+                    async with session.get(f"{url(self._sock)}/healthz"):
+                        answered = True
+                except aiohttp.ClientError:
+                    pass
+                except TimeoutError:
+                    if answered:
+                        log.warning("restarting the sidecar of %s: it is stuck", self.name)
+                        return
+                await asyncio.sleep(1)
 
     async def _until_unhealthy(self) -> None:
         healthy_at = time.monotonic()

@@ -23,10 +23,13 @@ from rljob.local.process import Program, loopback, url
 from rljob.local.replica import LocalReplica
 from rljob.store.backends import open_backend
 from rljob.store.folder import RunFolder, last_attempt
-from rljob.store.layout import LOGS, log_file
+from rljob.store.layout import ADAPTER, CHECKPOINTS, LOGS, METRICS, ORIGIN, log_file
 
 log = logging.getLogger(__name__)
 GRACE_SECONDS = 120
+ECHO_SECONDS = 0.1
+"""A signal that follows the first this closely is the same one, passed on by a wrapper."""
+SILENT_SECONDS = 30
 
 
 class Runner:
@@ -53,20 +56,31 @@ class Runner:
             for index, devices in enumerate(placement.replicas)
         ]
         self._ending = scratch / "ending.json"
+        self._answering = False
 
     async def run(self, stop: asyncio.Event, show: Callable[[Report], None]) -> Report | None:
-        """Train until success or `stop`, and return the trainer's last report."""
+        """Train until success or `stop`, and return the trainer's last report.
+
+        After `stop` the trainer saves its steps. If `stop` is set again, it is killed instead.
+        """
         (self._output / LOGS).mkdir(exist_ok=True)
+        earlier, held_run = self._attempt(), self._holds_run()
         replicas = asyncio.create_task(race(*(replica.run() for replica in self.replicas)))
 
         async def replica_fails() -> None:
             await asyncio.shield(replicas)  # they outlive the trainer, which stops first
 
+        async def train() -> None:
+            await race(self._keep_trainer(), replica_fails(), stop.wait())
+
         try:
-            await race(self._keep_trainer(), self._follow(show), replica_fails(), stop.wait())
+            # A trainer that is cancelled gets its grace, which a second cancel cuts short.
+            await race(train(), self._follow(show), _second_request(stop))
         except JobError as error:
             # The trainer cannot know of some failures, such as an engine that never started.
-            RunFolder(str(self._output), self._attempt(), self._scratch).mark_failed(error.message)
+            # A run that it has not taken up is as it was, whatever became of this command.
+            if (attempt := self._attempt()) > earlier or not held_run:
+                RunFolder(str(self._output), attempt, self._scratch).mark_failed(error.message)
             raise
         finally:
             await cancel([replicas])
@@ -94,6 +108,7 @@ class Runner:
             )
             async with trainer.running() as process:
                 code = await process.wait()
+            self._answering = False
             if code == 0:
                 return
             report = self._last_report()
@@ -108,17 +123,48 @@ class Runner:
         )
 
     async def _follow(self, show: Callable[[Report], None]) -> NoReturn:
+        """Show the trainer's reports, and say so once if it falls silent."""
+        address = f"{url(self._sock)}/v1/report"
         async with serving.client(self._token) as session:
             while True:
-                with contextlib.suppress(aiohttp.ClientError):
-                    async with session.get(f"{url(self._sock)}/v1/report") as response:
-                        show(Report.model_validate_json(await response.read()))
+                try:
+                    async with asyncio.timeout(SILENT_SECONDS), session.get(address) as response:
+                        report = Report.model_validate_json(await response.read())
+                except aiohttp.ClientError:
+                    pass  # it has ended
+                except TimeoutError:
+                    if self._answering:
+                        log.warning(
+                            "the trainer is stuck: it has not answered for %g s (see %s)",
+                            *(SILENT_SECONDS, self._output / log_file("trainer")),
+                        )
+                    self._answering = False
+                else:
+                    self._answering = True
+                    show(report)
                 await asyncio.sleep(0.5)
+
+    def _holds_run(self) -> bool:
+        parts = (ORIGIN, CHECKPOINTS, METRICS, ADAPTER)
+        return any((self._output / part).exists() for part in parts)
 
     def _attempt(self) -> int:
         return last_attempt(open_backend(str(self._output), "--output"))
 
     def _last_report(self) -> Report | None:
-        if not self._ending.exists():
-            return None
-        return Report.model_validate_json(self._ending.read_bytes())
+        with contextlib.suppress(FileNotFoundError, ValueError):  # it was killed first, or midway
+            return Report.model_validate_json(self._ending.read_bytes())
+        return None
+
+
+async def _second_request(stop: asyncio.Event) -> None:
+    """Answer the first request to stop, and return at the second."""
+    await stop.wait()
+    log.warning(
+        "stopping: the trainer has %g s to save its steps. Press Ctrl-C again to quit at once",
+        GRACE_SECONDS,
+    )
+    await asyncio.sleep(ECHO_SECONDS)
+    stop.clear()
+    await stop.wait()
+    log.warning("quitting at once: any steps since the last checkpoint are lost")
