@@ -8,6 +8,7 @@ import pytest
 
 from rljob.local.process import loopback
 from tests.fakes.learner import FakeLearner
+from tests.fakes.task import ARCHIVE
 from tests.rig import until
 
 
@@ -66,7 +67,7 @@ async def test_after_a_resume_the_replicas_go_back_to_the_checkpoints_adapter(ri
     assert {rollout["model"] for rollout in engine.rollouts} == {fifth}
     assert trainer.report.progress.step == len(rig.metrics()) == 5
     assert len(list((rig.output / "rollouts").iterdir())) == 5
-    assert rig.task.started_with == b"code"
+    assert rig.task.started_with == ARCHIVE
 
 
 async def test_sigterm_saves_every_whole_step(rig, engine):
@@ -157,7 +158,7 @@ async def test_a_changed_dataset_is_noticed(rig, engine):
 
 async def test_changed_code_is_not_used_silently(rig, engine):
     await kill_at(rig, 6)
-    rig.task.code_changed = True
+    rig.task.code.edited.append("rewards.py")
     report = await rig.trainer().succeeds()
     assert [warning.reason for warning in report.warnings] == ["CodeChanged"]
 

@@ -29,7 +29,7 @@ class Flaky(MemoryFileSystem):
 
 @pytest.fixture(autouse=True)
 async def running(rig, monkeypatch):
-    monkeypatch.setattr("rljob.coordinator.attempt.RETRY_SECONDS", 0.05)
+    monkeypatch.setattr("rljob.coordinator.admission.RETRY_SECONDS", 0.05)
     rig.set(training={"steps": 100_000}, checkpoint={"everySteps": 2})
     (await rig.replica()).engine.token_seconds = lambda prompt: 0.01
 

@@ -2,18 +2,25 @@
 
 import numpy as np
 
+from rljob.core.bundle import write_tar
 from rljob.core.types import Episode, Group, Request, Sample
+from rljob.task.code.archive import RecordedCode
+
+ARCHIVE = write_tar([("rewards.py", b"# the user's code\n" * 100, False)])
 
 
 class FakeTask:
     def __init__(self, rows=20):
-        self.rows, self.archive, self.code_changed = rows, b"code", False
+        self.rows, self.code = rows, RecordedCode(ARCHIVE, [], {})
         self.stop, self.notes = (), []
         self.started_with = None
 
     @property
     def fingerprint(self):
         return f"{self.rows} rows"
+
+    async def digests(self):
+        return {"the dataset": self.fingerprint} | self.code.digests
 
     async def start(self, spec, *, archive, **_):
         self.spec, self.started_with = spec, archive

@@ -77,19 +77,19 @@ async def test_a_run_resumes_with_the_code_that_it_recorded(start, tmp_path):
         "venv/pyvenv.cfg": "",
     }
     first = await start(files, rewards=REWARD)
-    assert names(first.archive) == ["data.jsonl", "lib/n.py", "m.py"]
+    assert names(first.code.archive) == ["data.jsonl", "lib/n.py", "m.py"]
     assert await first_reward(first) == 2_000_001
 
     os.utime(tmp_path / "job" / "m.py", (1, 1))
-    assert (await start(rewards=REWARD)).archive == first.archive
-    resumed = await start({"lib/n.py": "N = 2"}, rewards=REWARD, archive=first.archive)
-    assert (await first_reward(resumed), resumed.archive) == (2_000_001, first.archive)
-    assert (first.code_changed, resumed.code_changed) == (False, True)
+    assert (await start(rewards=REWARD)).code.archive == first.code.archive
+    resumed = await start({"lib/n.py": "N = 2"}, rewards=REWARD, archive=first.code.archive)
+    assert (await first_reward(resumed), resumed.code.archive) == (2_000_001, first.code.archive)
+    assert (first.code.edited, resumed.code.edited) == ([], ["lib/n.py"])
     assert not list((tmp_path / "job").rglob("__pycache__"))
 
 
 async def test_a_job_without_code_records_only_its_data(start):
-    assert names((await start({"diary.txt": "private"})).archive) == ["data.jsonl"]
+    assert names((await start({"diary.txt": "private"})).code.archive) == ["data.jsonl"]
 
 
 async def test_a_dataset_may_lie_above_the_manifest(start, tmp_path):
@@ -104,7 +104,7 @@ async def test_a_config_map_is_read_through_its_links(start, tmp_path):
     (mount / "..data").symlink_to("..2026_01_01")
     (mount / "m.py").symlink_to("..data/m.py")
     task = await start(rewards=REWARD)
-    assert (names(task.archive), await first_reward(task)) == (["data.jsonl", "m.py"], 7)
+    assert (names(task.code.archive), await first_reward(task)) == (["data.jsonl", "m.py"], 7)
 
 
 @pytest.mark.parametrize("kind", ["gztar", "zip"])
@@ -117,7 +117,7 @@ async def test_code_comes_from_an_archive_and_outlives_it(start, site, tmp_path,
     assert await first_reward(task) == 7
 
     shutil.rmtree(tmp_path / "site")
-    assert await first_reward(await start(**fields, archive=task.archive)) == 7
+    assert await first_reward(await start(**fields, archive=task.code.archive)) == 7
     with pytest.raises(JobError, match=r"cannot fetch it: .*404 Not Found") as caught:
         await start(**fields)
     assert "secret" not in caught.value.message
@@ -200,7 +200,7 @@ async def test_a_signed_file_is_never_passed_off_as_its_test_split(start, site, 
 
 
 async def test_a_source_that_is_down_ends_a_new_job_but_not_a_resumed_one(start, refusing):
-    archive = (await start()).archive
+    archive = (await start()).code.archive
     dataset = {"source": f"http://{refusing}/d.csv"}
     with pytest.raises(JobError, match="cannot fetch it"):
         await start(dataset=dataset)

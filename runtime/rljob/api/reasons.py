@@ -78,11 +78,13 @@ class Reason(StrEnum):
     EVALUATION_LOST = "EvaluationLost", WARNING
     EVALUATION_NOT_SAVED = "EvaluationNotSaved", WARNING
     EVALUATION_PARTIAL = "EvaluationPartial", WARNING
+    FILE_DAMAGED = "FileDamaged", WARNING
     MLFLOW_FAILING = "MLflowFailing", WARNING
     MLFLOW_INCOMPLETE = "MLflowIncomplete", WARNING
     NO_SIGNAL = "NoSignal", WARNING
     PEERS_FAILING = "PeersFailing", WARNING
     PROTOCOL_MISMATCH = "ProtocolMismatch", WARNING
+    ROLLOUTS_LOST = "RolloutsLost", WARNING
     ROUTER_REPLAY_OFF = "RouterReplayOff", WARNING
     RUN_CHANGED = "RunChanged", WARNING
     SAMPLES_UNSCORED = "SamplesUnscored", WARNING

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
 from prometheus_client import CollectorRegistry
 
@@ -15,27 +15,23 @@ from rljob.algorithms.policy_gradient import PolicyGradient
 from rljob.api.spec import Spec
 from rljob.api.status import CheckpointStatus, InferenceStatus, OutputStatus
 from rljob.api.wire import Notice, Report, Settings
+from rljob.coordinator.admission import RETRY_SECONDS, Admission, AdmittedTask
 from rljob.coordinator.evaluation import EvaluationResults, Evaluator
 from rljob.coordinator.grading import OUTCOMES, Grading
-from rljob.coordinator.ledger import Ledger
 from rljob.coordinator.loop import TrainingLoop, offer_probes
 from rljob.coordinator.scheduler import Scheduler
 from rljob.coordinator.settings import LiveSettings
 from rljob.core import serving
 from rljob.core.concurrency import Changes, Supervisor, race, together
-from rljob.core.errors import JobError, Reason, TransientError
-from rljob.core.notices import Notices
+from rljob.core.errors import JobError, Reason
+from rljob.core.notices import Notices, worst
 from rljob.core.redact import redact_spec
-from rljob.core.retry import retrying
 from rljob.learner.client import LearnerClient, StartLearner
-from rljob.models import cache, families, hub
 from rljob.replicas.pool import ReplicaPool
 from rljob.replicas.publisher import Publisher
 from rljob.replicas.sampler import GroupSampler
 from rljob.store.folder import RunFolder
-from rljob.store.identity import RunIdentity
-from rljob.store.layout import CODE
-from rljob.store.resume import StartingPoint, find_start
+from rljob.store.resume import StartingPoint
 from rljob.task.task import Task
 from rljob.telemetry.health import Health
 from rljob.telemetry.history import StepHistory
@@ -45,8 +41,6 @@ from rljob.telemetry.trackers.tracking import Tracking, check_trackers
 
 log = logging.getLogger(__name__)
 LAST_SAVE_SECONDS = 100
-RETRY_SECONDS = 5
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -76,6 +70,8 @@ class Attempt:
         self.metrics = CollectorRegistry()
         self.metrics.register(RunCollector(self._state))
         self.folder: RunFolder | None = None
+        self.keeps_result = False
+        """Whether the run had finished already, so that only success may change its status."""
         self._graded = dict.fromkeys(OUTCOMES, 0)
         self._stage: str | None = "opening the run's storage"
         """What start-up is busy with, until training begins."""
@@ -120,7 +116,7 @@ class Attempt:
         if self._stage:
             notice = notice or Notice(reason=Reason.STARTING, message=self._stage)
         else:
-            notice = self.pool.holdup() or notice
+            notice = worst([self.pool.holdup(), notice])
         return Report(
             attempt=self.options.number,
             generation=self.settings.generation,
@@ -145,126 +141,86 @@ class Attempt:
         )
 
     async def _train(self, learner: LearnerClient, resources: contextlib.AsyncExitStack) -> None:
-        options, spec = self.options, self.settings.spec
+        options = self.options
         self.supervisor.spawn(self.pool.watch())
         folder = self.folder = RunFolder(options.output, options.number, options.scratch)
-        start = await self._patiently(lambda: find_start(folder, spec))
-        if not start.own:  # else the spec may yet be refused, and the run keeps the one it had
-            await self._patiently(lambda: folder.write_spec(spec))
-        check_trackers(spec.output.trackers)
-        for damage in start.damage:
-            message = f"{damage}. Resuming from step {start.step}"
-            self.notices.warn(Reason.CHECKPOINT_DAMAGED, message)
-        commit = start.origin.commit
-        await self._admit_model(commit)
+        admission = Admission(self.settings, self.notices, folder)
+        start = await admission.find_start()
+        self.settings.require(lambda spec: check_trackers(spec.output.trackers))
+        await admission.admit_model()
         spec = self.settings.spec  # it may have been edited during a long download
+        commit, checkpoint = start.origin.commit, folder.restored if start.state else None
         if not spec.shared_gpu:
             self.pool.open(commit)
 
-        async def start_task() -> Task:
-            task = await options.start_task(
-                spec,
-                folder=options.code,
-                archive=start.code,
-                commit=commit,
-                scratch=options.scratch,
+        async def start_task() -> AdmittedTask:
+            task = await admission.patiently(
+                lambda: options.start_task(
+                    spec,
+                    folder=options.code,
+                    archive=start.code,
+                    commit=commit,
+                    scratch=options.scratch,
+                )
             )
             resources.push_async_callback(task.close)
             self._stage = "loading the model"
-            return task
+            return await admission.admit_task(task)
 
         async def start_learner() -> None:
-            await learner.start(spec, commit, folder.restored if start.state else None)
+            await admission.patiently(lambda: learner.start(spec, commit, checkpoint))
             await offer_probes(self.settings, self.publisher, learner)
             # A starting vLLM takes what anyone allocates on its GPU for its own, out of its cache.
             if spec.shared_gpu:
                 self.pool.open(commit)
 
         self._stage = "loading the dataset, the rewards and the model"
-        task, _ = await together([start_task(), start_learner()])
-        assert task is not None
+        admitted, _ = await together([start_task(), start_learner()])
+        assert admitted is not None
         session = await resources.enter_async_context(serving.client(options.token))
         new_sampler = functools.partial(GroupSampler, self.pool, session)
-        self._loop = await self._assemble(folder, start, task, learner, new_sampler)
+        self._loop = await self._assemble(admission, start, admitted, learner, new_sampler)
         self._stage = None
         await self._loop.train()
 
-    async def _patiently(self, call: Callable[[], T]) -> T:
-        """Make a blocking call in a thread. On a restart, wait out a hub or storage outage."""
-        restarting = self.options.number > 1
-
-        def report(problem: TransientError) -> None:
-            self._stage = f"waiting to try again: {problem}"
-
-        @retrying(pause=RETRY_SECONDS, report=report)
-        async def try_once() -> T:
-            try:
-                return await asyncio.to_thread(call)
-            except TransientError as problem:
-                raise problem if restarting else problem.permanent() from None
-            except ConnectionError as problem:
-                if not restarting:
-                    raise
-                raise TransientError(Reason.STORAGE_FAILING, str(problem)) from None
-
-        return await try_once()
-
-    async def _admit_model(self, commit: str | None) -> None:
-        """Refuse a model that cannot work before any engine starts on it, and else fetch it."""
-        model = self.settings.spec.model
-        config = await self._patiently(lambda: hub.read_config(model, commit))
-        families.check(self.settings.spec, config)
-        self.settings.checks.append(lambda spec: families.check(spec, config))
-        if families.is_moe(config) and not self.settings.spec.router_replay.enabled:
-            self.notices.warn(
-                Reason.ROUTER_REPLAY_OFF,
-                "this is a mixture-of-experts model: sampler and trainer may choose different "
-                "experts, which can destabilise training. Set routerReplay.enabled",
-            )
-        await cache.fill(model, commit, self.notices)
-
     async def _assemble(
         self,
-        folder: RunFolder,
+        admission: Admission,
         start: StartingPoint,
-        task: Task,
+        admitted: AdmittedTask,
         learner: LearnerClient,
         new_sampler: Callable[..., GroupSampler],
     ) -> TrainingLoop:
         """Take the run up at its starting point, and make the parts that train."""
         settings, notices, supervisor = self.settings, self.notices, self.supervisor
-        spec = settings.spec
-        identity = RunIdentity.of(spec, start.origin, task.fingerprint)
-        ledger = Ledger(task.rows, spec.training.seed, start.ledger(identity))
-        await asyncio.to_thread(folder.write, CODE, task.archive)
-        await asyncio.to_thread(folder.write_spec, spec)
-        await asyncio.to_thread(folder.rewind, start.step)
-        if task.notes:
-            notices.warn(Reason.DATASET_GUESSED, "; ".join(task.notes))
-        if task.code_changed:
-            notices.warn(
-                Reason.CODE_CHANGED,
-                "the code has changed, but this run goes on with the copy that it began with. "
-                "To use the new code, start a new run with checkpoint.resumeFrom",
-            )
+        spec, folder, (task, identity, ledger) = settings.spec, admission.folder, admitted
+        adapter = self.publisher.publish(start.step, await learner.export())
+        self.keeps_result = start.is_complete(spec)
+        if start.finished and not self.keeps_result:  # it stays finished if no replica can start
+            self._stage = "waiting for a replica"
+            await self.pool.changes.until(lambda: self.pool.ready)
+        await admission.take_over(task.code.archive)
         held_out = functools.partial(new_sampler, training=False)
         evaluator = Evaluator(
             settings, notices, supervisor, self.evaluations, task, self.publisher, folder, held_out
         )
-        recorder = Recorder(folder, self.history, notices, evaluator.protected)
+        recorder = Recorder(
+            folder, self.history, notices, evaluator.protected, lambda: settings.spec
+        )
         if start.state:
             log.info("resuming from step %d", start.step)
             await recorder.resume(start.step, own=start.own)
-        await evaluator.load(start.step if start.own else 0)
+        await admission.patiently_stored(lambda: evaluator.load(start.step if start.own else 0))
         location = self.options.location
-        await self.tracking.start(spec.output.trackers, redact_spec(spec), folder, location)
+        await admission.patiently_stored(
+            lambda: self.tracking.start(spec.output.trackers, redact_spec(spec), folder, location)
+        )
         outside = any(reward.url or reward.judge for reward in spec.rewards)
         grading = Grading(task, notices, self._graded, trusted=start.own or outside)
         algorithm = PolicyGradient(spec.training.loss.name, spec.training.mask_truncated)
         scheduler = Scheduler(
             settings, notices, supervisor, self.pool, ledger, grading, algorithm, new_sampler
         )
-        adapter = self.publisher.publish(start.step, await learner.export())
         supervisor.spawn(recorder.run())
         supervisor.spawn(self._keep_spec(folder, spec))
         scheduler.start(start.step)

@@ -27,7 +27,7 @@ from rljob.coordinator.attempt import Attempt, AttemptOptions
 from rljob.core import serving
 from rljob.core.concurrency import Supervisor, race, stop_on_signals, whole_in_thread
 from rljob.core.errors import Crash, Reason, Superseded
-from rljob.core.notices import Notices
+from rljob.core.notices import Notices, worst
 from rljob.learner.client import start_local
 from rljob.ray.leader import Leader, PodLeft, PodLost
 from rljob.task.task import Task
@@ -35,6 +35,7 @@ from rljob.task.task import Task
 log = logging.getLogger(__name__)
 TERMINATION_BYTES = 4096
 STATUS_SECONDS = 5
+UNSAVED = [Reason.CHECKPOINT_FAILED, Reason.STORAGE_FAILING]
 
 
 async def run(
@@ -45,9 +46,8 @@ async def run(
         try:
             work = leader.oversee(attempt.run, stop) if leader else attempt.run(stop)
             complete = await race(work, _keep_status(attempt))
-            notice = attempt.notices.holdups.get(
-                Reason.NO_SIGNAL if complete else Reason.CHECKPOINT_FAILED
-            )
+            lasting = [Reason.NO_SIGNAL] if complete else UNSAVED
+            notice = worst(map(attempt.notices.holdups.get, lasting))
             code, state = (0, "Succeeded") if complete else (EXIT_STOPPED, "Stopped")
         except Exception as raised:
             error = raised if isinstance(raised, ClassifiedError) else Crash(raised)
@@ -82,8 +82,12 @@ async def _keep_status(attempt: Attempt) -> None:
 
 
 async def _write_status(attempt: Attempt, report: Report) -> None:
-    if attempt.folder:
-        await whole_in_thread(attempt.folder.write_status, report.to_status())
+    """Write `status.json`, if the attempt has taken the folder over."""
+    folder, status = attempt.folder, report.to_status()
+    if folder and folder.claimed and (status.phase == "Succeeded" or not attempt.keeps_result):
+        await whole_in_thread(folder.write_status, status)
+    elif folder and report.state == "Failed" and report.notice:
+        await whole_in_thread(folder.mark_abandoned, report.notice)
 
 
 def termination_message(report: Report) -> str:

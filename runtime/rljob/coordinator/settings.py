@@ -13,8 +13,7 @@ class LiveSettings:
         self.generation, self.spec = settings.generation, settings.spec
         self.refused: Notice | None = None
         """Why the newest settings are not in effect."""
-        self.checks: list[Callable[[Spec], None]] = []
-        """Each raises a JobError for a spec that cannot work."""
+        self._checks: list[Callable[[Spec], None]] = []
         self.listeners: list[Callable[[], object]] = []
         """Each is called once a new spec is in effect."""
 
@@ -30,12 +29,17 @@ class LiveSettings:
             sync=self.spec.sync,
         )
 
+    def require(self, check: Callable[[Spec], None]) -> None:
+        """Check the spec now, and each edit later. `check` raises a JobError if one cannot work."""
+        check(self.spec)
+        self._checks.append(check)
+
     def update(self, settings: Settings) -> None:
         """Take newer settings, or refuse them: a mistaken edit must not end a healthy run."""
         if settings.generation <= self.generation:
             return
         try:
-            for check in self.checks:
+            for check in self._checks:
                 check(settings.spec)
         except JobError as error:
             self.refused = Notice.of(error)

@@ -9,6 +9,7 @@ Any other exception is a `Crash`, which ends the attempt.
 """
 
 import contextlib
+import errno
 import traceback
 from collections.abc import Iterator
 
@@ -18,6 +19,11 @@ from rljob.api.reasons import Reason as Reason
 
 TRANSIENT_STATUSES = (408, 409, 429, 502, 503, 504)
 """HTTP statuses that say nothing against the request itself."""
+OUTAGES = ("Connect", "Timeout", "NetworkError", "RemoteProtocol", "Payload", "gaierror")
+"""Parts of the names that httpx, aiohttp, botocore and Python give to a network's faults."""
+OUTAGE_NUMBERS = (errno.EBUSY, errno.EREMOTEIO, errno.ESTALE, errno.ENETUNREACH, errno.EHOSTUNREACH)
+"""s3fs raises the first two for S3's 503 and 500."""
+LASTING_WORDS = ("CERTIFICATE_VERIFY_FAILED", "OfflineModeIsEnabled", "UnsupportedProtocol")
 
 
 class TransientError(ClassifiedError):
@@ -62,13 +68,36 @@ def fail_as(reason: Reason, prefix: str, *kinds: type[Exception]) -> Iterator[No
 
 
 def classify(error: BaseException, reason: Reason, message: str) -> ClassifiedError:
-    """Classify a client library's error: it may pass if the network or a server is behind it."""
-    cause: BaseException | None = error
-    while cause is not None:
-        kinds = " ".join(kind.__name__ for kind in type(cause).__mro__)
-        status = getattr(getattr(cause, "response", None), "status_code", None)
-        status = status or getattr(cause, "status", None)
-        if "Connect" in kinds or "Timeout" in kinds or status in (500, *TRANSIENT_STATUSES):
-            return TransientError(Reason.SOURCE_UNAVAILABLE, message[:1000])
-        cause = cause.__cause__ or cause.__context__
+    """Classify a client library's error: an outage of its source, or else the input's fault."""
+    if may_pass(error):
+        return TransientError(Reason.SOURCE_UNAVAILABLE, message[:1000])
     return JobError(reason, message[:1000])
+
+
+def may_pass(error: BaseException) -> bool:
+    """Whether the network or a failing server is behind a client library's error."""
+    causes: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause is not None and cause not in causes:
+        causes.append(cause)
+        cause = cause.__cause__ or cause.__context__
+    # Clients report these as failed connections, but no wait mends them.
+    if any(word in f"{cause!r}" for cause in causes for word in LASTING_WORDS):
+        return False
+    return any(map(_is_outage, causes))
+
+
+def is_wrong_path(error: OSError) -> bool:
+    """Whether a file system's error says that the path is wrong or forbidden, which lasts."""
+    kinds = (PermissionError, FileNotFoundError, FileExistsError, NotADirectoryError)
+    numbers = (errno.EISDIR, errno.EROFS, errno.EINVAL, errno.ENAMETOOLONG, errno.ELOOP)
+    return isinstance(error, kinds) or error.errno in numbers
+
+
+def _is_outage(error: BaseException) -> bool:
+    kinds = " ".join(kind.__name__ for kind in type(error).__mro__)
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    status = status or getattr(error, "status", None)
+    if isinstance(status, int):
+        return status in TRANSIENT_STATUSES or (status >= 500 and status != 501)
+    return any(kind in kinds for kind in OUTAGES) or getattr(error, "errno", None) in OUTAGE_NUMBERS

@@ -1,11 +1,21 @@
 """What a running trainer has to tell its user."""
 
 import logging
+from collections.abc import Iterable
 
 from rljob.api.reasons import Reason, Severity
 from rljob.api.wire import Notice
 
 log = logging.getLogger(__name__)
+
+
+def worst(notices: Iterable[Notice | None]) -> Notice | None:
+    """The most severe, and among equals the first. `NoSignal` may last, so it hides no fault."""
+    return max(
+        filter(None, notices),
+        key=lambda notice: (notice.severity, notice.reason != Reason.NO_SIGNAL),
+        default=None,
+    )
 
 
 class Notices:
@@ -17,8 +27,7 @@ class Notices:
 
     @property
     def worst_holdup(self) -> Notice | None:
-        """The most severe one, and among equals the oldest."""
-        return max(self.holdups.values(), key=lambda notice: notice.severity, default=None)
+        return worst(self.holdups.values())
 
     def hold(self, reason: Reason, message: str) -> None:
         """Show a wait or a problem on the status until it is released."""

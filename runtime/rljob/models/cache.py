@@ -7,10 +7,8 @@ a cache do rely on them, and at worst each downloads its own copy.
 
 import asyncio
 import contextlib
-import functools
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NoReturn
 
@@ -32,7 +30,6 @@ STALLED_SECONDS = 2 * ABANDONED_SECONDS
 """After this long with no progress ours starts again. An abandoned lock is broken before."""
 POLL_SECONDS = 1.0
 RETRY_SECONDS = 5.0
-STREAMS = 8
 
 
 async def fill(model: Model, commit: str | None, notices: Notices) -> None:
@@ -44,7 +41,6 @@ async def fill(model: Model, commit: str | None, notices: Notices) -> None:
 
     @retrying(pause=RETRY_SECONDS, longest=ABANDONED_SECONDS, report=report)
     async def try_once(commit: str) -> None:
-        notices.release(FAILING)
         try:
             await _fill(model, commit, notices)
         except (OSError, Crash) as problem:
@@ -52,6 +48,7 @@ async def fill(model: Model, commit: str | None, notices: Notices) -> None:
 
     if model.cache and commit and not constants.HF_HUB_OFFLINE:
         await try_once(commit)
+        notices.release(FAILING)
 
 
 async def _fill(model: Model, commit: str, notices: Notices) -> None:
@@ -59,12 +56,13 @@ async def _fill(model: Model, commit: str, notices: Notices) -> None:
     weights = await asyncio.to_thread(hub.find_weights, model, commit)
 
     async def watch() -> NoReturn:
-        done, grown = 0, time.monotonic()
+        done, grown = await asyncio.to_thread(_downloaded, weights, began), time.monotonic()
         while True:
             await asyncio.to_thread(_remove_abandoned, weights, began)
             before, done = done, await asyncio.to_thread(_downloaded, weights, began)
             if done > before:
                 grown = time.monotonic()
+                notices.release(FAILING)
             elif time.monotonic() - grown > STALLED_SECONDS:
                 raise TimeoutError(f"nothing has arrived for {STALLED_SECONDS:.0f} seconds")
             total = f" of {_size_text(weights.size)}" if weights.size else ""
@@ -126,5 +124,4 @@ class ModelDownloader:
     """Downloads in a process of its own, since a thread could not be stopped."""
 
     def download(self, model: Model, commit: str, files: list[str]) -> None:
-        with ThreadPoolExecutor(STREAMS) as threads:
-            list(threads.map(functools.partial(hub.download, model, commit), files))
+        hub.fetch(model, commit, files)

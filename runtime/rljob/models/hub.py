@@ -1,8 +1,10 @@
 """Pins a model to a commit, and finds its files. Free of torch, so it is quick."""
 
 import contextlib
+import functools
 import json
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,8 @@ from typing import Any
 from huggingface_hub import constants, errors, hf_hub_download
 
 from rljob.api.training import Model
-from rljob.core.errors import Reason, TransientError
+from rljob.core.digest import digest, file_digest
+from rljob.core.errors import Reason, TransientError, fail_as, is_wrong_path, may_pass
 from rljob.models.families import invalid
 
 WEIGHTS = (
@@ -18,6 +21,7 @@ WEIGHTS = (
     *("pytorch_model.bin", "pytorch_model.bin.index.json"),
 )
 """The files that hold or list weights, in the order in which transformers looks for them."""
+STREAMS = 8
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,19 @@ def read_config(model: Model, commit: str | None) -> dict[str, Any]:
         raise invalid(f"the config.json of {model.name} is not valid: {problem}") from None
 
 
-def find_weights(model: Model, commit: str) -> ModelFiles:
+def weights_digest(model: Model) -> str | None:
+    """The digest of the weights in a model's folder. A hub's model has its commit instead."""
+    if not model.name.startswith("/"):
+        return None
+    weights = find_weights(model, None)
+    paths = [weights.snapshot / name for name in weights.files]
+    failure = f"model.name: cannot read the weights in {model.name}"
+    unreadable = fail_as(Reason.INVALID_MODEL, failure, FileNotFoundError, PermissionError)
+    with unreadable, ThreadPoolExecutor(STREAMS) as threads:
+        return digest(list(threads.map(file_digest, paths)))
+
+
+def find_weights(model: Model, commit: str | None) -> ModelFiles:
     """The files that transformers and vLLM will want. A full cache answers without the hub."""
     snapshot = download(model, commit, "config.json").parent
     for name in sorted(WEIGHTS, key=lambda name: not (snapshot / name).exists()):
@@ -66,6 +82,11 @@ def find_weights(model: Model, commit: str) -> ModelFiles:
     return ModelFiles(snapshot, [], 0)  # loading the model will say what is wrong
 
 
+def fetch(model: Model, commit: str | None, files: list[str]) -> None:
+    with ThreadPoolExecutor(STREAMS) as threads:
+        list(threads.map(functools.partial(download, model, commit), files))
+
+
 def download(model: Model, revision: str | None, name: str) -> Path:
     if model.name.startswith("/"):
         if not (path := Path(model.name, name)).is_file():
@@ -75,10 +96,12 @@ def download(model: Model, revision: str | None, name: str) -> Path:
         return Path(hf_hub_download(model.name, name, revision=revision))
 
 
-def _size(model: Model, commit: str, path: Path) -> int | None:
+def _size(model: Model, commit: str | None, path: Path) -> int | None:
     """The size of one of the model's files, or None if it has no such file."""
     if path.exists():
         return path.stat().st_size
+    if model.name.startswith("/"):
+        return None
     with _explained(model, commit, path.name), contextlib.suppress(errors.RemoteEntryNotFoundError):
         return hf_hub_download(model.name, path.name, revision=commit, dry_run=True).file_size or 0
     return None
@@ -99,14 +122,22 @@ def _explained(model: Model, revision: str | None, name: str) -> Iterator[None]:
         cause = f"has no revision {revision!r}"
     except errors.LocalEntryNotFoundError as problem:
         cause = f"is not in the cache, and the hub did not give it ({problem.__cause__ or problem})"
-        if not constants.HF_HUB_OFFLINE:
-            raise TransientError(Reason.INVALID_MODEL, f"{subject} {cause}") from None
+        if may_pass(problem) and not constants.HF_HUB_OFFLINE:
+            raise TransientError(Reason.SOURCE_UNAVAILABLE, f"{subject} {cause}") from None
     except errors.EntryNotFoundError:
         cause = f"has no {name}, so it is not a transformers model"
     except errors.HFValidationError as problem:
         cause = f"is not a valid hub id: {problem}"
-    except errors.HfHubHTTPError as problem:
-        if problem.response.status_code not in (401, 403, 404):
+    except Exception as problem:
+        if may_pass(problem):
+            message = f"{subject} cannot be fetched from the hub: {problem}"
+            raise TransientError(Reason.SOURCE_UNAVAILABLE, message) from None
+        if isinstance(problem, errors.HfHubHTTPError):
+            cause = f"was refused by the hub: check the name, and HF_TOKEN in env ({problem})"
+        elif isinstance(problem, OSError):
+            cause = f"cannot be stored ({problem}): check model.cache, or else HF_HOME"
+            if not is_wrong_path(problem):  # such as a full disk
+                raise TransientError(Reason.STORAGE_FAILING, f"{subject} {cause}") from None
+        else:
             raise
-        cause = f"was refused by the hub: check the name, and HF_TOKEN in env ({problem})"
     raise invalid(f"{subject} {cause}")

@@ -3,14 +3,34 @@
 import contextlib
 import os
 import shutil
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from rljob.core.errors import Reason, fail_as
+from rljob.core.errors import JobError, Reason, TransientError, fail_as, is_wrong_path
+from rljob.core.redact import redact
 from rljob.store.layout import DRAFTS
+
+ALLOWANCE_BYTES = 32 << 10
+
+
+@dataclass
+class Upload:
+    """The last upload of a growing file, and what the next may cost."""
+
+    size: int | None = None
+    at: float = field(default_factory=lambda: time.monotonic())
+    calls: int = 0
+
+    def is_due(self, size: int) -> bool:
+        """Whether `size` bytes are earned. Each call, and each second, earns the same amount."""
+        self.calls += 1
+        return size <= ALLOWANCE_BYTES * (self.calls + time.monotonic() - self.at)
 
 
 class Backend:
@@ -20,6 +40,7 @@ class Backend:
 
     def __init__(self, fs: fsspec.AbstractFileSystem, root: str) -> None:
         self._fs, self._root = fs, root.rstrip("/")
+        self._uploads: dict[str, Upload] = {}
 
     def names(self, folder: str) -> list[str]:
         try:
@@ -40,10 +61,19 @@ class Backend:
 
     def write(self, name: str, data: bytes) -> None:
         self._call("pipe_file", self._path(name), data)
+        self._uploads.pop(name, None)
 
-    def extend(self, name: str, source: Path) -> None:
-        """Bring a copy of a growing file up to date."""
-        self._call("put_file", str(source), self._path(name))
+    def extend(self, name: str, source: Path, *, urgent: bool) -> bool:
+        """Bring a copy of a growing file up to date, and say whether it is.
+
+        An object can only be replaced whole. So unless it is `urgent`, a long file is sent less
+        often than a short one, and the cost of a step does not grow with the run.
+        """
+        last, size = self._uploads.setdefault(name, Upload()), source.stat().st_size
+        if size != last.size and (urgent or last.is_due(size)):
+            self._call("put_file", str(source), self._path(name))
+            last = self._uploads[name] = Upload(size)
+        return size == last.size
 
     def put_folder(self, name: str, source: Path, *, last: str) -> None:
         """Upload a folder, which counts as present once it has the file `last`."""
@@ -60,12 +90,14 @@ class Backend:
         self.remove(name)
 
     def _call(self, method: str, *args: object, **options: object) -> Any:
-        """Call fsspec, and turn each store's own exception for an outage into an OSError."""
+        """Call fsspec, and turn each store's own exceptions into OSErrors."""
         try:
             return getattr(self._fs, method)(*args, **options)
         except OSError:
             raise
         except Exception as problem:
+            if any(word in type(problem).__name__ for word in ("Credential", "Validation")):
+                raise PermissionError(str(problem)) from problem
             raise ConnectionError(f"the storage does not answer: {problem}") from problem
 
     def _path(self, name: str) -> str:
@@ -77,6 +109,11 @@ class DiskBackend(Backend):
 
     whole_folders = True
 
+    def __init__(self, fs: fsspec.AbstractFileSystem, root: str) -> None:
+        super().__init__(fs, root)
+        self._stamps: dict[str, tuple[int, ...] | None] = {}
+        """Each growing file, as we left it."""
+
     def write(self, name: str, data: bytes) -> None:
         draft = self._draft(name)
         try:
@@ -86,10 +123,23 @@ class DiskBackend(Backend):
         finally:
             draft.unlink(missing_ok=True)
 
-    def extend(self, name: str, source: Path) -> None:
-        with source.open("rb") as new, Path(self._path(name)).open("ab") as old:
-            new.seek(old.tell())
-            shutil.copyfileobj(new, old)
+    def extend(self, name: str, source: Path, *, urgent: bool) -> bool:
+        """Append what is new. A file that anyone else has touched is replaced whole."""
+        target = Path(self._path(name))
+        stamp = _stamp(target)
+        if stamp is None or stamp != self._stamps.get(name):
+            self.write(name, source.read_bytes())
+        else:
+            try:
+                with source.open("rb") as new, target.open("ab") as old:
+                    new.seek(old.tell())
+                    shutil.copyfileobj(new, old)
+            except OSError:
+                os.truncate(target, stamp[0])  # a full disk leaves no half line
+                self._stamps[name] = _stamp(target)
+                raise
+        self._stamps[name] = _stamp(target)
+        return True
 
     def put_folder(self, name: str, source: Path, *, last: str) -> None:
         draft = self._draft(name)
@@ -129,9 +179,29 @@ def open_backend(location: str, field: str) -> Backend:
     return DiskBackend(fs, root) if isinstance(fs, LocalFileSystem) else Backend(fs, root)
 
 
+@contextlib.contextmanager
+def storage_errors(reason: Reason, prefix: str) -> Iterator[None]:
+    """Classify an OSError: a wrong path or a refusal lasts, and any other may pass."""
+    try:
+        yield
+    except OSError as problem:
+        message = redact(f"{prefix}: {problem}")
+        if is_wrong_path(problem):
+            raise JobError(reason, message) from None
+        raise TransientError(Reason.STORAGE_FAILING, message) from None
+
+
 def files(folder: Path) -> list[str]:
     paths = (path for path in folder.rglob("*") if path.is_file())
     return sorted(path.relative_to(folder).as_posix() for path in paths)
+
+
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    try:
+        stat = path.stat()
+    except FileNotFoundError:
+        return None
+    return stat.st_size, stat.st_ino, stat.st_mtime_ns
 
 
 def _sync(path: Path) -> None:

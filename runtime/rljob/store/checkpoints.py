@@ -49,20 +49,23 @@ class Checkpoints:
         (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1))
         self.storage.put_folder(CheckpointId(attempt, state.step).path, folder, last=MANIFEST)
 
-    def restore(self, folder: Path) -> CheckpointState | None:
+    def restore(self, folder: Path, *, state_only: bool = False) -> CheckpointState | None:
         """Fetch the newest good checkpoint into `folder`. Worse ones are noted in `damaged`."""
-        for entry in reversed(self._entries()):
+        for entry in reversed(entries := self._entries()):
             try:
-                if state := self._fetch(entry, folder):
+                if state := self._fetch(entry, folder, state_only):
                     return state
             except CheckpointDamaged as damage:
                 self.damaged[entry] = f"{entry.path}: {damage}"
                 shutil.rmtree(folder, ignore_errors=True)
+            if self._entries() != entries:  # a trainer that still runs has pruned it
+                self.damaged.clear()
+                return self.restore(folder, state_only=state_only)
         if self.damaged:
             raise JobError(
                 Reason.CHECKPOINTS_DAMAGED,
                 f"every checkpoint is damaged ({'; '.join(self.damaged.values())}). "
-                "Restore one, or remove checkpoints/ to start again",
+                "Restore one, or start a new run in another place",
             )
         return None
 
@@ -82,7 +85,7 @@ class Checkpoints:
     def _entries(self) -> list[CheckpointId]:
         return CheckpointId.among(self.storage.names(layout.CHECKPOINTS))
 
-    def _fetch(self, entry: CheckpointId, folder: Path) -> CheckpointState | None:
+    def _fetch(self, entry: CheckpointId, folder: Path, state_only: bool) -> CheckpointState | None:
         if (text := self.storage.read(entry.manifest)) is None:
             if self.storage.whole_folders:
                 raise CheckpointDamaged(f"{MANIFEST} is missing")
@@ -96,14 +99,14 @@ class Checkpoints:
             raise CheckpointDamaged(f"{MANIFEST} cannot be read") from None
         if STATE not in manifest.files:
             raise CheckpointDamaged(f"{MANIFEST} does not list {STATE}")
-        for name, digest in manifest.files.items():
+        for name in [STATE] if state_only else manifest.files:
             if (path := PurePosixPath(name)).is_absolute() or ".." in path.parts:
                 raise CheckpointDamaged(f"{name} lies outside the checkpoint")
             try:
                 self.storage.download(f"{entry.path}/{name}", folder / name)
             except FileNotFoundError:
                 raise CheckpointDamaged(f"{name} is missing") from None
-            if _digest(folder / name) != digest:
+            if _digest(folder / name) != manifest.files[name]:
                 raise CheckpointDamaged(f"{name} does not match its digest")
         return CheckpointState.model_validate_json((folder / STATE).read_bytes())
 

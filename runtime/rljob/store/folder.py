@@ -8,56 +8,72 @@ from pathlib import Path
 
 from rljob.api.spec import Spec
 from rljob.api.status import Status
-from rljob.core.errors import Reason, Superseded, fail_as
+from rljob.api.wire import Notice
+from rljob.core.errors import Reason, Superseded
 from rljob.core.redact import redact_spec
 from rljob.store import layout
 from rljob.store.backends import Backend, open_backend
 from rljob.store.checkpoints import Checkpoints, CheckpointState
 from rljob.store.layout import EVALUATION, HISTORY, METRICS, OUTCOMES, ROLLOUTS, SAMPLES
+from rljob.store.recipe import RecipeLog
 
-BAD_PATH = (PermissionError, FileNotFoundError, NotADirectoryError)
 SAMPLE_STEPS = 5
 """`samples.jsonl` holds samples of this many of the last steps."""
+OUTBOX_BYTES = 2 << 30
+"""The most rollouts that wait on the trainer's own disk for the storage to come back."""
 
 
 def last_attempt(storage: Backend) -> int:
-    return max((int(name) for name in storage.names(layout.ATTEMPTS) if name.isdigit()), default=0)
+    return max(
+        (int(name) for name in storage.names(layout.ATTEMPTS) if name.isdecimal()), default=0
+    )
 
 
 class RunFolder:
-    """Writes the run. The history grows in `scratch` first, so it outlasts a storage outage."""
+    """Writes the run. Each step's records go to `scratch` first, so they outlast an outage."""
 
     def __init__(self, location: str, attempt: int, scratch: Path) -> None:
         self.storage = open_backend(location, "storage.url")
         self.checkpoints = Checkpoints(self.storage)
-        self._location, self._attempt, self._scratch = location, attempt, scratch
+        self.location, self._attempt, self._scratch = location, attempt, scratch
         self.restored = scratch / "restored"
         """The files of the checkpoint that this attempt starts from."""
         self.local_metrics = scratch / METRICS
         self.local_evaluations = scratch / "evaluations.jsonl"
         """Two files that grow by whole lines, for trackers to follow."""
+        self.claimed = False
+        self.recipes = RecipeLog()
+        self.outbox: dict[str, Path] = {}
+        """Files that the storage has yet to take, by their name there."""
 
     def claim(self) -> None:
         """Record this attempt, after which earlier ones may write no more."""
-        with fail_as(Reason.INVALID_STORAGE, f"cannot write to {self._location}", *BAD_PATH):
+        if not self.claimed:
             self.write(f"{layout.ATTEMPTS}/{self._attempt}", b"")
-        self.storage.remove(layout.DRAFTS)
+            self.storage.remove(layout.DRAFTS)
+            self.claimed = True
 
-    def rewind(self, step: int) -> None:
+    def rewind(self, step: int, recipes: RecipeLog) -> None:
         """Make the history that of the restored checkpoint: later steps will happen again."""
         for name in HISTORY:
             file = self.restored / name
             text = file.read_bytes() if step and file.exists() else b""
             (self._scratch / name).write_bytes(text)
             self.storage.write(name, text)
+        self.recipes = recipes
+        self.storage.write(layout.RECIPE, bytes(recipes))
         self.local_evaluations.write_bytes(b"")
         for folder in (ROLLOUTS, EVALUATION):
             for name in self.storage.names(folder):
                 if (written := layout.step_of(name)) is not None and (not step or written > step):
                     self.storage.remove(f"{folder}/{name}")
 
-    def add_step(self, step: int, metrics: bytes, outcomes: bytes, samples: bytes) -> None:
+    def add_step(
+        self, step: int, spec: Spec, metrics: bytes, outcomes: bytes, samples: bytes
+    ) -> None:
         """Add a step's lines to our own copy of the history, which `flush` sends on."""
+        if self.recipes.note(step, spec):
+            self._enqueue(layout.RECIPE, bytes(self.recipes))
         _append(self.local_metrics, metrics)
         _append(self._scratch / OUTCOMES, outcomes)
         file = self._scratch / SAMPLES
@@ -65,15 +81,30 @@ class RunFolder:
         kept = (line for line in file.read_bytes().splitlines(True) if line.startswith(recent))
         file.write_bytes(b"".join(kept) + samples)
 
-    def flush(self) -> None:
+    def add_rollouts(self, step: int, rollouts: bytes) -> bool:
+        """Keep a step's rollouts for `flush`, and say whether there was room."""
+        if sum(file.stat().st_size for file in self.outbox.values()) > OUTBOX_BYTES:
+            return False
+        self._enqueue(layout.rollouts_file(step), rollouts)
+        return True
+
+    def flush(self, urgent: bool = False) -> bool:
+        """Send the records that the storage lacks, and say whether it now has them all."""
         self._check_fence()
-        for name in (METRICS, OUTCOMES):
-            self.storage.extend(name, self._scratch / name)
+        sent = [
+            self.storage.extend(name, self._scratch / name, urgent=urgent)
+            for name in (METRICS, OUTCOMES)
+        ]
         self.storage.write(SAMPLES, (self._scratch / SAMPLES).read_bytes())
+        for name, file in list(self.outbox.items()):
+            self.storage.write(name, file.read_bytes())
+            self.outbox.pop(name).unlink()
+        return all(sent)
 
     def evaluations(self) -> list[bytes]:
         """The stored results of each evaluated step, oldest first."""
-        texts = (self.storage.read(f"{EVALUATION}/{n}") for n in self.storage.names(EVALUATION))
+        paths = (f"{EVALUATION}/{name}" for name in self.storage.names(EVALUATION))
+        texts = map(self.storage.read, filter(layout.is_evaluation_file, paths))
         return list(filter(None, texts))
 
     def announce_evaluation(self, results: bytes) -> None:
@@ -89,18 +120,24 @@ class RunFolder:
         self.storage.remove(name.partition("/")[0])
         self.storage.write(name, b"")
 
-    def extend_copy(self, name: str, file: Path) -> None:
+    def extend_copy(self, name: str, file: Path, *, urgent: bool) -> bool:
         self._check_fence()
-        self.storage.extend(name, file)
+        return self.storage.extend(name, file, urgent=urgent)
 
     def write_status(self, status: Status) -> None:
         self.write(layout.STATUS, status.model_dump_json(exclude_none=True, indent=1).encode())
 
-    def mark_failed(self, message: str) -> None:
-        """Record a failure that no trainer saw, as far as the storage allows."""
-        with contextlib.suppress(OSError):
+    def mark_failed(self, message: str, unless: Collection[str] = ("Succeeded",)) -> None:
+        """Record a failure that no running trainer saw. A finished run stays as it is."""
+        with contextlib.suppress(OSError, ValueError):
             status = Status.model_validate_json(self.storage.read(layout.STATUS) or "{}")
-            self.write_status(status.model_copy(update={"phase": "Failed", "message": message}))
+            if status.phase not in unless:
+                self.write_status(status.model_copy(update={"phase": "Failed", "message": message}))
+
+    def mark_abandoned(self, notice: Notice) -> None:
+        """Record why a restart failed, if the status still says that its forerunner runs."""
+        if notice.reason != Reason.INVALID_RESUME:  # else the run is not this job's
+            self.mark_failed(notice.message, unless=("Succeeded", "Suspended", "Failed"))
 
     def write_spec(self, spec: Spec) -> None:
         self.write(layout.SPEC, json.dumps(redact_spec(spec), indent=1).encode())
@@ -110,6 +147,7 @@ class RunFolder:
         self._check_fence()
         for name in HISTORY:
             shutil.copyfile(self._scratch / name, folder / name)
+        (folder / layout.RECIPE).write_bytes(bytes(self.recipes))
         self.checkpoints.save(folder, state, self._attempt)
 
     def prune(self, keep: int, also_steps: Collection[int]) -> None:
@@ -118,12 +156,16 @@ class RunFolder:
 
     def finish(self, folder: Path) -> None:
         """Publish the adapter among the learner's files as the run's result."""
-        self.flush()
+        self.flush(urgent=True)
         self.storage.put_folder(layout.ADAPTER, folder / layout.ADAPTER, last=layout.ADAPTER_CONFIG)
+
+    def _enqueue(self, name: str, data: bytes) -> None:
+        file = self.outbox[name] = self._scratch / f"unsent-{name.replace('/', '-')}"
+        file.write_bytes(data)
 
     def _check_fence(self) -> None:
         if (newest := last_attempt(self.storage)) > self._attempt:
-            raise Superseded(f"attempt {newest} has taken over {self._location}")
+            raise Superseded(f"attempt {newest} has taken over {self.location}")
 
 
 def _append(path: Path, line: bytes) -> None:

@@ -27,12 +27,18 @@ class RunIdentity(Message):
     lora: dict[str, Any]
     dataset: str
     seed: int
+    weights: str | None = None
+    """The digest of the base weights, for a model in a folder. Older checkpoints have none."""
 
     @classmethod
-    def of(cls, spec: Spec, origin: ModelOrigin, dataset: str) -> Self:
-        return cls(origin=origin, lora=_shape(spec), dataset=dataset, seed=spec.training.seed)
+    def of(cls, spec: Spec, origin: ModelOrigin, weights: str | None, dataset: str) -> Self:
+        seed = spec.training.seed
+        return cls(origin=origin, lora=_shape(spec), dataset=dataset, seed=seed, weights=weights)
 
-    def check_weights(self, spec: Spec, origin: ModelOrigin, remedy: str) -> None:
+    def check_weights(
+        self, spec: Spec, origin: ModelOrigin, weights: str | None, remedy: str
+    ) -> None:
+        """Refuse a base model or a LoRA shape that the checkpoint's adapter was not made for."""
         saved = {"model.name": self.origin.model, "model.revision": self.origin.commit, **self.lora}
         wanted = {"model.name": origin.model, "model.revision": origin.commit, **_shape(spec)}
         differences = [
@@ -40,6 +46,8 @@ class RunIdentity(Message):
             for name, value in wanted.items()
             if saved[name] != value
         ]
+        if origin.model == self.origin.model and self.weights not in (None, weights):
+            differences.append(f"model.name: {origin.model} now holds other weights")
         if differences:
             raise JobError(Reason.INVALID_RESUME, f"{'; '.join(differences)}. {remedy}")
 

@@ -17,6 +17,7 @@ SPEC = "spec.json"
 STATUS = "status.json"
 CODE = "code.tar"
 TRACKERS = "trackers.json"
+RECIPE = "recipe.jsonl"
 METRICS, OUTCOMES, SAMPLES = HISTORY = ("metrics.jsonl", "outcomes.jsonl", "samples.jsonl")
 """The history. Each checkpoint has a copy, as it was at its step."""
 ADAPTER = "adapter"
@@ -59,9 +60,13 @@ def log_file(process: str) -> str:
     return f"{LOGS}/{process}.log"
 
 
+def is_evaluation_file(path: str) -> bool:
+    return bool(re.fullmatch(rf"{EVALUATION}/step-[0-9]+\.json", path))
+
+
 def step_of(name: str) -> int | None:
     """The step of a file in `evaluation/` or `rollouts/`."""
-    return int(match[1]) if (match := re.match(r"step-(\d+)\.", name)) else None
+    return int(match[1]) if (match := re.fullmatch(r"step-(\d+)\.jsonl?", name)) else None
 
 
 class FormatHeader(Message):

@@ -8,13 +8,16 @@ from rljob.core.errors import JobError, Reason, TransientError, fail_as
 from rljob.core.retry import retrying
 from rljob.store.layout import LOCK, ORIGIN
 
+STRAY = {"lost+found", ".DS_Store", "Thumbs.db", ".gitkeep", ".keep"}
+"""What other programs leave in a folder that is empty to its user."""
+
 
 @retrying(pause=0.02, tries=10)  # `is_locked` takes it for an instant
 def lock_folder(folder: Path) -> IO[str]:
     """Take an empty folder or a run's, until the returned file is closed."""
     with fail_as(Reason.INVALID_OUTPUT, f"--output: cannot write to {folder}", OSError):
         folder.mkdir(parents=True, exist_ok=True)
-        names = {path.name for path in folder.iterdir()} - {"lost+found"}
+        names = {path.name for path in folder.iterdir()} - STRAY
         if names and not names & {LOCK, ORIGIN}:
             raise JobError(Reason.INVALID_OUTPUT, f"--output: {folder} is not empty, and not a run")
         lock = (folder / LOCK).open("w")

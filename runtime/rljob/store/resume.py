@@ -1,34 +1,58 @@
-"""Finds where an attempt starts: its own checkpoint, another run's, or the beginning."""
+"""Finds where an attempt starts: its own checkpoint, another run's, or the beginning.
 
-from dataclasses import dataclass
+Nothing here writes to a run's folder, so a refused attempt leaves it as it was. Every call blocks.
+"""
+
+import io
+import json
+import tarfile
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
 
 from rljob.api.spec import Spec
-from rljob.core.errors import JobError, Reason, fail_as
+from rljob.api.status import Status
+from rljob.core.errors import JobError, Reason
 from rljob.models import hub
-from rljob.store.backends import open_backend
+from rljob.store import layout
+from rljob.store.backends import Backend, open_backend, storage_errors
 from rljob.store.checkpoints import Checkpoints, CheckpointState, LedgerState
 from rljob.store.folder import RunFolder
 from rljob.store.identity import ModelOrigin, RunIdentity
-from rljob.store.layout import CODE, ORIGIN
+from rljob.store.recipe import Change, Recipe, RecipeLog, settings_of, summary
 
 OWN_REMEDY = "Undo the change, or start a new run in another place"
 OTHER_REMEDY = "checkpoint.resumeFrom needs the same model and LoRA shape"
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class StartingPoint:
-    """The model, checkpoint and code that an attempt starts from."""
+    """The model, checkpoint, code and recipe that an attempt starts from."""
 
     origin: ModelOrigin
+    weights: str | None
+    """The digest of the base weights, if no commit names them."""
     state: CheckpointState | None
     own: bool
     """Whether `state` is from this run."""
     code: bytes | None
-    damage: list[str]
+    recipes: RecipeLog
+    blank: bool
+    """Whether the folder holds no step, and so nothing that could be lost."""
+    finished: bool
+    damaged_checkpoints: list[str]
+    damaged_files: list[str]
 
     @property
     def step(self) -> int:
         return self.state.step if self.state else 0
+
+    def is_complete(self, spec: Spec) -> bool:
+        """Whether the run has finished, and the spec asks for no more."""
+        return self.finished and self.step >= spec.training.steps
 
     def ledger(self, identity: RunIdentity) -> LedgerState:
         """Where to go on in the dataset. Another run's place counts only for the same prompts."""
@@ -44,42 +68,134 @@ class StartingPoint:
             )
         return LedgerState()
 
+    def changes(self, spec: Spec, digests: Mapping[str, str]) -> list[Change]:
+        """How the recipe has changed. A finished run refuses settings that no step would use."""
+        self.recipes.digests = digests
+        changes = self.recipes.changes(spec)
+        if not self.own:
+            return [change for change in changes if change.subject != "checkpoint.resumeFrom"]
+        idle = [c for c in changes if c.is_setting and not c.subject.startswith("evaluation.")]
+        if idle and self.is_complete(spec):
+            raise JobError(
+                Reason.INVALID_RESUME,
+                f"this folder holds a run that finished at step {self.step} with other settings: "
+                f"{summary(idle)}. Start a new run in another place, or raise training.steps to "
+                "continue this one",
+            )
+        return changes
+
+
+@dataclass
+class RunFiles:
+    """Reads a run's small files. One that is damaged counts as absent, and is noted."""
+
+    storage: Backend
+    damaged: list[str] = field(default_factory=list)
+
+    def read(self, name: str, parse: Callable[[bytes], T]) -> T | None:
+        try:
+            return None if (data := self.storage.read(name)) is None else parse(data)
+        except (ValueError, TypeError, LookupError, tarfile.TarError):
+            self.damaged.append(name)
+            return None
+
 
 def find_start(folder: RunFolder, spec: Spec) -> StartingPoint:
-    """Claim the folder, and fetch the checkpoint to start from. This blocks: use a thread."""
-    folder.claim()
+    """Fetch the checkpoint to start from, and refuse one of another model or LoRA shape."""
+    files = parent = RunFiles(folder.storage)
     source = folder.checkpoints
     state = source.restore(folder.restored)
     own = state is not None
+    status = files.read(layout.STATUS, Status.model_validate_json) or Status()
+    finished = layout.ADAPTER_CONFIG in folder.storage.names(layout.ADAPTER)
+    lost = _lost_checkpoint(state, status, has_adapter=finished)
     if not own and (other := spec.checkpoint.resume_from):
-        source = Checkpoints(open_backend(other, "checkpoint.resumeFrom"))
-        state = _continue(source, other, folder, spec)
-    origin = _origin(folder, spec, state)
+        source, state = _continue(other, folder.restored, spec)
+        parent = RunFiles(source.storage)
+    origin = _origin(spec, state, files.read(layout.ORIGIN, ModelOrigin.model_validate_json))
+    weights = hub.weights_digest(spec.model)
     if state:
-        state.identity.check_weights(spec, origin, OWN_REMEDY if own else OTHER_REMEDY)
-    folder.write(ORIGIN, origin.model_dump_json(indent=1).encode())
-    code = folder.storage.read(CODE) if own else None
-    return StartingPoint(origin, state, own, code, list(source.damaged.values()))
-
-
-def _origin(folder: RunFolder, spec: Spec, state: CheckpointState | None) -> ModelOrigin:
-    """The model's commit: the one that this run or its parent uses, else the hub's newest."""
-    recorded = folder.storage.read(ORIGIN)
-    known = [state.identity.origin] if state else []
-    known += [ModelOrigin.model_validate_json(recorded)] if recorded else []
-    return next((origin for origin in known if origin.matches(spec)), None) or ModelOrigin(
-        model=spec.model.name, revision=spec.model.revision, commit=hub.resolve(spec.model)
+        state.identity.check_weights(spec, origin, weights, OWN_REMEDY if own else OTHER_REMEDY)
+    return StartingPoint(
+        origin=origin,
+        weights=weights,
+        state=state,
+        own=own,
+        code=files.read(layout.CODE, _whole_archive) if own else None,
+        recipes=_recipes(folder.restored, parent, state.step) if state else RecipeLog(),
+        blank=not (own or status.step or folder.storage.read(layout.METRICS)),
+        finished=finished and status.phase in ("Succeeded", Status().phase),
+        damaged_checkpoints=list(source.damaged.values()) or lost,
+        damaged_files=files.damaged,
     )
 
 
-def _continue(source: Checkpoints, location: str, folder: RunFolder, spec: Spec) -> CheckpointState:
-    failure = f"checkpoint.resumeFrom: cannot read {location}"
-    with fail_as(Reason.INVALID_RESUME, failure, PermissionError, NotADirectoryError):
-        state = source.restore(folder.restored)
+def check_resume(spec: Spec) -> None:
+    """Raise the JobError with which a new run would refuse its `checkpoint.resumeFrom`."""
+    if location := spec.checkpoint.resume_from:
+        with tempfile.TemporaryDirectory() as scratch:
+            _, state = _continue(location, Path(scratch), spec, state_only=True)
+        weights = hub.weights_digest(spec.model)
+        state.identity.check_weights(spec, _origin(spec, state, None), weights, OTHER_REMEDY)
+
+
+def _lost_checkpoint(
+    state: CheckpointState | None, status: Status, *, has_adapter: bool
+) -> list[str]:
+    """Say that the newest checkpoint is gone. Refuse if going on would replace results."""
+    saved = status.checkpoint.step if status.checkpoint else 0
+    if not state and (has_adapter or saved):
+        problem = f"this folder holds a run, but {layout.CHECKPOINTS}/ has no checkpoint of it"
+    elif not state or state.step >= saved:
+        return []
+    elif status.phase != "Succeeded":
+        return [f"the checkpoint of step {saved} is gone"]
+    else:
+        problem = f"this run has finished, but its checkpoint of step {saved} is gone or damaged"
+    raise JobError(
+        Reason.INVALID_RESUME,
+        f"{problem}. Training would replace its results, so start a new run in another place. "
+        "lora.initFrom takes its adapter, if it has one",
+    )
+
+
+def _origin(spec: Spec, state: CheckpointState | None, recorded: ModelOrigin | None) -> ModelOrigin:
+    """The model's commit: the one that this run or its parent uses, else the hub's newest."""
+    for origin in (state.identity.origin if state else None, recorded):
+        if origin and origin.matches(spec):
+            return origin
+    model = spec.model
+    return ModelOrigin(model=model.name, revision=model.revision, commit=hub.resolve(model))
+
+
+def _continue(
+    location: str, target: Path, spec: Spec, *, state_only: bool = False
+) -> tuple[Checkpoints, CheckpointState]:
+    source = Checkpoints(open_backend(location, "checkpoint.resumeFrom"))
+    with storage_errors(Reason.INVALID_RESUME, f"checkpoint.resumeFrom: cannot read {location}"):
+        state = source.restore(target, state_only=state_only)
     if state is None:
         fault = f"checkpoint.resumeFrom: {location} is not a run folder with a checkpoint"
     elif state.step >= spec.training.steps:
         fault = f"training.steps must exceed {state.step}, which checkpoint.resumeFrom has reached"
     else:
-        return state
+        return source, state
     raise JobError(Reason.INVALID_RESUME, fault)
+
+
+def _recipes(checkpoint: Path, files: RunFiles, step: int) -> RecipeLog:
+    """A checkpoint's recipes. For one from before they were recorded, the run's spec stands in."""
+    if (checkpoint / layout.RECIPE).exists():
+        return RecipeLog((checkpoint / layout.RECIPE).read_bytes())
+    log = RecipeLog()
+    if settings := files.read(layout.SPEC, lambda text: settings_of(dict(json.loads(text)))):
+        log.recipes.append(Recipe(step=step, settings=settings))
+    return log
+
+
+def _whole_archive(data: bytes) -> bytes:
+    with tarfile.open(fileobj=io.BytesIO(data)) as tar:
+        tar.getmembers()
+        if data[tar.offset :].strip(b"\0") or len(data) - tar.offset < 2 * tarfile.BLOCKSIZE:
+            raise ValueError("it lacks its end")
+    return data

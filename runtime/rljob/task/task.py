@@ -11,10 +11,12 @@ from typing import Self
 from rljob.api.spec import Spec
 from rljob.api.task import Dataset
 from rljob.core.concurrency import together
-from rljob.core.errors import JobError, Reason, SkipRow, TransientError
+from rljob.core.digest import digest
+from rljob.core.errors import JobError, Reason, SkipRow
 from rljob.core.process import Process
 from rljob.core.redact import public_name
 from rljob.core.types import Group, Sampler
+from rljob.task.code.archive import RecordedCode
 from rljob.task.code.sites import ShareWorkspace, Site, blaming_user_code
 from rljob.task.code.workspace import Workspace
 from rljob.task.data.formats import SUFFIXES, invalid, suffix
@@ -47,10 +49,6 @@ class Split:
 class Task:
     """A job's datasets, rewards and environment, and the processes that run them."""
 
-    archive: bytes
-    """The code, to be recorded with the run and given back to `start` on a resume."""
-    code_changed: bool
-    """Whether the Python or data files at hand differ from the archive, which is what runs."""
     training: Split
     held_out: dict[str, Split]
 
@@ -61,6 +59,7 @@ class Task:
         short = len(tempfile.gettempdir()) < 70  # a socket's path holds only about 100 bytes
         sockets = tempfile.mkdtemp(prefix="rljob-", dir=None if short else "/tmp")
         self._site = Site(Workspace(self._scratch / "code", self._scratch / "packages"), sockets)
+        self.code = RecordedCode(b"", [], {})
         self.text = TokenizerPool(spec.model, commit)
         steps, max_tokens = spec.training.steps, spec.rollout.max_tokens
         context = RewardContext(steps, max_tokens, bool(spec.environment))
@@ -90,10 +89,10 @@ class Task:
                 await task._check(split)
         except BaseException as error:
             await task.close()
-            # A source that this run has read before is not the user's mistake, and may come back.
-            away = isinstance(error, TransientError) and error.reason == Reason.SOURCE_UNAVAILABLE
-            if away and archive is None:
-                raise JobError(Reason.INVALID_SOURCE, str(error)) from None
+            if isinstance(error, JobError) and task.code.edited:
+                kept = f"This run keeps its first copy of {', '.join(task.code.edited[:10])}"
+                remedy = "to use the new one, start a new run with checkpoint.resumeFrom"
+                raise JobError(error.reason, f"{error.message}. {kept}: {remedy}") from None
             raise
         return task
 
@@ -110,6 +109,15 @@ class Task:
         """What was guessed or skipped while reading the data."""
         splits = (self.training, *self.held_out.values())
         return [note for split in splits for note in split.rows.summary.notes]
+
+    async def digests(self) -> dict[str, str]:
+        """A digest, by name, of each thing that decides the training and that no setting holds."""
+        found = {"the dataset": self.fingerprint} | self.code.digests
+        found["the prompts as the model gets them"] = await self._rendered(self.training)
+        for name, split in self.held_out.items():
+            rows = split.rows.summary.fingerprint
+            found[f"the evaluation set {name}"] = digest([rows, await self._rendered(split)])
+        return found
 
     def evaluation_rows(self, name: str) -> int:
         return len(self.held_out[name].rows)
@@ -153,7 +161,7 @@ class Task:
             loader = await Process.start(DatasetLoader, folder, self._site.workspace)
             try:
                 prepared = await loader.call(DatasetLoader.prepare, self._spec, archive)
-                self.archive, self.code_changed = prepared
+                self.code = prepared
                 await together([self._read_all(loader), self._start_user_code(spread)])
             finally:
                 await loader.close()
@@ -193,12 +201,23 @@ class Task:
             sampling = Sampling(dataset, rollout, one.samples_per_prompt, one.temperature)
             self.held_out[one.name] = Split(rows, sampling)
 
+    async def _rendered(self, split: Split) -> str:
+        """The digest of some rows' tokens, which any change of template would move."""
+        seen: list[object] = []
+        for index in _trial_rows(split):
+            row = split.rows[index]
+            try:
+                tokens = await self.text.first_prompt(split.sampling.wrap(row.prompt))
+                seen.append(tokens.tolist())
+            except SkipRow as skip:
+                seen.append(skip.reason)
+        return digest(seen)
+
     async def _check(self, split: Split) -> None:
         """Refuse now what would fail on every row."""
         for runner in self._rewards:
             await runner.check(split.rows.summary.names)
-        count = len(split.rows)
-        for index in range(0, count, max(1, count // TRIAL_ROWS)):
+        for index in _trial_rows(split):
             row = split.rows[index]
             try:
                 return await self._runner.check(row, split.sampling)
@@ -211,3 +230,9 @@ class Task:
         view = copy.copy(self)
         view._rewards = [runner for runner in self._rewards if runner.reward.name == reward]
         return view
+
+
+def _trial_rows(split: Split) -> range:
+    """Some rows from all over the set."""
+    count = len(split.rows)
+    return range(0, count, max(1, count // TRIAL_ROWS))

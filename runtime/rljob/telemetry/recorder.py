@@ -1,6 +1,7 @@
 """Writes each step's history and checkpoint, in order and off the learner's path."""
 
 import asyncio
+import contextlib
 import json
 import logging
 import shutil
@@ -11,11 +12,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from rljob.api.reasons import Reason
+from rljob.api.spec import Spec
 from rljob.core.notices import Notices
 from rljob.core.types import Batch
 from rljob.store.checkpoints import CheckpointState
 from rljob.store.folder import RunFolder
-from rljob.store.layout import METRICS, rollouts_file
+from rljob.store.layout import METRICS
 from rljob.telemetry import highlights, records
 from rljob.telemetry.bottleneck import Waits
 from rljob.telemetry.history import StepHistory
@@ -23,6 +25,7 @@ from rljob.telemetry.history import StepHistory
 log = logging.getLogger(__name__)
 BACKLOG = 4
 PATIENCE_SECONDS = 12
+RETRY_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,13 @@ class Snapshot:
     final: bool = False
 
 
+@dataclass(frozen=True)
+class CatchUp:
+    """Another try at the records that the storage lacks."""
+
+    urgent: bool = False
+
+
 class Recorder:
     """Queues what is to be written. A storage fault is shown, and does not stop training."""
 
@@ -54,14 +64,17 @@ class Recorder:
         history: StepHistory,
         notices: Notices,
         protected: Callable[[], Collection[int]],
+        spec: Callable[[], Spec],
     ) -> None:
         """`protected` gives the steps whose checkpoints must be kept, however old."""
         self._folder, self._history, self._notices = folder, history, notices
-        self._protected = protected
-        self._queue: asyncio.Queue[StepRecord | Snapshot] = asyncio.Queue()
+        self._protected, self._spec = protected, spec
+        self._queue: asyncio.Queue[StepRecord | Snapshot | CatchUp] = asyncio.Queue()
         self._hurried_at = 0
         self._hurried: asyncio.Future[None] = asyncio.Future()
         self._writing, self._writing_seconds = False, 0.0
+        self._behind = False
+        """Whether the storage lacks some of the records."""
 
     async def resume(self, step: int, *, own: bool) -> None:
         """Show the restored checkpoint's last step. `own` says that it is one of this run's."""
@@ -95,6 +108,7 @@ class Recorder:
         """Leave out the waiting checkpoints that the one of `step` makes needless."""
         self._hurried_at = step
         self._hurried.cancel()  # nor does any record wait for `synced`
+        self._queue.put_nowait(CatchUp(urgent=True))
 
     async def flush(self) -> None:
         while True:
@@ -108,40 +122,73 @@ class Recorder:
 
     async def run(self) -> NoReturn:
         while True:
-            item = await self._queue.get()
+            item = await self._next()
             if isinstance(item, StepRecord):
                 await asyncio.wait([item.synced, self._hurried], return_when="FIRST_COMPLETED")
                 item.metrics.setdefault("syncSeconds", None)
             self._writing, since = True, time.monotonic()
-            await (self._step(item) if isinstance(item, StepRecord) else self._checkpoint(item))
+            match item:
+                case StepRecord():
+                    await self._step(item)
+                case Snapshot():
+                    await self._checkpoint(item)
+                case CatchUp() if self._behind:
+                    await self._send(urgent=item.urgent)
             self._writing = False
             self._writing_seconds += time.monotonic() - since
             self._queue.task_done()
 
+    async def _next(self) -> StepRecord | Snapshot | CatchUp:
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(RETRY_SECONDS if self._behind else None):
+                    return await self._queue.get()
+            self._queue.put_nowait(CatchUp())
+
     async def _step(self, record: StepRecord) -> None:
-        batch, line, folder = record.batch, record.metrics, self._folder
+        batch, line, folder, spec = record.batch, record.metrics, self._folder, self._spec()
 
-        def write() -> None:
+        def keep() -> bool:
             outcomes, samples = records.outcomes(batch), highlights.extremes(batch)
-            folder.add_step(batch.step, records.encode(line), outcomes, samples)
+            folder.add_step(batch.step, spec, records.encode(line), outcomes, samples)
+            if not record.save_rollouts:
+                return True
+            return folder.add_rollouts(batch.step, records.rollouts(batch))
 
-        await asyncio.to_thread(write)
+        if not await asyncio.to_thread(keep):
+            self._notices.warn(
+                Reason.ROLLOUTS_LOST,
+                f"rollouts from step {batch.step} on are lost until the storage works again, "
+                "as too many wait for it already",
+            )
         log.info("step %d: reward %.3f in %.1f s", batch.step, line["reward"], line["stepSeconds"])
+        await self._send()
+
+    async def _send(self, *, urgent: bool = False) -> None:
         try:
-            await asyncio.to_thread(folder.flush)
-            if record.save_rollouts:
-                rollouts = await asyncio.to_thread(records.rollouts, batch)
-                await asyncio.to_thread(folder.write, rollouts_file(batch.step), rollouts)
+            self._behind = not await asyncio.to_thread(self._folder.flush, urgent)
         except OSError as problem:
-            self._notices.hold(Reason.STORAGE_FAILING, f"cannot write the history: {problem}")
+            self._behind = True
+            unsent = "the history and the rollouts" if self._folder.outbox else "the history"
+            self._notices.hold(Reason.STORAGE_FAILING, f"cannot write {unsent}: {problem}")
         else:
             self._notices.release(Reason.STORAGE_FAILING)
 
     async def _checkpoint(self, snapshot: Snapshot) -> None:
+        """Store a checkpoint. The last one has no successor, so it is tried until it is stored."""
         step = snapshot.state.step
         try:
             if step < self._hurried_at and step not in self._protected():
                 return
+            while not await self._saved(snapshot) and snapshot.final and not self._hurried.done():
+                self._writing = False
+                await asyncio.wait([self._hurried], timeout=RETRY_SECONDS)
+        finally:
+            await asyncio.to_thread(shutil.rmtree, snapshot.folder)
+
+    async def _saved(self, snapshot: Snapshot) -> bool:
+        step = snapshot.state.step
+        try:
             if self._history.checkpoint != step:
                 await asyncio.to_thread(self._folder.save, snapshot.folder, snapshot.state)
                 self._history.checkpoint = step
@@ -149,11 +196,10 @@ class Recorder:
             if snapshot.final:
                 await asyncio.to_thread(self._folder.finish, snapshot.folder)
         except OSError as problem:
-            if snapshot.final:
-                raise
             message = f"step {step} was not saved: {problem}. Check the storage's space and health"
             self._notices.hold(Reason.CHECKPOINT_FAILED, message)
-        else:
-            self._notices.release(Reason.CHECKPOINT_FAILED)
-        finally:
-            await asyncio.to_thread(shutil.rmtree, snapshot.folder)
+            return False
+        self._notices.release(Reason.CHECKPOINT_FAILED)
+        if self._behind:
+            await self._send(urgent=True)
+        return True

@@ -1,25 +1,40 @@
 """Installs `code.requirements` beside the trainer's own packages, which stay as they are."""
 
 import json
+import re
 import subprocess
 import sys
 from importlib.metadata import version
 from typing import Any
 
-from rljob.core.errors import JobError, Reason, TransientError
+from rljob.core.errors import LASTING_WORDS, JobError, Reason, TransientError
+from rljob.core.redact import redact
 from rljob.task.code.workspace import Workspace
 
 ALREADY_IMPORTED = ("numpy", "pydantic")
 """The packages that cannot be replaced, as a worker loads them before it sees the user's."""
+OUTAGE = re.compile(
+    r"(?:Could not fetch URL|HTTP error|ERROR:|fatal:).*"
+    r"(?:Max retries exceeded|[Cc]onnection|timed out|\b(?:429|5\d\d) (?:Client|Server) Error"
+    r"|Could not resolve host|Failed to connect|returned error: (?:429|5\d\d)).*"
+)
+"""How pip and git log a server that is away. On its output, pip says "no matching distribution"."""
 
 
-def install(requirements: list[str], workspace: Workspace) -> None:
+def install(requirements: list[str], workspace: Workspace) -> dict[str, str]:
+    """Install what is missing, and return the version of each package that this added."""
     # `--target` alone would fetch every dependency again, torch too. So first ask what is missing.
     pins = [f"{name}=={version(name)}" for name in ALREADY_IMPORTED]
     report = workspace.packages.with_suffix(".json")
     _pip(workspace, "--dry-run", f"--report={report}", "--", *requirements, *pins)
-    if missing := [_pinned(item) for item in json.loads(report.read_bytes())["install"]]:
-        _pip(workspace, "--no-deps", f"--target={workspace.packages}", "--", *missing)
+    if missing := json.loads(report.read_bytes())["install"]:
+        _pip(workspace, "--no-deps", f"--target={workspace.packages}", "--", *map(_pinned, missing))
+    return {f"the package {item['metadata']['name']}": _version(item) for item in missing}
+
+
+def _version(item: dict[str, Any]) -> str:
+    commit = item["download_info"].get("vcs_info", {}).get("commit_id")
+    return str(commit or item["metadata"]["version"])
 
 
 def _pinned(item: dict[str, Any]) -> str:
@@ -33,11 +48,14 @@ def _pinned(item: dict[str, Any]) -> str:
 
 
 def _pip(workspace: Workspace, *arguments: str) -> None:
-    options = ("--quiet", "--no-input", "--disable-pip-version-check")
+    (log := workspace.packages.with_suffix(".log")).write_text("")
+    options = ("--quiet", "--no-input", "--disable-pip-version-check", f"--log={log}")
     command = [sys.executable, "-P", "-m", "pip", "install", *options, *arguments]
     done = subprocess.run(command, cwd=workspace.code, capture_output=True, text=True)
     if done.returncode:
+        said = log.read_text(errors="replace")
+        if (outage := OUTAGE.search(said)) and not any(word in said for word in LASTING_WORDS):
+            problem = f"code.requirements: pip cannot reach a server: {outage[0][-600:]}"
+            raise TransientError(Reason.SOURCE_UNAVAILABLE, redact(problem))
         problem = f"code.requirements: pip failed: {done.stderr.strip()[-800:]}"
-        if "Retrying (Retry" in done.stderr:
-            raise TransientError(Reason.SOURCE_UNAVAILABLE, problem)
-        raise JobError(Reason.INVALID_CODE, problem)
+        raise JobError(Reason.INVALID_CODE, redact(problem))

@@ -15,7 +15,7 @@ from rljob.api.spec import Spec
 from rljob.api.task import Dataset
 from rljob.core.errors import Reason
 from rljob.core.redact import public_name
-from rljob.task.code.archive import prepare
+from rljob.task.code.archive import RecordedCode, prepare
 from rljob.task.code.workspace import Workspace, explain, find
 from rljob.task.data import sources
 from rljob.task.data.formats import invalid
@@ -35,8 +35,8 @@ class DatasetLoader:
     def __init__(self, folder: Path | None, workspace: Workspace) -> None:
         self.folder, self.workspace = folder and folder.resolve(), workspace
 
-    def prepare(self, spec: Spec, archive: bytes | None) -> tuple[bytes, bool]:
-        """Fill the workspace and enter it. See `archive.prepare` for the result."""
+    def prepare(self, spec: Spec, archive: bytes | None) -> RecordedCode:
+        """Fill the workspace and enter it."""
         recorded = prepare(spec, self.folder, archive, self.workspace)
         self.workspace.enter()
         return recorded

@@ -157,10 +157,11 @@ class Tracking:
                         await process.call(Tracker.check)
                         checked = time.monotonic()
                 if copy and (unsaved or ending):
-                    await asyncio.to_thread(folder.extend_copy, copy.name, copy.file)
+                    unsaved = not await asyncio.to_thread(
+                        folder.extend_copy, copy.name, copy.file, urgent=bool(ending)
+                    )
                 if ending:
                     return
-                unsaved = False
                 await self._rest(SEND_SECONDS)
         finally:
             await process.close()

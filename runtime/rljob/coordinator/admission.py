@@ -1,0 +1,134 @@
+"""Checks that an attempt can take its run up, and only then writes to the run's folder."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from rljob.api.spec import Spec
+from rljob.coordinator.ledger import Ledger
+from rljob.coordinator.settings import LiveSettings
+from rljob.core.digest import digest
+from rljob.core.errors import Reason, TransientError
+from rljob.core.notices import Notices
+from rljob.core.retry import retrying
+from rljob.models import cache, families, hub
+from rljob.store import layout
+from rljob.store.backends import storage_errors
+from rljob.store.folder import RunFolder
+from rljob.store.identity import RunIdentity
+from rljob.store.recipe import summary
+from rljob.store.resume import StartingPoint, find_start
+from rljob.task.task import Task
+
+RETRY_SECONDS, LONGEST_SECONDS = 5, 60
+OUTAGES = (Reason.SOURCE_UNAVAILABLE, Reason.STORAGE_FAILING)
+T = TypeVar("T")
+
+
+class AdmittedTask(NamedTuple):
+    task: Task
+    identity: RunIdentity
+    ledger: Ledger
+
+
+@dataclass
+class Admission:
+    """The steps of a start, in their order. Each waits out an outage of what it reads."""
+
+    settings: LiveSettings
+    notices: Notices
+    folder: RunFolder
+
+    async def find_start(self) -> StartingPoint:
+        spec = self.settings.spec
+        start = self._start = await self._in_thread(lambda: find_start(self.folder, spec))
+        if start.blank:  # it has nothing to lose, and shows how far the start has got
+            await self._in_thread(lambda: self._claim(spec))
+        if damage := "; ".join(start.damaged_checkpoints):
+            message = f"{damage}. Resuming from step {start.step}"
+            self.notices.warn(Reason.CHECKPOINT_DAMAGED, message)
+        if names := ", ".join(start.damaged_files):
+            message = f"{names} in the run's folder cannot be read, and will be written anew"
+            self.notices.warn(Reason.FILE_DAMAGED, message)
+        return start
+
+    async def admit_model(self) -> None:
+        """Refuse a model that cannot work before any engine starts on it, and else fetch it."""
+        model, commit = self.settings.spec.model, self._start.origin.commit
+        config = await self.patiently(lambda: asyncio.to_thread(hub.read_config, model, commit))
+        self._config = digest(config)
+        self.settings.require(lambda spec: families.check(spec, config))
+        if families.is_moe(config) and not self.settings.spec.router_replay.enabled:
+            self.notices.warn(
+                Reason.ROUTER_REPLAY_OFF,
+                "this is a mixture-of-experts model: sampler and trainer may choose different "
+                "experts, which can destabilise training. Set routerReplay.enabled",
+            )
+        await cache.fill(model, commit, self.notices)
+
+    async def admit_task(self, task: Task) -> AdmittedTask:
+        """Compare the task with the run's record, and say what has changed."""
+        spec, start, warn = self.settings.spec, self._start, self.notices.warn
+        identity = RunIdentity.of(spec, start.origin, start.weights, task.fingerprint)
+        ledger = Ledger(task.rows, spec.training.seed, start.ledger(identity))
+        digests = await task.digests() | {"the model's config.json": self._config}
+        if changes := await asyncio.to_thread(start.changes, spec, digests):
+            message = f"since step {start.step}, this has changed: {summary(changes)}"
+            warn(Reason.RUN_CHANGED, f"{message}. {layout.RECIPE} records it with the next step")
+        if task.notes:
+            warn(Reason.DATASET_GUESSED, "; ".join(task.notes))
+        if task.code.edited:
+            warn(
+                Reason.CODE_CHANGED,
+                f"{', '.join(task.code.edited[:10])} changed, but this run goes on with the copy "
+                "of the code and data that it began with. To use the new files, start a new run "
+                "with checkpoint.resumeFrom",
+            )
+        return AdmittedTask(task, identity, ledger)
+
+    async def take_over(self, archive: bytes) -> None:
+        """Make the folder this attempt's, with its history cut back to the starting point."""
+        spec, start, folder = self.settings.spec, self._start, self.folder
+
+        def write() -> None:
+            self._claim(spec)
+            folder.write(layout.CODE, archive)
+            folder.rewind(start.step, start.recipes)
+
+        await self._in_thread(write)
+
+    async def patiently_stored(self, call: Callable[[], Awaitable[T]]) -> T:
+        """Like `patiently`, for a call whose OSErrors are those of the run's storage."""
+
+        async def try_once() -> T:
+            with storage_errors(Reason.INVALID_STORAGE, f"cannot use {self.folder.location}"):
+                return await call()
+
+        return await self.patiently(try_once)
+
+    async def patiently(self, call: Callable[[], Awaitable[T]]) -> T:
+        """Repeat a call for as long as a service that it needs is away, and say so meanwhile."""
+        held = set()
+
+        def report(problem: TransientError) -> None:
+            held.add(problem.reason)
+            self.notices.hold(problem.reason, f"waiting to try again: {problem}")
+
+        @retrying(pause=RETRY_SECONDS, longest=LONGEST_SECONDS, only=OUTAGES, report=report)
+        async def try_once() -> T:
+            return await call()
+
+        result = await try_once()
+        for reason in held:
+            self.notices.release(reason)
+        return result
+
+    async def _in_thread(self, call: Callable[[], T]) -> T:
+        return await self.patiently_stored(lambda: asyncio.to_thread(call))
+
+    def _claim(self, spec: Spec) -> None:
+        self.folder.claim()
+        self.folder.write(layout.ORIGIN, self._start.origin.model_dump_json(indent=1).encode())
+        if self._start.step < spec.training.steps:  # else it would label steps that it never made
+            self.folder.write_spec(spec)
