@@ -48,3 +48,16 @@ def test_a_union_is_refused_since_kubernetes_has_none():
 
     with pytest.raises(TypeError, match="union"):
         structural(Either)
+
+
+def test_a_fractional_bound_is_also_a_rule_or_refused_where_no_rule_could_mend_it():
+    class Share(Section):
+        value: float = Field(default=1, gt=0.5, le=1.5)
+
+    class Below(Section):
+        value: float = Field(default=0, lt=0.5)
+
+    rules = structural(Share)["properties"]["value"]["x-kubernetes-validations"]
+    assert [rule["rule"] for rule in rules] == ["self > 0.5", "self <= 1.5"]
+    with pytest.raises(TypeError, match="0 is refused"):
+        structural(Below)

@@ -5,6 +5,7 @@ import json
 import pytest
 import yaml
 
+from rljob.api import limits
 from rljob.api.errors import JobError
 from rljob.api.manifest import load, parse
 from tests.api.samples import manifest
@@ -61,3 +62,55 @@ def test_a_problem_names_the_file_and_the_cause(tmp_path, data, words):
         load(path)
     assert raised.value.reason == "InvalidManifest"
     assert raised.value.message.startswith(f"{path}: ")
+
+
+def with_template(text):
+    return f"{TEXT}  podTemplate:\n{text}\n"
+
+
+def aliases(first, each, count):
+    later = (f"    a{i}: &a{i} {each.replace('*', f'*a{i - 1}')}" for i in range(1, count))
+    return with_template("\n".join([f"    a0: &a0 {first}", *later]))
+
+
+def lists(depth):
+    return "[" * depth + "]" * depth
+
+
+TEN = "[" + ", ".join("*" * 10) + "]"
+PAST_A_LIMIT = {
+    "aliases": (lambda: aliases("[x, x]", TEN, 9), "by line .* 200,000 values"),
+    "merges": (lambda: aliases("{a: b}", f"{{<<: {TEN}}}", 9), "200,000 values"),
+    "aliases of a text": (lambda: aliases("x" * 100_000, TEN, 4), "larger than 16 MiB"),
+    "a chain of aliases": (lambda: aliases("[x]", "[*]", 200), "more than 100 deep"),
+    "deep YAML": (lambda: with_template("    a: " + lists(200_000)), "more than 100 deep"),
+    "deep blocks": (lambda: "- " * 200_000, "more than 100 deep"),
+    "deep JSON": (lambda: lists(200_000), "more than 100 deep"),
+    "one level too deep": (lambda: with_template("    a: " + lists(98)), "more than 100 deep"),
+    "the same in JSON": (
+        lambda: json.dumps(manifest(podTemplate={"a": json.loads(lists(98))})),
+        "more than 100 deep",
+    ),
+    "long JSON": (lambda: json.dumps([0] * 200_000), "200,000 values"),
+    "a large file": (lambda: TEXT + "#" * limits.MANIFEST_BYTES, "larger than 16 MiB"),
+    "a large job": (lambda: with_template("    a: " + "x" * 2**20), "RLJob is larger than 1 MiB"),
+    "many faults": (lambda: TEXT + "".join(f"  k{i}: 1\n" for i in range(999)), "k19.*and more$"),
+    "a long key": (lambda: json.dumps(manifest(**{"k" * 10**5: 1})), "unknown field"),
+    "a huge number": (lambda: with_template("    a: 1" + "0" * 400), "finite"),
+    "an object beside it": (lambda: TEXT + "---\nkind: A\nmetadata: b", "'A' has metadata that"),
+}
+
+
+@pytest.mark.parametrize("case", PAST_A_LIMIT)
+def test_a_manifest_past_a_limit_is_refused_in_a_short_line(tmp_path, case):
+    make, words = PAST_A_LIMIT[case]
+    (tmp_path / "job.yaml").write_text(make())
+    with pytest.raises(JobError, match=words) as raised:
+        load(tmp_path / "job.yaml")
+    assert len(raised.value.message) < 1000
+
+
+def test_a_manifest_within_the_limits_may_use_aliases_and_depth(tmp_path):
+    (tmp_path / "job.yaml").write_text(aliases("[x]", TEN, 4) + "    deep: " + lists(97))
+    template = load(tmp_path / "job.yaml").spec.pod_template
+    assert (template["a3"][9][9][9], json.dumps(template["deep"])) == (["x"], lists(97))

@@ -1,6 +1,8 @@
 """A manifest means the same to `rljob` as to kubectl and the API server."""
 
 import json
+import math
+import re
 
 import pytest
 
@@ -18,9 +20,10 @@ from tests.api.samples import (
     manifest,
     merged,
     other_value,
+    valid_values,
     with_value,
 )
-from tests.operator.cluster import ROOT
+from tests.operator.cluster import ROOT, until
 
 DRY = {"dryRun": "All", "fieldValidation": "Strict"}
 APART = merged(FULL, {"sharedGPU": None})  # with it, the counts of pods and GPUs are not free
@@ -51,6 +54,104 @@ def test_every_field_has_the_same_type_bounds_and_default(control):
     assert accepted > 100 and refused > 100
 
 
+ODD = " \n\v\x85\xa0\u2003\u2028\u200b\x1c٣é😀"
+"""Characters that Go's, Rust's and Python's patterns class or count differently."""
+
+
+def near_bounds(field):
+    """The values that two implementations of a field's bounds are likeliest to disagree on."""
+    for bound in filter(field.__contains__, ("minimum", "maximum")):
+        at = field[bound]
+        yield from range(math.floor(at) - 1, math.ceil(at) + 2)
+        if field.get("type") == "number":
+            yield from (math.nextafter(at, -math.inf), float(at), math.nextafter(at, math.inf))
+        yield from (2**63 - 1, 2**63, -(2**63) - 1, 1e300)
+    if "maxLength" in field:
+        stem = valid_values(field)[0]
+        yield from (stem.ljust(field["maxLength"] + more, "😀") for more in (0, 1))
+        yield from (stem.ljust(field["maxLength"] + more, "a") for more in (0, 1))
+        yield ""
+    if "pattern" in field:
+        yield from (text for odd in ODD for text in (odd + stem, stem + odd))
+    if "items" in field:
+        yield from ([value] for value in near_bounds(field["items"]))
+        yield from (valid_values(field)[0] * (field["maxItems"] + more) for more in (0, 1))
+    if "additionalProperties" in field:
+        yield from ({"a": value} for value in near_bounds(field["additionalProperties"]))
+        yield from ({"a": value} for value in (None, 0.5, True, [], {}, 2**63, 10**30))
+    if "maxProperties" in field:
+        yield from ({f"k{i}": 1 for i in range(field["maxProperties"] + more)} for more in (0, 1))
+
+
+def test_every_bound_falls_in_the_same_place(control):
+    def bounds(field):
+        return json.dumps(
+            {key: field[key] for key in sorted(field.keys() - {"description", "default"})}
+        )
+
+    differ = []
+    for path, field in {bounds(field): (path, field) for path, field in leaves()}.values():
+        for value in near_bounds(field):
+            document = manifest() | {"spec": with_value(APART, path, value)}
+            if ours(parse, document) != theirs(control, document):
+                differ.append(f"{path}: {value!r:.60}")
+    assert not differ
+
+
+@pytest.mark.parametrize(
+    ("metadata", "legal"),
+    [
+        ({"labels": {"a.b/C_d": "", "e": "x" * 63}, "finalizers": ["a.b/c"]}, True),
+        ({"annotations": {"A.B/c": "é" * (2**17 - 3)}}, True),
+        ({"annotations": {"A.B/c": "é" * (2**17 - 2)}}, False),
+        ({"annotations": {"my note": "a"}}, False),
+        ({"labels": {"model": "Qwen/Qwen3-4B"}}, False),
+        ({"labels": {"e": "x" * 64}}, False),
+        ({"labels": {"x" * 64: "e"}}, False),
+        ({"labels": {"a" * 253 + "/b": "c"}}, True),
+        ({"labels": {"a" * 254 + "/b": "c"}}, False),
+        ({"labels": {"A.B/c": "d"}}, False),
+        ({"labels": {"seed": 1}}, False),
+        ({"lables": {"a": "b"}}, False),
+    ],
+    ids=lambda value: f"{value!r:.40}",
+)
+def test_metadata(control, metadata, legal):
+    document = manifest() | {"metadata": {"name": "job"} | metadata}
+    assert bool(ours(parse, document)) == bool(theirs(control, document)) == legal
+
+
+def test_a_stored_job_with_values_that_are_now_refused_can_be_edited_and_deleted(
+    control, namespace
+):
+    crd = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/rljobs.rljob.dev"
+    rewards = [{"name": "a", "url": "http://grader/\xa0"}]
+    document = manifest(rollout={"temperature": 0}, rewards=rewards, suspend=True)
+    jobs = KINDS["RLJob"].path(namespace)
+
+    def patch(path, body):
+        headers = {"Content-Type": "application/merge-patch+json"}
+        return control.http.patch(path, json=body, headers=headers)
+
+    today = control.request("GET", crd)["spec"]
+    newer = r'"rule": "(self >= |!self.matches)[^"]*"'
+    released = json.loads(re.sub(newer, '"rule": "true"', json.dumps(today)))
+    assert patch(crd, {"spec": released}).is_success
+    try:
+        until(lambda: control.http.post(jobs, json=document).is_success)
+    finally:
+        assert patch(crd, {"spec": today}).is_success
+    until(lambda: control.http.post(jobs, json=document, params=DRY).status_code == 422)
+
+    assert patch(f"{jobs}/job", {"spec": {"training": {"steps": 20}}}).is_success
+    assert patch(f"{jobs}/job", {"metadata": {"finalizers": ["a.b/c"]}}).is_success
+    assert patch(f"{jobs}/job/scale", {"spec": {"replicas": 3}}).is_success
+    assert patch(f"{jobs}/job/status", {"status": {"step": 1}}).is_success
+    control.delete("RLJob", namespace, "job")
+    assert patch(f"{jobs}/job", {"metadata": {"finalizers": None}}).is_success
+    assert not control.get("RLJob", namespace, "job")
+
+
 @pytest.mark.parametrize(
     ("name", "legal"),
     [("a", True), ("a" * MAX_NAME, True), ("a-1", True)]
@@ -71,6 +172,7 @@ def test_engine_flags(control):
     [
         ({"training": {"steps": 0}}, "training.steps"),
         ({"training": {"stepz": 5}}, "training.stepz"),
+        ({"rollout": {"temperature": 0}}, "rollout.temperature"),
         ({"model": None}, "spec.model"),
         ({"rewards": [{"name": "none"}]}, "exactly one of"),
         ({"storage": {"claimName": "both"}}, "at most one of"),
@@ -130,6 +232,13 @@ SCALARS = (
             True,
         ),
         (MODEL + "  training: {steps: 1, steps: 2}\n", True),
+        (
+            "  model: {name: m, chatTemplateArgs: {a: [!!int '010', !!float 1, !!bool 'y', "
+            "!!timestamp 2024-01-02, 18446744073709551615]}}\n" + STEPS,
+            True,
+        ),
+        (MODEL + STEPS + "  suspend: !!bool maybe\n", False),
+        (MODEL + STEPS + "  rollout: {temperature: 0.0}\n", False),
         (MODEL + '  training: {steps: "10"}\n', False),
         (MODEL + "  training: {steps: 1, learning_rate: 0.1}\n", False),
         (MODEL + "  training: {steps: 1, learningRate: .nan}\n", False),

@@ -331,6 +331,9 @@ spec:
                       type: string
                       maxLength: 1024
                       pattern: ^[^-\s]
+                      x-kubernetes-validations:
+                      - rule: '!self.matches(r''^[^-\s]'') || self.matches(r''^[^-\s\v\x85\pZ]'')'
+                        message: has a stray space of an unusual kind, such as a no-break space
                     maxItems: 128
                     default: []
                     description: Packages that pip installs for your code when the trainer starts.
@@ -374,6 +377,9 @@ spec:
                       pattern: ^https?://[^\s/]\S*$
                       description: A grader service, which gets each sample as JSON and answers with its
                         score.
+                      x-kubernetes-validations:
+                      - rule: '!self.matches(r''^https?://[^\s/]\S*$'') || self.matches(r''^https?://[^\s\v\x85\pZ/][^\s\v\x85\pZ]*$'')'
+                        message: has a stray space of an unusual kind, such as a no-break space
                     judge:
                       type: object
                       required:
@@ -387,6 +393,9 @@ spec:
                           maxLength: 4096
                           pattern: ^https?://[^\s/]\S*$
                           description: A server with the OpenAI API, such as `http://judge/v1`.
+                          x-kubernetes-validations:
+                          - rule: '!self.matches(r''^https?://[^\s/]\S*$'') || self.matches(r''^https?://[^\s\v\x85\pZ/][^\s\v\x85\pZ]*$'')'
+                            message: has a stray space of an unusual kind, such as a no-break space
                         model:
                           type: string
                           minLength: 1
@@ -546,6 +555,9 @@ spec:
                     minimum: 0.01
                     default: 1.0
                     description: The sampling temperature. The trainer scores tokens at the same one.
+                    x-kubernetes-validations:
+                    - rule: self >= 0.01
+                      message: must be at least 0.01
                   stop:
                     type: array
                     items:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import yaml
@@ -17,6 +17,7 @@ OCTAL = r"[-+]?0[0-7]+"
 INTEGER = r"[-+]?(0|[1-9][0-9]*|0[xX][0-9a-fA-F]+|0[oO][0-7]+|0[bB][01]+)"
 FLOAT = r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?"
 NOT_FINITE = r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)"
+TAGS: dict[str, type | tuple[type, ...]] = {"bool": bool, "int": int, "float": (int, float)}
 
 
 def documents(data: bytes) -> list[Any]:
@@ -25,6 +26,11 @@ def documents(data: bytes) -> list[Any]:
         return [json.loads(data, parse_float=_number)]  # JSON may be indented with tabs
     except ValueError:
         return list(yaml.load_all(data, _Loader))
+
+
+def events(data: bytes) -> Iterator[yaml.Event]:
+    """The YAML parser's events, in which no alias is expanded yet."""
+    yield from yaml.parse(data, _Loader)
 
 
 def _number(text: str) -> int | float:
@@ -55,9 +61,22 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
     }
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        self.flatten_mapping(node)
+        if isinstance(node, yaml.MappingNode):  # else `construct_pairs` says what it is
+            self.flatten_mapping(node)
         pairs = self.construct_pairs(node, deep)
         return {key if isinstance(key, str) else json.dumps(key): value for key, value in pairs}
 
 
+def _tagged(loader: _Loader, node: yaml.ScalarNode) -> Any:
+    """Read a scalar with a tag such as `!!int`, which it must fit."""
+    kind = node.tag.rpartition(":")[2]
+    if not isinstance(value := _plain(loader.construct_scalar(node)), TAGS[kind]):
+        problem = f"{node.value!r:.80} is no !!{kind}"
+        raise yaml.constructor.ConstructorError(None, None, problem, node.start_mark)
+    return value
+
+
 _Loader.add_constructor("!plain", lambda loader, node: _plain(loader.construct_scalar(node)))
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_scalar)
+for _kind in TAGS:
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _tagged)

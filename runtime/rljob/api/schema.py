@@ -1,6 +1,7 @@
 """The API's models as the structural OpenAPI schemas that Kubernetes takes."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from pydantic import BaseModel
@@ -32,6 +33,28 @@ def _enforce(rule: Rule) -> Schema:
     kept = " && ".join(f"oldSelf.value().{path} == self.{path}" for path in rule.spares)
     cel = f"(oldSelf.hasValue() && {kept}) || {rule.cel}"
     return validation(cel, rule.message, optionalOldSelf=True)
+
+
+def _fractional_bounds(schema: Schema) -> Iterator[Schema]:
+    """Rules for the bounds that the API server cuts to whole numbers, if the value is whole.
+
+    It ratchets these as it does bounds: a stored value that breaks one may stay.
+    """
+    for bound, sign, words in ("minimum", ">", "at least"), ("maximum", "<", "at most"):
+        if (value := schema.get(bound, 0)) % 1:
+            exclusive = schema.get(f"exclusive{bound.title()}")
+            if exclusive and (value < 0) == (bound == "minimum"):
+                raise TypeError(f"with the exclusive {bound} {value}, {int(value)} is refused")
+            message = f"must be {f'{sign} ' if exclusive else f'{words} '}{value}"
+            yield validation(f"self {sign}{'' if exclusive else '='} {value!r}", message)
+
+
+def _other_spaces(schema: Schema) -> Iterator[Schema]:
+    """A rule for a pattern that excludes spaces, as the API server knows only ASCII's."""
+    pattern = schema.get("pattern", "")
+    if (wide := pattern.replace(r"\S", r"[^\s]").replace(r"\s", r"\s\v\x85\pZ")) != pattern:
+        cel = f"!self.matches(r'{pattern}') || self.matches(r'{wide}')"
+        yield validation(cel, "has a stray space of an unusual kind, such as a no-break space")
 
 
 class _Generator(GenerateJsonSchema):
@@ -73,6 +96,8 @@ def _convert(schema: Schema, definitions: dict[str, Schema]) -> Schema:
     for exclusive, bound in ("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum"):
         if exclusive in schema:
             schema[bound], schema[exclusive] = schema[exclusive], True
+    if rules := [*_fractional_bounds(schema), *_other_spaces(schema)]:
+        schema[RULES] = rules
     if "items" in schema:
         schema["items"] = _convert(schema["items"], definitions)
     values = schema.pop("additionalProperties", False)

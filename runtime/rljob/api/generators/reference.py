@@ -38,7 +38,9 @@ def reference(root: Schema) -> str:
     lines += ["\n## Rules\n", _row("Where", "Rule"), _row("---", "---")]
     places = [("metadata", root), ("spec", spec), *((path, f) for path, f, _ in fields(spec))]
     for path, field in places:
-        for rule in field.get(RULES, []) + field.get("items", {}).get(RULES, []):
+        # The rules of a number or a string only repeat its bounds.
+        parts = [part for part in (field, field.get("items", {})) if "properties" in part]
+        for rule in (rule for part in parts for rule in part.get(RULES, [])):
             if "optionalOldSelf" in rule or "oldSelf" not in rule["rule"]:
                 lines.append(_row(f"`{path}`", rule["message"]))
 

@@ -14,9 +14,10 @@ from pydantic import ValidationError
 from pydantic.alias_generators import to_camel
 from pydantic_core import ErrorDetails
 
-from rljob.api import kubeyaml
+from rljob.api import limits
 from rljob.api.base import Message, Rule, Section
 from rljob.api.errors import JobError
+from rljob.api.manifest import metadata, size
 from rljob.api.reasons import Reason
 from rljob.api.schema import ANYTHING, Schema, structural
 from rljob.api.spec import Spec
@@ -30,6 +31,8 @@ ARCHIVE = "rljob-code.tar.gz"
 NAME = "^[a-z]([-a-z0-9]*[a-z0-9])?$"  # as for a Service
 MAX_NAME = 52 - len("-inference")  # a longer StatefulSet's name does not fit its revision label
 FREE = {ANYTHING: True}
+METADATA = {"type": "object", "properties": dict.fromkeys(metadata.FIELDS, FREE)}
+MOST_PROBLEMS = 20
 
 
 class Metadata(Message):
@@ -65,10 +68,12 @@ def load(path: Path) -> RLJob:
 def read(path: Path) -> tuple[RLJob, list[dict[str, Any]]]:
     """The RLJob, and every object in the file as it is written there."""
     try:
-        objects = list(_objects(kubeyaml.documents(path.read_bytes())))
+        objects = list(_objects(size.documents(path)))
         jobs = [found for found in objects if found.get("kind") == KIND]
         if len(jobs) == 1:
-            return parse(jobs[0]), objects
+            job = parse(jobs[0])
+            _check_others(objects)
+            return job, objects
         problem: str | None = f"needs one object with `kind: {KIND}`, has {len(jobs)}"
     except OSError as error:
         problem = error.strerror
@@ -84,16 +89,36 @@ def read(path: Path) -> tuple[RLJob, list[dict[str, Any]]]:
 def parse(document: dict[str, Any]) -> RLJob:
     problems: list[str] = []
     document = {key: value for key, value in document.items() if key != "status"}
+    size.check(document)
     try:
-        text = json.dumps(_pruned(document, _schema(), "", problems))
+        pruned = _pruned(document, _schema(), "", problems)
+        text = json.dumps(pruned, ensure_ascii=False, separators=(",", ":")).encode()
+        if len(text) > limits.JOB_BYTES:
+            limit = limits.in_mib(limits.JOB_BYTES)
+            problems.append(f"the {KIND} is larger than {limit}, which is the limit. {size.REMEDY}")
         job = RLJob.model_validate_json(text, strict=True, by_alias=True, by_name=False)
+        problems += metadata.problems(pruned["metadata"])
     except ValidationError as error:
         problems = problems or list(dict.fromkeys(map(_explain, error.errors())))
-    except (TypeError, ValueError, RecursionError) as error:
+    except (TypeError, ValueError) as error:
         problems.append(f"holds a value that JSON cannot: {error}")
     if problems:
-        raise JobError(Reason.INVALID_MANIFEST, "; ".join(problems))
+        more = ["and more"] if len(problems) > MOST_PROBLEMS else []
+        raise JobError(Reason.INVALID_MANIFEST, "; ".join(problems[:MOST_PROBLEMS] + more))
     return job
+
+
+def _check_others(objects: list[dict[str, Any]]) -> None:
+    """Refuse an object beside the job that `submit` could not even send."""
+    for found in objects:
+        name = f"an object of kind {found.get('kind')!r:.80}"
+        if not isinstance(found.get("metadata") or {}, dict):
+            raise JobError(Reason.INVALID_MANIFEST, f"{name} has metadata that is not a map")
+        try:
+            json.dumps(found)
+        except TypeError as error:
+            problem = f"{name} holds a value that JSON cannot: {error}"
+            raise JobError(Reason.INVALID_MANIFEST, problem) from None
 
 
 @cache
@@ -110,33 +135,39 @@ def _objects(documents: list[Any]) -> Iterator[dict[str, Any]]:
 
 def _pruned(value: Any, schema: Schema, path: str, problems: list[str]) -> Any:
     """Drops nulls as `kubectl apply` does, and notes what it refuses but pydantic would not."""
-    if schema.get(ANYTHING) or path == "metadata":
+    if len(problems) > MOST_PROBLEMS:
+        return None
+    if path == "metadata":
+        schema = METADATA
+    elif schema.get(ANYTHING):
         schema = {"type": "object", "items": FREE, "additionalProperties": FREE}
     if isinstance(value, list) and "items" in schema:
         return [_pruned(v, schema["items"], f"{path}[{i}]", problems) for i, v in enumerate(value)]
     if isinstance(value, dict) and schema.get("type") == "object":
         known, kept = schema.get("properties", {}), {}
         for key, item in value.items():
-            at = f"{path}.{key}".lstrip(".")
+            at = f"{path}.{key!s:.80}".lstrip(".")
             field = known.get(key) or schema.get("additionalProperties")
-            if field is None:
-                close = difflib.get_close_matches(to_camel(key), known, n=1)
+            if field is None and len(problems) <= MOST_PROBLEMS:
+                close = difflib.get_close_matches(to_camel(key[:80]), known, n=1)
                 problems.append(f"{at}: unknown field" + "".join(f" (try {c})" for c in close))
-            elif item is not None:
+            elif field and item is not None:
                 kept[key] = _pruned(item, field, at, problems)
         return kept
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+        value = float(str(value))  # as in Go
     if isinstance(value, float) and not math.isfinite(value):
         problems.append(f"{path}: must be a finite number")
         return None
     # In Go, `\w` and `\d` are ASCII only.
     if isinstance(value, str) and not re.search(schema.get("pattern", ""), value, re.ASCII):
-        problems.append(f"{path}: {value!r} should match {schema['pattern']}")
+        problems.append(f"{path}: {value!r:.200} should match {schema['pattern']}")
     return value
 
 
 def _explain(error: ErrorDetails) -> str:
     steps = (step for step in error["loc"] if not str(step).startswith("constrained-"))
-    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)
+    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step:.80}" for step in steps)
     message = error["msg"].removeprefix("Value error, ")
     if not isinstance(error["input"], dict | list):
         message += f" (got {json.dumps(error['input'], ensure_ascii=False)[:80]})"
