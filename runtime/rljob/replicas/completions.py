@@ -88,7 +88,7 @@ class Completion:
         whole = sum(map(len, rows)) == len(self.context) - 1 - self.request.routing_from
         return Transition(
             prompt=prompt,
-            tokens=self.context[len(prompt) :],
+            tokens=self.context[len(prompt) :].copy(),  # a view would keep the whole context alive
             logprobs=self._logprobs,
             version=self._version,
             finish=self.finish,

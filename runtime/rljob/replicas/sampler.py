@@ -138,6 +138,9 @@ class GroupSampler:
                 "logprobs": 0,
                 "stop": request.stop,
                 "detokenize": bool(request.stop),
+                # vLLM looks for stop strings in its text, which by default has no special tokens.
+                "skip_special_tokens": False,
+                "spaces_between_special_tokens": False,
                 "routed_experts_prompt_start": completion.routed if routed else len(context),
             },
             "interruptible": self._training and not request.stop,

@@ -9,9 +9,8 @@ from rljob.api.training import Rollout
 from rljob.core.types import Episode, Request, Sample, Sampler, Tokens
 from rljob.task.code.sites import Site
 from rljob.task.data.rows import Prompt, Row
-from rljob.task.rewards.scores import Score, Transcript, as_completion
+from rljob.task.rewards.scores import Score, Transcript
 from rljob.task.text.client import TokenizerPool
-from rljob.task.text.tokenizer import Tokenizer
 from rljob.task.trajectory import BrokenTurn, Trajectory
 
 
@@ -104,9 +103,7 @@ class SingleTurn(EpisodeRunner):
         wrapped = sampling.wrap(row.prompt)
         tokens = await self.text.first_prompt(wrapped)
         turns = await sampler.generate(sampling.request(tokens, self.text.max_length, sampling.n))
-        texts = await self.text.call(
-            Tokenizer.decode, [turn.tokens for turn in turns], sampling.stop
-        )
+        texts = await self.text.read(turns, sampling.stop)
         # As in TRL, rewards get strings where the dataset holds text, and else messages.
         chat = not isinstance(row.prompt, str)
         played = []
@@ -116,8 +113,9 @@ class SingleTurn(EpisodeRunner):
                 trajectory.add(turn)
             except BrokenTurn as broken:
                 error = str(broken)
-            prompt, completion = wrapped if chat else row.prompt, as_completion(said, chat)
-            transcript = Transcript(prompt, completion, said, turn.tokens, turn.version)
+            prompt = wrapped if chat else row.prompt
+            completion: Prompt = [said.message] if chat else said.text
+            transcript = Transcript(prompt, completion, said.text, turn.tokens, turn.version)
             played.append(
                 PlayedEpisode(transcript, trajectory.samples(), turn.finish == "length", error)
             )

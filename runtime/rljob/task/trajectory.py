@@ -1,8 +1,10 @@
 """Turns an episode's turns into samples, by exact token prefix."""
 
+from dataclasses import dataclass, field
+
 import numpy as np
 
-from rljob.core.types import Routing, Sample, Tokens, Transition
+from rljob.core.types import Logprobs, Routing, Sample, Tokens, Transition
 
 NO_LOGPROB = -9999.0
 """What vLLM sends for minus infinity, NaN and a missing value."""
@@ -12,18 +14,40 @@ class BrokenTurn(Exception):
     """What came back for a turn does not fit together."""
 
 
+@dataclass
+class _Run:
+    """Turns of which each prompt extends all before it, so that one copy of the tokens serves."""
+
+    tokens: Tokens
+    logprobs: list[tuple[int, Logprobs]] = field(default_factory=list)
+    """Each turn's, after the position at which they start."""
+    routing: list[Routing] = field(default_factory=list)
+
+    def sample(self) -> Sample | None:
+        """The turns as one sample, if any token has a logprob. The others are only context."""
+        logprobs = np.full(len(self.tokens), np.nan, np.float32)
+        for start, values in self.logprobs:
+            logprobs[start : start + len(values)] = values
+        trained = (logprobs > NO_LOGPROB) & (logprobs < np.inf)
+        if not np.count_nonzero(trained):
+            return None
+        logprobs[~trained] = 0
+        if len(self.routing) > 1:
+            return Sample(self.tokens, trained, logprobs, np.concatenate(self.routing))
+        return Sample(self.tokens, trained, logprobs, self.routing[0] if self.routing else None)
+
+
 class Trajectory:
     """An episode's turns so far, merged for as long as each prompt extends all before it."""
 
     def __init__(self) -> None:
-        self._runs: list[list[Transition]] = []
-        self._routing: list[list[Routing]] = []
+        self._runs: list[_Run] = []
         self.tokens: Tokens = np.zeros(0, np.int32)
         """The last turn's prompt and completion."""
 
     def routing_from(self, prompt: Tokens) -> int:
         """How many of this prompt's tokens have their routing already."""
-        return sum(map(len, self._routing[-1])) if self._extends(prompt) else 0
+        return sum(map(len, self._runs[-1].routing)) if self._extends(prompt) else 0
 
     def add(self, turn: Transition) -> None:
         """Add a turn, which must answer a request that had `routing_from(turn.prompt)`."""
@@ -33,32 +57,17 @@ class Trajectory:
         routing = turn.routing if len(turn.tokens) else None
         if routing is not None and len(routing) != rows:
             raise BrokenTurn(f"{len(routing)} rows of routing came for {rows} tokens")
+        tokens = np.concatenate([turn.prompt, turn.tokens])
         if not self._extends(turn.prompt):
-            self._runs.append([])
-            self._routing.append([])
-        self._runs[-1].append(turn)
+            self._runs.append(_Run(tokens))
+        run = self._runs[-1]
+        self.tokens = run.tokens = tokens
+        run.logprobs.append((len(turn.prompt), turn.logprobs))
         if routing is not None:
-            self._routing[-1].append(routing)
-        self.tokens = np.concatenate([turn.prompt, turn.tokens])
+            run.routing.append(routing)
 
     def samples(self) -> list[Sample]:
-        merged = map(_merge, self._runs, self._routing)
-        return [sample for sample in merged if sample is not None]
+        return [sample for run in self._runs if (sample := run.sample()) is not None]
 
     def _extends(self, prompt: Tokens) -> bool:
         return bool(self._runs) and np.array_equal(prompt[: len(self.tokens)], self.tokens)
-
-
-def _merge(turns: list[Transition], routing: list[Routing]) -> Sample | None:
-    """Join turns into a sample, if any token has a logprob. The others are only context."""
-    tokens = np.concatenate([turns[-1].prompt, turns[-1].tokens])
-    logprobs = np.full(len(tokens), np.nan, np.float32)
-    for turn in turns:
-        logprobs[len(turn.prompt) : len(turn.prompt) + len(turn.logprobs)] = turn.logprobs
-    trained = (logprobs > NO_LOGPROB) & (logprobs < np.inf)
-    if not np.count_nonzero(trained):
-        return None
-    logprobs[~trained] = 0
-    if len(routing) > 1:
-        return Sample(tokens, trained, logprobs, np.concatenate(routing))
-    return Sample(tokens, trained, logprobs, routing[0] if routing else None)

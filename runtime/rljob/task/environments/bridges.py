@@ -1,15 +1,19 @@
 """Makes an `Environment` of what was written for TRL or skyrl-gym."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from copy import deepcopy
+from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from rljob.api.task import EnvironmentSettings
 from rljob.task.code.workspace import accepted, parameters
-from rljob.task.data.rows import Prompt
+from rljob.task.data.rows import Messages, Prompt
 from rljob.task.environment import Environment, Step
 from rljob.task.environments import toolcalls
+from rljob.task.text.messages import is_parts, text_of
 
 Wait = Callable[[Any], Any]
 """Gives a call's result, awaiting it if it must be."""
@@ -79,6 +83,13 @@ class SkyRLGym(Environment):
         return getattr(self._own, "close", dict)()
 
 
+@dataclass(frozen=True)
+class ToolStep(Step):
+    """A step whose replies the model reads as text, while rewards get any list as it is."""
+
+    results: Messages = field(default_factory=list)
+
+
 class ToolLoop(Environment):
     """Runs the tools that each turn calls. A turn that calls none ends the episode."""
 
@@ -94,37 +105,63 @@ class ToolLoop(Environment):
         if (more := self._wait(self._own.reset(**accepted(self._own.reset, row)))) is None:
             return None
         if isinstance(prompt, str):
-            return prompt + str(more)
-        return [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + more}]
+            return prompt + text_of(more)
+        content = prompt[-1]["content"]
+        if isinstance(content, list) or isinstance(more, list):
+            content, more = _as_parts(content), _as_parts(more)
+        return [*prompt[:-1], prompt[-1] | {"content": content + more}]
 
     def step(self, text: str) -> Step:
         try:
-            content, calls = toolcalls.parse(self._parser, text, self.tools or [])
+            turn = toolcalls.as_message(self._parser, text, self.tools or [])
         except (ValueError, RecursionError) as error:
             return Step([{"role": "tool", "content": self._failed(f"malformed call: {error}")}])
-        if not calls:
-            return Step(done=True)
-        replies = [{"role": "tool", "name": c["name"], "content": self._run(c)} for c in calls]
-        made = [{"type": "function", "function": call} for call in calls]
-        return Step(replies, turn={"role": "assistant", "content": content, "tool_calls": made})
+        calls = [call["function"] for call in turn.get("tool_calls", [])]
+        replies, results = [], []
+        for call in calls:
+            result, message = self._run(call), {"role": "tool", "name": call["name"]}
+            # Copied now, since the next call may change it.
+            kept = plain(result) if isinstance(result, list) else str(result)
+            replies.append(message | {"content": kept if is_parts(kept) else str(result)})
+            results.append(message | {"content": kept})
+        return ToolStep(replies, done=not calls, turn=turn, results=results)
 
     def finish(self) -> Any:
         reward = self._wait(self._own.get_reward()) if hasattr(self._own, "get_reward") else None
         return self._counts | {"score": reward}
 
-    def _run(self, call: toolcalls.Call) -> str:
+    def _run(self, call: toolcalls.Call) -> Any:
         """Call a tool. As in TRL, its error goes to the policy: most come from the arguments."""
         self._counts["toolCalls"] += 1
         if call["name"] not in self._tools:
             return self._failed(f"Tool {call['name']} not found.")
         try:
-            return str(self._wait(self._tools[call["name"]](**deepcopy(call["arguments"]))))
+            return self._wait(self._tools[call["name"]](**deepcopy(call["arguments"])))
         except Exception as error:
             return self._failed(str(error))
 
     def _failed(self, problem: str) -> str:
         self._counts["toolErrors"] += 1
         return str({"error": problem})
+
+
+def plain(value: Any) -> Any:
+    """A copy in Python's own types, which any process can load. Other objects become text."""
+    if isinstance(value, Mapping):
+        keys = (k if isinstance(k, str | int | float | None) else str(k) for k in value)
+        return dict(zip(map(plain, keys), map(plain, value.values()), strict=True))
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(plain, value))
+    if isinstance(value, np.number | np.bool_):
+        value = value.item()
+    if isinstance(value, str):
+        return str.__str__(value)  # an enum's value, and not its name
+    kind = next((kind for kind in (bool, int, float) if isinstance(value, kind)), str)
+    return None if value is None else kind(value)
+
+
+def _as_parts(content: Any) -> Any:
+    return content if isinstance(content, list) else [{"type": "text", "text": content}]
 
 
 def _schema(tool: Any) -> dict[str, Any]:

@@ -16,11 +16,12 @@ from rljob.task.environments.client import EnvironmentPool, EpisodeClient
 from rljob.task.environments.worker import EnvironmentFailed, HostedEpisode
 from rljob.task.episodes import EpisodeRunner, PlayedEpisode, Sampling
 from rljob.task.rewards.scores import Score, Transcript
-from rljob.task.text.tokenizer import Tokenizer
+from rljob.task.text.tokenizer import TAIL, Tokenizer
 from rljob.task.trajectory import BrokenTurn, Trajectory
 
 ENVIRONMENT = "environment"
 """The name of the environment's own reward."""
+NO_TOKENS: Tokens = np.zeros(0, np.int32)
 
 
 @dataclass
@@ -46,7 +47,12 @@ class MultiTurn(EpisodeRunner):
             await together(play.run(turn) for play, turn in zip(plays, turns, strict=True))
 
         try:
-            await together(play.start() for play in plays)
+            rest = plays
+            if self.text.is_huge(row.prompt):  # one copy shows whether the environment replaces it
+                lead, *rest = plays
+                await lead.start()
+                await self.text.first_prompt(lead.prompt, lead.tools)
+            await together(play.start() for play in rest)
             # Episodes that start alike share a request, and so a prefill and a copy of its routing.
             alike: dict[str, list[Conversation]] = defaultdict(list)
             for play in plays:
@@ -74,6 +80,7 @@ class Conversation:
         self.error: str | None = None
         self._trajectory = Trajectory()
         self.turns: list[Transition] = []
+        """Without their prompts, which would hold the episode's tokens once for each turn."""
         self._history: list[Prompt] = []
         self._said, self._full, self._score, self._copy = "", False, Score(), b""
 
@@ -98,17 +105,18 @@ class Conversation:
     async def _converse(self, turn: Transition) -> None:
         opening, chat, stop = self.prompt, not isinstance(self.prompt, str), self._sampling.stop
         while True:
-            self.turns.append(turn)
+            self.turns.append(replace(turn, prompt=NO_TOKENS, routing=None))
             self._trajectory.add(turn)
-            (self._said,) = await self._text.call(Tokenizer.decode, [turn.tokens], stop)
-            step = await self.environment.call(HostedEpisode.step, self._said)
-            message = step.turn or {"role": "assistant", "content": self._said}
-            self._history += [[message] if chat else self._said, step.reply]
+            (said,) = await self._text.read([turn], stop, self.tools)
+            self._said = said.text
+            step, recorded = await self.environment.call(HostedEpisode.step, said)
+            message = step.turn or {"role": "assistant", "content": said.text}
+            self._history += [[message] if chat else said.text, recorded]
             if step.done or len(self.turns) == self._max_turns:
                 return
             opening = step.reply if step.restart else opening
             prompt = await self._next_prompt(opening, turn, step)
-            if len(prompt) >= self._text.max_length:
+            if prompt is None or len(prompt) >= self._text.max_length:
                 self._history.pop()  # the policy never saw it
                 self._full = True
                 return
@@ -116,11 +124,14 @@ class Conversation:
             request = self._sampling.request(prompt, self._text.max_length, 1, stream, routed)
             (turn,) = await self._sampler.generate(request)
 
-    async def _next_prompt(self, opening: Prompt, turn: Transition, step: Step) -> Tokens:
+    async def _next_prompt(self, opening: Prompt, turn: Transition, step: Step) -> Tokens | None:
+        """None if the reply is too large to be worth rendering."""
+        if self._text.is_huge(step.reply):
+            return None
         try:
             if step.restart:
                 return await self._text.render(step.reply, self.tools)
-            last = int(turn.tokens[-1]) if len(turn.tokens) else None
+            last = turn.tokens[-TAIL:].tolist()
             between = await self._text.call(
                 Tokenizer.between_turns, opening, last, step.reply, self.tools
             )
@@ -135,7 +146,7 @@ class Conversation:
             completion = "".join(map(str, self._history))
         else:
             completion = [m for part in self._history if not isinstance(part, str) for m in part]
-        sampled = np.concatenate([np.zeros(0, np.int32), *(turn.tokens for turn in self.turns)])
+        sampled = np.concatenate([NO_TOKENS, *(turn.tokens for turn in self.turns)])
         version = min((turn.version for turn in self.turns), default=newest)
         transcript = Transcript(self.prompt, completion, self._said, sampled, version, self._copy)
         truncated = self._full or any(turn.finish == "length" for turn in self.turns[-1:])

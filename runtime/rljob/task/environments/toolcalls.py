@@ -8,18 +8,34 @@ Call = dict[str, Any]
 """A tool call, with `name` and `arguments`."""
 Schemas = list[dict[str, Any]]
 
-TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
+TAGGED = re.compile(r"\n?<tool_call>(.*?)(?:</tool_call>\s*|\Z)", re.DOTALL)
 FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
 PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 
 
+def split_thinking(text: str) -> tuple[str | None, str]:
+    """A turn's thinking, which may have been cut off, and the rest of its text."""
+    thought, end, said = text.partition("</think>")
+    before, start, thought = thought.partition("<think>")
+    if not start:
+        return (before.strip(), said.lstrip()) if end else (None, text)
+    return thought.strip(), before + said.lstrip()
+
+
 def parse(parser: str, text: str, schemas: Schemas) -> tuple[str, list[Call]]:
-    """The text without its calls, and the calls. A malformed call is a ValueError."""
-    thought, end, said = text.rpartition("</think>")
-    if "<think>" in said:  # cut off while thinking
-        return text, []
-    rest, calls = PARSERS[parser](said, schemas)
-    return ((thought + end + rest).strip(), calls) if calls else (text, [])
+    """The text without its thinking and calls, and the calls. A malformed one is a ValueError."""
+    return PARSERS[parser](split_thinking(text)[1], schemas)
+
+
+def as_message(parser: str, text: str, schemas: Schemas) -> dict[str, Any]:
+    """The turn as TRL gives it to rewards."""
+    content, calls = parse(parser, text, schemas)
+    message: dict[str, Any] = {"role": "assistant", "content": content}
+    if thought := split_thinking(text)[0]:
+        message["reasoning_content"] = thought
+    if calls:
+        message["tool_calls"] = [{"type": "function", "function": call} for call in calls]
+    return message
 
 
 def _json_call(value: Any) -> Call:
@@ -58,7 +74,7 @@ def qwen3_xml(text: str, schemas: Schemas) -> tuple[str, list[Call]]:
             for name, value in PARAMETER.findall(function[2])
         }
         calls.append({"name": function[1], "arguments": arguments})
-    return TAGGED.sub("", text), calls
+    return TAGGED.sub("", text).strip(), calls
 
 
 def _typed(value: str, kind: str | list[str]) -> Any:

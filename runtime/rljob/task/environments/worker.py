@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import inspect
-import json
 import pickle
 import socket
 import sys
@@ -19,7 +18,10 @@ from rljob.task.code.workspace import Workspace, explain, find
 from rljob.task.data.rows import Prompt, Row, is_messages
 from rljob.task.environment import Environment, Step
 from rljob.task.environments import bridges
+from rljob.task.environments.bridges import ToolLoop, ToolStep, plain
 from rljob.task.rewards.scores import Score, number, numbers, to_score
+from rljob.task.text.messages import standard, text_of
+from rljob.task.text.tokenizer import Said
 
 
 class EnvironmentFailed(Exception):
@@ -90,11 +92,13 @@ class HostedEpisode:
         first = self._plain(prompt if given is None else given)
         if not first:
             raise ValueError("the first prompt is empty")
-        return first, _json(self._environment.tools or None)
+        return first, plain(self._environment.tools or None)
 
-    def step(self, text: str) -> Step:
+    def step(self, said: Said) -> tuple[Step, Prompt]:
+        """The answer to a turn, and its reply as rewards get it."""
         assert self._environment
-        step = self._host.wait(self._environment.step(text))
+        uses_tools = isinstance(self._environment, ToolLoop)
+        step = self._host.wait(self._environment.step(said.tagged if uses_tools else said.text))
         if not isinstance(step, Step):
             raise TypeError(f"step returned {step!r:.80}, not a Step")
         if step.reward is not None:
@@ -105,7 +109,10 @@ class HostedEpisode:
         reply = self._plain(step.reply)
         if step.restart and not reply:
             raise ValueError("a restart needs a reply")
-        return Step(reply, done=bool(step.done), restart=bool(step.restart), turn=_json(step.turn))
+        turn, recorded = plain(step.turn), reply
+        if isinstance(step, ToolStep) and self._chat:
+            turn, recorded = turn if step.results else said.parsed or turn, step.results
+        return Step(reply, done=bool(step.done), restart=bool(step.restart), turn=turn), recorded
 
     def finish(self) -> tuple[Score, bytes]:
         assert self._environment
@@ -131,12 +138,8 @@ class HostedEpisode:
         if not is_messages(reply):
             raise TypeError(f"{reply!r:.80} is neither text nor a list of messages")
         if self._chat:
-            return [{"content": ""} | message for message in _json(reply)]
-        return "".join(str(message.get("content") or "") for message in reply)
-
-
-def _json(value: Any) -> Any:
-    return json.loads(json.dumps(value, default=str))
+            return [{"content": ""} | message for message in plain(reply)]
+        return "".join(text_of(standard(message)["content"]) for message in plain(reply))
 
 
 def _copy(own: Any) -> bytes:

@@ -7,6 +7,7 @@ from typing import Any
 from rljob.api.task import Reward
 from rljob.task.data.rows import Row, is_messages
 from rljob.task.rewards.scores import Transcript
+from rljob.task.text.messages import calls, whole_text
 
 PLACEHOLDER = re.compile(r"\{(\{[A-Za-z_]\w*\}|[A-Za-z_]\w*)\}")
 ALWAYS = ("prompt", "completion", "answer")
@@ -34,8 +35,8 @@ def request_body(reward: Reward, row: Row, transcript: Transcript) -> bytes:
 
 
 def _text(value: Any) -> str:
-    if is_messages(value):
-        if len(value) == 1:
-            return str(value[0]["content"])
-        return "\n\n".join(f"{m['role']}: {m['content']}{m.get('tool_calls', '')}" for m in value)
+    if value and is_messages(value):
+        if len(value) == 1 and not calls(value[0]):
+            return whole_text(value[0])
+        return "\n\n".join(f"{m['role']}: {whole_text(m)}{calls(m) or ''}" for m in value)
     return "" if value is None else str(value)

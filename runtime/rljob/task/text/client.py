@@ -7,13 +7,21 @@ from rljob.api.training import Model
 from rljob.core.errors import Reason, SkipRow
 from rljob.core.pool import WorkerPool
 from rljob.core.rpc import P, ProcessLost, R
-from rljob.core.types import Tokens
+from rljob.core.types import Tokens, Transition
 from rljob.task.code.sites import Site
 from rljob.task.data.rows import Prompt
-from rljob.task.text.tokenizer import Tokenizer, ToolSchemas, lean_tokenizer
+from rljob.task.text.messages import characters
+from rljob.task.text.tokenizer import (
+    Said,
+    Tokenizer,
+    ToolSchemas,
+    lean_tokenizer,
+    most_tokens)
 
 PROCESSES = 4
 SECONDS = 300
+CHARACTERS_A_TOKEN = 64
+"""Far more than any text averages."""
 
 
 class TokenizerPool:
@@ -31,17 +39,35 @@ class TokenizerPool:
         await self._pool.close()
 
     async def render(self, prompt: Prompt, tools: ToolSchemas = None) -> Tokens:
+        """The prompt's tokens. Those of one that is far too long for the model are cut short."""
         return await self.call(Tokenizer.render, prompt, tools)
+
+    def is_huge(self, prompt: Prompt) -> bool:
+        """Whether its size alone shows that it cannot fit, so that it need not be copied."""
+        return characters(prompt) > CHARACTERS_A_TOKEN * most_tokens(self.max_length)
 
     async def first_prompt(self, prompt: Prompt, tools: ToolSchemas = None) -> Tokens:
         """Render a prompt that must leave room for an answer."""
+        if self.is_huge(prompt):
+            raise self._too_long(f"{characters(prompt)} characters")
         tokens = await self.render(prompt, tools)
         if (count := len(tokens)) >= self.max_length:
-            problem = f"the prompt has {count} tokens, and model.maxLength is {self.max_length}"
-            raise SkipRow(Reason.PROMPT_TOO_LONG, problem)
+            cut = count == most_tokens(self.max_length)
+            raise self._too_long(f"at least {count} tokens" if cut else f"{count} tokens")
         if not count:
             raise SkipRow(Reason.EMPTY_PROMPT, "the prompt has no tokens")
         return tokens
+
+    def _too_long(self, size: str) -> SkipRow:
+        problem = f"the prompt has {size}, and model.maxLength is {self.max_length}"
+        return SkipRow(Reason.PROMPT_TOO_LONG, problem)
+
+    async def read(
+        self, turns: list[Transition], stop: tuple[str, ...], tools: ToolSchemas = None
+    ) -> list[Said]:
+        """Read turns that have the same prompt."""
+        completions = [turn.tokens for turn in turns]
+        return await self.call(Tokenizer.read, turns[0].prompt, completions, stop, tools)
 
     async def show(self, tokens: Tokens) -> str:
         """The text with its special tokens."""

@@ -2,20 +2,49 @@
 
 import os
 import sys
+from bisect import bisect_left
+from collections.abc import Container
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from rljob.api.training import Model
-from rljob.core.errors import JobError, Reason, SkipRow, classify
+from rljob.core.errors import Reason, classify
 from rljob.core.types import Tokens
-from rljob.task.data.rows import Messages, Prompt
+from rljob.task.data.rows import Prompt
+from rljob.task.text.messages import Message
+from rljob.task.text.template import ChatTemplate
+from rljob.task.text.template import ToolSchemas as ToolSchemas
 
-ToolSchemas = list[dict[str, Any]] | None
-TURN = "RLJobSampledTurn7f3a"
-"""Stands for the sampled text while the template renders what follows it."""
 TOOL_MARKS = ("<tool_call>", "</tool_call>")
 """Some tokenizers count these as special, but the text must keep them."""
+THINK, THOUGHT = "<think>", "</think>"
+PIECE = 1 << 15
+"""The characters encoded at a time to find that a text is too long. Each takes some 250 bytes."""
+TAIL = 64
+"""The tokens at the end of a prompt or turn that may hold the template's marks."""
+
+
+@dataclass(frozen=True)
+class Said:
+    """A sampled turn, up to and with its first stop string."""
+
+    text: str
+    """Without special tokens."""
+    tagged: str
+    """The same with all tags around its thinking, even one that the prompt opened."""
+    parsed: Message | None
+    """As the tokenizer's own response template reads it, if it has one."""
+
+    @property
+    def message(self) -> Message:
+        return self.parsed or {"role": "assistant", "content": self.text}
+
+
+def most_tokens(max_length: int) -> int:
+    """Where a text that can never fit is cut off, since encoding all of it may take gigabytes."""
+    return 2 * max_length + 4096
 
 
 def lean_tokenizer(model: Model, commit: str | None) -> "Tokenizer":
@@ -42,24 +71,25 @@ class Tokenizer:
         except Exception as error:
             problem = f"model.name: cannot load the tokenizer of {model.name}: {error}"
             raise classify(error, Reason.INVALID_MODEL, problem) from None
+        self._template = ChatTemplate(self._tokenizer, model)
         added = self._tokenizer.added_tokens_decoder
-        self._added: dict[int | None, str] = {id: token.content for id, token in added.items()}
+        self._added: dict[int, str] = {id: token.content for id, token in added.items()}
         self._hidden = {id for id, t in added.items() if t.special and t.content not in TOOL_MARKS}
-        self._tools_seen = False
+        self._untagged = {id for id in self._hidden if self._added[id] not in (THINK, THOUGHT)}
+        bare, framed = self._encode("a").tolist(), self._encode("a", special=True).tolist()
+        self._bos = framed[: framed.index(bare[0])] if bare and bare[0] in framed else []
+        """What the tokenizer puts before a text."""
 
     def render(self, prompt: Prompt, tools: ToolSchemas = None) -> Tokens:
-        if isinstance(prompt, str):
-            return self._encode(prompt, special=True)
-        text = self._template(prompt, tools)
-        if tools and not self._tools_seen:
-            self._tools_seen, name = True, self._model.name
-            if text == self._template(prompt, None):
-                problem = f"the chat template of {name} does not show the model its tools"
-                print(f"warning: {problem}; describe them in the prompt", file=sys.stderr)
-        return self._encode(text)
+        """The prompt's tokens, or the first `most_tokens` of them."""
+        if not isinstance(prompt, str):
+            return self._encode(self._template.render(prompt, tools))
+        tokens, count = self._encode(prompt, special=True), len(self._bos)
+        has_own = count and prompt.lstrip().startswith(self.show(self._bos))
+        return tokens[count:] if has_own and len(tokens) < self._most_tokens else tokens
 
     def between_turns(
-        self, history: Prompt, last: int | None, reply: Prompt, tools: ToolSchemas
+        self, history: Prompt, last: int | list[int] | None, reply: Prompt, tools: ToolSchemas
     ) -> Tokens:
         """The tokens that go between a sampled turn, which ended in `last`, and the next.
 
@@ -68,54 +98,81 @@ class Tokenizer:
         """
         if isinstance(history, str) or isinstance(reply, str):
             return self._encode(str(reply))
-        turn = {"role": "assistant", "content": TURN}
-        # With no reply, a turn that was cut off goes on, and one that ended is followed by another.
-        ended = not reply and last in self._hidden
-        _, found, text = self._template([*history, turn, *reply], tools, ended).partition(TURN)
-        if not found:
-            raise _template_fault("leaves out the assistant's turn")
-        ending = self._added.get(last, "").strip()
-        if ending and text.lstrip().startswith(ending):
-            text = text.lstrip().removeprefix(ending)
+        tail = [last] if isinstance(last, int) else last or []
+        # The last added token, and any space that a stop string took with it.
+        at = max((at for at, token in enumerate(tail) if token in self._added), default=len(tail))
+        space = self.show(tail[at + 1 :])
+        ending = tail[at] if at < len(tail) and not space.strip() else -1
+        text = self._template.after_turn(history, reply, tools, ended=ending in self._hidden)
+        if (mark := self._added.get(ending, "").strip()) and text.lstrip().startswith(mark):
+            text = text.lstrip().removeprefix(mark).removeprefix(space)
         return self._encode(text)
 
-    def decode(self, completions: list[Tokens], stop: tuple[str, ...] = ()) -> list[str]:
-        """The text of each completion, up to and with its first stop string."""
-        texts = []
-        for tokens in completions:
-            text = self.show([token for token in tokens.tolist() if token not in self._hidden])
-            ends = [text.index(string) + len(string) for string in stop if string in text]
-            texts.append(text[: min(ends, default=len(text))])
-        return texts
+    def read(
+        self,
+        prompt: Tokens,
+        completions: list[Tokens],
+        stop: tuple[str, ...] = (),
+        tools: ToolSchemas = None,
+    ) -> list[Said]:
+        """Read the completions of a prompt."""
+        parses = getattr(self._tokenizer, "response_template", None)
+        before = self.show((prompt if parses else prompt[-TAIL:]).tolist())
+        opened = THINK if before.rstrip().endswith(THINK) else ""
+        said = []
+        for completion in completions:
+            tokens, excess = self._until_stop(completion.tolist(), stop)
+            text = self._text(tokens, self._hidden, excess)
+            same = self._untagged == self._hidden
+            tagged = opened + (text if same else self._text(tokens, self._untagged, excess))
+            parsed = self._parse(before, self._text(tokens, (), excess), tools) if parses else None
+            said.append(Said(text, tagged, parsed))
+        return said
 
     def show(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
+    def _until_stop(self, tokens: list[int], stop: tuple[str, ...]) -> tuple[list[int], str]:
+        """The tokens up to the one that completes a stop string, and its text beyond that."""
+
+        def excess(count: int) -> str | None:
+            text = self.show(tokens[:count])
+            ends = [text.index(string) + len(string) for string in stop if string in text]
+            return text[min(ends) :] if ends else None
+
+        count = len(tokens)
+        if stop and excess(count - 1) is not None:
+            count = bisect_left(range(count), True, key=lambda count: excess(count) is not None)
+        return tokens[:count], (stop and excess(count)) or ""
+
+    def _text(self, tokens: list[int], without: Container[int], excess: str) -> str:
+        return self.show([token for token in tokens if token not in without]).removesuffix(excess)
+
+    def _parse(self, before: str, text: str, tools: ToolSchemas) -> Message | None:
+        try:
+            message: Message = self._tokenizer.parse_response(text, prefix=before, tools=tools)
+        except (ValueError, TypeError, RecursionError):  # such as a malformed tool call
+            return None
+        content = message.get("content") or ""
+        if isinstance(content, str):
+            content = content.removesuffix(self._tokenizer.eos_token or "")
+        return message | {"content": content}
+
+    @property
+    def _most_tokens(self) -> int:
+        return most_tokens(self._model.max_length)
+
     def _encode(self, text: str, special: bool = False) -> Tokens:
+        most = self._most_tokens
+        if len(text) > max(PIECE, 4 * most):
+            ids: list[int] = []
+            for start in range(0, len(text), PIECE):
+                ids += self._ids(text[start : start + PIECE], special and not start)
+                if len(ids) >= most:
+                    return np.array(ids[:most], np.int32)
+        return np.array(self._ids(text, special)[:most], np.int32)
+
+    def _ids(self, text: str, special: bool) -> list[int]:
         # Half a surrogate pair, which JSON allows, would be refused by the tokenizer.
         text = text.encode(errors="replace").decode()
-        ids = self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
-        return np.array(ids, np.int32)
-
-    def _template(self, messages: Messages, tools: ToolSchemas, ended: bool = False) -> str:
-        if not self._tokenizer.chat_template:
-            problem = f"{self._model.name} has no chat template: set dataset.format to Raw"
-            raise JobError(Reason.INVALID_MODEL, problem)
-        begun = messages[-1]["role"] == "assistant" and not ended
-        try:
-            return str(
-                self._tokenizer.apply_chat_template(
-                    messages,
-                    tools=tools,
-                    tokenize=False,
-                    add_generation_prompt=not begun,
-                    continue_final_message=begun,
-                    **self._model.chat_template_args,
-                )
-            )
-        except Exception as error:
-            raise _template_fault(f"failed: {error}") from None
-
-
-def _template_fault(problem: str) -> SkipRow:
-    return SkipRow(Reason.TEMPLATE_FAILED, f"the chat template {problem}"[:400])
+        return list(self._tokenizer.encode(text, add_special_tokens=special, verbose=False))

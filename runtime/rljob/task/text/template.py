@@ -1,0 +1,250 @@
+"""Applies a chat template, and proves that what each message says is in the result.
+
+Templates drop what they do not expect without a word. So each chat is rendered twice: once with a
+unique mark in place of every text, which shows whether the template has a place for it, and once as
+it is. If anything is missing, the chat is written another way and tried again.
+"""
+
+import re
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import reduce
+from itertools import product, takewhile
+from typing import Any
+
+from rljob.api.training import Model
+from rljob.core.errors import JobError, Reason, SkipRow
+from rljob.task.data.rows import Messages
+from rljob.task.text import messages as forms
+from rljob.task.text.messages import Message, calls, is_parts, texts
+
+ToolSchemas = list[dict[str, Any]] | None
+Rewrite = Callable[[Messages], Messages]
+
+TURN = "RLJobSampledTurn7f3a"
+"""Stands for the sampled text while the template renders what follows it."""
+LEAK = "RLJobLeak7f3a"
+"""Shows only if a template prints a list of parts, and not the text in them."""
+TAG = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")
+SWITCH = re.compile(r"/(no_?)?think\b")
+"""Some templates take these words as settings, and remove them."""
+
+REWRITES: tuple[tuple[Rewrite, ...], ...] = (
+    (forms.tool_as_user,),
+    (forms.system_as_user,),
+    (forms.text_before_calls,),
+    (forms.numbered_calls,),
+    (forms.arguments_as_text,),
+    (forms.content_as_text, forms.content_as_parts),
+)
+"""At most one of each row is used. The later a row, the less it changes and the sooner it is tried."""
+WARNINGS: dict[Rewrite, str] = {
+    forms.tool_as_user: "has no place for a tool's reply, which is given as the user's",
+    forms.system_as_user: "has no place for a system message, which is given as the user's",
+    forms.text_before_calls: "has no place for text beside a tool call, which gets its own turn",
+}
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A way to write a chat under which all of it is rendered."""
+
+    messages: Messages
+    text: str
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, model: Model) -> None:
+        self._tokenizer, self._model = tokenizer, model
+        self._warned: set[str] = set()
+        self._tools_seen = False
+
+    def render(self, messages: Messages, tools: ToolSchemas) -> str:
+        """The prompt for the assistant's next turn, or for the rest of one that has begun."""
+        fit = self._fit([[]], _standard(messages), tools, _has_begun(messages))
+        if tools and not self._tools_seen:
+            self._tools_seen = True
+            if fit.text == self._apply(fit.messages, None, _has_begun(messages)):
+                self._warn("does not show the model its tools; describe them in the prompt")
+        return fit.text
+
+    def after_turn(
+        self, history: Messages, reply: Messages, tools: ToolSchemas, *, ended: bool
+    ) -> str:
+        """The text from the end of a sampled turn, with the mark that ends it, to the next turn.
+
+        With no reply, a turn that was cut off goes on, and one that `ended` is followed by another.
+        """
+        history, reply = _standard(history[: -1 if _has_begun(history) else None]), _standard(reply)
+        turns: Messages = [{"role": "assistant", "content": TURN}]
+        # Some templates show a tool's reply only after a call of that tool.
+        if answers := list(takewhile(lambda message: message["role"] == "tool", reply)):
+            turns.append({"role": "assistant", "content": "", "tool_calls": _calls_for(answers)})
+        begun = _has_begun(reply) if reply else not ended
+        fit = self._fit([[*history, turn] for turn in turns], reply, tools, begun)
+        rest = fit.text.rpartition(TURN)[2]
+        at = next(at for at, message in enumerate(fit.messages) if TURN in str(message))
+        if not calls(fit.messages[at]):
+            return rest
+        closing = self._apply(fit.messages[: at + 1], tools, None).rpartition(TURN)[2]
+        return _without_call(rest, closing)
+
+    def _fit(
+        self, openings: list[Messages], said: Messages, tools: ToolSchemas, begun: bool
+    ) -> Fit:
+        """Render `said` after one of the openings, each of which is empty or ends in `TURN`."""
+        if not self._tokenizer.chat_template:
+            problem = f"{self._model.name} has no chat template: set dataset.format to Raw"
+            raise JobError(Reason.INVALID_MODEL, problem)
+        marks: dict[str, str] = {}
+        marked = [_marked(message, number, marks) for number, message in enumerate(said, 1)]
+        failure = missing = ""
+        for opening, rewrites, probe in _attempts(openings, marked):
+            try:
+                shown = _after(opening, self._apply(probe, tools, begun))
+                if not (lost := _lost_mark(marks, shown)):
+                    messages = _rewritten(opening + said, rewrites)
+                    text = self._apply(messages, tools, begun)
+                    lost = _lost_text(said, _after(opening, text))
+            except Exception as error:  # a template may raise anything
+                failure = failure or f"failed: {error!s:.200}"
+                continue
+            if not lost:
+                for rewrite in WARNINGS.keys() & rewrites:
+                    self._warn(WARNINGS[rewrite])
+                return Fit(messages, text)
+            missing = f"leaves out {lost}"
+        remedy = "rewrite the messages as the template expects, or use a model with another one"
+        raise SkipRow(Reason.TEMPLATE_FAILED, f"the chat template {missing or failure}; {remedy}")
+
+    def _apply(self, messages: Messages, tools: ToolSchemas, begun: bool | None) -> str:
+        """Go on with the last turn if it has `begun`, or open a new one. None does neither."""
+        return str(
+            self._tokenizer.apply_chat_template(
+                messages,
+                tools=tools,
+                tokenize=False,
+                add_generation_prompt=begun is False,
+                continue_final_message=begun is True,
+                **self._model.chat_template_args,
+            )
+        )
+
+    def _warn(self, problem: str) -> None:
+        if problem not in self._warned:
+            self._warned.add(problem)
+            print(f"warning: the chat template of {self._model.name} {problem}", file=sys.stderr)
+
+
+def _standard(messages: Messages) -> Messages:
+    result = []
+    for number, message in enumerate(messages, 1):
+        try:
+            result.append(forms.standard(message))
+        except ValueError as error:
+            raise SkipRow(Reason.TEMPLATE_FAILED, f"message {number} {error}") from None
+    return result
+
+
+def _has_begun(messages: Messages) -> bool:
+    return messages[-1]["role"] == "assistant" and not calls(messages[-1])
+
+
+def _attempts(
+    openings: list[Messages], said: Messages
+) -> Iterator[tuple[Messages, list[Rewrite], Messages]]:
+    """Each different way to write the chat: its opening, the rewrites, and their result."""
+    tried = []
+    for choice in product(*((None, *row) for row in REWRITES)):
+        rewrites = [rewrite for rewrite in choice if rewrite]
+        for opening in openings:
+            if (messages := _rewritten(opening + said, rewrites)) not in tried:
+                tried.append(messages)
+                yield opening, rewrites, messages
+
+
+def _rewritten(messages: Messages, rewrites: list[Rewrite]) -> Messages:
+    return reduce(lambda result, rewrite: rewrite(result), rewrites, messages)
+
+
+def _after(opening: Messages, text: str) -> str:
+    if opening and TURN not in text:
+        raise ValueError("it leaves out the assistant's turn")
+    return text.rpartition(TURN)[2] if opening else text
+
+
+def _marked(message: Message, number: int, marks: dict[str, str]) -> Message:
+    """The message with a mark for each thing that it says. `marks` learns what they stand for."""
+
+    def mark(what: str) -> str:
+        marks[new := f"RLJobMark{len(marks)}x"] = _named(what, number, message)
+        return new
+
+    def marked_part(part: dict[str, Any]) -> dict[str, Any]:
+        says = part["type"] == "text" and part["text"].strip()
+        return part | {LEAK: LEAK} | ({"text": mark("the text")} if says else {})
+
+    content = message["content"]
+    if is_parts(content):
+        content = list(map(marked_part, content))
+    elif isinstance(content, dict):
+        content = content | {"mark": mark("the content")}
+    elif isinstance(content, list):
+        content = [*content, mark("the content")]
+    elif content.strip():
+        content = mark("the text")
+    made = [forms.with_arguments(call, {"mark": mark("a tool call")}) for call in calls(message)]
+    return message | {"content": content} | ({"tool_calls": made} if made else {})
+
+
+def _named(what: str, number: int, message: Message) -> str:
+    return f"{what} of message {number}, whose role is {message['role']!r:.40}"
+
+
+def _lost_mark(marks: dict[str, str], text: str) -> str:
+    if LEAK in text:
+        return "the text of content parts"
+    return next((what for mark, what in marks.items() if mark not in text), "")
+
+
+def _lost_text(messages: Messages, text: str) -> str:
+    """What a template has cut short. It may drop the assistant's earlier thinking by design."""
+    for number, message in enumerate(messages, 1):
+        for said in texts(message["content"]):
+            if message["role"] == "assistant":
+                said = TAG.split(said)[-1]
+            if said.strip() not in text and not _has_words(said, text):
+                return _named("part of the text", number, message)
+    return ""
+
+
+def _has_words(said: str, text: str) -> bool:
+    """Whether the words come in order, however a template spaces or quotes them."""
+    at = 0
+    for word in re.finditer(r"\w+", SWITCH.sub(" ", said)):
+        if (at := text.find(word[0], at)) < 0:
+            return False
+        at += len(word[0])
+    return True
+
+
+def _calls_for(answers: Messages) -> list[dict[str, Any]]:
+    """The calls that these replies answer. The last one's argument is `TURN`."""
+    return [
+        {"type": "function", "function": {"name": m.get("name", "tool"), "arguments": {"x": TURN}}}
+        | ({"id": m["tool_call_id"]} if m.get("tool_call_id") else {})
+        for m in answers
+    ]
+
+
+def _without_call(rest: str, closing: str) -> str:
+    """Drop from `rest` the end of a call, which the model writes, but keep the turn's last tag.
+
+    `closing` is what follows the call's argument when nothing follows the turn.
+    """
+    pieces = TAG.split(rest)
+    pairs = zip(pieces, TAG.split(closing.rstrip()), strict=False)
+    shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+    tags = range(1, shared, 2)
+    return "".join(pieces[tags[-1] if tags else shared :])
