@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from rljob.api import limits
 from rljob.api.manifest import ARCHIVE
 from rljob.api.spec import Spec
 from rljob.cli.selection import IGNORE_FILE, Selection
@@ -13,9 +14,7 @@ from rljob.core.bundle import datasets, functions, write_tar
 from rljob.core.errors import JobError, Reason
 from rljob.task.data.formats import SUFFIXES, suffix
 
-MOST_BYTES = (1 << 20) - len(ARCHIVE)
-"""A ConfigMap's limit."""
-MOST_UNPACKED_BYTES = 64 << 20
+MOST_BYTES = limits.SUBMIT_PACKED_BYTES - len(ARCHIVE)
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ def pack(spec: Spec, manifest: Path) -> Archive | None:
             message = f"the job needs {name}, but {_why_not(name, selection)}"
             raise JobError(Reason.INVALID_CODE, message)
     sizes = sorted((path.stat().st_size, name) for name, path in files.items())
-    if sum(count for count, _ in sizes) <= MOST_UNPACKED_BYTES:
+    if sum(count for count, _ in sizes) <= limits.SUBMIT_BYTES:
         plain = write_tar(
             (name, path.read_bytes(), bool(path.stat().st_mode & 0o100))
             for name, path in files.items()

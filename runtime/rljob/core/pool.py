@@ -35,7 +35,7 @@ class WorkerPool(Generic[T]):
     """
 
     def __init__(self, limit: int, *, crowd: int = 0, call_seconds: float | None = None) -> None:
-        self._limit, self._crowd, self._call_seconds = limit, crowd, call_seconds
+        self._limit, self.crowd, self._call_seconds = limit, crowd, call_seconds
         self._workers: list[Worker[T]] = []
         self._pending: Counter[Starter[T]] = Counter()
         """Starts that are under way or have failed, so that the other starters get their turn."""
@@ -103,7 +103,7 @@ class WorkerPool(Generic[T]):
         """Hand workers to those who wait, in their order."""
         while self._waiting:
             worker = min(self.live, key=lambda worker: worker.users, default=None)
-            if not worker or (worker.users and not self._crowd):
+            if not worker or (worker.users and not self.crowd):
                 return
             if not (waiter := self._waiting.popleft()[1]).done():
                 worker.users += 1
@@ -112,8 +112,8 @@ class WorkerPool(Generic[T]):
     def _shortfall(self) -> int:
         """How many workers to start now."""
         live = self.live
-        if self._crowd:
-            crowded = all(worker.users >= self._crowd for worker in live)
+        if self.crowd:
+            crowded = all(worker.users >= self.crowd for worker in live)
             return int(len(live) < (self._limit if crowded else len(self._starters)))
         if not self._waiting or (live and time.monotonic() - self._waiting[0][0] < self._patience):
             return 0

@@ -5,19 +5,19 @@ goes missing, a date becomes a timestamp) and cannot say on which line a fault i
 """
 
 import csv
-import gzip
 import json
 import re
-import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
+from rljob.api import limits
 from rljob.api.task import Dataset
 from rljob.core.errors import JobError, Reason
+from rljob.task.compression import check_compressed, open_unpacked
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 ENCODINGS = (
@@ -32,9 +32,19 @@ SAVE_AS_UTF8 = "this is not UTF-8; save the file as UTF-8"
 BLOCK_BYTES, SAMPLE_BLOCKS = 4096, 64
 SPACE = re.compile(r"[\s\ufeff]*")
 HEADER_WITHIN = 50
+TOO_DEEP = f"the row is nested more than {limits.ROW_DEPTH} deep, which is the limit"
+TOO_LARGE = f"the row is larger than {limits.in_mib(limits.ROW_BYTES)}, which is the limit"
 
-Records = Iterator[tuple[str, Any]]
-"""Each record with its place, such as `data.csv, line 7`."""
+
+class Record(NamedTuple):
+    where: str
+    """Its place, such as `data.csv, line 7`."""
+    stored: Any
+    decode: Callable[[Any], Any] | None = None
+    """Gives the values that were saved, if the format stores them another way."""
+
+
+Records = Iterator[Record]
 
 
 def invalid(where: str, problem: str) -> JobError:
@@ -64,6 +74,7 @@ class DataFile:
             return
         import chardet
 
+        check_compressed(self.path)
         sample = CONTROLS.sub(b" ", self._sample())
         found = chardet.detect(sample, include_encodings=ENCODINGS, compat_names=False)
         self.encoding = found["encoding"] or "utf-8"
@@ -77,10 +88,17 @@ class DataFile:
             raise invalid(self._not_utf8() or self.name, SAVE_AS_UTF8) from None
 
     def open(self, encoding: str | None = None) -> IO[Any]:
-        with self.path.open("rb") as file:
-            opener: Any = gzip.open if file.read(2) == b"\x1f\x8b" else open
-        opened: IO[Any] = opener(self.path, "rt" if encoding else "rb", encoding=encoding)
-        return opened
+        return open_unpacked(self.path, encoding)
+
+    def lines(self) -> Iterator[str]:
+        with self.open(self.encoding) as stream:
+            lines = iter(lambda: stream.readline(limits.ROW_BYTES + 1), "")
+            yield from map(self._within_limit, count(1), lines)
+
+    def _within_limit(self, number: int, line: str) -> str:
+        if len(line) > limits.ROW_BYTES:
+            raise invalid(f"{self.name}, line {number}", TOO_LARGE)
+        return line
 
     def _sample(self) -> bytes:
         """The file's start, and its first blocks that are not ASCII, however far down they lie."""
@@ -117,26 +135,32 @@ def _is_utf8(line: bytes) -> bool:
 
 
 def _json(file: DataFile) -> Records:
-    with file.open(file.encoding) as stream:
-        first = next((line for line in stream if line.strip()), "").strip()
-        stream.seek(0)
-        # Either suffix may hold either layout.
-        opens = first.startswith("[") or first == "{"
-        if opens or (suffix(file.name) == ".json" and _not_one_value(first)):
+    def parse(number: int, line: str) -> Record | None:
+        try:
+            line = line.strip().lstrip("\ufeff")
+            return Record(f"{file.name}, line {number}", json.loads(line)) if line else None
+        except (ValueError, RecursionError) as error:
+            raise _bad_json(file.name, number, error) from None
+
+    if _is_document(file):
+        with file.open(file.encoding) as stream:
             yield from _json_document(file.name, stream.read())
-            return
-        for number, line in enumerate(stream, 1):
-            if line := line.strip().lstrip("\ufeff"):
-                try:
-                    yield f"{file.name}, line {number}", json.loads(line)
-                except json.JSONDecodeError as error:
-                    raise _bad_json(file.name, number, error) from None
+    else:  # with no variable for a line, which would keep a large one while its row is stored
+        yield from filter(None, map(parse, count(1), file.lines()))
 
 
-def _not_one_value(line: str) -> bool:
+def _is_document(file: DataFile) -> bool:
+    """Whether records may span lines or share one. Either suffix may hold either layout."""
+    with file.open(file.encoding) as stream:
+        starts = iter(lambda: stream.readline(BLOCK_BYTES), "")
+        first = next((start.strip() for start in starts if start.strip()), "")
+    if first.startswith("[") or first == "{":
+        return True
+    if suffix(file.name) != ".json":
+        return False
     try:
-        json.loads(line)
-    except json.JSONDecodeError:
+        json.loads(next((line for line in file.lines() if line.strip()), "").strip())
+    except (ValueError, RecursionError):
         return True
     return False
 
@@ -159,9 +183,9 @@ def _json_document(name: str, text: str) -> Records:
             continue
         try:
             record, at = decoder.raw_decode(text, at)
-        except json.JSONDecodeError as error:
-            raise _bad_json(name, error.lineno, error) from None
-        yield f"{name}, line {line}", record
+        except (ValueError, RecursionError) as error:
+            raise _bad_json(name, getattr(error, "lineno", line), error) from None
+        yield Record(f"{name}, line {line}", record)
         at = skip(at)
         if text.startswith(",", at):
             at = skip(at + 1)
@@ -169,12 +193,15 @@ def _json_document(name: str, text: str) -> Records:
         raise invalid(name, "the array is never closed; is the file cut short?")
 
 
-def _bad_json(name: str, line: int, error: json.JSONDecodeError) -> JobError:
-    return invalid(f"{name}, line {line}", f"not valid JSON: {error.msg} (column {error.colno})")
+def _bad_json(name: str, line: int, error: Exception) -> JobError:
+    problem = TOO_DEEP if isinstance(error, RecursionError) else str(error).partition(";")[0]
+    if isinstance(error, json.JSONDecodeError):
+        problem = f"not valid JSON: {error.msg} (column {error.colno})"
+    return invalid(f"{name}, line {line}", problem)
 
 
 def _table(file: DataFile, dataset: Dataset) -> Records:
-    csv.field_size_limit(sys.maxsize)
+    csv.field_size_limit(limits.ROW_BYTES)
     delimiter, header_line = _layout(file, dataset)
     header: list[str] = []
     dialect = _dialect(file, delimiter, header_line)
@@ -182,8 +209,8 @@ def _table(file: DataFile, dataset: Dataset) -> Records:
         where = f"{file.name}, line {line}"
         if line == header_line:
             header = [cell.strip() for cell in cells]
-            if twice := [name for name, count in Counter(header).items() if name and count > 1]:
-                raise invalid(where, f"the header has the column {twice[0]!r} twice")
+            if twice := [name for name, times in Counter(header).items() if name and times > 1]:
+                raise invalid(where, f"the header has the column {twice[0]!r:.80} twice")
         elif line < header_line:
             file.notes.append(f"{where} is above the header: skipped")
         elif [cell.strip().lstrip("\ufeff") for cell in cells] == header:
@@ -195,7 +222,8 @@ def _table(file: DataFile, dataset: Dataset) -> Records:
                 f"a cell that holds {delimiter!r} or a line break needs double quotes around it",
             )
         else:
-            yield where, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+            pairs = zip(header, cells, strict=False)
+            yield Record(where, {name: cell for name, cell in pairs if name})
 
 
 def _width(cells: list[str]) -> int:
@@ -205,17 +233,16 @@ def _width(cells: list[str]) -> int:
 
 def _cells(file: DataFile, delimiter: str, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not blank, each with its first line."""
-    with file.open(file.encoding) as stream:
-        reader = csv.reader(stream, delimiter=delimiter, **dialect)
-        line = 1
-        try:
-            for cells in reader:
-                if any(cell.strip() for cell in cells):
-                    yield line, cells
-                line = reader.line_num + 1
-        except csv.Error as error:
-            problem = f"a double quote is unclosed, or not doubled inside a quoted cell ({error})"
-            raise invalid(f"{file.name}, line {line}", problem) from None
+    reader = csv.reader(file.lines(), delimiter=delimiter, **dialect)
+    line = 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        problem = f"a double quote is unclosed, or not doubled inside a quoted cell ({error})"
+        raise invalid(f"{file.name}, line {line}", problem) from None
 
 
 def _dialect(file: DataFile, delimiter: str, header_line: int) -> dict[str, Any]:
@@ -269,10 +296,7 @@ def _layout(file: DataFile, dataset: Dataset) -> tuple[str, int]:
 
 
 def _parquet(file: DataFile) -> Records:
-    import pyarrow.parquet
+    from rljob.task.data.arrow import parquet_rows
 
-    with pyarrow.parquet.ParquetFile(file.path) as table:
-        batches = table.iter_batches(batch_size=1024)
-        records = (record for batch in batches for record in batch.to_pylist())
-        for index, record in enumerate(records):
-            yield f"{file.name}, row {index}", record
+    for index, (row, decode) in enumerate(parquet_rows(file.path)):
+        yield Record(f"{file.name}, row {index}", row, decode)

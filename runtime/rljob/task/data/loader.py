@@ -11,6 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
+from rljob.api import limits
 from rljob.api.spec import Spec
 from rljob.api.task import Dataset
 from rljob.core.errors import Reason
@@ -18,7 +19,7 @@ from rljob.core.redact import public_name
 from rljob.task.code.archive import RecordedCode, prepare
 from rljob.task.code.workspace import Workspace, explain, find
 from rljob.task.data import sources
-from rljob.task.data.formats import invalid
+from rljob.task.data.formats import TOO_DEEP, TOO_LARGE, Record, invalid
 from rljob.task.data.rows import DatasetSummary, Prompt, Row, write_rows
 
 Answers = Literal["all", "some", "none"]
@@ -56,23 +57,31 @@ class DatasetLoader:
             dataset.transform, Reason.INVALID_DATASET, "dataset.transform"
         )
 
-        def rows() -> Iterator[Row]:
+        def load(found: Record) -> Row | None:
             nonlocal unanswered
-            for where, record in sources.records(dataset, root, path.parent, notes):
-                if not isinstance(record, dict):
-                    raise invalid(where, f"a row must be an object, not {type(record).__name__}")
-                record = _match_case(record, dataset)
-                digest.update(json.dumps(record, sort_keys=True, default=_stable_text).encode())
-                if transform and (record := _transformed(transform, record, where)) is None:
-                    continue
-                row = _row(where, record, dataset)
-                if row.answer is None and answers == "all":
-                    raise invalid(where, _missing("answerColumn", dataset.answer_column, record))
-                unanswered += row.answer is None
-                for warning in _warnings(row, record, dataset):
-                    warnings.setdefault(warning, where)
-                names.update(dict.fromkeys(record))
-                yield row
+            where = found.where
+            digest.update(_canonical(found, dataset))
+            record = _match_case(_decoded(found), dataset)
+            if transform:
+                if (changed := _transformed(transform, record, where)) is None:
+                    return None
+                record = changed
+            row = _row(where, record, dataset)
+            if row.answer is None and answers == "all":
+                raise invalid(where, _missing("answerColumn", dataset.answer_column, record))
+            unanswered += row.answer is None
+            for warning in _warnings(row, record, dataset):
+                warnings.setdefault(warning, where)
+            names.update(dict.fromkeys(record))
+            return row
+
+        def rows() -> Iterator[Row]:
+            for found in sources.records(dataset, root, path.parent, notes):
+                try:
+                    if row := load(found):
+                        yield row
+                except RecursionError:
+                    raise invalid(found.where, TOO_DEEP) from None
 
         count = write_rows(path, islice(rows(), limit))
         source = public_name(dataset.source)
@@ -85,6 +94,24 @@ class DatasetLoader:
         notes += [f"{where}: {warning}" for warning, where in warnings.items()]
         digest.update(str(count).encode())
         return DatasetSummary(path, digest.hexdigest(), tuple(names), tuple(notes))
+
+
+def _canonical(found: Record, dataset: Dataset) -> bytes:
+    """What the fingerprint is made of. Checkpoints hold that, so this must never change."""
+    if not isinstance(found.stored, dict):
+        raise invalid(found.where, f"a row must be an object, not {type(found.stored).__name__}")
+    stored = _match_case(found.stored, dataset)
+    return json.dumps(stored, sort_keys=True, default=_stable_text).encode()
+
+
+def _decoded(found: Record) -> dict[str, Any]:
+    try:
+        record: dict[str, Any] = found.decode(found.stored) if found.decode else found.stored
+    except (ValueError, TypeError) as error:
+        raise invalid(found.where, f"a column of the type Json is not JSON: {error}") from None
+    if limits.nested_deeper(record, limits.ROW_DEPTH):
+        raise invalid(found.where, TOO_DEEP)
+    return record
 
 
 def _stable_text(value: Any) -> str:
@@ -107,7 +134,7 @@ def _transformed(transform: Any, record: dict[str, Any], where: str) -> dict[str
     try:
         changes = transform(record)
     except Exception as error:
-        problem = f"the transform failed: {explain(error)}. The row has {', '.join(record)}"
+        problem = f"the transform failed: {explain(error)}. The row has {', '.join(record):.500}"
         raise invalid(where, problem) from None
     if changes is None:
         return None
@@ -130,6 +157,8 @@ def _row(where: str, record: dict[str, Any], dataset: Dataset) -> Row:
         packed = pickle.dumps(record)
     except Exception as error:
         raise invalid(where, f"a column holds a value that cannot be stored: {error}") from None
+    if len(packed) > limits.ROW_BYTES:
+        raise invalid(where, TOO_LARGE)
     return Row(where, _prompt(where, prompt, dataset), answer, packed)
 
 
@@ -157,9 +186,20 @@ def _custom_type(value: Any) -> str | None:
 def _warnings(row: Row, record: dict[str, Any], dataset: Dataset) -> Iterator[str]:
     if isinstance(row.prompt, str) and MESSAGES_AS_TEXT.match(row.prompt):
         yield "the prompt looks like messages, but is text; parse it in dataset.transform"
+    if isinstance(row.prompt, list) and any(map(_has_null_argument, row.prompt)):
+        yield (
+            "a tool call has an argument that is null, as the model will see. If saving the file "
+            "added that, remove it in dataset.transform"
+        )
     verl = _answer(record, VERL_ANSWER) if dataset.answer_column == "answer" else None
     if verl is not None and str(verl) != str(row.answer):
         yield f"the column answer is used, but {VERL_ANSWER} differs; see dataset.answerColumn"
+
+
+def _has_null_argument(message: dict[str, Any]) -> bool:
+    calls = message["tool_calls"] if isinstance(message.get("tool_calls"), list) else []
+    given = [_lookup(call, "function.arguments") for call in calls if isinstance(call, dict)]
+    return any(value is None for one in given if isinstance(one, dict) for value in one.values())
 
 
 def _prompt(where: str, prompt: Any, dataset: Dataset) -> Prompt:
@@ -199,5 +239,5 @@ def _lookup(record: dict[str, Any], column: str) -> Any:
 
 
 def _missing(field: str, column: str, names: Mapping[str, Any]) -> str:
-    present = ", ".join(map(repr, islice(names, 20)))
+    present = ", ".join(f"{name!r:.80}" for name in islice(names, 20))
     return f"no value in the column {column!r} (dataset.{field}). The columns are {present}"

@@ -56,7 +56,7 @@ class Rows:
 
     def __init__(self, summary: DatasetSummary) -> None:
         self.summary = summary
-        self._data = _mapped(summary.path)
+        self._data = memoryview(_mapped(summary.path))
         self._offsets = memoryview(_mapped(summary.path.with_suffix(".index"))).cast("Q")
 
     def __len__(self) -> int:

@@ -2,13 +2,12 @@
 
 import re
 import tempfile
-import zlib
 from pathlib import Path
 
 from rljob.api.task import Dataset
-from rljob.core.errors import Reason, classify
+from rljob.core.errors import ClassifiedError, Reason, classify
 from rljob.core.redact import public_name
-from rljob.task.data.formats import SUFFIXES, DataFile, Records, invalid, suffix
+from rljob.task.data.formats import SUFFIXES, DataFile, Record, Records, invalid, suffix
 from rljob.task.download import download, list_files
 
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
@@ -34,8 +33,11 @@ def records(dataset: Dataset, code: Path, scratch: Path, notes: list[str]) -> Re
     for file in files:
         try:
             yield from file.records(dataset)
-        except (OSError, ValueError, EOFError, zlib.error) as error:
-            raise invalid(file.name, f"cannot be read: {error}") from None
+        except ClassifiedError:
+            raise
+        except Exception as error:  # damage makes Arrow and the decompressors raise many kinds
+            problem = f"{file.name}: cannot be read: {error!s:.300}"
+            raise classify(error, Reason.INVALID_DATASET, problem) from None
         notes += file.notes[:5]
 
 
@@ -90,6 +92,8 @@ def _saved_by_datasets(folder: Path) -> bool:
 def _through_datasets(dataset: Dataset, path: Path, scratch: Path) -> Records:
     import datasets
 
+    from rljob.task.data.arrow import decoder
+
     datasets.disable_progress_bars()
     try:
         if path.is_dir():
@@ -104,11 +108,12 @@ def _through_datasets(dataset: Dataset, path: Path, scratch: Path) -> Records:
                 revision=dataset.revision,
                 cache_dir=_cache(Path(datasets.config.HF_DATASETS_CACHE), scratch),
             )
+        decode = decoder(table.data.schema)
+        for index, record in enumerate(table):
+            yield Record(f"{dataset.source}, row {index}", record, decode)
     except Exception as error:
         problem = f"{dataset.source}: cannot load it: {type(error).__name__}: {error}"
         raise classify(error, Reason.INVALID_DATASET, problem) from None
-    for index, record in enumerate(table):
-        yield f"{dataset.source}, row {index}", record
 
 
 def _cache(usual: Path, scratch: Path) -> str:

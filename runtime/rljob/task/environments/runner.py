@@ -13,6 +13,7 @@ from rljob.task.code.sites import Site
 from rljob.task.data.rows import Prompt, Row
 from rljob.task.environment import Step
 from rljob.task.environments.client import EnvironmentPool, EpisodeClient
+from rljob.task.environments.signals import NeedsMainThread
 from rljob.task.environments.worker import EnvironmentFailed, HostedEpisode
 from rljob.task.episodes import EpisodeRunner, PlayedEpisode, Sampling
 from rljob.task.rewards.scores import Score, Transcript
@@ -37,6 +38,13 @@ class MultiTurn(EpisodeRunner):
         await self.pool.close()
 
     async def run(self, row: Row, sampling: Sampling, sampler: Sampler) -> list[PlayedEpisode]:
+        try:
+            return await self._play(row, sampling, sampler)
+        except NeedsMainThread:
+            self.pool.use_main_threads()
+            return await self._play(row, sampling, sampler)
+
+    async def _play(self, row: Row, sampling: Sampling, sampler: Sampler) -> list[PlayedEpisode]:
         plays = [Conversation(self, number, row, sampling, sampler) for number in range(sampling.n)]
 
         async def run_alike(plays: list[Conversation]) -> None:

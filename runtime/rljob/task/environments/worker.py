@@ -13,11 +13,11 @@ from typing import Any
 
 from rljob.api.reasons import Reason
 from rljob.api.task import EnvironmentSettings
-from rljob.core.rpc import answer_next
+from rljob.core.rpc import answer, answer_next
 from rljob.task.code.workspace import Workspace, explain, find
 from rljob.task.data.rows import Prompt, Row, is_messages
 from rljob.task.environment import Environment, Step
-from rljob.task.environments import bridges
+from rljob.task.environments import bridges, signals
 from rljob.task.environments.bridges import ToolLoop, ToolStep, plain
 from rljob.task.rewards.scores import Score, number, numbers, to_score
 from rljob.task.text.messages import standard, text_of
@@ -36,11 +36,13 @@ class EnvironmentWorker:
     ) -> None:
         """Load the factory. With `copies_wanted`, rewards may ask for ended environments."""
         workspace.enter()
+        signals.install()
         self.settings, self.copies_wanted = settings, copies_wanted
         self.factory = find(
             settings.factory, Reason.INVALID_ENVIRONMENT, "environment.factory", collections=True
         )
         self._episodes: set[threading.Thread] = set()
+        self._on_main_thread: dict[int, HostedEpisode] = {}
         # One loop for all: async clients are tied to the loop that first used them.
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
@@ -52,10 +54,20 @@ class EnvironmentWorker:
         while self._episodes:
             time.sleep(0.01)
 
+    def answer(self, episode: int, request: bytes) -> bytes:
+        """Answer a call to an episode that has no thread of its own."""
+        hosted = self._on_main_thread.setdefault(episode, HostedEpisode(self))
+        return answer(hosted, request, _failure)
+
+    def end(self, episode: int) -> None:
+        if hosted := self._on_main_thread.pop(episode, None):
+            hosted.close()
+
     def wait(self, result: Any) -> Any:
         async def awaited() -> Any:
             return await result
 
+        signals.check()
         if not inspect.isawaitable(result):
             return result
         return asyncio.run_coroutine_threadsafe(awaited(), self._loop).result()
@@ -68,11 +80,17 @@ class EnvironmentWorker:
 
     def _answer(self, connection: socket.socket) -> None:
         episode = HostedEpisode(self)
+        signals.watch_this_thread()
         with contextlib.suppress(OSError), connection, connection.makefile("rwb") as stream:
-            while answer_next(episode, stream, lambda error: EnvironmentFailed(explain(error))):
+            while answer_next(episode, stream, _failure):
                 pass
+        signals.watch_this_thread()
         episode.close()
         self._episodes.discard(threading.current_thread())
+
+
+def _failure(error: BaseException) -> Exception:
+    return signals.NeedsMainThread() if signals.has_asked() else EnvironmentFailed(explain(error))
 
 
 class HostedEpisode:
@@ -121,6 +139,7 @@ class HostedEpisode:
         score = Score(sum(rewards) if rewards else None, self._metrics | last.metrics, last.error)
         copy = _copy(self._own) if self._host.copies_wanted else b""
         self.close()
+        signals.check()
         return score, copy
 
     def close(self) -> None:
