@@ -119,6 +119,30 @@ def test_the_ignore_file_leaves_out_and_takes_in(project):
     assert names(packed(project)) == {".style", "ca.pem", "rewards.py", "train.jsonl", "test.jsonl"}
 
 
+@pytest.mark.parametrize(
+    ("rules", "shipped"),
+    [
+        ("!sft/adapter_config.json", {"sft/adapter_config.json"}),
+        ("!sft/*.json", {"sft/adapter_config.json"}),
+        ("!sft/more/", {"sft/more/a.txt"}),
+        ("!.hidden/a.txt", {".hidden/a.txt"}),
+        ("!.hidden/a.txt\n.hidden/a.txt", set()),
+        ("!*.json\n!**/a.txt", set()),
+    ],
+)
+def test_a_rule_takes_only_what_it_names_from_a_folder_that_is_left_out(project, rules, shipped):
+    files = ["adapter_config.json", "adapter_model.safetensors", "token.json", "more/a.txt"]
+    write(project, dict.fromkeys([*(f"sft/{f}" for f in files), ".hidden/a.txt", ".hidden/b"], ""))
+    write(project, {".rljobignore": rules})
+    assert names(packed(project)) - {"rewards.py", "train.jsonl", "test.jsonl"} == shipped
+
+
+def test_a_dataset_in_a_folder_that_is_left_out_is_shipped_alone(project):
+    write(project, dict.fromkeys(["out/run.json", "out/rows.jsonl", "out/big.bin"], ""))
+    edit(project, "source: train.jsonl", "source: out/rows.jsonl")
+    assert names(packed(project)) == {"out/rows.jsonl", "rewards.py", "test.jsonl"}
+
+
 def test_an_allow_list_lets_no_secret_through(project):
     write(project, dict.fromkeys(["lib/a.py", "lib/.env", "lib/id_rsa", "notes.md"], ""))
     write(project, {".rljobignore": "/*\n!/lib/\n!/*.py"})

@@ -9,7 +9,7 @@ from tests.fuzz.engine import SECONDS, fuzz
 
 @pytest.mark.timeout(900 + SECONDS)
 @pytest.mark.parametrize("length", ["quick", pytest.param("soak", marks=pytest.mark.soak)])
-@pytest.mark.parametrize("reader", ["manifests", "archives"])
+@pytest.mark.parametrize("reader", ["manifests", "archives", "data"])
 def test_a_reader_reads_or_refuses(tmp_path, reader, length):
     outcomes = fuzz(
         tmp_path, importlib.import_module(f"tests.fuzz.{reader}").read, length == "soak"

@@ -6,7 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from rljob.api.task import Dataset
 from rljob.task import task as task_module
+from rljob.task.code.workspace import Workspace
+from rljob.task.data.loader import DatasetLoader
+from rljob.task.data.rows import Rows
 from tests.models import byte_tokenizer
 from tests.task.helpers import make_spec, spare_processes, write
 
@@ -73,3 +77,15 @@ async def start(tmp_path, tokenizer_folder, monkeypatch):
     yield start
     for task in tasks:
         await task.close()
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(files, source=None, answers="all", **fields):
+        write(tmp_path / "code", files)
+        loader = DatasetLoader(None, Workspace(tmp_path / "code", tmp_path / "packages"))
+        dataset = Dataset(source=source or next(iter(files)), **fields)
+        path = tmp_path / f"rows-{len(list(tmp_path.iterdir()))}"
+        return Rows(loader.read(dataset, path, answers, None))
+
+    return read

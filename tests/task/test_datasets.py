@@ -8,11 +8,7 @@ import pyarrow.parquet
 import pytest
 
 from rljob.api.errors import JobError
-from rljob.api.task import Dataset
 from rljob.core.errors import TransientError
-from rljob.task.code.workspace import Workspace
-from rljob.task.data.loader import DatasetLoader
-from rljob.task.data.rows import Rows
 from tests.task.helpers import write
 
 ROWS = [
@@ -26,18 +22,6 @@ JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 def delimited(delimiter):
     return "\0".join(CSV.split(", ")).replace(",", delimiter).replace("\0", ", ")
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(files, source=None, answers="all", **fields):
-        write(tmp_path / "code", files)
-        loader = DatasetLoader(None, Workspace(tmp_path / "code", tmp_path / "packages"))
-        dataset = Dataset(source=source or next(iter(files)), **fields)
-        path = tmp_path / f"rows-{len(list(tmp_path.iterdir()))}"
-        return Rows(loader.read(dataset, path, answers, None))
-
-    return read
 
 
 SAVED = {

@@ -12,7 +12,7 @@ from rljob.api.spec import Spec
 from rljob.cli.selection import IGNORE_FILE, Selection
 from rljob.core.bundle import datasets, functions, write_tar
 from rljob.core.errors import JobError, Reason
-from rljob.task.data.formats import SUFFIXES, suffix
+from rljob.task.data.files import SUFFIXES, suffix
 
 MOST_BYTES = limits.SUBMIT_PACKED_BYTES - len(ARCHIVE)
 

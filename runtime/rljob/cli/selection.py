@@ -1,7 +1,8 @@
 """Which files of the manifest's folder `submit` ships."""
 
 import re
-from pathlib import Path
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
 
 from pathspec import GitIgnoreSpec
 
@@ -9,6 +10,7 @@ from rljob.core.errors import Reason, fail_as
 from rljob.store.layout import ADAPTER_CONFIG, LOCK, ORIGIN
 
 IGNORE_FILE = ".rljobignore"
+GLOB = re.compile(r"[*?[]")
 CLUTTER = re.compile(r"\..*|.*(~|\.log|\.pyc|\.egg-info)|nohup\.out|__pycache__")
 MADE_BY_TOOLS = ("node_modules", "wandb", "mlruns")
 MARKS = (ORIGIN, LOCK, "pyvenv.cfg", "conda-meta", ADAPTER_CONFIG)
@@ -37,22 +39,46 @@ class Selection:
         self._root, self._manifest, self._data = root, manifest, data
         self._git, _ = _rules(root / ".gitignore")
         self._own, lines = _rules(root / IGNORE_FILE)
-        # Only by name: `!lib/` or `!*.json` must not let a secret through.
-        self._forced = [line.strip()[1:].strip("/") for line in lines if line.startswith("!")]
+        taken_in = [line.strip()[1:].strip("/") for line in lines if line.startswith("!")]
+        self._taken_in = [name for name in taken_in if "/" in name or not GLOB.search(name)]
+        """The rules that name a place, and so reach into a folder that is left out."""
         self._walk("")
 
-    def _walk(self, prefix: str) -> None:
-        """Collect the files below `prefix`, following links as a local run would, but no cycle."""
+    def _walk(self, prefix: str, passing: bool = False) -> None:
+        """Collect the files below `prefix`, following links as a local run would, but no cycle.
+
+        `passing` means that the folder is left out, but for what is named within it.
+        """
         for path in sorted((self._root / prefix).iterdir()):
+            if not (path.is_file() or (path.is_dir() and not _is_cycle(path))):
+                continue
             name = prefix + path.name + ("/" if path.is_dir() else "")
-            if path.is_file() and self._takes(name, path):
+            named = any(PurePosixPath("/", name).match(f"/{one}") for one in self._taken_in)
+            taken = self._is_forced(name) or ((named or not passing) and self._takes(name, path))
+            if path.is_file() and taken:
                 self.files[name] = path
-            elif path.is_dir() and not _is_cycle(path) and self._takes(name, path):
-                self._walk(name)
+            elif path.is_dir() and (taken or self._leads_on(name)):
+                if name in self.left_out:
+                    self.left_out.remove(name)
+                self._walk(name, passing=not taken)
+            elif passing and not named and not CLUTTER.fullmatch(path.name):
+                self.left_out.append(name)
+
+    def _is_forced(self, name: str) -> bool:
+        """Whether it is asked for by its name. `!lib/` or `!*.json` lets no secret through."""
+        taken_in = name.rstrip("/") in self._taken_in and not self._own.check_file(name).include
+        return taken_in or name.rstrip("/") in self._data
+
+    def _leads_on(self, folder: str) -> bool:
+        """Whether something that is asked for may lie within."""
+        parts = folder.rstrip("/").split("/")
+        wanted = (one.split("/") for one in self._taken_in + self._data)
+        return any(
+            len(one) > len(parts) and one[0] == parts[0] and all(map(_fits, parts, one))
+            for one in wanted
+        )
 
     def _takes(self, name: str, path: Path) -> bool:
-        if any(f"{one}/".startswith(f"{name.rstrip('/')}/") for one in self._forced + self._data):
-            return True
         if name == self._manifest or CLUTTER.fullmatch(path.name):
             return False
         is_data = any(name.startswith(f"{source}/") for source in self._data)
@@ -81,6 +107,10 @@ def _rules(file: Path) -> tuple[GitIgnoreSpec, list[str]]:
     with fail_as(Reason.INVALID_CODE, str(file), ValueError):
         lines = file.read_text().splitlines() if file.exists() else []
         return GitIgnoreSpec.from_lines(lines), lines
+
+
+def _fits(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern)
 
 
 def _is_cycle(folder: Path) -> bool:

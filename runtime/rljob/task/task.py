@@ -19,7 +19,7 @@ from rljob.core.types import Group, Sampler
 from rljob.task.code.archive import RecordedCode
 from rljob.task.code.sites import ShareWorkspace, Site, blaming_user_code
 from rljob.task.code.workspace import Workspace
-from rljob.task.data.formats import SUFFIXES, invalid, suffix
+from rljob.task.data.files import SUFFIXES, invalid, suffix
 from rljob.task.data.loader import Answers, DatasetLoader
 from rljob.task.data.rows import Rows
 from rljob.task.environments.client import EnvironmentPool

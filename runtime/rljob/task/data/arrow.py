@@ -60,8 +60,10 @@ def _decoder(kind: pyarrow.DataType, feature: Any, padded: bool) -> Decode | Non
 
 
 def _fields(kind: pyarrow.StructType, features: Any, *, padded: bool, below: bool) -> Decode | None:
-    """Decode a struct. `padded` says whether its own nulls are dropped, and `below` those within."""
-    inner = {field.name: _decoder(field.type, _child(features, field.name), below) for field in kind}
+    """Decode a struct. `padded` drops its own nulls, and `below` those further down."""
+    inner = {
+        field.name: _decoder(field.type, _child(features, field.name), below) for field in kind
+    }
 
     def decode(value: dict[str, Any]) -> dict[str, Any]:
         kept = ((name, one) for name, one in value.items() if one is not None or not padded)

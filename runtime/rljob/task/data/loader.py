@@ -19,7 +19,7 @@ from rljob.core.redact import public_name
 from rljob.task.code.archive import RecordedCode, prepare
 from rljob.task.code.workspace import Workspace, explain, find
 from rljob.task.data import sources
-from rljob.task.data.formats import TOO_DEEP, TOO_LARGE, Record, invalid
+from rljob.task.data.files import TOO_DEEP, TOO_LARGE, Record, invalid
 from rljob.task.data.rows import DatasetSummary, Prompt, Row, write_rows
 
 Answers = Literal["all", "some", "none"]

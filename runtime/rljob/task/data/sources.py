@@ -7,7 +7,8 @@ from pathlib import Path
 from rljob.api.task import Dataset
 from rljob.core.errors import ClassifiedError, Reason, classify
 from rljob.core.redact import public_name
-from rljob.task.data.formats import SUFFIXES, DataFile, Record, Records, invalid, suffix
+from rljob.task.data import formats
+from rljob.task.data.files import SUFFIXES, DataFile, Record, Records, invalid, suffix
 from rljob.task.download import download, list_files
 
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
@@ -32,7 +33,7 @@ def records(dataset: Dataset, code: Path, scratch: Path, notes: list[str]) -> Re
         raise invalid(source, f"no such file or folder. The job's code has {beside}")
     for file in files:
         try:
-            yield from file.records(dataset)
+            yield from formats.read(file, dataset)
         except ClassifiedError:
             raise
         except Exception as error:  # damage makes Arrow and the decompressors raise many kinds

@@ -145,7 +145,8 @@ class Conversation:
             )
         except SkipRow as skip:
             raise EnvironmentFailed(f"its reply cannot be rendered: {skip.message}") from None
-        return np.concatenate([self._trajectory.tokens, between])
+        prompt: Tokens = np.concatenate([self._trajectory.tokens, between])
+        return prompt
 
     def result(self, newest: int) -> PlayedEpisode:
         """The finished episode. With no turns it has the version `newest` of its group."""

@@ -11,12 +11,7 @@ from rljob.core.types import Tokens, Transition
 from rljob.task.code.sites import Site
 from rljob.task.data.rows import Prompt
 from rljob.task.text.messages import characters
-from rljob.task.text.tokenizer import (
-    Said,
-    Tokenizer,
-    ToolSchemas,
-    lean_tokenizer,
-    most_tokens)
+from rljob.task.text.tokenizer import Said, Tokenizer, ToolSchemas, lean_tokenizer, most_tokens
 
 PROCESSES = 4
 SECONDS = 300

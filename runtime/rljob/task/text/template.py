@@ -38,7 +38,7 @@ REWRITES: tuple[tuple[Rewrite, ...], ...] = (
     (forms.arguments_as_text,),
     (forms.content_as_text, forms.content_as_parts),
 )
-"""At most one of each row is used. The later a row, the less it changes and the sooner it is tried."""
+"""At most one of each row is used. Later rows change less, and are tried sooner."""
 WARNINGS: dict[Rewrite, str] = {
     forms.tool_as_user: "has no place for a tool's reply, which is given as the user's",
     forms.system_as_user: "has no place for a system message, which is given as the user's",
