@@ -12,6 +12,7 @@ from rljob.api.task import Dataset
 from rljob.core.errors import JobError
 from rljob.task.compression import check_compressed
 from rljob.task.data.files import (
+    BLOCK_BYTES,
     SAVE_AS_UTF8,
     SUFFIXES,
     TOO_DEEP,
