@@ -1543,6 +1543,26 @@ spec:
                   vllm:
                     type: string
                     description: vLLM's image, unless `inference.image` is set.
+              edits:
+                type: object
+                description: What the operator needs to keep an edit from failing the job.
+                properties:
+                  proven:
+                    type: string
+                    description: A digest of the live fields with which the last step was made.
+                  restarts:
+                    type: integer
+                    description: The restarts until that step. Those that a failed edit caused are taken
+                      back.
+                  untried:
+                    type: boolean
+                    description: Whether those fields have been edited since.
+                  failedAttempt:
+                    type: integer
+                    description: The attempt that an edit ended, if one has since.
+                  failedGeneration:
+                    type: integer
+                    description: The generation of the spec that cannot run.
               chat:
                 type: object
                 description: How to talk to the policy while it trains.

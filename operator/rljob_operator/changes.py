@@ -50,7 +50,7 @@ def changes(view: JobView, plan: Plan) -> list[Create | Patch]:
 def _settings(view: JobView, plan: Plan) -> Object:
     leader = None if plan.launch else view.leader_job
     held = view.all("ConfigMap") if rolling_update.held(view) else None
-    layout = leader.layout if leader else settings.layout(view.job)
+    layout = leader.layout if leader else settings.layout_of(view.job)
     return settings.config_map(view.job, layout, held[0].data if held else {})
 
 

@@ -3,8 +3,10 @@
 import logging
 from datetime import UTC, datetime
 
+import msgspec
 from pydantic import ValidationError
 
+from rljob.api import limits
 from rljob.api.reasons import Reason
 from rljob.api.wire import Notice
 from rljob.api.workload import TemplateError
@@ -25,6 +27,7 @@ from rljob_operator.view import JobView, PollResult, explain
 log = logging.getLogger(__name__)
 
 RECHECK_SECONDS = 5
+SHRINK = "Put data in files of its own, and not in the RLJob."
 NO_DRA = (
     "sharedGPU.mode is DRA, but the cluster does not serve resource.k8s.io/v1, which came with "
     "Kubernetes 1.34. Upgrade it, or create the job again with sharedGPU.mode TimeSlicing."
@@ -81,10 +84,13 @@ class Controller:
             self._announced.pop(uid, None)
             self._made.pop(uid, None)
             return None
+        if excess := _excess(seen):
+            await self._reject(seen, excess)
+            return None
         try:
             job = ManagedJob(seen, self._config, self._key)
         except ValidationError as error:
-            await self._reject(seen, error)
+            await self._reject(seen, _unreadable(error))
             return None
         view = JobView(job, cache.children(uid), datetime.now(UTC), cache.deleted.get(uid, {}))
         if (poll := self.reports.follow(job, view.leader)) is None:
@@ -92,15 +98,11 @@ class Controller:
         view.poll = poll
         return view
 
-    async def _reject(self, seen: JobObject, error: ValidationError) -> None:
-        first = error.errors()[0]
-        message = (
-            f"This operator cannot read {'.'.join(map(str, first['loc'])) or 'the spec'}: "
-            f"{first['msg']}. Mend it, or install the operator and the CRD from one release."
-        )
-        if seen.status.get("message") != message:
-            status = {"phase": "Pending"} | seen.status | {"message": message}
-            self._cache.store(await self._kube.set_status(seen, status))
+    async def _reject(self, seen: JobObject, notice: Notice) -> None:
+        if seen.status.get("message") != notice.message:
+            await self._announce(events.event_on(seen, datetime.now(UTC), notice))
+            status = {"phase": "Pending"} | seen.status | {"message": notice.message}
+            self._cache.store(await self._set_status(seen, status))
 
     async def _refresh(self, job: ManagedJob) -> None:
         """Reads the job and its pods from the API server, as each kind's watch has its own lag."""
@@ -182,7 +184,7 @@ class Controller:
         status = next_status(view, plan, assessment)
         news: list[Object] = []
         if status != job.status:
-            written = await self._kube.set_status(job.seen, status.to_dict())
+            written = await self._set_status(job.seen, status.to_dict())
             # New figures alone call for no further pass, and they are most of what is written.
             self._cache.store(written, quietly=status.conditions == job.status.conditions)
             news += events.transitions(view, plan, assessment, status)
@@ -190,12 +192,47 @@ class Controller:
             known, self._announced[job.uid] = self._announced.get(job.uid, []), warnings
             news += [events.event(view, notice) for notice in warnings if notice not in known]
         for event in news:
-            log.info("%s: %s: %s", job, event["reason"], event["message"])
-            try:
-                await self._kube.create(event)
-            except ApiError as error:
-                if error.status != 409:
-                    log.warning("%s: an event was lost: %s", job, error)
+            await self._announce(event)
+
+    async def _set_status(self, seen: JobObject, status: Object) -> Object:
+        """Writes the status. If the job has no room for it, an event says so."""
+        try:
+            return await self._kube.set_status(seen, status)
+        except ApiError as error:
+            if error.too_large:
+                notice = explain(Reason.JOB_TOO_LARGE, f"Its status does not fit. {SHRINK}")
+                await self._announce(events.event_on(seen, datetime.now(UTC), notice))
+            raise
+
+    async def _announce(self, event: Object) -> None:
+        job = "{namespace}/{name}".format(**event["involvedObject"])
+        try:
+            await self._kube.create(event)
+        except ApiError as error:
+            if error.status == 409:
+                return
+            log.warning("%s: an event was lost: %s", job, error)
+        log.info("%s: %s: %s", job, event["reason"], event["message"])
+
+
+def _excess(seen: JobObject) -> Notice | None:
+    """Why the spec is past a limit. A job that has started is left to etcd's own limit on size."""
+    if limits.nested_deeper({"spec": seen.spec}, limits.MANIFEST_DEPTH):
+        problem = f"is nested more than {limits.MANIFEST_DEPTH} deep"
+    elif not seen.status.get("attempt") and len(msgspec.json.encode(seen.spec)) > limits.JOB_BYTES:
+        problem = f"is larger than {limits.in_mib(limits.JOB_BYTES)}"
+    else:
+        return None
+    return explain(Reason.JOB_TOO_LARGE, f"The spec {problem}, which is the limit. {SHRINK}")
+
+
+def _unreadable(error: ValidationError) -> Notice:
+    first = error.errors()[0]
+    message = (
+        f"This operator cannot read {'.'.join(map(str, first['loc'])) or 'the spec'}: "
+        f"{first['msg']}. Mend it, or install the operator and the CRD from one release."
+    )
+    return explain(Reason.INVALID_MANIFEST, message)
 
 
 def _is_irreversible(view: JobView, plan: Plan) -> bool:

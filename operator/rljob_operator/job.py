@@ -58,18 +58,13 @@ class ManagedJob:
     def labels(self, role: str | None = None) -> dict[str, str]:
         return {JOB_LABEL: self.name, UID_LABEL: self.uid} | ({ROLE_LABEL: role} if role else {})
 
-    @property
-    def reference(self) -> Object:
-        version = KINDS["RLJob"].api_version
-        return {"apiVersion": version, "kind": "RLJob", "name": self.name, "uid": self.uid}
-
     def child(self, kind: str, name: str, role: str | None = None, **content: object) -> Object:
         """A new object that has the job's labels, and the job as its owner."""
         metadata = {
             "name": name,
             "namespace": self.namespace,
             "labels": self.labels(role) | {"app.kubernetes.io/managed-by": "rljob"},
-            "ownerReferences": [self.reference | {"controller": True}],
+            "ownerReferences": [self.seen.reference | {"controller": True}],
         }
         version = KINDS[kind].api_version
         return {"apiVersion": version, "kind": kind, "metadata": metadata, **content}

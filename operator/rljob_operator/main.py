@@ -16,6 +16,7 @@ from prometheus_client import REGISTRY, disable_created_metrics
 from prometheus_client.aiohttp import make_aiohttp_handler
 
 from rljob.core.concurrency import race
+from rljob.core.text import plain
 from rljob_operator.config import OperatorConfig
 from rljob_operator.controller import Controller
 from rljob_operator.kube.client import KubeClient
@@ -28,6 +29,14 @@ from rljob_operator.objects import KINDS, WATCHED, JobCache
 log = logging.getLogger(__name__)
 
 WORKERS = 16
+API_SERVER_DEPTH = 10_000
+
+
+class PlainFormatter(logging.Formatter):
+    """Keeps what a job says from steering a terminal, or from passing for a line of ours."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return plain(super().format(record)).replace("\n", "\n    ")
 
 
 def main() -> None:
@@ -36,7 +45,10 @@ def main() -> None:
     parser.add_argument("--host", help="for /healthz and /metrics; by default all addresses")
     parser.add_argument("--port", type=int, default=8081)
     args = parser.parse_args()
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    handler = logging.StreamHandler()
+    handler.setFormatter(PlainFormatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
+    sys.setrecursionlimit(API_SERVER_DEPTH + 1000)  # else one deep object would end kopf's watch
     logging.getLogger("kopf").setLevel(logging.WARNING)
     config = OperatorConfig.model_validate(yaml.safe_load(args.config.read_text()))
     asyncio.run(run(config, args.host, args.port))

@@ -128,6 +128,11 @@ class JobObject(ObjectRef):
         self.revision = self.annotations.get(REVISION)
 
     @property
+    def reference(self) -> Object:
+        version = KINDS[self.kind].api_version
+        return {"apiVersion": version, "kind": self.kind, "name": self.name, "uid": self.uid}
+
+    @property
     def attempt(self) -> int:
         return int(self.labels.get(ATTEMPT_LABEL) or 0)
 

@@ -6,7 +6,15 @@ from typing import NamedTuple
 from rljob.api.reasons import Reason
 from rljob.api.wire import Notice
 from rljob_operator.builders import trainer
-from rljob_operator.policies import crash_loop, deadline, exits, placement, restart
+from rljob_operator.policies import (
+    crash_loop,
+    deadline,
+    edits,
+    exits,
+    placement,
+    restart,
+    rolling_update,
+)
 from rljob_operator.policies.exits import ExitKind, TrainerExit
 from rljob_operator.view import JobView, explain
 
@@ -18,6 +26,8 @@ class Plan(NamedTuple):
     """Why the job has succeeded or failed."""
     succeeded: bool = False
     suspended: bool = False
+    failed_edit: Notice | None = None
+    """Why the job has no pods until it is edited again."""
     retry_time: datetime | None = None
     launch: trainer.Launch | None = None
     stop_trainer: bool = False
@@ -30,7 +40,7 @@ class Plan(NamedTuple):
     @property
     def runs(self) -> bool:
         """Whether the job should have pods."""
-        return not (self.ending or self.suspended or self.retry_time)
+        return not (self.ending or self.suspended or self.failed_edit or self.retry_time)
 
 
 def decide(view: JobView) -> Plan:
@@ -43,17 +53,28 @@ def decide(view: JobView) -> Plan:
     end = exits.of_attempt(view)
     if end and end.kind is ExitKind.SUCCEEDED:
         return Plan(end.notice, succeeded=True)
-    if failure := (end and restart.failure(view, end)) or deadline.exceeded(view):
-        return Plan(failure)
+    if excused := job.status.edits and job.status.edits.failed_attempt == view.attempt:
+        end = TrainerExit(ExitKind.DISRUPTED, explain(Reason.EDIT_FAILED, "An edit has failed."))
+    failure = end and restart.failure(view, end)
+    if not (failure or excused or job.spec.suspend):
+        failure = crash_loop.failure(view)
+    final = None if failure and edits.is_suspect(view) else failure
+    if ending := final or deadline.exceeded(view):
+        return Plan(ending)
+    if failure:
+        return Plan(failed_edit=edits.failed(view, failure))
     if job.spec.suspend:
         return Plan(suspended=True)
-    if failure := crash_loop.failure(view):
-        return Plan(failure)
+    if failure := edits.standing_failure(view):
+        return Plan(failed_edit=failure)
+    if excused and view.leader_job and not view.leader_job.deleting:  # its pods must go first
+        return Plan(exit=end, stop_leader=True)
     # To release the pods now would delete the evidence of a crash that is yet to be counted.
     if not (end and end.may_be_crash) and (retry_time := placement.retry_time(view)):
         return Plan(retry_time=retry_time)
     if view.leader_job and not end:
-        return Plan(stop_trainer=view.leader_job.revision != trainer.revision(job))
+        outdated = view.leader_job.revision != trainer.revision(job)
+        return Plan(stop_trainer=outdated and not rolling_update.held(view))
     if not restart.may_start(view, end):
         by_worker = end and end.kind is not ExitKind.UNCLEAR and not exits.of_leader(view)
         return Plan(exit=end, stop_leader=bool(by_worker))

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import aiohttp
 
 from rljob.api.wire import COORDINATOR_PORT, Report
-from rljob_operator.builders.settings import for_layout, settings
+from rljob_operator.builders.settings import edit
 from rljob_operator.job import ManagedJob
 from rljob_operator.objects import Pod
 from rljob_operator.policies.rolling_update import recorded_refusal
@@ -95,7 +95,7 @@ class _PollTask:
 
     async def _deliver(self, job: ManagedJob, report: Report) -> PollResult:
         try:
-            report = await self._ask("PUT", "settings", for_layout(settings(job), self.pod.layout))
+            report = await self._ask("PUT", "settings", edit(job, self.pod.layout))
         except _Rejected as error:
             return PollResult(report, refusal=str(error), refused_generation=job.generation)
         if report.generation >= job.generation:

@@ -140,7 +140,7 @@ def test_a_rule_takes_only_what_it_names_from_a_folder_that_is_left_out(project,
 def test_a_dataset_in_a_folder_that_is_left_out_is_shipped_alone(project):
     write(project, dict.fromkeys(["out/run.json", "out/rows.jsonl", "out/big.bin"], ""))
     edit(project, "source: train.jsonl", "source: out/rows.jsonl")
-    assert names(packed(project)) == {"out/rows.jsonl", "rewards.py", "test.jsonl"}
+    assert names(packed(project)) == {"out/rows.jsonl", "rewards.py", "train.jsonl", "test.jsonl"}
 
 
 def test_an_allow_list_lets_no_secret_through(project):

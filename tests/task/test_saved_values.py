@@ -92,7 +92,7 @@ PAST_A_LIMIT = {
     "deeper.jsonl": (lambda: nested(500_000), "line 1: .* more than 200 deep"),
     "just-too-deep.jsonl": (lambda: nested(201), "line 1: .* more than 200 deep"),
     "deep.json": (lambda: f"[\n{nested(100_000)}]", "line 2: .* more than 200 deep"),
-    "long.jsonl": (lambda: nested(2) + " " * 2**21, "line 2: the row is larger than"),
+    "long.jsonl": (lambda: nested(2) + "1" * 2**21, "line 2: the row is larger than"),
     "long.csv": (lambda: "prompt,answer\n" + "a" * 2**21, "line 2: the row is larger than"),
     "long.json": (lambda: json.dumps([{"prompt": "a" * 2**21}]), "line 1: the row is larger than"),
     "digits.jsonl": (lambda: nested(1).replace("1", "1" * 5000), "line 1: .*4300 digits"),

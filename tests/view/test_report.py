@@ -8,8 +8,8 @@ import pytest_asyncio
 import yaml
 from playwright.async_api import async_playwright
 
+from rljob.core.text import plain
 from rljob.view import report
-from rljob.view.text import plain
 from tests.view.runs import HOSTILE, hostile, made, steps, train
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]

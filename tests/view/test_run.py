@@ -3,9 +3,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rljob.api.errors import JobError
+from rljob.core.text import plain
 from rljob.view.charts import Axis, Curve
 from rljob.view.run import Run
-from rljob.view.text import conversation, duration, number, plain
+from rljob.view.text import conversation, duration, number
 from tests.view.runs import lines, made, sample, steps, train
 
 

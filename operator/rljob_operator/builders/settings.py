@@ -3,7 +3,8 @@
 import contextlib
 import json
 
-from rljob.api.workload import merge, path_in_pod
+from rljob.api.workload import TemplateError, merge, path_in_pod
+from rljob_operator.builders import pod
 from rljob_operator.job import ManagedJob
 from rljob_operator.objects import Object
 
@@ -13,7 +14,7 @@ INIT_FROM = "/init-from"
 LAYOUT_FIELDS = ("replicas", "gpus", "shardModel")
 
 
-def layout(job: ManagedJob) -> Object:
+def layout_of(job: ManagedJob) -> Object:
     """The fields that say how many pods and GPUs the trainer has."""
     given = job.given.get("trainer", {})
     return {field: given[field] for field in LAYOUT_FIELDS if field in given}
@@ -33,7 +34,28 @@ def settings(job: ManagedJob) -> Object:
         changes["checkpoint"] = {"resumeFrom": path_in_pod(place, RESUME_FROM)}
     if place := job.spec.lora.init_from:
         changes["lora"] = {"initFrom": path_in_pod(place, INIT_FROM)}
-    return {"generation": job.generation, "spec": merge(job.given, changes, "spec")}
+    content = {"generation": job.generation, "spec": merge(job.given, changes, "spec")}
+    return content | ({"variables": names} if (names := _variables(job)) else {})
+
+
+def edit(job: ManagedJob, layout: Object) -> Object:
+    """The settings for a running trainer, with what it needs to judge its successor's."""
+    content = for_layout(settings(job), layout)
+    if layout == layout_of(job):
+        return content
+    wanted = job.spec.trainer.to_dict()
+    return content | {"successor": {field: wanted[field] for field in LAYOUT_FIELDS}}
+
+
+def _variables(job: ManagedJob) -> list[str]:
+    """The names that `env` and the pod templates set for the trainer."""
+    try:
+        template = pod.template(job, "trainer", {"containers": [{"name": "trainer"}]}, {})
+        trainer = template["spec"]["containers"][0]
+        given = [one for one in trainer.get("env", []) if one.get("value") or "valueFrom" in one]
+        return [one["name"] for one in given] + (["*"] if trainer.get("envFrom") else [])
+    except (TemplateError, AttributeError, LookupError, TypeError):  # its Job will be refused
+        return ["*"]
 
 
 def name(job: ManagedJob) -> str:

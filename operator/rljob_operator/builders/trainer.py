@@ -50,7 +50,7 @@ def worker_job(job: ManagedJob, launch: Launch) -> Object | None:
 def _job(job: ManagedJob, role: str, launch: Launch, pod_spec: Object, **spec: object) -> Object:
     """A Job that restarts nothing: that is for the operator."""
     labels = job.labels(role) | {objects.ATTEMPT_LABEL: str(launch.attempt)}
-    layout = json.dumps(settings.layout(job))
+    layout = json.dumps(settings.layout_of(job))
     annotations = {objects.REVISION: revision(job), objects.LAYOUT: layout}
     counts = {objects.DISRUPTIONS: launch.disruptions, objects.FIRST_STEP: job.status.step}
     # The grace is for the leader to write a checkpoint, which the workers stay for.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import aiohttp
-import orjson
+import msgspec
 from kubernetes.aio import config
 from kubernetes.aio.client import ApiClient, Configuration
 
@@ -49,6 +49,11 @@ class ApiError(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+    @property
+    def too_large(self) -> bool:
+        """Whether the object is more than the API server, etcd or the link between them takes."""
+        return self.status == 413 or any(w in str(self) for w in ("too large", "larger than max"))
 
 
 class KubeClient:
@@ -152,8 +157,8 @@ class KubeClient:
         except (aiohttp.ClientError, OSError) as error:
             raise ApiError(0, f"{method} {path}: {error!r}") from error
         try:
-            answer: Object = orjson.loads(data)
-        except ValueError:
+            answer: Object = msgspec.json.decode(data)
+        except msgspec.DecodeError:
             # A whole group that the server lacks gets its 404 in plain text.
             status = 404 if response.status == 404 and method == "POST" else 0
             raise ApiError(status, f"{method} {path}: {response.status} {data[:200]!r}") from None

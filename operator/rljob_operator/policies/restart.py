@@ -11,7 +11,9 @@ MAX_DELAY_SECONDS = 300
 
 def restarts(view: JobView) -> int:
     """The crashes that count against `backoffLimit`."""
-    job = view.leader_job
+    job, edits = view.leader_job, view.job.status.edits
+    if edits and edits.failed_attempt == view.attempt:
+        return edits.restarts
     return max(view.job.status.restarts, job.count(RESTARTS) if job else 0)
 
 

@@ -21,6 +21,13 @@ PULL_ERRORS = (
     "ErrImageNeverPull",
     "RegistryUnavailable",
 )
+HOLD_A_START_UP = (
+    Reason.ADAPTER_LOAD_FAILING,
+    Reason.LEARNER_STUCK,
+    Reason.MODEL_DOWNLOAD_FAILING,
+    Reason.SOURCE_UNAVAILABLE,
+    Reason.STORAGE_FAILING,
+)
 NOISE = ("FailedScheduling", "Unhealthy", "BackOff", "Failed", "DNSConfigForming")
 EVENT_SELECTOR = ",reason!=".join(["type=Warning,involvedObject.kind!=RLJob", *NOISE])
 
@@ -79,7 +86,7 @@ def _lacks_replicas(view: JobView) -> bool:
 
 
 def _slow_start(view: JobView, pod: Pod, notice: Notice | None) -> Notice | None:
-    if notice and notice.reason == Reason.MODEL_DOWNLOAD_FAILING:
+    if notice and notice.reason in HOLD_A_START_UP:
         return notice
     if notice and notice.reason == Reason.DOWNLOADING_MODEL:
         return None  # it shows its own progress, and may take hours

@@ -2,11 +2,12 @@
 
 import hashlib
 from collections.abc import Iterator
+from datetime import datetime
 
 from rljob.api.reasons import Reason
 from rljob.api.status import Status
 from rljob.api.wire import Notice
-from rljob_operator.objects import Object
+from rljob_operator.objects import JobObject, Object
 from rljob_operator.plan import Plan
 from rljob_operator.status.phase import Assessment
 from rljob_operator.view import JobView, explain
@@ -29,8 +30,14 @@ def transitions(view: JobView, plan: Plan, state: Assessment, new: Status) -> It
 
 
 def event(view: JobView, notice: Notice, warning: bool = True, version: str = "") -> Object:
+    return event_on(view.job.seen, view.now, notice, warning, version)
+
+
+def event_on(
+    job: JobObject, now: datetime, notice: Notice, warning: bool = True, version: str = ""
+) -> Object:
     """An Event that is named by its content and `version`, so that it exists only once."""
-    job, time = view.job, f"{view.now:%Y-%m-%dT%H:%M:%SZ}"
+    time = f"{now:%Y-%m-%dT%H:%M:%SZ}"
     identity = f"{job.uid}/{notice.reason}/{notice.message}/{version}"
     name = f"{job.name}.{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
     return {

@@ -5,7 +5,7 @@ from rljob.api.status import ChatStatus, Condition, InferenceStatus, OutputStatu
 from rljob.api.wire import Notice
 from rljob_operator.builders import network, storage
 from rljob_operator.plan import Plan
-from rljob_operator.policies import placement, restart, rolling_update
+from rljob_operator.policies import edits, placement, restart, rolling_update
 from rljob_operator.status.phase import Assessment
 from rljob_operator.view import JobView, explain
 
@@ -21,6 +21,7 @@ def next_status(view: JobView, plan: Plan, state: Assessment) -> Status:
     new.observed_generation = job.generation
     new.phase, new.message = state.phase, state.notice.message[:MAX_MESSAGE]
     new.attempt, new.restarts = view.attempt, restart.restarts(view)
+    new.edits = edits.next_status(view, new.step, has_failed=bool(plan.failed_edit))
     new.retry_time = plan.retry_time
     new.start_time = None if plan.suspended else old.start_time or now
     new.chat = None
@@ -86,7 +87,7 @@ def _conditions(view: JobView, plan: Plan, state: Assessment) -> dict[str, tuple
     short = well and view.ready_replicas < view.job.spec.inference.replicas
     idle = None if rolling_update.was_applied(view) else explain(Reason.NOT_RUNNING)
     pending = (view.refusal or rolling_update.unapplied(view)) if plan.runs else idle
-    unapplied = rolling_update.refusal(view) or pending
+    unapplied = plan.failed_edit or rolling_update.refusal(view) or pending
     suspension = brief if plan.suspended else explain(Reason.ACTIVE)
     return {
         "Scheduled": (scheduled, explain(Reason.SCHEDULED) if scheduled else brief),

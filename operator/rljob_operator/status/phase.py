@@ -33,6 +33,8 @@ def assess(view: JobView, plan: Plan) -> Assessment:
         if old.phase == "Suspended" and not view.report:
             message = old.message
         return Assessment("Suspended", explain(Reason.SUSPENDED, message))
+    if plan.failed_edit:
+        return Assessment("Pending", plan.failed_edit, trouble=True)
     if plan.retry_time:
         message = old.message if old.retry_time == plan.retry_time else _release_message(view, plan)
         return Assessment("Pending", explain(Reason.PODS_RELEASED, message), trouble=True)

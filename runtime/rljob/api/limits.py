@@ -27,6 +27,10 @@ NAME_BYTES, PATH_BYTES = 255, 2048
 SUBMIT_BYTES, SUBMIT_PACKED_BYTES = 64 * MIB, 1 * MIB
 """Of the files that `submit` ships, before and after compression. The second is a ConfigMap's."""
 
+CHAT_BYTES = 4 * MIB
+CHAT_SEQUENCES = 64
+"""That chat may have on a replica at once, and so in one request."""
+
 
 def in_mib(count: int) -> str:
     return f"{count // MIB:,} MiB"

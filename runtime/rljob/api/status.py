@@ -166,6 +166,19 @@ class ChatStatus(Message):
     """The Secret whose key `chat` is the API key."""
 
 
+class EditStatus(Message):
+    proven: str
+    """A digest of the live fields with which the last step was made."""
+    restarts: int = 0
+    """The restarts until that step. Those that a failed edit caused are taken back."""
+    untried: bool = False
+    """Whether those fields have been edited since."""
+    failed_attempt: int = 0
+    """The attempt that an edit ended, if one has since."""
+    failed_generation: int = 0
+    """The generation of the spec that cannot run."""
+
+
 class Status(Progress):
     observed_generation: int | None = None
     """The generation of the spec that this status describes."""
@@ -181,6 +194,8 @@ class Status(Progress):
     """For `kubectl wait` and other programs."""
     images: Images | None = None
     """The operator's defaults when the job first started. An upgrade leaves them alone."""
+    edits: EditStatus | None = None
+    """What the operator needs to keep an edit from failing the job."""
     chat: ChatStatus | None = None
     """How to talk to the policy while it trains."""
     start_time: datetime | None = None

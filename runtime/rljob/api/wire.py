@@ -4,11 +4,12 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, FiniteFloat, field_validator
 
-from rljob.api.base import Message
+from rljob.api.base import ADMITTED, Message
 from rljob.api.errors import ClassifiedError
 from rljob.api.reasons import Reason, Severity
 from rljob.api.spec import Spec
 from rljob.api.status import Progress, Status
+from rljob.api.workload import Trainer
 
 PROTOCOL = 1
 
@@ -52,6 +53,18 @@ class Settings(Message):
 
     generation: int
     spec: Spec
+    """With the pods and GPUs that the receiving trainer has."""
+    successor: dict[str, Any] = Field(default={})
+    """The fields of `trainer` in which the trainer that an edit asks for differs from that."""
+    variables: list[str] = Field(default=[])
+    """The names that the job sets in its trainer's environment. `*` stands for unknown ones."""
+
+    @property
+    def next_spec(self) -> Spec:
+        """The spec that the next trainer would start with."""
+        fields = self.spec.trainer.to_dict() | self.successor
+        trainer = Trainer.model_validate(fields, extra="ignore", context=ADMITTED)
+        return self.spec.model_copy(update={"trainer": trainer})
 
 
 class Report(Message):

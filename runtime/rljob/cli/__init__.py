@@ -15,7 +15,7 @@ from typer import Argument, Option
 from rljob.cli import options
 from rljob.cli.options import CLUSTER_OPTIONS, JobName, ManifestPath, ReaderImage, RunName
 from rljob.core.errors import ClassifiedError, Reason
-from rljob.view.text import plain
+from rljob.core.text import plain
 
 if TYPE_CHECKING:
     from rljob.cli.cluster.kubectl import Cluster

@@ -58,7 +58,7 @@ class Admission:
         model, commit = self.settings.spec.model, self._start.origin.commit
         config = await self.patiently(lambda: asyncio.to_thread(hub.read_config, model, commit))
         self._config = digest(config)
-        self.settings.require(lambda spec: families.check(spec, config))
+        self.settings.require(lambda spec, _: families.check(spec, config))
         if families.is_moe(config) and not self.settings.spec.router_replay.enabled:
             self.notices.warn(
                 Reason.ROUTER_REPLAY_OFF,

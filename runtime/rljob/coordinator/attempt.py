@@ -146,7 +146,7 @@ class Attempt:
         folder = self.folder = RunFolder(options.output, options.number, options.scratch)
         admission = Admission(self.settings, self.notices, folder)
         start = await admission.find_start()
-        self.settings.require(lambda spec: check_trackers(spec.output.trackers))
+        self.settings.require(lambda spec, names: check_trackers(spec.output.trackers, names))
         await admission.admit_model()
         spec = self.settings.spec  # it may have been edited during a long download
         commit, checkpoint = start.origin.commit, folder.restored if start.state else None
@@ -204,9 +204,7 @@ class Attempt:
         evaluator = Evaluator(
             settings, notices, supervisor, self.evaluations, task, self.publisher, folder, held_out
         )
-        recorder = Recorder(
-            folder, self.history, notices, evaluator.protected, lambda: settings.spec
-        )
+        recorder = Recorder(folder, self.history, notices, evaluator.protected)
         if start.state:
             log.info("resuming from step %d", start.step)
             await recorder.resume(start.step, own=start.own)

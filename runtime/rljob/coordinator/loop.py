@@ -125,7 +125,7 @@ class TrainingLoop:
             "adapter": self.adapter.name,
             "time": round(time.time(), 3),
         }
-        self.recorder.add(StepRecord(batch, line, synced, spec.output.save_rollouts))
+        self.recorder.add(StepRecord(batch, line, synced, spec))
         self.health.observe(batch, line, spec.training.steps)
         if evaluated or self.step % spec.checkpoint.every_steps == 0:
             await self._snapshot()

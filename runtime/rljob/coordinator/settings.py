@@ -1,11 +1,15 @@
 """The spec that a running trainer follows, as the operator changes it."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Collection
 
 from rljob.api.spec import Spec
 from rljob.api.wire import Notice, Settings
 from rljob.core.errors import JobError
 from rljob.replicas.pool import ServingConfig
+
+Check = Callable[[Spec, Collection[str]], None]
+"""Raises a JobError if a trainer cannot start with this spec and these variables."""
 
 
 class LiveSettings:
@@ -13,7 +17,9 @@ class LiveSettings:
         self.generation, self.spec = settings.generation, settings.spec
         self.refused: Notice | None = None
         """Why the newest settings are not in effect."""
-        self._checks: list[Callable[[Spec], None]] = []
+        self._checks: list[Check] = []
+        self._inherited = _variables() - set(settings.variables)
+        """The variables that no edit takes away, such as the image's."""
         self.listeners: list[Callable[[], object]] = []
         """Each is called once a new spec is in effect."""
 
@@ -29,9 +35,9 @@ class LiveSettings:
             sync=self.spec.sync,
         )
 
-    def require(self, check: Callable[[Spec], None]) -> None:
-        """Check the spec now, and each edit later. `check` raises a JobError if one cannot work."""
-        check(self.spec)
+    def require(self, check: Check) -> None:
+        """Check the spec now, and each edit later."""
+        check(self.spec, _variables())
         self._checks.append(check)
 
     def update(self, settings: Settings) -> None:
@@ -40,10 +46,14 @@ class LiveSettings:
             return
         try:
             for check in self._checks:
-                check(settings.spec)
+                check(settings.next_spec, self._inherited | set(settings.variables))
         except JobError as error:
             self.refused = Notice.of(error)
             return
         self.generation, self.spec, self.refused = settings.generation, settings.spec, None
         for listener in self.listeners:
             listener()
+
+
+def _variables() -> set[str]:
+    return {name for name, value in os.environ.items() if value}

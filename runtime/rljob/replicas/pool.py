@@ -190,7 +190,7 @@ class ReplicaPool:
         """Why no replica can take a request, if so."""
         if any(replica.failures < 3 and self.newest(replica) for replica in self.ready):
             for state in (replica.state for replica in self.ready):
-                if problem := state.problem:  # it cannot fetch a newer adapter
+                if problem := state.problem:  # it cannot fetch or load a newer adapter
                     return Notice(reason=problem.reason, message=f"{state.name}: {problem.message}")
             return None
         causes = [

@@ -12,11 +12,19 @@ from pathlib import Path
 
 from rljob.api.wire import Adapter
 from rljob.core.concurrency import Changes, whole_in_thread
+from rljob.core.errors import JobError, Reason, TransientError
 from rljob.sidecar.download import Downloader, DownloadFailed
 from rljob.sidecar.engine import Engine
 from rljob.store.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 log = logging.getLogger(__name__)
+
+
+class LoadFailed(TransientError):
+    """vLLM did not take an adapter."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Reason.ADAPTER_LOAD_FAILING, message)
 
 
 @dataclass
@@ -66,7 +74,7 @@ class AdapterStore:
             if adapter.name not in self.on_disk:
                 await self._fetch(adapter, folder)
             began = time.monotonic()
-            await self._engine.load(adapter, folder)
+            await self._load(adapter, folder)
             seconds = time.monotonic() - began
             self._downloader.metrics.load_seconds.observe(seconds)
             log.info("%s: fetch %.2f s, load %.2f s", adapter.name, began - asked, seconds)
@@ -97,6 +105,16 @@ class AdapterStore:
             entry.users -= 1
             if entry.retired and not entry.users:
                 self._changes.notify()
+
+    async def _load(self, adapter: Adapter, folder: Path) -> None:
+        try:
+            await self._engine.load(adapter, folder)
+        except JobError as refusal:
+            # The next try starts afresh: the files may be damaged, or vLLM may hold half of it.
+            await self._engine.unload(adapter.name)
+            del self.on_disk[adapter.name]
+            await _remove(folder)
+            raise LoadFailed(f"cannot load adapter {adapter.name}: {refusal}") from None
 
     async def _fetch(self, adapter: Adapter, folder: Path) -> None:
         try:

@@ -14,7 +14,7 @@ from rljob.api.wire import Desired, Notice, ReplicaState
 from rljob.core.concurrency import Changes, race
 from rljob.core.errors import JobError, Reason
 from rljob.sidecar import checks
-from rljob.sidecar.adapters import AdapterStore
+from rljob.sidecar.adapters import AdapterStore, LoadFailed
 from rljob.sidecar.download import Downloader, DownloadFailed
 from rljob.sidecar.engine import Engine, EngineDown
 from rljob.sidecar.watchdog import watch
@@ -22,6 +22,9 @@ from rljob.sidecar.watchdog import watch
 log = logging.getLogger(__name__)
 DRAIN_SECONDS = 4
 STALL_SECONDS = 180
+LOAD_TRIES = 5
+WRONG_SECONDS = 120
+"""Until a wrong vLLM is restarted. It doubles, so that the job sees it if all are wrong."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class Sidecar:
         self.rollouts: dict[str, int | None] = {}
         """Running requests by id, each with its version if a new adapter may interrupt it."""
         self.engine_up = False
-        self._applied_generation = 0
+        self._applied_generation = self._times_wrong = 0
         self._verified = self._serving = self._wrong = self._draining = False
         self._problem: Notice | None = Notice(
             reason=Reason.ENGINE_STARTING, message="vLLM is starting"
@@ -130,25 +133,39 @@ class Sidecar:
             await race(self._reconcile(), self._interrupt(), self._spot_check())
         except JobError as error:
             problem = Notice.of(error)
-        self.engine_up = self._wrong = True
+        # One that worked and now refuses has broken, and says nothing against the job.
+        broken = self._serving and problem.reason == Reason.ENGINE_REFUSED
+        self.engine_up = self._wrong = not broken
         self._serving = self._verified = False
         self.metrics.faults.labels(problem.reason).inc()
         self._report(problem)
+        if self._wrong:
+            self._times_wrong += 1
+            await asyncio.sleep(WRONG_SECONDS * 2 ** min(self._times_wrong - 1, 5))
+            self.engine_up = False  # so its liveness probe fails, and it is restarted
         await asyncio.Event().wait()
 
     async def _reconcile(self) -> NoReturn:
         def changed() -> bool:
             return self.desired is not desired
 
+        failures = 0
         while True:
             desired = self.desired
             try:
                 await self._apply(desired)
+            except LoadFailed as failure:
+                if (failures := failures + 1) == LOAD_TRIES:
+                    raise JobError(Reason.ENGINE_REFUSED, failure.message) from None
+                self._report(Notice.of(failure))
+                await asyncio.sleep(2 ** (failures - 1))
+                continue
             except DownloadFailed as failure:
                 # Most often a newer adapter has taken its place, and we are about to hear of it.
                 if not await self.changes.within(0.5, changed):
                     self._report(Notice.of(failure))
                 continue
+            failures = 0
             self._report(None)
             await self.store.sweep(keep=desired.with_probes)
             await self.changes.until(lambda: changed() or self.store.unused)

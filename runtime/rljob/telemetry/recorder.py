@@ -34,7 +34,8 @@ class StepRecord:
     metrics: dict[str, Any]
     synced: asyncio.Future[None]
     """Adds `syncSeconds` to the metrics."""
-    save_rollouts: bool
+    spec: Spec
+    """The one that the step was made with."""
 
 
 @dataclass(frozen=True)
@@ -64,11 +65,10 @@ class Recorder:
         history: StepHistory,
         notices: Notices,
         protected: Callable[[], Collection[int]],
-        spec: Callable[[], Spec],
     ) -> None:
         """`protected` gives the steps whose checkpoints must be kept, however old."""
         self._folder, self._history, self._notices = folder, history, notices
-        self._protected, self._spec = protected, spec
+        self._protected = protected
         self._queue: asyncio.Queue[StepRecord | Snapshot | CatchUp] = asyncio.Queue()
         self._hurried_at = 0
         self._hurried: asyncio.Future[None] = asyncio.Future()
@@ -146,12 +146,12 @@ class Recorder:
             self._queue.put_nowait(CatchUp())
 
     async def _step(self, record: StepRecord) -> None:
-        batch, line, folder, spec = record.batch, record.metrics, self._folder, self._spec()
+        batch, line, folder, spec = record.batch, record.metrics, self._folder, record.spec
 
         def keep() -> bool:
             outcomes, samples = records.outcomes(batch), highlights.extremes(batch)
             folder.add_step(batch.step, spec, records.encode(line), outcomes, samples)
-            if not record.save_rollouts:
+            if not spec.output.save_rollouts:
                 return True
             return folder.add_rollouts(batch.step, records.rollouts(batch))
 

@@ -5,8 +5,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from statistics import fmean
 
+from rljob.core.text import plain
 from rljob.view.run import Run
-from rljob.view.text import plain
 
 Point = tuple[float, float]
 

@@ -4,8 +4,9 @@ from collections import defaultdict
 from typing import Any
 
 from rljob.api.status import ADVICE, Bottleneck, EvaluationStatus, PodStatus, Status
+from rljob.core.text import plain
 from rljob.view.run import Run, SavedSample
-from rljob.view.text import duration, number, plain
+from rljob.view.text import duration, number
 
 NAMED_REPLICAS = 4
 """How many replicas in one state are named. More are only counted."""

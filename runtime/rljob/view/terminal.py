@@ -11,10 +11,11 @@ from rich.rule import Rule
 from rich.table import Column, Table
 from rich.text import Text
 
+from rljob.core.text import plain
 from rljob.view import charts, facts
 from rljob.view.plot import Plot
 from rljob.view.run import Run
-from rljob.view.text import conversation, plain
+from rljob.view.text import conversation
 
 PHASE_COLOURS = {"Running": "cyan", "Succeeded": "green", "Failed": "red"}
 SIDE_BY_SIDE = 72

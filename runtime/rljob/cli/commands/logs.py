@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from rljob.api.manifest import GROUP
 from rljob.cli.cluster.kubectl import Cluster, ClusterJob, Object, explain
 from rljob.core.errors import ClassifiedError, JobError, Reason, TransientError
-from rljob.view.text import plain
+from rljob.core.text import plain
 
 CONTAINERS = {"trainer": "trainer", "worker": "trainer", "inference": "vllm"}
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")

@@ -13,13 +13,13 @@ from rljob.api.wire import Report
 from rljob.cli.screen import Screen, open_screen
 from rljob.core.concurrency import stop_on_signals
 from rljob.core.errors import JobError, Reason
+from rljob.core.text import plain
 from rljob.local.runner import Runner
 from rljob.store.layout import ADAPTER, EVALUATION_FILES, METRICS
 from rljob.store.lock import lock_folder
 from rljob.store.mirror import Mirror
 from rljob.store.reader import FolderReader
 from rljob.view.run import Run
-from rljob.view.text import plain
 
 log = logging.getLogger(__name__)
 SOCKET_ROOM = 60

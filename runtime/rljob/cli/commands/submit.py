@@ -10,7 +10,7 @@ from rljob.api.manifest import ARCHIVE, GROUP, KIND
 from rljob.cli import archive as archives
 from rljob.cli.cluster.kubectl import IMMUTABLE, Cluster, ClusterJob, ImmutableChange, Object
 from rljob.core.errors import JobError, Reason
-from rljob.view.text import plain
+from rljob.core.text import plain
 
 APPLY = ("apply", "--filename=-", "--output=json")
 # A client-side apply would also copy the archive into an annotation, which holds only 256 KiB.

@@ -13,10 +13,10 @@ import numpy as np
 from rljob.api.manifest import load
 from rljob.api.spec import Spec
 from rljob.core.errors import JobError, Reason, SkipRow
+from rljob.core.text import plain
 from rljob.core.types import Episode, Request, Tokens, Transition
 from rljob.models import families, hub
 from rljob.task.task import Split, Task
-from rljob.view.text import plain
 
 ROWS_MEASURED = 2000
 ROWS_SCORED = 3

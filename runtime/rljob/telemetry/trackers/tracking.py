@@ -8,10 +8,10 @@ import asyncio
 import contextlib
 import importlib.util
 import logging
-import os
 import secrets
 import tempfile
 import time
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -57,7 +57,7 @@ def wanted(trackers: Trackers) -> list[str]:
     return [name for name in LIBRARIES if getattr(trackers, name)]
 
 
-def check_trackers(trackers: Trackers) -> None:
+def check_trackers(trackers: Trackers, variables: Collection[str]) -> None:
     for name in wanted(trackers):
         if not importlib.util.find_spec(LIBRARIES[name]):
             raise JobError(
@@ -66,7 +66,7 @@ def check_trackers(trackers: Trackers) -> None:
                 "runs. The default image has it; elsewhere, install rljob's extra `trackers`",
             )
     mlflow = trackers.mlflow
-    if mlflow and not (mlflow.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")):
+    if mlflow and not (mlflow.tracking_uri or {"MLFLOW_TRACKING_URI", "*"}.intersection(variables)):
         message = "output.trackers.mlflow needs trackingURI, or MLFLOW_TRACKING_URI in env"
         raise JobError(Reason.INVALID_TRACKER, message)
 

@@ -1,0 +1,58 @@
+"""Keeps an edit from failing a job that has trained.
+
+Some mistakes, such as a wrong flag or image, show only once the new pods run. Until a step has been
+made with an edit, a failure therefore frees the pods and waits for the next edit.
+"""
+
+from rljob.api.live import Effect
+from rljob.api.reasons import Reason
+from rljob.api.status import EditStatus
+from rljob.api.wire import Notice
+from rljob_operator.builders import inference, pod, trainer
+from rljob_operator.job import ManagedJob
+from rljob_operator.policies import restart, rolling_update
+from rljob_operator.view import JobView, explain
+
+
+def revision(job: ManagedJob) -> str:
+    """A digest of the live fields that reach a pod."""
+    pods = inference.revision(job), trainer.revision(job)
+    return pod.revision(job, Effect.SETTINGS, *pods, job.spec.sync.max_staleness)
+
+
+def is_suspect(view: JobView) -> bool:
+    """Whether a failure may be an edit's doing, even that of one that has since been undone."""
+    job, leader, report = view.job, view.leader_job, view.report
+    if not (edits := job.status.edits):
+        return False
+    outdated = leader and leader.revision != trainer.revision(job)
+    behind = report and report.generation < job.generation and edits.untried
+    return bool(revision(job) != edits.proven or outdated or behind)
+
+
+def failed(view: JobView, cause: Notice) -> Notice:
+    message = (
+        "The job cannot run as it was edited, so it has freed its pods and keeps its checkpoint. "
+        f"Undo or mend the edit. {cause.reason}: {cause.message}"
+    )
+    return explain(Reason.EDIT_FAILED, message)
+
+
+def standing_failure(view: JobView) -> Notice | None:
+    """The failure that the job waits out, unless there has been another edit since."""
+    status = view.job.status
+    waits = status.edits and status.edits.failed_generation == view.job.generation
+    return explain(Reason.EDIT_FAILED, status.message) if waits else None
+
+
+def next_status(view: JobView, step: int, *, has_failed: bool) -> EditStatus | None:
+    job, old, now = view.job, view.job.status.edits, revision(view.job)
+    if old and has_failed:
+        generation = job.generation if now != old.proven else 0  # else it is undone already
+        return old.model_copy(
+            update={"failed_attempt": view.attempt, "failed_generation": generation}
+        )
+    stepped = step > job.status.step and view.report and view.report.state == "Running"
+    if stepped and (not old or rolling_update.was_applied(view)):
+        return EditStatus(proven=now, restarts=restart.restarts(view))
+    return old and old.model_copy(update={"untried": old.untried or now != old.proven})

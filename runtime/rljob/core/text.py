@@ -1,0 +1,13 @@
+"""Makes untrusted text safe to show."""
+
+import re
+
+# Control characters but tab and newline, line separators, text direction marks, lone surrogates.
+UNSAFE = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+)
+
+
+def plain(text: str) -> str:
+    """Spell out every character that could steer a terminal or disguise the text around it."""
+    return UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
