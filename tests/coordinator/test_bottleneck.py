@@ -109,7 +109,7 @@ async def test_a_queue_is_named_before_a_longer_latency_that_batches_overlap(rig
 
 async def test_slow_storage_is_named(rig, monkeypatch):
     flush = RunFolder.flush
-    monkeypatch.setattr(RunFolder, "flush", lambda *args: time.sleep(SLOW) or flush(*args))
+    monkeypatch.setattr(RunFolder, "flush", lambda *a, **k: time.sleep(SLOW) or flush(*a, **k))
     rig.set(training={"steps": 9})
     await assert_names("Storage", rig, await start(rig), settled=8)
 

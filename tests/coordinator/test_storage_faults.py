@@ -8,7 +8,6 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from rljob.core.errors import TransientError
 from rljob.models import hub
 from rljob.store.folder import RunFolder
 from tests.fakes.learner import FakeLearner
@@ -46,25 +45,9 @@ async def test_training_goes_on_through_an_outage_and_a_restart_waits_for_its_en
 
     await trainer.kill()
     trainer = rig.trainer(output=output)
-    await trainer.says("Starting", "Could not connect")
+    await trainer.says("StorageFailing", "Could not connect")
     monkeypatch.setattr(Flaky, "down", False)
     await trainer.reaches(20)
-
-
-async def test_a_hub_outage_ends_a_new_job_but_only_delays_a_restart(rig, monkeypatch):
-    outage, read_config = ["the hub answers 503"], hub.read_config
-
-    def unreachable(*args):
-        if outage:
-            raise TransientError("InvalidModel", outage[0])
-        return read_config(*args)
-
-    monkeypatch.setattr(hub, "read_config", unreachable)
-    await rig.trainer().fails("InvalidModel")
-    trainer = rig.trainer()
-    await trainer.says("Starting", "503")
-    outage.clear()
-    await trainer.reaches(1)
 
 
 async def test_a_hung_write_shows_on_the_status_and_so_do_the_steps_since(rig, monkeypatch):

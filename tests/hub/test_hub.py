@@ -229,17 +229,13 @@ async def test_a_download_that_hangs_is_named_and_started_again(rig, server, cac
     assert_cached(cache, server, [name])
 
 
-async def test_a_volume_that_cannot_be_written_is_named_and_waited_for(rig, server, cache):
+async def test_a_volume_that_cannot_be_written_ends_the_job_at_once(rig, server, cache):
     server.files["model.safetensors"] = b"weights"
     hub.resolve(Model(name="org/good"))
     (locks := cache / ".locks").rename(cache / "aside")
     locks.touch()
-    await rig.replica()
-    trainer = rig.trainer()
-    await trainer.says("ModelDownloadFailing", "Not a directory")
-    locks.unlink()
-    await trainer.succeeds()
-    assert_cached(cache, server, ["model.safetensors"])
+    message = await rig.trainer().fails("InvalidModel")
+    assert "Not a directory" in message and "check model.cache" in message
 
 
 async def test_weights_that_the_hub_refuses_end_the_job(rig, server):

@@ -249,7 +249,7 @@ def test_the_model_cache_is_the_hub_cache_of_both_sides():
 
 def test_the_trainer_gets_the_whole_spec_but_for_what_is_the_pods():
     job = make_job(**FULL)
-    data = settings.config_map(job, settings.layout(job), {})["data"]
+    data = settings.config_map(job, settings.layout_of(job), {})["data"]
     told = Settings.model_validate_json(data["settings.json"])
     assert told.spec == job.spec.model_copy(update={"env": []})
 

@@ -6,10 +6,11 @@ import io
 import aiohttp
 import pytest
 
+from rljob.api import limits
 from rljob.api.wire import ATTEMPT_HEADER
 from rljob.coordinator import server as coordinator
 from rljob.core.concurrency import cancel
-from rljob.sidecar import chat, server
+from rljob.sidecar import server
 from tests.rig import CHAT_TOKEN, TOKEN, until
 
 ROLLOUT = {"token_ids": [1, 2], "sampling_params": {"max_tokens": 50, "seed": 1}}
@@ -70,7 +71,7 @@ async def test_vllms_own_routes_cannot_be_reached(replica):
 async def test_a_body_past_the_limit_is_refused_before_it_is_sent(rig, replica):
     routes = [
         (replica.generate, TOKEN, server.BODY_LIMIT),
-        (f"{replica.chat_url}/v1/completions", CHAT_TOKEN, chat.BODY_LIMIT),
+        (f"{replica.chat_url}/v1/completions", CHAT_TOKEN, limits.CHAT_BYTES),
         (f"{rig.url}/v1/replicas", TOKEN, coordinator.BODY_LIMIT),
     ]
     for url, token, limit in routes:

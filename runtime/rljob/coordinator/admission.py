@@ -12,7 +12,7 @@ from rljob.core.digest import digest
 from rljob.core.errors import Reason, TransientError
 from rljob.core.notices import Notices
 from rljob.core.retry import retrying
-from rljob.models import cache, families, hub
+from rljob.models import adapters, cache, families, hub
 from rljob.store import layout
 from rljob.store.backends import storage_errors
 from rljob.store.folder import RunFolder
@@ -58,6 +58,7 @@ class Admission:
         model, commit = self.settings.spec.model, self._start.origin.commit
         config = await self.patiently(lambda: asyncio.to_thread(hub.read_config, model, commit))
         self._config = digest(config)
+        await asyncio.to_thread(adapters.refuse_adapter, model, commit)
         self.settings.require(lambda spec, _: families.check(spec, config))
         if families.is_moe(config) and not self.settings.spec.router_replay.enabled:
             self.notices.warn(

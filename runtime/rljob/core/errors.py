@@ -37,6 +37,10 @@ class TransientError(ClassifiedError):
         return JobError(self.reason, self.message)
 
 
+class Unreadable(JobError):
+    """A file that the job names is missing or forbidden, at least from where we are."""
+
+
 class SkipRow(ClassifiedError):
     """This row cannot be trained on. It is counted under `reason`."""
 

@@ -28,6 +28,7 @@ from rljob.learner.weights.lora import LoraWeights
 from rljob.learner.weights.lora_files import ServedFile, adapter_files, load_adapter, serialise
 from rljob.learner.weights.lora_targets import add_lora
 from rljob.learner.weights.stored import StoredAdapter, read_start, write_files
+from rljob.models import hub
 from rljob.store.layout import OPTIMIZER, RANDOM
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ class TorchLearner:
 
     def start(self, spec: Spec, commit: str | None, checkpoint: Path | None) -> None:
         stored = read_start(spec.lora, checkpoint)
+        hub.fetch_weights(spec.model, commit)
         self._backlog = Backlog(spec.training, ranks=1)
         self.load(spec, commit)
         if stored:

@@ -87,6 +87,12 @@ def fetch(model: Model, commit: str | None, files: list[str]) -> None:
         list(threads.map(functools.partial(download, model, commit), files))
 
 
+def fetch_weights(model: Model, commit: str | None) -> None:
+    """Download the weights before transformers would, which takes an outage for a missing file."""
+    if commit and not constants.HF_HUB_OFFLINE:
+        fetch(model, commit, find_weights(model, commit).missing)
+
+
 def download(model: Model, revision: str | None, name: str) -> Path:
     if model.name.startswith("/"):
         if not (path := Path(model.name, name)).is_file():

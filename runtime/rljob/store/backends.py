@@ -12,7 +12,7 @@ from typing import Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from rljob.core.errors import JobError, Reason, TransientError, fail_as, is_wrong_path
+from rljob.core.errors import Reason, TransientError, Unreadable, fail_as, is_wrong_path
 from rljob.core.redact import redact
 from rljob.store.layout import DRAFTS
 
@@ -187,7 +187,7 @@ def storage_errors(reason: Reason, prefix: str) -> Iterator[None]:
     except OSError as problem:
         message = redact(f"{prefix}: {problem}")
         if is_wrong_path(problem):
-            raise JobError(reason, message) from None
+            raise Unreadable(reason, message) from None
         raise TransientError(Reason.STORAGE_FAILING, message) from None
 
 

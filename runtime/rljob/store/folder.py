@@ -101,12 +101,6 @@ class RunFolder:
             self.outbox.pop(name).unlink()
         return all(sent)
 
-    def evaluations(self) -> list[bytes]:
-        """The stored results of each evaluated step, oldest first."""
-        paths = (f"{EVALUATION}/{name}" for name in self.storage.names(EVALUATION))
-        texts = map(self.storage.read, filter(layout.is_evaluation_file, paths))
-        return list(filter(None, texts))
-
     def announce_evaluation(self, results: bytes) -> None:
         _append(self.local_evaluations, results)
 

@@ -7,6 +7,8 @@ from rljob.api.spec import Spec
 from rljob.core.errors import JobError, Reason
 from rljob.store.layout import FORMAT
 
+OTHER_REMEDY = "checkpoint.resumeFrom needs the same model and LoRA shape"
+
 
 class ModelOrigin(Message):
     """`run.json`: the base model's commit, written first so that all attempts load the same."""
@@ -55,6 +57,19 @@ class RunIdentity(Message):
         if self.dataset != other.dataset:
             return "the dataset"
         return "training.seed" if self.seed != other.seed else None
+
+
+def check_steps(spec: Spec, reached: int) -> None:
+    if reached >= spec.training.steps:
+        fault = f"training.steps must exceed {reached}, which checkpoint.resumeFrom has reached"
+        raise JobError(Reason.INVALID_RESUME, fault)
+
+
+def check_continues(spec: Spec, parent: Spec, reached: int) -> None:
+    """Refuse a `checkpoint.resumeFrom`, as far as the other run's spec and step can show."""
+    check_steps(spec, reached)
+    old, new = (ModelOrigin(model=one.model.name, revision="") for one in (parent, spec))
+    RunIdentity.of(parent, old, None, "").check_weights(spec, new, None, OTHER_REMEDY)
 
 
 def _shape(spec: Spec) -> dict[str, Any]:

@@ -14,17 +14,16 @@ from typing import TypeVar
 
 from rljob.api.spec import Spec
 from rljob.api.status import Status
-from rljob.core.errors import JobError, Reason
+from rljob.core.errors import JobError, Reason, Unreadable
 from rljob.models import hub
 from rljob.store import layout
 from rljob.store.backends import Backend, open_backend, storage_errors
 from rljob.store.checkpoints import Checkpoints, CheckpointState, LedgerState
 from rljob.store.folder import RunFolder
-from rljob.store.identity import ModelOrigin, RunIdentity
+from rljob.store.identity import OTHER_REMEDY, ModelOrigin, RunIdentity, check_steps
 from rljob.store.recipe import Change, Recipe, RecipeLog, settings_of, summary
 
 OWN_REMEDY = "Undo the change, or start a new run in another place"
-OTHER_REMEDY = "checkpoint.resumeFrom needs the same model and LoRA shape"
 T = TypeVar("T")
 
 
@@ -135,7 +134,8 @@ def check_resume(spec: Spec) -> None:
     if location := spec.checkpoint.resume_from:
         with tempfile.TemporaryDirectory() as scratch:
             _, state = _continue(location, Path(scratch), spec, state_only=True)
-        weights = hub.weights_digest(spec.model)
+        here = Path(spec.model.name).is_dir()  # else only the pods may have it
+        weights = hub.weights_digest(spec.model) if here else state.identity.weights
         state.identity.check_weights(spec, _origin(spec, state, None), weights, OTHER_REMEDY)
 
 
@@ -176,11 +176,9 @@ def _continue(
         state = source.restore(target, state_only=state_only)
     if state is None:
         fault = f"checkpoint.resumeFrom: {location} is not a run folder with a checkpoint"
-    elif state.step >= spec.training.steps:
-        fault = f"training.steps must exceed {state.step}, which checkpoint.resumeFrom has reached"
-    else:
-        return source, state
-    raise JobError(Reason.INVALID_RESUME, fault)
+        raise Unreadable(Reason.INVALID_RESUME, fault)
+    check_steps(spec, state.step)
+    return source, state
 
 
 def _recipes(checkpoint: Path, files: RunFiles, step: int) -> RecipeLog:

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import shutil
 import tempfile
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -225,10 +226,10 @@ class Task:
                 problem = f"{skip.message}; no other row that was tried works either"
         raise invalid(row.where, problem)
 
-    def only(self, reward: str) -> Self:
-        """This task, scored by one of its rewards. The two share their processes: close this."""
+    def only(self, rewards: Collection[str]) -> Self:
+        """This task, scored by some of its rewards. The two share their processes: close this."""
         view = copy.copy(self)
-        view._rewards = [runner for runner in self._rewards if runner.reward.name == reward]
+        view._rewards = [runner for runner in self._rewards if runner.reward.name in rewards]
         return view
 
 

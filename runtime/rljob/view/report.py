@@ -3,6 +3,7 @@
 import jinja2
 import yaml
 
+from rljob.core.text import plain
 from rljob.view import charts, facts, text
 from rljob.view.run import Run
 
@@ -19,7 +20,7 @@ def page(run: Run) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {
-        "plain": text.plain,
+        "plain": plain,
         "number": text.number,
         "conversation": text.conversation,
         "caption": facts.caption,

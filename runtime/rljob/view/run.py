@@ -2,14 +2,21 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from fnmatch import fnmatch
 from typing import Any, Self, TypeVar
 
 import msgspec
 
 from rljob.api.status import EvaluationStatus, Status
 from rljob.core.errors import JobError, Reason
-from rljob.store.layout import EVALUATION_FILES, EVALUATION_JSON, METRICS, SAMPLES, SPEC, STATUS
+from rljob.store.layout import (
+    EVALUATION_FILES,
+    EVALUATION_JSON,
+    METRICS,
+    SAMPLES,
+    SPEC,
+    STATUS,
+    is_evaluation_file,
+)
 
 FILES = (STATUS, SPEC, METRICS, SAMPLES, EVALUATION_FILES)
 """The files that a view is made from."""
@@ -29,6 +36,22 @@ class SavedSample(msgspec.Struct, frozen=True):
     error: str | None = None
 
 
+class History:
+    """The lines of `metrics.jsonl`, for a view that follows it. Each is parsed only once."""
+
+    def __init__(self) -> None:
+        self._text, self._parsed = b"", 0
+        self._steps: list[dict[str, Any]] = []
+
+    def parse(self, text: bytes) -> list[dict[str, Any]]:
+        if text is not self._text:
+            if not text.startswith(self._text):  # a resume has cut it back
+                self._text, self._parsed, self._steps = b"", 0, []
+            self._steps += _lines(dict[str, Any])(text[self._parsed :])
+            self._text, self._parsed = text, text.rfind(b"\n") + 1
+        return self._steps
+
+
 @dataclass(frozen=True)
 class Run:
     """All that the views show of a run."""
@@ -43,7 +66,13 @@ class Run:
     samples: list[SavedSample]
 
     @classmethod
-    def load(cls, name: str, files: Mapping[str, bytes], status: Status | None = None) -> Self:
+    def load(
+        cls,
+        name: str,
+        files: Mapping[str, bytes],
+        status: Status | None = None,
+        history: History | None = None,
+    ) -> Self:
         """Parse those of FILES that exist. A `status` replaces the stored one."""
 
         def read(path: str, parse: Callable[[bytes], T], missing: bytes) -> T:
@@ -53,12 +82,12 @@ class Run:
                 message = f"{path} of {name} is damaged: {str(problem).splitlines()[0]}"
                 raise JobError(Reason.INVALID_RUN, message) from None
 
-        results = sorted(path for path in files if fnmatch(path, EVALUATION_FILES))
+        results = sorted(filter(is_evaluation_file, files))
         return cls(
             name=name,
             status=status or read(STATUS, Status.model_validate_json, b"{}"),
             spec=read(SPEC, msgspec.json.Decoder(dict[str, Any]).decode, b"{}"),
-            steps=read(METRICS, _lines(dict[str, Any]), b""),
+            steps=read(METRICS, (history or History()).parse, b""),
             evaluations=[
                 one for path in results for one in read(path, EVALUATION_JSON.validate_json, b"")
             ],

@@ -4,6 +4,7 @@ Text from outside only ever goes into `Text`, which unlike a string is not read 
 """
 
 from dataclasses import dataclass
+from itertools import takewhile
 
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.progress_bar import ProgressBar
@@ -87,7 +88,7 @@ class ProgressLog:
         status, total = run.status, str(run.total_steps or "?")
         if run.steps:  # A resumed run may have gone back, and does those steps again.
             self._step = min(self._step, run.steps[-1]["step"])
-        fresh = [line for line in run.steps if line["step"] > self._step]
+        fresh = [*takewhile(lambda line: line["step"] > self._step, reversed(run.steps))][::-1]
         self._step = fresh[-1]["step"] if fresh else self._step
         lines = [
             f"step {line['step']:>{len(total)}}/{total}  reward {line['reward']:.3f}  "

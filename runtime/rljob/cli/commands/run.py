@@ -19,7 +19,7 @@ from rljob.store.layout import ADAPTER, EVALUATION_FILES, METRICS
 from rljob.store.lock import lock_folder
 from rljob.store.mirror import Mirror
 from rljob.store.reader import FolderReader
-from rljob.view.run import Run
+from rljob.view.run import History, Run
 
 log = logging.getLogger(__name__)
 SOCKET_ROOM = 60
@@ -67,6 +67,7 @@ class RunView:
     def __init__(self, name: str, output: Path, screen: Screen) -> None:
         self._name, self._folder, self._screen = name, FolderReader(str(output)), screen
         self._mirror, self._status = Mirror([METRICS, EVALUATION_FILES]), Status()
+        self._history = History()
         self._warned: set[str] = set()
         if earlier := self._load():
             screen.log.new_lines(earlier)  # which are not printed again
@@ -94,5 +95,5 @@ class RunView:
         """Read the run, or None if it is damaged: the trainer restores it from a checkpoint."""
         with contextlib.suppress(JobError, OSError):
             self._mirror.update(self._folder)
-            return Run.load(self._name, self._mirror.files, self._status)
+            return Run.load(self._name, self._mirror.files, self._status, self._history)
         return None

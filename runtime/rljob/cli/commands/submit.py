@@ -8,6 +8,7 @@ from pathlib import Path
 from rljob.api import manifest as manifests
 from rljob.api.manifest import ARCHIVE, GROUP, KIND
 from rljob.cli import archive as archives
+from rljob.cli.checks.origins import check_origins
 from rljob.cli.cluster.kubectl import IMMUTABLE, Cluster, ClusterJob, ImmutableChange, Object
 from rljob.core.errors import JobError, Reason
 from rljob.core.text import plain
@@ -41,6 +42,8 @@ def submit(manifest: Path, cluster: Cluster, name: str | None) -> None:
     before = ClusterJob(found) if found else None
     if before:
         _check_change(cluster, before, body)
+    else:
+        check_origins(spec, manifest.parent, cluster)
     # Nothing is written unless all would be accepted. The job comes before its archive, which so
     # has its owner from the start, and is never left behind.
     if others:

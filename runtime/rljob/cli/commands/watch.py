@@ -15,7 +15,7 @@ from rljob.core.retry import retrying
 from rljob.store.layout import SAMPLES
 from rljob.store.mirror import Mirror
 from rljob.view import terminal
-from rljob.view.run import FILES, Run
+from rljob.view.run import FILES, History, Run
 
 START_SECONDS = 60
 RETRY_SECONDS = 20
@@ -43,13 +43,13 @@ class WatchedFiles:
     def __init__(self, source: RunSource) -> None:
         self._mirror, self._trouble = Mirror(FILES), ""
         self._source, self._failures = source, 0
-        self._next_try = 0.0
+        self._next_try, self._history = 0.0, History()
         self._rested: object = None
 
     def run(self, status: Status, message: str = "") -> Run:
         message = message or ". ".join(filter(None, [status.message, self._trouble]))
         shown = status.model_copy(update={"message": message})
-        return Run.load(self._source.name, self._mirror.files, shown)
+        return Run.load(self._source.name, self._mirror.files, shown, self._history)
 
     def update(self, status: Status) -> None:
         """Read what is new. Only a run at rest gets a reader pod, which could delay a trainer."""

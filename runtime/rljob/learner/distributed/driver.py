@@ -25,6 +25,8 @@ class Driver:
         if not hasattr(self, "_group"):
             self._group = RankGroup(self._launcher, spec.trainer, self._on_loss)
         group = self._group
+        if outage := next(filter(None, group.all(Rank.fetch, spec.model, commit)), None):
+            raise outage
         self._backlog = Backlog(spec.training, group.size)
         # Loading runs no collective, which would time out waiting for one rank's slow download.
         self._budget = min(group.all(Rank.load, spec, commit))

@@ -10,14 +10,16 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from rljob.api.spec import Spec
-from rljob.api.training import Training
+from rljob.api.training import Model, Training
 from rljob.api.wire import Probe
+from rljob.core.errors import TransientError
 from rljob.core.rpc import answer
 from rljob.core.startup import configure_logging, uncollected
 from rljob.core.types import Datum, Update
 from rljob.learner.distributed.links import SILENT_SECONDS, RankLink, Rendezvous
 from rljob.learner.weights.export import Export
 from rljob.learner.weights.stored import StoredAdapter
+from rljob.models import hub
 
 if TYPE_CHECKING:
     from rljob.learner.learner import TorchLearner
@@ -31,6 +33,14 @@ class Rank:
 
     def __init__(self, learner: "TorchLearner", *, first: bool) -> None:
         self._learner, self._first = learner, first
+
+    def fetch(self, model: Model, commit: str | None) -> TransientError | None:
+        """Download the weights. An outage is returned, since raising it would end the group."""
+        try:
+            hub.fetch_weights(model, commit)
+        except TransientError as outage:
+            return outage
+        return None
 
     def load(self, spec: Spec, commit: str | None) -> int:
         self._learner.load(spec, commit)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rljob.api.training import Lora
-from rljob.core.errors import JobError, Reason, classify
+from rljob.core.errors import JobError, Reason, Unreadable, classify, may_pass
 from rljob.core.redact import redact
 from rljob.learner.weights.peft_config import difference
 from rljob.store.layout import ADAPTER, ADAPTER_FILES, OPTIMIZER, RANDOM
@@ -43,14 +43,19 @@ class StoredAdapter:
         name = Path(path).name
         try:
             self.files[path] = _read(self.location, name)
+        except ModuleNotFoundError:
+            raise
         except Exception as error:  # each storage's library has errors of its own
             cause = " ".join(str(error).split()) or type(error).__name__
             if HUB_ID.fullmatch(self.location):
-                cause = f"the hub did not give its {name}. {PLACES}, and no relative path ({cause})"
+                hint = "" if may_pass(error) else f". {PLACES}, and no relative path"
+                cause = f"the hub did not give its {name}{hint} ({cause})"
             elif isinstance(error, FileNotFoundError):
                 cause = f"it has no {name} ({cause})"
             message = self.error(f"cannot be read: {cause}").message
-            raise classify(error, self.reason, message) from error
+            if may_pass(error):
+                raise classify(error, self.reason, message) from error
+            raise Unreadable(self.reason, message) from error
 
 
 def read_start(lora: Lora, checkpoint: Path | None) -> StoredAdapter | None:

@@ -1,6 +1,7 @@
 """The process that prepares a task's files, and then ends: its memory goes with it."""
 
 import hashlib
+import itertools
 import json
 import math
 import pickle
@@ -20,6 +21,7 @@ from rljob.task.code.archive import RecordedCode, prepare
 from rljob.task.code.workspace import Workspace, explain, find
 from rljob.task.data import sources
 from rljob.task.data.files import TOO_DEEP, TOO_LARGE, Record, invalid
+from rljob.task.data.kinds import RowKinds
 from rljob.task.data.rows import DatasetSummary, Prompt, Row, write_rows
 
 Answers = Literal["all", "some", "none"]
@@ -49,7 +51,8 @@ class DatasetLoader:
         names: dict[str, None] = {}
         notes: list[str] = []
         warnings: dict[str, str] = {}
-        unanswered = 0
+        unanswered, numbers = 0, itertools.count()
+        kinds = RowKinds((dataset.prompt_column, dataset.answer_column, VERL_ANSWER))
         # The workspace is a copy: what lies above it is not what lies above the user's folder.
         above = ".." in Path(dataset.source).parts
         root = self.folder if above and self.folder else self.workspace.code
@@ -73,6 +76,7 @@ class DatasetLoader:
             for warning in _warnings(row, record, dataset):
                 warnings.setdefault(warning, where)
             names.update(dict.fromkeys(record))
+            kinds.add(next(numbers), where.rpartition(",")[0], record)
             return row
 
         def rows() -> Iterator[Row]:
@@ -93,7 +97,7 @@ class DatasetLoader:
             notes.append(f"{unanswered} rows have no answer: rewards that need one skip them")
         notes += [f"{where}: {warning}" for warning, where in warnings.items()]
         digest.update(str(count).encode())
-        return DatasetSummary(path, digest.hexdigest(), tuple(names), tuple(notes))
+        return DatasetSummary(path, digest.hexdigest(), tuple(names), tuple(notes), kinds.rows)
 
 
 def _canonical(found: Record, dataset: Dataset) -> bytes:

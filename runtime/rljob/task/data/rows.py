@@ -39,6 +39,8 @@ class DatasetSummary:
     fingerprint: str
     names: tuple[str, ...]
     notes: tuple[str, ...]
+    kinds: tuple[int, ...] = ()
+    """A row of each kind."""
 
 
 def write_rows(path: Path, rows: Iterable[Row]) -> int:

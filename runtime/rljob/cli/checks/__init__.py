@@ -1,0 +1,1 @@
+"""What `validate` and `submit` find out about a job before it runs."""

@@ -1,0 +1,15 @@
+"""How the checks tell what they find."""
+
+from rljob.core.text import plain
+
+
+def say(text: str) -> None:
+    print(plain(text))
+
+
+def skip(what: str, why: str) -> None:
+    say(f"skipped: {what}, as {why}")
+
+
+def clip(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]} [...] {text[-most // 2 :]}"

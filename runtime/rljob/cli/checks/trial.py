@@ -1,0 +1,220 @@
+"""Tries a job's data and code the way a run would, with texts in place of a model."""
+
+import statistics
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from rljob.api.spec import Spec
+from rljob.api.task import EvaluationSet
+from rljob.cli.checks.report import clip, say
+from rljob.core.errors import JobError, Reason, SkipRow
+from rljob.core.types import Episode, Request, Tokens, Transition
+from rljob.task.rewards.builtin import NEED_ANSWER
+from rljob.task.task import Split, Task
+
+ROWS_MEASURED = 2000
+ROWS_SCORED = 3
+KINDS_SCORED = 200
+KINDS_GRADED = 8
+"""Fewer for a grader or a judge, whose calls may cost money."""
+WRONG_ANSWER = "I do not know."
+
+
+class ScriptedSampler:
+    """A sampler that gives these completions in turn."""
+
+    def __init__(self) -> None:
+        self.completions: list[Tokens] = []
+        self.prompts: list[Tokens] = []
+
+    async def generate(self, request: Request) -> list[Transition]:
+        self.prompts.append(request.prompt)
+        first = request.stream[0] if request.stream else 0
+        chosen = [self.completions[(first + i) % len(self.completions)] for i in range(request.n)]
+        return [
+            Transition(request.prompt, tokens, np.zeros(len(tokens), np.float32), 0, "stop")
+            for tokens in chosen
+        ]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What a row's own answer and a wrong one scored."""
+
+    where: str
+    texts: list[str]
+    episodes: list[Episode]
+    extracted: bool
+
+    @property
+    def faults(self) -> list[str]:
+        given = "the extracted text" if self.extracted else "the completion"
+        return [
+            f"{self.where}, given {given} {clip(text, 60)!r}: {episode.error}"
+            for text, episode in zip(self.texts, self.episodes, strict=True)
+            if episode.error and not episode.unreachable
+        ]
+
+
+async def try_task(spec: Spec, folder: Path, commit: str | None, scratch: Path) -> None:
+    task = await Task.start(spec, folder=folder, archive=None, commit=commit, scratch=scratch)
+    try:
+        trials = await _try_split(spec, task, task.training, "dataset", ROWS_SCORED)
+        for one in spec.evaluation.datasets if spec.evaluation else []:
+            split = task.held_out[one.name]
+            found = await _try_split(spec, task, split, f"evaluation set {one.name}", 1)
+            _review_passing(spec, one, found)
+            trials += found
+        for reward in spec.rewards:
+            if not any(_applies(reward.name, trial) for trial in trials):
+                await _search(spec, task, reward.name)
+    finally:
+        await task.close()
+
+
+async def _try_split(spec: Spec, task: Task, split: Split, title: str, shown: int) -> list[Trial]:
+    """Show the first rows' scores, and try a row of each other kind without a word."""
+    summary = split.rows.summary
+    say(f"\n{title}: {len(split.rows)} rows; {', '.join(summary.names)}")
+    for note in summary.notes:
+        say(f"  warning: {note}")
+    first = (await _measure(spec, task, split))[:shown]
+    kinds = [index for index in summary.kinds if index not in first]
+    local = task.only([reward.name for reward in spec.rewards if not (reward.url or reward.judge)])
+    others = [(task, index) for index in kinds[:KINDS_GRADED]]
+    others += [(local, index) for index in kinds[KINDS_GRADED:KINDS_SCORED]]
+    for extracted in (False, True) if any(one.extract for one in spec.rewards) else (False,):
+        if extracted:
+            say("  and as if `extract` had found these texts:")
+        trials = [await _show(task, split, index, extracted) for index in first]
+        trials += [await _play(scorer, split, index, extracted) for scorer, index in others]
+        played = [trial for trial in trials if isinstance(trial, Trial)]
+        _refuse_faults(played)
+    _review(played)
+    return played
+
+
+async def _measure(spec: Spec, task: Task, split: Split) -> list[int]:
+    """Report the lengths of the prompts. Returns rows that fit."""
+    count = len(split.rows)
+    indices = range(0, count, -(-count // ROWS_MEASURED))
+    lengths, skipped = {}, []
+    for index in indices:
+        row = split.rows[index]
+        try:
+            lengths[index] = len(await task.text.first_prompt(split.sampling.wrap(row.prompt)))
+        except SkipRow as skip:
+            skipped.append(f"{row.where}: {skip.message}")
+    if not lengths:
+        raise JobError(Reason.INVALID_DATASET, f"no row that was tried works. {skipped[0]}")
+    limit, wanted = spec.model.max_length, spec.rollout.max_tokens
+    among = "all rows" if len(indices) == count else f"{len(indices)} evenly spread rows"
+    say(
+        f"  prompt tokens, over {among}: median {statistics.median_low(lengths.values())}, "
+        f"longest that fits {max(lengths.values())}; model.maxLength is {limit}"
+    )
+    if skipped:
+        say(f"  warning: {len(skipped)} of them will be skipped, such as {skipped[0]}")
+    if tight := [index for index, length in lengths.items() if length + wanted > limit]:
+        say(
+            f"  warning: {len(tight)} of them leave less room than rollout.maxTokens ({wanted}), "
+            f"such as {split.rows[tight[0]].where}"
+        )
+    return list(lengths)
+
+
+async def _play(
+    task: Task, split: Split, index: int, extracted: bool, sampler: ScriptedSampler | None = None
+) -> Trial | SkipRow:
+    """Run the rewards on a row's own answer, and on a wrong one."""
+    row, sampler = split.rows[index], sampler or ScriptedSampler()
+    answer = row.answer[0] if isinstance(row.answer, list) else row.answer
+    texts = ["42" if answer is None else str(answer), WRONG_ANSWER]
+    sampler.completions = [await task.text.render(text) for text in texts]
+    try:
+        group = await task.play(split.sampled(2), index, sampler, extracted=extracted)
+    except SkipRow as skip:
+        return skip
+    trial = Trial(row.where, texts, group.episodes, extracted)
+    if trial.faults and not extracted:
+        raise JobError(Reason.INVALID_REWARD, trial.faults[0])
+    return trial
+
+
+async def _show(task: Task, split: Split, index: int, extracted: bool) -> Trial | SkipRow:
+    trial = await _play(task, split, index, extracted, sampler := ScriptedSampler())
+    if isinstance(trial, SkipRow):
+        say(f"  warning: this row will be skipped: {trial.message}")
+        return trial
+    say(f"  {trial.where}:")
+    if sampler.prompts and not extracted:
+        say(textwrap.indent(clip(await task.text.show(sampler.prompts[0]), 800), "    | "))
+    for text, episode in zip(trial.texts, trial.episodes, strict=True):
+        if episode.error:
+            say(f"    warning: {'from this computer, ' * episode.unreachable}{episode.error}")
+        parts = ", ".join(f"{name} {value:.3g}" for name, value in episode.rewards.items())
+        reward = "nothing" if episode.reward is None else f"{episode.reward:.3g} ({parts})"
+        say(f"    {clip(text, 60)!r} scores {reward}")
+    return trial
+
+
+def _applies(reward: str, trial: Trial) -> bool:
+    return any(reward in one.rewards or one.unreachable for one in trial.episodes)
+
+
+async def _search(spec: Spec, task: Task, reward: str) -> None:
+    """Look further for a row that reaches a reward, which no kind of row did."""
+    chosen = next(one for one in spec.rewards if one.name == reward)
+    costly = spec.environment or chosen.url or chosen.judge
+    alone, count = task.only([reward]), len(task.training.rows)
+    indices = range(0, count, -(-count // (KINDS_GRADED if costly else ROWS_MEASURED)))
+    for index in indices:
+        trial = await _play(alone, task.training, index, bool(chosen.extract))
+        if isinstance(trial, Trial):
+            _refuse_faults([trial])
+            if _applies(reward, trial):
+                return
+    say(f"warning: reward {reward} applied to none of the {len(indices)} rows that it was tried on")
+
+
+def _refuse_faults(trials: list[Trial]) -> None:
+    """A reward may count on the form that its `extract` lets through, but must score something."""
+    failed = [trial for trial in trials if len(trial.faults) == len(trial.episodes)]
+    if failed and len(failed) == len(trials):
+        raise JobError(Reason.INVALID_REWARD, failed[0].faults[0])
+    if failed:
+        say(f"  warning: {failed[0].faults[0]}")
+
+
+def _review(trials: list[Trial]) -> None:
+    scores = [[episode.reward for episode in trial.episodes] for trial in trials]
+    if all(right is None and wrong is None for right, wrong in scores):
+        say("  warning: no reward applied to any of these; such samples are not trained on")
+    elif all(right == wrong for right, wrong in scores):
+        say("  warning: both texts score alike; a model learns only where rewards differ")
+
+
+def _review_passing(spec: Spec, settings: EvaluationSet, trials: list[Trial]) -> None:
+    """Warn if a wrong answer passes, or could by earning all the rewards for other things."""
+    pairs = [trial.episodes for trial in trials]
+    remedy = "Name the reward that decides in passOn, or raise passReward"
+    if any(settings.passes(wrong.reward, wrong.rewards) for _, wrong in pairs):
+        say(f"  warning: the wrong answer {WRONG_ANSWER!r} would count as a pass. {remedy}")
+        return
+    weights = {reward.name: reward.weight for reward in spec.rewards if reward.weight > 0}
+    if settings.pass_on or not weights:
+        return
+    deciding = {reward.name for reward in spec.rewards if reward.builtin in NEED_ANSWER} or {
+        name
+        for name in spec.reward_names
+        if any(right.rewards.get(name, 0) > wrong.rewards.get(name, 0) for right, wrong in pairs)
+    }
+    if not deciding:
+        deciding = {"environment" if spec.environment else max(weights, key=weights.__getitem__)}
+    bonuses = {name: weight for name, weight in weights.items() if name not in deciding}
+    if bonuses and settings.passes(sum(bonuses.values()), {}):
+        names = " and ".join(bonuses)
+        say(f"  warning: a wrong answer that scores 1 on {names} would count as a pass. {remedy}")
