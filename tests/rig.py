@@ -127,6 +127,7 @@ class Rig:
             "rollout": {"promptsPerStep": 4, "samplesPerPrompt": 2, "maxTokens": 4},
             "training": {"steps": 8},
         }
+        self.variables = []
         self.task = FakeTask()
         self.sock = loopback()
         self.url = url(self.sock)
@@ -140,7 +141,8 @@ class Rig:
     def set(self, **changes):
         self.settings = merge(self.settings, changes)
         self._generation += 1
-        return Settings(generation=self._generation, spec=Spec.model_validate(self.settings))
+        spec = Spec.model_validate(self.settings)
+        return Settings(generation=self._generation, spec=spec, variables=self.variables)
 
     async def edit(self, **changes):
         """Change a live job, as the operator does."""

@@ -1,5 +1,6 @@
 """Replicas that join, drain, die, freeze, refuse and lie."""
 
+import asyncio
 import contextlib
 
 import aiohttp
@@ -283,3 +284,43 @@ async def test_a_bad_download_leaves_the_old_version_serving_and_is_retried(rig,
         fault.clear()
         await finish(rig, trainer)
         await replica.kill()
+
+
+@pytest.mark.parametrize("errors", [[(400, "bad file")], [(500, "bad file")] * 3])
+async def test_an_adapter_that_is_refused_once_is_loaded_after_all(rig, errors):
+    engine = slow(await rig.replica()).engine
+    trainer = rig.trainer()
+    await trainer.reaches(1)
+    engine.load_errors = list(errors)
+    await trainer.says("AdapterLoadFailing", "bad file")
+    await finish(rig, trainer)
+
+
+async def test_an_engine_that_stops_taking_adapters_asks_to_be_restarted(rig):
+    replica = slow(await rig.replica())
+    engine, trainer = replica.engine, rig.trainer()
+    await trainer.reaches(1)
+    engine.load_errors = [(500, "out of memory")] * 100
+    await trainer.says("NoReplicas", "out of memory")
+    assert await status(f"{replica.url}/engine/healthz") == 503
+    await engine.stop()
+    await asyncio.sleep(5)
+    engine.load_errors.clear()
+    await engine.start()
+    await finish(rig, trainer)
+
+
+async def test_adapters_that_no_engine_ever_takes_end_the_job(rig):
+    (await rig.replica()).engine.load_errors = [(400, "rank too high")] * 100
+    assert "rank too high" in await rig.trainer().fails("EngineRefused")
+
+
+async def test_a_wrong_engine_asks_to_be_restarted_in_the_end(rig):
+    rig.set(inference={"replicas": 2}, training={"steps": 10**6})
+    wrong, _ = await rig.replica(), slow(await rig.replica(), 10)
+    wrong.engine.base = "other"
+    trainer = rig.trainer()
+    await until(lambda: trainer.report.warnings)
+    assert await status(f"{wrong.url}/engine/healthz") == 200
+    await asyncio.sleep(130)
+    assert await status(f"{wrong.url}/engine/healthz") == 503

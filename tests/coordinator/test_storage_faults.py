@@ -3,6 +3,7 @@
 import errno
 import json
 import threading
+from pathlib import Path
 
 import fsspec
 import pytest
@@ -130,3 +131,59 @@ async def test_an_edit_during_a_wait_for_the_hub_reaches_the_learners_start(rig,
     answer.set()
     await trainer.reaches(1)
     assert fractions == [0.3]
+
+
+async def test_after_a_full_disk_every_step_has_its_records(rig, monkeypatch):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    rig.set(output={"saveRollouts": True})
+    trainer = rig.trainer()
+    await trainer.reaches(3)
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", full)
+        await trainer.reaches(15)
+        assert "No space left" in trainer.report.notice.message
+    await rig.edit(training={"steps": 25})
+    await trainer.succeeds()
+    rig.assert_whole_history()
+    assert len(list(rig.output.glob("rollouts/*"))) == 25
+
+
+async def test_a_history_that_someone_has_touched_is_mended(rig):
+    trainer = rig.trainer()
+    await trainer.reaches(5)
+    await trainer.attempt._loop.recorder.flush()
+    with (rig.output / "metrics.jsonl").open("a") as file:
+        file.write("\n")
+    await rig.edit(training={"steps": 15})
+    await trainer.succeeds()
+    rig.assert_whole_history()
+
+
+async def test_what_a_step_uploads_does_not_grow_with_the_run(rig, monkeypatch):
+    sent, put_file = [], MemoryFileSystem.put_file
+
+    def counted(store, source, target):
+        if target.endswith("/run/metrics.jsonl"):
+            sent.append(Path(source).stat().st_size)
+        return put_file(store, source, target)
+
+    monkeypatch.setattr(MemoryFileSystem, "put_file", counted)
+    monkeypatch.setattr("rljob.store.backends.ALLOWANCE_BYTES", 1000, raising=False)
+    rig.set(training={"steps": 150}, checkpoint={"everySteps": 1000})
+    await rig.trainer(output=f"memory://{rig.folder.name}/run").succeeds()
+    stored = fsspec.filesystem("memory").cat_file(f"/{rig.folder.name}/run/metrics.jsonl")
+    assert len(stored.splitlines()) == 150
+    assert sum(sent) < 10 * len(stored)  # all of it at each step would be 75 times
+
+
+async def test_a_lasting_lack_of_signal_hides_no_fault(rig):
+    def broken(row, tokens):
+        raise RuntimeError("the grader is down")
+
+    rig.task.reward = lambda row, tokens: 1
+    trainer = rig.trainer()
+    await trainer.says("NoSignal")
+    rig.task.reward = broken
+    await trainer.says("RewardsFailing")

@@ -29,6 +29,8 @@ class FakeEngine:
         self.token_seconds = lambda prompt: 0
         self.errors = []
         """Rollouts get these (status, message) first. Status 0 drops the connection."""
+        self.load_errors = []
+        """The same for loads."""
         self.spoil = lambda choice: None
         self.awake, self.answering = asyncio.Event(), asyncio.Event()
         """Clear the first to freeze its core, and the second to freeze its metrics."""
@@ -79,6 +81,8 @@ class FakeEngine:
         name, file = body["lora_name"], Path(body["lora_path"], "adapter_model.safetensors")
         await self.awake.wait()
         await asyncio.sleep(self.load_seconds)
+        if self.load_errors:
+            return error(*self.load_errors.pop(0))
         if name in self.adapters:
             return error(400, f"The lora adapter '{name}' has already been loaded.")
         if not file.exists():

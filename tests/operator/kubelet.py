@@ -62,7 +62,7 @@ class Coordinator:
             return web.Response(status=401)
         if (request.method, request.path) == ("PUT", "/v1/settings"):
             settings = Settings.model_validate_json(await request.read())
-            if refusal := self.refuses(settings.spec):
+            if refusal := self.refuses(settings.next_spec):
                 return web.Response(text=self.report(applying=refusal))
             self.settings = settings
         elif (request.method, request.path) != ("GET", "/v1/report"):

@@ -111,3 +111,30 @@ async def test_a_retired_adapter_stays_until_its_last_request_ends(replica):
     await cancel([request])
     await until(lambda: not (replica.folder / replica.adapter).exists())
     assert replica.adapter not in engine.adapters
+
+
+@pytest.mark.parametrize(
+    "more",
+    [{"n": 4096}, {"n": "4096"}, {"n": 4096.0}, {"n": 8, "prompt": ["a"] * 9}, {"n": "many"}],
+)
+async def test_a_chat_request_cannot_crowd_training_out(replica, more):
+    body = {"model": "policy", "prompt": "a"} | more
+    url = f"{replica.chat_url}/v1/completions"
+    assert await call("POST", url, CHAT_TOKEN, json=body) == 400
+
+
+async def test_chat_requests_take_turns_once_they_fill_their_share(replica, monkeypatch):
+    running, most = [], []
+
+    async def relay(*_):
+        running.append(1)
+        most.append(len(running))
+        await asyncio.sleep(0.05)
+        running.pop()
+        return aiohttp.web.Response()
+
+    monkeypatch.setattr("rljob.sidecar.chat.relay", relay)
+    body, url = {"model": "policy", "n": 32}, f"{replica.chat_url}/v1/chat/completions"
+    calls = (call("POST", url, CHAT_TOKEN, json=body) for _ in range(6))
+    assert await asyncio.gather(*calls) == [200] * 6
+    assert max(most) <= 2

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import textwrap
+import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -45,6 +46,16 @@ def write(folder, files):
             content = textwrap.dedent(content).encode()
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
+
+
+def wheel(folder, name, source, requires):
+    info = f"{name}-1.0.dist-info"
+    with zipfile.ZipFile(folder / f"{name}-1.0-py3-none-any.whl", "w") as file:
+        file.writestr(f"{name}.py", source)
+        metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\nRequires-Dist: {requires}\n"
+        file.writestr(f"{info}/METADATA", metadata)
+        file.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        file.writestr(f"{info}/RECORD", "")
 
 
 def spell(tokens):

@@ -3,7 +3,6 @@ import io
 import os
 import shutil
 import tarfile
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -15,7 +14,7 @@ from rljob.api.manifest import ARCHIVE
 from rljob.core.errors import TransientError
 from rljob.task import download as downloads
 from rljob.task.download import download
-from tests.task.helpers import Says, rewards, write
+from tests.task.helpers import Says, rewards, wheel, write
 
 pytestmark = pytest.mark.slow
 
@@ -184,7 +183,7 @@ async def test_a_download_trusts_a_private_certificate_once_named(
     await server.start_server(ssl=certificate.context)
     async with server:
         call = download, str(server.make_url("/d.csv")), tmp_path / "d", "Invalid"
-        with pytest.raises(TransientError, match="CERTIFICATE_VERIFY_FAILED"):
+        with pytest.raises(JobError, match="CERTIFICATE_VERIFY_FAILED"):
             await asyncio.to_thread(*call)
         monkeypatch.setenv("SSL_CERT_FILE", certificate.file)
         assert (await asyncio.to_thread(*call)).read_text() == "data"
@@ -197,25 +196,6 @@ async def test_a_signed_file_is_never_passed_off_as_its_test_split(start, site, 
             dataset={"source": f"{site}/d.csv?signature=secret"},
             evaluation={"datasets": [{"name": "t", "split": "test"}]},
         )
-
-
-async def test_a_source_that_is_down_ends_a_new_job_but_not_a_resumed_one(start, refusing):
-    archive = (await start()).code.archive
-    dataset = {"source": f"http://{refusing}/d.csv"}
-    with pytest.raises(JobError, match="cannot fetch it"):
-        await start(dataset=dataset)
-    with pytest.raises(TransientError, match="cannot fetch it"):
-        await start(dataset=dataset, archive=archive)
-
-
-def wheel(folder, name, source, requires):
-    info = f"{name}-1.0.dist-info"
-    with zipfile.ZipFile(folder / f"{name}-1.0-py3-none-any.whl", "w") as file:
-        file.writestr(f"{name}.py", source)
-        metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\nRequires-Dist: {requires}\n"
-        file.writestr(f"{info}/METADATA", metadata)
-        file.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
-        file.writestr(f"{info}/RECORD", "")
 
 
 async def test_requirements_are_installed_apart_and_only_where_missing(

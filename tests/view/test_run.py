@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from rljob.api.errors import JobError
 from rljob.core.text import plain
 from rljob.view.charts import Axis, Curve
-from rljob.view.run import Run
+from rljob.view.run import History, Run
 from rljob.view.text import conversation, duration, number
 from tests.view.runs import lines, made, sample, steps, train
 
@@ -77,3 +77,15 @@ def test_text_is_spelt_for_people():
     assert [number(value) for value in values] == ["-", "0.969", "1,000", "18,400", "6.2e-10"]
     times = ["59 s", "1 min 0 s", "2 h 1 min", "3 d 1 h"]
     assert [duration(seconds) for seconds in (59, 59.6, 7290, 262800)] == times
+
+
+def test_a_growing_history_is_parsed_once_and_one_that_was_cut_back_anew():
+    history = History()
+    (first,) = history.parse(b'{"step":1}\n{"st')
+    assert history.parse(b'{"step":1}\n{"step":2}\n\n')[0] is first
+    assert history.parse(b'{"step":1}\n{"step":2}\n\n') == [{"step": 1}, {"step": 2}]
+    assert history.parse(b'{"step":1}\n{"step":2,"a":0}\n')[1:] == [{"step": 2, "a": 0}]
+
+
+def test_a_stray_file_among_the_evaluations_is_ignored():
+    assert not Run.load("a", {"evaluation/step-000001 copy.json": b"?"}).evaluations

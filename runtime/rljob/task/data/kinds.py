@@ -35,7 +35,8 @@ class RowKinds:
     def rows(self) -> tuple[int, ...]:
         """The rows, with those that the fewest others resemble first."""
         categories = [seen for seen in self._values.values() if len(seen) <= MOST_VALUES]
-        groups = sorted([self._shapes, self._files, *categories], key=len)
+        groups: list[dict[Any, int]] = [self._shapes, self._files, *categories]
+        groups.sort(key=len)
         return tuple(dict.fromkeys(index for group in groups for index in group.values()))
 
 
