@@ -185,6 +185,21 @@ def test_a_job_that_would_lack_a_file_is_refused(project, files, source, said):
         packed(project)
 
 
+def test_with_the_light_install_validate_checks_the_manifest_and_says_what_it_skips(project):
+    program = """
+import sys
+sys.modules.update(dict.fromkeys(["torch", "numpy", "fsspec", "huggingface_hub", "httpx"]))
+import rljob.cli
+rljob.cli.main()
+"""
+    command = [sys.executable, "-c", program, "validate", project / "job.yaml"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "skipped: the model, the data and the code" in done.stdout
+    edit(project, "steps: 12", "stepz: 12")
+    assert subprocess.run(command, capture_output=True).returncode == 2
+
+
 def test_the_cluster_commands_need_none_of_the_trainers_libraries(tmp_path):
     program = """
 import importlib, sys

@@ -46,6 +46,7 @@ def pair(rng, base, path, field):
         {"rewards": [{"name": name, "builtin": "exact"} for name in "ab"]},
         {"env": [{"name": "A", "value": "a"}]},
         {"env": [{"name": "A", "valueFrom": {}}]},
+        {"evaluation": {"datasets": [{"name": "test", "temperature": 1}]}},
         {"code": None},
         {"storage": {}},
     ]
@@ -138,7 +139,7 @@ async def test_a_changed_secret_is_announced_and_never_stored(rig, finished):
 async def test_more_steps_alone_change_nothing(rig, finished):
     rig.set(training={"steps": 4}, checkpoint={"keep": 1})
     assert not (await rig.trainer().succeeds()).warnings
-    assert len(lines(rig.output / "recipe.jsonl")) == 1
+    assert not any(line["changes"] for line in lines(rig.output / "recipe.jsonl"))
 
 
 @pytest.mark.parametrize(

@@ -108,6 +108,93 @@ def test_bad_input_exits_with_2_and_points_to_the_cause(validate, case):
     assert message in result.output
 
 
+DISPATCH = """
+    def r(completions, **columns):
+        if "rare" in str(columns) or "second" in str(columns["prompts"]):
+            return [1 / 0]
+        return [None] * len(completions)
+"""
+PLAIN = [{"prompt": f"Row {n}", "answer": "4", "extra": {"kind": "usual"}} for n in range(300)]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"d/0.jsonl": PLAIN, "d/1.jsonl": [{"prompt": "second", "answer": "4"}]},
+        {"d/0.jsonl": [*PLAIN, PLAIN[0] | {"extra": {"kind": "rare"}}, *PLAIN]},
+        {"d/0.jsonl": [*PLAIN, PLAIN[0] | {"rare": 7}, *PLAIN]},
+        {"d/0.jsonl": [*PLAIN, PLAIN[0] | {"prompt": "second"}, *PLAIN]},
+    ],
+    ids=["file", "category", "column", "text"],
+)
+def test_a_reward_is_tried_on_the_rows_that_reach_it(validate, files):
+    rewards = [{"name": "right", "builtin": "exact"}, {"name": "r", "function": "m:r"}]
+    result = validate(files | {"m.py": DISPATCH}, dataset={"source": "d"}, rewards=rewards)
+    assert (result.exit_code, "ZeroDivisionError" in result.output) == (2, True)
+
+
+def test_a_reward_that_no_row_reaches_is_warned_of(validate):
+    rewards = [{"name": "right", "builtin": "exact"}, {"name": "r", "function": "m:r"}]
+    assert "reward r applied to none" in validate({"m.py": DISPATCH}, rewards=rewards).output
+
+
+@pytest.mark.parametrize(
+    ("pattern", "weight", "more", "warns"),
+    [
+        (".", 1, {}, True),
+        ("<answer>", 1, {}, True),
+        ("<answer>", 0.2, {}, False),
+        (".", 1, {"passOn": "right"}, False),
+        (".", 1, {"passOn": "form"}, True),
+        (".", 1, {"passReward": 2}, False),
+    ],
+)
+def test_it_warns_where_a_wrong_answer_would_pass(validate, pattern, weight, more, warns):
+    form = {"name": "form", "builtin": "regex", "args": {"pattern": pattern}, "weight": weight}
+    result = validate(
+        {},
+        rewards=[{"name": "right", "builtin": "exact"}, form],
+        evaluation={"datasets": [{"name": "t"} | more]},
+    )
+    assert (result.exit_code, "would count as a pass" in result.output) == (0, warns)
+
+
+RELEASED = Path(__file__).parents[1] / "compatibility/released"
+ADAPTER = {"initFrom": str(RELEASED / "finished/adapter")}
+SHAPE = json.loads((RELEASED / "stopped/spec.json").read_text())["lora"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "code", "words"),
+    [
+        ({"lora": SHAPE | ADAPTER}, 0, "\nOK\n"),
+        ({"lora": SHAPE | ADAPTER | {"rank": 3}}, 2, "lora.initFrom"),
+        ({"lora": {"initFrom": "/nowhere"}}, 2, "has no adapter_config.json"),
+        ({"lora": {"initFrom": "sft/adapter"}}, 2, "is a folder beside the manifest"),
+        ({"lora": {"initFrom": "./other"}}, 2, "has a relative path"),
+        ({"lora": {"targetModules": ["q_prj"]}}, 2, "q_prj"),
+        ({"lora": {"initFrom": "pvc://a/b"}}, 0, "skipped: lora.initFrom"),
+        ({"lora": {"initFrom": "/opt/a"}, "trainer": {"image": "a"}}, 0, "skipped: lora.initFrom"),
+        ({"checkpoint": {"resumeFrom": "/nowhere"}}, 2, "is not a run folder"),
+        ({"checkpoint": {"resumeFrom": str(RELEASED / "stopped")}}, 2, "steps must exceed 3"),
+        (
+            {"checkpoint": {"resumeFrom": str(RELEASED / "stopped")}, "training": {"steps": 4}},
+            2,
+            "needs the same model and LoRA shape",
+        ),
+    ],
+)
+def test_what_a_job_starts_from_is_checked(validate, fields, code, words):
+    model = {"name": str(RELEASED / "model")}
+    result = validate({"sft/adapter/adapter_config.json": "{}"}, model=model, **fields)
+    assert (result.exit_code, words in result.output) == (code, True), result.output
+
+
+def test_a_source_that_is_away_exits_with_2(validate, refusing):
+    result = validate({}, dataset={"source": f"http://{refusing}/d.csv"})
+    assert (result.exit_code, "(InvalidSource)" in result.output) == (2, True)
+
+
 def test_what_only_the_cluster_has_is_a_warning(validate):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

@@ -25,7 +25,8 @@ def test_a_line_that_is_still_being_written_is_left_out():
 
 
 @pytest.mark.parametrize(
-    "path", ["status.json", "spec.json", "metrics.jsonl", "samples.jsonl", "evaluation/a.json"]
+    "path",
+    ["status.json", "spec.json", "metrics.jsonl", "samples.jsonl", "evaluation/step-000001.json"],
 )
 @pytest.mark.parametrize("content", [b"{nonsense\n", b"7\n", b"\xff\n"])
 def test_a_damaged_file_is_named(path, content):

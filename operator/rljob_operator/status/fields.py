@@ -22,6 +22,8 @@ def next_status(view: JobView, plan: Plan, state: Assessment) -> Status:
     new.phase, new.message = state.phase, state.notice.message[:MAX_MESSAGE]
     new.attempt, new.restarts = view.attempt, restart.restarts(view)
     new.edits = edits.next_status(view, new.step, has_failed=bool(plan.failed_edit))
+    if plan.failed_edit and new.edits:
+        new.restarts = new.edits.restarts
     new.retry_time = plan.retry_time
     new.start_time = None if plan.suspended else old.start_time or now
     new.chat = None
