@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from rljob.api.manifest import ARCHIVE
+from tests.api import samples
 from tests.cli.helpers import Program, rljob
 from tests.operator.cluster import until
 from tests.operator.kubelet import pod_status, waiting
@@ -183,6 +184,22 @@ def test_a_finished_job_is_not_changed_in_vain(apply, plugin, tmp_path):
     assert "already succeeded" in plugin("submit", "job.yaml")
     edit(tmp_path / "job.yaml", '"steps": 10', '"steps": 20')
     assert "has succeeded, so a change would do nothing" in plugin("submit", "job.yaml", code=2)
+
+
+def test_a_job_that_could_not_start_from_its_origin_is_not_submitted(apply, plugin, tmp_path):
+    parent = apply()
+    parent.running()[1].fields["progress"] = {"step": 7, "checkpoint": {"step": 7}}
+    resume = {"resumeFrom": parent.wait(checkpoint__step=7)["output"]["location"]}
+    (tmp_path / "sft").mkdir()
+    for changes, words in [
+        ({"lora": {"initFrom": "sft"}}, "is a folder beside the manifest"),
+        ({"checkpoint": {"resumeFrom": "out"}}, "no relative path"),
+        ({"checkpoint": resume, "training": {"steps": 7}}, "training.steps must exceed 7"),
+        ({"checkpoint": resume, "lora": {"rank": 4}}, "lora.rank is 4"),
+        ({"checkpoint": resume, "suspend": True}, "next created"),
+    ]:
+        (tmp_path / "job.yaml").write_text(json.dumps(samples.manifest("next", **changes)))
+        assert words in plugin("submit", "job.yaml", code=0 if "suspend" in changes else 2)
 
 
 @pytest.mark.parametrize("state", ["ended", "suspended"])

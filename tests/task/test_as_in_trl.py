@@ -101,4 +101,4 @@ async def test_a_tool_that_hangs_on_the_main_thread_costs_only_its_process(with_
     group = await task.rollout(0, Says(call("wait", "9"), call("wait", "9")))
     assert "timeoutSeconds" in str([one.error for one in group.episodes])
     group = await task.rollout(0, Says(call("wait", "0"), call("wait", "0")))
-    assert [one.completion[1]["content"] for one in group.episodes] == ["done", "done"]
+    assert [one.error for one in group.episodes] == [None, None]

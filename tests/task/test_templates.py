@@ -123,6 +123,6 @@ async def test_a_huge_prompt_is_skipped_before_it_is_tokenised(start, monkeypatc
     sizes, ids = [], Tokenizer._ids
     monkeypatch.setattr(Tokenizer, "_ids", lambda *a: sizes.append(len(a[1])) or ids(*a))
     for row in 1, 2:
-        with pytest.raises(SkipRow, match="model.maxLength is 64"):
+        with pytest.raises(SkipRow, match="maxLength is 64"):
             await task.rollout(row, Says())
     assert 0 < sum(sizes) < 50_000

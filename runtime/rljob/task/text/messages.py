@@ -169,6 +169,17 @@ def text_before_calls(messages: Messages) -> Messages:
     return [one for message in messages for one in split(message)]
 
 
+def calls_as_text(messages: Messages) -> Messages:
+    """Write tool calls into their message's text, as the `hermes` parser reads them."""
+
+    def written(message: Message) -> Message:
+        made = (f"<tool_call>\n{text_of(c['function'])}\n</tool_call>" for c in calls(message))
+        lines = filter(None, [text_of(message["content"]), *made])
+        return {"role": message["role"], "content": "\n".join(lines)}
+
+    return [written(message) if calls(message) else message for message in messages]
+
+
 def system_as_user(messages: Messages) -> Messages:
     return _as_user(messages, "system")
 

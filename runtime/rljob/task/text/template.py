@@ -31,6 +31,7 @@ SWITCH = re.compile(r"/(no_?)?think\b")
 """Some templates take these words as settings, and remove them."""
 
 REWRITES: tuple[tuple[Rewrite, ...], ...] = (
+    (forms.calls_as_text,),
     (forms.tool_as_user,),
     (forms.system_as_user,),
     (forms.text_before_calls,),
@@ -40,6 +41,7 @@ REWRITES: tuple[tuple[Rewrite, ...], ...] = (
 )
 """At most one of each row is used. Later rows change less, and are tried sooner."""
 WARNINGS: dict[Rewrite, str] = {
+    forms.calls_as_text: "has no place for a tool call, which is written into the text",
     forms.tool_as_user: "has no place for a tool's reply, which is given as the user's",
     forms.system_as_user: "has no place for a system message, which is given as the user's",
     forms.text_before_calls: "has no place for text beside a tool call, which gets its own turn",
@@ -102,7 +104,7 @@ class ChatTemplate:
         failure = missing = ""
         for opening, rewrites, probe in _attempts(openings, marked):
             try:
-                shown = _after(opening, self._apply(probe, tools, begun))
+                shown = _after(opening, self._apply(_with_leaks(probe), tools, begun))
                 if not (lost := _lost_mark(marks, shown)):
                     messages = _rewritten(opening + said, rewrites)
                     text = self._apply(messages, tools, begun)
@@ -183,7 +185,7 @@ def _marked(message: Message, number: int, marks: dict[str, str]) -> Message:
 
     def marked_part(part: dict[str, Any]) -> dict[str, Any]:
         says = part["type"] == "text" and part["text"].strip()
-        return part | {LEAK: LEAK} | ({"text": mark("the text")} if says else {})
+        return part | ({"text": mark("the text")} if says else {})
 
     content = message["content"]
     if is_parts(content):
@@ -196,6 +198,15 @@ def _marked(message: Message, number: int, marks: dict[str, str]) -> Message:
         content = mark("the text")
     made = [forms.with_arguments(call, {"mark": mark("a tool call")}) for call in calls(message)]
     return message | {"content": content} | ({"tool_calls": made} if made else {})
+
+
+def _with_leaks(messages: Messages) -> Messages:
+    return [
+        m | {"content": [part | {LEAK: LEAK} for part in m["content"]]}
+        if is_parts(m["content"])
+        else m
+        for m in messages
+    ]
 
 
 def _named(what: str, number: int, message: Message) -> str:
