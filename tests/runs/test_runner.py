@@ -60,12 +60,12 @@ def runner(rig, monkeypatch):
 
 @pytest.fixture
 async def training(runner):
-    """A run that has made a step: its task, its stop event and its reports."""
-    stop, reports = asyncio.Event(), []
+    """A run that has made a step: its task, its stop event, its reports and its processes."""
+    stop, reports, others = asyncio.Event(), [], psutil.Process().children(recursive=True)
     task = asyncio.create_task(runner(FAST_TRAINER).run(stop, reports.append))
     await until(lambda: task.done() or (reports and reports[-1].progress.step))
-    family = psutil.Process().children(recursive=True)
-    yield task, stop, reports
+    family = [one for one in psutil.Process().children(recursive=True) if one not in others]
+    yield task, stop, reports, family
     task.cancel()
     for one in family:
         if one.is_running():
@@ -83,8 +83,7 @@ def alive(processes):
 
 
 async def test_a_frozen_learner_is_named_and_a_second_ctrl_c_ends_everything(training, caplog):
-    task, stop, reports = training
-    family = psutil.Process().children(recursive=True)
+    task, stop, reports, family = training
     process("tests.fakes.learner").suspend()
     stop.set()
     await until(lambda: "Ctrl-C again" in caplog.text, 10)
@@ -104,7 +103,7 @@ def impatient(monkeypatch):
 async def test_a_frozen_sidecar_is_replaced_and_a_frozen_trainer_is_named_and_still_saves(
     impatient, training, caplog
 ):
-    task, stop, reports = training
+    task, stop, reports, _ = training
     await asyncio.sleep(1.5)  # for the sidecar to have been asked once
     process("rljob.sidecar").suspend()
     await until(lambda: "restarting the sidecar of inference-0: it is stuck" in caplog.text, 30)
@@ -120,7 +119,7 @@ async def test_a_frozen_sidecar_is_replaced_and_a_frozen_trainer_is_named_and_st
 
 @pytest.mark.parametrize(
     ("held", "claims", "phase"),
-    [(True, False, "Succeeded"), (True, True, "Failed"), (False, False, "Failed")],
+    [(True, False, "Suspended"), (True, True, "Failed"), (False, False, "Failed")],
 )
 async def test_only_a_run_that_was_taken_up_or_is_new_is_marked_failed(
     rig, runner, held, claims, phase
@@ -130,7 +129,7 @@ async def test_only_a_run_that_was_taken_up_or_is_new_is_marked_failed(
         (rig.output / "attempts").mkdir()
         for name in ("run.json", "attempts/1"):
             (rig.output / name).touch()
-        status.write_text('{"phase": "Succeeded"}')
+        status.write_text('{"phase": "Suspended"}')
     with pytest.raises(JobError, match=r"^no$"):
         await runner(REFUSES.format(claims=claims)).run(asyncio.Event(), lambda _: None)
     assert json.loads(status.read_text())["phase"] == phase

@@ -31,7 +31,7 @@ TOOLS = '''
         """
         try:
             signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
-            signal.setitimer(signal.ITIMER_REAL, 0.2 * (key != "9"))
+            signal.setitimer(signal.ITIMER_REAL, 0.2 * (key != "99"))
             time.sleep(float(key))
             return "done"
         except BaseException:
@@ -74,6 +74,7 @@ async def test_a_turn_is_the_message_that_trl_parses(with_tools, tokenizer):
     prompt = theirs.apply_chat_template(QUESTION, add_generation_prompt=True, return_dict=False)
     for said in (
         "YES",
+        f"Well. {call('search', 'a')}",
         "<think>\nPerhaps NO.\n</think>\n\nYES",
         "<think>\n\n</think>\n\nYES",
         f"<think>\nLook.\n</think>\n\nI will look.\n{call('search', 'a')}",
@@ -97,8 +98,8 @@ async def test_a_tool_may_limit_its_time_with_a_signal(with_tools):
 
 
 async def test_a_tool_that_hangs_on_the_main_thread_costs_only_its_process(with_tools):
-    task = await with_tools(timeoutSeconds=2)
-    group = await task.rollout(0, Says(call("wait", "9"), call("wait", "9")))
+    task = await with_tools(timeoutSeconds=12)
+    group = await task.rollout(0, Says(call("wait", "99"), call("wait", "99")))
     assert "timeoutSeconds" in str([one.error for one in group.episodes])
     group = await task.rollout(0, Says(call("wait", "0"), call("wait", "0")))
     assert [one.error for one in group.episodes] == [None, None]

@@ -218,7 +218,7 @@ async def test_a_trl_tool_class_runs_unchanged(start, capfd, factory):
     assert group.prompt == [{"role": "user", "content": "Hi. Count to 5."}]
     assert rewards(group) == [5 + 10, 0]
     first, *rest = group.episodes[0].completion
-    assert (first["content"], len(first["tool_calls"])) == ("Well.", 2)
+    assert (first["content"], len(first["tool_calls"])) == ("Well. ", 2)  # as in TRL
     assert [(m["role"], m["content"]) for m in rest] == [
         ("tool", "2"),
         ("tool", "5"),
@@ -283,4 +283,5 @@ LLAMA = json.dumps({"name": "f", "parameters": CALLED["arguments"]})
     ],
 )
 def test_tool_calls_are_parsed(parser, text, calls):
-    assert toolcalls.parse(parser, text, SCHEMAS) == ("" if calls else text, [CALLED] * calls)
+    said = text.partition("</think>")[2] if text.startswith("<think>") else text
+    assert toolcalls.parse(parser, text, SCHEMAS) == ("" if calls else said, [CALLED] * calls)

@@ -88,7 +88,7 @@ async def test_a_resumed_job_continues_its_run_and_sends_repeated_steps_again(ri
     rig.set(output={"trackers": {"mlflow": {"trackingURI": server.url, "experiment": "resumed"}}})
     await killed_after_step_6(rig, has_all_steps(rig, server, "resumed", 6))
     rig.set(training={"learningRate": 0.5})  # MLflow refuses a changed parameter
-    assert not (await rig.trainer().succeeds()).warnings
+    assert [one.reason for one in (await rig.trainer().succeeds()).warnings] == ["RunChanged"]
     (run,) = server.runs("resumed")
     assert (run["info"]["run_name"], run["info"]["status"]) == ("run", "FINISHED")
     assert [step for step, _ in server.points(run, "reward")] == [*range(1, 7), *range(5, 9)]

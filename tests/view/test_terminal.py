@@ -7,9 +7,8 @@ import pytest
 from rich.console import Console
 
 from rljob.api.status import ADVICE
-from rljob.core.text import plain
+from rljob.core.text import UNSAFE, plain
 from rljob.view import report, terminal
-from rljob.view.text import UNSAFE
 from tests.view.runs import HOSTILE, hostile, made, sample, steps
 
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")

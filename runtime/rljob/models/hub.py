@@ -21,6 +21,12 @@ WEIGHTS = (
     *("pytorch_model.bin", "pytorch_model.bin.index.json"),
 )
 """The files that hold or list weights, in the order in which transformers looks for them."""
+TOKENIZER_SETTINGS = (
+    *("tokenizer_config.json", "chat_template.jinja", "special_tokens_map.json"),
+    *("added_tokens.json", "merges.txt"),
+)
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+"""One of these is fetched last, and so shows that a cache has the tokenizer."""
 STREAMS = 8
 
 
@@ -91,6 +97,19 @@ def fetch_weights(model: Model, commit: str | None) -> None:
     """Download the weights before transformers would, which takes an outage for a missing file."""
     if commit and not constants.HF_HUB_OFFLINE:
         fetch(model, commit, find_weights(model, commit).missing)
+
+
+def fetch_tokenizer(model: Model, commit: str | None) -> None:
+    """Download the tokenizer's files, as in an outage transformers would do without them."""
+    if not commit or constants.HF_HUB_OFFLINE:
+        return
+    snapshot = download(model, commit, "config.json").parent
+    if not any((snapshot / name).exists() for name in VOCABULARIES):
+        for name in (*TOKENIZER_SETTINGS, *VOCABULARIES):
+            if _size(model, commit, snapshot / name) is not None:
+                download(model, commit, name)
+                if name in VOCABULARIES:
+                    return
 
 
 def download(model: Model, revision: str | None, name: str) -> Path:

@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Iterator
+from decimal import Decimal
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
@@ -155,7 +156,8 @@ def _pruned(value: Any, schema: Schema, path: str, problems: list[str]) -> Any:
                 kept[key] = _pruned(item, field, at, problems)
         return kept
     if isinstance(value, int) and not -(2**63) <= value < 2**63:
-        value = float(str(value))  # as in Go
+        value = float(str(value))  # Go rounds it, and writes a short one without an exponent
+        value = int(Decimal(repr(value))) if abs(value) < 1e21 else value
     if isinstance(value, float) and not math.isfinite(value):
         problems.append(f"{path}: must be a finite number")
         return None

@@ -26,6 +26,7 @@ TURN = "RLJobSampledTurn7f3a"
 """Stands for the sampled text while the template renders what follows it."""
 LEAK = "RLJobLeak7f3a"
 """Shows only if a template prints a list of parts, and not the text in them."""
+PRINTED = "the text of content parts"
 TAG = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")
 SWITCH = re.compile(r"/(no_?)?think\b")
 """Some templates take these words as settings, and remove them."""
@@ -116,7 +117,7 @@ class ChatTemplate:
                 for rewrite in WARNINGS.keys() & rewrites:
                     self._warn(WARNINGS[rewrite])
                 return Fit(messages, text)
-            missing = f"leaves out {lost}"
+            missing = missing if lost == PRINTED and missing else f"leaves out {lost}"
         remedy = "rewrite the messages as the template expects, or use a model with another one"
         raise SkipRow(Reason.TEMPLATE_FAILED, f"the chat template {missing or failure}; {remedy}")
 
@@ -215,7 +216,7 @@ def _named(what: str, number: int, message: Message) -> str:
 
 def _lost_mark(marks: dict[str, str], text: str) -> str:
     if LEAK in text:
-        return "the text of content parts"
+        return PRINTED
     return next((what for mark, what in marks.items() if mark not in text), "")
 
 

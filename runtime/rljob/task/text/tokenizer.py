@@ -12,6 +12,7 @@ import numpy as np
 from rljob.api.training import Model
 from rljob.core.errors import Reason, classify
 from rljob.core.types import Tokens
+from rljob.models import hub
 from rljob.task.data.rows import Prompt
 from rljob.task.text.messages import Message
 from rljob.task.text.template import ChatTemplate
@@ -64,6 +65,7 @@ class Tokenizer:
         from transformers import AutoTokenizer
 
         self._model = model
+        hub.fetch_tokenizer(model, commit)
         try:
             self._tokenizer: Any = AutoTokenizer.from_pretrained(
                 model.name, revision=commit, trust_remote_code=model.trust_remote_code
