@@ -225,6 +225,17 @@ async def test_new_weights_never_meet_an_old_prefix_cache(rig, servers, model):
                 np.testing.assert_allclose(sample.logprobs[sample.trained], expected, atol=1e-3)
 
 
+async def test_a_special_token_works_as_a_stop_string(rig, servers, model):
+    rig.set(sync={"verify": False}, training={"steps": 1})
+    rig.set(rollout={"temperature": 2, "maxTokens": 100, "samplesPerPrompt": 8})
+    rig.task.stop = ("<|im_start|>", "<|unused|>")
+    await rig.replica(servers[0])
+    learner = Scripted(lambda _: export(with_lora(model, 0)))
+    await rig.trainer(learner=learner).succeeds()
+    stops = [np.isin(sample.tokens, [257, 259]) for sample in learner.samples[0]]
+    assert any(one[-1] for one in stops) and not any(one[:-1].any() for one in stops)
+
+
 async def test_nothing_piles_up_or_is_read_again_over_200_syncs(rig, servers, model):
     rig.set(sync={"verify": False, "maxStaleness": 0}, training={"steps": 200})
     rig.set(rollout={"promptsPerStep": 1, "maxTokens": 2})
