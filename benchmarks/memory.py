@@ -92,13 +92,13 @@ def turns(folder: Path) -> bool:
 
 def row(folder: Path) -> bool:
     met = True
-    for word in "lorem ipsum ", "привет мир ":
+    for word, last in ("lorem ipsum ", ""), ("привет мир ", ""), ("lorem ipsum ", "😀"):
         with (folder / "rows.jsonl").open("w") as file:
             file.write('{"prompt": "Go", "answer": "1"}\n{"answer": "1", "prompt": "')
             file.writelines(word * 1000 for _ in range(ROW_BYTES // len(word.encode()) // 1000))
-            file.write('"}\n')
+            file.write(last + '"}\n')
         found = measure(folder, 1, rewards=[{"name": "right", "builtin": "exact"}])
-        print(json.dumps({"text": word} | found, ensure_ascii=False))
+        print(json.dumps({"text": word + last} | found, ensure_ascii=False))
         peak = max(found["coordinatorMiB"], found["workerMiB"])
         met &= not found["tokens"] and found["seconds"] <= MOST_SECONDS and peak <= MOST_MIB
     return met

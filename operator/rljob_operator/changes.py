@@ -99,8 +99,9 @@ def _inference(view: JobView) -> Iterator[Create | Patch]:
     """Creates, scales or rolls the replicas' StatefulSet."""
     job, child = view.job, view.stateful_set
     if child is None:
-        # Replay is the one live field that a model can rule out.
-        accepted = job.without_replay() if rolling_update.refusal(view) else job
+        # Replay is the one field of the replicas that a trainer can rule out.
+        had_replay = any(settings.accepted_replay(held.data) for held in view.all("ConfigMap"))
+        accepted = job.without_replay() if rolling_update.refusal(view) and not had_replay else job
         yield Create(inference.stateful_set(accepted))
         return
     replicas, revision = job.spec.inference.replicas, inference.revision(job)

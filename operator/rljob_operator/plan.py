@@ -74,7 +74,7 @@ def decide(view: JobView) -> Plan:
         return Plan(retry_time=retry_time)
     if view.leader_job and not end:
         outdated = view.leader_job.revision != trainer.revision(job)
-        return Plan(stop_trainer=outdated and not rolling_update.held(view))
+        return Plan(stop_trainer=outdated and not rolling_update.spares_trainer(view))
     if not restart.may_start(view, end):
         by_worker = end and end.kind is not ExitKind.UNCLEAR and not exits.of_leader(view)
         return Plan(exit=end, stop_leader=bool(by_worker))

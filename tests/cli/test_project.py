@@ -124,6 +124,7 @@ def test_the_ignore_file_leaves_out_and_takes_in(project):
     [
         ("!sft/adapter_config.json", {"sft/adapter_config.json"}),
         ("!sft/*.json", {"sft/adapter_config.json"}),
+        ("!sft/**/*.txt\n!sft/**/*_config.json", {"sft/adapter_config.json", "sft/more/a.txt"}),
         ("!sft/more/", {"sft/more/a.txt"}),
         ("!.hidden/a.txt", {".hidden/a.txt"}),
         ("!.hidden/a.txt\n.hidden/a.txt", set()),
@@ -141,6 +142,11 @@ def test_a_dataset_in_a_folder_that_is_left_out_is_shipped_alone(project):
     write(project, dict.fromkeys(["out/run.json", "out/rows.jsonl", "out/big.bin"], ""))
     edit(project, "source: train.jsonl", "source: out/rows.jsonl")
     assert names(packed(project)) == {"out/rows.jsonl", "rewards.py", "train.jsonl", "test.jsonl"}
+
+
+def test_an_allow_list_reaches_into_folders_as_in_git(project):
+    write(project, {"lib/a.py": "", "lib/b.txt": "", ".rljobignore": "*\n!*/\n!*.py"})
+    assert names(packed(project)) == {"lib/a.py", "rewards.py", "train.jsonl", "test.jsonl"}
 
 
 def test_an_allow_list_lets_no_secret_through(project):

@@ -4,6 +4,7 @@ import json
 import random
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -81,6 +82,7 @@ async def test_a_change_of_any_field_is_refused_announced_or_documented_as_harml
         "model.name": [str(rig.model), str(shutil.copytree(rig.model, rig.folder / "other"))],
         "model.maxLength": [48, 64],
         "training.steps": [1000, 2000],
+        "lora.initFrom": [None, str(rig.folder / "elsewhere")],
         "checkpoint.resumeFrom": [None, str(rig.folder / "elsewhere")],
     }
     small = {"minimum": 2, "maximum": 8}
@@ -147,6 +149,7 @@ async def test_more_steps_alone_change_nothing(rig, finished):
     [
         ({"rewards": [{"name": "other", "builtin": "exact"}]}, "finished at step 2 with other"),
         ({"dataset": {"promptColumn": "other"}}, "dataset.promptColumn"),
+        ({"evaluation": {"datasets": [{"name": "new"}]}}, "evaluation.datasets[new]"),
         ({"lora": {"rank": 4}}, "lora.rank is 4"),
         ({"model": {"name": "/nowhere"}}, "/nowhere"),
         ({"routerReplay": {"enabled": True}, "training": {"steps": 3}}, "routerReplay"),
@@ -157,6 +160,51 @@ async def test_a_refused_rerun_leaves_a_finished_run_as_it_was(rig, finished, ch
     code, report = await rig.trainer().ends()
     assert code == 78 and words in report.notice.message
     assert contents(rig.output) == finished
+
+
+async def test_a_finished_run_keeps_its_labels_until_it_has_a_new_step(rig, finished):
+    rig.set(training={"steps": 100}, rewards=[{"name": "other", "builtin": "exact"}])
+    trainer = rig.trainer()
+    trainer.child.awake.clear()
+    await until(lambda: trainer.learner.pending)
+    trainer.stop.set()
+    await trainer.ends()
+    assert finished.items() <= contents(rig.output).items()
+
+
+async def test_a_rerun_with_nothing_to_do_removes_nothing(rig, finished):
+    (rig.output / "adapter/README.md").write_text("mine")
+    before = contents(rig.output)
+    rig.set(training={"steps": 1}, checkpoint={"keep": 1})
+    await rig.trainer().succeeds()
+    assert before.keys() <= contents(rig.output).keys()
+
+
+async def test_other_settings_over_steps_without_a_checkpoint_are_announced(rig):
+    rig.set(training={"steps": 10**6}, checkpoint={"everySteps": 10**6})
+    await rig.replica()
+    trainer = rig.trainer()
+    await until(lambda: (rig.output / "recipe.jsonl").exists() and len(rig.metrics()) > 1)
+    await trainer.kill()
+    rig.set(training={"steps": 2, "learningRate": 0.5})
+    assert "training.learningRate" in warned(await rig.trainer().succeeds(), "RunChanged")
+
+
+async def test_a_file_that_comes_or_goes_is_a_change(rig):
+    await rig.replica()
+    for steps, names in (1, ["a.json"]), (2, ["b.json", "plot.py"]):
+        rig.set(training={"steps": steps})
+        rig.task.code = replace(rig.task.code, digests=dict.fromkeys(names, "same"))
+        report = await rig.trainer().succeeds()
+    assert "changed: a.json, b.json." in warned(report, "RunChanged")
+
+
+async def test_an_adapter_for_another_base_model_is_warned_of(rig):
+    config = {"peft_type": "LORA", "r": 32, "lora_alpha": 32, "base_model_name_or_path": "org/Base"}
+    (rig.folder / "adapter_config.json").write_text(json.dumps(config))
+    rig.set(lora={"initFrom": str(rig.folder)})
+    await rig.replica()
+    assert "made for org/Base" in warned(await rig.trainer().succeeds(), "AdapterBaseDiffers")
 
 
 async def test_other_weights_at_the_same_path_are_refused(rig, finished):

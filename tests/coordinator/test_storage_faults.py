@@ -5,6 +5,7 @@ import json
 import threading
 from pathlib import Path
 
+import botocore.exceptions
 import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
@@ -187,3 +188,24 @@ async def test_a_lasting_lack_of_signal_hides_no_fault(rig):
     await trainer.says("NoSignal")
     rig.task.reward = broken
     await trainer.says("RewardsFailing")
+
+
+@pytest.mark.parametrize("where", ["/run/", "/"], ids=["the storage", "the trainer's disk too"])
+async def test_rollouts_that_never_fit_do_not_cost_the_result(rig, monkeypatch, where):
+    def write(path, data, write=Path.write_bytes):
+        if where in str(path) and "rollouts" in path.name:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(path, data)
+
+    monkeypatch.setattr(Path, "write_bytes", write)
+    rig.set(training={"steps": 3}, output={"saveRollouts": True})
+    assert [one.reason for one in (await rig.trainer().succeeds()).warnings] == ["RolloutsLost"]
+    rig.assert_whole_history()
+
+
+async def test_a_certificate_that_is_not_trusted_is_not_waited_for(rig, monkeypatch):
+    def refuse(*_, **__):
+        raise botocore.exceptions.SSLError(endpoint_url="s3", error="[CERTIFICATE_VERIFY_FAILED]")
+
+    monkeypatch.setattr(MemoryFileSystem, "ls", refuse)
+    assert "CERTIFICATE" in await rig.trainer(output="memory://run").fails("InvalidStorage")

@@ -251,7 +251,13 @@ def test_the_trainer_gets_the_whole_spec_but_for_what_is_the_pods():
     job = make_job(**FULL)
     data = settings.config_map(job, settings.layout_of(job), {})["data"]
     told = Settings.model_validate_json(data["settings.json"])
-    assert told.spec == job.spec.model_copy(update={"env": []})
+    assert told.spec == job.spec
+
+
+def test_the_trainer_sees_a_variable_change_but_not_its_value():
+    values = ("hunter2", "hunter3")
+    told = [settings.settings(make_job(env=[{"name": "A", "value": one}])) for one in values]
+    assert told[0]["spec"] != told[1]["spec"] and "hunter" not in str(told)
 
 
 def test_only_the_job_and_the_operator_reach_its_private_ports():

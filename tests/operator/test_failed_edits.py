@@ -49,6 +49,42 @@ def test_without_an_edit_the_same_failures_end_it():
         assert status_of(make_view(job, 1000, **failure)).phase == "Failed"
 
 
+def edited(status, seconds=100, step=1, failure=None, **edit):
+    """The next status of a job whose pods have the edit."""
+    job = make_job(status=status, **BASE, **edit)
+    poll = PollResult(report(progress={"step": step}))
+    return status_of(make_view(job, seconds, poll=poll, **failure or {}))
+
+
+def test_an_edit_that_is_undone_too_late_costs_only_an_attempt():
+    status = edited(trained(), inference={"args": ["--kv-cache-dtype=fp8"]})
+    status = edited(status, failure=FAILURES[0])
+    assert (status.phase, status.edits.failed_generation) == ("Pending", 0)
+    assert not status.edits.untried
+
+
+def test_a_step_proves_an_edit_though_a_replica_is_missing():
+    edit = {"inference": {"replicas": 3}, "checkpoint": {"keep": 7}}
+    status = edited(edited(trained(), **edit), step=2, **edit)
+    assert edited(status, failure=FAILURES[0], **edit).phase == "Failed"
+
+
+def test_a_job_that_trained_under_an_older_operator_is_spared_too():
+    status = edited(trained().model_copy(update={"edits": None}))
+    assert edited(status, failure=FAILURES[0], trainer={"image": "bad"}).phase == "Pending"
+
+
+def test_the_refusal_of_another_edit_leaves_replay_on(apply):
+    job = apply(routerReplay={"enabled": True})
+    job.running()[1].refuses = lambda spec: spec.trainer.shard_model and REFUSAL
+    job.edit(trainer={"shardModel": True})
+    job.wait_for("SettingsApplied", "False", "SettingsRefused")
+    job.edit(suspend=True)
+    job.wait_for("Suspended")
+    job.edit(suspend=False)
+    assert "--routing" in str(job.pod("inference")["spec"])
+
+
 def step(job, coordinator, number):
     job.wait_for("SettingsApplied")
     coordinator.fields["progress"] = {"step": number}

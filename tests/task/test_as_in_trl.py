@@ -13,7 +13,7 @@ from tests.task.helpers import Says, rewards
 pytestmark = pytest.mark.slow
 
 TOOLS = '''
-    import signal, time
+    import multiprocessing, signal, time
 
     def search(key: str) -> list:
         """Finds rows.
@@ -39,7 +39,21 @@ TOOLS = '''
         finally:
             signal.alarm(0)
 
-    TOOLS = [search, wait]
+    def fork(key: str) -> int:
+        """Runs a child that sets its own alarm.
+
+        Args:
+            key: The seconds.
+        """
+        child = multiprocessing.get_context("fork").Process(target=signal.alarm, args=[int(key)])
+        child.start()
+        child.join()
+        return child.exitcode
+
+    TOOLS = [search, wait, fork]
+
+    def thinks(solution_str, **_):
+        return float(solution_str == "<think>\\nHm.\\n</think>\\n\\n4")
 
     def is_list(completions, **_):
         return [float(one[1]["content"] == [("a", 1)]) for one in completions]
@@ -88,6 +102,16 @@ async def test_a_turn_is_the_message_that_trl_parses(with_tools, tokenizer):
 async def test_a_tools_list_reaches_rewards_as_a_list(with_tools):
     task = await with_tools([{"name": "r", "function": "m:is_list"}])
     assert rewards(await task.rollout(0, Says(call("search", "a"), call("search", "b")))) == [1, 0]
+
+
+async def test_a_verl_reward_still_gets_the_thinking(with_tools):
+    task = await with_tools([{"name": "r", "function": "m:thinks"}])
+    assert rewards(await task.rollout(0, Says("<think>\nHm.\n</think>\n\n4", "4"))) == [1, 0]
+
+
+async def test_a_child_of_a_tool_may_use_signals(with_tools):
+    group = await (await with_tools()).rollout(0, Says(call("fork", "9"), call("fork", "9")))
+    assert [one.completion[1]["content"] for one in group.episodes] == ["0", "0"]
 
 
 async def test_a_tool_may_limit_its_time_with_a_signal(with_tools):

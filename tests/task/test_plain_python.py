@@ -178,7 +178,7 @@ async def test_a_name_that_python_has_not_taken_yet_is_the_users(start):
 @pytest.mark.parametrize("value", [-sys.float_info.max, 1e200, 10**39, {"score": 1e39}])
 def test_a_number_too_large_to_train_on_leaves_its_sample_unscored(value):
     score = to_score(value)
-    assert score.value is None and "between -3.4e+38 and 3.4e+38" in score.error
+    assert score.value is None and "between -1e+30 and 1e+30" in score.error
 
 
 def test_odd_results_keep_what_can_be_kept():

@@ -37,6 +37,8 @@ def answer(content):
     return message("tool", content, name="weather")
 
 
+OLD_CALL = {"name": "weather", "arguments": '{"city": "WORD5"}'}
+HITS = [{"title": "WORD2", "text": "WORD3"}]
 ASKED = message("user", "WORD1")
 CHATS = {
     "text": [message("system", "WORD0"), ASKED],
@@ -45,12 +47,15 @@ CHATS = {
     "begun": [ASKED, message("assistant", "WORD2")],
     "a call": [ASKED, calling({"city": "WORD3"}, content="WORD2"), answer("WORD4")],
     "JSON arguments": [ASKED, calling('{"city": "WORD2"}'), answer(parts("WORD3"))],
+    "old call": [ASKED, message("assistant", "", function_call=OLD_CALL), answer(HITS)],
     "data": [ASKED, calling({"city": "WORD2"}), answer({"sky": "WORD3"})],
 }
 REPLIES = {
     "user": [message("user", parts("WORD2", "WORD3"))],
     "tool": [answer("WORD2")],
     "tool without a name": [message("tool", "WORD2")],
+    "hits": [answer(HITS)],
+    "files": [answer([{"type": "file", "path": "WORD2"}, {"text": "WORD3"}])],
     "tools": [answer("WORD2"), answer("WORD3")],
     "tool and user": [answer("WORD2"), message("user", "WORD3")],
 }

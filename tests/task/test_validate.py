@@ -114,6 +114,7 @@ DISPATCH = """
             return [1 / 0]
         return [None] * len(completions)
 """
+ONE = {"answer": "4"}
 PLAIN = [{"prompt": f"Row {n}", "answer": "4", "extra": {"kind": "usual"}} for n in range(300)]
 
 
@@ -123,9 +124,10 @@ PLAIN = [{"prompt": f"Row {n}", "answer": "4", "extra": {"kind": "usual"}} for n
         {"d/0.jsonl": PLAIN, "d/1.jsonl": [{"prompt": "second", "answer": "4"}]},
         {"d/0.jsonl": [*PLAIN, PLAIN[0] | {"extra": {"kind": "rare"}}, *PLAIN]},
         {"d/0.jsonl": [*PLAIN, PLAIN[0] | {"rare": 7}, *PLAIN]},
+        {"d/0.jsonl": PLAIN, "d/1.jsonl": [{"prompt": "second" * n} | ONE for n in (99, 1)]},
         {"d/0.jsonl": [*PLAIN, PLAIN[0] | {"prompt": "second"}, *PLAIN]},
     ],
-    ids=["file", "category", "column", "text"],
+    ids=["file", "category", "column", "first too long", "text"],
 )
 def test_a_reward_is_tried_on_the_rows_that_reach_it(validate, files):
     rewards = [{"name": "right", "builtin": "exact"}, {"name": "r", "function": "m:r"}]

@@ -1,6 +1,7 @@
 """What the trainer is told: the spec, and the job's tokens."""
 
 import contextlib
+import hashlib
 import json
 
 from rljob.api.workload import TemplateError, merge, path_in_pod
@@ -29,12 +30,15 @@ def for_layout(content: Object, layout: Object) -> Object:
 def settings(job: ManagedJob) -> Object:
     """The spec for the trainer. It has no defaults, so an older release meets no unknown field."""
     for_pods = {"podTemplate": None}
-    changes: Object = {"env": None, "inference": for_pods, "trainer": for_pods, **for_pods}
+    changes: Object = {"inference": for_pods, "trainer": for_pods, **for_pods}
     if place := job.spec.checkpoint.resume_from:
         changes["checkpoint"] = {"resumeFrom": path_in_pod(place, RESUME_FROM)}
     if place := job.spec.lora.init_from:
         changes["lora"] = {"initFrom": path_in_pod(place, INIT_FROM)}
-    content = {"generation": job.generation, "spec": merge(job.given, changes, "spec")}
+    spec = merge(job.given, changes, "spec")
+    if "env" in spec:
+        spec["env"] = list(map(_with_checksum, spec["env"]))
+    content = {"generation": job.generation, "spec": spec}
     return content | ({"variables": names} if (names := _variables(job)) else {})
 
 
@@ -45,6 +49,20 @@ def edit(job: ManagedJob, layout: Object) -> Object:
         return content
     wanted = job.spec.trainer.to_dict()
     return content | {"successor": {field: wanted[field] for field in LAYOUT_FIELDS}}
+
+
+def _with_checksum(variable: Object) -> Object:
+    """A variable whose value shows a change, but is too short to give the real one away."""
+    if "value" not in variable:
+        return variable
+    return variable | {"value": hashlib.sha256(variable["value"].encode()).hexdigest()[:4]}
+
+
+def accepted_replay(held: dict[str, str]) -> bool:
+    """Whether router replay is on in the settings that the ConfigMap holds."""
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        return bool(json.loads(held[FILE])["spec"]["routerReplay"]["enabled"])
+    return False
 
 
 def _variables(job: ManagedJob) -> list[str]:

@@ -22,12 +22,11 @@ def revision(job: ManagedJob) -> str:
 
 def is_suspect(view: JobView) -> bool:
     """Whether a failure may be an edit's doing, even that of one that has since been undone."""
-    job, leader, report = view.job, view.leader_job, view.report
+    job, leader = view.job, view.leader_job
     if not (edits := job.status.edits):
         return False
     outdated = leader and leader.revision != trainer.revision(job)
-    behind = report and report.generation < job.generation and edits.untried
-    return bool(revision(job) != edits.proven or outdated or behind)
+    return bool(revision(job) != edits.proven or edits.untried or outdated)
 
 
 def failed(view: JobView, cause: Notice) -> Notice:
@@ -46,13 +45,22 @@ def standing_failure(view: JobView) -> Notice | None:
 
 
 def next_status(view: JobView, step: int, *, has_failed: bool) -> EditStatus | None:
-    job, old, now = view.job, view.job.status.edits, revision(view.job)
-    if old and has_failed:
-        generation = job.generation if now != old.proven else 0  # else it is undone already
-        return old.model_copy(
-            update={"failed_attempt": view.attempt, "failed_generation": generation}
-        )
-    stepped = step > job.status.step and view.report and view.report.state == "Running"
-    if stepped and (not old or rolling_update.was_applied(view)):
-        return EditStatus(proven=now, restarts=restart.restarts(view))
-    return old and old.model_copy(update={"untried": old.untried or now != old.proven})
+    job, status, now = view.job, view.job.status, revision(view.job)
+    proof = EditStatus(proven=now, restarts=restart.restarts(view))
+    seen = status.observed_generation == job.generation
+    if not (old := status.edits):
+        if status.step and not seen:  # it trained under an older operator, with unknown settings
+            proof.proven = ""
+        return proof if step else None
+    if has_failed:
+        undone = now == old.proven  # if so, the next attempt starts at once, and counts
+        failure = {
+            "failed_attempt": view.attempt,
+            "failed_generation": 0 if undone else job.generation,
+        }
+        return old.model_copy(update=failure | {"untried": not undone})
+    # The step must be later than all that the status knew of when the edit was in use.
+    settled = seen and status.phase == "Running" and status.attempt == view.attempt
+    if step > status.step and settled and rolling_update.is_in_use(view):
+        return proof
+    return old.model_copy(update={"untried": old.untried or now != old.proven})

@@ -33,6 +33,20 @@ def held(view: JobView) -> bool:
     return bool(deciding or refusal(view))
 
 
+def spares_trainer(view: JobView) -> bool:
+    """Whether the trainer stays for now. One that is still starting may need the edit to go on."""
+    poll = view.poll
+    return held(view) and bool(poll.refusal or (poll.report and poll.report.state == "Running"))
+
+
+def is_in_use(view: JobView) -> bool:
+    """Whether all the pods that run follow the spec as it is now, however few they are."""
+    job, report, leader = view.job, view.report, view.leader_job
+    taken = report and report.state == "Running" and report.generation >= job.generation
+    rolled = {pod.revision for pod in view.replicas} == {inference.revision(job)}
+    return bool(taken and rolled and leader and leader.revision == trainer.revision(job))
+
+
 def unapplied(view: JobView) -> Notice | None:
     """Why the spec, as it is now, is not yet what runs."""
     job, report = view.job, view.poll.report

@@ -69,6 +69,7 @@ class Reason(StrEnum):
     WAITING_FOR_WORKERS = "WaitingForWorkers", INFO
 
     # Something is wrong, and training goes on.
+    ADAPTER_BASE_DIFFERS = "AdapterBaseDiffers", WARNING
     CHECKPOINT_DAMAGED = "CheckpointDamaged", WARNING
     CHECKPOINT_FAILED = "CheckpointFailed", WARNING
     CODE_CHANGED = "CodeChanged", WARNING

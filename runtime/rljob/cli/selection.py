@@ -2,9 +2,10 @@
 
 import re
 from fnmatch import fnmatchcase
-from pathlib import Path, PurePosixPath
+from itertools import takewhile
+from pathlib import Path
 
-from pathspec import GitIgnoreSpec
+from pathspec import GitIgnoreSpec, PathSpec
 
 from rljob.core.errors import Reason, fail_as
 from rljob.store.layout import ADAPTER_CONFIG, LOCK, ORIGIN
@@ -42,6 +43,7 @@ class Selection:
         taken_in = [line.strip()[1:].strip("/") for line in lines if line.startswith("!")]
         self._taken_in = [name for name in taken_in if "/" in name or not GLOB.search(name)]
         """The rules that name a place, and so reach into a folder that is left out."""
+        self._named = GitIgnoreSpec.from_lines(f"/{name}" for name in self._taken_in)
         self._walk("")
 
     def _walk(self, prefix: str, passing: bool = False) -> None:
@@ -53,7 +55,7 @@ class Selection:
             if not (path.is_file() or (path.is_dir() and not _is_cycle(path))):
                 continue
             name = prefix + path.name + ("/" if path.is_dir() else "")
-            named = any(PurePosixPath("/", name).match(f"/{one}") for one in self._taken_in)
+            named = self._named.match_file(name)
             taken = self._is_forced(name) or ((named or not passing) and self._takes(name, path))
             if path.is_file() and taken:
                 self.files[name] = path
@@ -74,7 +76,9 @@ class Selection:
         parts = folder.rstrip("/").split("/")
         wanted = (one.split("/") for one in self._taken_in + self._data)
         return any(
-            len(one) > len(parts) and one[0] == parts[0] and all(map(_fits, parts, one))
+            one[0] == parts[0]
+            and (len(one) > len(parts) or "**" in one)
+            and all(map(_fits, parts, takewhile("**".__ne__, one)))
             for one in wanted
         )
 
@@ -82,7 +86,9 @@ class Selection:
         if name == self._manifest or CLUTTER.fullmatch(path.name):
             return False
         is_data = any(name.startswith(f"{source}/") for source in self._data)
-        if (ignored := self._own.check_file(name).include) is None:
+        # For a folder the last rule counts, as `!*/` after `*` does in git.
+        own = PathSpec(self._own.patterns) if path.is_dir() else self._own
+        if (ignored := own.check_file(name).include) is None:
             ignored = not is_data and self._git.match_file(name)
         if not ignored and path.is_dir():
             ignored = _is_output(path)

@@ -12,6 +12,7 @@ from rljob.core.digest import digest
 from rljob.core.errors import Reason, TransientError
 from rljob.core.notices import Notices
 from rljob.core.retry import retrying
+from rljob.learner.weights.stored import read_init_from
 from rljob.models import adapters, cache, families, hub
 from rljob.store import layout
 from rljob.store.backends import storage_errors
@@ -43,6 +44,7 @@ class Admission:
     async def find_start(self) -> StartingPoint:
         spec = self.settings.spec
         start = self._start = await self._in_thread(lambda: find_start(self.folder, spec))
+        self.folder.keeps_result = start.finished
         if start.blank:  # it has nothing to lose, and shows how far the start has got
             await self._in_thread(lambda: self._claim(spec))
         if damage := "; ".join(start.damaged_checkpoints):
@@ -58,7 +60,6 @@ class Admission:
         model, commit = self.settings.spec.model, self._start.origin.commit
         config = await self.patiently(lambda: asyncio.to_thread(hub.read_config, model, commit))
         self._config = digest(config)
-        await asyncio.to_thread(adapters.refuse_adapter, model, commit)
         self.settings.require(lambda spec, _: families.check(spec, config))
         if families.is_moe(config) and not self.settings.spec.router_replay.enabled:
             self.notices.warn(
@@ -66,7 +67,18 @@ class Admission:
                 "this is a mixture-of-experts model: sampler and trainer may choose different "
                 "experts, which can destabilise training. Set routerReplay.enabled",
             )
+        if not self._start.state:
+            await asyncio.to_thread(adapters.refuse_adapter, model, commit)
+            await self._admit_adapter()
         await cache.fill(model, commit, self.notices)
+
+    async def _admit_adapter(self) -> None:
+        spec = self.settings.spec
+        stored = await self.patiently(
+            lambda: asyncio.to_thread(read_init_from, spec.lora, weights=False)
+        )
+        if stored and (doubt := stored.other_base(spec.model.name)):
+            self.notices.warn(Reason.ADAPTER_BASE_DIFFERS, doubt)
 
     async def admit_task(self, task: Task) -> AdmittedTask:
         """Compare the task with the run's record, and say what has changed."""
@@ -131,5 +143,5 @@ class Admission:
     def _claim(self, spec: Spec) -> None:
         self.folder.claim()
         self.folder.write(layout.ORIGIN, self._start.origin.model_dump_json(indent=1).encode())
-        if self._start.step < spec.training.steps:  # else it would label steps that it never made
+        if self._start.blank:  # else it would label another spec's steps, so it waits for its own
             self.folder.write_spec(spec)

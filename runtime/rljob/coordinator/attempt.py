@@ -7,22 +7,20 @@ import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
 
 from prometheus_client import CollectorRegistry
 
 from rljob.algorithms.policy_gradient import PolicyGradient
-from rljob.api.spec import Spec
 from rljob.api.status import CheckpointStatus, InferenceStatus, OutputStatus
 from rljob.api.wire import Notice, Report, Settings
-from rljob.coordinator.admission import RETRY_SECONDS, Admission, AdmittedTask
+from rljob.coordinator.admission import Admission, AdmittedTask
 from rljob.coordinator.evaluation import EvaluationResults, Evaluator
 from rljob.coordinator.grading import OUTCOMES, Grading
 from rljob.coordinator.loop import TrainingLoop, offer_probes
 from rljob.coordinator.scheduler import Scheduler
 from rljob.coordinator.settings import LiveSettings
 from rljob.core import serving
-from rljob.core.concurrency import Changes, Supervisor, race, together
+from rljob.core.concurrency import Supervisor, race, together
 from rljob.core.errors import JobError, Reason
 from rljob.core.notices import Notices, worst
 from rljob.core.redact import redact_spec
@@ -70,8 +68,6 @@ class Attempt:
         self.metrics = CollectorRegistry()
         self.metrics.register(RunCollector(self._state))
         self.folder: RunFolder | None = None
-        self.keeps_result = False
-        """Whether the run had finished already, so that only success may change its status."""
         self._graded = dict.fromkeys(OUTCOMES, 0)
         self._stage: str | None = "opening the run's storage"
         """What start-up is busy with, until training begins."""
@@ -195,10 +191,6 @@ class Attempt:
         settings, notices, supervisor = self.settings, self.notices, self.supervisor
         spec, folder, (task, identity, ledger) = settings.spec, admission.folder, admitted
         adapter = self.publisher.publish(start.step, await learner.export())
-        self.keeps_result = start.is_complete(spec)
-        if start.finished and not self.keeps_result:  # it stays finished if no replica can start
-            self._stage = "waiting for a replica"
-            await self.pool.changes.until(lambda: self.pool.ready)
         await admission.take_over(task.code.archive)
         held_out = functools.partial(new_sampler, training=False)
         evaluator = Evaluator(
@@ -220,7 +212,6 @@ class Attempt:
             settings, notices, supervisor, self.pool, ledger, grading, algorithm, new_sampler
         )
         supervisor.spawn(recorder.run())
-        supervisor.spawn(self._keep_spec(folder, spec))
         scheduler.start(start.step)
         return TrainingLoop(
             settings=settings,
@@ -236,19 +227,3 @@ class Attempt:
             identity=identity,
             adapter=adapter,
         )
-
-    async def _keep_spec(self, folder: RunFolder, written: Spec) -> NoReturn:
-        """Rewrite the run's copy of the spec whenever new settings apply."""
-        changes = Changes()
-        self.settings.listeners.append(changes.notify)
-
-        def changed() -> bool:
-            return self.settings.spec is not written
-
-        while True:
-            await changes.until(changed)
-            try:
-                await asyncio.to_thread(folder.write_spec, spec := self.settings.spec)
-                written = spec
-            except OSError:  # the steps' own writes report it
-                await asyncio.sleep(RETRY_SECONDS)

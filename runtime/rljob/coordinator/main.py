@@ -84,7 +84,7 @@ async def _keep_status(attempt: Attempt) -> None:
 async def _write_status(attempt: Attempt, report: Report) -> None:
     """Write `status.json`, if the attempt has taken the folder over."""
     folder, status = attempt.folder, report.to_status()
-    if folder and folder.claimed and (status.phase == "Succeeded" or not attempt.keeps_result):
+    if folder and folder.claimed and (status.phase == "Succeeded" or not folder.keeps_result):
         await whole_in_thread(folder.write_status, status)
     elif folder and report.state == "Failed" and report.notice:
         await whole_in_thread(folder.mark_abandoned, report.notice)

@@ -80,15 +80,21 @@ def classify(error: BaseException, reason: Reason, message: str) -> ClassifiedEr
 
 def may_pass(error: BaseException) -> bool:
     """Whether the network or a failing server is behind a client library's error."""
+    return not is_lasting(error) and any(map(_is_outage, _causes(error)))
+
+
+def is_lasting(error: BaseException) -> bool:
+    """Whether it is one that clients report as a failed connection, but that no wait mends."""
+    return any(word in f"{cause!r}" for cause in _causes(error) for word in LASTING_WORDS)
+
+
+def _causes(error: BaseException) -> list[BaseException]:
     causes: list[BaseException] = []
     cause: BaseException | None = error
     while cause is not None and cause not in causes:
         causes.append(cause)
         cause = cause.__cause__ or cause.__context__
-    # Clients report these as failed connections, but no wait mends them.
-    if any(word in f"{cause!r}" for cause in causes for word in LASTING_WORDS):
-        return False
-    return any(map(_is_outage, causes))
+    return causes
 
 
 def is_wrong_path(error: OSError) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from rljob.core.errors import Reason, TransientError, Unreadable, fail_as, is_wrong_path
+from rljob.core.errors import Reason, TransientError, Unreadable, fail_as, is_lasting, is_wrong_path
 from rljob.core.redact import redact
 from rljob.store.layout import DRAFTS
 
@@ -96,7 +96,8 @@ class Backend:
         except OSError:
             raise
         except Exception as problem:
-            if any(word in type(problem).__name__ for word in ("Credential", "Validation")):
+            named = any(word in type(problem).__name__ for word in ("Credential", "Validation"))
+            if named or type(problem) in (ValueError, TypeError):
                 raise PermissionError(str(problem)) from problem
             raise ConnectionError(f"the storage does not answer: {problem}") from problem
 
@@ -186,7 +187,7 @@ def storage_errors(reason: Reason, prefix: str) -> Iterator[None]:
         yield
     except OSError as problem:
         message = redact(f"{prefix}: {problem}")
-        if is_wrong_path(problem):
+        if is_wrong_path(problem) or is_lasting(problem):
             raise Unreadable(reason, message) from None
         raise TransientError(Reason.STORAGE_FAILING, message) from None
 

@@ -43,6 +43,10 @@ class RunFolder:
         """Two files that grow by whole lines, for trackers to follow."""
         self.claimed = False
         self.recipes = RecipeLog()
+        self._spec: Spec | None = None
+        """That of this attempt's last step."""
+        self.keeps_result = False
+        """Whether the folder holds a finished run, to which this attempt has added no step."""
         self.outbox: dict[str, Path] = {}
         """Files that the storage has yet to take, by their name there."""
 
@@ -72,6 +76,10 @@ class RunFolder:
         self, step: int, spec: Spec, metrics: bytes, outcomes: bytes, samples: bytes
     ) -> None:
         """Add a step's lines to our own copy of the history, which `flush` sends on."""
+        self.keeps_result = False
+        if spec is not self._spec:
+            self._spec = spec
+            self._enqueue(layout.SPEC, _spec_text(spec))
         if self.recipes.note(step, spec):
             self._enqueue(layout.RECIPE, bytes(self.recipes))
         _append(self.local_metrics, metrics)
@@ -85,10 +93,14 @@ class RunFolder:
         """Keep a step's rollouts for `flush`, and say whether there was room."""
         if sum(file.stat().st_size for file in self.outbox.values()) > OUTBOX_BYTES:
             return False
-        self._enqueue(layout.rollouts_file(step), rollouts)
+        try:
+            self._enqueue(layout.rollouts_file(step), rollouts)
+        except OSError:  # our own disk is full too
+            self.outbox.pop(layout.rollouts_file(step)).unlink(missing_ok=True)
+            return False
         return True
 
-    def flush(self, urgent: bool = False) -> bool:
+    def flush(self, urgent: bool = False, *, rollouts: bool = True) -> bool:
         """Send the records that the storage lacks, and say whether it now has them all."""
         self._check_fence()
         sent = [
@@ -96,9 +108,10 @@ class RunFolder:
             for name in (METRICS, OUTCOMES)
         ]
         self.storage.write(SAMPLES, (self._scratch / SAMPLES).read_bytes())
-        for name, file in list(self.outbox.items()):
-            self.storage.write(name, file.read_bytes())
-            self.outbox.pop(name).unlink()
+        for name in sorted(self.outbox, key=lambda name: name.startswith(ROLLOUTS)):
+            if rollouts or not name.startswith(ROLLOUTS):
+                self.storage.write(name, self.outbox[name].read_bytes())
+                self.outbox.pop(name).unlink()
         return all(sent)
 
     def announce_evaluation(self, results: bytes) -> None:
@@ -134,7 +147,7 @@ class RunFolder:
             self.mark_failed(notice.message, unless=("Succeeded", "Suspended", "Failed"))
 
     def write_spec(self, spec: Spec) -> None:
-        self.write(layout.SPEC, json.dumps(redact_spec(spec), indent=1).encode())
+        self.write(layout.SPEC, _spec_text(spec))
 
     def save(self, folder: Path, state: CheckpointState) -> None:
         """Complete the learner's files in `folder` to a checkpoint, and store it."""
@@ -146,12 +159,17 @@ class RunFolder:
 
     def prune(self, keep: int, also_steps: Collection[int]) -> None:
         self._check_fence()
-        self.checkpoints.prune(keep, also_steps, self._attempt)
+        if not self.keeps_result:
+            self.checkpoints.prune(keep, also_steps, self._attempt)
 
     def finish(self, folder: Path) -> None:
         """Publish the adapter among the learner's files as the run's result."""
-        self.flush(urgent=True)
-        self.storage.put_folder(layout.ADAPTER, folder / layout.ADAPTER, last=layout.ADAPTER_CONFIG)
+        self.flush(urgent=True, rollouts=False)
+        names = (f"{layout.ADAPTER}/{name}" for name in layout.ADAPTER_FILES)
+        whole = (self.storage.read(name) == (folder / name).read_bytes() for name in names)
+        if not (self.keeps_result and all(whole)):
+            adapter = folder / layout.ADAPTER
+            self.storage.put_folder(layout.ADAPTER, adapter, last=layout.ADAPTER_CONFIG)
 
     def _enqueue(self, name: str, data: bytes) -> None:
         file = self.outbox[name] = self._scratch / f"unsent-{name.replace('/', '-')}"
@@ -160,6 +178,10 @@ class RunFolder:
     def _check_fence(self) -> None:
         if (newest := last_attempt(self.storage)) > self._attempt:
             raise Superseded(f"attempt {newest} has taken over {self.location}")
+
+
+def _spec_text(spec: Spec) -> bytes:
+    return json.dumps(redact_spec(spec), indent=1).encode()
 
 
 def _append(path: Path, line: bytes) -> None:

@@ -80,7 +80,7 @@ class Recipe(Message):
             del changes["training.steps"]  # it only says when to stop
         for path in _differing(old.hidden, self.hidden):
             changes.setdefault(path, Change(path, is_setting=True))
-        return [*changes.values(), *map(Change, _differing(old.digests, self.digests))]
+        return [*changes.values(), *map(Change, _changed_digests(old.digests, self.digests))]
 
 
 class RecipeLog:
@@ -145,6 +145,12 @@ def _describe(path: str, before: Any, after: Any) -> str:
     old, new = ("unset" if value is None else json.dumps(value) for value in (before, after))
     effect = ", which counts only when a run begins" if path in ONLY_AT_THE_START else ""
     return f"from {old:.80} to {new:.80}{effect}"
+
+
+def _changed_digests(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    """Those that differ, are gone or are new. A new Python file counts once a known one uses it."""
+    names = (name for name in {**old, **new} if name in old or not name.endswith(".py"))
+    return [name for name in names if old.get(name) != new.get(name)] if old else []
 
 
 def _differing(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:

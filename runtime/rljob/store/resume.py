@@ -39,6 +39,8 @@ class StartingPoint:
     """Whether `state` is from this run."""
     code: bytes | None
     recipes: RecipeLog
+    unsaved: RecipeLog
+    """The recipes of steps that no checkpoint has, and that this attempt will replace."""
     blank: bool
     """Whether the folder holds no step, and so nothing that could be lost."""
     finished: bool
@@ -69,11 +71,16 @@ class StartingPoint:
 
     def changes(self, spec: Spec, digests: Mapping[str, str]) -> list[Change]:
         """How the recipe has changed. A finished run refuses settings that no step would use."""
-        self.recipes.digests = digests
+        self.recipes.digests = self.unsaved.digests = digests
+        if not self.state:
+            return self.unsaved.changes(spec)
         changes = self.recipes.changes(spec)
         if not self.own:
             return [change for change in changes if change.subject != "checkpoint.resumeFrom"]
-        idle = [c for c in changes if c.is_setting and not c.subject.startswith("evaluation.")]
+        # A first evaluation can still be made, of the last step.
+        before = self.recipes.recipes[-1].settings if self.recipes.recipes else {}
+        spared = () if any(path.startswith("evaluation.") for path in before) else "evaluation."
+        idle = [c for c in changes if c.is_setting and not c.subject.startswith(spared)]
         if idle and self.is_complete(spec):
             raise JobError(
                 Reason.INVALID_RESUME,
@@ -122,6 +129,7 @@ def find_start(folder: RunFolder, spec: Spec) -> StartingPoint:
         own=own,
         code=files.read(layout.CODE, _whole_archive) if own else None,
         recipes=_recipes(folder.restored, parent, state.step) if state else RecipeLog(),
+        unsaved=(None if state else files.read(layout.RECIPE, RecipeLog)) or RecipeLog(),
         blank=not (own or status.step or folder.storage.read(layout.METRICS)),
         finished=finished and status.phase in ("Succeeded", Status().phase),
         damaged_checkpoints=list(source.damaged.values()) or lost,

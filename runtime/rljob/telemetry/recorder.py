@@ -159,7 +159,7 @@ class Recorder:
             self._notices.warn(
                 Reason.ROLLOUTS_LOST,
                 f"rollouts from step {batch.step} on are lost until the storage works again, "
-                "as too many wait for it already",
+                "as the trainer has no room to keep more",
             )
         log.info("step %d: reward %.3f in %.1f s", batch.step, line["reward"], line["stepSeconds"])
         await self._send()
@@ -169,7 +169,7 @@ class Recorder:
             self._behind = not await asyncio.to_thread(self._folder.flush, urgent)
         except OSError as problem:
             self._behind = True
-            unsent = "the history and the rollouts" if self._folder.outbox else "the history"
+            unsent = "the history and any rollouts" if self._folder.outbox else "the history"
             self._notices.hold(Reason.STORAGE_FAILING, f"cannot write {unsent}: {problem}")
         else:
             self._notices.release(Reason.STORAGE_FAILING)
@@ -202,4 +202,7 @@ class Recorder:
         self._notices.release(Reason.CHECKPOINT_FAILED)
         if self._behind:
             await self._send(urgent=True)
+        if snapshot.final and (lost := len(self._folder.outbox)):
+            message = f"the storage did not take the rollouts of {lost} steps"
+            self._notices.warn(Reason.ROLLOUTS_LOST, message)
         return True

@@ -10,7 +10,7 @@ from rljob.api.base import ADMITTED
 from rljob.api.spec import Spec
 from rljob.api.training import Checkpoint
 from rljob.api.workload import claim_of
-from rljob.cli.checks.report import skip
+from rljob.cli.checks.report import say, skip
 from rljob.cli.cluster.kubectl import Cluster, ClusterJob
 from rljob.core.errors import JobError, Reason, TransientError, Unreadable
 from rljob.learner.weights.stored import PLACES, StoredAdapter, read_init_from
@@ -45,6 +45,8 @@ class Origins:
 
     def _read_adapter(self) -> None:
         stored = read_init_from(self.spec.lora, weights=self.here)
+        if stored and (doubt := stored.other_base(self.spec.model.name)):
+            say(f"warning: {doubt}")
         self.adapter = stored if self.here else None
 
     def _read_checkpoint(self) -> None:

@@ -100,7 +100,7 @@ async def _try_split(spec: Spec, task: Task, split: Split, title: str, shown: in
 async def _measure(spec: Spec, task: Task, split: Split) -> list[int]:
     """Report the lengths of the prompts. Returns rows that fit."""
     count = len(split.rows)
-    indices = range(0, count, -(-count // ROWS_MEASURED))
+    indices = _spread(count, ROWS_MEASURED)
     lengths, skipped = {}, []
     for index in indices:
         row = split.rows[index]
@@ -169,15 +169,23 @@ async def _search(spec: Spec, task: Task, reward: str) -> None:
     """Look further for a row that reaches a reward, which no kind of row did."""
     chosen = next(one for one in spec.rewards if one.name == reward)
     costly = spec.environment or chosen.url or chosen.judge
-    alone, count = task.only([reward]), len(task.training.rows)
-    indices = range(0, count, -(-count // (KINDS_GRADED if costly else ROWS_MEASURED)))
-    for index in indices:
-        trial = await _play(alone, task.training, index, bool(chosen.extract))
+    alone, most = task.only([reward]), KINDS_GRADED if costly else ROWS_MEASURED
+    rows = [
+        (split, index)
+        for split in (task.training, *task.held_out.values())
+        for index in _spread(len(split.rows), most)
+    ]
+    for split, index in rows:
+        trial = await _play(alone, split, index, bool(chosen.extract))
         if isinstance(trial, Trial):
             _refuse_faults([trial])
             if _applies(reward, trial):
                 return
-    say(f"warning: reward {reward} applied to none of the {len(indices)} rows that it was tried on")
+    say(f"warning: reward {reward} applied to none of the {len(rows)} rows that it was tried on")
+
+
+def _spread(count: int, most: int) -> range:
+    return range(0, count, -(-count // most))
 
 
 def _refuse_faults(trials: list[Trial]) -> None:

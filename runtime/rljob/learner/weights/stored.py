@@ -34,6 +34,13 @@ class StoredAdapter:
         except (ValueError, RecursionError) as error:
             raise self.error(f"cannot be read: {error}") from None
 
+    def other_base(self, model: str) -> str | None:
+        """Say that it names another base model. That is no proof, as a model may be moved."""
+        base = str(self.config.get("base_model_name_or_path") or model)
+        if Path(base).name.casefold() == Path(model).name.casefold():
+            return None
+        return f"{self.subject}: the adapter was made for {base}, but model.name is {model}"
+
     def error(self, fault: str) -> JobError:
         message = f"{self.subject}: the adapter at {self.location} {fault}"
         return JobError(self.reason, redact(message))

@@ -13,6 +13,7 @@ from rljob.task.compression import TooLarge, check_unpacked
 
 Decode = Callable[[Any], Any]
 BATCH_ROWS = 64
+CALLS = ("tool_calls", "function_call")
 
 
 def parquet_rows(path: Path) -> Iterator[tuple[dict[str, Any], Decode | None]]:
@@ -38,31 +39,23 @@ def parquet_rows(path: Path) -> Iterator[tuple[dict[str, Any], Decode | None]]:
 def decoder(schema: pyarrow.Schema, features: Any = None) -> Decode | None:
     """What turns a stored row into the one that was saved, or None if they are the same.
 
-    It parses the text of the Json `features` of `datasets`. Within chat messages it also drops
-    nulls, as Arrow gives each tool call the arguments of all the others.
+    It parses the text of the Json `features` of `datasets`. Within `tool_calls` it also drops
+    nulls, as Arrow gives each call the arguments of all the others.
     """
-    return _fields(pyarrow.struct(schema), features, padded=False, below=False)
+    return _decoder(pyarrow.struct(schema), features, padded=False)
 
 
 def _decoder(kind: pyarrow.DataType, feature: Any, padded: bool) -> Decode | None:
     if _child(feature, "_type") == "Json":
         return json.loads if feature.get("decode", True) else None
-    if pyarrow.types.is_struct(kind):
-        return _fields(kind, feature, padded=padded, below=padded)
-    if not isinstance(kind, pyarrow.ListType | pyarrow.LargeListType | pyarrow.FixedSizeListType):
+    if isinstance(kind, pyarrow.ListType | pyarrow.LargeListType | pyarrow.FixedSizeListType):
+        item = _decoder(kind.value_type, _child(feature, "feature"), padded)
+        return (lambda items: [_apply(item, one) for one in items]) if item else None
+    if not pyarrow.types.is_struct(kind):
         return None
-    item, feature = kind.value_type, _child(feature, "feature")
-    if pyarrow.types.is_struct(item) and {"role", "content"} <= set(item.names):
-        inner = _fields(item, feature, padded=padded, below=True)
-    else:
-        inner = _decoder(item, feature, padded)
-    return (lambda items: [_apply(inner, one) for one in items]) if inner else None
-
-
-def _fields(kind: pyarrow.StructType, features: Any, *, padded: bool, below: bool) -> Decode | None:
-    """Decode a struct. `padded` drops its own nulls, and `below` those further down."""
     inner = {
-        field.name: _decoder(field.type, _child(features, field.name), below) for field in kind
+        field.name: _decoder(field.type, _child(feature, field.name), padded or field.name in CALLS)
+        for field in kind
     }
 
     def decode(value: dict[str, Any]) -> dict[str, Any]:

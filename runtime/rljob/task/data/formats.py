@@ -24,6 +24,7 @@ from rljob.task.data.files import (
 )
 from rljob.task.data.tables import read_table
 
+DECODER = json.JSONDecoder()
 SPACE = re.compile(r"[\s\ufeff]*")
 
 
@@ -43,9 +44,13 @@ def read(file: DataFile, dataset: Dataset) -> Records:
 
 def _json(file: DataFile) -> Records:
     def parse(number: int, line: str) -> Record | None:
-        try:
-            line = line.strip().lstrip("\ufeff")
-            return Record(f"{file.name}, line {number}", json.loads(line)) if line else None
+        if (start := _skip(line, 0)) == len(line):
+            return None
+        try:  # in place, as a copy of a large line may take four bytes for each character
+            record, end = DECODER.raw_decode(line, start)
+            if _skip(line, end) < len(line):
+                raise json.JSONDecodeError("Extra data", line, end)
+            return Record(f"{file.name}, line {number}", record)
         except (ValueError, RecursionError) as error:
             raise _bad_json(file.name, number, error) from None
 
@@ -66,7 +71,7 @@ def _is_document(file: DataFile) -> bool:
     if suffix(file.name) != ".json":
         return False
     try:
-        json.loads(next((line for line in file.lines() if line.strip()), "").strip())
+        json.loads(next((line for line in file.lines() if not line.isspace()), ""))
     except (ValueError, RecursionError):
         return True
     return False
@@ -74,30 +79,30 @@ def _is_document(file: DataFile) -> bool:
 
 def _json_document(name: str, text: str) -> Records:
     """An array of records, or one record after another, decoded one at a time."""
-    decoder = json.JSONDecoder()
-
-    def skip(position: int) -> int:
-        return match.end() if (match := SPACE.match(text, position)) else position
-
-    at = skip(0)
+    at = _skip(text, 0)
     if unclosed := text.startswith("[", at):
-        at = skip(at + 1)
+        at = _skip(text, at + 1)
     line, counted = 1, 0
     while at < len(text):
         line, counted = line + text.count("\n", counted, at), at
         if unclosed and text[at] == "]":
-            unclosed, at = False, skip(at + 1)
+            unclosed, at = False, _skip(text, at + 1)
             continue
         try:
-            record, at = decoder.raw_decode(text, at)
+            record, at = DECODER.raw_decode(text, at)
         except (ValueError, RecursionError) as error:
             raise _bad_json(name, getattr(error, "lineno", line), error) from None
         yield Record(f"{name}, line {line}", record)
-        at = skip(at)
+        at = _skip(text, at)
         if text.startswith(",", at):
-            at = skip(at + 1)
+            at = _skip(text, at + 1)
     if unclosed:
         raise invalid(name, "the array is never closed; is the file cut short?")
+
+
+def _skip(text: str, at: int) -> int:
+    """The position after any space."""
+    return match.end() if (match := SPACE.match(text, at)) else at
 
 
 def _bad_json(name: str, line: int, error: Exception) -> JobError:

@@ -1,5 +1,6 @@
 """Finds a row of each kind in a dataset, as rewards often treat the kinds differently."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -10,34 +11,39 @@ LONGEST_VALUE = 100
 MOST_COLUMNS = 200
 
 
+Example = tuple[int, int]
+"""A row's size and its index. The smallest of a kind is the likeliest to fit the model."""
+
+
 class RowKinds:
-    """The first row of each file, of each type in a column, and of each category in one."""
+    """A row of each file, of each type in a column, and of each category in one."""
 
     def __init__(self, free_text: Collection[str]) -> None:
         self._free_text = free_text
-        self._shapes: dict[tuple[str, type], int] = {}
-        self._files: dict[str, int] = {}
-        self._values: defaultdict[str, dict[object, int]] = defaultdict(dict)
+        self._shapes: dict[object, Example] = {}
+        self._files: dict[object, Example] = {}
+        self._values: defaultdict[str, dict[object, Example]] = defaultdict(dict)
 
-    def add(self, index: int, file: str, record: dict[str, Any]) -> None:
-        self._files.setdefault(file, index)
+    def add(self, index: int, size: int, file: str, record: dict[str, Any]) -> None:
+        def note(seen: dict[object, Example], kind: object, most: float) -> bool:
+            if fits := kind in seen or len(seen) <= most:
+                seen[kind] = min(seen.get(kind, (size, index)), (size, index))
+            return fits
+
+        note(self._files, file, math.inf)
         for name, value in _cells(record):
-            if len(self._shapes) < MOST_COLUMNS:
-                self._shapes.setdefault((name, type(value)), index)
-            is_label = isinstance(value, bool) or (
-                isinstance(value, str) and len(value) <= LONGEST_VALUE
-            )
-            known = is_label and name not in self._free_text and (name, type(value)) in self._shapes
-            if known and len(seen := self._values[name]) <= MOST_VALUES:
-                seen.setdefault(value, index)
+            short = isinstance(value, str) and len(value) <= LONGEST_VALUE
+            is_label = short or isinstance(value, int)
+            known = note(self._shapes, (name, type(value)), MOST_COLUMNS)
+            if known and is_label and name not in self._free_text:
+                note(self._values[name], value, MOST_VALUES)
 
     @property
     def rows(self) -> tuple[int, ...]:
-        """The rows, with those that the fewest others resemble first."""
+        """The rows, with those of the broadest kinds first."""
         categories = [seen for seen in self._values.values() if len(seen) <= MOST_VALUES]
-        groups: list[dict[Any, int]] = [self._shapes, self._files, *categories]
-        groups.sort(key=len)
-        return tuple(dict.fromkeys(index for group in groups for index in group.values()))
+        groups = sorted([self._shapes, self._files, *categories], key=len)
+        return tuple(dict.fromkeys(index for group in groups for _, index in group.values()))
 
 
 def _cells(record: dict[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -76,7 +76,7 @@ class DatasetLoader:
             for warning in _warnings(row, record, dataset):
                 warnings.setdefault(warning, where)
             names.update(dict.fromkeys(record))
-            kinds.add(next(numbers), where.rpartition(",")[0], record)
+            kinds.add(next(numbers), len(row.packed), where.rpartition(",")[0], record)
             return row
 
         def rows() -> Iterator[Row]:
@@ -192,7 +192,7 @@ def _warnings(row: Row, record: dict[str, Any], dataset: Dataset) -> Iterator[st
         yield "the prompt looks like messages, but is text; parse it in dataset.transform"
     if isinstance(row.prompt, list) and any(map(_has_null_argument, row.prompt)):
         yield (
-            "a tool call has an argument that is null, as the model will see. If saving the file "
+            "a tool call has an argument that is null, or its reply a value, as the model will see. If saving the file "
             "added that, remove it in dataset.transform"
         )
     verl = _answer(record, VERL_ANSWER) if dataset.answer_column == "answer" else None
@@ -203,6 +203,7 @@ def _warnings(row: Row, record: dict[str, Any], dataset: Dataset) -> Iterator[st
 def _has_null_argument(message: dict[str, Any]) -> bool:
     calls = message["tool_calls"] if isinstance(message.get("tool_calls"), list) else []
     given = [_lookup(call, "function.arguments") for call in calls if isinstance(call, dict)]
+    given.append(message["content"])
     return any(value is None for one in given if isinstance(one, dict) for value in one.values())
 
 
@@ -214,7 +215,11 @@ def _prompt(where: str, prompt: Any, dataset: Dataset) -> Prompt:
     if not isinstance(prompt, list) or not all(
         isinstance(message, dict)
         and isinstance(message.get("role"), str)
-        and (message.get("content") is not None or message.get("tool_calls"))
+        and (
+            message.get("content") is not None
+            or message.get("tool_calls")
+            or message.get("function_call")
+        )
         for message in prompt
     ):
         problem = f"a prompt is text, or a list of messages with role and content: {prompt!r:.120}"

@@ -13,7 +13,7 @@ from rljob.task.code.workspace import accepted, parameters
 from rljob.task.data.rows import Messages, Prompt
 from rljob.task.environment import Environment, Step
 from rljob.task.environments import toolcalls
-from rljob.task.text.messages import is_parts, text_of
+from rljob.task.text.messages import is_only_parts, text_of
 
 Wait = Callable[[Any], Any]
 """Gives a call's result, awaiting it if it must be."""
@@ -122,7 +122,7 @@ class ToolLoop(Environment):
             result, message = self._run(call), {"role": "tool", "name": call["name"]}
             # Copied now, since the next call may change it.
             kept = plain(result) if isinstance(result, list) else str(result)
-            replies.append(message | {"content": kept if is_parts(kept) else str(result)})
+            replies.append(message | {"content": kept if is_only_parts(kept) else str(result)})
             results.append(message | {"content": kept})
         return ToolStep(replies, done=not calls, turn=turn, results=results)
 

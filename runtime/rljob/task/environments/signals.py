@@ -4,6 +4,7 @@ The episode is then given up, and played again with its calls on the main thread
 """
 
 import functools
+import os
 import signal
 import threading
 from collections.abc import Callable
@@ -24,6 +25,7 @@ class _Abandon(BaseException):
 
 def install() -> None:
     """Put the guards in place, before the user's code is imported."""
+    os.register_at_fork(after_in_child=lambda: vars(_thread).clear())  # it is the main one there
     for name in ("signal", "alarm", "setitimer"):
         setattr(signal, name, _guarded(getattr(signal, name)))
 

@@ -12,8 +12,8 @@ from rljob.api.task import Reward
 from rljob.core.errors import JobError, Reason
 from rljob.task.data.rows import Prompt
 
-LARGEST = float(np.finfo(np.float32).max)
-"""Advantages are float32. Below this, no sum or variance of rewards overflows a float either."""
+LARGEST = 1e30
+"""Advantages are float32. Below this, none overflows, whatever the rewards' weights."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def invalid(reward: Reward, problem: str) -> JobError:
 
 
 def number(value: Any) -> float | None:
-    """A float from any numeric type, or None if float32 cannot hold it. "1" is not a number."""
+    """A float from any numeric type, or None if it is too large. "1" is not a number."""
     if isinstance(value, str | bytes):
         return None
     try:

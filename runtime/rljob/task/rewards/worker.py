@@ -19,6 +19,7 @@ from rljob.task.data.rows import Row
 from rljob.task.rewards.builtin import BUILTINS, NEED_ANSWER, Builtin
 from rljob.task.rewards.requests import request_body, unknown_placeholders
 from rljob.task.rewards.scores import Score, Transcript, as_completion, invalid, numbers, to_score
+from rljob.task.text.messages import whole_text
 
 TRL_NAMES = {"prompts", "completions", "completion_ids", "environments"}
 VERL_NAME = "solution_str"
@@ -170,7 +171,7 @@ class RewardWorker:
         results = []
         for transcript in transcripts:
             turns = transcript.completion
-            text = turns if isinstance(turns, str) else "\n".join(str(m["content"]) for m in turns)
+            text = turns if isinstance(turns, str) else "\n".join(map(whole_text, turns))
             try:
                 results.append(self._function(**self._keywords(self._verl_arguments(row, text))))
             except Exception as error:

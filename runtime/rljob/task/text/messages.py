@@ -10,12 +10,24 @@ from rljob.task.data.rows import Messages
 Message = dict[str, Any]
 
 TEXT_PARTS = ("text", "input_text", "output_text")
+PART_KEYS = ("type", "text", "annotations", "cache_control")
 MEDIA = ("image", "audio", "video", "file")
 
 
 def is_parts(content: Any) -> TypeGuard[list[Any]]:
     """Whether this is a list of content parts, as in OpenAI's API, and not a list of data."""
     return isinstance(content, list) and any(_is_text(part) or _is_media(part) for part in content)
+
+
+def is_only_parts(content: Any) -> bool:
+    """The same for a tool's result, which is data if anything in it is more than a part."""
+
+    def is_bare(part: Any) -> bool:
+        if _is_text(part):
+            return all(key in PART_KEYS or value is None for key, value in part.items())
+        return _is_media(part) and (part["type"] != "file" or "file" in part)
+
+    return is_parts(content) and all(map(is_bare, content))
 
 
 def _is_text(part: Any) -> bool:
@@ -54,15 +66,19 @@ def whole_text(message: Message) -> str:
 
 def characters(value: Any) -> int:
     """The length of all the text in a prompt."""
-    total, pending = 0, [value]
+    return sum(len(leaf) if isinstance(leaf, str) else 1 for leaf in leaves(value))
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """The values within lists and maps, at any depth."""
+    pending = [value]
     while pending:
         if isinstance(item := pending.pop(), dict):
             pending += item.values()
         elif isinstance(item, list | tuple):
             pending += item
         else:
-            total += len(item) if isinstance(item, str) else 1
-    return total
+            yield item
 
 
 def calls(message: Message) -> list[dict[str, Any]]:
@@ -72,13 +88,16 @@ def calls(message: Message) -> list[dict[str, Any]]:
 def standard(message: Message) -> Message:
     """The message in the form that most templates take. A ValueError says what to mend."""
     content = message.get("content")
-    if is_parts(content):
+    if message["role"] == "tool" and is_parts(content) and not is_only_parts(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    elif is_parts(content):
         content = [_standard_part(part) for part in content]
     elif content == [] and message["role"] != "tool":
         content = ""
     elif not isinstance(content, dict | list):
         content = text_of(content)
-    made = message.get("tool_calls")
+    made = message.get("tool_calls") or message.get("function_call")  # as OpenAI once named it
+    message = {key: value for key, value in message.items() if key != "function_call"}
     if isinstance(made, str):
         made = _from_json(made, list, "tool_calls")
     if not made:

@@ -17,7 +17,7 @@ from rljob.api.training import Model
 from rljob.core.errors import JobError, Reason, SkipRow
 from rljob.task.data.rows import Messages
 from rljob.task.text import messages as forms
-from rljob.task.text.messages import Message, calls, is_parts, texts
+from rljob.task.text.messages import Message, calls, is_parts, leaves, texts
 
 ToolSchemas = list[dict[str, Any]] | None
 Rewrite = Callable[[Messages], Messages]
@@ -223,7 +223,12 @@ def _lost_mark(marks: dict[str, str], text: str) -> str:
 def _lost_text(messages: Messages, text: str) -> str:
     """What a template has cut short. It may drop the assistant's earlier thinking by design."""
     for number, message in enumerate(messages, 1):
-        for said in texts(message["content"]):
+        content = message["content"]
+        data = [call["function"]["arguments"] for call in calls(message)]
+        data += [] if isinstance(content, str) or is_parts(content) else [content]
+        if not all(_has_words(leaf, text) for leaf in leaves(data) if isinstance(leaf, str)):
+            return _named("part of the data", number, message)
+        for said in texts(content):
             if message["role"] == "assistant":
                 said = TAG.split(said)[-1]
             if said.strip() not in text and not _has_words(said, text):

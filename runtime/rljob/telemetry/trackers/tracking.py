@@ -5,7 +5,6 @@ it has got, and sends the rest. So an outage, a crash and a resume are all mende
 """
 
 import asyncio
-import contextlib
 import importlib.util
 import logging
 import secrets
@@ -88,7 +87,7 @@ class Tracking:
         """Start feeding the trackers. They show `spec`, so it must be redacted."""
         if not (names := wanted(trackers)):
             return
-        identity = await asyncio.to_thread(_identity, folder)
+        identity = await asyncio.to_thread(_identity, folder, self._notices)
         run = TrackedRun(
             id=identity.id,
             name=location.rstrip("/").rpartition("/")[2] or identity.id,
@@ -182,10 +181,12 @@ class Tracking:
         self._notices.warn(reason, message)
 
 
-def _identity(folder: RunFolder) -> TrackedRunId:
-    with contextlib.suppress(ValueError):
+def _identity(folder: RunFolder, notices: Notices) -> TrackedRunId:
+    try:
         if recorded := folder.storage.read(TRACKERS):
             return TrackedRunId.model_validate_json(recorded)
+    except ValueError:
+        notices.warn(Reason.FILE_DAMAGED, f"{TRACKERS} cannot be read, so trackers get a new run")
     identity = TrackedRunId()
     folder.write(TRACKERS, identity.model_dump_json().encode())
     return identity
