@@ -192,8 +192,8 @@ def _warnings(row: Row, record: dict[str, Any], dataset: Dataset) -> Iterator[st
         yield "the prompt looks like messages, but is text; parse it in dataset.transform"
     if isinstance(row.prompt, list) and any(map(_has_null_argument, row.prompt)):
         yield (
-            "a tool call has an argument that is null, or its reply a value, as the model will see. If saving the file "
-            "added that, remove it in dataset.transform"
+            "a tool call has an argument that is null, or its reply a value, as the model will "
+            "see. If saving the file added that, remove it in dataset.transform"
         )
     verl = _answer(record, VERL_ANSWER) if dataset.answer_column == "answer" else None
     if verl is not None and str(verl) != str(row.answer):
