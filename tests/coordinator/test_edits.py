@@ -74,8 +74,9 @@ async def job(rig, monkeypatch):
         pass
 
     monkeypatch.setattr(Tracking, "_follow", follow_nothing)
+    rig.set(rollout={"promptsPerStep": 1, "maxTokens": 1}, sync={"maxStaleness": 0})
     rig.set(training={"steps": 10**6}, evaluation={"datasets": [{"name": "test"}]})
-    (await rig.replica()).engine.token_seconds = lambda prompt: 0.01
+    (await rig.replica()).engine.token_seconds = lambda prompt: 0.1
     return Job(rig, monkeypatch)
 
 

@@ -1,5 +1,6 @@
 """A folder continues only the run that it holds, and nothing that is refused harms it."""
 
+import asyncio
 import json
 import random
 import re
@@ -76,7 +77,8 @@ async def test_a_change_of_any_field_is_refused_announced_or_documented_as_harml
     """Each field is changed between the checkpoint of a run and its resume."""
     rng, verdicts = random.Random(15), {}
     rig.make_moe()
-    await rig.replica(routing=True)
+    rig.set(rollout={"promptsPerStep": 3}, sync={"maxStaleness": 0, "verify": False})
+    (await rig.replica(routing=True)).engine.token_seconds = lambda prompt: 0.02
     base = merge(FULL, rig.settings | {"sharedGPU": None, "training": {"steps": 10**6}})
     usable = {
         "model.name": [str(rig.model), str(shutil.copytree(rig.model, rig.folder / "other"))],
@@ -164,9 +166,10 @@ async def test_a_refused_rerun_leaves_a_finished_run_as_it_was(rig, finished, ch
 
 async def test_a_finished_run_keeps_its_labels_until_it_has_a_new_step(rig, finished):
     rig.set(training={"steps": 100}, rewards=[{"name": "other", "builtin": "exact"}])
+    scoring = asyncio.Event()
+    rig.task.before_scoring = lambda row: scoring.set() or asyncio.Event().wait()
     trainer = rig.trainer()
-    trainer.child.awake.clear()
-    await until(lambda: trainer.learner.pending)
+    await scoring.wait()
     trainer.stop.set()
     await trainer.ends()
     assert finished.items() <= contents(rig.output).items()

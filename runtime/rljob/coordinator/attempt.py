@@ -7,20 +7,22 @@ import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
 from prometheus_client import CollectorRegistry
 
 from rljob.algorithms.policy_gradient import PolicyGradient
+from rljob.api.spec import Spec
 from rljob.api.status import CheckpointStatus, InferenceStatus, OutputStatus
 from rljob.api.wire import Notice, Report, Settings
-from rljob.coordinator.admission import Admission, AdmittedTask
+from rljob.coordinator.admission import RETRY_SECONDS, Admission, AdmittedTask
 from rljob.coordinator.evaluation import EvaluationResults, Evaluator
 from rljob.coordinator.grading import OUTCOMES, Grading
 from rljob.coordinator.loop import TrainingLoop, offer_probes
 from rljob.coordinator.scheduler import Scheduler
 from rljob.coordinator.settings import LiveSettings
 from rljob.core import serving
-from rljob.core.concurrency import Supervisor, race, together
+from rljob.core.concurrency import Changes, Supervisor, race, together
 from rljob.core.errors import JobError, Reason
 from rljob.core.notices import Notices, worst
 from rljob.core.redact import redact_spec
@@ -212,6 +214,7 @@ class Attempt:
             settings, notices, supervisor, self.pool, ledger, grading, algorithm, new_sampler
         )
         supervisor.spawn(recorder.run())
+        supervisor.spawn(self._keep_spec(folder, spec))
         scheduler.start(start.step)
         return TrainingLoop(
             settings=settings,
@@ -227,3 +230,19 @@ class Attempt:
             identity=identity,
             adapter=adapter,
         )
+
+    async def _keep_spec(self, folder: RunFolder, written: Spec) -> NoReturn:
+        """Rewrite the run's copy of the spec after each live edit, unless the run has finished."""
+        changes = Changes()
+        self.settings.listeners.append(changes.notify)
+
+        def changed() -> bool:
+            return self.settings.spec is not written and not folder.keeps_result
+
+        while True:
+            await changes.until(changed)
+            try:
+                await asyncio.to_thread(folder.write_spec, spec := self.settings.spec)
+                written = spec
+            except OSError:  # the steps' own writes report it
+                await asyncio.sleep(RETRY_SECONDS)

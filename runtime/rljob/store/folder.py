@@ -44,7 +44,7 @@ class RunFolder:
         self.claimed = False
         self.recipes = RecipeLog()
         self._spec: Spec | None = None
-        """That of this attempt's last step."""
+        """The last that this attempt wrote. A resume writes none before its first step."""
         self.keeps_result = False
         """Whether the folder holds a finished run, to which this attempt has added no step."""
         self.outbox: dict[str, Path] = {}
@@ -77,7 +77,7 @@ class RunFolder:
     ) -> None:
         """Add a step's lines to our own copy of the history, which `flush` sends on."""
         self.keeps_result = False
-        if spec is not self._spec:
+        if self._spec is None:
             self._spec = spec
             self._enqueue(layout.SPEC, _spec_text(spec))
         if self.recipes.note(step, spec):
@@ -148,6 +148,7 @@ class RunFolder:
 
     def write_spec(self, spec: Spec) -> None:
         self.write(layout.SPEC, _spec_text(spec))
+        self._spec = spec
 
     def save(self, folder: Path, state: CheckpointState) -> None:
         """Complete the learner's files in `folder` to a checkpoint, and store it."""
