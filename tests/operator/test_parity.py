@@ -133,7 +133,8 @@ def test_a_stored_job_with_values_that_are_now_refused_can_be_edited_and_deleted
         headers = {"Content-Type": "application/merge-patch+json"}
         return control.http.patch(path, json=body, headers=headers)
 
-    today = control.request("GET", crd)["spec"]
+    stored = control.request("GET", crd)
+    today, owners = stored["spec"], stored["metadata"]["managedFields"]
     newer = r'"rule": "(self >= |!self.matches)[^"]*"'
     released = json.loads(re.sub(newer, '"rule": "true"', json.dumps(today)))
     assert patch(crd, {"spec": released}).is_success
@@ -141,6 +142,7 @@ def test_a_stored_job_with_values_that_are_now_refused_can_be_edited_and_deleted
         until(lambda: control.http.post(jobs, json=document).is_success)
     finally:
         assert patch(crd, {"spec": today}).is_success
+        assert patch(crd, {"metadata": {"managedFields": owners}}).is_success  # back to Helm
     until(lambda: control.http.post(jobs, json=document, params=DRY).status_code == 422)
 
     assert patch(f"{jobs}/job", {"spec": {"training": {"steps": 20}}}).is_success

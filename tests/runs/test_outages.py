@@ -11,6 +11,7 @@ import threading
 import time
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
+import huggingface_hub
 import pytest
 from s3fs import S3FileSystem
 
@@ -78,7 +79,9 @@ async def hub_gate(gate, model, tmp_path, monkeypatch):
         server.files = {path.name: path.read_bytes() for path in model.iterdir()}
         front = await gate(server.url)
         local = {"endpoint": front.url, "cache_dir": tmp_path / "hub/hub", "token": False}
-        monkeypatch.setattr(hub, "hf_hub_download", functools.partial(hub.hf_hub_download, **local))
+        download = functools.partial(hub.hf_hub_download, **local)
+        for module in hub, huggingface_hub:
+            monkeypatch.setattr(module, "hf_hub_download", download)
         monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(time, "sleep", lambda _: None)
         monkeypatch.setenv("HF_ENDPOINT", front.url)
@@ -128,8 +131,7 @@ async def test_the_hub_for_the_weights(rig, hub_gate, ranks, fault):
 async def test_the_hub_for_an_adapter(rig, hub_gate):
     hub_gate.fault = "503"
     rig.set(lora={"initFrom": "org/adapter"})
-    trainer = rig.trainer(start_learner=functools.partial(start_local, 1))
-    await waits(trainer, "SourceUnavailable", "lora.initFrom")
+    await waits(rig.trainer(), "SourceUnavailable", "lora.initFrom")
 
 
 @faults

@@ -156,8 +156,9 @@ def _pruned(value: Any, schema: Schema, path: str, problems: list[str]) -> Any:
                 kept[key] = _pruned(item, field, at, problems)
         return kept
     if isinstance(value, int) and not -(2**63) <= value < 2**63:
-        value = float(str(value))  # Go rounds it, and writes a short one without an exponent
-        value = int(Decimal(repr(value))) if abs(value) < 1e21 else value
+        value = float(str(value))  # as in Go
+        if schema.get("additionalProperties") is FREE and abs(value) < 1e21:
+            value = int(Decimal(repr(value)))  # which writes it without an exponent
     if isinstance(value, float) and not math.isfinite(value):
         problems.append(f"{path}: must be a finite number")
         return None
