@@ -28,6 +28,10 @@ class Flaky(MemoryFileSystem):
         return super().ls(*args, **options)
 
 
+def full(*_, **__):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
 @pytest.fixture(autouse=True)
 async def running(rig, monkeypatch):
     monkeypatch.setattr("rljob.coordinator.admission.RETRY_SECONDS", 0.05)
@@ -67,9 +71,6 @@ async def test_a_hung_write_shows_on_the_status_and_so_do_the_steps_since(rig, m
 
 
 async def test_a_stop_that_could_not_save_says_so(rig, monkeypatch):
-    def full(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
     monkeypatch.setattr(RunFolder, "save", full)
     trainer = rig.trainer()
     await trainer.reaches(1)
@@ -103,9 +104,6 @@ async def test_a_slow_status_does_not_replace_the_last_one(rig, monkeypatch):
 
 
 async def test_a_last_status_that_cannot_be_written_is_logged(rig, monkeypatch, caplog):
-    def full(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
     monkeypatch.setattr(RunFolder, "write_status", full)
     rig.set(training={"steps": 2})
     await rig.trainer().succeeds()
@@ -135,9 +133,6 @@ async def test_an_edit_during_a_wait_for_the_hub_reaches_the_learners_start(rig,
 
 
 async def test_after_a_full_disk_every_step_has_its_records(rig, monkeypatch):
-    def full(*_, **__):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
     rig.set(output={"saveRollouts": True})
     trainer = rig.trainer()
     await trainer.reaches(3)
@@ -179,13 +174,17 @@ async def test_what_a_step_uploads_does_not_grow_with_the_run(rig, monkeypatch):
     assert sum(sent) < 10 * len(stored)  # all of it at each step would be 75 times
 
 
-async def test_a_lasting_lack_of_signal_hides_no_fault(rig):
+async def test_a_lasting_lack_of_signal_hides_no_fault(rig, monkeypatch):
     def broken(row, tokens):
         raise RuntimeError("the grader is down")
 
     rig.task.reward = lambda row, tokens: 1
     trainer = rig.trainer()
     await trainer.says("NoSignal")
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", full)
+        await trainer.reaches(trainer.report.progress.step + 15)
+        assert trainer.report.notice.reason in ("StorageFailing", "CheckpointFailed")
     rig.task.reward = broken
     await trainer.says("RewardsFailing")
 
