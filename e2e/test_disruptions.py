@@ -124,6 +124,14 @@ def lose_a_node(job):
     finally:
         call(command, "mend", node)
 
+    def heartbeat():
+        lease = ("lease", node, "--namespace=kube-node-lease")
+        return job.namespace.kubectl("get", *lease, "--output=jsonpath={.spec.renewTime}")
+
+    # It may be Ready before its heartbeat is back, and would then be given up once more.
+    last = heartbeat()
+    wait_for(f"the heartbeat of {node}", lambda: heartbeat() != last)
+
 
 def suspend_and_resume(job):
     step = job.status["step"]
