@@ -1,11 +1,10 @@
 """What inference and trainer pods have in common."""
 
-import hashlib
-import json
 from typing import Literal
 
 from rljob.api.live import LIVE, Effect
 from rljob.api.workload import Inference, TemplateError, Trainer, merge
+from rljob.core.digest import digest
 from rljob_operator.builders import gpu
 from rljob_operator.job import ManagedJob
 from rljob_operator.objects import Object, dig
@@ -77,8 +76,7 @@ def revision(job: ManagedJob, effect: Effect, *more: object) -> str:
     paths = (path for path, how in LIVE.items() if how in (effect, Effect.ROLL_AND_RESTART))
     values = {path: dig(job.given, *path.split(".")) for path in paths}
     given = {path: value for path, value in values.items() if value or value == 0}
-    text = json.dumps([given, job.secret, *more], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    return digest([given, job.secret, *more])
 
 
 def template(job: ManagedJob, role: Role, spec: Object, own: Object) -> Object:

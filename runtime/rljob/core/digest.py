@@ -8,7 +8,7 @@ WINDOWS, WINDOW_BYTES = 512, 128 << 10
 
 
 def digest(value: object) -> str:
-    """The digest of anything that JSON can hold."""
+    """The digest of anything that JSON can hold. Pods and runs keep it, so it must not change."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -43,8 +43,8 @@ class RunFolder:
         """Two files that grow by whole lines, for trackers to follow."""
         self.claimed = False
         self.recipes = RecipeLog()
-        self._spec: Spec | None = None
-        """The last that this attempt wrote. A resume writes none before its first step."""
+        self._wrote_spec = False
+        """A resume does not before its first step."""
         self.keeps_result = False
         """Whether the folder holds a finished run, to which this attempt has added no step."""
         self.outbox: dict[str, Path] = {}
@@ -77,8 +77,8 @@ class RunFolder:
     ) -> None:
         """Add a step's lines to our own copy of the history, which `flush` sends on."""
         self.keeps_result = False
-        if self._spec is None:
-            self._spec = spec
+        if not self._wrote_spec:
+            self._wrote_spec = True
             self._enqueue(layout.SPEC, _spec_text(spec))
         if self.recipes.note(step, spec):
             self._enqueue(layout.RECIPE, bytes(self.recipes))
@@ -148,7 +148,7 @@ class RunFolder:
 
     def write_spec(self, spec: Spec) -> None:
         self.write(layout.SPEC, _spec_text(spec))
-        self._spec = spec
+        self._wrote_spec = True
 
     def save(self, folder: Path, state: CheckpointState) -> None:
         """Complete the learner's files in `folder` to a checkpoint, and store it."""

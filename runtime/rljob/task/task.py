@@ -81,11 +81,13 @@ class Task:
         commit: str | None,
         scratch: Path,
         spread: ShareWorkspace | None = None,
+        find_kinds: bool = False,
     ) -> Self:
         """Load the data and code: from `archive` on a resume, and else from `folder`."""
         task = cls(spec, commit, scratch)
         try:
-            await together([task.text.start(task._site), task._load(folder, archive, spread)])
+            loading = task._load(folder, archive, spread, find_kinds)
+            await together([task.text.start(task._site), loading])
             for split in (task.training, *task.held_out.values()):
                 await task._check(split)
         except BaseException as error:
@@ -156,10 +158,14 @@ class Task:
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
 
     async def _load(
-        self, folder: Path | None, archive: bytes | None, spread: ShareWorkspace | None
+        self,
+        folder: Path | None,
+        archive: bytes | None,
+        spread: ShareWorkspace | None,
+        find_kinds: bool,
     ) -> None:
         with blaming_user_code(Reason.INVALID_DATASET, "reading the dataset"):
-            loader = await Process.start(DatasetLoader, folder, self._site.workspace)
+            loader = await Process.start(DatasetLoader, folder, self._site.workspace, find_kinds)
             try:
                 prepared = await loader.call(DatasetLoader.prepare, self._spec, archive)
                 self.code = prepared

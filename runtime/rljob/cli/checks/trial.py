@@ -60,7 +60,9 @@ class Trial:
 
 
 async def try_task(spec: Spec, folder: Path, commit: str | None, scratch: Path) -> None:
-    task = await Task.start(spec, folder=folder, archive=None, commit=commit, scratch=scratch)
+    task = await Task.start(
+        spec, folder=folder, archive=None, commit=commit, scratch=scratch, find_kinds=True
+    )
     try:
         trials = await _try_split(spec, task, task.training, "dataset", ROWS_SCORED)
         for one in spec.evaluation.datasets if spec.evaluation else []:

@@ -35,8 +35,9 @@ COMMON_PACKAGES = sys.stdlib_module_names | {"numpy", "pandas"}
 class DatasetLoader:
     """Fills the workspace from the user's `folder`, and turns each dataset into checked rows."""
 
-    def __init__(self, folder: Path | None, workspace: Workspace) -> None:
+    def __init__(self, folder: Path | None, workspace: Workspace, find_kinds: bool = False) -> None:
         self.folder, self.workspace = folder and folder.resolve(), workspace
+        self._find_kinds = find_kinds
 
     def prepare(self, spec: Spec, archive: bytes | None) -> RecordedCode:
         """Fill the workspace and enter it."""
@@ -76,7 +77,8 @@ class DatasetLoader:
             for warning in _warnings(row, record, dataset):
                 warnings.setdefault(warning, where)
             names.update(dict.fromkeys(record))
-            kinds.add(next(numbers), len(row.packed), where.rpartition(",")[0], record)
+            if self._find_kinds:
+                kinds.add(next(numbers), len(row.packed), where.rpartition(",")[0], record)
             return row
 
         def rows() -> Iterator[Row]:

@@ -40,7 +40,7 @@ class DatasetSummary:
     names: tuple[str, ...]
     notes: tuple[str, ...]
     kinds: tuple[int, ...] = ()
-    """A row of each kind."""
+    """A row of each kind, if the loader was asked to find them."""
 
 
 def write_rows(path: Path, rows: Iterable[Row]) -> int:
