@@ -32,6 +32,26 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_attention_heads": 32,
         "tie_word_embeddings": False,
     },
+    "hybrid": _REFERENCE  # the text model of Qwen3.5-0.8B
+    | {
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 24,
+        "intermediate_size": 3584,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 16,
+        "vocab_size": 248_320,
+        "eos_token_id": 248_319,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 1e7,
+            "partial_rotary_factor": 0.25,
+            "mrope_section": [11, 11, 10],
+            "mrope_interleaved": True,
+        },
+    },
     "moe": _REFERENCE
     | {
         "model_type": "qwen3_moe",

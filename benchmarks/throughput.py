@@ -62,7 +62,7 @@ def engine_flags(cache_gib: float, sequences: int = SEQUENCES) -> list[str]:
 def rljob_command(options: argparse.Namespace, variant: str, steps: int, output: Path) -> list[str]:
     workload, folder = WORKLOADS[options.workload], options.folder / options.workload
     engines = options.engines
-    flags = engine_flags(options.cache_gib / engines, options.sequences)
+    flags = engine_flags(options.cache_gib / engines, options.sequences) + options.engine_arg
     share = options.memory_fraction / engines
     spec = {
         "model": {"name": str(folder / "model"), "maxLength": workload.max_length},
@@ -144,6 +144,7 @@ def main() -> None:
     add("--cache-gib", type=float, default=28, help="the size of vLLM's KV cache")
     add("--sequences", type=int, default=SEQUENCES, help="the most that an engine runs at once")
     add("--engines", type=int, default=1, help="our replicas, which share the cache's size")
+    add("--engine-arg", action="append", default=[], help="a further flag for our replicas")
     add("--trl-batch", type=int, help="the samples in TRL's micro-batch")
     add("--memory-fraction", type=float, default=0.45, help="of the GPU, free when vLLM starts")
     add("--folder", type=Path, default=Path(tempfile.gettempdir(), "rljob-benchmarks"))

@@ -37,6 +37,7 @@ WORKLOADS = {
     "reference": Workload("reference"),
     "uneven": Workload("reference", prompt=(64, 1024), completion=(32, 2048)),
     "8b": Workload("8b", groups=1, group_size=4, completion=(7936, 7936)),
+    "hybrid": Workload("hybrid"),
     "moe": Workload("moe"),
     "moe-replay": Workload("moe", replay=True),
     "moe-experts": Workload("moe", replay=True, experts=True),
@@ -107,6 +108,7 @@ def measure(workload: Workload, options: argparse.Namespace) -> dict[str, Any]:
         assert update.applied
     return {
         "mode": learner.forward.mode,
+        "slowBecause": learner.forward.status.slow_because,
         "gradientCheckpointing": learner.forward.model.is_gradient_checkpointing,
         "trainedTokens": update.tokens,
         "startSeconds": round(starting, 1),

@@ -41,6 +41,7 @@ WORKLOADS = {
     "uneven": Workload(
         prompt_tokens=(64, 1024), max_tokens=2048, end_tokens=300, steps=3, trl_micro_batch=4
     ),
+    "hybrid": Workload("hybrid"),
     "moe": Workload("moe", prompts=16),
     "moe-large": Workload("moe-large", prompts=16, steps=3),
     "learning": Workload(

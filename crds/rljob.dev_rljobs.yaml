@@ -179,6 +179,13 @@ spec:
                     description: 'Extra arguments for the chat template, such as `enable_thinking: false`.'
                     additionalProperties:
                       x-kubernetes-preserve-unknown-fields: true
+                  processorArgs:
+                    type: object
+                    default: {}
+                    description: Arguments for a vision model's image processor, on both sides, such as
+                      `size`.
+                    additionalProperties:
+                      x-kubernetes-preserve-unknown-fields: true
                   trustRemoteCode:
                     type: boolean
                     default: false
@@ -286,6 +293,11 @@ spec:
                     default: answer
                     description: The column that rewards compare with. It need not exist. Dots reach into
                       a column.
+                  imageColumn:
+                    type: string
+                    maxLength: 256
+                    description: The column with a row's picture or pictures. By default `images` or `image`,
+                      if it holds pictures. An empty name means none.
                   format:
                     enum:
                     - Chat
@@ -403,7 +415,7 @@ spec:
                           maxLength: 65536
                           pattern: \{completion\}
                           description: The question. `{completion}`, `{prompt}`, `{answer}` and `{COLUMN}`
-                            are filled in.
+                            are filled in. `{images}` shows the judge the episode's pictures.
                         pattern:
                           type: string
                           minLength: 1
@@ -497,7 +509,8 @@ spec:
                     - qwen3_xml
                     type: string
                     default: hermes
-                    description: The format in which the model calls tools.
+                    description: The format in which the model calls tools. With `hermes`, Qwen3.5's own
+                      is read too.
                   timeoutSeconds:
                     type: integer
                     maximum: 86400
@@ -797,6 +810,10 @@ spec:
                         answerColumn:
                           type: string
                           minLength: 1
+                          maxLength: 256
+                          description: As in `dataset`.
+                        imageColumn:
+                          type: string
                           maxLength: 256
                           description: As in `dataset`.
                         format:
@@ -1374,6 +1391,22 @@ spec:
                     type: number
                     description: How far the trainer's probabilities were from the sampler's in the last
                       batch.
+              learner:
+                type: object
+                description: The way in which the last update was computed.
+                properties:
+                  mode:
+                    enum:
+                    - Compiled
+                    - Packed
+                    - Alone
+                    type: string
+                    description: How samples go through the model. `Compiled`, the fastest, is for GPUs.
+                      `Packed` is the same without compiling. `Alone`, one sample at a time, is many times
+                      slower.
+                  slowBecause:
+                    type: string
+                    description: Why it is slower than this hardware allows, if it is.
               inference:
                 type: object
                 description: The vLLM replicas.

@@ -24,7 +24,8 @@ def pytest_collection():
 @pytest.fixture
 def short_path():
     """A temporary folder with room in its path for Unix sockets."""
-    with tempfile.TemporaryDirectory(prefix="rljob-", dir="/tmp") as folder:
+    # A thread of a trainer that the test has cancelled may still be writing there.
+    with tempfile.TemporaryDirectory("", "rljob-", "/tmp", ignore_cleanup_errors=True) as folder:
         yield Path(folder)
 
 

@@ -1,6 +1,13 @@
 """Tiny random models that transformers trains and real vLLM serves on a CPU."""
 
+import json
+import sys
+from copy import deepcopy
 from pathlib import Path
+
+import pytest
+
+from rljob.models.families import FAMILIES
 
 COMMON = {
     "vocab_size": 260,
@@ -29,7 +36,68 @@ _GROUPED_EXPERTS = {
     "topk_group": 1,
     "routed_scaling_factor": 1.5,
 }
-MOE_FAMILIES = {
+_SHARED_EXPERT = _EXPERTS | {"shared_expert_intermediate_size": 64}
+_RECURRENT = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 128,  # the size that vLLM's kernels take
+    "linear_value_head_dim": 128,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "head_dim": 128,
+    "initializer_range": 0.08,
+}
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 5, 5]}
+_INTERLEAVED = _MROPE | {"mrope_interleaved": True}
+_QWEN3_5 = _RECURRENT | {"rope_parameters": _INTERLEAVED | {"partial_rotary_factor": 0.25}}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 256.0}
+_MINISTRAL = {
+    "rope_parameters": _YARN | {"original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.1}
+}
+_GEMMA = {"layer_types": ["sliding_attention", "full_attention"], "tie_word_embeddings": True}
+_GEMMA4 = _GEMMA | {
+    "global_head_dim": 64,
+    "sliding_window": 32,
+    "final_logit_softcapping": 30.0,
+    "pad_token_id": 0,
+}
+GEMMA4_MOE = _GEMMA4 | {
+    "num_hidden_layers": 2,
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+    "enable_moe_block": True,
+    "num_experts": 8,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 64,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "use_bidirectional_attention": "vision",
+}
+"""Like Gemma 4 26B-A4B. Without it, `gemma4` is like E2B."""
+SHAPES = {
+    "cohere": {"tie_word_embeddings": True},
+    "gemma2": _GEMMA,
+    "gemma3": _GEMMA | {"sliding_window": 32, "query_pre_attn_scalar": 32},
+    "gemma4": _GEMMA4
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "hidden_size_per_layer_input": 16,
+        "vocab_size_per_layer_input": 320,
+    },
+    "gemma4_text": GEMMA4_MOE,
+    "gemma4_unified": _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "ministral3": _MINISTRAL,
+    "mistral3": _MINISTRAL,
+    "qwen2_5_vl": {"rope_parameters": _MROPE},
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_5 | _SHARED_EXPERT,
+    "qwen3_5_moe_text": _QWEN3_5 | _SHARED_EXPERT,
+    "qwen3_next": _RECURRENT | _SHARED_EXPERT,
+    "qwen3_vl": {"rope_parameters": _INTERLEAVED},
+    "qwen3_vl_moe": _EXPERTS
+    | {"rope_parameters": _INTERLEAVED, "norm_topk_prob": True, "moe_intermediate_size": 128},
     "qwen3_moe": _EXPERTS
     | {"num_hidden_layers": 3, "mlp_only_layers": [0], "norm_topk_prob": True},
     "qwen2_moe": _EXPERTS
@@ -52,6 +120,18 @@ MOE_FAMILIES = {
     },
     "glm4_moe": _GROUPED_EXPERTS,
 }
+"""What a family's text model needs beyond `COMMON`."""
+MOE_FAMILIES = [*(name for name, family in FAMILIES.items() if family.mixture), "qwen3_5_moe"]
+VISION_FAMILIES = [name for name, family in FAMILIES.items() if family.vision]
+RECURRENT_FAMILIES = [name for name in FAMILIES if "linear_key_head_dim" in SHAPES.get(name, {})]
+PUBLISHED = {
+    "gemma3": lambda name, tensor: (name.replace("_tower.", "_tower.vision_model."), tensor),
+    "qwen3_vl_moe": lambda name, tensor: (
+        name,
+        tensor.mT.contiguous() if ".experts." in name else tensor,
+    ),
+}
+"""How tensors are published, and read by vLLM, where transformers saves them otherwise."""
 CHAT_TEMPLATE = (
     "{% for message in messages %}"
     "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
@@ -61,19 +141,43 @@ CHAT_TEMPLATE = (
 
 
 def tiny_model(folder, family="qwen3", *, seed=0, **config):
-    """Write a float32 model of transformers' `model_type` `family`, with its tokenizer."""
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    """Write a float32 model of transformers' `model_type` `family`, with its tokenizer.
 
-    settings = COMMON | MOE_FAMILIES.get(family, {}) | config
-    with torch.random.fork_rng(devices=[]):
+    `config` is for its text model. One that sees pictures gets a processor too.
+    """
+    import torch
+    from safetensors.torch import load_file, save_file
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+    from tests.vision import wrap
+
+    settings = deepcopy(COMMON | SHAPES.get(family, {}) | config)
+    loader, reader = AutoModelForCausalLM, byte_tokenizer()
+    if family in VISION_FAMILIES:
+        loader, (settings, reader) = AutoModelForImageTextToText, wrap(family, settings)
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), pytest.MonkeyPatch.context() as patch:
+        # transformers' own forward pass is our reference, so it must not take fla's GPU kernels.
+        patch.setitem(sys.modules, "fla", None)
         torch.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
-        for name, buffer in model.named_buffers():
-            if name.endswith("e_score_correction_bias"):
-                buffer.normal_(std=0.1)
+        model = loader.from_config(AutoConfig.for_model(family, **settings))
+        for name, tensor in (*model.named_buffers(), *model.named_parameters()):
+            if name.endswith(("e_score_correction_bias", "mm_input_projection_weight")):
+                tensor.normal_(std=0.1)
+            elif name.endswith("per_expert_scale"):
+                tensor.uniform_(0.5, 1.5)
+            elif family.startswith("gemma4") and name.endswith("q_norm.weight"):
+                tensor.fill_(len(tensor) ** -0.5)  # its attention has no scale but this
+            elif name.endswith("A_log"):  # or the recurrent state would be forgotten at once
+                tensor.uniform_(-4, -1)
     model.save_pretrained(folder)
-    byte_tokenizer().save_pretrained(folder)
+    reader.save_pretrained(folder)
+    if family == "qwen2_5_vl":  # as it is published
+        stored = json.loads((file := Path(folder, "processor_config.json")).read_text())
+        stored["image_processor"] |= {"min_pixels": 1024, "max_pixels": 16384}
+        file.write_text(json.dumps(stored))
+    if publish := PUBLISHED.get(family):
+        tensors = load_file(file := Path(folder, "model.safetensors"))
+        save_file(dict(publish(*item) for item in tensors.items()), file, {"format": "pt"})
     return Path(folder)
 
 

@@ -6,7 +6,7 @@ metadata:
   name: custom-reward
 spec:
   model:
-    name: Qwen/Qwen3-0.6B
+    name: Qwen/Qwen3.5-0.8B
     maxLength: 1024
     chatTemplateArgs: {enable_thinking: false}
   code: {configMap: custom-reward}

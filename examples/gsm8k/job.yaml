@@ -1,4 +1,4 @@
-# Grade-school maths with Qwen3-0.6B, on three GPUs. It needs no code.
+# Grade-school maths with Qwen3.5-0.8B, on three GPUs. It needs no code.
 #   kubectl apply -f examples/gsm8k/job.yaml
 apiVersion: rljob.dev/v1alpha1
 kind: RLJob
@@ -6,7 +6,7 @@ metadata:
   name: gsm8k
 spec:
   model:
-    name: Qwen/Qwen3-0.6B
+    name: Qwen/Qwen3.5-0.8B
     maxLength: 1024
     chatTemplateArgs: {enable_thinking: false}
   dataset:

@@ -1,5 +1,5 @@
 # GSM8K with a mixture-of-experts model. The trainer reuses the experts that the sampler chose.
-# The weights take 61 GB, and each of the three pods holds them on one GPU: it needs 80 GB or more.
+# The weights take 52 GB, and each of the three pods holds them on one GPU: it needs 80 GB or more.
 #   kubectl apply -f examples/moe-router-replay/job.yaml
 apiVersion: rljob.dev/v1alpha1
 kind: RLJob
@@ -7,9 +7,8 @@ metadata:
   name: moe-router-replay
 spec:
   model:
-    name: Qwen/Qwen3-30B-A3B
+    name: google/gemma-4-26B-A4B-it
     maxLength: 1024
-    chatTemplateArgs: {enable_thinking: false}
   lora: {rank: 16, targetModules: [q_proj, k_proj, v_proj, o_proj]}  # and `experts: true`, if it fits
   routerReplay: {enabled: true}
   dataset:

@@ -1,6 +1,6 @@
 # GSM8K with a model that fits no single GPU, on four nodes of 8 GPUs of 80 GB.
-# The weights take 145 GB: 36 GB on each GPU of a replica, and 9 GB on each of the trainer's.
-# It needs a ReadWriteMany claim named `models` of 200Gi, into which they are downloaded once.
+# The weights take 250 GB: 31 GB on each GPU of a replica, and 16 GB on each of the trainer's.
+# It needs a ReadWriteMany claim named `models` of 300Gi, into which they are downloaded once.
 #   kubectl apply -f examples/multi-node/job.yaml
 apiVersion: rljob.dev/v1alpha1
 kind: RLJob
@@ -8,10 +8,12 @@ metadata:
   name: multi-node
 spec:
   model:
-    name: Qwen/Qwen2.5-72B-Instruct
+    name: Qwen/Qwen3.5-122B-A10B
     maxLength: 2048
+    chatTemplateArgs: {enable_thinking: false}
     cache: {claimName: models}
   lora: {rank: 16}
+  routerReplay: {enabled: true}
   dataset:
     source: openai/gsm8k
     config: main
@@ -27,10 +29,10 @@ spec:
     gradientCheckpointing: true
   storage: {size: 100Gi}
   inference:
-    replicas: 4
-    gpus: 4  # tensor parallelism
+    replicas: 2
+    gpus: 8  # tensor parallelism
     resources:
-      requests: {cpu: 16, memory: 128Gi, ephemeral-storage: 20Gi}
+      requests: {cpu: 32, memory: 256Gi, ephemeral-storage: 20Gi}
   trainer:
     replicas: 2
     gpus: 8  # in each pod, so 16 ranks

@@ -6,12 +6,12 @@ metadata:
   name: tool-use
 spec:
   model:
-    name: Qwen/Qwen3-0.6B
+    name: Qwen/Qwen3.5-0.8B
     chatTemplateArgs: {enable_thinking: false}
   code: {configMap: tool-use}
   dataset:
     source: sums.jsonl
     systemPrompt: Work it out with the tools, one step at a time, and then submit the result.
-  environment: {factory: "calculator:Calculator", maxTurns: 6, toolParser: hermes}
+  environment: {factory: "calculator:Calculator", maxTurns: 6}
   rollout: {promptsPerStep: 16, samplesPerPrompt: 8, maxTokens: 192}
   training: {steps: 50, learningRate: 0.00003}

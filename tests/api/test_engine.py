@@ -32,6 +32,7 @@ def split(config, gpus):
         (QWEN | {"num_attention_heads": 32}, [1, 2, 4, 8, 16]),
         ({"num_attention_heads": 12, "num_key_value_heads": 3}, [1, 3, 6, 12]),
         ({"n_head": 12, "vocab_size": 50257}, [1, 2, 3, 4, 6, 12]),
+        ({"n_head": 12, "linear_num_key_heads": 16}, [1, 2, 4]),
         ({"n_head": 12, "vocab_size": 32000}, [1, 2, 4]),
         ({"n_head": 8, "intermediate_size": 7, "moe_intermediate_size": 12}, [1, 2, 4]),
         ({"num_key_value_heads": None, "intermediate_size": [8, 16]}, range(1, 17)),

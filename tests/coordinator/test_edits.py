@@ -8,10 +8,13 @@ from pydantic import ValidationError
 
 from rljob.api.live import LIVE, Effect, effect
 from rljob.api.spec import Spec
+from rljob.api.wire import ReplicaState, Settings
 from rljob.core import serving
+from rljob.models import support
 from rljob.telemetry.trackers.tracking import Tracking
 from rljob_operator.builders import settings
 from tests.api.samples import EDITS, leaves, merged, nested, valid_values
+from tests.fakes.learner import FakeLearner
 from tests.operator.views import make_job
 from tests.rig import TOKEN, until
 
@@ -87,7 +90,7 @@ async def test_no_accepted_edit_fails_the_job(rig, job, model):
     rng, values, outcomes = random.Random(model), choices(), []
     for path in rng.sample([*values] * 2, 2 * len(values)):
         spec = rig.settings
-        for one in {path, *rng.sample([*values], 2)}:
+        for one in sorted({path, *rng.sample([*values], 2)}):
             spec = merged(merged(spec, nested(one, None)), nested(one, rng.choice(values[one])))
         try:
             Spec.model_validate(spec)
@@ -97,11 +100,38 @@ async def test_no_accepted_edit_fails_the_job(rig, job, model):
     assert outcomes.count(None) > 15 and any(outcomes)
 
 
-async def test_the_successors_layout_and_variables_are_checked(rig, job):
-    (rig.model / "config.json").write_text(json.dumps(CONFIGS["quantised"]))
+async def test_the_successors_layout_and_variables_are_checked(rig, job, monkeypatch):
+    def check(spec, _config):
+        if spec.trainer.shard_model:
+            raise support.invalid("not sharded")
+
+    monkeypatch.setattr(support, "check", check)
     await job.start()
-    assert "quantised" in await job.edit(merged(rig.settings, {"trainer": {"shardModel": True}}))
+    assert "not sharded" in await job.edit(merged(rig.settings, {"trainer": {"shardModel": True}}))
     tracked = merged(rig.settings, {"output": {"trackers": {"mlflow": {}}}})
     assert "needs trackingURI" in await job.edit(tracked)
     assert await job.edit(tracked | {"env": [URI]}) is None
     assert "needs trackingURI" in await job.edit(tracked)
+
+
+async def test_replicas_that_are_told_to_take_no_pictures_are_not_tested_on_one(rig):
+    class Learner(FakeLearner):
+        def verification(self, folder):
+            base, adapters = super().verification(folder)
+            return base, adapters, base.model_copy(update={"subject": "a picture"})
+
+    (rig.model / "config.json").write_text('{"model_type": "qwen3_vl"}')
+    rig.set(training={"steps": 10_000})
+    replica = await rig.replica()
+    attempt = (trainer := rig.trainer(learner=Learner())).attempt
+    await trainer.reaches(1)
+    assert attempt.publisher.verification.picture
+    assert "limit-mm-per-prompt" in json.loads((replica.folder / "engine.yaml").read_text())
+    assert "ProtocolMismatch" not in attempt.notices.warnings
+
+    rig.set(inference={"args": ["--language-model-only"]})
+    attempt.settings.update(Settings(generation=99, spec=Spec.model_validate(rig.settings)))
+    assert attempt.publisher.verification.picture is None
+
+    await attempt.pool.poll(ReplicaState(name="old", url=replica.url, state="Starting"))
+    assert "older than the trainer" in attempt.notices.warnings["ProtocolMismatch"].message

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from rljob.api.status import LearnerStatus
 from tests.fakes.learner import FakeLearner
 
 
@@ -80,3 +81,18 @@ async def test_a_gradient_of_zero_is_named_although_the_rewards_differ(rig):
             return replace(update, metrics=update.metrics | {"gradNorm": 0.0})
 
     assert "the gradient has been zero" in await notice(rig, MasksEveryToken())
+
+
+@pytest.mark.parametrize("cause", [None, "compiling failed (no compiler)"])
+async def test_the_status_says_if_the_learner_takes_the_slow_way(rig, cause):
+    status = LearnerStatus(mode="Packed", slow_because=cause)
+
+    class Learner(FakeLearner):
+        def update(self, *args):
+            return replace(super().update(*args), learner=status)
+
+    await rig.replica()
+    report = await rig.trainer(learner=Learner()).succeeds()
+    assert report.progress.learner == status
+    said = [warning.message for warning in report.warnings if warning.reason == "SlowLearner"]
+    assert said == [f"training is slow, as {cause}"] * bool(cause)

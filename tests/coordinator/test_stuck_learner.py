@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from rljob.core.process import Process
+from rljob.core.processes.process import Process
 from tests.fakes.learner import FakeLearner
 from tests.rig import until
 

@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from rljob.core.pool import WorkerPool
-from rljob.core.rpc import ProcessLost
+from rljob.core.processes.pool import WorkerPool
+from rljob.core.processes.rpc import ProcessLost
 from tests.rig import until
 
 

@@ -12,8 +12,8 @@ import pytest
 
 from rljob.api.errors import JobError
 from rljob.core.errors import Crash, SkipRow
-from rljob.core.process import Process
-from rljob.core.rpc import HEADER, Constructor, ProcessLost, encode
+from rljob.core.processes.process import Process
+from rljob.core.processes.rpc import HEADER, Constructor, ProcessLost, encode
 from rljob.learner.distributed.group import RankLost
 from tests.fakes.target import Target
 
@@ -87,7 +87,7 @@ def test_a_child_ends_quietly_whenever_its_parent_goes(sent, name, tmp_path):
         ours.sendall((HEADER.pack(len(call)) + call)[:sent])
     with theirs, (tmp_path / "shared").open("wb") as shared:
         descriptors = [theirs.fileno(), shared.fileno()]
-        command = [sys.executable, "-m", "rljob.core.child", *map(str, descriptors), name]
+        command = [sys.executable, "-m", "rljob.core.processes.child", *map(str, descriptors), name]
         done = subprocess.run(command, capture_output=True, pass_fds=descriptors)
     assert (done.returncode, done.stderr) == (0, b"")
 
@@ -95,7 +95,7 @@ def test_a_child_ends_quietly_whenever_its_parent_goes(sent, name, tmp_path):
 @pytest.mark.slow
 def test_mypy_checks_a_call_across_the_boundary(tmp_path):
     program = """
-        from rljob.core.process import Process
+        from rljob.core.processes.process import Process
 
         class Adder:
             def __init__(self, start: int) -> None: ...

@@ -6,7 +6,7 @@ import threading
 import time
 
 from rljob.api.errors import JobError
-from rljob.core.child import abort
+from rljob.core.processes.child import abort
 
 
 class Target:

@@ -1,7 +1,7 @@
 """The real coordinator as a process, with the fake task and the fake learner as its child."""
 
 from rljob.coordinator.main import main
-from rljob.core.process import Process
+from rljob.core.processes.process import Process
 from rljob.replicas import pool
 from tests.fakes.learner import FakeLearner
 from tests.fakes.task import FakeTask

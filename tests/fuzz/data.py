@@ -60,7 +60,7 @@ def read(rng, folder):
         kind, data = f"{kind}.gz", gzip.compress(data)
         data = rng.choice((data, mutate_bytes(rng, data)))
     (folder / f"rows.{kind}").write_bytes(data)
-    loader = DatasetLoader(None, Workspace(folder, folder / "packages"))
+    loader = DatasetLoader(None, Workspace(folder, folder / "packages"), blind=None)
     dataset, answers = Dataset(source=f"rows.{kind}"), rng.choice(("all", "some", "none"))
     for row in Rows(loader.read(dataset, folder / "rows", answers, None)):
         assert row.prompt and row.columns()

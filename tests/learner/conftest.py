@@ -12,9 +12,12 @@ from tests.models import tiny_model
 def model_of(tmp_path_factory):
     """A tiny model's folder, by family. Each is written once."""
 
-    @functools.cache
+    built = {}
+
     def build(family="qwen3", **config):
-        return tiny_model(tmp_path_factory.mktemp(family), family, **config)
+        if (key := repr((family, config))) not in built:
+            built[key] = tiny_model(tmp_path_factory.mktemp(family), family, **config)
+        return built[key]
 
     return build
 

@@ -1,5 +1,6 @@
 """Specs, data and a plain reference for the learner's tests."""
 
+import functools
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +13,9 @@ from rljob.core.errors import JobError
 from rljob.core.types import Sample
 from rljob.learner.learner import TorchLearner
 from rljob.learner.model.loading import decoder_layers
+from rljob.task.images.worker import read_image
+from rljob.task.text.placeholders import place_images
+from tests.vision import encoded, picture
 
 
 def make_spec(
@@ -128,3 +132,27 @@ def fail_in_backward(learner, error, when):
 
 def no_compiler(_graph, _inputs):
     raise RuntimeError("no C compiler")
+
+
+def picture_groups(learner, seeds=((0,), (1,), (0, 2))):
+    """Groups with the same text and these pictures. A second picture comes after a first turn.
+
+    Returns each sequence with the inputs that transformers' own processor makes of it.
+    """
+    processor, random, data = learner.forward.encoder.processor, np.random.default_rng(0), []
+    for group in seeds:
+        images = [read_image(encoded(picture(seed, (96, 64 + 16 * seed)))) for seed in group]
+        parts = [{"image": image, "expansion": processor.expand(image)} for image in images]
+        for _ in range(2):
+            turns = ["".join(map(chr, random.integers(97, 123, 7))) for _ in group]
+            text = "".join(f"Look {processor.mark} here:{turn}" for turn in turns)
+            encode = functools.partial(processor.tokenizer.encode, return_tensors="np")
+            whole = place_images(text, parts, lambda text, encode=encode: encode(text)[0])
+            mask = np.arange(len(whole)) >= len(whole) - 7
+            sample = Sample(
+                np.int32(whole.tokens), mask, np.float32(-6 * mask), images=whole.images
+            )
+            pictures = [image.open() for image in images]
+            inputs = processor._own(text=text, images=pictures, return_tensors="pt")
+            data.append((datum(sample, random.normal()), inputs))
+    return data

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.distributed.tensor import DTensor
 
-from rljob.core.process import Process
+from rljob.core.processes.process import Process
 from rljob.core.types import Learner
 from rljob.learner.distributed.driver import Driver
 from rljob.learner.distributed.local import LocalLauncher
@@ -13,6 +13,7 @@ from tests.learner.helpers import (
     gradient_of,
     groups,
     make_spec,
+    picture_groups,
     start,
     trained,
     with_random_routing,
@@ -47,6 +48,38 @@ def test_the_compiled_mode_gives_the_plain_gradient(model_of, family, config, tr
     gradient, _ = gradient_of(fast, long_groups())
     assert fast.forward.mode == "compiled"
     assert_same(gradient, gradient_of(trained(spec, mode="alone"), long_groups())[0], 2e-3)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next"])
+def test_the_recurrent_kernels_give_the_plain_gradient(model_of, family):
+    """The reference is on the CPU and in float32, one sequence at a time."""
+    model, data = model_of(family), long_groups()
+    if family == "qwen3_next":
+        data = with_random_routing(data, layers=2)
+    fast = trained(make_spec(model, dtype="bfloat16", gpus=1, training=TRAINING))
+    gradient, _ = gradient_of(fast, data)
+    assert fast.forward.status.to_dict() == {"mode": "Compiled"}
+    plain = trained(make_spec(model, training={"microBatchTokens": 256}))
+    assert_same(gradient.cpu(), gradient_of(plain, data)[0], 0.05)
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("gemma3", {}),
+        ("gemma4", {"head_dim": 256, "global_head_dim": 512}),
+        ("qwen3_vl", {}),
+        ("mistral3", {}),
+    ],
+)
+def test_pictures_give_the_plain_gradient_when_compiled(model_of, family, config):
+    dtype = "bfloat16" if config else "float32"  # such wide heads fit a GPU's kernels only so
+    spec = make_spec(model_of(family, **config), dtype=dtype, gpus=1, training=TRAINING)
+    fast, plain = trained(spec), trained(spec, mode="alone")
+    data = [datum for datum, _ in picture_groups(fast)] + long_groups()[:2]
+    gradient, _ = gradient_of(fast, data)
+    assert fast.forward.status.to_dict() == {"mode": "Compiled"}
+    assert_same(gradient, gradient_of(plain, data)[0], 0.05 if config else 2e-3)
 
 
 def test_replay_and_expert_adapters_work_compiled_in_bfloat16(model_of):

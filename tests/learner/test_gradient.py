@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -183,6 +184,9 @@ def test_a_model_that_cannot_be_compiled_trains_uncompiled(dense, caplog, compil
     gradient, _ = gradient_of(learner, groups())
     assert learner.forward.mode == "packed"
     assert "going on without it" in caplog.text
+    status = learner.update(spec.training, 1, last=True).learner
+    assert status.mode == "Packed"
+    assert re.match("compiling failed .*no C compiler", status.slow_because)
     assert_same(gradient, gradient_of(trained(spec), groups())[0])
 
 

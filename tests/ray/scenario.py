@@ -21,7 +21,7 @@ from rljob.api.spec import Spec
 from rljob.core import serving
 from rljob.core.concurrency import Supervisor, race
 from rljob.core.notices import Notices
-from rljob.core.process import Process
+from rljob.core.processes.process import Process
 from rljob.core.types import Sample
 from rljob.learner.client import LearnerClient
 from rljob.ray import link

@@ -10,11 +10,18 @@ import psutil
 import yaml
 
 from tests.rig import merge
+from tests.vision import picture
 
 REWARD = """
 def high(completion_ids, **_):
     return [sum(token >= 128 for token in ids) / len(ids) for ids in completion_ids]
 """
+LATENT_ON_A_CPU = {
+    # With its own kernels for latent attention, vLLM has no prefix cache, which routing needs.
+    "env": [{"name": "VLLM_MLA_DISABLE", "value": "1"}],
+    # The rotary kernel gives wrong logprobs here, and the replica would fail verification.
+    "inference": {"args": ['-cc={"mode":0,"custom_ops":["all","-rotary_embedding"]}']},
+}
 
 
 def write_job(folder, model, /, **changes):
@@ -91,3 +98,15 @@ class Run:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
         self.process.wait()
+
+
+def add_pictures(job):
+    """Give the job's rows pictures of several sizes: none, one or two each."""
+    rows = []
+    for number in range(11):
+        names = [f"{number}-{place}.png" for place in range((number + 1) % 3)]
+        for place, name in enumerate(names):
+            picture(2 * number + place, (64 + 32 * (number % 2), 64)).save(job.parent / name)
+        rows.append({"prompt": f"Row {number}:\n" + "<image>" * len(names), "images": names})
+    (job.parent / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return job

@@ -1,14 +1,15 @@
 """Every family under `rljob run` on a GPU, whose expert kernels are not those of a CPU."""
 
+import json
 import os
 
 import pytest
 import torch
 
 from tests.engines import require_vllm
-from tests.models import MOE_FAMILIES, tiny_model
+from tests.models import GEMMA4_MOE, MOE_FAMILIES, RECURRENT_FAMILIES, VISION_FAMILIES, tiny_model
 from tests.rig import lines
-from tests.runs.helpers import Run, write_job
+from tests.runs.helpers import Run, add_pictures, write_job
 
 pytestmark = [
     pytest.mark.gpu,
@@ -19,31 +20,64 @@ LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, 
 """The only sizes that vLLM's kernels for latent attention take."""
 WIDE = {"hidden_size": 128}
 """For families in which vLLM divides it by the heads, and does not read `head_dim`."""
-SIZES = {"deepseek_v3": LATENT, "granitemoe": WIDE, "olmoe": WIDE}
+MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [12, 10, 10]}
+QWEN3_VL = {"rope_parameters": MROPE | {"mrope_interleaved": True}}
+SIZES = {
+    **{family: {"head_dim": 128} for family in RECURRENT_FAMILIES},
+    **dict.fromkeys(("granitemoe", "olmoe"), WIDE),
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), QWEN3_VL),
+    "deepseek_v3": LATENT,
+    "gemma4": GEMMA4_MOE | {"global_head_dim": 128},
+    "gemma4_text": {"global_head_dim": 128},
+    "gemma4_unified": {"global_head_dim": 128},
+    "qwen2_5_vl": WIDE | {"rope_parameters": MROPE},
+}
 GRAPHS_ALONE = '{"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}'
 ENGINE = [f"-cc={GRAPHS_ALONE}", "--kv-cache-memory-bytes=100000000", "--max-num-seqs=8"]
+OWN_KERNELS = ["--gdn-prefill-backend=triton", "--mm-encoder-attn-backend=TORCH_SDPA"]
+"""With these, and the two settings below, vLLM needs neither FlashInfer nor CUTLASS's DSL."""
 
 
-@pytest.mark.parametrize("experts", [True, False], ids=["experts", "linear"])
-@pytest.mark.parametrize("family", MOE_FAMILIES)
-def test_a_mixture_of_experts_trains_with_replay(tmp_path, family, experts):
+def train(tmp_path, family, **settings):
     require_vllm()
-    sizes = {"head_dim": 64} | SIZES.get(family, {})
+    sizes, environment = {"head_dim": 64} | SIZES.get(family, {}), {"TORCH_COMPILE_DISABLE": "1"}
+    flags = [*ENGINE, *OWN_KERNELS]
+    if family.startswith(("gemma", "glm")):
+        flags.append("--attention-backend=TRITON_ATTN")
+    if family.startswith("glm"):
+        environment["VLLM_BATCH_INVARIANT"] = "1"
     job = write_job(
         tmp_path / "job",
         tiny_model(tmp_path / "model", family, initializer_range=0.05, **sizes),
-        model={"dtype": "bfloat16"},
-        lora={"experts": experts},
-        routerReplay={"enabled": True},
-        inference={"gpus": 1, "gpuMemoryFraction": 0.02, "args": ENGINE},
+        model={"dtype": "bfloat16", "maxLength": 256},
+        dataset={"format": "Chat"},
+        inference={"gpus": 1, "gpuMemoryFraction": 0.02, "args": flags},
         trainer={"gpus": 1},
+        **settings,
     )
-    with Run(job, tmp_path / "run", os.environ | {"TORCH_COMPILE_DISABLE": "1"}) as run:
+    job = add_pictures(job) if family in VISION_FAMILIES else job
+    with Run(job, tmp_path / "run", os.environ | environment) as run:
         run.ends(0)
 
     history = lines(run.output / "metrics.jsonl")
     assert len(history) == 3
     for line in history:
+        assert line["mismatchKL"] < 1e-3 < line["gradNorm"]
+        assert not line["skippedPrompts"]
+    assert json.loads((run.output / "status.json").read_text())["learner"] == {"mode": "Packed"}
+    return history
+
+
+@pytest.mark.parametrize("experts", [True, False], ids=["experts", "linear"])
+@pytest.mark.parametrize("family", [*MOE_FAMILIES, "gemma4"])
+def test_a_mixture_of_experts_trains_with_replay(tmp_path, family, experts):
+    for line in train(tmp_path, family, lora={"experts": experts}, routerReplay={"enabled": True}):
         assert line["routingAgreement"] > 0.8  # by chance it is under 0.1
         assert line["routingUnrecorded"] == 0
-        assert line["mismatchKL"] < 1e-3 < line["gradNorm"]
+
+
+@pytest.mark.parametrize(
+    "family", [f for f in VISION_FAMILIES if f not in (*MOE_FAMILIES, "gemma4")]
+)
+def test_a_dense_model_trains_on_pictures(tmp_path, family):
+    train(tmp_path, family)

@@ -11,18 +11,12 @@ import torch
 from tests.cli.helpers import Terminal, has_curves, rljob
 from tests.cli.test_merge import assert_merged
 from tests.engines import require_vllm
-from tests.models import MOE_FAMILIES, tiny_model
+from tests.models import MOE_FAMILIES, RECURRENT_FAMILIES, tiny_model
 from tests.rig import lines
-from tests.runs.helpers import Run, write_job
+from tests.runs.helpers import LATENT_ON_A_CPU, Run, write_job
 
 pytestmark = pytest.mark.vllm
 STEPS = 24
-LATENT_ON_A_CPU = {
-    # With its own kernels for latent attention, vLLM has no prefix cache, which routing needs.
-    "env": [{"name": "VLLM_MLA_DISABLE", "value": "1"}],
-    # The rotary kernel gives wrong logprobs here, and the replica would fail verification.
-    "inference": {"args": ['-cc={"mode":0,"custom_ops":["all","-rotary_embedding"]}']},
-}
 
 
 @pytest.fixture(autouse=True)
@@ -120,8 +114,9 @@ def test_runs_side_by_side_and_a_much_killed_one_ends_where_a_calm_one_does(tmp_
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("family", MOE_FAMILIES)
+@pytest.mark.parametrize("family", [f for f in MOE_FAMILIES if f not in RECURRENT_FAMILIES])
 def test_every_mixture_of_experts_trains_with_replay(tmp_path, family):
+    """Recurrent ones, which need bfloat16, have replay in `test_families.py`."""
     model = tiny_model(tmp_path / "model", family)
     settings = LATENT_ON_A_CPU if family == "deepseek_v3" else {}
     job = write_job(tmp_path / "job", model, routerReplay={"enabled": True}, **settings)

@@ -138,3 +138,8 @@ async def test_chat_requests_take_turns_once_they_fill_their_share(replica, monk
     calls = (call("POST", url, CHAT_TOKEN, json=body) for _ in range(6))
     assert await asyncio.gather(*calls) == [200] * 6
     assert max(most) <= 2
+
+
+async def test_a_picture_must_come_with_its_rollout_and_not_by_address(replica):
+    body = ROLLOUT | {"images": [f"{replica.url}/healthz"]}
+    assert await call("POST", replica.generate, TOKEN, json=body) == 400

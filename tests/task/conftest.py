@@ -1,7 +1,9 @@
+import json
 import os
 import socket
 import ssl
 import subprocess
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -63,8 +65,11 @@ async def start(tmp_path, tokenizer_folder, monkeypatch):
         with monkeypatch.context() as patch:
             if not all_processes:
                 spare_processes(patch)
+            spec = make_spec(tokenizer_folder, **fields)
+            config = Path(spec.model.name, "config.json")
             task = await task_module.Task.start(
-                make_spec(tokenizer_folder, **fields),
+                spec,
+                config=json.loads(config.read_text()) if config.exists() else None,
                 folder=folder,
                 archive=archive,
                 commit=None,
@@ -81,9 +86,9 @@ async def start(tmp_path, tokenizer_folder, monkeypatch):
 
 @pytest.fixture
 def read(tmp_path):
-    def read(files, source=None, answers="all", **fields):
+    def read(files, source=None, answers="all", blind=None, **fields):
         write(tmp_path / "code", files)
-        loader = DatasetLoader(None, Workspace(tmp_path / "code", tmp_path / "packages"))
+        loader = DatasetLoader(None, Workspace(tmp_path / "code", tmp_path / "packages"), blind)
         dataset = Dataset(source=source or next(iter(files)), **fields)
         path = tmp_path / f"rows-{len(list(tmp_path.iterdir()))}"
         return Rows(loader.read(dataset, path, answers, None))

@@ -10,11 +10,12 @@ import pytest
 
 from rljob.api.spec import Spec
 from rljob.core.bundle import datasets
-from rljob.core.rpc import Constructor, Remote, answer
+from rljob.core.processes.rpc import Constructor, Remote, answer
 from rljob.core.types import Transition
 from rljob.task import task as task_module
 from rljob.task.code.sites import Site
 from rljob.task.code.workspace import Workspace
+from rljob.task.images.worker import ImageReader
 from rljob.task.rewards.worker import RewardWorker
 from rljob.task.text.client import TokenizerPool
 from rljob.task.text.tokenizer import Tokenizer
@@ -89,8 +90,8 @@ def skip_ahead(seconds):
 
 
 class LocalText(TokenizerPool):
-    def __init__(self, model, commit):
-        super().__init__(model, commit)
+    def __init__(self, model, commit, images):
+        super().__init__(model, commit, images)
         self._local = Tokenizer(model, commit)
 
     async def start(self, site):
@@ -119,6 +120,8 @@ def spare_processes(patch):
     start = Site.start
 
     async def start_worker(site, factory, *args):
+        if factory is ImageReader:
+            return await InThread().construct(factory, *args)
         if factory is RewardWorker and not args[0].function and args[0].builtin != "math":
             return await InThread().construct(factory, *args)
         return await start(site, factory, *args)

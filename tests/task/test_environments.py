@@ -1,6 +1,7 @@
 import asyncio
 import functools
 import json
+import shutil
 
 import pytest
 
@@ -285,3 +286,31 @@ LLAMA = json.dumps({"name": "f", "parameters": CALLED["arguments"]})
 def test_tool_calls_are_parsed(parser, text, calls):
     said = text.partition("</think>")[2] if text.startswith("<think>") else text
     assert toolcalls.parse(parser, text, SCHEMAS) == ("" if calls else said, [CALLED] * calls)
+
+
+ECHO = """
+    def echo(text: str):
+        '''Say it back.
+
+        Args:
+            text: What.
+        '''
+        return text
+
+    TOOLS = [echo]
+"""
+
+
+@pytest.mark.parametrize(("family", "errors"), [("qwen3_5_text", 0), ("qwen3", 1)])
+async def test_by_default_calls_are_read_in_the_familys_format(
+    start, tokenizer_folder, tmp_path, family, errors
+):
+    model = shutil.copytree(tokenizer_folder, tmp_path / "model")
+    (model / "config.json").write_text(json.dumps({"model_type": family}))
+    task = await start(
+        {"tools.py": ECHO}, model={"name": str(model)}, environment={"factory": "tools:TOOLS"}
+    )
+    xml = "<tool_call><function=echo><parameter=text>a</parameter></function></tool_call>"
+    hermes = '<tool_call>{"name": "echo", "arguments": {"text": "a"}}</tool_call>'
+    group = await task.rollout(0, Says([xml, "Done"], [hermes, "Done"]))
+    assert [one.rewards["environment/toolErrors"] for one in group.episodes] == [errors, 0]

@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 from statistics import fmean
 
@@ -8,11 +9,12 @@ from tests.rig import lines
 from tests.runs.helpers import Run
 
 pytestmark = [pytest.mark.vllm, pytest.mark.soak]
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def test_the_multi_turn_example_learns_both_of_its_turns(tmp_path):
     require_vllm()
-    with Run(Path(__file__).parents[2] / "examples/multi-turn/job.yaml", tmp_path / "run") as run:
+    with Run(EXAMPLES / "multi-turn/job.yaml", tmp_path / "run") as run:
         run.ends(0)
     steps = lines(run.output / "metrics.jsonl")
     assert {step["rewards"]["environment/turns"] for step in steps} == {2}
@@ -20,4 +22,32 @@ def test_the_multi_turn_example_learns_both_of_its_turns(tmp_path):
         scores = [step["rewards"][turn] for step in steps]
         assert fmean(scores[:2]) < 0.3 and fmean(scores[-3:]) > 0.7, (turn, scores)
     # Before any update the trainer sees just what the sampler saw, unless the turns were misjoined.
+    assert steps[0]["mismatchKL"] < 1e-4
+
+
+SHUFFLED = """
+import csv, random, shapes
+
+ROWS = list(csv.DictReader(open("shapes.csv")))
+random.Random(0).shuffle(ROWS)
+
+def draw(row):
+    return shapes.draw(ROWS.pop())
+"""
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("shuffled", [False, True], ids=["own", "shuffled"])
+def test_the_pictures_example_learns_only_from_each_rows_own_picture(tmp_path, shuffled):
+    require_vllm()
+    job = shutil.copytree(EXAMPLES / "pictures", tmp_path / "job") / "job.yaml"
+    if shuffled:
+        job.write_text(job.read_text().replace("shapes:draw", "shuffled:draw"))
+        job.with_name("shuffled.py").write_text(SHUFFLED)
+    with Run(job, tmp_path / "run") as run:
+        run.ends(0)
+    steps = lines(run.output / "metrics.jsonl")
+    rewards = [step["reward"] for step in steps]  # each on pictures that it has not seen before
+    assert fmean(rewards[:2]) < 0.4, rewards
+    assert fmean(rewards[-4:]) < 0.4 if shuffled else fmean(rewards[-4:]) > 0.8, rewards
     assert steps[0]["mismatchKL"] < 1e-4

@@ -136,12 +136,12 @@ def test_a_reply_is_framed_as_a_real_chat_template_frames_it(tmp_path, template,
     tokenizer = Tokenizer(Model(name=str(tmp_path)), None)
 
     turn, reply = {"role": "assistant", "content": "SAID"}, {"role": role, "content": "7"}
-    whole = tokenizer.render([*QUESTION, turn, reply])
-    between = tokenizer.between_turns(QUESTION, real.eos_token_id, [reply], None)
+    whole = tokenizer.render([*QUESTION, turn, reply]).tokens
+    between = tokenizer.between_turns(QUESTION, real.eos_token_id, [reply], None).tokens
     ours = np.concatenate([list(b"SAID"), [real.eos_token_id], between])
     assert whole[-len(ours) :].tolist() == ours.tolist()
 
-    after_no_reply = tokenizer.between_turns(QUESTION, real.eos_token_id, [], None)
+    after_no_reply = tokenizer.between_turns(QUESTION, real.eos_token_id, [], None).tokens
     assert tokenizer.show(after_no_reply.tolist()) == {
         "llama3_1": "<|start_header_id|>assistant<|end_header_id|>\n\n",
         "gemma3": "\n<start_of_turn>model\n",

@@ -72,7 +72,7 @@ PARENT = """
 import asyncio, sys
 from pathlib import Path
 from rljob.api.task import Reward
-from rljob.core.process import Process
+from rljob.core.processes.process import Process
 from rljob.task.code.workspace import Workspace
 from rljob.task.rewards.worker import RewardContext, RewardWorker
 

@@ -84,11 +84,11 @@ def test_trl_has_the_templates():
 def test_every_message_and_reply_is_in_the_prompt(under, path):
     tokenizer = under(path.read_text())
     for name, chat in CHATS.items():
-        text = tokenizer.show(tokenizer.render(chat, TOOLS).tolist())
+        text = tokenizer.show(tokenizer.render(chat, TOOLS).tokens.tolist())
         assert words(text) == words(chat), name
         assert "RLJob" not in text and "'type': 'text'" not in text, name
     for name, reply in REPLIES.items():
-        text = tokenizer.show(tokenizer.between_turns([ASKED], END, reply, TOOLS).tolist())
+        text = tokenizer.show(tokenizer.between_turns([ASKED], END, reply, TOOLS).tokens.tolist())
         assert sorted(re.findall(r"WORD\d", text)) == sorted(words(reply)), name
         assert "RLJob" not in text, name
 
@@ -98,7 +98,7 @@ def test_every_message_and_reply_is_in_the_prompt(under, path):
     [
         (CHAT_TEMPLATE.replace("in messages", "in messages[-1:]"), CHATS["turns"], "message 1"),
         (CHAT_TEMPLATE.replace("content", "content[:20]"), [message("user", "ab " * 9)], "part of"),
-        (CHAT_TEMPLATE, [message("user", [{"type": "image"}])], "only text is supported"),
+        (CHAT_TEMPLATE, [message("user", [{"type": "audio"}])], "only text and pictures"),
         (CHAT_TEMPLATE, [ASKED, calling("{city"), answer("a")], "write a JSON object"),
     ],
 )
@@ -113,7 +113,7 @@ def test_a_raw_prompt_has_one_mark_of_its_beginning(tmp_path):
     made.backend_tokenizer.post_processor = framing
     made.save_pretrained(tmp_path)
     tokenizer = Tokenizer(Model(name=str(tmp_path)), None)
-    assert [tokenizer.render(text).tolist() for text in ("a", f"{bos}a")] == [[256, 97]] * 2
+    assert [tokenizer.render(text).tokens.tolist() for text in ("a", f"{bos}a")] == [[256, 97]] * 2
 
 
 async def test_a_special_token_ends_the_text_if_it_is_a_stop_string(start):

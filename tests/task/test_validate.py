@@ -8,6 +8,7 @@ import yaml
 from typer.testing import CliRunner
 
 from rljob.cli import app
+from tests.models import tiny_model
 from tests.task.helpers import spare_processes, write
 
 pytestmark = pytest.mark.slow
@@ -230,6 +231,7 @@ SCORES = {
     "gsm8k": "scores 1 (correct 1)",
     "moe-router-replay": "scores 1 (correct 1)",
     "multi-turn": "environment/turns 2",
+    "pictures": "'red' scores 1 (colour 1)",
     "quickstart": "scores 1 (correct 1)",
     "reverse-text": "'?tac a ti saW' scores 1 (similar 1)",
     "tool-use": "environment/toolCalls 0",
@@ -257,6 +259,8 @@ def test_an_example_validates_with_just_the_files_that_it_applies(
     if "routerReplay" in spec:
         config = {"model_type": "qwen3_moe", "num_experts": 128, "num_experts_per_tok": 8}
         write(model, {"config.json": json.dumps(config)})
+    if "processorArgs" in spec["model"]:
+        model = tiny_model(tmp_path / "vision", "idefics3")
     spec["model"]["name"] = str(model)
     files = {}
     if row := STAND_INS.get(source := spec["dataset"]["source"]):

@@ -35,7 +35,9 @@ class PolicyGradient:
 
 def datum(sample: Sample, advantage: float) -> Datum:
     each = np.full(len(sample.tokens), advantage, np.float32)
-    return Datum(sample.tokens, sample.trained, each, sample.logprobs, sample.routing)
+    return Datum(
+        sample.tokens, sample.trained, each, sample.logprobs, sample.routing, sample.images
+    )
 
 
 def advantages(rewards: Sequence[float | None], loss: str) -> list[float | None]:

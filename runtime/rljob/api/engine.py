@@ -1,5 +1,6 @@
 """How vLLM is started for a spec. The operator and `rljob run` share this."""
 
+import json
 from typing import Any
 
 from rljob.api.errors import JobError
@@ -14,6 +15,7 @@ LINEAR_MODULES = (
     *("gate_proj", "up_proj", "gate_up_proj", "down_proj", "c_fc", "c_proj", "fc1", "fc2"),
     *("dense_h_to_4h", "dense_4h_to_h", "in_proj", "in_proj_qkv", "in_proj_z", "in_proj_qkvz"),
     *("in_proj_a", "in_proj_b", "in_proj_ba", "w1", "w2", "w3", "input_linear", "output_linear"),
+    *("per_layer_input_gate", "per_layer_projection"),
 )
 """What `all-linear` means to vLLM. Verification names any module of a model that is missing."""
 ENGINE_CONFIG = "engine.yaml"
@@ -47,7 +49,7 @@ def _flags(spec: Spec) -> list[str]:
         "--enable-scale-out",
         "--enable-lora",
         "--lora-target-modules",
-        *_adapted_modules(spec),
+        *adapted_modules(spec),
         f"--max-lora-rank={min(rank for rank in LORA_RANKS if rank >= spec.lora.rank)}",
         f"--max-loras={slots}",
         # Room for retired adapters too, so that a live one is never evicted and read again.
@@ -58,6 +60,8 @@ def _flags(spec: Spec) -> list[str]:
     ]
     if spec.model.trust_remote_code:
         flags.append("--trust-remote-code")
+    if spec.model.processor_args:
+        flags.append(f"--mm-processor-kwargs={json.dumps(spec.model.processor_args)}")
     if spec.router_replay.enabled:
         flags.append("--enable-return-routed-experts")
     if spec.lora.experts:
@@ -76,15 +80,16 @@ def _flags(spec: Spec) -> list[str]:
         "--enforce-eager",
         "--gpu-memory-utilization=0.1",
         "--kv-cache-memory-bytes=500000000",
-        # On a CPU, vLLM dies when it splits the prompt of a request that has a seed.
-        "--no-enable-chunked-prefill",
+        # On a CPU, vLLM dies when it splits the prompt of a request that has a seed. Replay takes
+        # another model runner, and a prefix cache, which for recurrent layers needs such splits.
+        *([] if spec.router_replay.enabled else ["--no-enable-chunked-prefill"]),
         f"--max-num-batched-tokens={max(1024, spec.model.max_length)}",
         f"--max-num-seqs={max(64, spec.rollout.samples_per_prompt)}",
         "--block-size=32",
     ]
 
 
-def _adapted_modules(spec: Spec) -> list[str]:
+def adapted_modules(spec: Spec) -> list[str]:
     """The modules for vLLM to wrap: not, as by default, the head. We never train it, and its
     wrapper slows every token, and breaks when a request for prompt logprobs shares a batch."""
     names = {target.rpartition(".")[2] for target in spec.lora.target_modules}
@@ -122,7 +127,9 @@ def check_split(spec: Spec, config: dict[str, Any]) -> None:
 def _indivisible(config: dict[str, Any], ways: int) -> str | None:
     # A mixture's intermediate_size is only of its dense layers, and it may have none.
     width = "moe_intermediate_size" if "moe_intermediate_size" in config else "intermediate_size"
-    for key in ("num_attention_heads", "n_head", "num_key_value_heads", width, "vocab_size"):
+    recurrent = "linear_num_key_heads", "linear_num_value_heads"
+    heads = "num_attention_heads", "n_head", "num_key_value_heads", *recurrent
+    for key in (*heads, width, "vocab_size"):
         size = config.get(key)
         if not isinstance(size, int) or size < 1:
             continue

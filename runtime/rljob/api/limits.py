@@ -18,6 +18,10 @@ PARQUET_ROWS = 100_000_000
 PARQUET_BYTES, PARQUET_RATIO = 1024 * MIB, 2000
 """A Parquet file may always unpack to the first, and beyond it to this many times its size."""
 
+IMAGE_BYTES, IMAGE_PIXELS = 32 * MIB, 40_000_000
+PROMPT_IMAGE_BYTES = 64 * MIB
+"""Of all the pictures in one prompt, which in an episode has all the turns so far."""
+
 UNPACKED_BYTES, UNPACKED_RATIO = 256 * MIB, 200
 """The same for a compressed file or an archive."""
 ARCHIVE_ENTRIES = 100_000

@@ -89,6 +89,7 @@ class Reason(StrEnum):
     ROUTER_REPLAY_OFF = "RouterReplayOff", WARNING
     RUN_CHANGED = "RunChanged", WARNING
     SAMPLES_UNSCORED = "SamplesUnscored", WARNING
+    SLOW_LEARNER = "SlowLearner", WARNING
     STORAGE_FAILING = "StorageFailing", WARNING
     TENSORBOARD_FAILING = "TensorBoardFailing", WARNING
     TENSORBOARD_INCOMPLETE = "TensorBoardIncomplete", WARNING
@@ -97,6 +98,7 @@ class Reason(StrEnum):
 
     # A row is skipped.
     EMPTY_PROMPT = "EmptyPrompt", WARNING
+    IMAGE_FAILED = "ImageFailed", WARNING
     INVALID_LOGPROBS = "InvalidLogprobs", WARNING
     PROMPT_TOO_LONG = "PromptTooLong", WARNING
     REWARD_FAILED = "RewardFailed", WARNING
@@ -178,6 +180,7 @@ class Reason(StrEnum):
     NO_GPU = "NoGPU"
     NOT_FINITE = "NotFinite"
     OUT_OF_MEMORY = "OutOfMemory"
+    PICTURES_DIFFER = "PicturesDiffer"
     POLICY_DIFFERS = "PolicyDiffers"
     REPLAY_NOT_APPLIED = "ReplayNotApplied"
     ROUTING_MISSING = "RoutingMissing"

@@ -46,6 +46,14 @@ class PolicyStatus(Message):
     """How far the trainer's probabilities were from the sampler's in the last batch."""
 
 
+class LearnerStatus(Message):
+    mode: Literal["Compiled", "Packed", "Alone"]
+    """How samples go through the model. `Compiled`, the fastest, is for GPUs. `Packed` is the same
+    without compiling. `Alone`, one sample at a time, is many times slower."""
+    slow_because: str | None = None
+    """Why it is slower than this hardware allows, if it is."""
+
+
 class PodStatus(Message):
     name: str
     """The replica's pod."""
@@ -123,6 +131,8 @@ class Progress(Message):
     """How fast the run goes."""
     policy: PolicyStatus | None = None
     """The adapter, and how closely the replicas follow it."""
+    learner: LearnerStatus | None = None
+    """The way in which the last update was computed."""
     inference: InferenceStatus = InferenceStatus()
     """The vLLM replicas."""
     router_replay: RouterReplayStatus | None = None

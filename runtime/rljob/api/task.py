@@ -29,6 +29,9 @@ class Dataset(Section):
     """The column with the prompt: text, or a list of chat messages. Dots reach into a column."""
     answer_column: Label = "answer"
     """The column that rewards compare with. It need not exist. Dots reach into a column."""
+    image_column: str | None = Field(default=None, max_length=256)
+    """The column with a row's picture or pictures. By default `images` or `image`, if it holds
+    pictures. An empty name means none."""
     format: Literal["Chat", "Raw"] = "Chat"
     """Chat wraps text in the model's chat template. Raw sends it as it is."""
     system_prompt: str = Field(default="", max_length=65536)
@@ -71,7 +74,8 @@ class Judge(Section):
     model: Label
     """The model to ask."""
     prompt: str = Field(max_length=65536, pattern=r"\{completion\}")
-    """The question. `{completion}`, `{prompt}`, `{answer}` and `{COLUMN}` are filled in."""
+    """The question. `{completion}`, `{prompt}`, `{answer}` and `{COLUMN}` are filled in.
+    `{images}` shows the judge the episode's pictures."""
     pattern: str | None = Field(default=None, min_length=1, max_length=1024)
     """A regular expression whose last match in the reply is the score. By default, any number."""
     api_key_env: Variable | None = None
@@ -139,7 +143,7 @@ class EnvironmentSettings(Section):
     max_turns: int = Field(default=8, ge=1, le=10_000)
     """The most turns of the policy in one episode."""
     tool_parser: Literal["hermes", "llama3_json", "qwen3_xml"] = "hermes"
-    """The format in which the model calls tools."""
+    """The format in which the model calls tools. With `hermes`, Qwen3.5's own is read too."""
     timeout_seconds: int = Field(default=300, ge=1, le=86400)
     """How long an episode may spend in the environment, in all. After that it is unscored."""
     processes: int = Field(default=4, ge=1, le=256)
@@ -166,6 +170,8 @@ class EvaluationSet(Section):
     prompt_column: Label | None = None
     """As in `dataset`."""
     answer_column: Label | None = None
+    """As in `dataset`."""
+    image_column: str | None = Field(default=None, max_length=256)
     """As in `dataset`."""
     format: Literal["Chat", "Raw"] | None = None
     """As in `dataset`."""

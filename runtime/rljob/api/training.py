@@ -26,6 +26,8 @@ class Model(Section):
     """The most tokens in one sample, prompt plus completion."""
     chat_template_args: dict[str, Any] = Field(default_factory=dict)
     """Extra arguments for the chat template, such as `enable_thinking: false`."""
+    processor_args: dict[str, Any] = Field(default_factory=dict)
+    """Arguments for a vision model's image processor, on both sides, such as `size`."""
     trust_remote_code: bool = False
     """Whether Python code in the model's repository may run."""
     cache: ModelCache | None = None

@@ -99,9 +99,13 @@ class Probe(Message):
     """What a mismatch would blame: `base weights`, a kind of module, or an adapter version."""
     tokens: list[int]
     logprobs: list[FiniteFloat]
-    """Of `tokens[1:]`, at temperature 1."""
+    """Of the last tokens, at temperature 1: all but the first, or all after the picture."""
     tolerance: float
     """The largest acceptable median absolute difference."""
+    image: str | None = None
+    """A picture as a data URL. `tokens` then has its placeholders."""
+    unexpanded: list[int] | None = None
+    """With one token for the picture, as vLLM takes it."""
 
 
 class Adapter(Message):
@@ -131,6 +135,8 @@ class Verification(Message):
     base: Probe
     adapters: list[Adapter]
     """One non-zero adapter for each kind of target module, each with its probe."""
+    picture: Probe | None = None
+    """The base weights on a picture, if the model can be shown any."""
 
 
 class Desired(Message):
@@ -142,6 +148,8 @@ class Desired(Message):
     generation: int
     commit: str | None = None
     """The model's commit, or None for a local path."""
+    engine: dict[str, Any] = Field(default={})
+    """The flags of vLLM that follow from the model, as its config file takes them."""
     adapters: list[Adapter] = Field(default=[])
     """Oldest first."""
     verification: Verification | None = None
@@ -167,6 +175,8 @@ class ReplicaState(Message):
     verified: bool = False
     routing: bool = False
     """Whether responses are proven to carry routed experts."""
+    follows_model: bool = False
+    """Whether it passes `Desired.engine` and pictures on to vLLM, as release 0.1.0 did not."""
     attempt: int = 0
     revision: int = 0
     generation: int = 0

@@ -13,7 +13,7 @@ from rljob.core.errors import Reason, TransientError
 from rljob.core.notices import Notices
 from rljob.core.retry import retrying
 from rljob.learner.weights.stored import read_init_from
-from rljob.models import adapters, cache, families, hub
+from rljob.models import adapters, cache, families, hub, support
 from rljob.store import layout
 from rljob.store.backends import storage_errors
 from rljob.store.folder import RunFolder
@@ -55,12 +55,12 @@ class Admission:
             self.notices.warn(Reason.FILE_DAMAGED, message)
         return start
 
-    async def admit_model(self) -> None:
+    async def admit_model(self) -> families.Config:
         """Refuse a model that cannot work before any engine starts on it, and else fetch it."""
         model, commit = self.settings.spec.model, self._start.origin.commit
         config = await self.patiently(lambda: asyncio.to_thread(hub.read_config, model, commit))
         self._config = digest(config)
-        self.settings.require(lambda spec, _: families.check(spec, config))
+        self.settings.require(lambda spec, _: support.check(spec, config))
         if families.is_moe(config) and not self.settings.spec.router_replay.enabled:
             self.notices.warn(
                 Reason.ROUTER_REPLAY_OFF,
@@ -71,6 +71,7 @@ class Admission:
             await asyncio.to_thread(adapters.refuse_adapter, model, commit)
             await self._admit_adapter()
         await cache.fill(model, commit, self.notices)
+        return config
 
     async def _admit_adapter(self) -> None:
         spec = self.settings.spec

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from prometheus_client import CollectorRegistry
 
@@ -27,6 +27,7 @@ from rljob.core.errors import JobError, Reason
 from rljob.core.notices import Notices, worst
 from rljob.core.redact import redact_spec
 from rljob.learner.client import LearnerClient, StartLearner
+from rljob.models.support import engine_options, why_blind
 from rljob.replicas.pool import ReplicaPool
 from rljob.replicas.publisher import Publisher
 from rljob.replicas.sampler import GroupSampler
@@ -106,6 +107,7 @@ class Attempt:
         """The run as the operator is to see it."""
         progress = self.history.progress(self.settings.spec.training.steps)
         progress.inference = InferenceStatus(pods=self.pool.statuses())
+        progress.learner = self._loop.learner_status if self._loop else None
         progress.evaluation = self.evaluations.latest or None
         progress.output = OutputStatus(location=self.options.location)
         if (step := self.history.checkpoint) is not None:
@@ -145,11 +147,20 @@ class Attempt:
         admission = Admission(self.settings, self.notices, folder)
         start = await admission.find_start()
         self.settings.require(lambda spec, names: check_trackers(spec.output.trackers, names))
-        await admission.admit_model()
+        config = await admission.admit_model()
         spec = self.settings.spec  # it may have been edited during a long download
         commit, checkpoint = start.origin.commit, folder.restored if start.state else None
+
+        def engine() -> dict[str, Any]:
+            return engine_options(self.settings.spec, config)
+
+        def follow_engines() -> None:
+            if why_blind(self.settings.spec, config):  # as after an edit of inference.args
+                self.publisher.withdraw_picture()
+
+        self.settings.listeners.append(follow_engines)
         if not spec.shared_gpu:
-            self.pool.open(commit)
+            self.pool.open(commit, engine)
 
         async def start_task() -> AdmittedTask:
             task = await admission.patiently(
@@ -158,6 +169,7 @@ class Attempt:
                     folder=options.code,
                     archive=start.code,
                     commit=commit,
+                    config=config,
                     scratch=options.scratch,
                 )
             )
@@ -170,7 +182,7 @@ class Attempt:
             await offer_probes(self.settings, self.publisher, learner)
             # A starting vLLM takes what anyone allocates on its GPU for its own, out of its cache.
             if spec.shared_gpu:
-                self.pool.open(commit)
+                self.pool.open(commit, engine)
 
         self._stage = "loading the dataset, the rewards and the model"
         admitted, _ = await together([start_task(), start_learner()])

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from rljob.api.status import LearnerStatus
 from rljob.api.wire import Adapter
 from rljob.coordinator.evaluation import Evaluator
 from rljob.coordinator.ledger import Ledger
@@ -50,6 +51,7 @@ class TrainingLoop:
         self.step = self._saved = self.adapter.version
         """The last finished step."""
         self._ending: asyncio.Task[None] | None = None
+        self.learner_status: LearnerStatus | None = None
         self._detector = BottleneckDetector()
 
     async def train(self) -> None:
@@ -108,7 +110,7 @@ class TrainingLoop:
         updates.append(await self.learner.update(spec.training, batch.step, last=True))
         updated = time.monotonic()
         self.scheduler.settle(batch, updated)
-        self.step = batch.step
+        self.step, self.learner_status = batch.step, updates[-1].learner
         check = spec.sync.verify and self.step % CHECK_EVERY_STEPS == 0
         weights = await self.learner.export(_check_tokens(batch) if check else None)
         self.adapter = self.publisher.publish(self.step, weights)
@@ -127,6 +129,7 @@ class TrainingLoop:
         }
         self.recorder.add(StepRecord(batch, line, synced, spec))
         self.health.observe(batch, line, spec.training.steps)
+        self.health.observe_learner(self.learner_status)
         if evaluated or self.step % spec.checkpoint.every_steps == 0:
             await self._snapshot()
 
@@ -150,8 +153,12 @@ async def offer_probes(
 
 
 def _check_tokens(batch: Batch) -> list[int] | None:
-    """The end of a real sample, which is where the adapter matters."""
-    samples = [sample.tokens for episode in batch.episodes for sample in episode.samples]
+    """The end of a real sample, which is where the adapter matters. It has no picture."""
+    samples = [
+        sample.tokens[sample.images[-1].end if sample.images else 0 :]
+        for episode in batch.episodes
+        for sample in episode.samples
+    ]
     if not samples:
         return None
     longest = max(samples, key=len)  # less one token: vLLM needs room to generate

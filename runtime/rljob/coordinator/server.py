@@ -5,10 +5,11 @@ import asyncio
 from aiohttp import web
 from prometheus_client import Counter
 
+from rljob.api.limits import MIB
 from rljob.api.wire import POLL_SECONDS, PROTOCOL, REFERRED, Referral, ReplicaState, Settings
 from rljob.coordinator.attempt import Attempt
 from rljob.core.errors import Reason, Superseded
-from rljob.core.serving import MIB, application, error, exposition, read, reply, send_file
+from rljob.core.serving import application, error, exposition, read, reply, send_file
 from rljob.replicas.fanout import Fanout
 
 BODY_LIMIT = 2 * MIB

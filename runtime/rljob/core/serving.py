@@ -19,11 +19,11 @@ from aiohttp.typedefs import Handler
 from pydantic import ValidationError
 
 from rljob.api.base import Message
+from rljob.api.limits import MIB
 from rljob.api.wire import TOKEN_VARIABLE
 from rljob.core.startup import configure_logging
 
 M = TypeVar("M", bound=Message)
-MIB = 1 << 20
 SILENT_SECONDS = 30.0
 """A transfer may take any time, but is given up when nothing has moved for this long."""
 

@@ -11,17 +11,19 @@ A row of the dataset becomes a gradient in four moves:
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
+from rljob.api.status import LearnerStatus
 from rljob.api.training import Training
 from rljob.api.wire import Probe
+from rljob.core.inputs import Images, ModelInput
+from rljob.core.inputs import Tokens as Tokens
 
-Tokens = NDArray[np.int32]
 Logprobs = NDArray[np.float32]
 Routing = NDArray[np.unsignedinteger[Any]]
 """Expert ids, [rows, all decoder layers, top k]. Row i belongs to token i; dense layers hold 0."""
@@ -55,6 +57,13 @@ class Request:
     """Tells the requests of one group apart, such as (episode, turn), to seed each differently."""
     routing_from: int = 0
     """The caller already has the routing of this many prompt tokens."""
+    images: Images = ()
+    unexpanded: Tokens | None = None
+    """These two are as in `ModelInput`."""
+
+    @property
+    def input(self) -> ModelInput:
+        return ModelInput(self.prompt, self.images, self.unexpanded)
 
 
 class Sampler(Protocol):
@@ -76,6 +85,7 @@ class Sample:
     """It may cover only a leading part of `tokens`. The rest has no record."""
     advantage: float = 0.0
     """For programs that use `rljob.rollouts`. Training takes its advantages from `Datum`."""
+    images: Images = ()
 
 
 @dataclass(frozen=True)
@@ -120,6 +130,7 @@ class Datum:
     """The sampler's."""
     routing: Routing | None = None
     """It may cover only a leading part of `tokens`. The rest has no record."""
+    images: Images = ()
 
     @property
     def trained(self) -> NDArray[np.bool_]:
@@ -192,6 +203,8 @@ class Update:
     """The trained tokens that went through the model."""
     metrics: dict[str, float]
     """All finite. One that is not, or that has no tokens to be measured on, is left out."""
+    learner: LearnerStatus | None = None
+    """The way in which it was computed."""
 
 
 @dataclass(frozen=True)
@@ -212,13 +225,22 @@ class Weights:
     probe: Probe | None = None
 
 
+class Probes(NamedTuple):
+    """What replicas are verified with."""
+
+    base: Probe
+    adapters: list[Weights]
+    """One for each kind of target module."""
+    picture: Probe | None = None
+
+
 class Learner(Protocol):
     """Turns training data into new weights, on one rank or on several."""
 
     def start(self, spec: Spec, commit: str | None, checkpoint: Path | None) -> None:
         """Load the model at `commit`, and the state in a checkpoint's folder if there is one."""
 
-    def verification(self, folder: Path) -> tuple[Probe, list[Weights]]:
+    def verification(self, folder: Path) -> Probes:
         """Probe the base weights, and write an adapter that tests each kind of target module."""
 
     def accumulate(self, data: list[Datum]) -> None:

@@ -14,10 +14,11 @@ class Backlog:
     """An update's data that waits. It leaves in whole packs, which keep their prompts shared.
 
     `budget` is the forward pass's: the most tokens in a pack, or 0 if each sequence runs alone.
+    `share` is whether its packs hold a common beginning once.
     """
 
-    def __init__(self, training: Training, ranks: int) -> None:
-        self._training, self._ranks = training, ranks
+    def __init__(self, training: Training, ranks: int, *, share: bool = True) -> None:
+        self._training, self._ranks, self._share = training, ranks, share
         self._reset()
 
     def _reset(self) -> None:
@@ -38,7 +39,8 @@ class Backlog:
 
     def take_full(self, budget: int) -> list[list[Datum]]:
         """Take equally many full packs for each rank. At least the last pack goes on waiting."""
-        packs = plan(self._waiting, budget or self._training.micro_batch_tokens, share=budget > 0)
+        size = budget or self._training.micro_batch_tokens
+        packs = plan(self._waiting, size, share=self._share and budget > 0)
         full = max(len(packs) - 1, 0) // self._ranks * self._ranks
         self._waiting = data_of(packs[full:])
         return self._balance(packs[:full])
@@ -51,7 +53,7 @@ class Backlog:
             return [data], weight
 
         def packs(size: int) -> list[list[Branch]]:
-            return plan(data, size, share=budget > 0)
+            return plan(data, size, share=self._share and budget > 0)
 
         # The smallest packs that take no more rounds than the largest would.
         largest = budget or self._training.micro_batch_tokens

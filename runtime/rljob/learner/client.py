@@ -10,13 +10,12 @@ from typing import Any, Concatenate
 
 from rljob.api.spec import Spec
 from rljob.api.training import Training
-from rljob.api.wire import Probe
 from rljob.core.concurrency import cancel, race
 from rljob.core.errors import Crash, Reason, TransientError
 from rljob.core.notices import Notices
-from rljob.core.process import Process
-from rljob.core.rpc import P, ProcessLost, R
-from rljob.core.types import Datum, Learner, Update, Weights
+from rljob.core.processes.process import Process
+from rljob.core.processes.rpc import P, ProcessLost, R
+from rljob.core.types import Datum, Learner, Probes, Update, Weights
 from rljob.learner.distributed.driver import Driver
 from rljob.learner.distributed.local import LocalLauncher
 from rljob.learner.distributed.rank import new_learner
@@ -48,7 +47,7 @@ class LearnerClient:
     async def start(self, spec: Spec, commit: str | None, checkpoint: Path | None) -> None:
         await self._call(Learner.start, spec, commit, checkpoint)
 
-    async def verification(self) -> tuple[Probe, list[Weights]]:
+    async def verification(self) -> Probes:
         return await self._call(Learner.verification, self._scratch)
 
     async def accumulate(self, groups: list[list[Datum]]) -> None:

@@ -62,15 +62,18 @@ class GradientAccumulator:
         for datum in data:
             if datum.routing is not None:
                 self._replay.check_shape(datum.routing, len(datum.tokens))
-        packs = packing.plan(data, self._forward.budget)
+        packs = self._plan(data)
         spare = max(self._collectives.all_gather(len(packs))) - len(packs) if self.sharded else 0
         while packs:
             if self._try(self._accumulate, packs[0]):
                 del packs[0]
             else:
-                packs = packing.plan(packing.data_of(packs), self._forward.budget)
+                packs = self._plan(packing.data_of(packs))
         for _ in range(spare):
             self._try(self._forward_backward, FILLER)
+
+    def _plan(self, data: list[Datum]) -> list[list[Branch]]:
+        return packing.plan(data, self._forward.budget, share=self._forward.shares_prefixes)
 
     def compile(self, batch_tokens: int) -> None:
         """Compile for each width that such a batch can need, so that no step stalls."""
@@ -127,7 +130,7 @@ class GradientAccumulator:
             if self.sharded or forward.mode != "compiled":
                 raise
             log.warning("The compiled model failed: going on without it", exc_info=True)
-            forward.mode = "packed"
+            forward.stop_compiling(error)
             # In torch 2.11, a checkpointed layer's hooks stay in force while its frame lives.
             traceback.clear_frames(error.__traceback__)
         gc.collect()  # The failed pass's activations hang on its traceback.

@@ -12,23 +12,25 @@ from transformers.utils.logging import disable_progress_bar
 from rljob.api.engine import trainer_memory_fraction
 from rljob.api.spec import Spec
 from rljob.api.training import Training
-from rljob.api.wire import Probe
 from rljob.core.errors import JobError, Reason
-from rljob.core.types import PEAK_MEMORY, Datum, Update, Weights
+from rljob.core.types import PEAK_MEMORY, Datum, Probes, Update, Weights
 from rljob.learner.backlog import Backlog
 from rljob.learner.collectives import Collectives
 from rljob.learner.gradient import GradientAccumulator, MeanGradient
 from rljob.learner.model.forward import Forward, ForwardMode, fastest_mode
 from rljob.learner.model.loading import checkpoint_layers, choose_device, load_model
 from rljob.learner.model.sharding import Shards
+from rljob.learner.model.vision import ImageEncoder
 from rljob.learner.optimizer import Optimizer, learning_rate
-from rljob.learner.probes import Probes
+from rljob.learner.probes import Prober
 from rljob.learner.weights.export import Export
 from rljob.learner.weights.lora import LoraWeights
 from rljob.learner.weights.lora_files import ServedFile, adapter_files, load_adapter, serialise
 from rljob.learner.weights.lora_targets import add_lora
 from rljob.learner.weights.stored import StoredAdapter, read_start, write_files
 from rljob.models import hub
+from rljob.models.processor import Processor
+from rljob.models.support import served_vision
 from rljob.store.layout import OPTIMIZER, RANDOM
 
 log = logging.getLogger(__name__)
@@ -44,8 +46,8 @@ class TorchLearner:
     def start(self, spec: Spec, commit: str | None, checkpoint: Path | None) -> None:
         stored = read_start(spec.lora, checkpoint)
         hub.fetch_weights(spec.model, commit)
-        self._backlog = Backlog(spec.training, ranks=1)
         self.load(spec, commit)
+        self._backlog = Backlog(spec.training, ranks=1, share=self.forward.shares_prefixes)
         if stored:
             self.restore(stored)
 
@@ -67,13 +69,16 @@ class TorchLearner:
         torch.manual_seed(training.seed)
         device = choose_device(spec.trainer.gpus, trainer_memory_fraction(spec))
         shards = Shards() if spec.trainer.shard_model else None
+        vision = served_vision(spec, hub.read_config(spec.model, commit))
+        processor = vision and Processor(spec.model, commit)
         model = (shards.load if shards else load_model)(spec.model, commit, device)
         self.adapter = LoraWeights(model, add_lora(model, spec.lora, commit), training.seed)
         # A sharded rank cannot retry a micro-batch that ran out of memory.
         if training.gradient_checkpointing or (shards and model.supports_gradient_checkpointing):
             checkpoint_layers(model)
+        encoder = ImageEncoder(model, vision, processor) if vision and processor else None
         mode = self._requested_mode or fastest_mode(model)
-        self.forward = Forward(model, training.micro_batch_tokens, mode)
+        self.forward = Forward(model, training.micro_batch_tokens, mode, encoder)
         self.gradient = GradientAccumulator(
             training.loss, rollout.temperature, self.adapter, self.forward, self._collectives
         )
@@ -83,7 +88,7 @@ class TorchLearner:
             shards.apply_fsdp(model)
             self.gradient.sharded = True
         shard_group = self._collectives if shards else Collectives()
-        self.probes = Probes(self.forward, self.adapter, spec.model.max_length, shard_group)
+        self.probes = Prober(self.forward, self.adapter, spec.model.max_length, shard_group)
         self._optimizer = Optimizer(self.adapter)
         self._served_file = ServedFile(self.adapter)
         self._step_start: tuple[Tensor, dict[str, Tensor]] | None = None
@@ -103,9 +108,9 @@ class TorchLearner:
         self._optimizer.broadcast_state(self._collectives)
         torch.set_rng_state(self._collectives.broadcast_object(torch.get_rng_state()))
 
-    def verification(self, folder: Path) -> tuple[Probe, list[Weights]]:
+    def verification(self, folder: Path) -> Probes:
         base, adapters = self.probes.verification()
-        return base, [adapter.write(folder) for adapter in adapters]
+        return Probes(base, [adapter.write(folder) for adapter in adapters], self.probes.picture())
 
     def accumulate(self, data: list[Datum]) -> None:
         self._backlog.add(data)
@@ -136,7 +141,7 @@ class TorchLearner:
         if gradient.is_cuda:
             finite[PEAK_MEMORY] = torch.cuda.max_memory_allocated() / 2**30
             torch.cuda.reset_peak_memory_stats()
-        return Update(applied, tokens, finite)
+        return Update(applied, tokens, finite, self.forward.status)
 
     def export(self, folder: Path, check: list[int] | None) -> Weights:
         return self.serialise(check).write(folder)

@@ -1,16 +1,22 @@
 """Logprobs that only a replica with the right weights can reproduce."""
 
+import hashlib
+import io
 import logging
 import re
 from collections import defaultdict
+from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
+import numpy as np
+import PIL.Image
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
 from rljob.api.wire import Probe
+from rljob.core.inputs import Image, Images, PlacedImage, data_url
 from rljob.learner.collectives import Collectives
 from rljob.learner.model.forward import Forward
 from rljob.learner.model.sharding import full_tensor
@@ -32,11 +38,15 @@ NOISE_MARGIN = 3
 """A tolerance is this many times the rounding noise that we measure."""
 EFFECT_MARGIN = 6
 """A probe adapter should move the logprobs by this many tolerances, so half its scale shows too."""
+AFTER_PICTURE = 16
+"""Only so many tokens follow a picture, as it moves the first ones most."""
 STRENGTHS = (0.25, 0.5, 1, 2, 4, 8)
 """The size of a probe adapter's change to a weight matrix, relative to the matrix."""
 
 
-class Probes:
+class Prober:
+    """Makes the probes."""
+
     def __init__(
         self, forward: Forward, adapter: LoraWeights, max_length: int, shard_group: Collectives
     ) -> None:
@@ -44,7 +54,7 @@ class Probes:
         self._shard_group = shard_group
         self._forward, self._model, self._adapter = forward, forward.model, adapter
         room = max_length - 1  # vLLM scores a prompt only if a token fits after it.
-        self._longest = min(LONGEST_CHECK, room)
+        self._room, self._longest = room, min(LONGEST_CHECK, room)
         common = min(self._model.get_input_embeddings().num_embeddings, COMMON_TOKENS)
         drawn = torch.randint(common // 8, common * 7 // 8, [LENGTH], generator=_seeded(0))
         self._tokens: list[int] = drawn[:room].tolist()
@@ -60,22 +70,43 @@ class Probes:
         tokens = tokens[-self._longest :]
         return self._score("the trained adapter", tokens + self._tokens[len(tokens) :])
 
-    def _score(self, subject: str, tokens: list[int]) -> Probe:
-        exact = self._forward.sequence_logprobs(tokens)
+    def picture(self) -> Probe | None:
+        """A probe of the base weights on a picture, if the model takes one and one fits."""
+        if not (encoder := self._forward.encoder):
+            return None
+        processor, image = encoder.processor, _test_picture()
+        head, special = processor.tokens(image), processor.tokenizer.added_tokens_decoder
+        tail = [token for token in self._tokens if token not in special][:AFTER_PICTURE]
+        if len(head) + len(tail) > self._room:
+            log.warning("A picture does not fit model.maxLength, so verification has none")
+            return None
+        places = np.flatnonzero(np.array(head) == processor.placeholder)
+        images = (PlacedImage(image, int(places[0]), int(places[-1]) + 1),)
+        with self._adapter.zeroed():
+            probe = self._score("a picture", head + tail, images, last=len(tail))
+        unexpanded = [processor.mark_id, *tail]
+        return probe.model_copy(update={"image": data_url(image.data), "unexpanded": unexpanded})
+
+    def _score(self, subject: str, tokens: list[int], images: Images = (), last: int = 0) -> Probe:
+        """A probe of the `last` tokens, or by default of all."""
+        exact = self._forward.sequence_logprobs(tokens, images)[-last:]
         tolerance = FLOAT32_TOLERANCE
         if self._model.dtype != torch.float32:
-            gaps = torch.cat([self._rounded_otherwise(tokens, seed) - exact for seed in (0, 1)])
+            others = (self._rounded_otherwise(tokens, images, seed)[-last:] for seed in (0, 1))
+            gaps = torch.cat([other - exact for other in others])
             noise = float(gaps.abs().quantile(NOISE_QUANTILE))
             tolerance = max(BFLOAT16_FLOOR, NOISE_MARGIN * noise)
         probe = Probe(subject=subject, tokens=tokens, logprobs=exact.tolist(), tolerance=tolerance)
         # The probe decides how many more passes follow, so all ranks must have the same.
         return self._shard_group.broadcast_object(probe)
 
-    def _rounded_otherwise(self, tokens: list[int], seed: int) -> Tensor:
+    def _rounded_otherwise(self, tokens: list[int], images: Images, seed: int) -> Tensor:
         """Score as another correct implementation might, its choice of experts included.
 
-        Nudging the embeddings' last bit makes every later rounding fall anew.
+        Nudging the last bit of the embeddings, and of some pixels, makes every later rounding fall
+        anew.
         """
+        images = tuple(replace(placed, image=_test_picture(nudge=seed)) for placed in images)
 
         def nudge(_module: Any, _inputs: Any, embeddings: Tensor) -> Tensor:
             noise = torch.randn(embeddings.shape, generator=_seeded(seed)).to(embeddings.device)
@@ -83,7 +114,7 @@ class Probes:
             return nudged.to(embeddings.dtype)
 
         with self._model.get_input_embeddings().register_forward_hook(nudge):
-            return self._forward.sequence_logprobs(tokens)
+            return self._forward.sequence_logprobs(tokens, images)
 
     def _kinds(self) -> dict[str, list[str]]:
         """The adapted modules, by their path within a layer."""
@@ -135,6 +166,16 @@ class Probes:
 
     def _prefix(self, path: str) -> str:
         return self._adapter.in_files(f"{PEFT_PREFIX}{path}.")
+
+
+def _test_picture(nudge: int | None = None) -> Image:
+    """Coloured patches, wider than high. `nudge` seeds a flip of the last bit in a few pixels."""
+    patches = np.random.default_rng(0).integers(0, 256, (4, 7, 3), np.uint8)
+    pixels = patches.repeat(24, 0).repeat(24, 1)
+    if nudge is not None:
+        pixels ^= np.random.default_rng(nudge).random(pixels.shape) < 0.02
+    PIL.Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    return Image(hashlib.sha256(file.getvalue()).hexdigest(), file.getvalue())
 
 
 def _seeded(seed: int, device: torch.device | str = "cpu") -> torch.Generator:

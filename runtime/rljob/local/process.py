@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rljob.core.keeper import end_with_parent
+from rljob.core.processes.keeper import end_with_parent
 
 ERROR_LINE = re.compile(r"\w+(?:Error|Exception): .+|\berror: .+|Value error, .+")
 OPTIONAL_IMPORT = re.compile(

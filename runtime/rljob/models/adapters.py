@@ -6,7 +6,7 @@ transformers would apply that adapter, and vLLM would not.
 from rljob.api.training import Model
 from rljob.core.errors import ClassifiedError, JobError
 from rljob.models import hub
-from rljob.models.families import invalid
+from rljob.models.support import invalid
 
 ADAPTER_CONFIG = "adapter_config.json"
 

@@ -18,7 +18,7 @@ from rljob.api.training import Model
 from rljob.core.concurrency import race
 from rljob.core.errors import Crash, Reason, TransientError
 from rljob.core.notices import Notices
-from rljob.core.process import Process
+from rljob.core.processes.process import Process
 from rljob.core.retry import retrying
 from rljob.models import hub
 

@@ -14,19 +14,24 @@ from huggingface_hub import constants, errors, hf_hub_download
 from rljob.api.training import Model
 from rljob.core.digest import digest, file_digest
 from rljob.core.errors import Reason, TransientError, fail_as, is_wrong_path, may_pass
-from rljob.models.families import invalid
+from rljob.models.support import invalid
 
 WEIGHTS = (
     *("model.safetensors", "model.safetensors.index.json"),
     *("pytorch_model.bin", "pytorch_model.bin.index.json"),
 )
 """The files that hold or list weights, in the order in which transformers looks for them."""
+PROCESSOR_TEMPLATE = "chat_template.json"
 TOKENIZER_SETTINGS = (
     *("tokenizer_config.json", "chat_template.jinja", "special_tokens_map.json"),
-    *("added_tokens.json", "merges.txt"),
+    *("added_tokens.json", "merges.txt", PROCESSOR_TEMPLATE),
 )
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 """One of these is fetched last, and so shows that a cache has the tokenizer."""
+PROCESSOR_SETTINGS = (
+    "video_preprocessor_config.json",
+    *("processor_config.json", "preprocessor_config.json"),
+)
 STREAMS = 8
 
 
@@ -110,6 +115,28 @@ def fetch_tokenizer(model: Model, commit: str | None) -> None:
                 download(model, commit, name)
                 if name in VOCABULARIES:
                     return
+
+
+def fetch_processor(model: Model, commit: str | None) -> None:
+    """The same for a vision model's processor. A cache that has one of its last two files does."""
+    fetch_tokenizer(model, commit)
+    if not commit or constants.HF_HUB_OFFLINE:
+        return
+    snapshot = download(model, commit, "config.json").parent
+    if not any((snapshot / name).exists() for name in PROCESSOR_SETTINGS[-2:]):
+        found = [n for n in PROCESSOR_SETTINGS if _size(model, commit, snapshot / n) is not None]
+        for name in found:
+            download(model, commit, name)
+
+
+def processor_template(model: Model, commit: str | None) -> str | None:
+    """The chat template of a vision model's processor, if it is kept apart from the tokenizer's."""
+    folder = Path(model.name) if model.name.startswith("/") else None
+    path = (folder or download(model, commit, "config.json").parent) / PROCESSOR_TEMPLATE
+    if not path.exists():
+        return None
+    with fail_as(Reason.INVALID_MODEL, f"{path.name} of {model.name}", ValueError, KeyError):
+        return str(json.loads(path.read_bytes())["chat_template"])
 
 
 def download(model: Model, revision: str | None, name: str) -> Path:

@@ -10,12 +10,13 @@ from typing import Any
 from aiohttp import web
 
 from rljob.api.group import GROUP_PORT, Hello, Welcome
+from rljob.api.limits import MIB
 from rljob.api.workload import Trainer
 from rljob.core import serving
 from rljob.core.concurrency import Changes, Supervisor
 from rljob.core.errors import Reason, Superseded, TransientError
 from rljob.core.notices import Notices
-from rljob.core.process import Process
+from rljob.core.processes.process import Process
 from rljob.core.types import Learner
 from rljob.learner.distributed.links import listen
 from rljob.ray import link
@@ -82,7 +83,7 @@ class Leader:
         """Call `run` while gathering the workers, which end when it does."""
         stopping = asyncio.create_task(stop.wait())
         stopping.add_done_callback(lambda _: self._halt.set())
-        app = serving.application(self._token, limit=serving.MIB)
+        app = serving.application(self._token, limit=MIB)
         app.router.add_get(link.JOIN, self._join)
         self._show_progress()
         async with (

@@ -16,9 +16,9 @@ from typing import Any
 import aiohttp
 from aiohttp import web
 
+from rljob.api.limits import MIB
 from rljob.core.concurrency import cancel, together
-from rljob.core.rpc import ProcessLost, Remote, T_co, encode_error
-from rljob.core.serving import MIB
+from rljob.core.processes.rpc import ProcessLost, Remote, T_co, encode_error
 from rljob.task.code.sites import Site
 from rljob.task.code.workspace import Workspace
 

@@ -16,7 +16,7 @@ from rljob.api.group import GROUP_PORT, GROUP_TOKEN_VARIABLE, Hello, Welcome
 from rljob.core import serving
 from rljob.core.concurrency import race, stop_on_signals
 from rljob.core.errors import ClassifiedError, Reason, TransientError
-from rljob.core.process import Process
+from rljob.core.processes.process import Process
 from rljob.core.retry import log_wait, retrying
 from rljob.learner.distributed.links import listen
 from rljob.ray import link, spread

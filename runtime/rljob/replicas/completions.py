@@ -31,13 +31,23 @@ class Choice(msgspec.Struct, gc=False):
 
 class Answer(msgspec.Struct, gc=False):
     choices: list[Choice]
+    prompt_token_ids: list[int] | None = None
+    """Only if the request had pictures."""
 
 
 _decoder = msgspec.json.Decoder(Answer)
 
 
-def parse(body: bytes) -> list[Choice]:
-    return sorted(_decoder.decode(body).choices, key=lambda choice: choice.index)
+def parse(body: bytes, expanded: Tokens | None = None) -> list[Choice]:
+    """The choices in order. `expanded` is what vLLM must have made of a prompt with pictures."""
+    answer = _decoder.decode(body)
+    if expanded is not None and (theirs := answer.prompt_token_ids or []) != expanded.tolist():
+        raise SkipRow(
+            Reason.IMAGE_FAILED,
+            f"with its pictures, the prompt is other tokens for vLLM ({len(theirs)}) than for the "
+            f"trainer ({len(expanded)}); set the processor's options in model.processorArgs only",
+        )
+    return sorted(answer.choices, key=lambda choice: choice.index)
 
 
 class Completion:

@@ -14,10 +14,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from rljob.api.limits import MIB
 from rljob.api.reasons import Reason
 from rljob.api.wire import POLL_SECONDS, Referral
 from rljob.core.notices import Notices
-from rljob.core.serving import MIB
 from rljob.replicas.pool import ReplicaPool
 from rljob.replicas.publisher import Publisher
 

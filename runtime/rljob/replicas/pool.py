@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from rljob.api.status import PodStatus
 from rljob.api.training import Rollout, Sync
@@ -66,6 +66,8 @@ class Replica:
         self.cut = asyncio.Event()
 
 
+EngineOptions = Callable[[], dict[str, Any]]
+"""Gives the flags of vLLM that follow from the model. An edit of the spec may change them."""
 Choose = Callable[[Replica], Adapter | None]
 """Gives the adapter to sample with on a replica, or None if it has no suitable one."""
 
@@ -79,7 +81,7 @@ class ReplicaPool:
         self.changes = publisher.changes
         """Announces new settings, new adapters and changes among the replicas."""
         self._revision = 0
-        self._commit: tuple[str | None] | None = None
+        self._model: tuple[str | None, EngineOptions] | None = None
         self.replicas: dict[str, Replica] = {}
 
     @property
@@ -95,9 +97,9 @@ class ReplicaPool:
         self.config = config
         self.changes.notify()
 
-    def open(self, commit: str | None) -> None:
+    def open(self, commit: str | None, engine: EngineOptions = dict) -> None:
         """Let the engines start, now that the model is known to be good."""
-        self._commit = (commit,)
+        self._model = commit, engine
         self.changes.notify()
 
     def newest(self, replica: Replica) -> Adapter | None:
@@ -252,19 +254,27 @@ class ReplicaPool:
         return replica
 
     def _desired(self, replica: Replica) -> Desired | None:
-        if self._commit is None:
+        if self._model is None:
             return None
         sync, newest = self.config.sync, self.newest(replica)
         desired = Desired.model_construct(
             attempt=self.attempt,
             revision=replica.desired.revision if replica.desired else 0,
             generation=self.config.generation,
-            commit=self._commit[0],
+            commit=self._model[0],
+            engine=self._model[1](),
             adapters=self._publisher.wanted,
             verification=self._publisher.verification if sync.verify else None,
             # Only once we know that it has the version, so that the rollouts resume under it.
             interrupt_before=newest.version if newest and sync.in_flight == "Resume" else 0,
         )
+        if desired.engine and not replica.state.follows_model:
+            self._notices.warn(
+                Reason.PROTOCOL_MISMATCH,
+                f"the sidecar of {replica.state.name} is older than the trainer, and gives vLLM "
+                "neither this model's settings nor pictures. Recreate the job with "
+                "checkpoint.resumeFrom, so that its images are of one release",
+            )
         if desired != replica.desired:
             self._revision += 1
             replica.desired = desired.model_copy(update={"revision": self._revision})

@@ -38,10 +38,18 @@ class Publisher:
         self._tidy()
         return adapter
 
-    def publish_probes(self, base: Probe, probes: list[Weights]) -> None:
+    def publish_probes(
+        self, base: Probe, probes: list[Weights], picture: Probe | None = None
+    ) -> None:
         adapters = [self._add("probe", 0, weights) for weights in probes]
-        self.verification = Verification(base=base, adapters=adapters)
+        self.verification = Verification(base=base, adapters=adapters, picture=picture)
         self.changes.notify()
+
+    def withdraw_picture(self) -> None:
+        """Verify without a picture from now on."""
+        if self.verification:
+            self.verification = self.verification.model_copy(update={"picture": None})
+            self.changes.notify()
 
     def pin(self, adapter: Adapter) -> None:
         """Keep the newest adapter on all replicas until `unpin`, whatever is published after it."""

@@ -17,6 +17,7 @@ from rljob.core.errors import (
     Superseded,
     TransientError,
 )
+from rljob.core.inputs import Tokens, data_url
 from rljob.core.serving import error_message
 from rljob.core.types import Request, Transition
 from rljob.replicas.completions import Choice, Completion, parse
@@ -102,6 +103,7 @@ class GroupSampler:
     ) -> tuple[list[Choice], Adapter, bool]:
         """Send one request, failing over from replica to replica until one answers."""
         server_errors = 0
+        expanded = completion.context if completion.request.images else None
         while True:
             replica, adapter = await self._pool.changes.until(
                 lambda: self._pool.pick(self._choose, self._replica, self._training)
@@ -112,7 +114,8 @@ class GroupSampler:
             body = self._body(completion, n, seed, routed)
             replica.load(self._training)[self] += 1
             try:
-                choices = await race(self._post(replica, adapter, body), replica.cut.wait())
+                posted = self._post(replica, adapter, body, expanded)
+                choices = await race(posted, replica.cut.wait())
                 if isinstance(choices, list):
                     replica.failures = 0
                     return choices, adapter, routed
@@ -128,8 +131,10 @@ class GroupSampler:
 
     def _body(self, completion: Completion, n: int, seed: int, routed: bool) -> dict[str, Any]:
         request, context = completion.request, completion.context
+        sampled = context[len(request.prompt) :]
         return {
-            "token_ids": context.tolist(),
+            "token_ids": request.input.for_vllm.tolist() + sampled.tolist(),
+            "images": [data_url(placed.image.data) for placed in request.images],
             "sampling_params": {
                 "n": n,
                 "seed": seed,
@@ -146,7 +151,9 @@ class GroupSampler:
             "interruptible": self._training and not request.stop,
         }
 
-    async def _post(self, replica: Replica, adapter: Adapter, body: object) -> list[Choice]:
+    async def _post(
+        self, replica: Replica, adapter: Adapter, body: object, expanded: Tokens | None
+    ) -> list[Choice]:
         try:
             async with self._session.post(
                 f"{replica.state.url}/v1/adapters/{adapter.name}/generate",
@@ -154,7 +161,7 @@ class GroupSampler:
                 headers={ATTEMPT_HEADER: str(self._pool.attempt)},
             ) as response:
                 if response.ok:
-                    return parse(await response.read())
+                    return parse(await response.read(), expanded)
                 status, message = response.status, await error_message(response)
         except (aiohttp.ClientError, OSError, asyncio.IncompleteReadError) as problem:
             raise ReplicaUnavailable(f"cannot be reached: {problem}") from problem
@@ -162,6 +169,8 @@ class GroupSampler:
             raise Superseded(message)
         if status in TRANSIENT_STATUSES or status >= 500:
             raise ReplicaUnavailable(message, crashed=status not in TRANSIENT_STATUSES)
+        if expanded is not None and status in (400, 422):
+            raise SkipRow(Reason.IMAGE_FAILED, f"vLLM refuses a prompt with pictures: {message}")
         raise JobError(
             Reason.GENERATION_REFUSED, f"{replica.state.name} answers {status}: {message}"
         )

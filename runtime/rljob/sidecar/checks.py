@@ -38,6 +38,13 @@ async def verify(engine: Engine, store: AdapterStore, verification: Verification
             f"vLLM's base model is not the trainer's ({gap}). Check that both read the same "
             "weights, and that inference.args does not quantise or alter them",
         )
+    if verification.picture and (gap := await _mismatch(engine, BASE_MODEL, verification.picture)):
+        raise JobError(
+            Reason.PICTURES_DIFFER,
+            f"vLLM does not see a picture as the trainer does ({gap}). Set the processor's options "
+            "in model.processorArgs, and not in inference.args. For text alone, add "
+            "--language-model-only to inference.args",
+        )
     failures = []
     for adapter in verification.adapters:
         await store.add(adapter)
@@ -62,7 +69,10 @@ async def spot_check(engine: Engine, name: str, probe: Probe) -> None:
 
 async def _mismatch(engine: Engine, model: str, probe: Probe) -> str | None:
     """Describe the gap between the engine's logprobs and the probe's, if it is too wide."""
-    scores = await engine.score(model, probe.tokens)
+    tokens, scores = await engine.score(model, probe.unexpanded or probe.tokens, probe.image)
+    if tokens != probe.tokens:
+        return f"it becomes other tokens: {len(tokens)} there, and {len(probe.tokens)} here"
+    scores = scores[-len(probe.logprobs) :]
     gaps = [abs(ours - theirs) for ours, theirs in zip(scores, probe.logprobs, strict=True)]
     gap = statistics.median(gaps) if all(map(math.isfinite, gaps)) else math.inf
     if gap <= probe.tolerance:

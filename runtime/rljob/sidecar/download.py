@@ -9,10 +9,11 @@ from pathlib import Path
 import aiohttp
 from pydantic import ValidationError
 
+from rljob.api.limits import MIB
 from rljob.api.wire import POLL_SECONDS, REFERRED, Adapter, Referral
 from rljob.core.concurrency import together, whole_in_thread
 from rljob.core.errors import Reason, TransientError
-from rljob.core.serving import MIB, SILENT_SECONDS, error_message
+from rljob.core.serving import SILENT_SECONDS, error_message
 from rljob.sidecar.metrics import SidecarMetrics
 
 log = logging.getLogger(__name__)

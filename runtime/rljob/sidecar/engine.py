@@ -26,6 +26,12 @@ class EngineDown(TransientError):
         super().__init__(Reason.ENGINE_DOWN, message)
 
 
+def with_images(urls: list[str]) -> dict[str, Any]:
+    """The part of a request that shows pictures. vLLM then answers with the expanded prompt too."""
+    parts = [{"type": "image_url", "url": url} for url in urls]
+    return {"content_parts": parts, "return_token_ids": True} if parts else {}
+
+
 class Engine:
     """A client for vLLM at a URL or a Unix socket's path. It counts its running requests."""
 
@@ -63,17 +69,23 @@ class Engine:
             async with self._traffic.post(path, data=msgspec.json.encode(body)) as response:
                 yield response
 
-    async def generate(self, model: str, tokens: list[int], **sampling: Any) -> Any:
+    async def generate(
+        self, model: str, tokens: list[int], image: str | None = None, **sampling: Any
+    ) -> Any:
         body = {"model": model, "token_ids": tokens, "sampling_params": sampling}
+        body |= with_images([image] if image else [])
         with self._counted():
             return msgspec.json.decode(await self._call("POST", GENERATE, body))
 
-    async def score(self, model: str, tokens: list[int]) -> list[float]:
-        """The logprobs of `tokens[1:]`."""
-        reply = await self.generate(model, tokens, max_tokens=1, prompt_logprobs=0)
+    async def score(
+        self, model: str, tokens: list[int], image: str | None = None
+    ) -> tuple[list[int], list[float]]:
+        """The tokens with any picture's placeholders, and the logprobs of all but the first."""
+        reply = await self.generate(model, tokens, image, max_tokens=1, prompt_logprobs=0)
+        tokens = reply.get("prompt_token_ids") or tokens
         rows = zip(tokens[1:], reply["prompt_logprobs"][1:], strict=True)
         scores = (row[str(token)]["logprob"] for token, row in rows)
-        return [float("nan") if score is None else score for score in scores]
+        return tokens, [float("nan") if score is None else score for score in scores]
 
     async def abort(self, request_ids: list[str]) -> None:
         """Stop requests, which then answer with the tokens that they have so far."""

@@ -82,6 +82,7 @@ class Sidecar:
             digests=[one.digest for one in self.desired.with_probes if one.digest in whole],
             verified=self._verified,
             routing=self.options.routing and self._serving,
+            follows_model=True,
             attempt=self.desired.attempt,
             revision=self.desired.revision,
             generation=self._applied_generation,
@@ -91,7 +92,8 @@ class Sidecar:
         config = self.options.folder / ENGINE_CONFIG
         if not config.exists():  # vLLM waits for this file
             draft = config.with_suffix(".part")
-            draft.write_text(json.dumps({"revision": desired.commit} if desired.commit else {}))
+            revision = {"revision": desired.commit} if desired.commit else {}
+            draft.write_text(json.dumps(desired.engine | revision))
             draft.rename(config)
         self.desired = desired
         self.changes.notify()

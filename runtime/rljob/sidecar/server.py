@@ -3,20 +3,22 @@
 import asyncio
 import contextlib
 import uuid
+from typing import Annotated
 
 import aiohttp
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from rljob.api.limits import MIB, PROMPT_IMAGE_BYTES
 from rljob.api.wire import ATTEMPT_HEADER
 from rljob.core.errors import JobError
-from rljob.core.serving import MIB, application, error, exposition, send_file
-from rljob.sidecar.engine import GENERATE, Engine, EngineDown
+from rljob.core.serving import application, error, exposition, send_file
+from rljob.sidecar.engine import GENERATE, Engine, EngineDown, with_images
 from rljob.sidecar.metrics import bounded
 from rljob.sidecar.replica import Sidecar
 
-BODY_LIMIT = 32 * MIB
+BODY_LIMIT = 32 * MIB + 2 * PROMPT_IMAGE_BYTES
 SCRAPE_SECONDS = 3.0
 """How long a scrape waits for vLLM's metrics. A frozen one must not cost us our own."""
 OPEN_PATHS = ("/healthz", "/readyz", "/engine/healthz", "/metrics")
@@ -28,6 +30,8 @@ class GenerateRequest(msgspec.Struct):
     token_ids: msgspec.Raw
     sampling_params: msgspec.Raw
     interruptible: bool = False
+    images: list[Annotated[str, msgspec.Meta(pattern="^data:")]] = []
+    """Data URLs. vLLM would fetch any other kind."""
 
 
 def build(replica: Sidecar, token: str) -> web.Application:
@@ -73,6 +77,7 @@ def build(replica: Sidecar, token: str) -> web.Application:
             "request_id": request_id,
             "token_ids": rollout.token_ids,
             "sampling_params": rollout.sampling_params,
+            **with_images(rollout.images),
         }
         replica.rollouts[request_id] = adapter.version if rollout.interruptible else None
         try:

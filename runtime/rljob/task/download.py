@@ -1,10 +1,11 @@
 """Downloads the user's data and code: by httpx from the web, and by fsspec from object stores."""
 
 import logging
-import shutil
+import math
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -18,16 +19,17 @@ SILENT_SECONDS = 120
 logging.getLogger("httpx").setLevel(logging.WARNING)  # it logs each URL, signature and all
 
 
-def download(url: str, target: Path, reason: Reason) -> Path:
+def download(url: str, target: Path, reason: Reason, most: float = math.inf) -> Path:
+    """Download a file, or break off once it has more than `most` bytes."""
     with _explained(url, reason):
         if url.startswith(WEB):
-            _get(url, target)
+            _get(url, target, most)
         else:
             import fsspec
 
             filesystem, path = fsspec.url_to_fs(url)
-            with filesystem.open(path) as source, target.open("wb") as file:
-                shutil.copyfileobj(source, file, 1 << 24)
+            with filesystem.open(path) as source:
+                _write(iter(partial(source.read, 1 << 24), b""), target, most)
     return target
 
 
@@ -41,19 +43,26 @@ def list_files(url: str, reason: Reason) -> list[str]:
         return [name.removeprefix(path).lstrip("/") for name in filesystem.find(path)]
 
 
-def _get(url: str, target: Path) -> None:
+def _get(url: str, target: Path, most: float) -> None:
     """Download with one GET, as a signed URL may allow no HEAD."""
     import httpx
 
     trusted, timeout = ssl.create_default_context(), httpx.Timeout(SILENT_SECONDS, connect=30)
     try:
-        with (
-            httpx.stream("GET", url, follow_redirects=True, timeout=timeout, verify=trusted) as got,
-            target.open("wb") as file,
-        ):
-            file.writelines(got.raise_for_status().iter_bytes())
+        with httpx.stream(
+            "GET", url, follow_redirects=True, timeout=timeout, verify=trusted
+        ) as got:
+            _write(got.raise_for_status().iter_bytes(), target, most)
     except httpx.TransportError as error:
         raise ConnectionError from error  # which may pass
+
+
+def _write(chunks: Iterator[bytes], target: Path, most: float) -> None:
+    with target.open("wb") as file:
+        for chunk in chunks:
+            file.write(chunk)
+            if file.tell() > most:
+                return
 
 
 @contextmanager

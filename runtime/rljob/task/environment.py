@@ -13,7 +13,7 @@ class Step:
     """The environment's answer to one turn."""
 
     reply: Prompt = ""
-    """What the policy sees next: text, which a chat gets as a user's message, or messages."""
+    """What the policy sees next: messages, or text or a PIL image, which come as the user's."""
     reward: float | None = None
     """Added to the episode's reward."""
     done: bool = False

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 
 from rljob.api.task import Dataset
 from rljob.api.training import Rollout
-from rljob.core.types import Episode, Request, Sample, Sampler, Tokens
+from rljob.core.inputs import ModelInput
+from rljob.core.types import Episode, Request, Sample, Sampler
 from rljob.task.code.sites import Site
+from rljob.task.data.parts import for_people, images_in
 from rljob.task.data.rows import Prompt, Row
 from rljob.task.rewards.scores import Score, Transcript
 from rljob.task.text.client import TokenizerPool
@@ -37,10 +39,18 @@ class Sampling:
         return messages
 
     def request(
-        self, prompt: Tokens, max_length: int, n: int, stream: tuple[int, ...] = (), routed: int = 0
+        self,
+        prompt: ModelInput,
+        max_length: int,
+        n: int,
+        stream: tuple[int, ...] = (),
+        routed: int = 0,
     ) -> Request:
         room = min(self.rollout.max_tokens, max_length - len(prompt))
-        return Request(prompt, n, room, self.temperature, self.stop, stream, routing_from=routed)
+        pictures = prompt.images, prompt.unexpanded
+        return Request(
+            prompt.tokens, n, room, self.temperature, self.stop, stream, routed, *pictures
+        )
 
 
 @dataclass
@@ -67,7 +77,7 @@ class PlayedEpisode:
                 reward = (reward or 0.0) + weights.get(name, 1.0) * score.value
         if reward is not None and not math.isfinite(reward):
             error = error or "the weighted sum of the rewards is not a finite number"
-        version, completion = self.transcript.version, self.transcript.completion
+        version, completion = self.transcript.version, for_people(self.transcript.completion)
         reward = None if error else reward
         return Episode(
             self.samples, version, self.truncated, completion, reward, parts, error, unreachable
@@ -105,17 +115,20 @@ class SingleTurn(EpisodeRunner):
         turns = await sampler.generate(sampling.request(tokens, self.text.max_length, sampling.n))
         texts = await self.text.read(turns, sampling.stop)
         # As in TRL, rewards get strings where the dataset holds text, and else messages.
-        chat = not isinstance(row.prompt, str)
+        written = row.text or row.prompt
+        chat, images = not isinstance(written, str), images_in(row.prompt)
         played = []
         for turn, said in zip(turns, texts, strict=True):
             trajectory, error = Trajectory(), None
             try:
-                trajectory.add(turn)
+                trajectory.add(turn, tokens)
             except BrokenTurn as broken:
                 error = str(broken)
-            prompt = wrapped if chat else row.prompt
+            prompt = wrapped if chat else written
             completion: Prompt = [said.message] if chat else said.text
-            transcript = Transcript(prompt, completion, said.text, turn.tokens, turn.version)
+            transcript = Transcript(
+                prompt, completion, said.text, turn.tokens, turn.version, images=images
+            )
             played.append(
                 PlayedEpisode(transcript, trajectory.samples(), turn.finish == "length", error)
             )

@@ -10,22 +10,27 @@ from pathlib import Path
 from typing import Self
 
 from rljob.api.spec import Spec
-from rljob.api.task import Dataset
+from rljob.api.task import Dataset, EnvironmentSettings
 from rljob.core.concurrency import together
 from rljob.core.digest import digest
 from rljob.core.errors import JobError, Reason, SkipRow
-from rljob.core.process import Process
+from rljob.core.processes.process import Process
 from rljob.core.redact import public_name
 from rljob.core.types import Group, Sampler
+from rljob.models.families import Config, family_of
+from rljob.models.support import why_blind
 from rljob.task.code.archive import RecordedCode
 from rljob.task.code.sites import ShareWorkspace, Site, blaming_user_code
 from rljob.task.code.workspace import Workspace
 from rljob.task.data.files import SUFFIXES, invalid, suffix
 from rljob.task.data.loader import Answers, DatasetLoader
+from rljob.task.data.parts import for_people
 from rljob.task.data.rows import Rows
 from rljob.task.environments.client import EnvironmentPool
 from rljob.task.environments.runner import MultiTurn
+from rljob.task.environments.toolcalls import PARSERS
 from rljob.task.episodes import EpisodeRunner, Sampling, SingleTurn
+from rljob.task.images.client import ImagePool
 from rljob.task.rewards.builtin import NEED_ANSWER
 from rljob.task.rewards.runner import RewardRunner
 from rljob.task.rewards.worker import RewardContext
@@ -53,7 +58,7 @@ class Task:
     training: Split
     held_out: dict[str, Split]
 
-    def __init__(self, spec: Spec, commit: str | None, scratch: Path) -> None:
+    def __init__(self, spec: Spec, commit: str | None, config: Config, scratch: Path) -> None:
         scratch.mkdir(parents=True, exist_ok=True)
         self._spec = spec
         self._scratch = Path(tempfile.mkdtemp(prefix="task-", dir=scratch)).resolve()
@@ -61,14 +66,17 @@ class Task:
         sockets = tempfile.mkdtemp(prefix="rljob-", dir=None if short else "/tmp")
         self._site = Site(Workspace(self._scratch / "code", self._scratch / "packages"), sockets)
         self.code = RecordedCode(b"", [], {})
-        self.text = TokenizerPool(spec.model, commit)
+        self._blind = why_blind(spec, config)
+        images = ImagePool(spec.model, commit, self._site, self._blind)
+        self.text = TokenizerPool(spec.model, commit, images)
         steps, max_tokens = spec.training.steps, spec.rollout.max_tokens
         context = RewardContext(steps, max_tokens, bool(spec.environment))
         self._rewards = [RewardRunner(reward, context) for reward in spec.rewards]
         self._runner: EpisodeRunner = SingleTurn(self.text)
         if spec.environment:
             copies_wanted = any(reward.function for reward in spec.rewards)
-            self._runner = MultiTurn(self.text, EnvironmentPool(spec.environment, copies_wanted))
+            settings = _with_tool_parser(spec.environment, config)
+            self._runner = MultiTurn(self.text, EnvironmentPool(settings, copies_wanted))
         self._weights = {reward.name: reward.weight for reward in spec.rewards}
 
     @classmethod
@@ -80,11 +88,15 @@ class Task:
         archive: bytes | None,
         commit: str | None,
         scratch: Path,
+        config: Config | None = None,
         spread: ShareWorkspace | None = None,
         find_kinds: bool = False,
     ) -> Self:
-        """Load the data and code: from `archive` on a resume, and else from `folder`."""
-        task = cls(spec, commit, scratch)
+        """Load the data and code: from `archive` on a resume, and else from `folder`.
+
+        `config` is the model's. Without it, the model is taken for one that reads only text.
+        """
+        task = cls(spec, commit, config or {}, scratch)
         try:
             loading = task._load(folder, archive, spread, find_kinds)
             await together([task.text.start(task._site), loading])
@@ -137,6 +149,8 @@ class Task:
         """Play and score a row's episodes. With `extracted`, rewards skip their `extract`."""
         row = split.rows[index]
         try:
+            (prompt,) = await self.text.images.load(row.prompt)
+            row = replace(row, prompt=prompt)
             played = await self._runner.run(row, split.sampling, sampler)
         except SkipRow as skip:
             raise SkipRow(skip.reason, f"{row.where}: {skip.message}") from None
@@ -149,7 +163,10 @@ class Task:
                 for one, score in zip(whole, scores, strict=True):
                     one.scores[runner.reward.name] = score
         episodes = [one.scored(self._weights) for one in played]
-        return Group(index, played[0].transcript.prompt, episodes)
+        shown = played[0].transcript.prompt
+        return Group(
+            index, for_people(prompt if row.text and isinstance(shown, str) else shown), episodes
+        )
 
     async def close(self) -> None:
         rewards = (runner.close() for runner in self._rewards)
@@ -165,7 +182,9 @@ class Task:
         find_kinds: bool,
     ) -> None:
         with blaming_user_code(Reason.INVALID_DATASET, "reading the dataset"):
-            loader = await Process.start(DatasetLoader, folder, self._site.workspace, find_kinds)
+            loader = await Process.start(
+                DatasetLoader, folder, self._site.workspace, self._blind, find_kinds
+            )
             try:
                 prepared = await loader.call(DatasetLoader.prepare, self._spec, archive)
                 self.code = prepared
@@ -214,8 +233,8 @@ class Task:
         for index in _trial_rows(split):
             row = split.rows[index]
             try:
-                tokens = await self.text.first_prompt(split.sampling.wrap(row.prompt))
-                seen.append(tokens.tolist())
+                prompt = await self.text.first_prompt(split.sampling.wrap(row.prompt))
+                seen.append([*prompt.tokens.tolist(), *(one.image.digest for one in prompt.images)])
             except SkipRow as skip:
                 seen.append(skip.reason)
         return digest(seen)
@@ -237,6 +256,14 @@ class Task:
         view = copy.copy(self)
         view._rewards = [runner for runner in self._rewards if runner.reward.name in rewards]
         return view
+
+
+def _with_tool_parser(settings: EnvironmentSettings, config: Config) -> EnvironmentSettings:
+    """Put the family's parser in place of the default one, if we have it."""
+    family = family_of(config)
+    if family and family.tool_parser in PARSERS and settings.tool_parser == "hermes":
+        return settings.model_copy(update={"tool_parser": family.tool_parser})
+    return settings
 
 
 def _trial_rows(split: Split) -> range:

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rljob.core.types import Logprobs, Routing, Sample, Tokens, Transition
+from rljob.core.inputs import ModelInput
+from rljob.core.types import Logprobs, Routing, Sample, Transition
 
 NO_LOGPROB = -9999.0
 """What vLLM sends for minus infinity, NaN and a missing value."""
@@ -18,23 +19,24 @@ class BrokenTurn(Exception):
 class _Run:
     """Turns of which each prompt extends all before it, so that one copy of the tokens serves."""
 
-    tokens: Tokens
+    whole: ModelInput
     logprobs: list[tuple[int, Logprobs]] = field(default_factory=list)
     """Each turn's, after the position at which they start."""
     routing: list[Routing] = field(default_factory=list)
 
     def sample(self) -> Sample | None:
         """The turns as one sample, if any token has a logprob. The others are only context."""
-        logprobs = np.full(len(self.tokens), np.nan, np.float32)
+        logprobs = np.full(len(self.whole), np.nan, np.float32)
         for start, values in self.logprobs:
             logprobs[start : start + len(values)] = values
         trained = (logprobs > NO_LOGPROB) & (logprobs < np.inf)
         if not np.count_nonzero(trained):
             return None
         logprobs[~trained] = 0
-        if len(self.routing) > 1:
-            return Sample(self.tokens, trained, logprobs, np.concatenate(self.routing))
-        return Sample(self.tokens, trained, logprobs, self.routing[0] if self.routing else None)
+        routing = (
+            np.concatenate(self.routing) if self.routing[1:] else next(iter(self.routing), None)
+        )
+        return Sample(self.whole.tokens, trained, logprobs, routing, images=self.whole.images)
 
 
 class Trajectory:
@@ -42,26 +44,30 @@ class Trajectory:
 
     def __init__(self) -> None:
         self._runs: list[_Run] = []
-        self.tokens: Tokens = np.zeros(0, np.int32)
+        self.whole = ModelInput(np.zeros(0, np.int32))
         """The last turn's prompt and completion."""
 
-    def routing_from(self, prompt: Tokens) -> int:
+    def routing_from(self, prompt: ModelInput) -> int:
         """How many of this prompt's tokens have their routing already."""
         return sum(map(len, self._runs[-1].routing)) if self._extends(prompt) else 0
 
-    def add(self, turn: Transition) -> None:
-        """Add a turn, which must answer a request that had `routing_from(turn.prompt)`."""
+    def add(self, turn: Transition, prompt: ModelInput | None = None) -> None:
+        """Add a turn, which must answer a request that had `routing_from(prompt)`.
+
+        `prompt` is the turn's own with its pictures, and needed only if it has any.
+        """
+        prompt = prompt or ModelInput(turn.prompt)
         if len(turn.logprobs) not in (0, len(turn.tokens)):
             raise BrokenTurn(f"{len(turn.tokens)} tokens came with {len(turn.logprobs)} logprobs")
-        rows = len(turn.prompt) + len(turn.tokens) - 1 - self.routing_from(turn.prompt)
+        rows = len(turn.prompt) + len(turn.tokens) - 1 - self.routing_from(prompt)
         routing = turn.routing if len(turn.tokens) else None
         if routing is not None and len(routing) != rows:
             raise BrokenTurn(f"{len(routing)} rows of routing came for {rows} tokens")
-        tokens = np.concatenate([turn.prompt, turn.tokens])
-        if not self._extends(turn.prompt):
-            self._runs.append(_Run(tokens))
+        whole = prompt + ModelInput(turn.tokens)
+        if not self._extends(prompt):
+            self._runs.append(_Run(whole))
         run = self._runs[-1]
-        self.tokens = run.tokens = tokens
+        self.whole = run.whole = whole
         run.logprobs.append((len(turn.prompt), turn.logprobs))
         if routing is not None:
             run.routing.append(routing)
@@ -69,5 +75,5 @@ class Trajectory:
     def samples(self) -> list[Sample]:
         return [sample for run in self._runs if (sample := run.sample()) is not None]
 
-    def _extends(self, prompt: Tokens) -> bool:
-        return bool(self._runs) and np.array_equal(prompt[: len(self.tokens)], self.tokens)
+    def _extends(self, prompt: ModelInput) -> bool:
+        return bool(self._runs) and prompt.extends(self.whole)

@@ -1,7 +1,8 @@
-"""Warns of steps that ran but taught nothing."""
+"""Warns of steps that ran but taught nothing, or ran the slow way."""
 
 from typing import Any
 
+from rljob.api.status import LearnerStatus
 from rljob.core.errors import JobError, Reason
 from rljob.core.notices import Notices
 from rljob.core.types import Batch
@@ -28,6 +29,10 @@ class Health:
     def __init__(self, notices: Notices) -> None:
         self._notices = notices
         self._seen = self._idle = self._not_finite = 0
+
+    def observe_learner(self, learner: LearnerStatus | None) -> None:
+        if learner and learner.slow_because:
+            self._notices.warn(Reason.SLOW_LEARNER, f"training is slow, as {learner.slow_because}")
 
     def observe(self, batch: Batch, line: dict[str, Any], steps: int) -> None:
         """Judge a step by its metrics. `steps` is how many the run is to have."""

@@ -10,6 +10,8 @@ from rljob.telemetry import records
 EACH_END = 3
 TEXT_CHARACTERS = 4000
 CHARACTERS_PER_ITEM = 16
+THUMBNAILS = 4
+"""In a prompt, and in a completion."""
 _reward = itemgetter("reward")
 
 
@@ -30,20 +32,27 @@ def extremes(batch: Batch) -> bytes:
 def _fit(value: Any) -> Any:
     """Text or chat messages, with the middle of the longest texts cut out."""
     limit = TEXT_CHARACTERS
-    while len(str(cut := _cut(value, limit))) > 2 * TEXT_CHARACTERS and limit > CHARACTERS_PER_ITEM:
+    while len(str(_cut(value, limit, []))) > 2 * TEXT_CHARACTERS and limit > CHARACTERS_PER_ITEM:
         limit //= 2
-    return cut
+    return _cut(value, limit, [*range(THUMBNAILS)])
 
 
-def _cut(value: Any, limit: int) -> Any:
+def _cut(value: Any, limit: int, places: list[int]) -> Any:
+    """`places` has an item for each thumbnail that may yet stay. Cutting would spoil one."""
     items = max(2, limit // CHARACTERS_PER_ITEM)
     if value is None or isinstance(value, int | float):
         return value
     if isinstance(value, Mapping):
-        return {_cut(str(key), limit): _cut(value[key], limit) for key in list(value)[:items]}
+        if value.get("type") == "image" and value.keys() == {"type", "sha256", "thumbnail"}:
+            if not places:
+                return {"type": "image"}
+            places.pop()
+            return value
+        keys = list(value)[:items]
+        return {_cut(str(key), limit, places): _cut(value[key], limit, places) for key in keys}
     if isinstance(value, list | tuple):
         kept = value if len(value) <= items else [*value[: items // 2], *value[-(items // 2) :]]
-        return [_cut(item, limit) for item in kept]
+        return [_cut(item, limit, places) for item in kept]
     if len(text := str(value)) <= limit:
         return text
     half = limit // 2

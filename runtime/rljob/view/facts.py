@@ -25,6 +25,8 @@ def facts(run: Run) -> dict[str, str]:
         found["Pace"] = f"{number(pace.step_seconds)} s a step, {pace.tokens_per_second:,} tokens/s"
         if pace.bottleneck:
             found["Bottleneck"] = f"{pace.bottleneck}. {_advice(pace.bottleneck, run.spec)}"
+    if (learner := status.learner) and learner.slow_because:
+        found["Learner"] = f"slow, as {learner.slow_because}"
     if policy := status.policy:
         measures = {
             "version {}": policy.version,

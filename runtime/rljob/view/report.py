@@ -23,6 +23,7 @@ def page(run: Run) -> str:
         "plain": plain,
         "number": text.number,
         "conversation": text.conversation,
+        "thumbnails": text.thumbnails,
         "caption": facts.caption,
         "basis": facts.basis,
     }

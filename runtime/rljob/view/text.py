@@ -1,8 +1,11 @@
 """Values as people read them. What a model, a dataset or a log says is never trusted."""
 
 import json
+import re
 
 from rljob.core.text import plain
+
+THUMBNAIL = re.compile(r"data:image/jpeg;base64,[A-Za-z0-9+/=]+")
 
 
 def conversation(value: object) -> str:
@@ -17,7 +20,27 @@ def _message(message: dict[str, object]) -> str:
     return " ".join([f"{message.get('role', '')}:", *parts])
 
 
+def thumbnails(value: object) -> list[str]:
+    """The pictures in chat messages, as data URLs that can hold nothing but a JPEG."""
+    messages = [m for m in value if isinstance(m, dict)] if isinstance(value, list) else []
+    contents = [m["content"] for m in messages if isinstance(m.get("content"), list)]
+    urls = (str(part.get("thumbnail")) for parts in contents for part in filter(_is_image, parts))
+    return [url for url in urls if THUMBNAIL.fullmatch(url)]
+
+
+def _is_image(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") == "image"
+
+
+def _part(part: object) -> str:
+    if isinstance(part, dict) and part.get("type") == "text":
+        return _text(part.get("text"))
+    return "[picture]" if _is_image(part) else _text(part)
+
+
 def _text(value: object) -> str:
+    if isinstance(value, list) and any(map(_is_image, value)):
+        return " ".join(map(_part, value))
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 

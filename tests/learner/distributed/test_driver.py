@@ -30,6 +30,8 @@ from tests.learner.helpers import (
     with_advantage,
     with_random_routing,
 )
+from tests.models import tiny_model
+from tests.quantized import quantize
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 TRAINING = {"microBatchTokens": 48, "maxGradNorm": 0.5}
@@ -93,8 +95,8 @@ def export(learner, check):
 
 def verification(learner):
     with tempfile.TemporaryDirectory() as folder:
-        base, adapters = learner.verification(Path(folder))
-        return base, list(map(read, adapters))
+        base, adapters, picture = learner.verification(Path(folder))
+        return base, list(map(read, adapters)), picture
 
 
 def flat(weights):
@@ -178,6 +180,18 @@ def test_any_number_of_ranks_gives_the_same_adapter(begin, model_of, case, every
         assert_same_updates(updates, expected)
         assert_same(move, expected_move, 1e-3)
         assert probe.logprobs == pytest.approx(expected_probe.logprobs, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "form"),
+    [("qwen3_moe", "fp8-block"), soak("qwen3_moe", "ct-w4a16"), soak("gpt_oss", "mxfp4")],
+)
+def test_a_quantised_model_is_sharded_as_its_plain_weights(begin, tmp_path, family, form):
+    model, settings = tiny_model(tmp_path / "model", family), {"lora": {"experts": True}}
+    plain = make_spec(quantize(model, form), training=TRAINING, **settings)
+    spec = make_spec(model, training=TRAINING, **settings)
+    expected = run(begin(plain), plain, batches()[:2])
+    assert_same_updates(run(begin(spec, 3, sharded=True), spec, batches()[:2]), expected)
 
 
 def test_verification_gives_the_probes_of_one_rank(begin, model_of):

@@ -12,7 +12,7 @@ import pytest
 from rljob.api.errors import JobError
 from rljob.api.workload import Trainer
 from rljob.core.errors import Crash, TransientError
-from rljob.core.rpc import HEADER
+from rljob.core.processes.rpc import HEADER
 from rljob.learner.distributed import group, links
 from rljob.learner.distributed.group import RankGroup, RankLost
 from rljob.learner.distributed.links import RankLink

@@ -10,13 +10,18 @@ from tests.learner.helpers import (
 )
 
 
+@pytest.mark.parametrize("picture", [False, True])
 @pytest.mark.parametrize("window", [None, 50, 300])
-def test_the_block_mask_shows_what_the_dense_mask_shows(window):
+def test_the_block_mask_shows_what_the_dense_mask_shows(window, picture):
     (branches,) = plan(groups(count=2, size=3, prompt=400, completion=300), 4096)
     pack = build(branches, width=2560)
     ends, positions = torch.from_numpy(pack.ends), torch.from_numpy(pack.positions)
-    ours = masks.block_mask(ends, positions, window)
-    visible = masks.dense_mask(ends, positions, torch.float32, window)[0, 0] == 0
+    reach = torch.arange(2560)
+    reach[100:300] = 299
+    visibility = masks.Visibility(ends, positions, window, reach if picture else None)
+    ours = masks.block_mask(visibility)
+    visible = masks.dense_mask(torch.float32, visibility)[0, 0] == 0
+    assert visible[100, 299] == picture
     tiles = visible.view(20, 128, 20, 128)
 
     def listed(counts, columns):

@@ -13,7 +13,7 @@ from rljob.api.errors import JobError
 from rljob.core.types import Sample
 from rljob.learner.model.loading import decoder_layers
 from rljob.learner.model.packing import plan
-from rljob.models import families
+from rljob.models import families, support
 from tests.learner.helpers import (
     as_sampled,
     assert_same,
@@ -65,7 +65,7 @@ def with_own_routing(learner, data):
         module.register_forward_pre_hook(lambda _, given, i=index: chosen.update({i: given[1]}))
         for index, layer in enumerate(layers)
         for name, module in layer.named_modules()
-        if name.endswith(".experts")
+        if f".{name}".endswith(".experts")
     ]
     routed = []
     for sequence in data:
@@ -77,10 +77,6 @@ def with_own_routing(learner, data):
     for hook in hooks:
         hook.remove()
     return routed
-
-
-def test_every_family_in_the_table_is_tested():
-    assert families.MIXTURES.keys() == MOE_FAMILIES.keys()
 
 
 @pytest.mark.parametrize(
@@ -196,12 +192,12 @@ def test_a_router_that_is_bypassed_fails_the_job(model_of):
 def test_dense_models_and_unknown_families_are_refused_by_name(dense, sections, field):
     spec = make_spec(dense, **sections)
     with pytest.raises(JobError, match=f"{field} needs .* qwen3 model is dense"):
-        families.check(spec, json.loads((dense / "config.json").read_text()))
+        support.check(spec, json.loads((dense / "config.json").read_text()))
     with pytest.raises(JobError, match=f"{field} needs .* qwen3 model is dense"):
         gradient_of(start(spec), with_random_routing(groups(), layers=2))
     with pytest.raises(JobError, match=f"{field} does not support the model family jamba"):
-        families.check(spec, {"model_type": "jamba", "num_experts": 16})
-    families.check(spec, {"model_type": "olmoe", "num_experts": 16})
+        support.check(spec, {"model_type": "jamba", "num_experts": 16})
+    support.check(spec, {"model_type": "olmoe", "num_experts": 16})
 
 
 def test_a_mixture_is_recognised_in_any_family():

@@ -6,7 +6,6 @@ from torch.distributed.tensor import DTensor
 
 from rljob.api.errors import JobError
 from rljob.learner.model.loading import decoder_layers
-from rljob.models import families
 from tests.learner.helpers import (
     assert_same,
     fail_in_backward,
@@ -17,6 +16,7 @@ from tests.learner.helpers import (
     soak,
     trained,
 )
+from tests.models import MOE_FAMILIES
 
 pytestmark = pytest.mark.usefixtures("own_group")
 SHARDED = {"trainer": {"gpus": 0, "shardModel": True}}
@@ -26,18 +26,19 @@ ONE_WIDTH = {
     "training": {"microBatchTokens": 512},
 }
 """A batch so small that only the narrow width is compiled."""
-UNLIKE = ("deepseek_v3", "gemma3_text", "gpt_oss", "granitemoe")
+UNLIKE = ("deepseek_v3", "gemma4", "gpt_oss", "granitemoe", "qwen3_5")
 """Families whose layers differ most from each other."""
-FAMILIES = (*families.MIXTURES, "gemma3_text", "phi3")
+FAMILIES = (*MOE_FAMILIES, "gemma3_text", "gemma4", "phi3", "qwen3_5", "smolvlm")
 
 
 @pytest.mark.parametrize("family", [f if f in UNLIKE else soak(f) for f in FAMILIES])
 def test_the_layers_matrices_are_sharded_and_the_gradient_is_the_same(model_of, family):
-    settings = {"lora": {"targetModules": ["o_proj"], "experts": family in families.MIXTURES}}
+    settings = {"lora": {"targetModules": ["o_proj"], "experts": family in MOE_FAMILIES}}
     learner = trained(make_spec(model_of(family), **settings, **SHARDED))
     gradient, _ = gradient_of(learner, groups())
+    in_layers = set(decoder_layers(learner.forward.model).parameters())
     for name, weight in learner.forward.model.named_parameters():
-        frozen_matrix = ".layers." in name and weight.ndim > 1 and "lora_" not in name
+        frozen_matrix = weight in in_layers and weight.ndim > 1 and "lora_" not in name
         assert isinstance(weight, DTensor) == frozen_matrix, name
     plain = trained(make_spec(model_of(family), **settings))
     assert_same(gradient, gradient_of(plain, groups())[0], 1e-5)
@@ -75,9 +76,3 @@ def test_a_later_failure_to_compile_names_the_remedy(dense):
     learner.forward.running = torch.enable_grad
     with pytest.raises(JobError, match=r"(?s)TORCH_COMPILE_DISABLE.*no C compiler"):
         gradient_of(learner, groups())
-
-
-def test_a_quantised_model_is_refused():
-    config = {"model_type": "llama", "quantization_config": {"quant_method": "awq"}}
-    with pytest.raises(JobError, match="cannot shard a quantised model"):
-        families.check(make_spec("/model", **SHARDED), config)

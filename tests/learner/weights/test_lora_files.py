@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from rljob.learner.weights.lora_files import serialise
 from rljob.learner.weights.peft_config import HARMLESS
-from tests.learner.helpers import make_spec, plain_logprobs, refusal, start, trained
+from tests.learner.helpers import groups, make_spec, plain_logprobs, refusal, start, trained
 
 TOKENS = [*range(40, 104)]
 
@@ -176,3 +176,23 @@ def test_a_model_that_holds_an_adapter_is_refused(dense, foreign):
     shutil.copytree(dense, foreign[0], dirs_exist_ok=True)
     message = refusal(make_spec(foreign[0]), "InvalidModel")
     assert "adapter_config.json" in message and "lora.initFrom" in message
+
+
+def test_a_checkpoint_of_a_wrappers_text_model_alone_resumes(model_of, tmp_path):
+    """Release 0.1.0 loaded Qwen3.5 so, and named its tensors without `language_model`."""
+    spec = make_spec(model_of("qwen3_5"))
+    learners = [trained(spec)]
+    learners[0].accumulate(groups())
+    learners[0].update(spec.training, 1, last=True)
+    learners[0].save(tmp_path)
+    file = tmp_path / "adapter/adapter_model.safetensors"
+    tensors = safetensors.torch.load(file.read_bytes())
+    old = {name.replace(".language_model", ""): tensor for name, tensor in tensors.items()}
+    text_model = AutoModelForCausalLM.from_pretrained(spec.model.name)
+    text_model.get_submodule(min(old).removeprefix("base_model.model.").partition(".lora_")[0])
+    file.write_bytes(serialise(old))
+    learners.append(start(spec, checkpoint=tmp_path))
+    for learner in learners:
+        learner.accumulate(groups(seed=1))
+        learner.update(spec.training, 2, last=True)
+    assert learners[0].adapter.master.equal(learners[1].adapter.master)

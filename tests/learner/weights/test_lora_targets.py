@@ -1,11 +1,11 @@
 """Which modules are adapted."""
 
 import pytest
-from peft import PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM
+from peft import AutoPeftModelForCausalLM, get_peft_model
 
+from rljob.api.engine import LINEAR_MODULES
 from tests.learner.helpers import make_spec, plain_logprobs, refusal, soak, start, trained
-from tests.models import MOE_FAMILIES
+from tests.models import MOE_FAMILIES, VISION_FAMILIES
 
 TOKENS = [*range(40, 104)]
 
@@ -14,6 +14,7 @@ TOKENS = [*range(40, 104)]
     ("family", "experts"),
     [
         *((family, False) for family in ("qwen3", "gpt2", "qwen2_moe")),
+        *((family, False) for family in VISION_FAMILIES if family not in MOE_FAMILIES),
         *((family, True) for family in MOE_FAMILIES),
         *(soak(family, False) for family in MOE_FAMILIES if family != "qwen2_moe"),
     ],
@@ -25,9 +26,10 @@ def test_all_linear_spares_routers_and_head_and_plain_peft_loads_it(
     parts = {part for name in learner.adapter.shapes for part in name.split(".")}
     assert parts.isdisjoint({"gate", "router", "shared_expert_gate", "lm_head", "kv_b_proj"})
     assert ("experts" in parts) == experts
+    linear = {name.split(".")[-3] for name in learner.adapter.shapes if ".experts." not in name}
+    assert linear <= set(LINEAR_MODULES)  # or vLLM would not wrap them
     learner.save(tmp_path)
-    base = AutoModelForCausalLM.from_pretrained(model_of(family))
-    loaded = PeftModel.from_pretrained(base, tmp_path / "adapter")
+    loaded = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
     expected = plain_logprobs(loaded, TOKENS).tolist()
     assert learner.serialise(TOKENS).probe.logprobs == pytest.approx(expected, abs=1e-4)
     assert sum("lora_" in name for name in loaded.state_dict()) == len(learner.adapter.shapes)

@@ -12,10 +12,14 @@ from rljob.api.task import EvaluationSet
 from rljob.cli.checks.report import clip, say
 from rljob.core.errors import JobError, Reason, SkipRow
 from rljob.core.types import Episode, Request, Tokens, Transition
+from rljob.models import hub
+from rljob.task.data.parts import image_parts
 from rljob.task.rewards.builtin import NEED_ANSWER
 from rljob.task.task import Split, Task
 
 ROWS_MEASURED = 2000
+PICTURES_MEASURED = 100
+"""Fewer rows if they have pictures, which may have to be downloaded."""
 ROWS_SCORED = 3
 KINDS_SCORED = 200
 KINDS_GRADED = 8
@@ -31,7 +35,7 @@ class ScriptedSampler:
         self.prompts: list[Tokens] = []
 
     async def generate(self, request: Request) -> list[Transition]:
-        self.prompts.append(request.prompt)
+        self.prompts.append(request.input.for_vllm)
         first = request.stream[0] if request.stream else 0
         chosen = [self.completions[(first + i) % len(self.completions)] for i in range(request.n)]
         return [
@@ -60,8 +64,15 @@ class Trial:
 
 
 async def try_task(spec: Spec, folder: Path, commit: str | None, scratch: Path) -> None:
+    config = hub.read_config(spec.model, commit)
     task = await Task.start(
-        spec, folder=folder, archive=None, commit=commit, scratch=scratch, find_kinds=True
+        spec,
+        folder=folder,
+        archive=None,
+        commit=commit,
+        config=config,
+        scratch=scratch,
+        find_kinds=True,
     )
     try:
         trials = await _try_split(spec, task, task.training, "dataset", ROWS_SCORED)
@@ -103,6 +114,8 @@ async def _measure(spec: Spec, task: Task, split: Split) -> list[int]:
     """Report the lengths of the prompts. Returns rows that fit."""
     count = len(split.rows)
     indices = _spread(count, ROWS_MEASURED)
+    if any(image_parts(split.rows[index].prompt) for index in _spread(count, PICTURES_MEASURED)):
+        indices = _spread(count, PICTURES_MEASURED)
     lengths, skipped = {}, []
     for index in indices:
         row = split.rows[index]
@@ -135,7 +148,7 @@ async def _play(
     row, sampler = split.rows[index], sampler or ScriptedSampler()
     answer = row.answer[0] if isinstance(row.answer, list) else row.answer
     texts = ["42" if answer is None else str(answer), WRONG_ANSWER]
-    sampler.completions = [await task.text.render(text) for text in texts]
+    sampler.completions = [(await task.text.render(text)).tokens for text in texts]
     try:
         group = await task.play(split.sampled(2), index, sampler, extracted=extracted)
     except SkipRow as skip:

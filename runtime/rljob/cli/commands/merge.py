@@ -1,18 +1,36 @@
 """Folds an adapter into its base model, for programs that know nothing of LoRA."""
 
 import json
+import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from peft import PeftModel
-from safetensors import SafetensorError, safe_open
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
+from huggingface_hub import constants, snapshot_download
+from peft import PeftConfig, PeftModel
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 from transformers.utils.peft_utils import find_adapter_config_file
 
-from rljob.core.errors import JobError, Reason
+from rljob.api.training import Model
+from rljob.core.errors import JobError, Reason, TransientError
+from rljob.learner.model.dequantize import LazyTensor, StoredTensors
+from rljob.learner.model.loading import CausalLM, from_pretrained
+from rljob.learner.weights.lora_files import WRAPPED_LAYERS, in_wrapper
+from rljob.models import hub
+from rljob.models.families import Config, family_of, text_config
+from rljob.models.quantization import quantization_of
 from rljob.store.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+
+CPU = torch.device("cpu")
+COMPANIONS = ["*.jinja", "*.json", "*.model", "*.py", "*.tiktoken", "*.txt", "LICENSE*"]
+"""Tokenizer, processor, chat templates, generation config and the model's own code."""
+NOT_COMPANIONS = ["config.json", "params.json", "*.index.json", "*quant*.json"]
+"""They describe the base's weights. With `params.json`, vLLM would look for Mistral's format."""
+TEMPLATES = "additional_chat_templates"
+WEIGHTS, INDEX = hub.WEIGHTS[:2]
 
 
 def merge(
@@ -21,40 +39,114 @@ def merge(
     """Write the merged model. By default the base is the commit that the adapter names."""
     config = json.loads((adapter / ADAPTER_CONFIG).read_bytes())
     name, commit = base or config["base_model_name_or_path"], config.get("revision")
-    if (name.startswith("/") or Path(name).exists()) and not Path(name).is_dir():
-        message = f"the base model {name} is not a folder on this computer. Name one with --base"
-        raise JobError(Reason.INVALID_MODEL, message)
+    if name.startswith("/") or Path(name).exists():
+        if not Path(name).is_dir():
+            problem = f"the base model {name} is not a folder on this computer"
+            raise JobError(Reason.INVALID_MODEL, f"{problem}. Name one with --base")
+        name, commit = str(Path(name).resolve()), None
+    # Not validated, as a merge takes more dtypes than a job.
+    settings = Model.model_construct(name=name, dtype=dtype, trust_remote_code=trust_remote_code)  # type: ignore[arg-type]
     transformers.logging.disable_progress_bar()
     try:
         if find_adapter_config_file(name, revision=commit):  # transformers would apply it too
             raise ValueError(f"it holds an adapter ({ADAPTER_CONFIG}). Move that out")
-        kind = PreTrainedConfig.get_config_dict(name, revision=commit)[0].get("model_type", "")
-        model: Any = AutoModelForCausalLM.from_pretrained(
-            name,
-            revision=commit,
-            dtype=dtype,
-            trust_remote_code=trust_remote_code and kind not in CONFIG_MAPPING,  # as the learner
-        )
-        tokenizer = AutoTokenizer.from_pretrained(
-            name, revision=commit, trust_remote_code=trust_remote_code
-        )
-    except (OSError, ValueError, RuntimeError, SafetensorError) as problem:
+        model = from_pretrained(settings, commit, CPU)
+        companions = _companions(settings, commit)
+    except (OSError, ValueError, RuntimeError, SafetensorError, TransientError) as problem:
         cause = " ".join(str(problem).split())
         if "trust_remote_code" in cause:
             cause = "it has code of its own. To run that here, give --trust-remote-code"
         message = f"cannot load the base model {name}: {cause}"
         raise JobError(Reason.INVALID_MODEL, message) from None
     try:
-        with torch.no_grad():
-            adapted: Any = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
-            # PEFT only warns of tensors that it has no place for, and of places that get none.
-            places = sum(".lora_" in key for key in adapted.state_dict())
-            with safe_open(adapter / ADAPTER_WEIGHTS, "pt") as file:
-                if (tensors := len(file.keys())) != places:
-                    raise ValueError(f"it has {tensors} tensors, and the model takes {places}")
-            merged = adapted.merge_and_unload(safe_merge=True)
+        merged = _fold(model, adapter)
     except (RuntimeError, ValueError) as problem:
         cause = " ".join(str(problem).split())[:300]
         raise JobError(Reason.INVALID_MODEL, f"the adapter does not fit {name}: {cause}") from None
     merged.save_pretrained(target)
-    tokenizer.save_pretrained(target)
+    _restore_layout(target, settings, commit, merged.dtype)
+    for relative, path in companions.items():
+        (target / relative).parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, target / relative)
+
+
+@torch.no_grad()
+def _fold(model: CausalLM, adapter: Path) -> CausalLM:
+    config: Any = PeftConfig.from_pretrained(str(adapter))
+    tensors = load_file(adapter / ADAPTER_WEIGHTS)
+    if any(path.startswith(WRAPPED_LAYERS) for path, _ in model.named_modules()):
+        tensors = {in_wrapper(name): tensor for name, tensor in tensors.items()}
+        if not isinstance(config.target_modules, str):
+            config.target_modules = {in_wrapper(path) for path in config.target_modules}
+    adapted: Any = PeftModel(model, config)
+    with tempfile.TemporaryDirectory(prefix="rljob-") as scratch:
+        save_file(tensors, Path(scratch, ADAPTER_WEIGHTS))
+        missing = adapted.load_adapter(scratch, "default", torch_device="cpu").missing_keys
+    # PEFT accepts tensors that it has no place for, and places that get none.
+    if len(tensors) != (places := sum(".lora_" in key for key in adapted.state_dict())):
+        raise ValueError(f"it has {len(tensors)} tensors, and the model takes {places}")
+    if missing:
+        raise ValueError(f"it has no tensor for {missing[0]}")
+    return adapted.merge_and_unload(safe_merge=True)
+
+
+def _companions(base: Model, commit: str | None) -> dict[Path, Path]:
+    """The base's files that do not depend on its weights, by their paths within it."""
+    folder = hub.download(base, commit, "config.json").parent
+    if not base.name.startswith("/") and not constants.HF_HUB_OFFLINE:
+        snapshot_download(
+            base.name, revision=commit, allow_patterns=COMPANIONS, ignore_patterns=NOT_COMPANIONS
+        )
+    found = {path for pattern in (*COMPANIONS, f"{TEMPLATES}/*") for path in folder.glob(pattern)}
+    found -= {path for pattern in NOT_COMPANIONS for path in folder.glob(pattern)}
+    if not any(path.name.startswith(("tokenizer", "vocab")) for path in found):
+        raise ValueError(f"{folder} has no tokenizer")
+    return {path.relative_to(folder): path for path in found if path.is_file()}
+
+
+def _restore_layout(target: Path, base: Model, commit: str | None, dtype: torch.dtype) -> None:
+    """Give the saved model the base's config, and the tensors that transformers did not load.
+
+    vLLM may use those, such as the layers that predict several tokens. If transformers renamed
+    the tensors, the base's would not fit, and what it saved stands.
+    """
+    config = hub.read_config(base, commit)
+    theirs = StoredTensors(base, commit, CPU).tensors(quantization_of(config), dtype)
+    if (family := family_of(config)) and family.mixture and family.mixture.transposed:
+        _transpose_experts(target)
+    ours = StoredTensors(Model.model_construct(name=str(target.resolve())), None, CPU).files
+    if ours.keys() <= theirs.keys():
+        (target / "config.json").write_text(json.dumps(_plain(config, dtype), indent=2) + "\n")
+        if extra := {name: tensor for name, tensor in theirs.items() if name not in ours}:
+            _add_shard(target, ours, extra)
+
+
+def _transpose_experts(target: Path) -> None:
+    for path in target.glob("*.safetensors"):
+        tensors = {
+            name: tensor.mT.contiguous() if ".experts." in name else tensor.clone()
+            for name, tensor in load_file(path).items()
+        }
+        save_file(tensors, path, metadata={"format": "pt"})
+
+
+def _plain(config: Config, dtype: torch.dtype) -> Config:
+    """The config of the same model, stored unquantised in `dtype`."""
+    name = str(dtype).removeprefix("torch.")
+    for part in (config, text_config(config)):
+        part.pop("quantization_config", None)
+    for part in (config, *(value for value in config.values() if isinstance(value, dict))):
+        part.update({key: name for key in ("dtype", "torch_dtype") if part.get(key)})
+    return config | {"dtype": name}
+
+
+def _add_shard(target: Path, files: dict[str, str], tensors: dict[str, LazyTensor]) -> None:
+    if (target / WEIGHTS).exists():  # Loaders would take it, and ignore the index.
+        files = dict.fromkeys(files, (target / WEIGHTS).rename(target / "model-1.safetensors").name)
+    shard = "model-extra.safetensors"
+    values = {name: tensor[...].contiguous() for name, tensor in tensors.items()}
+    save_file(values, target / shard, metadata={"format": "pt"})
+    files = files | dict.fromkeys(tensors, shard)
+    size = sum((target / name).stat().st_size for name in set(files.values()))
+    index = {"metadata": {"total_size": size}, "weight_map": files}
+    (target / INDEX).write_text(json.dumps(index, indent=2) + "\n")

@@ -38,20 +38,24 @@ def _check(spec: Spec, folder: Path) -> bool:
     if not _can_check("the model, the data and the code", FOR_THE_MODEL):
         origins.check()
         return False
-    from rljob.models import adapters, families, hub
+    from rljob.cli.checks.model import say_family, say_needs
+    from rljob.models import adapters, hub, support
 
     commit = hub.resolve(spec.model)
-    families.check(spec, hub.read_config(spec.model, commit))
+    config = hub.read_config(spec.model, commit)
+    support.check(spec, config)
     adapters.refuse_adapter(spec.model, commit)
-    say(f"model: {spec.model.name}" + (f" at {commit[:12]}" if commit else ""))
-    whole = origins.check()
-    if origins.adapter or spec.lora.target_modules != ["all-linear"]:
-        if _can_check("the adapter's modules", FOR_THE_ADAPTER):
-            from rljob.learner.weights.dry_run import try_lora
+    whole, model = origins.check(), None
+    if _can_check("the model's layers, the adapter's modules and memory", FOR_THE_ADAPTER):
+        from rljob.learner.weights.dry_run import try_lora
 
-            try_lora(spec, commit, origins.adapter)
-        else:
-            whole = False
+        model = try_lora(spec, commit, origins.adapter)
+    say(f"model: {spec.model.name}" + (f" at {commit[:12]}" if commit else ""))
+    say_family(spec, config)
+    if model is None:
+        whole = False
+    else:
+        say_needs(spec, config, commit, model)
     if not _can_check("the data and the code", FOR_THE_TASK):
         return False
     from rljob.cli.checks.trial import try_task

@@ -8,7 +8,7 @@ metadata:
   name: NAME
 spec:
   model:
-    name: HuggingFaceTB/SmolLM2-135M-Instruct  # GPU: a stronger one, such as Qwen/Qwen3-0.6B
+    name: HuggingFaceTB/SmolLM2-135M-Instruct  # GPU: a stronger one, such as Qwen/Qwen3.5-0.8B
     dtype: float32                             # GPU: bfloat16
     maxLength: 64                              # prompt plus completion, in tokens
   lora: {rank: 8, alpha: 16, targetModules: [q_proj, k_proj, v_proj, o_proj]}

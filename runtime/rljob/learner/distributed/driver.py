@@ -5,9 +5,8 @@ from pathlib import Path
 
 from rljob.api.spec import Spec
 from rljob.api.training import Training
-from rljob.api.wire import Probe
-from rljob.core.child import abort
-from rljob.core.types import PEAK_MEMORY, Datum, Update, Weights
+from rljob.core.processes.child import abort
+from rljob.core.types import PEAK_MEMORY, Datum, Probes, Update, Weights
 from rljob.learner.backlog import Backlog
 from rljob.learner.distributed.group import Launcher, OnLoss, RankGroup
 from rljob.learner.distributed.rank import Rank
@@ -27,16 +26,16 @@ class Driver:
         group = self._group
         if outage := next(filter(None, group.all(Rank.fetch, spec.model, commit)), None):
             raise outage
-        self._backlog = Backlog(spec.training, group.size)
         # Loading runs no collective, which would time out waiting for one rank's slow download.
         self._budget = min(group.all(Rank.load, spec, commit))
+        self._backlog = Backlog(spec.training, group.size, share=group.one(Rank.shares_prefixes))
         if stored:
             group.one(Rank.restore, stored)
         group.all(Rank.synchronize)
 
-    def verification(self, folder: Path) -> tuple[Probe, list[Weights]]:
-        base, adapters = next(filter(None, self._group.all(Rank.verification)))
-        return base, [adapter.write(folder) for adapter in adapters]
+    def verification(self, folder: Path) -> Probes:
+        base, adapters, picture = next(filter(None, self._group.all(Rank.verification)))
+        return Probes(base, [adapter.write(folder) for adapter in adapters], picture)
 
     def accumulate(self, data: list[Datum]) -> None:
         self._backlog.add(data)
@@ -46,9 +45,11 @@ class Driver:
         shares, weight = self._backlog.take_rest(self._budget)
         self._accumulate(shares)
         updates = self._group.all(Rank.update, training, step, last, weight)
+        slow = [one.learner for one in updates if one.learner and one.learner.slow_because]
+        first = replace(updates[0], learner=slow[0]) if slow else updates[0]
         if peaks := [u.metrics[PEAK_MEMORY] for u in updates if PEAK_MEMORY in u.metrics]:
-            return replace(updates[0], metrics=updates[0].metrics | {PEAK_MEMORY: max(peaks)})
-        return updates[0]
+            return replace(first, metrics=first.metrics | {PEAK_MEMORY: max(peaks)})
+        return first
 
     def export(self, folder: Path, check: list[int] | None) -> Weights:
         return next(filter(None, self._group.all(Rank.export, check))).write(folder)

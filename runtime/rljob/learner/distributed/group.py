@@ -13,7 +13,7 @@ from typing import Any, Concatenate, NoReturn, Protocol
 
 from rljob.api.workload import Trainer
 from rljob.core.errors import ClassifiedError, JobError, Reason, TransientError
-from rljob.core.rpc import P, R, T, decode, encode
+from rljob.core.processes.rpc import P, R, T, decode, encode
 from rljob.learner.distributed.links import RankLink, Rendezvous, listen
 from rljob.learner.distributed.rank import Rank
 

@@ -8,7 +8,7 @@ import threading
 from dataclasses import dataclass, field
 from typing import Literal
 
-from rljob.core.rpc import HEADER
+from rljob.core.processes.rpc import HEADER
 
 SILENT_SECONDS = 60.0
 """The silence after which a peer counts as frozen or cut off, as both ends send heartbeats.

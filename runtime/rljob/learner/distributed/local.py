@@ -8,8 +8,8 @@ import sys
 import tempfile
 import threading
 
-from rljob.core.keeper import end_with_parent
-from rljob.core.process import how_ended
+from rljob.core.processes.keeper import end_with_parent
+from rljob.core.processes.process import how_ended
 from rljob.learner.distributed.group import OnLoss, RankLost
 from rljob.learner.distributed.links import Rendezvous
 

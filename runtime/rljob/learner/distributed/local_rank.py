@@ -3,7 +3,7 @@
 import pickle
 import sys
 
-from rljob.core.child import leave_stopping_to_parent
+from rljob.core.processes.child import leave_stopping_to_parent
 from rljob.learner.distributed.rank import serve
 
 if __name__ == "__main__":

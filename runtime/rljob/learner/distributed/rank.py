@@ -13,13 +13,14 @@ from rljob.api.spec import Spec
 from rljob.api.training import Model, Training
 from rljob.api.wire import Probe
 from rljob.core.errors import TransientError
-from rljob.core.rpc import answer
+from rljob.core.processes.rpc import answer
 from rljob.core.startup import configure_logging, uncollected
 from rljob.core.types import Datum, Update
 from rljob.learner.distributed.links import SILENT_SECONDS, RankLink, Rendezvous
 from rljob.learner.weights.export import Export
 from rljob.learner.weights.stored import StoredAdapter
 from rljob.models import hub
+from rljob.models.families import vision_of
 
 if TYPE_CHECKING:
     from rljob.learner.learner import TorchLearner
@@ -38,6 +39,8 @@ class Rank:
         """Download the weights. An outage is returned, since raising it would end the group."""
         try:
             hub.fetch_weights(model, commit)
+            if vision_of(hub.read_config(model, commit)):
+                hub.fetch_processor(model, commit)
         except TransientError as outage:
             return outage
         return None
@@ -46,6 +49,9 @@ class Rank:
         self._learner.load(spec, commit)
         self._runs_probes = self._first or spec.trainer.shard_model
         return self._learner.forward.budget
+
+    def shares_prefixes(self) -> bool:
+        return self._learner.forward.shares_prefixes
 
     def restore(self, stored: StoredAdapter) -> None:
         self._learner.restore(stored)
@@ -56,8 +62,9 @@ class Rank:
         # after a pass. So the update's are used now, on nothing.
         self._learner.gradient.mean(0)
 
-    def verification(self) -> tuple[Probe, list[Export]] | None:
-        result = self._learner.probes.verification() if self._runs_probes else None
+    def verification(self) -> tuple[Probe, list[Export], Probe | None] | None:
+        probes = self._learner.probes
+        result = (*probes.verification(), probes.picture()) if self._runs_probes else None
         return result if self._first else None
 
     def accumulate(self, data: list[Datum]) -> int:

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, cast
 
@@ -12,11 +13,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from rljob.api.status import LearnerStatus
+from rljob.core.inputs import Images
 from rljob.learner.model import masks
 from rljob.learner.model.head import CPU_CHUNK, OutputHead
 from rljob.learner.model.loading import CausalLM, decoder_layers
 from rljob.learner.model.packing import Pack, build, single_sequence
-from rljob.models.families import MIXTURES, PACKABLE
+from rljob.learner.model.recurrent import Recurrence
+from rljob.learner.model.vision import ImageEncoder
+from rljob.models.families import Family, family_of, why_unpacked
 
 ForwardMode = Literal["compiled", "packed", "alone"]
 """`compiled`: packs, FlexAttention, and layers and head compiled at a few fixed widths.
@@ -26,13 +31,12 @@ ForwardMode = Literal["compiled", "packed", "alone"]
 DENSE_MASK_TOKENS = 2048
 """The largest pack under a dense mask, whose cost is the square of its size."""
 COMPILED_VARIANTS = 64
+WIDEST_HEAD = 256
+"""With wider heads, as in Gemma 4, FlexAttention's usual three stages overflow shared memory."""
 
 
 def fastest_mode(model: CausalLM) -> ForwardMode:
-    config = model.config
-    # These kinds of RoPE change with the longest position in the pass.
-    rope = str(getattr(config, "rope_parameters", None))
-    if config.model_type not in PACKABLE or "dynamic" in rope or "longrope" in rope:
+    if why_unpacked(model.config.to_dict()):
         return "alone"
     compiles = model.device.type == "cuda" and os.environ.get("TORCH_COMPILE_DISABLE") != "1"
     return "compiled" if compiles else "packed"
@@ -41,23 +45,55 @@ def fastest_mode(model: CausalLM) -> ForwardMode:
 class Forward:
     """Computes the logprobs of a pack's trained tokens."""
 
-    def __init__(self, model: CausalLM, micro_batch_tokens: int, mode: ForwardMode) -> None:
-        self.model, self.mode = model, mode
+    def __init__(
+        self,
+        model: CausalLM,
+        micro_batch_tokens: int,
+        mode: ForwardMode,
+        encoder: ImageEncoder | None = None,
+    ) -> None:
+        self.model, self.mode, self.encoder = model, mode, encoder
         self._micro_batch_tokens = micro_batch_tokens
+        config = model.config.to_dict()
+        family = family_of(config) or Family(model.config.model_type)
+        self._family = replace(family, vision=encoder.vision if encoder else None)
+        self._slow_because = why_unpacked(config)
+        self._config = model.config.get_text_config()
         self._head = OutputHead(model)
-        self._own_attention = model.config._attn_implementation
+        self._own_attention = self._config._attn_implementation
+        self._recurrence = Recurrence(model) if self._family.recurrent else None
         if mode == "compiled":
             self._compile()
 
     def _compile(self) -> None:
         torch._dynamo.config.recompile_limit = COMPILED_VARIANTS
-        self.model.enable_input_require_grads()  # So the first layer shares the others' code.
+        # So the first layer shares the others' code.
+        self.model.get_decoder().enable_input_require_grads()
         for layer in decoder_layers(self.model):
-            if self.model.config.model_type in MIXTURES:
+            part: Any = layer
+            attention: Any = getattr(layer, "self_attn", None)
+            if getattr(attention, "head_dim", 0) > WIDEST_HEAD:
+                attention.forward = partial(attention.forward, kernel_options={"fwd_num_stages": 2})
+            if self._family.mixture:
                 # Experts stay eager: replay and PEFT's expert adapter change them on every pass.
-                cast(Any, layer.self_attn).compile(dynamic=False)
-            else:  # Only `forward`, so that FSDP's hooks stay outside.
-                layer.forward = torch.compile(layer.forward, dynamic=False)
+                part = attention or layer.linear_attn
+            # Only `forward`, so that FSDP's hooks stay outside.
+            part.forward = torch.compile(part.forward, dynamic=False)
+
+    def stop_compiling(self, error: Exception) -> None:
+        cause = f"{type(error).__name__}: {' '.join(str(error).split()):.200}"
+        self.mode, self._slow_because = "packed", f"compiling failed ({cause})"
+
+    @property
+    def status(self) -> LearnerStatus:
+        causes = (self._slow_because, self._recurrence.fault if self._recurrence else None)
+        slow = "; ".join(filter(None, causes)) or None
+        return LearnerStatus(mode=cast(Any, self.mode.capitalize()), slow_because=slow)
+
+    @property
+    def shares_prefixes(self) -> bool:
+        """Whether a pack may be a tree. A recurrent layer's state cannot branch."""
+        return not self._recurrence
 
     @property
     def budget(self) -> int:
@@ -78,15 +114,15 @@ class Forward:
         """Set the model up for `logprobs` and its backward pass."""
         compiled = self.mode == "compiled" and not eager
         attention = "flex_attention" if compiled else self._own_attention
-        self.model.config._attn_implementation = attention
+        self._config._attn_implementation = attention
         with torch.compiler.set_stance("default" if compiled else "force_eager"):
             yield
 
     @torch.no_grad()
-    def sequence_logprobs(self, tokens: list[int]) -> Tensor:
+    def sequence_logprobs(self, tokens: list[int], images: Images = ()) -> Tensor:
         """The logprobs of `tokens[1:]` at temperature 1. It compiles nothing."""
         with self.running(eager=True):
-            return self.logprobs(build(single_sequence(tokens)), 1.0, eager=True)
+            return self.logprobs(build(single_sequence(tokens, images)), 1.0, eager=True)
 
     def tensor(self, array: np.ndarray[Any, Any]) -> Tensor:
         return torch.from_numpy(array).to(self.model.device, non_blocking=True)
@@ -94,22 +130,29 @@ class Forward:
     def logprobs(self, pack: Pack, temperature: float, *, eager: bool = False) -> Tensor:
         compiled = self.mode == "compiled" and not eager
         tokens, sources, targets = map(self.tensor, (pack.tokens, pack.sources, pack.targets))
-        if self.mode == "alone":
+        if self.mode == "alone" and not pack.images:
             return self._through_own_head(tokens, sources, targets, temperature)
-        ends, positions = self.tensor(pack.ends), self.tensor(pack.positions)
-        mask = None
-        if compiled:
-            mask = masks.for_layers(self.model.config, partial(masks.block_mask, ends, positions))
-        elif pack.sequences > 1:
-            make = partial(masks.dense_mask, ends, positions, self.model.dtype)
-            mask = masks.for_layers(self.model.config, make)
-        hidden = self.model.get_decoder()(
-            input_ids=tokens[None],
-            position_ids=positions[None],
-            attention_mask=mask,
-            use_cache=False,
-        ).last_hidden_state[0]
+        positions = self.tensor(pack.positions)
+        inputs: dict[str, Any] = {"input_ids": tokens[None], "position_ids": positions[None]}
+        if pack.images:
+            assert self.encoder, "the task lets pictures through only if the model sees them"
+            inputs |= self.encoder.inputs(pack, tokens)
+        if self._recurrence:
+            inputs["sequences"] = self._recurrence.sequences(pack, positions)
+        mask = self._mask(pack, positions, compiled)
+        output = self.model.get_decoder()(**inputs, attention_mask=mask, use_cache=False)
+        hidden = output.last_hidden_state[0]
         return self._head.logprobs(hidden[sources], targets, temperature, compiled=compiled)
+
+    def _mask(self, pack: Pack, positions: Tensor, compiled: bool) -> Any:
+        """The decoder's `attention_mask`, or None if its own causal one will do."""
+        both_ways = self.encoder if self.encoder and self.encoder.vision.bidirectional else None
+        if not compiled and pack.sequences == 1 and not (both_ways and pack.images):
+            return None
+        reach = self.tensor(both_ways.reach(pack)) if both_ways else None
+        visibility = masks.Visibility(self.tensor(pack.ends), positions, reach=reach)
+        make = masks.block_mask if compiled else partial(masks.dense_mask, self.model.dtype)
+        return masks.for_layers(self._family, self._config, visibility, make)
 
     def _through_own_head(
         self, tokens: Tensor, sources: Tensor, targets: Tensor, temperature: float

@@ -22,7 +22,7 @@ class OutputHead:
     """
 
     def __init__(self, model: CausalLM) -> None:
-        config = model.config
+        config = model.config.get_text_config()
         self._layer = model.get_output_embeddings()
         self._scale = getattr(config, "logit_scale", 1) / getattr(config, "logits_scaling", 1)
         self._cap = getattr(config, "final_logit_softcapping", None)

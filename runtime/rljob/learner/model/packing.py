@@ -4,11 +4,13 @@ A pack is a forest in depth-first order, and each sequence is a path from a root
 visible to token `q` exactly when `k <= q < ends[k]`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rljob.core.inputs import Images
 from rljob.core.types import Datum
 
 Indices = NDArray[np.int64]
@@ -21,6 +23,8 @@ class Pack:
     """One micro-batch: what goes through the model in one forward pass."""
 
     sequences: int
+    images: Images
+    """With their places in the pack, in order."""
 
     # One entry for each token of the pack:
     tokens: Indices
@@ -59,7 +63,7 @@ def plan(data: list[Datum], budget: int, *, share: bool = True) -> list[list[Bra
     packs: list[list[Branch]] = []
     used = 0
     # Sorting puts like beginnings side by side, and makes the order of arrival irrelevant.
-    for datum in sorted(data, key=lambda d: (d.tokens.tobytes(), d.advantages.tobytes())):
+    for datum in sorted(data, key=_order):
         length = int(np.flatnonzero(datum.trained)[-1])
         shared = _shared(packs[-1][-1], datum, length) if packs and share else 0
         if not packs or used + length - shared > budget:
@@ -70,14 +74,28 @@ def plan(data: list[Datum], budget: int, *, share: bool = True) -> list[list[Bra
     return packs
 
 
-def single_sequence(tokens: list[int]) -> list[Branch]:
+def _order(datum: Datum) -> tuple[list[str], bytes, bytes]:
+    pictures = [placed.image.digest for placed in datum.images]
+    return pictures, datum.tokens.tobytes(), datum.advantages.tobytes()
+
+
+def single_sequence(tokens: list[int], images: Images = ()) -> list[Branch]:
     """Plan a pack of just these tokens, with no advantage."""
-    zeros = np.zeros(len(tokens), np.float32)
-    return plan([Datum(np.array(tokens, np.int32), np.arange(len(tokens)) > 0, zeros, zeros)], 0)[0]
+    zeros, trained = np.zeros(len(tokens), np.float32), np.arange(len(tokens)) > 0
+    return plan([Datum(np.array(tokens, np.int32), trained, zeros, zeros, None, images)], 0)[0]
 
 
 def _shared(previous: Branch, datum: Datum, length: int) -> int:
-    """How many leading tokens two sequences share. They must take the same experts too."""
+    """How many leading tokens two sequences share. A picture is shared whole, or not at all."""
+    shared = _same_tokens(previous, datum, length)
+    for ours, theirs in zip_longest(datum.images, previous.datum.images):
+        if ours != theirs or ours.end > shared:
+            return min(shared, *(placed.start for placed in (ours, theirs) if placed))
+    return shared
+
+
+def _same_tokens(previous: Branch, datum: Datum, length: int) -> int:
+    """How many leading tokens are equal, and take the same experts."""
     limit = min(previous.length, length)
     shared = _common_prefix(previous.datum.tokens[:limit], datum.tokens[:limit])
     ours, theirs = datum.routing, previous.datum.routing
@@ -113,7 +131,7 @@ def build(branches: list[Branch], width: int = 0) -> Pack:
     record = next((d.routing for d in data if d.routing is not None), None)
     routing = None if record is None else np.full((width, *record.shape[1:]), NO_RECORD, np.int32)
 
-    sources, path, start = [], np.arange(0), 0
+    sources, images, path, start = [], [], np.arange(0), 0
     for branch in branches:
         datum, new = branch.datum, slice(branch.shared, branch.length)
         stop = start + branch.length - branch.shared
@@ -122,6 +140,10 @@ def build(branches: list[Branch], width: int = 0) -> Pack:
         if routing is not None and datum.routing is not None:
             experts = datum.routing[new]
             routing[start : start + len(experts)] = experts
+        shift = start - branch.shared
+        for placed in datum.images:
+            if branch.shared <= placed.start < branch.length:
+                images.append(replace(placed, start=placed.start + shift, end=placed.end + shift))
         path = np.concatenate([path[: branch.shared], np.arange(start, stop)])
         ends[path] = stop
         readers[path] += 1
@@ -131,6 +153,7 @@ def build(branches: list[Branch], width: int = 0) -> Pack:
     owners = np.repeat(np.arange(len(data)), [len(part) for part in sources])
     return Pack(
         sequences=len(data),
+        images=tuple(images),
         tokens=tokens,
         positions=positions,
         ends=ends,

@@ -12,7 +12,8 @@ from rljob.core.errors import JobError, Reason
 from rljob.core.types import Routing
 from rljob.learner.model.loading import CausalLM, decoder_layers
 from rljob.learner.model.packing import NO_RECORD
-from rljob.models.families import Mixture, invalid, require_mixture
+from rljob.models.families import Mixture
+from rljob.models.support import invalid, require_mixture
 
 ZERO_TOKENS = 32
 """The length from which a record of only zeros is bad, even with one expert a token."""
@@ -31,8 +32,9 @@ class RoutingReplay:
         }
         if not self._routers:
             raise invalid("routerReplay.enabled: no layer of the model has a router.")
-        router = next(iter(self._routers.values()))
-        self._experts, self._shape = router.num_experts, (len(layers), router.top_k)
+        router, config = next(iter(self._routers.values())), model.config.get_text_config()
+        self._experts = getattr(router, "num_experts", None) or config.num_experts
+        self._shape = (len(layers), getattr(router, "top_k", None) or config.top_k_experts)
         self._agreed: dict[int, Tensor] = {}
 
     def check_shape(self, routing: Routing, tokens: int) -> None:
@@ -91,6 +93,10 @@ def _gate(mixture: Mixture, router: Any, logits: Tensor, ids: Tensor) -> Tensor:
     logits = logits.float()
     if mixture.gate == "softmax of chosen":
         return logits.gather(1, ids).softmax(-1)
+    if mixture.gate == "scaled share":  # Its router returns probabilities, and not logits.
+        chosen = logits.gather(1, ids)
+        scale: Tensor = router.per_expert_scale
+        return chosen / (chosen.sum(-1, keepdim=True) + 1e-20) * scale[ids]
     scores = logits.softmax(-1) if mixture.gate == "softmax" else logits.sigmoid()
     weights = scores.gather(1, ids)
     if router.norm_topk_prob:

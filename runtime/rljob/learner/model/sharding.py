@@ -20,7 +20,7 @@ from transformers import PreTrainedModel
 
 from rljob.api.training import Model
 from rljob.learner.model.loading import CausalLM, decoder_layers, load_model
-from rljob.models.families import invalid
+from rljob.models.support import invalid
 
 
 class Shards:

@@ -1,33 +1,45 @@
 """Tries a job's LoRA settings on its model's shape, with no weights and no GPU."""
 
-import torch
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+from transformers import CONFIG_MAPPING
 
 from rljob.api.spec import Spec
-from rljob.learner.model.loading import CausalLM
+from rljob.learner.model.loading import CausalLM, auto_class, empty_model
 from rljob.learner.weights.lora import LoraWeights
 from rljob.learner.weights.lora_files import load_adapter
 from rljob.learner.weights.lora_targets import add_lora
 from rljob.learner.weights.stored import StoredAdapter
-from rljob.models.families import invalid
+from rljob.models import hub
+from rljob.models.families import Config
+from rljob.models.support import invalid
 
 
-def try_lora(spec: Spec, commit: str | None, stored: StoredAdapter | None) -> None:
-    """Raise the JobError that the learner would, for the modules to adapt or for `stored`."""
-    model = _empty_model(spec, commit)
+def try_lora(spec: Spec, commit: str | None, stored: StoredAdapter | None) -> CausalLM:
+    """The adapted model on the meta device.
+
+    Raise the JobError that the learner would, for the family, the modules to adapt or `stored`.
+    """
+    _require_class(spec, hub.read_config(spec.model, commit))
+    try:
+        model = empty_model(spec.model, commit)
+    except (OSError, ValueError, ImportError) as error:
+        raise invalid(f"Cannot load the model {spec.model.name}: {error}") from error
     config = add_lora(model, spec.lora, commit)
     if stored:
         load_adapter(LoraWeights(model, config, spec.training.seed), stored)
+    return model
 
 
-def _empty_model(spec: Spec, commit: str | None) -> CausalLM:
-    name = spec.model.name
-    try:
-        kind = PreTrainedConfig.get_config_dict(name, revision=commit)[0].get("model_type", "")
-        trusted = spec.model.trust_remote_code and kind not in CONFIG_MAPPING  # as `load_model`
-        config = AutoConfig.from_pretrained(name, revision=commit, trust_remote_code=trusted)
-        with torch.device("meta"):
-            model: CausalLM = AutoModelForCausalLM.from_config(config, trust_remote_code=trusted)
-    except (OSError, ValueError, ImportError) as error:
-        raise invalid(f"Cannot load the model {name}: {error}") from error
-    return model.requires_grad_(False)
+def _require_class(spec: Spec, config: Config) -> None:
+    kind, loader = config.get("model_type", ""), auto_class(config)
+    if kind in CONFIG_MAPPING:
+        loads = CONFIG_MAPPING[kind] in loader._model_mapping
+    else:
+        loads = loader.__name__ in config.get("auto_map", {})
+        if loads and not spec.model.trust_remote_code:
+            problem = f"model.name: the family {kind} runs only with the model's own code"
+            raise invalid(f"{problem}. If you trust that, set model.trustRemoteCode.")
+    if not loads:
+        raise invalid(
+            f"model.name: transformers cannot load the family {kind} as a causal language model. "
+            "Use a model of another family."
+        )

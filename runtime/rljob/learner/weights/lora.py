@@ -10,7 +10,7 @@ from peft import LoraConfig
 from torch import Tensor
 
 from rljob.learner.model.loading import CausalLM
-from rljob.models.families import MIXTURES
+from rljob.models.families import family_of
 
 PEFT_PREFIX = "base_model.model."
 
@@ -24,7 +24,8 @@ class LoraWeights:
 
     def __init__(self, model: CausalLM, config: LoraConfig, seed: int) -> None:
         self.config: dict[str, Any] = json.loads(json.dumps(config.to_dict(), default=sorted))
-        self._mixture = MIXTURES.get(model.config.model_type)
+        family = family_of(model.config.to_dict())
+        self._mixture = family and family.mixture
         named = sorted(
             (self.in_files(PEFT_PREFIX + name.replace(".default.", ".")), parameter)
             for name, parameter in model.named_parameters()

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +14,9 @@ from torch import Tensor
 from rljob.learner.weights.lora import PEFT_PREFIX, LoraWeights
 from rljob.learner.weights.peft_config import shape_difference
 from rljob.learner.weights.stored import CONFIG, WEIGHTS, StoredAdapter
+
+TEXT_LAYERS = re.compile(rf"^({re.escape(PEFT_PREFIX)}|)model\.layers\.")
+WRAPPED_LAYERS = "model.language_model.layers."
 
 
 def serialise(tensors: dict[str, Tensor]) -> bytes:
@@ -52,11 +56,21 @@ def load_adapter(adapter: LoraWeights, stored: StoredAdapter) -> None:
     except (SafetensorError, ValueError) as error:
         raise stored.error(f"cannot be read: {error}") from error
     tensors = {adapter.in_files(name): tensor for name, tensor in found.items()}
+    if any(WRAPPED_LAYERS in name for name in adapter.shapes):
+        tensors = {in_wrapper(name): tensor for name, tensor in tensors.items()}
     if difference := _difference(adapter, stored.config, tensors):
         raise stored.error(f"{difference}.")
     for name, view in adapter.split(adapter.master).items():
         view.copy_(tensors[name])
     adapter.refresh()
+
+
+def in_wrapper(name: str) -> str:
+    """Respell a name of a text model's for its vision wrapper, such as Qwen3.5's.
+
+    Release 0.1.0 trained that text model alone, as PEFT does after `AutoModelForCausalLM`.
+    """
+    return TEXT_LAYERS.sub(rf"\1{WRAPPED_LAYERS}", name)
 
 
 def _difference(adapter: LoraWeights, config: Any, tensors: dict[str, Tensor]) -> str | None:

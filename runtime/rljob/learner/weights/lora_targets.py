@@ -10,7 +10,8 @@ from transformers.pytorch_utils import Conv1D
 from rljob.api.training import Lora
 from rljob.core.errors import JobError, Reason
 from rljob.learner.model.loading import CausalLM, decoder_layers
-from rljob.models.families import require_mixture
+from rljob.models.families import vision_of
+from rljob.models.support import require_mixture
 
 ALL_LINEAR = "all-linear"
 ROUTING = frozenset({"gate", "router", "shared_expert_gate", "experts"})
@@ -27,12 +28,17 @@ def add_lora(model: CausalLM, lora: Lora, commit: str | None) -> LoraConfig:
     # Paths within a layer, like mlp.up_proj: to PEFT a bare up_proj means the experts too.
     kinds = {linear[path] for path in chosen}
     reached = {path for path, _ in model.named_modules() if any(_ends(path, k) for k in kinds)}
+    # By the task's type, PEFT would load no vision wrapper, or its text model under other names.
+    wrapper = type(model).__name__ if vision_of(model.config.to_dict()) else None
     parameters = None
     if lora.experts:
         experts = require_mixture("lora.experts", model.config.to_dict()).experts
         parameters = [f"{experts}.{weight}" for weight in EXPERT_WEIGHTS]
     config = LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type=None if wrapper else "CAUSAL_LM",
+        auto_mapping={"base_model_class": wrapper, "parent_library": "transformers"}
+        if wrapper
+        else None,
         base_model_name_or_path=model.name_or_path,
         revision=commit,
         r=lora.rank,

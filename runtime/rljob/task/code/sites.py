@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from rljob.core.errors import JobError, Reason
-from rljob.core.process import Process
-from rljob.core.rpc import Connection, P, ProcessLost, Remote, T, deadline
+from rljob.core.processes.process import Process
+from rljob.core.processes.rpc import Connection, P, ProcessLost, Remote, T, deadline
 from rljob.task.code.workspace import Workspace
 
 START_SECONDS = 600

@@ -32,6 +32,8 @@ class Record(NamedTuple):
     stored: Any
     decode: Callable[[Any], Any] | None = None
     """Gives the values that were saved, if the format stores them another way."""
+    folder: str = ""
+    """Where its file is: a URL, or a path that may start at the job's code."""
 
 
 Records = Iterator[Record]

@@ -22,6 +22,8 @@ from rljob.task.code.workspace import Workspace, explain, find
 from rljob.task.data import sources
 from rljob.task.data.files import TOO_DEEP, TOO_LARGE, Record, invalid
 from rljob.task.data.kinds import RowKinds
+from rljob.task.data.parts import is_image
+from rljob.task.data.pictures import PicturePlacer
 from rljob.task.data.rows import DatasetSummary, Prompt, Row, write_rows
 
 Answers = Literal["all", "some", "none"]
@@ -35,9 +37,12 @@ COMMON_PACKAGES = sys.stdlib_module_names | {"numpy", "pandas"}
 class DatasetLoader:
     """Fills the workspace from the user's `folder`, and turns each dataset into checked rows."""
 
-    def __init__(self, folder: Path | None, workspace: Workspace, find_kinds: bool = False) -> None:
+    def __init__(
+        self, folder: Path | None, workspace: Workspace, blind: str | None, find_kinds: bool = False
+    ) -> None:
+        """`blind` says why the model cannot be shown pictures, if it cannot."""
         self.folder, self.workspace = folder and folder.resolve(), workspace
-        self._find_kinds = find_kinds
+        self._blind, self._find_kinds = blind, find_kinds
 
     def prepare(self, spec: Spec, archive: bytes | None) -> RecordedCode:
         """Fill the workspace and enter it."""
@@ -61,6 +66,8 @@ class DatasetLoader:
             dataset.transform, Reason.INVALID_DATASET, "dataset.transform"
         )
 
+        placer = PicturePlacer(dataset, (root, self.folder or root), self._blind)
+
         def load(found: Record) -> Row | None:
             nonlocal unanswered
             where = found.where
@@ -70,11 +77,11 @@ class DatasetLoader:
                 if (changed := _transformed(transform, record, where)) is None:
                     return None
                 record = changed
-            row = _row(where, record, dataset)
+            row, unseen = _row(found, record, placer)
             if row.answer is None and answers == "all":
                 raise invalid(where, _missing("answerColumn", dataset.answer_column, record))
             unanswered += row.answer is None
-            for warning in _warnings(row, record, dataset):
+            for warning in filter(None, [unseen, *_warnings(row, record, dataset)]):
                 warnings.setdefault(warning, where)
             names.update(dict.fromkeys(record))
             if self._find_kinds:
@@ -93,6 +100,8 @@ class DatasetLoader:
         source = public_name(dataset.source)
         if not count:
             raise invalid(source, "it has no rows" + (" after the transform" if transform else ""))
+        if dataset.image_column and dataset.image_column not in names:
+            raise invalid(source, _missing("imageColumn", dataset.image_column, names))
         if answers == "some" and unanswered == count:
             raise invalid(source, _missing("answerColumn", dataset.answer_column, names))
         if answers == "some" and unanswered:
@@ -149,7 +158,9 @@ def _transformed(transform: Any, record: dict[str, Any], where: str) -> dict[str
     return record | dict(changes)
 
 
-def _row(where: str, record: dict[str, Any], dataset: Dataset) -> Row:
+def _row(found: Record, record: dict[str, Any], placer: PicturePlacer) -> tuple[Row, str | None]:
+    """The checked row, and any warning about its pictures."""
+    where, dataset = found.where, placer.dataset
     prompt = _lookup(record, dataset.prompt_column)
     if prompt is None:
         raise invalid(where, _missing("promptColumn", dataset.prompt_column, record))
@@ -160,12 +171,17 @@ def _row(where: str, record: dict[str, Any], dataset: Dataset) -> Row:
         problem = f"the prompt and the answer must be plain data, but one holds a {kind}"
         raise invalid(where, f"{problem}; put that in another column")
     try:
-        packed = pickle.dumps(record)
+        placed = placer.place(_prompt(where, prompt, dataset), record, found.folder)
+    except ValueError as error:
+        raise invalid(where, str(error)) from None
+    try:
+        packed = pickle.dumps(record | {placed.cell[0]: None} if placed.cell else record)
     except Exception as error:
         raise invalid(where, f"a column holds a value that cannot be stored: {error}") from None
     if len(packed) > limits.ROW_BYTES:
         raise invalid(where, TOO_LARGE)
-    return Row(where, _prompt(where, prompt, dataset), answer, packed)
+    text = prompt if isinstance(prompt, str) and prompt != placed.prompt else None
+    return Row(where, placed.prompt, answer, packed, cell=placed.cell, text=text), placed.warning
 
 
 def _answer(record: dict[str, Any], column: str) -> Any:
@@ -180,6 +196,8 @@ def _answer(record: dict[str, Any], column: str) -> Any:
 
 def _custom_type(value: Any) -> str | None:
     """The name of a type in it that only processes with the user's code could unpickle."""
+    if is_image(value):  # it gets its standard form
+        return None
     if type(value).__module__.partition(".")[0] not in COMMON_PACKAGES:
         return type(value).__name__
     if isinstance(value, dict):

@@ -3,13 +3,18 @@
 import mmap
 import pickle
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeGuard
 
+from rljob.core.inputs import Image
+from rljob.task.data.parts import images_in
+
 Messages = list[dict[str, Any]]
 Prompt = str | Messages
+ImageCell = tuple[str, int | list[int]]
+"""A column whose pictures went into the prompt, and which of the prompt's pictures they are."""
 
 
 def is_messages(value: Any) -> TypeGuard[Messages]:
@@ -26,9 +31,19 @@ class Row:
     """All columns. They may be large, or of the user's own types, so only workers unpack them."""
     names: tuple[str, ...] = ()
     """The columns that any row of its dataset has."""
+    cell: ImageCell | None = None
+    text: str | None = None
+    """The prompt as the dataset has it, if that is text and its pictures made a message of it."""
 
-    def columns(self) -> dict[str, Any]:
-        return dict.fromkeys(self.names) | dict(pickle.loads(self.packed))
+    def columns(self, show: Callable[[Image], Any] = Image.open) -> dict[str, Any]:
+        """The row's values, with its pictures as `show` gives them. They must be loaded."""
+        columns = dict.fromkeys(self.names) | dict(pickle.loads(self.packed))
+        if self.cell:
+            (name, at), images = self.cell, images_in(self.prompt)
+            columns[name] = (
+                show(images[at]) if isinstance(at, int) else [show(images[i]) for i in at]
+            )
+        return columns
 
 
 @dataclass(frozen=True)
@@ -47,7 +62,9 @@ def write_rows(path: Path, rows: Iterable[Row]) -> int:
     offsets = array("Q", [0])
     with path.open("wb") as file:
         for row in rows:
-            record = pickle.dumps((row.where, row.prompt, row.answer, row.packed))
+            record = pickle.dumps(
+                (row.where, row.prompt, row.answer, row.packed, row.cell, row.text)
+            )
             offsets.append(offsets[-1] + file.write(record))
     path.with_suffix(".index").write_bytes(offsets)
     return len(offsets) - 1
@@ -68,8 +85,8 @@ class Rows:
         if not 0 <= index < len(self):
             raise IndexError(f"row {index} of {len(self)}")
         record = self._data[self._offsets[index] : self._offsets[index + 1]]
-        where, prompt, answer, packed = pickle.loads(record)
-        return Row(where, prompt, answer, packed, self.summary.names)
+        where, prompt, answer, packed, cell, text = pickle.loads(record)
+        return Row(where, prompt, answer, packed, self.summary.names, cell, text)
 
 
 def _mapped(path: Path) -> mmap.mmap:

@@ -3,12 +3,15 @@
 import re
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from rljob.api.task import Dataset
 from rljob.core.errors import ClassifiedError, Reason, classify
+from rljob.core.inputs import OWN_FILE
 from rljob.core.redact import public_name
 from rljob.task.data import formats
 from rljob.task.data.files import SUFFIXES, DataFile, Record, Records, invalid, suffix
+from rljob.task.data.parts import is_pil
 from rljob.task.download import download, list_files
 
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
@@ -33,7 +36,8 @@ def records(dataset: Dataset, code: Path, scratch: Path, notes: list[str]) -> Re
         raise invalid(source, f"no such file or folder. The job's code has {beside}")
     for file in files:
         try:
-            yield from formats.read(file, dataset)
+            folder = file.name.rpartition("/")[0]
+            yield from (found._replace(folder=folder) for found in formats.read(file, dataset))
         except ClassifiedError:
             raise
         except Exception as error:  # damage makes Arrow and the decompressors raise many kinds
@@ -110,11 +114,29 @@ def _through_datasets(dataset: Dataset, path: Path, scratch: Path) -> Records:
                 cache_dir=_cache(Path(datasets.config.HF_DATASETS_CACHE), scratch),
             )
         decode = decoder(table.data.schema)
+        pictures = [name for name, kind in table.features.items() if _is_image_feature(kind)]
+        undecoded = table.select_columns(pictures).with_format("arrow")
         for index, record in enumerate(table):
-            yield Record(f"{dataset.source}, row {index}", record, decode)
+            for name in pictures:
+                _keep_files(record[name], undecoded[index][name][0].as_py())
+            yield Record(f"{dataset.source}, row {index}", record, decode, dataset.source)
     except Exception as error:
         problem = f"{dataset.source}: cannot load it: {type(error).__name__}: {error}"
         raise classify(error, Reason.INVALID_DATASET, problem) from None
+
+
+def _is_image_feature(feature: object) -> bool:
+    """Whether a feature of `datasets` is a picture, or a list of them."""
+    return getattr(getattr(feature, "feature", feature), "_type", None) == "Image"
+
+
+def _keep_files(decoded: Any, stored: Any) -> None:
+    """Let the PIL images that `datasets` has decoded keep their files, to save encoding them."""
+    if isinstance(decoded, list):
+        for pair in zip(decoded, stored, strict=True):
+            _keep_files(*pair)
+    elif is_pil(decoded):
+        setattr(decoded, OWN_FILE, stored["bytes"])
 
 
 def _cache(usual: Path, scratch: Path) -> str:

@@ -4,16 +4,18 @@ import inspect
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rljob.api.task import EnvironmentSettings
 from rljob.task.code.workspace import accepted, parameters
+from rljob.task.data.parts import is_image, is_pil, map_parts, read_file, source_of
 from rljob.task.data.rows import Messages, Prompt
 from rljob.task.environment import Environment, Step
 from rljob.task.environments import toolcalls
-from rljob.task.text.messages import is_only_parts, text_of
+from rljob.task.text.messages import is_only_parts, leaves, raw_text
 
 Wait = Callable[[Any], Any]
 """Gives a call's result, awaiting it if it must be."""
@@ -104,8 +106,9 @@ class ToolLoop(Environment):
             return None
         if (more := self._wait(self._own.reset(**accepted(self._own.reset, row)))) is None:
             return None
+        more = _with_pictures(more)
         if isinstance(prompt, str):
-            return prompt + text_of(more)
+            return prompt + raw_text(more)
         content = prompt[-1]["content"]
         if isinstance(content, list) or isinstance(more, list):
             content, more = _as_parts(content), _as_parts(more)
@@ -121,7 +124,9 @@ class ToolLoop(Environment):
         for call in calls:
             result, message = self._run(call), {"role": "tool", "name": call["name"]}
             # Copied now, since the next call may change it.
-            kept = plain(result) if isinstance(result, list) else str(result)
+            kept = str(result)
+            if isinstance(result, list) or any(map(is_pil, leaves(result))):
+                kept = plain_messages([message | {"content": result}])[0]["content"]
             replies.append(message | {"content": kept if is_only_parts(kept) else str(result)})
             results.append(message | {"content": kept})
         return ToolStep(replies, done=not calls, turn=turn, results=results)
@@ -147,6 +152,8 @@ class ToolLoop(Environment):
 
 def plain(value: Any) -> Any:
     """A copy in Python's own types, which any process can load. Other objects become text."""
+    if is_image(value) and isinstance(value.get("image"), bytes):
+        return {"type": "image", "image": value["image"]}
     if isinstance(value, Mapping):
         keys = (k if isinstance(k, str | int | float | None) else str(k) for k in value)
         return dict(zip(map(plain, keys), map(plain, value.values()), strict=True))
@@ -158,6 +165,32 @@ def plain(value: Any) -> Any:
         return str.__str__(value)  # an enum's value, and not its name
     kind = next((kind for kind in (bool, int, float) if isinstance(value, kind)), str)
     return None if value is None else kind(value)
+
+
+def plain_messages(messages: Messages) -> Messages:
+    """The same for messages, whose pictures get their standard form."""
+    filled = [
+        m | {"content": _with_pictures(m["content"])} if "content" in m else m for m in messages
+    ]
+    if any(map(is_pil, leaves(placed := map_parts(filled, _picture)))):
+        raise TypeError("a picture within other data would be lost: list it beside the texts")
+    return list(plain(placed))
+
+
+def _with_pictures(content: Any) -> Any:
+    """Make parts of a PIL image, or of a list that has such images among its texts."""
+    items = content if isinstance(content, list | tuple) else [content]
+    if not any(is_pil(item.get("image") if is_image(item) else item) for item in items):
+        return content
+    items = [{"type": "image", "image": item} if is_pil(item) else item for item in items]
+    return [{"type": "text", "text": item} if isinstance(item, str) else item for item in items]
+
+
+def _picture(value: Any) -> dict[str, Any]:
+    """A picture's part. A file is read now, as the next step may write another in its place."""
+    source = source_of(value)
+    is_path = isinstance(source, str) and "://" not in source
+    return {"type": "image", "image": read_file(Path(str(source))) if is_path else source}
 
 
 def _as_parts(content: Any) -> Any:

@@ -13,8 +13,8 @@ from weakref import WeakKeyDictionary
 from rljob.api.reasons import Reason
 from rljob.api.task import EnvironmentSettings
 from rljob.core.concurrency import Supervisor
-from rljob.core.pool import Worker, WorkerPool
-from rljob.core.rpc import P, ProcessLost, R, Remote, deadline
+from rljob.core.processes.pool import Worker, WorkerPool
+from rljob.core.processes.rpc import P, ProcessLost, R, Remote, deadline
 from rljob.task.code.sites import Site, blaming_user_code
 from rljob.task.environments.worker import EnvironmentFailed, EnvironmentWorker, HostedEpisode
 

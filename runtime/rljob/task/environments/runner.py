@@ -8,8 +8,10 @@ import numpy as np
 
 from rljob.core.concurrency import together
 from rljob.core.errors import SkipRow
+from rljob.core.inputs import ModelInput
 from rljob.core.types import Sampler, Tokens, Transition
 from rljob.task.code.sites import Site
+from rljob.task.data.parts import image_parts, images_in
 from rljob.task.data.rows import Prompt, Row
 from rljob.task.environment import Step
 from rljob.task.environments.client import EnvironmentPool, EpisodeClient
@@ -17,6 +19,7 @@ from rljob.task.environments.signals import NeedsMainThread
 from rljob.task.environments.worker import EnvironmentFailed, HostedEpisode
 from rljob.task.episodes import EpisodeRunner, PlayedEpisode, Sampling
 from rljob.task.rewards.scores import Score, Transcript
+from rljob.task.text.client import too_many_bytes
 from rljob.task.text.tokenizer import TAIL, Tokenizer
 from rljob.task.trajectory import BrokenTurn, Trajectory
 
@@ -52,7 +55,7 @@ class MultiTurn(EpisodeRunner):
             tokens = await self.text.first_prompt(lead.prompt, lead.tools)
             request = sampling.request(tokens, self.text.max_length, len(plays), (lead.number, 0))
             turns = await sampler.generate(request)
-            await together(play.run(turn) for play, turn in zip(plays, turns, strict=True))
+            await together(play.run(tokens, turn) for play, turn in zip(plays, turns, strict=True))
 
         try:
             rest = plays
@@ -95,14 +98,14 @@ class Conversation:
     async def start(self) -> None:
         try:
             first = await self.environment.call(HostedEpisode.start, self._row, self.prompt)
-            self.prompt, self.tools = first
+            (self.prompt,), self.tools = await self._load(first[0]), first[1]
         except EnvironmentFailed as failure:
             self.error = f"{ENVIRONMENT}: {failure}"
             self.environment.close()
 
-    async def run(self, turn: Transition) -> None:
+    async def run(self, prompt: ModelInput, turn: Transition) -> None:
         try:
-            await self._converse(turn)
+            await self._converse(prompt, turn)
             self._score, self._copy = await self.environment.call(HostedEpisode.finish)
         except EnvironmentFailed as failure:
             self.error = f"{ENVIRONMENT}: {failure}"
@@ -110,43 +113,54 @@ class Conversation:
             self.error = f"turn {len(self.turns)}: {broken}"
         self.environment.close()
 
-    async def _converse(self, turn: Transition) -> None:
+    async def _converse(self, prompt: ModelInput, turn: Transition) -> None:
         opening, chat, stop = self.prompt, not isinstance(self.prompt, str), self._sampling.stop
         while True:
             self.turns.append(replace(turn, prompt=NO_TOKENS, routing=None))
-            self._trajectory.add(turn)
+            self._trajectory.add(turn, prompt)
             (said,) = await self._text.read([turn], stop, self.tools)
             self._said = said.text
             step, recorded = await self.environment.call(HostedEpisode.step, said)
+            reply, recorded = await self._load(step.reply, recorded)
+            step = replace(step, reply=reply)
             message = step.turn or {"role": "assistant", "content": said.text}
             self._history += [[message] if chat else said.text, recorded]
             if step.done or len(self.turns) == self._max_turns:
                 return
             opening = step.reply if step.restart else opening
-            prompt = await self._next_prompt(opening, turn, step)
-            if prompt is None or len(prompt) >= self._text.max_length:
+            grown = await self._next_prompt(opening, turn, step)
+            if grown is None or len(grown) >= self._text.max_length or too_many_bytes(grown):
                 self._history.pop()  # the policy never saw it
                 self._full = True
                 return
+            prompt = grown
             stream, routed = (self.number, len(self.turns)), self._trajectory.routing_from(prompt)
             request = self._sampling.request(prompt, self._text.max_length, 1, stream, routed)
             (turn,) = await self._sampler.generate(request)
 
-    async def _next_prompt(self, opening: Prompt, turn: Transition, step: Step) -> Tokens | None:
+    async def _load(self, *prompts: Prompt) -> list[Prompt]:
+        try:
+            return await self._text.images.load(*prompts)
+        except SkipRow as skip:
+            raise EnvironmentFailed(skip.message) from None
+
+    async def _next_prompt(
+        self, opening: Prompt, turn: Transition, step: Step
+    ) -> ModelInput | None:
         """None if the reply is too large to be worth rendering."""
         if self._text.is_huge(step.reply):
             return None
         try:
             if step.restart:
                 return await self._text.render(step.reply, self.tools)
+            _check_marks(self._trajectory.whole, step.reply)
             last = turn.tokens[-TAIL:].tolist()
             between = await self._text.call(
                 Tokenizer.between_turns, opening, last, step.reply, self.tools
             )
         except SkipRow as skip:
             raise EnvironmentFailed(f"its reply cannot be rendered: {skip.message}") from None
-        prompt: Tokens = np.concatenate([self._trajectory.tokens, between])
-        return prompt
+        return self._trajectory.whole + between
 
     def result(self, newest: int) -> PlayedEpisode:
         """The finished episode. With no turns it has the version `newest` of its group."""
@@ -157,10 +171,22 @@ class Conversation:
             completion = [m for part in self._history if not isinstance(part, str) for m in part]
         sampled = np.concatenate([NO_TOKENS, *(turn.tokens for turn in self.turns)])
         version = min((turn.version for turn in self.turns), default=newest)
-        transcript = Transcript(self.prompt, completion, self._said, sampled, version, self._copy)
+        images = images_in(self.prompt, completion)
+        transcript = Transcript(
+            self.prompt, completion, self._said, sampled, version, self._copy, images=images
+        )
         truncated = self._full or any(turn.finish == "length" for turn in self.turns[-1:])
         counts = {"turns": float(len(self.turns)), "contextFull": float(self._full)}
         score = replace(self._score, metrics=self._score.metrics | counts)
         return PlayedEpisode(
             transcript, self._trajectory.samples(), truncated, self.error, {ENVIRONMENT: score}
         )
+
+
+def _check_marks(before: ModelInput, reply: Prompt) -> None:
+    """vLLM would put the reply's picture at an earlier mark, such as one that was sampled."""
+    for part in image_parts(reply)[:1]:
+        expansion = part["expansion"]
+        if np.count_nonzero(before.for_vllm == expansion.mark_id) > len(before.images):
+            problem = f"the text so far has the model's own token for a picture ({expansion.mark})"
+            raise BrokenTurn(f"{problem}, so no picture can follow it")

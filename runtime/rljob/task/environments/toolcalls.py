@@ -66,6 +66,9 @@ def qwen3_xml(text: str, schemas: Schemas) -> tuple[str, list[Call]]:
     declared = {s["function"]["name"]: s["function"]["parameters"]["properties"] for s in schemas}
     calls = []
     for body in TAGGED.findall(text):
+        if body.lstrip().startswith("{"):  # a model of this family may be tuned to call as hermes
+            calls.append(_json_call(json.loads(body)))
+            continue
         if not (function := FUNCTION.fullmatch(body)):
             raise ValueError("a call is <function=NAME>...</function>")
         kinds = declared.get(function[1], {})

@@ -13,14 +13,15 @@ from typing import Any
 
 from rljob.api.reasons import Reason
 from rljob.api.task import EnvironmentSettings
-from rljob.core.rpc import answer, answer_next
+from rljob.core.processes.rpc import answer, answer_next
 from rljob.task.code.workspace import Workspace, explain, find
+from rljob.task.data.parts import is_pil, with_pil
 from rljob.task.data.rows import Prompt, Row, is_messages
 from rljob.task.environment import Environment, Step
 from rljob.task.environments import bridges, signals
-from rljob.task.environments.bridges import ToolLoop, ToolStep, plain
+from rljob.task.environments.bridges import ToolLoop, ToolStep, plain, plain_messages
 from rljob.task.rewards.scores import Score, number, numbers, to_score
-from rljob.task.text.messages import standard, text_of
+from rljob.task.text.messages import raw_text, standard
 from rljob.task.text.tokenizer import Said
 
 
@@ -106,8 +107,8 @@ class HostedEpisode:
         host, self._chat = self._host, not isinstance(prompt, str)
         columns = row.columns()
         self._own, self._environment = bridges.make(host.factory, host.settings, columns, host.wait)
-        given = host.wait(self._environment.start(prompt, columns))
-        first = self._plain(prompt if given is None else given)
+        given = host.wait(self._environment.start(shown := with_pil(prompt), columns))
+        first = self._plain(shown if given is None else given)
         if not first:
             raise ValueError("the first prompt is empty")
         return first, plain(self._environment.tools or None)
@@ -152,13 +153,13 @@ class HostedEpisode:
 
     def _plain(self, reply: Any) -> Prompt:
         """Check a reply, and give it the prompt's form: messages for a chat, and else text."""
-        if isinstance(reply, str):
+        if isinstance(reply, str) or is_pil(reply):
             reply = [{"role": "user", "content": reply}] if reply else []
         if not is_messages(reply):
             raise TypeError(f"{reply!r:.80} is neither text nor a list of messages")
         if self._chat:
-            return [{"content": ""} | message for message in plain(reply)]
-        return "".join(text_of(standard(message)["content"]) for message in plain(reply))
+            return [{"content": ""} | message for message in plain_messages(reply)]
+        return "".join(raw_text(standard(message)["content"]) for message in plain_messages(reply))
 
 
 def _copy(own: Any) -> bytes:

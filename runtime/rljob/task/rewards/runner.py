@@ -6,7 +6,7 @@ from functools import partial
 from rljob.api.task import Reward
 from rljob.core.concurrency import together
 from rljob.core.errors import Reason, TransientError
-from rljob.core.pool import WorkerPool
+from rljob.core.processes.pool import WorkerPool
 from rljob.core.retry import retrying
 from rljob.task.code.sites import Site, blaming_user_code
 from rljob.task.data.rows import Row

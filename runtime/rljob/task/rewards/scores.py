@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from rljob.api.task import Reward
 from rljob.core.errors import JobError, Reason
+from rljob.core.inputs import Image
 from rljob.task.data.rows import Prompt
 
 LARGEST = 1e30
@@ -32,6 +33,8 @@ class Transcript:
     """A pickled copy of the environment as the episode left it."""
     extracted: bool = False
     """Whether the text stands for what `extract` found, as in a trial of the rewards."""
+    images: tuple[Image, ...] = ()
+    """All the pictures in its prompt and its completion."""
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,12 @@ from pydantic import ValidationError, validate_call
 
 from rljob.api.task import Reward
 from rljob.core.errors import Reason, TransientError
+from rljob.core.inputs import Image
 from rljob.task.code.workspace import Workspace, accepted, explain, find, parameters
+from rljob.task.data.parts import with_pil
 from rljob.task.data.rows import Row
 from rljob.task.rewards.builtin import BUILTINS, NEED_ANSWER, Builtin
-from rljob.task.rewards.requests import request_body, unknown_placeholders
+from rljob.task.rewards.requests import IMAGES, request_body, unknown_placeholders
 from rljob.task.rewards.scores import Score, Transcript, as_completion, invalid, numbers, to_score
 from rljob.task.text.messages import whole_text
 
@@ -158,9 +160,16 @@ class RewardWorker:
         waits = any(map(inspect.isawaitable, results))
         return self._runner.run(gathered()) if waits else results
 
-    def _verl_arguments(self, row: Row, text: str) -> dict[str, Any]:
+    def _wants_images(self, pictures: bool) -> bool:
+        """Whether to give `images`. One that takes any keyword gets them only if there are some."""
+        return pictures or IMAGES in parameters(self._function)[0]
+
+    def _verl_arguments(
+        self, row: Row, text: str, images: tuple[Image, ...] = ()
+    ) -> dict[str, Any]:
         columns = row.columns()
-        return {
+        shown = {IMAGES: [image.open() for image in images]}
+        return (shown if self._wants_images(bool(images)) else {}) | {
             "data_source": columns.get("data_source"),
             "solution_str": text,
             "ground_truth": deepcopy(row.answer),
@@ -173,7 +182,8 @@ class RewardWorker:
             turns = transcript.completion
             text = turns if isinstance(turns, str) else "\n".join(map(whole_text, turns))
             try:
-                results.append(self._function(**self._keywords(self._verl_arguments(row, text))))
+                offered = self._verl_arguments(row, text, transcript.images)
+                results.append(self._function(**self._keywords(offered)))
             except Exception as error:
                 results.append(error)
         return [
@@ -187,11 +197,14 @@ class RewardWorker:
         step = min((transcript.version for transcript in transcripts), default=0)
         arguments: dict[str, Any] = {name: [copy[name] for copy in copies] for name in row.names}
         arguments.pop("prompt", None)
+        pictures = any(one.images for one in transcripts)
+        if IMAGES not in arguments and self._wants_images(pictures):
+            arguments[IMAGES] = [[image.open() for image in one.images] for one in transcripts]
         if self._context.has_environment:
             arguments["environments"] = [_unpickled(one.environment) for one in transcripts]
         return arguments | {
-            "prompts": [deepcopy(transcript.prompt) for transcript in transcripts],
-            "completions": [transcript.completion for transcript in transcripts],
+            "prompts": [with_pil(deepcopy(transcript.prompt)) for transcript in transcripts],
+            "completions": [with_pil(transcript.completion) for transcript in transcripts],
             "completion_ids": [transcript.tokens.tolist() for transcript in transcripts],
             "trainer_state": SimpleNamespace(global_step=step, max_steps=self._context.steps),
             "log_metric": lambda name, value: self._logged.update({name: value}),

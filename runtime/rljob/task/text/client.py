@@ -1,15 +1,20 @@
 """The tokenizer: the event loop's side. `tokenizer.py` is the other."""
 
+import asyncio
 from collections.abc import Callable
 from typing import Concatenate
 
+from rljob.api import limits
 from rljob.api.training import Model
 from rljob.core.errors import Reason, SkipRow
-from rljob.core.pool import WorkerPool
-from rljob.core.rpc import P, ProcessLost, R
+from rljob.core.inputs import ModelInput
+from rljob.core.processes.pool import WorkerPool
+from rljob.core.processes.rpc import P, ProcessLost, R
 from rljob.core.types import Tokens, Transition
 from rljob.task.code.sites import Site
+from rljob.task.data.parts import image_parts
 from rljob.task.data.rows import Prompt
+from rljob.task.images.client import ImagePool
 from rljob.task.text.messages import characters
 from rljob.task.text.tokenizer import Said, Tokenizer, ToolSchemas, lean_tokenizer, most_tokens
 
@@ -19,11 +24,19 @@ CHARACTERS_A_TOKEN = 64
 """Far more than any text averages."""
 
 
+def too_many_bytes(prompt: ModelInput) -> str | None:
+    """Say that a prompt's pictures are more than a replica takes at once, if they are."""
+    if sum(len(placed.image.data) for placed in prompt.images) <= limits.PROMPT_IMAGE_BYTES:
+        return None
+    limit = limits.in_mib(limits.PROMPT_IMAGE_BYTES)
+    return f"the prompt's pictures are larger than {limit} in all, which is the limit"
+
+
 class TokenizerPool:
     """The processes that hold the model's tokenizer."""
 
-    def __init__(self, model: Model, commit: str | None) -> None:
-        self.max_length = model.max_length
+    def __init__(self, model: Model, commit: str | None, images: ImagePool) -> None:
+        self.max_length, self.images = model.max_length, images
         self._model, self._commit = model, commit
         self._pool = WorkerPool[Tokenizer](PROCESSES, call_seconds=SECONDS)
 
@@ -31,24 +44,30 @@ class TokenizerPool:
         await self._pool.start([lambda: site.start(lean_tokenizer, self._model, self._commit)])
 
     async def close(self) -> None:
-        await self._pool.close()
+        await asyncio.gather(self._pool.close(), self.images.close())
 
-    async def render(self, prompt: Prompt, tools: ToolSchemas = None) -> Tokens:
+    async def render(self, prompt: Prompt, tools: ToolSchemas = None) -> ModelInput:
         """The prompt's tokens. Those of one that is far too long for the model are cut short."""
+        (prompt,) = await self.images.load(prompt)
         return await self.call(Tokenizer.render, prompt, tools)
 
     def is_huge(self, prompt: Prompt) -> bool:
         """Whether its size alone shows that it cannot fit, so that it need not be copied."""
         return characters(prompt) > CHARACTERS_A_TOKEN * most_tokens(self.max_length)
 
-    async def first_prompt(self, prompt: Prompt, tools: ToolSchemas = None) -> Tokens:
+    async def first_prompt(self, prompt: Prompt, tools: ToolSchemas = None) -> ModelInput:
         """Render a prompt that must leave room for an answer."""
         if self.is_huge(prompt):
             raise self._too_long(f"{characters(prompt)} characters")
         tokens = await self.render(prompt, tools)
         if (count := len(tokens)) >= self.max_length:
             cut = count == most_tokens(self.max_length)
-            raise self._too_long(f"at least {count} tokens" if cut else f"{count} tokens")
+            size = f"at least {count} tokens" if cut else f"{count} tokens"
+            if image_parts(prompt):
+                size += " with its pictures (model.processorArgs can make those smaller)"
+            raise self._too_long(size)
+        if problem := too_many_bytes(tokens):
+            raise SkipRow(Reason.IMAGE_FAILED, problem)
         if not count:
             raise SkipRow(Reason.EMPTY_PROMPT, "the prompt has no tokens")
         return tokens

@@ -5,40 +5,35 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any, TypeGuard
 
+from rljob.task.data.parts import image_parts, is_bare_text, is_image, is_text
 from rljob.task.data.rows import Messages
 
 Message = dict[str, Any]
 
-TEXT_PARTS = ("text", "input_text", "output_text")
-PART_KEYS = ("type", "text", "annotations", "cache_control")
 MEDIA = ("image", "audio", "video", "file")
 
 
 def is_parts(content: Any) -> TypeGuard[list[Any]]:
     """Whether this is a list of content parts, as in OpenAI's API, and not a list of data."""
-    return isinstance(content, list) and any(_is_text(part) or _is_media(part) for part in content)
+    return isinstance(content, list) and any(is_text(part) or _is_media(part) for part in content)
 
 
 def is_only_parts(content: Any) -> bool:
     """The same for a tool's result, which is data if anything in it is more than a part."""
 
     def is_bare(part: Any) -> bool:
-        if _is_text(part):
-            return all(key in PART_KEYS or value is None for key, value in part.items())
+        if is_text(part):
+            return is_bare_text(part)
         return _is_media(part) and (part["type"] != "file" or "file" in part)
 
     return is_parts(content) and all(map(is_bare, content))
 
 
-def _is_text(part: Any) -> bool:
-    if not isinstance(part, dict) or not isinstance(part.get("text"), str):
-        return False
-    return part.get("type") in TEXT_PARTS or part.keys() == {"text"}
-
-
 def _is_media(part: Any) -> bool:
     if not isinstance(part, dict) or not isinstance(kind := part.get("type"), str):
         return False
+    if is_image(part):
+        return True
     # A search result may be of type "file" too, but has no key of that name.
     named = part.keys() <= {"type", "text", "url", "path", "source"} or kind in part
     return kind.removeprefix("input_").removesuffix("_url") in MEDIA and named
@@ -47,7 +42,7 @@ def _is_media(part: Any) -> bool:
 def texts(content: Any) -> list[str]:
     """The pieces of text in a message's content. Data has none."""
     if is_parts(content):
-        return [part["text"] for part in content if _is_text(part)]
+        return [part["text"] for part in content if is_text(part)]
     return [content] if isinstance(content, str) else []
 
 
@@ -56,6 +51,13 @@ def text_of(content: Any) -> str:
     if content is None or isinstance(content, str) or is_parts(content):
         return "\n".join(texts(content))
     return json.dumps(content, ensure_ascii=False, default=str)
+
+
+def raw_text(content: Any) -> str:
+    """The same for a prompt that is not a chat, and so has no place for a picture."""
+    if image_parts([{"content": content}]):
+        raise ValueError("a picture needs dataset.format: Chat")
+    return text_of(content)
 
 
 def whole_text(message: Message) -> str:
@@ -107,11 +109,13 @@ def standard(message: Message) -> Message:
 
 
 def _standard_part(part: Any) -> dict[str, Any]:
-    if isinstance(part, str) or _is_text(part):
+    if isinstance(part, str) or is_text(part):
         return {"type": "text", "text": part if isinstance(part, str) else part["text"]}
+    if is_image(part):
+        return {"type": "image"}
     kind = part.get("type") if isinstance(part, dict) else type(part).__name__
     if kind != "thinking":
-        raise ValueError(f"has a part of type {kind}, but only text is supported; write it as text")
+        raise ValueError(f"has a part of type {kind}, but only text and pictures are supported")
     return dict(part)
 
 
@@ -143,11 +147,16 @@ def with_arguments(call: dict[str, Any], arguments: Any) -> dict[str, Any]:
 
 
 def content_as_text(messages: Messages) -> Messages:
-    return [message | {"content": text_of(message["content"])} for message in messages]
+    return [m if image_parts([m]) else m | {"content": text_of(m["content"])} for m in messages]
 
 
 def content_as_parts(messages: Messages) -> Messages:
-    return [m | {"content": [{"type": "text", "text": text_of(m["content"])}]} for m in messages]
+    return [message | {"content": _as_parts(message)} for message in messages]
+
+
+def _as_parts(message: Message) -> list[Any]:
+    content = message["content"]
+    return content if image_parts([message]) else [{"type": "text", "text": text_of(content)}]
 
 
 def arguments_as_text(messages: Messages) -> Messages:
@@ -215,7 +224,13 @@ def _as_user(messages: Messages, role: str) -> Messages:
     for message in messages:
         if message["role"] in (role, "user"):
             before = [result.pop()] if result and result[-1]["role"] == "user" else []
-            joined = "\n\n".join(text_of(one["content"]) for one in (*before, message))
-            message = {"role": "user", "content": joined}
+            message = {"role": "user", "content": _joined([*before, message])}
         result.append(message)
     return result
+
+
+def _joined(messages: Messages) -> str | list[Any]:
+    if not image_parts(messages):
+        return "\n\n".join(text_of(message["content"]) for message in messages)
+    gap = {"type": "text", "text": "\n\n"}
+    return [part for message in messages for part in (gap, *_as_parts(message))][1:]

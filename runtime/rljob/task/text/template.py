@@ -15,6 +15,7 @@ from typing import Any
 
 from rljob.api.training import Model
 from rljob.core.errors import JobError, Reason, SkipRow
+from rljob.task.data.parts import image_parts
 from rljob.task.data.rows import Messages
 from rljob.task.text import messages as forms
 from rljob.task.text.messages import Message, calls, is_parts, leaves, texts
@@ -58,14 +59,17 @@ class Fit:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, model: Model) -> None:
-        self._tokenizer, self._model = tokenizer, model
+    def __init__(self, tokenizer: Any, model: Model, source: str | None = None) -> None:
+        """`source` is a template to use in place of the tokenizer's."""
+        self._tokenizer, self._model, self._source = tokenizer, model, source
         self._warned: set[str] = set()
         self._tools_seen = False
 
     def render(self, messages: Messages, tools: ToolSchemas) -> str:
         """The prompt for the assistant's next turn, or for the rest of one that has begun."""
-        fit = self._fit([[]], _standard(messages), tools, _has_begun(messages))
+        fit = self._fit(
+            [[]], _standard(messages), tools, _has_begun(messages), _image_mark(messages)
+        )
         if tools and not self._tools_seen:
             self._tools_seen = True
             if fit.text == self._apply(fit.messages, None, _has_begun(messages)):
@@ -79,13 +83,14 @@ class ChatTemplate:
 
         With no reply, a turn that was cut off goes on, and one that `ended` is followed by another.
         """
+        mark = _image_mark(reply)
         history, reply = _standard(history[: -1 if _has_begun(history) else None]), _standard(reply)
         turns: Messages = [{"role": "assistant", "content": TURN}]
         # Some templates show a tool's reply only after a call of that tool.
         if answers := list(takewhile(lambda message: message["role"] == "tool", reply)):
             turns.append({"role": "assistant", "content": "", "tool_calls": _calls_for(answers)})
         begun = _has_begun(reply) if reply else not ended
-        fit = self._fit([[*history, turn] for turn in turns], reply, tools, begun)
+        fit = self._fit([[*history, turn] for turn in turns], reply, tools, begun, mark)
         rest = fit.text.rpartition(TURN)[2]
         at = next(at for at, message in enumerate(fit.messages) if TURN in str(message))
         if not calls(fit.messages[at]):
@@ -94,10 +99,13 @@ class ChatTemplate:
         return _without_call(rest, closing)
 
     def _fit(
-        self, openings: list[Messages], said: Messages, tools: ToolSchemas, begun: bool
+        self, openings: list[Messages], said: Messages, tools: ToolSchemas, begun: bool, mark: str
     ) -> Fit:
-        """Render `said` after one of the openings, each of which is empty or ends in `TURN`."""
-        if not self._tokenizer.chat_template:
+        """Render `said` after one of the openings, each of which is empty or ends in `TURN`.
+
+        `mark` is what the template must write for each picture.
+        """
+        if not (self._source or self._tokenizer.chat_template):
             problem = f"{self._model.name} has no chat template: set dataset.format to Raw"
             raise JobError(Reason.INVALID_MODEL, problem)
         marks: dict[str, str] = {}
@@ -106,7 +114,7 @@ class ChatTemplate:
         for opening, rewrites, probe in _attempts(openings, marked):
             try:
                 shown = _after(opening, self._apply(_with_leaks(probe), tools, begun))
-                if not (lost := _lost_mark(marks, shown)):
+                if not (lost := _lost_mark(marks, shown) or _lost_image(said, mark, shown)):
                     messages = _rewritten(opening + said, rewrites)
                     text = self._apply(messages, tools, begun)
                     lost = _lost_text(said, _after(opening, text))
@@ -130,7 +138,7 @@ class ChatTemplate:
                 tokenize=False,
                 add_generation_prompt=begun is False,
                 continue_final_message=begun is True,
-                **self._model.chat_template_args,
+                **{"chat_template": self._source} | self._model.chat_template_args,
             )
         )
 
@@ -218,6 +226,14 @@ def _lost_mark(marks: dict[str, str], text: str) -> str:
     if LEAK in text:
         return PRINTED
     return next((what for mark, what in marks.items() if mark not in text), "")
+
+
+def _image_mark(messages: Messages) -> str:
+    return next((part["expansion"].mark for part in image_parts(messages)), "")
+
+
+def _lost_image(messages: Messages, mark: str, text: str) -> str:
+    return "a picture" if text.count(mark) < len(image_parts(messages)) else ""
 
 
 def _lost_text(messages: Messages, text: str) -> str:

@@ -11,10 +11,12 @@ import numpy as np
 
 from rljob.api.training import Model
 from rljob.core.errors import Reason, classify
-from rljob.core.types import Tokens
+from rljob.core.inputs import ModelInput, Tokens
 from rljob.models import hub
-from rljob.task.data.rows import Prompt
+from rljob.task.data.parts import image_parts
+from rljob.task.data.rows import Messages, Prompt
 from rljob.task.text.messages import Message
+from rljob.task.text.placeholders import place_images
 from rljob.task.text.template import ChatTemplate
 from rljob.task.text.template import ToolSchemas as ToolSchemas
 
@@ -73,7 +75,11 @@ class Tokenizer:
         except Exception as error:
             problem = f"model.name: cannot load the tokenizer of {model.name}: {error}"
             raise classify(error, Reason.INVALID_MODEL, problem) from None
-        self._template = ChatTemplate(self._tokenizer, model)
+        self._template = self._picture_template = ChatTemplate(self._tokenizer, model)
+        if source := hub.processor_template(model, commit):
+            self._picture_template = ChatTemplate(self._tokenizer, model, source)
+            if not self._tokenizer.chat_template:
+                self._template = self._picture_template
         added = self._tokenizer.added_tokens_decoder
         self._added: dict[int, str] = {id: token.content for id, token in added.items()}
         self._hidden = {id for id, t in added.items() if t.special and t.content not in TOOL_MARKS}
@@ -82,33 +88,34 @@ class Tokenizer:
         self._bos = framed[: framed.index(bare[0])] if bare and bare[0] in framed else []
         """What the tokenizer puts before a text."""
 
-    def render(self, prompt: Prompt, tools: ToolSchemas = None) -> Tokens:
+    def render(self, prompt: Prompt, tools: ToolSchemas = None) -> ModelInput:
         """The prompt's tokens, or the first `most_tokens` of them."""
         if not isinstance(prompt, str):
-            return self._encode(self._template.render(prompt, tools))
+            return self._input(self._template_for(prompt).render(prompt, tools), prompt)
         tokens, count = self._encode(prompt, special=True), len(self._bos)
         has_own = count and prompt.lstrip().startswith(self.show(self._bos))
-        return tokens[count:] if has_own and len(tokens) < self._most_tokens else tokens
+        return ModelInput(tokens[count:] if has_own and len(tokens) < self._most_tokens else tokens)
 
     def between_turns(
         self, history: Prompt, last: int | list[int] | None, reply: Prompt, tools: ToolSchemas
-    ) -> Tokens:
+    ) -> ModelInput:
         """The tokens that go between a sampled turn, which ended in `last`, and the next.
 
         The turn itself is never rendered: a template may trim it or drop its reasoning, and its
         text may not encode to the tokens that were sampled.
         """
         if isinstance(history, str) or isinstance(reply, str):
-            return self._encode(str(reply))
+            return ModelInput(self._encode(str(reply)))
         tail = [last] if isinstance(last, int) else last or []
         # The last added token, and any space that a stop string took with it.
         at = max((at for at, token in enumerate(tail) if token in self._added), default=len(tail))
         space = self.show(tail[at + 1 :])
         ending = tail[at] if at < len(tail) and not space.strip() else -1
-        text = self._template.after_turn(history, reply, tools, ended=ending in self._hidden)
+        template = self._template_for(history + reply)
+        text = template.after_turn(history, reply, tools, ended=ending in self._hidden)
         if (mark := self._added.get(ending, "").strip()) and text.lstrip().startswith(mark):
             text = text.lstrip().removeprefix(mark).removeprefix(space)
-        return self._encode(text)
+        return self._input(text, reply)
 
     def read(
         self,
@@ -133,6 +140,15 @@ class Tokenizer:
 
     def show(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+
+    def _template_for(self, messages: Messages) -> ChatTemplate:
+        """Some tokenizers have a template without pictures, and their processor one with."""
+        return self._picture_template if image_parts(messages) else self._template
+
+    def _input(self, text: str, messages: Messages) -> ModelInput:
+        """Encode the text that these messages became, with room for their pictures."""
+        parts = image_parts(messages)
+        return place_images(text, parts, self._encode) if parts else ModelInput(self._encode(text))
 
     def _until_stop(self, tokens: list[int], stop: tuple[str, ...]) -> tuple[list[int], str]:
         """The tokens up to the one that completes a stop string, and its text beyond that."""

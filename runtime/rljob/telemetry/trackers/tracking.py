@@ -22,10 +22,10 @@ from rljob.api.training import Trackers
 from rljob.core.concurrency import Changes, Supervisor
 from rljob.core.errors import Crash, JobError, Reason, TransientError
 from rljob.core.notices import Notices
-from rljob.core.process import Process
+from rljob.core.processes.process import Process
+from rljob.core.processes.rpc import deadline
 from rljob.core.redact import redact
 from rljob.core.retry import retrying
-from rljob.core.rpc import deadline
 from rljob.store.folder import RunFolder
 from rljob.store.layout import METRICS, TRACKERS
 from rljob.telemetry.trackers import worker

@@ -10,9 +10,9 @@ import tempfile
 from collections.abc import Callable
 from typing import IO, Any, NoReturn
 
-from rljob.core import keeper
-from rljob.core.child import runs_user_code
-from rljob.core.rpc import HEADER, P, ProcessLost, Remote, T, T_co, decode
+from rljob.core.processes import keeper
+from rljob.core.processes.child import runs_user_code
+from rljob.core.processes.rpc import HEADER, P, ProcessLost, Remote, T, T_co, decode
 
 KEEPER_SECONDS = 10
 FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM)
@@ -49,7 +49,8 @@ class Process(Remote[T_co]):
         with theirs:
             descriptors = [theirs.fileno(), shared.fileno()]
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "rljob.core.child", *map(str, descriptors), name),
+                *(sys.executable, "-P", "-m", "rljob.core.processes.child"),
+                *(*map(str, descriptors), name),
                 pass_fds=descriptors,
                 stdin=asyncio.subprocess.DEVNULL,
                 start_new_session=True,

@@ -9,8 +9,8 @@ import threading
 import time
 from typing import NoReturn
 
-from rljob.core.keeper import end_with_parent, fork_worker
-from rljob.core.rpc import Constructor, answer_next, encode_error
+from rljob.core.processes.keeper import end_with_parent, fork_worker
+from rljob.core.processes.rpc import Constructor, answer_next, encode_error
 
 HEARTBEAT_SECONDS = 0.5
 _aborting = threading.Lock()

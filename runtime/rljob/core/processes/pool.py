@@ -9,7 +9,7 @@ from typing import Concatenate, Generic
 
 from rljob.core.concurrency import Supervisor, together
 from rljob.core.errors import ClassifiedError
-from rljob.core.rpc import P, ProcessLost, R, Remote, T, deadline
+from rljob.core.processes.rpc import P, ProcessLost, R, Remote, T, deadline
 
 LEAST_PATIENCE = 0.25
 

@@ -1,0 +1,144 @@
+"""Estimates the bytes that a job needs, from its adapted model on the meta device."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torch import nn
+
+from rljob.api.engine import LORA_RANKS, adapter_slots
+from rljob.api.spec import Spec
+from rljob.learner.model.head import CHUNK
+from rljob.learner.model.loading import CausalLM, decoder_layers
+from rljob.models.families import Config, why_unpacked
+from rljob.models.quantization import Quantization
+
+FLOAT32 = 4
+LOGIT = 12
+"""The bytes for each logit that is being scored: it, and its float32 copies."""
+GATHERED_LAYERS = 4
+"""The whole layers that a rank of a sharded model holds while it computes."""
+
+
+@dataclass(frozen=True)
+class TrainerMemory:
+    """The bytes on each of the trainer's GPUs."""
+
+    weights: int
+    adapter: int
+    """With its gradients and the optimiser's state."""
+    tokens: int
+    """Of the largest micro-batch."""
+    activations: int
+    recomputed: int
+    """The activations with gradient checkpointing."""
+
+
+@dataclass(frozen=True)
+class ReplicaMemory:
+    """The bytes on each of a replica's GPUs."""
+
+    weights: int
+    adapters: int
+    sample: int
+    """The KV cache of one sample of `model.maxLength`."""
+    samples: int
+    """This replica's share of a step's samples."""
+
+
+class Estimate:
+    """What a job needs of GPUs and disk. `stored` is the size of the model's files, or zero."""
+
+    def __init__(
+        self, spec: Spec, model: CausalLM, quantization: Quantization | None, stored: int
+    ) -> None:
+        self._spec, self._model, self._quantization = spec, model, quantization
+        self._config: Config = model.config.get_text_config().to_dict()
+        self._hidden: int = model.get_input_embeddings().embedding_dim
+        self._number: int = model.dtype.itemsize
+        self._layers = decoder_layers(model)
+        self._matrices = [_bytes(w for w in x.parameters() if w.ndim > 1) for x in self._layers]
+        self._weights = _bytes(model.parameters())
+        self._adapter = sum(w.numel() for w in model.parameters() if w.requires_grad)
+        self._samples = spec.rollout.prompts_per_step * spec.rollout.samples_per_prompt
+        self.download = stored or self._stored_size()
+
+    @property
+    def checkpoint(self) -> int:
+        """The adapter, and the optimiser's two moments."""
+        return 3 * FLOAT32 * self._adapter
+
+    def trainer(self) -> TrainerMemory:
+        spec, weights = self._spec, self._weights
+        if spec.trainer.shard_model:
+            layers = sum(self._matrices)
+            gathered = min(GATHERED_LAYERS * max(self._matrices), layers)
+            weights += layers // spec.trainer.ranks - layers + gathered
+        tokens = scored = spec.model.max_length
+        if not why_unpacked(self._model.config.to_dict()):
+            tokens = max(tokens, min(spec.training.micro_batch_tokens, self._samples * tokens))
+            scored = min(tokens, CHUNK)
+        logits = LOGIT * scored * self._model.get_output_embeddings().out_features
+        layer, count = self._number * tokens * self._layer_width(), len(self._layers)
+        inputs = self._number * tokens * self._hidden * count
+        # Weights, their summed gradient and two moments; then the model's copy, and its gradient.
+        adapter = self._adapter * (4 * FLOAT32 + 2 * self._number)
+        # The logits are freed before the backward pass recomputes a layer.
+        recomputed = inputs + max(2 * layer, logits)
+        return TrainerMemory(weights, adapter, tokens, count * layer + logits, recomputed)
+
+    def replica(self) -> ReplicaMemory:
+        spec, gpus = self._spec, max(self._spec.inference.gpus, 1)
+        weights = self.download if self._quantization else self._weights
+        padded = min(rank for rank in LORA_RANKS if rank >= spec.lora.rank)
+        slots = adapter_slots(spec) * self._adapter * self._number * padded // spec.lora.rank
+        return ReplicaMemory(
+            weights // gpus,
+            (slots + slots // gpus) // 2,  # of A and B, one is split and one is copied
+            sum(self._cache(index, gpus) for index in range(len(self._layers))),
+            -(-self._samples // spec.inference.replicas),
+        )
+
+    def _stored_size(self) -> int:
+        """The size of the files, if the layers' matrices are all that is quantised."""
+        if not self._quantization:
+            return self._weights
+        bits = max(scheme["weights"].get("num_bits", 8) for scheme in self._quantization.schemes)
+        layers = sum(self._matrices)
+        return int(self._weights - layers + layers // self._number * bits // 8)
+
+    def _layer_width(self) -> int:
+        """The numbers that a layer keeps of each token for the backward pass."""
+        config, hidden = self._config, self._hidden
+        mlp = config.get("intermediate_size") or 4 * hidden
+        mlp = max(mlp) if isinstance(mlp, list) else mlp
+        if chosen := config.get("num_experts_per_tok") or config.get("top_k_experts"):
+            expert = config.get("moe_intermediate_size") or mlp
+            shared = config.get("shared_expert_intermediate_size") or 0
+            mlp = (chosen + (config.get("n_shared_experts") or 0)) * expert + shared
+        return int(6 * hidden + 3 * mlp + 2 * hidden * (chosen or 0))
+
+    def _cache(self, index: int, gpus: int) -> int:
+        """The bytes of one layer's cache for one sample, on each GPU."""
+        config, tokens = self._config, self._spec.model.max_length
+        kinds = config.get("layer_types")
+        if index >= len(self._layers) - (config.get("num_kv_shared_layers") or 0):
+            return 0
+        if kinds and kinds[index] == "linear_attention":
+            sizes = ("num_value_heads", "key_head_dim", "value_head_dim")
+            heads, keys, values = (config.get(f"linear_{size}", 0) for size in sizes)
+            return int(FLOAT32 * heads * keys * values // gpus)
+        if not kinds or kinds[index] == "sliding_attention":
+            tokens = min(tokens, config.get("sliding_window") or tokens)
+        if latent := config.get("kv_lora_rank"):  # every GPU has all of it
+            return int(self._number * tokens * (latent + config.get("qk_rope_head_dim", 0)))
+        queries = self._model.config.get_text_config().num_attention_heads
+        heads = config.get("num_key_value_heads") or queries
+        size = config.get("head_dim") or self._hidden // queries
+        projections = (m for name, m in self._layers[index].named_modules() if "k_proj" in name)
+        width = getattr(next(projections, None), "out_features", heads * size)
+        return int(2 * self._number * tokens * width // min(gpus, heads))
+
+
+def _bytes(weights: Iterable[nn.Parameter]) -> int:
+    """Of those that are frozen."""
+    return sum(weight.nbytes for weight in weights if not weight.requires_grad)

@@ -1,0 +1,82 @@
+"""What a model reads: tokens, and the pictures that some of them stand for."""
+
+import base64
+import io
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    import PIL.Image
+
+Tokens = NDArray[np.int32]
+OWN_FILE = "rljob_file"
+"""The attribute in which a PIL image keeps the bytes that it was opened from."""
+
+
+@dataclass(frozen=True)
+class Image:
+    """A picture as an upright RGB file, PNG or JPEG, so that every reader gets the same pixels."""
+
+    digest: str
+    """The file's SHA-256."""
+    data: bytes = field(compare=False, repr=False)
+    thumbnail: bytes = field(default=b"", compare=False, repr=False)
+
+    def open(self) -> "PIL.Image.Image":
+        import PIL.Image
+
+        opened = PIL.Image.open(io.BytesIO(self.data))
+        setattr(opened, OWN_FILE, self.data)
+        return opened
+
+
+def data_url(file: bytes) -> str:
+    kind = "png" if file.startswith(b"\x89PNG") else "jpeg"
+    return f"data:image/{kind};base64,{base64.b64encode(file).decode()}"
+
+
+@dataclass(frozen=True)
+class PlacedImage:
+    """A picture within a sequence. The placeholders in `tokens[start:end]` stand for it."""
+
+    image: Image
+    start: int
+    end: int
+
+
+Images = tuple[PlacedImage, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class ModelInput:
+    """A prompt. Two are equal only if their pictures are, since their placeholders always are."""
+
+    tokens: Tokens
+    images: Images = ()
+    unexpanded: Tokens | None = None
+    """With one token for each picture, as vLLM takes it. None if there is no picture."""
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ModelInput) and len(self) == len(other) and self.extends(other)
+
+    def __add__(self, other: "ModelInput") -> "ModelInput":
+        shift = len(self)
+        moved = (replace(one, start=one.start + shift, end=one.end + shift) for one in other.images)
+        tokens, images = np.concatenate([self.tokens, other.tokens]), (*self.images, *moved)
+        short = np.concatenate([self.for_vllm, other.for_vllm]) if images else None
+        return ModelInput(tokens, images, short)
+
+    @property
+    def for_vllm(self) -> Tokens:
+        return self.tokens if self.unexpanded is None else self.unexpanded
+
+    def extends(self, other: "ModelInput") -> bool:
+        """Whether it begins with all of `other`."""
+        ours = tuple(one for one in self.images if one.start < len(other))
+        return ours == other.images and np.array_equal(self.tokens[: len(other)], other.tokens)

@@ -1,0 +1,1 @@
+"""Worker processes, their pools, and typed calls to them."""

@@ -1,0 +1,1 @@
+"""Pictures: read, checked and measured in processes of their own."""
