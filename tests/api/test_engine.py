@@ -1,5 +1,7 @@
 """How a model and a GPU's memory are divided."""
 
+from itertools import dropwhile, pairwise, takewhile
+
 import pytest
 
 from rljob.api.engine import (
@@ -9,6 +11,7 @@ from rljob.api.engine import (
     trainer_memory_fraction,
 )
 from rljob.api.errors import JobError
+from rljob.api.flags import Flags
 from rljob.api.manifest import parse
 from tests.api.samples import manifest
 
@@ -74,3 +77,46 @@ def test_only_a_cpu_replica_is_kept_from_compiling_and_in_the_way_that_vllm_surv
     environment = engine_environment(parse(manifest(inference={"gpus": gpus})).spec)
     assert environment.get("TORCHDYNAMO_DISABLE") == (None if gpus else "1")
     assert "TORCH_COMPILE_DISABLE" not in environment
+
+
+def graph_sizes(**sections):
+    command = engine_command(parse(manifest(**sections)).spec, vllm="vllm", folder="/a", listen=[])
+    after = dropwhile(lambda word: word != "--cudagraph-capture-sizes", command)
+    return [int(word) for word in takewhile(str.isdigit, list(after)[1:])]
+
+
+@pytest.mark.parametrize(("prompts", "largest"), [(1, 512), (30, 768), (32, 768), (512, 1024)])
+def test_cuda_graphs_cover_the_samples_in_flight(prompts, largest):
+    sizes = graph_sizes(rollout={"promptsPerStep": prompts, "samplesPerPrompt": 8})
+    assert (sizes[0], sizes[-1]) == (1, largest)
+    assert all(0 < b - a <= min(a, 64) for a, b in pairwise(sizes))
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        ["--max_cudagraph=64"],
+        ["--performance-mode", "interactivity"],
+        ["-cc", '{"cudagraph_capture_sizes": [1]}'],
+        ["-cc.max_cudagraph_capture_size=64"],
+    ],
+)
+def test_the_users_own_graph_sizes_are_left_alone(args):
+    assert not graph_sizes(inference={"args": args})
+    assert graph_sizes(inference={"args": ["-cc.cudagraph_mode=FULL_DECODE_ONLY"]})
+
+
+@pytest.mark.parametrize(
+    ("args", "size"),
+    [
+        (["--max-num-seqs=8"], 8),
+        (["--max_num_seqs", "2k", "--other", "3"], 2000),
+        (["--max-num-seqs=1", "--max-num-s", "2K"], 2048),
+        (["--max-num-seqs=1.5g"], 1_500_000_000),
+        (["--max-num-seqs=many"], None),
+        (["--max-num-seqs"], None),
+        (["--max-num-batched-tokens=8"], None),
+    ],
+)
+def test_a_flags_size_is_read_as_vllm_reads_it(args, size):
+    assert Flags("--max-num-seqs").size_in(args) == size

@@ -234,3 +234,13 @@ async def test_a_resume_ignores_stray_files_and_names_a_damaged_result(rig, dama
     lost = warning(report, "EvaluationLost")
     assert lost == "evaluation/step-000003.json is damaged, and is left out"
     assert (rig.output / "checkpoints/step-000003-attempt-1").exists(), "it may be the best"
+
+
+async def test_a_group_has_its_steps_priority_and_an_evaluation_the_newest_open_batchs(rig):
+    engine = (await rig.replica()).engine
+    trainer = rig.trainer()
+    await trainer.succeeds()
+    trained = [(row, step) for step, rows in enumerate(trainer.learner.steps, 1) for row in rows]
+    assert {sent for sent in engine.priorities if sent[0] < HELD_OUT} == set(trained)
+    held_out = [priority for row, priority in engine.priorities if row >= HELD_OUT]
+    assert min(held_out) >= 3 and max(held_out) == 8 + 3

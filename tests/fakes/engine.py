@@ -38,7 +38,7 @@ class FakeEngine:
         self.answering.set()
         self.load_seconds = 0
         self.adapters, self.running, self.aborted = {}, {}, set()
-        self.loads, self.rollouts = [], []
+        self.loads, self.rollouts, self.priorities = [], [], []
         self.tokens = 0
         self._runner = None
 
@@ -120,6 +120,7 @@ class FakeEngine:
                     request.transport.abort()
                 return error(status or 500, message)
             self.rollouts.append({"model": name, "prompt": prompt, **params})
+            self.priorities.append((prompt[0], body.get("priority")))
         wanted = min(params["max_tokens"], self.max_length - len(prompt))
         with self._tracked(f"generate-tokens-{body.get('request_id', id(body))}", prompt) as key:
             count = await self._decode(key, wanted, self.token_seconds(prompt) * is_rollout)

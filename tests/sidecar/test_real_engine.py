@@ -1,6 +1,8 @@
 """Real vLLM behind real sidecars. The two servers are shared, as each takes long to start."""
 
+import asyncio
 import json
+import re
 import signal
 
 import numpy as np
@@ -14,6 +16,7 @@ import transformers
 from rljob.api.spec import Spec
 from rljob.learner.learner import TorchLearner
 from rljob.learner.weights.export import Export
+from rljob.sidecar.engine import GENERATE
 from rljob.task.task import Task
 from tests.engines import real_engine
 from tests.fakes.learner import FakeLearner
@@ -106,6 +109,33 @@ class Scripted(FakeLearner):
 
 
 class TestRealEngine(Contract):
+    async def test_of_the_requests_that_wait_the_lowest_priority_runs_first(self, engine):
+        finished = []
+
+        async def fill(priority, tokens):
+            """Takes all the places that the engine has."""
+            params = {"n": 64, "max_tokens": tokens, "ignore_eos": True}
+            body = {"model": "base", "token_ids": [5, 6], "sampling_params": params}
+            body |= {"priority": priority, "request_id": str(priority)}
+            async with engine.forward(GENERATE, body) as response:
+                assert response.ok
+            finished.append(priority)
+
+        async def holds(kind, count):
+            while f"{count}.0" not in re.findall(
+                rf"requests_{kind}{{.*}} (.*)", await engine.metrics()
+            ):
+                await asyncio.sleep(0.05)
+
+        async with asyncio.TaskGroup() as requests:
+            requests.create_task(fill(1, MAX_LENGTH))
+            await holds("running", 64)
+            for count, priority in (64, 3), (128, 2):
+                requests.create_task(fill(priority, 8))
+                await holds("waiting", count)
+            await engine.abort(["1"])
+        assert finished == [1, 2, 3]
+
     @pytest.fixture
     def server(self, servers):
         return servers[0]

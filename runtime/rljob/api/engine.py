@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from rljob.api.errors import JobError
+from rljob.api.flags import Flags
 from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
 
@@ -21,7 +22,11 @@ LINEAR_MODULES = (
 ENGINE_CONFIG = "engine.yaml"
 """vLLM's config file, which the sidecar puts in the adapter folder once it knows the commit."""
 SHARED_FRACTION = 0.4
-"""What the replicas get together, by default, of a GPU that they share with the trainer."""
+"""The least that the replicas get together, by default, of a GPU shared with the trainer."""
+USABLE_FRACTION = 0.95
+"""What the trainer and the replicas divide of such a GPU. The rest is for their CUDA contexts."""
+OWN_GRAPHS = Flags("--cudagraph-capture-sizes --max-cudagraph-capture-size --performance-mode")
+FEW_SEQUENCES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224)
 
 # Constant text: the user's values reach it only as arguments, which the shell does not interpret.
 WAIT_THEN_EXEC = 'trap exit TERM; until [ -e "$0" ]; do sleep 0.2; done; exec "$@" --config "$0"'
@@ -30,6 +35,12 @@ WAIT_THEN_EXEC = 'trap exit TERM; until [ -e "$0" ]; do sleep 0.2; done; exec "$
 def adapter_slots(spec: Spec) -> int:
     """Versions in flight, and one more. The floor lets small bounds change without a restart."""
     return max(spec.sync.max_staleness, 2) + 2
+
+
+def samples_in_flight(spec: Spec) -> int:
+    """The most training samples that are being generated at once, while the replicas stay."""
+    batch = spec.rollout.prompts_per_step * spec.rollout.samples_per_prompt
+    return batch * (adapter_slots(spec) - 1)
 
 
 def engine_command(spec: Spec, *, vllm: str, folder: str, listen: list[str]) -> list[str]:
@@ -57,6 +68,7 @@ def _flags(spec: Spec) -> list[str]:
         "--logprobs-mode=processed_logprobs",
         "--generation-config=vllm",
         "--disable-uvicorn-access-log",
+        "--scheduling-policy=priority",  # the oldest batch first, which the learner waits for
     ]
     if spec.model.trust_remote_code:
         flags.append("--trust-remote-code")
@@ -71,6 +83,7 @@ def _flags(spec: Spec) -> list[str]:
     if spec.inference.gpus:
         return [
             *flags,
+            *_graph_flags(spec),
             f"--gpu-memory-utilization={_gpu_memory_fraction(spec)}",
             # A small model waits for vLLM's Python. This gives scheduler and worker a core each.
             "--distributed-executor-backend=mp",
@@ -89,6 +102,15 @@ def _flags(spec: Spec) -> list[str]:
     ]
 
 
+def _graph_flags(spec: Spec) -> list[str]:
+    """The batch sizes that get CUDA graphs. vLLM's own are slow to capture, and stop at 512."""
+    args = spec.inference.args
+    if OWN_GRAPHS.found_in(args) or any("capture" in arg for arg in args):  # also in its JSON
+        return []  # vLLM refuses two such settings
+    most = min(max(samples_in_flight(spec), 512), 1024)
+    return ["--cudagraph-capture-sizes", *map(str, (*FEW_SEQUENCES, *range(256, most + 64, 64)))]
+
+
 def adapted_modules(spec: Spec) -> list[str]:
     """The modules for vLLM to wrap: not, as by default, the head. We never train it, and its
     wrapper slows every token, and breaks when a request for prompt logprobs shares a batch."""
@@ -104,12 +126,12 @@ def _gpu_memory_fraction(spec: Spec) -> float:
 
 
 def trainer_memory_fraction(spec: Spec) -> float | None:
-    """What the trainer may take of a shared GPU. vLLM does not start unless its share is free."""
+    """What the trainer may take of a shared GPU, unless it works a split out from the model."""
     if not spec.shared_gpu:
         return None
     each = spec.inference.gpu_memory_fraction
     engines = each * spec.inference.replicas if each else SHARED_FRACTION
-    return round(max(0.95 - engines, 0.05), 3)  # the rest is for the CUDA contexts
+    return round(max(USABLE_FRACTION - engines, 0.05), 3)
 
 
 def check_split(spec: Spec, config: dict[str, Any]) -> None:

@@ -1,10 +1,12 @@
 """The vLLM flags that `inference.args` may not set, in any spelling that vLLM's parser accepts."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 
 # A flag's name ends at `=`, or at the dot of `--json-flag.key`.
 NAME = "^-[-_A-Za-z][-_A-Za-z0-9]*"
+SIZE = re.compile(r"(\d+(?:\.\d+)?)([kmgt]?)", re.IGNORECASE)
 
 
 class Flags:
@@ -16,6 +18,19 @@ class Flags:
     def found_in(self, args: Iterable[str]) -> bool:
         given = (match[0].replace("_", "-") for arg in args if (match := re.match(NAME, arg)))
         return any(name.startswith(start) for start in given for name in self.names)
+
+    def size_in(self, args: Sequence[str]) -> int | None:
+        """The last number that such a flag is given. As in vLLM, `2k` is 2000 and `2K` is 2048."""
+        values = [
+            arg.partition("=")[2] or following
+            for arg, following in zip_longest(args, args[1:], fillvalue="")
+            if self.found_in([arg])
+        ]
+        if not (values and (size := SIZE.fullmatch(values[-1]))):
+            return None
+        number, unit = size.groups()
+        power = "kmgt".index(unit.lower()) + 1 if unit else 0
+        return int(float(number) * (1024 if unit.isupper() else 1000) ** power)
 
     def absent_from(self, args: str) -> str:
         """The opposite of `found_in`, in CEL. One search of one string fits CEL's cost limit."""

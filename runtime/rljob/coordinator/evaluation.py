@@ -40,7 +40,7 @@ class Evaluator:
     task: Task
     publisher: Publisher
     folder: RunFolder
-    new_sampler: Callable[[tuple[object, ...], Choose], Sampler]
+    new_sampler: Callable[[tuple[object, ...], Choose, int], Sampler]
 
     def __post_init__(self) -> None:
         self._running: dict[int, asyncio.Task[None]] = {}
@@ -129,7 +129,10 @@ class Evaluator:
 
         async def work(rows: Iterator[int]) -> None:
             for row in rows:
-                sampler = self.new_sampler((one.name, row), pinned)
+                # It waits its turn with the newest open batch.
+                newest = max(known.version for known in self.publisher.wanted)
+                step = newest + 1 + self.settings.spec.sync.max_staleness
+                sampler = self.new_sampler((one.name, row), pinned, step)
                 try:
                     tally.add((await self.task.evaluate(one.name, row, sampler)).episodes)
                 except SkipRow as skip:

@@ -27,7 +27,7 @@ REFILLS_PER_PROMPT = 4
 SKIPS_PER_PROMPT = 50
 """Over a batch. A dataset that needs more to fill one is of no use."""
 
-NewSampler = Callable[[tuple[object, ...], Choose], GroupSampler]
+NewSampler = Callable[[tuple[object, ...], Choose, int], GroupSampler]
 Arrival = tuple[PreparedGroup, GroupSampler, Spent]
 
 
@@ -140,7 +140,7 @@ class Scheduler:
             newest = self.pool.newest(replica)
             return newest if newest and newest.version >= self._oldest(step) else None
 
-        sampler = self.new_sampler((draw.epoch, draw.row), young_enough)
+        sampler = self.new_sampler((draw.epoch, draw.row), young_enough, step)
         group = await self.grading.rollout(draw.row, timer.timed(sampler))
         training = await self.algorithm.prepare(group)
         rollout = self.settings.spec.rollout

@@ -45,11 +45,12 @@ class GroupSampler:
         session: aiohttp.ClientSession,
         key: tuple[object, ...],
         choose: Choose,
+        step: int,
         *,
         training: bool = True,
     ) -> None:
-        """`key` seeds the sampling."""
-        self._pool, self._session = pool, session
+        """`key` seeds the sampling. A busy vLLM serves the groups of the lowest `step` first."""
+        self._pool, self._session, self._step = pool, session, step
         self._key, self._choose, self._training = key, choose, training
         self._replica: Replica | None = None
         self._used: dict[Replica, int] = {}
@@ -148,6 +149,7 @@ class GroupSampler:
                 "spaces_between_special_tokens": False,
                 "routed_experts_prompt_start": completion.routed if routed else len(context),
             },
+            "priority": self._step,
             "interruptible": self._training and not request.stop,
         }
 

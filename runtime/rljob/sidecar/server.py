@@ -30,6 +30,7 @@ class GenerateRequest(msgspec.Struct):
     token_ids: msgspec.Raw
     sampling_params: msgspec.Raw
     interruptible: bool = False
+    priority: int = 0
     images: list[Annotated[str, msgspec.Meta(pattern="^data:")]] = []
     """Data URLs. vLLM would fetch any other kind."""
 
@@ -77,6 +78,7 @@ def build(replica: Sidecar, token: str) -> web.Application:
             "request_id": request_id,
             "token_ids": rollout.token_ids,
             "sampling_params": rollout.sampling_params,
+            "priority": rollout.priority,
             **with_images(rollout.images),
         }
         replica.rollouts[request_id] = adapter.version if rollout.interruptible else None
