@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import json
 
 import aiohttp
 import pytest
 from aiohttp import web
 
 from rljob.core import serving
-from rljob.core.types import Learner
+from rljob.core.types import GpuSplit, Learner
 from rljob.local.process import loopback, url
 from tests.rig import TOKEN, until
 
@@ -45,12 +46,15 @@ async def test_replicas_that_are_still_starting_do_not_hold_the_others_back(rig)
     await until(lambda: len(working.engine.running) == 3 * 4)
 
 
-@pytest.mark.parametrize("shared", [None, {"mode": "DRA"}])
-async def test_an_engine_waits_for_the_learner_to_load_only_if_they_share_a_gpu(rig, shared):
+@pytest.mark.parametrize(
+    ("shared", "split"),
+    [(None, None), ({"mode": "DRA"}, None), ({"mode": "DRA"}, GpuSplit(0.3, 5000, fixed=1000))],
+)
+async def test_an_engine_waits_for_the_learner_only_to_measure_a_shared_gpu(rig, shared, split):
     rig.settings["sharedGPU"] = shared
     may_start = (await rig.replica()).folder / "engine.yaml"
     trainer, seen = rig.trainer(), []
-    call = trainer.child.call
+    call, trainer.learner.split, waits = trainer.child.call, split, bool(shared and not split)
 
     async def answered_a_poll():
         """A sidecar calls again only once it has acted on the last answer."""
@@ -60,13 +64,14 @@ async def test_an_engine_waits_for_the_learner_to_load_only_if_they_share_a_gpu(
 
     async def loading(method, *args):
         if method is Learner.verification:
-            await (answered_a_poll() if shared else until(may_start.exists))
+            await (answered_a_poll() if waits else until(may_start.exists))
             seen.append(may_start.exists())
         return await call(method, *args)
 
     trainer.child.call = loading
     await trainer.reaches(1)
-    assert seen == [not shared] and may_start.exists()
+    assert seen == [not waits]
+    assert json.loads(may_start.read_text()).get("kv-cache-memory-bytes") == (split and 4000)
 
 
 @pytest.mark.parametrize(("verify", "words"), [(True, "being checked"), (False, "loading")])

@@ -17,7 +17,11 @@ class FakeLearner:
         """The rows of each step. A sample's first token is its row."""
         self.samples, self.rates = [], []
         self.finite = True
+        self.split = None
         self._step = []
+
+    def share_gpu(self, spec, commit):
+        return self.split
 
     def start(self, spec, commit, checkpoint):
         if checkpoint:

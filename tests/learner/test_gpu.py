@@ -50,6 +50,25 @@ def test_the_compiled_mode_gives_the_plain_gradient(model_of, family, config, tr
     assert_same(gradient, gradient_of(trained(spec, mode="alone"), long_groups())[0], 2e-3)
 
 
+def test_micro_batches_fit_the_memory_that_there_is_without_running_out(model_of, caplog):
+    model = model_of("qwen3", num_hidden_layers=8, intermediate_size=4096)
+    spec = make_spec(model, gpus=1, max_length=16384)
+    data = groups(count=4, size=4, prompt=300, completion=2000) + groups(1, 1, prompt=12000)
+    roomy = trained(spec)
+    expected, _ = gradient_of(roomy, data)
+    assert roomy.gradient.budget == 16384
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(3 * 2**30 / torch.cuda.mem_get_info()[1])
+    try:
+        tight = trained(spec)
+        assert_same(gradient_of(tight, data)[0], expected, 2e-3)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert 4096 < tight.gradient.budget < 12000
+    assert 0 < tight.gradient.activations.recomputed(12000) < 8
+    assert "Out of memory" not in caplog.text
+
+
 @pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next"])
 def test_the_recurrent_kernels_give_the_plain_gradient(model_of, family):
     """The reference is on the CPU and in float32, one sequence at a time."""

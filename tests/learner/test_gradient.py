@@ -5,13 +5,11 @@ import numpy as np
 import pytest
 import torch
 
-from rljob.api.errors import JobError
 from rljob.learner.model.loading import decoder_layers
 from rljob.learner.model.packing import plan
 from tests.learner.helpers import (
     as_sampled,
     assert_same,
-    fail_in_backward,
     gradient_of,
     groups,
     make_spec,
@@ -127,54 +125,18 @@ def test_a_sequence_with_nothing_to_train_on_is_left_out(dense):
     assert torch.equal(gradient_of(learner, [empty, *data])[0], gradient_of(learner, data)[0])
 
 
-def test_running_out_of_memory_turns_checkpointing_on(dense):
-    learner = trained(make_spec(dense))
-    model = learner.forward.model
-    fail_in_backward(learner, torch.OutOfMemoryError(), lambda: not model.is_gradient_checkpointing)
-    gradient, metrics = gradient_of(learner, groups())
-    assert model.is_gradient_checkpointing
-    expected, expected_metrics = gradient_of(trained(make_spec(dense)), groups())
-    assert_same(gradient, expected)
-    assert metrics == pytest.approx(expected_metrics)
-
-
-def test_running_out_of_memory_even_so_names_the_remedy(dense):
-    learner = trained(make_spec(dense))
-    fail_in_backward(learner, torch.OutOfMemoryError(), lambda: True)
-    with pytest.raises(JobError, match="microBatchTokens") as raised:
-        gradient_of(learner, groups())
-    assert raised.value.reason == "OutOfMemory"
-
-
 @pytest.mark.slow
-def test_packs_of_either_width_are_compiled_at_the_start(dense, compiling_with):
-    graphs = []
-    compiling_with(lambda graph, _inputs: graphs.append(graph) or graph.forward)
-    learner = trained(make_spec(dense, training={"microBatchTokens": 512}), mode="compiled")
-    at_start = len(graphs)
-    for data in (groups(count=1), groups(count=2, completion=70)):
-        gradient_of(learner, data)
+def test_packs_of_every_width_run_the_code_that_was_compiled_at_the_start(dense, compiling_with):
+    compiling_with("aot_eager")
+    spec = make_spec(dense, training={"microBatchTokens": 1024})
+    learner, plain, widths = trained(spec, mode="compiled"), trained(spec), set()
+    embeddings = learner.forward.model.get_input_embeddings()
+    embeddings.register_forward_pre_hook(lambda _module, inputs: widths.add(inputs[0].shape[1]))
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for data in groups(count=1), groups(completion=90), groups(count=1, size=1, prompt=1100):
+            assert_same(gradient_of(learner, data)[0], gradient_of(plain, data)[0])
     assert learner.forward.mode == "compiled"
-    assert len(graphs) == at_start
-
-
-def test_a_width_that_does_not_fit_costs_nothing_until_a_pack_needs_it(dense, compiling_with):
-    def narrow_only(graph, _inputs):
-        def run(*inputs):
-            if any(torch.is_tensor(one) and one.shape[:2] == (1, 512) for one in inputs):
-                refused.append(graph)
-                raise torch.OutOfMemoryError
-            return graph.forward(*inputs)
-
-        return run
-
-    refused = []
-    compiling_with(narrow_only)
-    learner = trained(make_spec(dense, training={"microBatchTokens": 512}), mode="compiled")
-    assert refused
-    gradient_of(learner, groups(count=1))
-    assert learner.forward.mode == "compiled"
-    assert not learner.forward.model.is_gradient_checkpointing
+    assert widths == {256, 512, 1152}
 
 
 def test_a_model_that_cannot_be_compiled_trains_uncompiled(dense, caplog, compiling_with):

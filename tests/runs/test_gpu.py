@@ -38,7 +38,7 @@ OWN_KERNELS = ["--gdn-prefill-backend=triton", "--mm-encoder-attn-backend=TORCH_
 """With these, and the two settings below, vLLM needs neither FlashInfer nor CUTLASS's DSL."""
 
 
-def train(tmp_path, family, **settings):
+def train(tmp_path, family, share=0.02, **settings):
     require_vllm()
     sizes, environment = {"head_dim": 64} | SIZES.get(family, {}), {"TORCH_COMPILE_DISABLE": "1"}
     flags = [*ENGINE, *OWN_KERNELS]
@@ -51,7 +51,7 @@ def train(tmp_path, family, **settings):
         tiny_model(tmp_path / "model", family, initializer_range=0.05, **sizes),
         model={"dtype": "bfloat16", "maxLength": 256},
         dataset={"format": "Chat"},
-        inference={"gpus": 1, "gpuMemoryFraction": 0.02, "args": flags},
+        inference={"gpus": 1, "gpuMemoryFraction": share, "args": flags},
         trainer={"gpus": 1},
         **settings,
     )
@@ -81,3 +81,10 @@ def test_a_mixture_of_experts_trains_with_replay(tmp_path, family, experts):
 )
 def test_a_dense_model_trains_on_pictures(tmp_path, family):
     train(tmp_path, family)
+
+
+def test_a_shared_gpu_is_split_and_both_sides_start_at_once(tmp_path):
+    """It needs 40% of the GPU to be free, unlike the tests above, of which many can run at once."""
+    train(tmp_path, "gemma4_unified", share=None, sharedGPU={"mode": "TimeSlicing"})
+    log = (tmp_path / "run" / "logs" / "trainer.log").read_text()
+    assert "The trainer gets 55% of the shared GPU" in log

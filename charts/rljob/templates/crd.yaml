@@ -682,13 +682,13 @@ spec:
                     maximum: 10000000
                     minimum: 16
                     default: 16384
-                    description: The most tokens in one forward pass. Lower it to save memory. A longer
+                    description: The most tokens in a forward pass, if memory holds so many. A longer
                       sample runs alone.
                   gradientCheckpointing:
                     type: boolean
                     default: false
-                    description: 'Whether activations are recomputed in the backward pass: less memory,
-                      a third more time.'
+                    description: Whether all activations are always recomputed, and not only as memory
+                      demands.
                   seed:
                     type: integer
                     maximum: 2147483647

@@ -97,9 +97,9 @@ class Training(Section):
     mask_truncated: bool = False
     """Whether samples that ran out of tokens are left out of the loss."""
     micro_batch_tokens: int = Field(default=16384, ge=16, le=10_000_000)
-    """The most tokens in one forward pass. Lower it to save memory. A longer sample runs alone."""
+    """The most tokens in a forward pass, if memory holds so many. A longer sample runs alone."""
     gradient_checkpointing: bool = False
-    """Whether activations are recomputed in the backward pass: less memory, a third more time."""
+    """Whether all activations are always recomputed, and not only as memory demands."""
     seed: int = Field(default=0, ge=0, le=2**31 - 1)
     """Seeds the order of prompts, the sampling and the adapter's first values."""
 

@@ -26,6 +26,7 @@ from rljob.core.concurrency import Changes, Supervisor, race, together
 from rljob.core.errors import JobError, Reason
 from rljob.core.notices import Notices, worst
 from rljob.core.redact import redact_spec
+from rljob.core.types import GpuSplit
 from rljob.learner.client import LearnerClient, StartLearner
 from rljob.models.support import engine_options, why_blind
 from rljob.replicas.pool import ReplicaPool
@@ -151,8 +152,8 @@ class Attempt:
         spec = self.settings.spec  # it may have been edited during a long download
         commit, checkpoint = start.origin.commit, folder.restored if start.state else None
 
-        def engine() -> dict[str, Any]:
-            return engine_options(self.settings.spec, config)
+        def engine(split: GpuSplit | None = None) -> dict[str, Any]:
+            return engine_options(self.settings.spec, config, split)
 
         def follow_engines() -> None:
             if why_blind(self.settings.spec, config):  # as after an edit of inference.args
@@ -178,10 +179,15 @@ class Attempt:
             return await admission.admit_task(task)
 
         async def start_learner() -> None:
+            split = None
+            if spec.shared_gpu:
+                split = await admission.patiently(lambda: learner.share_gpu(spec, commit))
+            if split:
+                self.pool.open(commit, functools.partial(engine, split))
             await admission.patiently(lambda: learner.start(spec, commit, checkpoint))
             await offer_probes(self.settings, self.publisher, learner)
-            # A starting vLLM takes what anyone allocates on its GPU for its own, out of its cache.
-            if spec.shared_gpu:
+            # A vLLM that sizes its own cache takes what anyone allocates meanwhile out of it.
+            if spec.shared_gpu and not split:
                 self.pool.open(commit, engine)
 
         self._stage = "loading the dataset, the rewards and the model"

@@ -234,8 +234,27 @@ class Probes(NamedTuple):
     picture: Probe | None = None
 
 
+@dataclass(frozen=True)
+class GpuSplit:
+    """How the trainer and the replicas divide the memory of a GPU that they share."""
+
+    trainer: float
+    """Its fraction of the GPU."""
+    engines: int
+    """The bytes of all replicas together."""
+    fixed: int
+    """The bytes that a replica needs beside its KV cache."""
+
+    def cache(self, replicas: int) -> int:
+        """The bytes of each replica's KV cache."""
+        return self.engines // replicas - self.fixed
+
+
 class Learner(Protocol):
     """Turns training data into new weights, on one rank or on several."""
+
+    def share_gpu(self, spec: Spec, commit: str | None) -> GpuSplit | None:
+        """Before `start`, split a shared GPU and keep to that. None leaves the spec's shares."""
 
     def start(self, spec: Spec, commit: str | None, checkpoint: Path | None) -> None:
         """Load the model at `commit`, and the state in a checkpoint's folder if there is one."""

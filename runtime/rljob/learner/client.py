@@ -15,7 +15,7 @@ from rljob.core.errors import Crash, Reason, TransientError
 from rljob.core.notices import Notices
 from rljob.core.processes.process import Process
 from rljob.core.processes.rpc import P, ProcessLost, R
-from rljob.core.types import Datum, Learner, Probes, Update, Weights
+from rljob.core.types import Datum, GpuSplit, Learner, Probes, Update, Weights
 from rljob.learner.distributed.driver import Driver
 from rljob.learner.distributed.local import LocalLauncher
 from rljob.learner.distributed.rank import new_learner
@@ -43,6 +43,9 @@ class LearnerClient:
     def __init__(self, start: StartLearner, scratch: Path, notices: Notices | None = None) -> None:
         self._process, self._scratch = asyncio.create_task(start()), scratch
         self._watchdog = Watchdog(notices or Notices())
+
+    async def share_gpu(self, spec: Spec, commit: str | None) -> GpuSplit | None:
+        return await self._call(Learner.share_gpu, spec, commit)
 
     async def start(self, spec: Spec, commit: str | None, checkpoint: Path | None) -> None:
         await self._call(Learner.start, spec, commit, checkpoint)

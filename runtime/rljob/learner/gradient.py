@@ -6,7 +6,7 @@ import logging
 import traceback
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -17,9 +17,9 @@ from rljob.core.errors import JobError, Reason
 from rljob.core.types import Datum
 from rljob.learner import losses
 from rljob.learner.collectives import Collectives
+from rljob.learner.memory.activations import Activations
 from rljob.learner.model import packing
-from rljob.learner.model.forward import Forward
-from rljob.learner.model.loading import checkpoint_layers
+from rljob.learner.model.forward import NARROWEST, Forward
 from rljob.learner.model.packing import NO_RECORD, Branch, Pack
 from rljob.learner.model.replay import RoutingReplay
 from rljob.learner.weights.lora import LoraWeights
@@ -31,6 +31,9 @@ MeanGradient = tuple[Tensor, int, dict[str, float]]
 Totals = dict[str, Tensor | int]
 FILLER = packing.single_sequence([0, 0])
 """A pack for passes whose result is not used."""
+WARM_UP_TOKENS = 4096
+ADAPTER_COPIES = 4
+"""Memory is kept free for so many: the optimiser's moments, and a pass's gradient twice."""
 
 
 class GradientAccumulator:
@@ -40,10 +43,12 @@ class GradientAccumulator:
         temperature: float,
         adapter: LoraWeights,
         forward: Forward,
+        activations: Activations,
         collectives: Collectives,
     ) -> None:
         self._settings, self._temperature = loss, temperature
         self._adapter, self._forward, self._collectives = adapter, forward, collectives
+        self.activations = activations
         self.sharded = False
         """Whether each pass is a collective, of which all ranks must make equally many. A sharded
         rank cannot retry a micro-batch, as the others have gone on. So gradient checkpointing is
@@ -57,6 +62,11 @@ class GradientAccumulator:
     @cached_property
     def _replay(self) -> RoutingReplay:
         return RoutingReplay(self._forward.model)  # On demand: a running job can turn replay on.
+
+    @property
+    def budget(self) -> int:
+        """The most tokens to put in a pack, or 0 if each sequence runs alone."""
+        return int(min(self._forward.budget, self.activations.capacity))
 
     def add(self, data: list[Datum]) -> None:
         for datum in data:
@@ -73,21 +83,22 @@ class GradientAccumulator:
             self._try(self._forward_backward, FILLER)
 
     def _plan(self, data: list[Datum]) -> list[list[Branch]]:
-        return packing.plan(data, self._forward.budget, share=self._forward.shares_prefixes)
+        return packing.plan(data, self.budget, share=self._forward.shares_prefixes)
 
-    def compile(self, batch_tokens: int) -> None:
-        """Compile for each width that such a batch can need, so that no step stalls."""
+    def warm_up(self) -> None:
+        """Compile, so that no step stalls, and measure how many tokens fit in a pass."""
 
-        def warm_up(pack: Pack) -> None:
-            with contextlib.suppress(torch.OutOfMemoryError):  # No real pack need be that wide.
-                self._forward_backward(pack)
+        def twice(pack: Pack) -> None:
+            run = partial(self._forward_backward, pack)
+            run()  # The compiler takes memory of its own.
+            spare = ADAPTER_COPIES * self._adapter.master.nbytes
+            self.activations.measure(run, len(pack.tokens), spare)
 
-        forward = self._forward
-        for width in sorted({forward.width(1), forward.width(min(batch_tokens, forward.budget))}):
-            if forward.mode == "compiled":
-                self._try(warm_up, FILLER, width=width)
-                gc.collect()
-                torch.cuda.empty_cache()  # NCCL, and a vLLM on the same GPU, have yet to start.
+        while self._forward.mode == "compiled":
+            if self._try(twice, FILLER, width=min(self.budget, WARM_UP_TOKENS)):
+                break
+        gc.collect()
+        torch.cuda.empty_cache()  # NCCL, and a vLLM on the same GPU, have yet to start.
 
     def mean(self, weight: float) -> MeanGradient:
         """End the update: reduce over all ranks, and divide by the weight of all their tokens."""
@@ -105,21 +116,21 @@ class GradientAccumulator:
         """Run a pack. If that fails, add nothing, fall back to safer settings and return False."""
         forward, size = self._forward, max(packing.size_of(branches), width)
         try:
-            run(packing.build(branches, forward.width(size)))
+            with self.activations.fitting(size):
+                run(packing.build(branches, forward.width(size)))
             return True
         except JobError:
             raise
         except torch.OutOfMemoryError as error:
-            model = forward.model
-            if model.is_gradient_checkpointing or not model.supports_gradient_checkpointing:
+            divisible = len(branches) > 1 or width > NARROWEST
+            if self.sharded or not self.activations.back_off(size, divisible=divisible):
+                field = "training.microBatchTokens" if divisible else "model.maxLength"
                 raise JobError(
                     Reason.OUT_OF_MEMORY,
                     f"The trainer's GPU ran out of memory on {size} tokens, and gradient "
-                    "checkpointing cannot save more. Lower training.microBatchTokens or "
-                    "model.maxLength.",
+                    f"checkpointing cannot save more. Lower {field}.",
                 ) from error
-            log.warning("Out of memory on %d tokens: turning gradient checkpointing on", size)
-            checkpoint_layers(model)
+            log.warning("Out of memory on %d tokens: going on with %d", size, self.budget)
         except Exception as error:
             if self.sharded and isinstance(error, TorchDynamoException):
                 raise JobError(

@@ -13,16 +13,20 @@ from rljob.api.engine import trainer_memory_fraction
 from rljob.api.spec import Spec
 from rljob.api.training import Training
 from rljob.core.errors import JobError, Reason
-from rljob.core.types import PEAK_MEMORY, Datum, Probes, Update, Weights
+from rljob.core.types import PEAK_MEMORY, Datum, GpuSplit, Probes, Update, Weights
 from rljob.learner.backlog import Backlog
 from rljob.learner.collectives import Collectives
 from rljob.learner.gradient import GradientAccumulator, MeanGradient
+from rljob.learner.memory.activations import Activations
+from rljob.learner.memory.estimate import Estimate
+from rljob.learner.memory.split import split_gpu
 from rljob.learner.model.forward import Forward, ForwardMode, fastest_mode
-from rljob.learner.model.loading import checkpoint_layers, choose_device, load_model
+from rljob.learner.model.loading import choose_device, load_model
 from rljob.learner.model.sharding import Shards
 from rljob.learner.model.vision import ImageEncoder
 from rljob.learner.optimizer import Optimizer, learning_rate
 from rljob.learner.probes import Prober
+from rljob.learner.weights.dry_run import try_lora
 from rljob.learner.weights.export import Export
 from rljob.learner.weights.lora import LoraWeights
 from rljob.learner.weights.lora_files import ServedFile, adapter_files, load_adapter, serialise
@@ -30,6 +34,7 @@ from rljob.learner.weights.lora_targets import add_lora
 from rljob.learner.weights.stored import StoredAdapter, read_start, write_files
 from rljob.models import hub
 from rljob.models.processor import Processor
+from rljob.models.quantization import quantization_of
 from rljob.models.support import served_vision
 from rljob.store.layout import OPTIMIZER, RANDOM
 
@@ -42,6 +47,16 @@ class TorchLearner:
     def __init__(self, mode: ForwardMode | None = None, *, distributed: bool = False) -> None:
         """Leave `mode` out to get the fastest that suits the model and the device."""
         self._requested_mode, self._collectives = mode, Collectives(distributed)
+        self._split: GpuSplit | None = None
+
+    def share_gpu(self, spec: Spec, commit: str | None) -> GpuSplit | None:
+        if torch.cuda.is_available():
+            quantization = quantization_of(hub.read_config(spec.model, commit))
+            estimate = Estimate(spec, try_lora(spec, commit, None), quantization, stored=0)
+            self._split = split_gpu(spec, estimate, torch.cuda.get_device_properties().total_memory)
+        if self._split:
+            log.info("The trainer gets %.0f%% of the shared GPU", 100 * self._split.trainer)
+        return self._split
 
     def start(self, spec: Spec, commit: str | None, checkpoint: Path | None) -> None:
         stored = read_start(spec.lora, checkpoint)
@@ -67,23 +82,28 @@ class TorchLearner:
         disable_progress_bar()
         training, rollout = spec.training, spec.rollout
         torch.manual_seed(training.seed)
-        device = choose_device(spec.trainer.gpus, trainer_memory_fraction(spec))
+        share = self._split.trainer if self._split else trainer_memory_fraction(spec)
+        device = choose_device(spec.trainer.gpus, share)
         shards = Shards() if spec.trainer.shard_model else None
         vision = served_vision(spec, hub.read_config(spec.model, commit))
         processor = vision and Processor(spec.model, commit)
         model = (shards.load if shards else load_model)(spec.model, commit, device)
         self.adapter = LoraWeights(model, add_lora(model, spec.lora, commit), training.seed)
         # A sharded rank cannot retry a micro-batch that ran out of memory.
-        if training.gradient_checkpointing or (shards and model.supports_gradient_checkpointing):
-            checkpoint_layers(model)
+        must = shards is not None and model.supports_gradient_checkpointing
+        activations = Activations(model, recompute_all=training.gradient_checkpointing or must)
         encoder = ImageEncoder(model, vision, processor) if vision and processor else None
         mode = self._requested_mode or fastest_mode(model)
         self.forward = Forward(model, training.micro_batch_tokens, mode, encoder)
         self.gradient = GradientAccumulator(
-            training.loss, rollout.temperature, self.adapter, self.forward, self._collectives
+            training.loss,
+            rollout.temperature,
+            self.adapter,
+            self.forward,
+            activations,
+            self._collectives,
         )
-        sequences = rollout.prompts_per_step * rollout.samples_per_prompt
-        self.gradient.compile(sequences * spec.model.max_length)
+        self.gradient.warm_up()
         if shards:
             shards.apply_fsdp(model)
             self.gradient.sharded = True
@@ -92,8 +112,14 @@ class TorchLearner:
         self._optimizer = Optimizer(self.adapter)
         self._served_file = ServedFile(self.adapter)
         self._step_start: tuple[Tensor, dict[str, Tensor]] | None = None
-        weights = len(self.adapter.master)
-        log.info("Training %d weights on %s, %s", weights, device, self.forward.mode)
+        packs = f", up to {self.gradient.budget} tokens a pass" if self.gradient.budget else ""
+        log.info(
+            "Training %d weights on %s, %s%s",
+            len(self.adapter.master),
+            device,
+            self.forward.mode,
+            packs,
+        )
 
     def restore(self, stored: StoredAdapter) -> None:
         load_adapter(self.adapter, stored)
@@ -114,10 +140,10 @@ class TorchLearner:
 
     def accumulate(self, data: list[Datum]) -> None:
         self._backlog.add(data)
-        self.gradient.add(*self._backlog.take_full(self.forward.budget))
+        self.gradient.add(*self._backlog.take_full(self.gradient.budget))
 
     def mean_gradient(self) -> MeanGradient:
-        (data,), weight = self._backlog.take_rest(self.forward.budget)
+        (data,), weight = self._backlog.take_rest(self.gradient.budget)
         self.gradient.add(data)
         return self.gradient.mean(weight)
 

@@ -37,13 +37,10 @@ def test_waiting_data_leaves_in_packs_that_are_full_without_sharing(model_of):
 @pytest.mark.parametrize("family", ["qwen3_5_text", soak("qwen3_next"), soak("gemma4")])
 def test_compiled_layers_agree_and_are_compiled_once(model_of, compiling_with, family):
     compiling_with("aot_eager")
-    rollout = {"promptsPerStep": 1, "samplesPerPrompt": 2, "maxTokens": 32}
-    spec = make_spec(
-        model_of(family), max_length=64, rollout=rollout, training={"microBatchTokens": 512}
-    )
+    spec = make_spec(model_of(family), training={"microBatchTokens": 512})
     learner, plain = trained(spec, mode="compiled"), trained(spec)
     with torch._dynamo.config.patch(error_on_recompile=True):
-        for data in (groups(), groups(count=1, seed=1)):
+        for data in (groups(), groups(count=1, completion=120, seed=1)):
             assert_same(gradient_of(learner, data)[0], gradient_of(plain, data)[0])
     assert learner.forward.status.mode == "Compiled"
 

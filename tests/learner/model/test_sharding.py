@@ -20,12 +20,7 @@ from tests.models import MOE_FAMILIES
 
 pytestmark = pytest.mark.usefixtures("own_group")
 SHARDED = {"trainer": {"gpus": 0, "shardModel": True}}
-ONE_WIDTH = {
-    "max_length": 64,
-    "rollout": {"promptsPerStep": 1, "samplesPerPrompt": 2, "maxTokens": 32},
-    "training": {"microBatchTokens": 512},
-}
-"""A batch so small that only the narrow width is compiled."""
+NARROW = {"training": {"microBatchTokens": 512}}
 UNLIKE = ("deepseek_v3", "gemma4", "gpt_oss", "granitemoe", "qwen3_5")
 """Families whose layers differ most from each other."""
 FAMILIES = (*MOE_FAMILIES, "gemma3_text", "gemma4", "phi3", "qwen3_5", "smolvlm")
@@ -55,7 +50,7 @@ def test_running_out_of_memory_is_not_tried_again(dense):
 @pytest.mark.slow
 def test_compiled_layers_work_under_fsdp(dense, compiling_with):
     compiling_with("aot_eager")
-    learner = trained(make_spec(dense, **ONE_WIDTH, **SHARDED), mode="compiled")
+    learner = trained(make_spec(dense, **NARROW, **SHARDED), mode="compiled")
     gradient, _ = gradient_of(learner, groups())
     assert learner.forward.mode == "compiled"
     assert_same(gradient, gradient_of(trained(make_spec(dense)), groups())[0])
@@ -63,7 +58,7 @@ def test_compiled_layers_work_under_fsdp(dense, compiling_with):
 
 def test_a_model_that_cannot_be_compiled_falls_back_before_it_is_sharded(dense, compiling_with):
     compiling_with(no_compiler)
-    learner = trained(make_spec(dense, **ONE_WIDTH, **SHARDED), mode="compiled")
+    learner = trained(make_spec(dense, **NARROW, **SHARDED), mode="compiled")
     assert learner.forward.mode == "packed"
     expected, _ = gradient_of(trained(make_spec(dense)), groups())
     assert_same(gradient_of(learner, groups())[0], expected)

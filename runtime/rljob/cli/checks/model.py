@@ -39,7 +39,7 @@ def say_family(spec: Spec, config: Config) -> None:
 
 def say_needs(spec: Spec, config: Config, commit: str | None, model: Any) -> None:
     """Say what the job will need. `model` is the adapted one, on the meta device."""
-    from rljob.cli.checks.memory import Estimate
+    from rljob.learner.memory.estimate import Estimate
 
     estimate = Estimate(spec, model, quantization_of(config), _stored_size(spec, commit))
     trainer, replica = estimate.trainer(), estimate.replica()

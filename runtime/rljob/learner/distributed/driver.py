@@ -19,6 +19,9 @@ class Driver:
     def __init__(self, launcher: Launcher, on_loss: OnLoss = abort) -> None:
         self._launcher, self._on_loss = launcher, on_loss
 
+    def share_gpu(self, spec: Spec, commit: str | None) -> None:
+        """Several ranks never share their GPUs with replicas."""
+
     def start(self, spec: Spec, commit: str | None, checkpoint: Path | None) -> None:
         stored = read_start(spec.lora, checkpoint)
         if not hasattr(self, "_group"):

@@ -48,7 +48,7 @@ class Rank:
     def load(self, spec: Spec, commit: str | None) -> int:
         self._learner.load(spec, commit)
         self._runs_probes = self._first or spec.trainer.shard_model
-        return self._learner.forward.budget
+        return self._learner.gradient.budget
 
     def shares_prefixes(self) -> bool:
         return self._learner.forward.shares_prefixes
@@ -69,7 +69,7 @@ class Rank:
 
     def accumulate(self, data: list[Datum]) -> int:
         self._learner.gradient.add(data)
-        return self._learner.forward.budget
+        return self._learner.gradient.budget
 
     def update(self, training: Training, step: int, last: bool, weight: float) -> Update:
         return self._learner.apply(self._learner.gradient.mean(weight), training, step, last)

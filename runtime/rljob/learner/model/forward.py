@@ -11,11 +11,14 @@ from typing import Any, Literal, cast
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx.experimental import _config as shapes
 from torch.nn.functional import cross_entropy
 
 from rljob.api.status import LearnerStatus
 from rljob.core.inputs import Images
 from rljob.learner.model import masks
+from rljob.learner.model.attention import PACKED_ATTENTION
+from rljob.learner.model.fused_lora import fuse_lora
 from rljob.learner.model.head import CPU_CHUNK, OutputHead
 from rljob.learner.model.loading import CausalLM, decoder_layers
 from rljob.learner.model.packing import Pack, build, single_sequence
@@ -24,15 +27,15 @@ from rljob.learner.model.vision import ImageEncoder
 from rljob.models.families import Family, family_of, why_unpacked
 
 ForwardMode = Literal["compiled", "packed", "alone"]
-"""`compiled`: packs, FlexAttention, and layers and head compiled at a few fixed widths.
+"""`compiled`: packs, FlexAttention, and layers and head that are compiled once.
 `packed`: packs under a dense mask. `alone`: one sequence at a time through the model's own forward.
 """
 
 DENSE_MASK_TOKENS = 2048
 """The largest pack under a dense mask, whose cost is the square of its size."""
 COMPILED_VARIANTS = 64
-WIDEST_HEAD = 256
-"""With wider heads, as in Gemma 4, FlexAttention's usual three stages overflow shared memory."""
+NARROWEST = 2 * masks.BLOCK
+"""A pack of one block would be compiled apart."""
 
 
 def fastest_mode(model: CausalLM) -> ForwardMode:
@@ -67,18 +70,18 @@ class Forward:
 
     def _compile(self) -> None:
         torch._dynamo.config.recompile_limit = COMPILED_VARIANTS
+        # Only the width varies: not a layer's constants, nor a size that happens to equal it.
+        torch._dynamo.config.specialize_float, shapes.use_duck_shape = True, False
         # So the first layer shares the others' code.
         self.model.get_decoder().enable_input_require_grads()
+        fuse_lora(self.model)
         for layer in decoder_layers(self.model):
             part: Any = layer
-            attention: Any = getattr(layer, "self_attn", None)
-            if getattr(attention, "head_dim", 0) > WIDEST_HEAD:
-                attention.forward = partial(attention.forward, kernel_options={"fwd_num_stages": 2})
             if self._family.mixture:
                 # Experts stay eager: replay and PEFT's expert adapter change them on every pass.
-                part = attention or layer.linear_attn
+                part = getattr(layer, "self_attn", None) or layer.linear_attn
             # Only `forward`, so that FSDP's hooks stay outside.
-            part.forward = torch.compile(part.forward, dynamic=False)
+            part.forward = torch.compile(part.forward, dynamic=True)
 
     def stop_compiling(self, error: Exception) -> None:
         cause = f"{type(error).__name__}: {' '.join(str(error).split()):.200}"
@@ -97,23 +100,20 @@ class Forward:
 
     @property
     def budget(self) -> int:
-        """The most tokens to put in a pack."""
+        """The most tokens to put in a pack, memory aside."""
         if self.mode == "packed":
             return min(self._micro_batch_tokens, DENSE_MASK_TOKENS)
         return self._micro_batch_tokens if self.mode == "compiled" else 0
 
     def width(self, size: int) -> int:
-        """The size to pad a pack to. Each new width costs a compilation, so there are few."""
-        if self.mode != "compiled":
-            return size
-        quarter = _round_up(self.budget, 4 * masks.BLOCK) // 4
-        return quarter if size <= quarter else max(4 * quarter, _round_up(size, quarter))
+        """The size to pad a pack to."""
+        return max(NARROWEST, size + -size % masks.BLOCK) if self.mode == "compiled" else size
 
     @contextlib.contextmanager
     def running(self, *, eager: bool = False) -> Iterator[None]:
         """Set the model up for `logprobs` and its backward pass."""
         compiled = self.mode == "compiled" and not eager
-        attention = "flex_attention" if compiled else self._own_attention
+        attention = PACKED_ATTENTION if compiled else self._own_attention
         self._config._attn_implementation = attention
         with torch.compiler.set_stance("default" if compiled else "force_eager"):
             yield
@@ -166,7 +166,3 @@ class Forward:
         return -torch.cat(
             [cross_entropy(z.float() / temperature, ids, reduction="none") for z, ids in chunks]
         )
-
-
-def _round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple

@@ -1,5 +1,6 @@
 """Loads the frozen base model."""
 
+import os
 import sys
 from typing import Any
 
@@ -39,6 +40,9 @@ def choose_device(gpus: int, memory_fraction: float | None) -> torch.device:
             f"trainer.gpus is {gpus}, but torch {torch.__version__} finds no GPU. "
             "Check the driver and the image, or set trainer.gpus to 0 to train on the CPU.",
         )
+    if not any(name.endswith("_ALLOC_CONF") for name in os.environ):
+        # Packs differ in width, and segments of fixed size would soon be too fragmented for them.
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     if memory_fraction:
         torch.cuda.set_per_process_memory_fraction(memory_fraction)
     return torch.device("cuda", torch.cuda.current_device())
@@ -127,12 +131,3 @@ def decoder_layers(model: CausalLM) -> nn.ModuleList:
         if isinstance(module, nn.ModuleList) and len(module) == count:
             return module
     raise invalid(f"Cannot find the decoder layers of {type(model).__name__}.")
-
-
-def checkpoint_layers(model: CausalLM) -> None:
-    """Recompute each layer's activations in the backward pass."""
-    if not model.supports_gradient_checkpointing:
-        raise invalid(f"{type(model).__name__} does not support training.gradientCheckpointing.")
-    model.gradient_checkpointing_enable({"use_reentrant": False})
-    for layer in decoder_layers(model):
-        layer.training = True  # What transformers looks at. The layer's parts stay in evaluation.

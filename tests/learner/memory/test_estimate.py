@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from rljob.cli.checks.memory import Estimate
+from rljob.learner.memory.estimate import Estimate
 from rljob.learner.model.loading import decoder_layers, load_model
 from rljob.learner.weights.dry_run import try_lora
 from rljob.models import hub

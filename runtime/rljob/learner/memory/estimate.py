@@ -1,5 +1,6 @@
 """Estimates the bytes that a job needs, from its adapted model on the meta device."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -11,12 +12,19 @@ from rljob.learner.model.head import CHUNK
 from rljob.learner.model.loading import CausalLM, decoder_layers
 from rljob.models.families import Config, why_unpacked
 from rljob.models.quantization import Quantization
+from rljob.models.support import why_blind
 
 FLOAT32 = 4
 LOGIT = 12
 """The bytes for each logit that is being scored: it, and its float32 copies."""
 GATHERED_LAYERS = 4
 """The whole layers that a rank of a sharded model holds while it computes."""
+ENGINE_BASE = 2 * 2**30
+"""The bytes of vLLM's CUDA graphs, kernels and workspaces."""
+SAMPLED_LOGIT = 24
+"""The bytes for each logit that vLLM samples from: it, its float32 copies and their noise."""
+TOWER = 4 * 2**30
+"""The bytes that vLLM's vision tower may take for its largest pictures."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +75,8 @@ class Estimate:
         """The adapter, and the optimiser's two moments."""
         return 3 * FLOAT32 * self._adapter
 
-    def trainer(self) -> TrainerMemory:
+    def trainer(self, most_tokens: float = math.inf) -> TrainerMemory:
+        """What it takes with micro-batches of up to `most_tokens`, or of one longer sample."""
         spec, weights = self._spec, self._weights
         if spec.trainer.shard_model:
             layers = sum(self._matrices)
@@ -75,7 +84,8 @@ class Estimate:
             weights += layers // spec.trainer.ranks - layers + gathered
         tokens = scored = spec.model.max_length
         if not why_unpacked(self._model.config.to_dict()):
-            tokens = max(tokens, min(spec.training.micro_batch_tokens, self._samples * tokens))
+            packed = min(spec.training.micro_batch_tokens, self._samples * tokens, most_tokens)
+            tokens = max(tokens, int(packed))
             scored = min(tokens, CHUNK)
         logits = LOGIT * scored * self._model.get_output_embeddings().out_features
         layer, count = self._number * tokens * self._layer_width(), len(self._layers)
@@ -97,6 +107,12 @@ class Estimate:
             sum(self._cache(index, gpus) for index in range(len(self._layers))),
             -(-self._samples // spec.inference.replicas),
         )
+
+    def engine_working_memory(self, sequences: int, tokens: int) -> int:
+        """A generous figure for what vLLM takes to run so many sequences and tokens at once."""
+        logits: int = SAMPLED_LOGIT * sequences * self._model.get_output_embeddings().out_features
+        tower = 0 if why_blind(self._spec, self._model.config.to_dict()) else TOWER
+        return ENGINE_BASE + logits + self._number * tokens * self._layer_width() + tower
 
     def _stored_size(self) -> int:
         """The size of the files, if the layers' matrices are all that is quantised."""

@@ -1,0 +1,80 @@
+"""Fits passes into memory: by smaller micro-batches first, and by recomputing layers last."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from functools import cached_property
+
+import torch
+from torch import nn
+
+from rljob.learner.model.loading import CausalLM, decoder_layers
+from rljob.models.support import invalid
+
+MEASURED_MARGIN = 0.95
+"""The share of the memory that activations may take. The allocator cannot use every byte."""
+BACK_OFF = 0.8
+"""After running out of memory, the next try keeps this share of the activations."""
+
+
+class Activations:
+    """How many tokens' activations fit, and so how many layers a pass must recompute."""
+
+    def __init__(self, model: CausalLM, *, recompute_all: bool = False) -> None:
+        if recompute_all and not model.supports_gradient_checkpointing:
+            name = type(model).__name__
+            raise invalid(f"{name} does not support training.gradientCheckpointing.")
+        self._model, self._recompute_all = model, recompute_all
+        self.capacity = math.inf
+        """The most tokens that a pass holds without recomputing more than it was asked to."""
+
+    @cached_property
+    def _layers(self) -> list[nn.Module]:
+        """The layers that can be recomputed. Each is, while its own `training` is set."""
+        if not self._model.supports_gradient_checkpointing:
+            return []
+        self._model.gradient_checkpointing_enable({"use_reentrant": False})
+        return list(decoder_layers(self._model))
+
+    def recomputed(self, size: int) -> int:
+        """How many layers a pass of `size` tokens recomputes in its backward pass."""
+        if self._recompute_all:
+            return len(self._layers)
+        if size <= self.capacity:
+            return 0
+        count = len(self._layers)
+        # Recomputed layers still keep their inputs, and one at a time has its activations.
+        return min(count, math.ceil(count * (1 - self.capacity / size)) + 1)
+
+    @contextlib.contextmanager
+    def fitting(self, size: int) -> Iterator[None]:
+        """Set the model up for a pass of `size` tokens."""
+        # The first layers, as the others' activations are freed by the time that they run again.
+        layers = self._layers[:count] if (count := self.recomputed(size)) else []
+        for layer in layers:
+            layer.training = True  # Its parts stay in evaluation mode.
+        try:
+            yield
+        finally:
+            for layer in layers:
+                layer.training = False
+
+    def measure(self, run: Callable[[], object], size: int, spare: int) -> None:
+        """Work the capacity out from `run`, a pass of `size` tokens, leaving `spare` bytes free."""
+        if self._model.device.type != "cuda" or size > self.capacity:
+            return
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        run()
+        taken = torch.cuda.max_memory_allocated() - before
+        free, total = torch.cuda.mem_get_info()
+        allowed = total * torch.cuda.get_per_process_memory_fraction()
+        room = min(free + torch.cuda.memory_reserved(), allowed) - before - spare
+        self.capacity = max(1, size * MEASURED_MARGIN * room / taken)
+
+    def back_off(self, size: int, *, divisible: bool) -> bool:
+        """Learn that a pass of `size` tokens did not fit. Say whether another try could."""
+        if not divisible and self.recomputed(size) == len(self._layers):
+            return False
+        self.capacity = BACK_OFF * min(size, self.capacity)
+        return True
