@@ -24,6 +24,13 @@ _REFERENCE = {
 }
 SHAPES: dict[str, dict[str, Any]] = {
     "reference": _REFERENCE,  # Qwen3-0.6B
+    "4b": _REFERENCE  # Qwen3-4B
+    | {
+        "num_hidden_layers": 36,
+        "hidden_size": 2560,
+        "intermediate_size": 9728,
+        "num_attention_heads": 32,
+    },
     "8b": _REFERENCE
     | {
         "num_hidden_layers": 36,

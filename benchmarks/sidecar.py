@@ -19,7 +19,7 @@ import psutil
 import torch
 
 from benchmarks.models import build_model
-from benchmarks.throughput import engine_flags
+from benchmarks.systems import engine_flags
 from benchmarks.workloads import SMALL
 from rljob.api.wire import ATTEMPT_HEADER, TOKEN_VARIABLE
 from rljob.core.serving import client

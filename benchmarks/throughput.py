@@ -1,136 +1,149 @@
-"""Runs `rljob run` and TRL one after the other on one GPU, and compares their steps.
+"""Runs TRL and `rljob run` one after the other on one GPU, and compares trained tokens a second.
 
-python -m benchmarks.throughput reference
+python -m benchmarks.throughput 4b
+python -m benchmarks.throughput reference --run trl trl-async default on-policy
 python -m benchmarks.throughput moe --run on-policy replay replay-experts
 """
 
 import argparse
+import asyncio
 import json
 import math
 import os
 import shutil
-import socket
-import subprocess
-import sys
 import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
 
-from benchmarks import usage
+from benchmarks import systems, usage
+from benchmarks.systems import STALENESS, VARIANTS, rljob_command
 from benchmarks.workloads import WORKLOADS, prepare
+from rljob.local.process import Program, loopback
 
-ON_POLICY = {"sync": {"maxStaleness": 0}}
-REPLAY = ON_POLICY | {"routerReplay": {"enabled": True}}
-VARIANTS: dict[str, dict[str, Any]] = {
-    "default": {"sync": {"maxStaleness": 2}},
-    "on-policy": ON_POLICY,
-    "replay": REPLAY,
-    "experts": ON_POLICY | {"lora": {"experts": True}},
-    "replay-experts": REPLAY | {"lora": {"experts": True}},
-}
 OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
 LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 MANY_ENDS = {"VLLM_MAX_STOP_TOKEN_IDS": "512"}
-AVERAGED = ("tokens", "mismatchKL", "syncSeconds", "waitSeconds", "routingAgreement")
+AVERAGED = (
+    *("tokens", "staleness", "mismatchKL", "syncSeconds", "waitSeconds", "routingAgreement"),
+    *("logprobGap", "staleSamples", "concurrencyCap", "compilations"),
+)
 LEARNT = 0.9
-SEQUENCES = 768
+SETTLING_STEPS = 12
+"""The most further steps that TRL's concurrency gets to settle."""
+GRACE_SECONDS = 20
+
+Line = dict[str, Any]
 
 
-def engine_settings(cache_gib: float, sequences: int) -> dict[str, Any]:
-    """Both systems get these."""
-    compilation: dict[str, Any] = {
-        "cudagraph_capture_sizes": [1, 8, 16, 32, 64, 128, 192, 256, 384, 512, 640, 768]
-    }
-    if torch.__version__ < "2.12":  # vLLM's compiler fails there; CUDA graphs alone work
-        compilation |= {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
-    return {
-        "compilation_config": compilation,
-        "kv_cache_memory_bytes": int(cache_gib * 2**30),
-        "max_num_batched_tokens": 8192,
-        "max_num_seqs": sequences,
-    }
+def run(
+    command: list[str],
+    log: Path,
+    *,
+    server: list[str] | None = None,
+    done: Callable[[], bool] = lambda: False,
+) -> list[usage.Reading]:
+    """Run a command, beside TRL's vLLM if `server` is given, until it ends or is `done`."""
+    host = OFFLINE | LOOPBACK | MANY_ENDS | {"PYTHONUNBUFFERED": "1"}
+    programs = []
+    if server:
+        environment = host | systems.TRL_SERVER_ENVIRONMENT
+        programs.append(Program(server, environment, log.with_suffix(".vllm.log"), grace_seconds=2))
+    environment = host | {"MASTER_PORT": str(free_port())}
+    programs.append(Program(command, environment, log, grace_seconds=GRACE_SECONDS))
+    for program in programs:
+        program.log.unlink(missing_ok=True)
+    return asyncio.run(usage.watch(programs, done))
 
 
-def engine_flags(cache_gib: float, sequences: int = SEQUENCES) -> list[str]:
-    settings = engine_settings(cache_gib, sequences).items()
-    return [f"--{name.replace('_', '-')}={json.dumps(value)}" for name, value in settings]
+def free_port() -> int:
+    with loopback() as sock:
+        return sock.getsockname()[1]
 
 
-def rljob_command(options: argparse.Namespace, variant: str, steps: int, output: Path) -> list[str]:
-    workload, folder = WORKLOADS[options.workload], options.folder / options.workload
-    engines = options.engines
-    flags = engine_flags(options.cache_gib / engines, options.sequences) + options.engine_arg
-    share = options.memory_fraction / engines
-    spec = {
-        "model": {"name": str(folder / "model"), "maxLength": workload.max_length},
-        "dataset": {"source": "rows.jsonl", "format": "Raw"},
-        "rewards": [{"name": "even", "function": "rewards:even"}],
-        "rollout": {
-            "promptsPerStep": workload.prompts,
-            "samplesPerPrompt": workload.samples,
-            "maxTokens": workload.max_tokens,
-        },
-        "training": {"steps": steps, "learningRate": workload.learning_rate},
-        "inference": {"replicas": engines, "args": flags, "gpuMemoryFraction": share},
-        "sharedGPU": {"mode": "TimeSlicing"},
-        "backoffLimit": 0,
-    }
-    job = {"apiVersion": "rljob.dev/v1alpha1", "kind": "RLJob", "metadata": {"name": variant}}
-    manifest = folder / f"{variant}.json"
-    manifest.write_text(json.dumps(job | {"spec": spec | VARIANTS[variant]}))
-    return [sys.executable, "-m", "rljob.cli", "run", str(manifest), f"--output={output}"]
+def settled(caps: Sequence[float]) -> bool:
+    """Whether a concurrency cap stands still, or moves both ways around what the cache allows."""
+    never_falls, never_rises = list(caps) == sorted(caps), list(caps) == sorted(caps, reverse=True)
+    return never_falls == never_rises
 
 
-def trl_command(options: argparse.Namespace, steps: int, output: Path) -> list[str]:
-    share = {"gpu_memory_utilization": options.memory_fraction}
-    engine = json.dumps(engine_settings(options.cache_gib, options.sequences) | share)
-    batch = options.trl_batch or WORKLOADS[options.workload].trl_micro_batch
-    arguments = options.workload, options.folder / options.workload, output, steps, batch, engine
-    return [sys.executable, "-m", "benchmarks.trl_grpo", *map(str, arguments)]
+def timed_steps(history: list[Line], warm_up: int, count: int) -> slice | None:
+    """The first `count` steps in a row, after the warm-up, with a settled concurrency."""
+    caps = [line.get("concurrencyCap", 0) for line in history]
+    for start in range(warm_up, len(history) - count + 1):
+        if settled(caps[start - 1 : start + count]):
+            return slice(start, start + count)
+    return None
 
 
-def run(command: list[str], log: Path) -> list[usage.Reading]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = {"MASTER_PORT": str(free.getsockname()[1])}
-    with log.open("w") as file:
-        environment = os.environ | OFFLINE | LOOPBACK | MANY_ENDS | port
-        process = subprocess.Popen(command, stdout=file, stderr=file, env=environment)
-    readings = usage.watch(process)
-    if process.returncode:
-        raise SystemExit(f"{log} ends:\n{log.read_text()[-2000:]}")
-    return readings
+def read_history(output: Path) -> list[Line]:
+    """The whole lines that a run has written so far."""
+    path = output / "metrics.jsonl"
+    return list(map(json.loads, path.read_text().split("\n")[:-1])) if path.exists() else []
 
 
 def measure(options: argparse.Namespace, variant: str) -> dict[str, float]:
-    # The first batches are generated side by side, and over the last steps generation runs out.
-    # Both would flatter us, so those steps are not timed.
-    ahead = VARIANTS[variant]["sync"]["maxStaleness"] if variant in VARIANTS else 0
-    warm_up, timed = 1 + ahead, options.steps or WORKLOADS[options.workload].steps
-    steps = warm_up + timed + ahead
+    # The first batches are generated side by side, and over a run's last steps generation runs out.
+    # Both would flatter a system. So a run is given more steps, and stopped once the rest is timed.
+    ahead = STALENESS if variant in ("default", "trl-async") else 0
+    warm_up, count = 1 + ahead, options.steps or WORKLOADS[options.workload].steps
+    steps = warm_up + count + ahead
     output = options.folder / "runs" / f"{options.workload}-{variant}"
     shutil.rmtree(output, ignore_errors=True)
     output.parent.mkdir(exist_ok=True)
-    if variant == "trl":
-        command = trl_command(options, steps, output)
+    log, server, shown = output.with_suffix(".log"), None, 0
+    if variant == "trl-async":
+        port = free_port()
+        command = systems.trl_async_command(options, steps + SETTLING_STEPS, output, port)
+        server = systems.trl_server_command(options, port)
+    elif variant == "trl":
+        command = systems.trl_command(options, steps, output)
     else:
         command = rljob_command(options, variant, steps, output)
-    readings = run(command, output.with_suffix(".log"))
 
-    history = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
-    lines = history[warm_up : warm_up + timed]
+    def done() -> bool:
+        nonlocal shown
+        if b"restarting the " in log.read_bytes():  # we would carry on, and time the outage
+            raise SystemExit(usage.ending(log))
+        history = read_history(output)
+        for step, line in enumerate(history[shown:], shown + 1):
+            keys = ("stepSeconds", "tokens", "reward", "staleSamples", "concurrencyCap")
+            show(f"  {variant} step {step}", {key: line[key] for key in keys if key in line})
+        shown = len(history)
+        return timed_steps(history, warm_up, count) is not None
+
+    readings = run(command, log, server=server, done=done)
+    history = read_history(output)
+    if not (timed := timed_steps(history, warm_up, count)):
+        raise SystemExit(f"{variant} did not settle in {len(history)} steps: see {log}")
+    return summarise(history, timed, readings)
+
+
+def summarise(history: list[Line], timed: slice, readings: list[usage.Reading]) -> dict[str, float]:
+    lines = history[timed]
     seconds = fmean(line["stepSeconds"] for line in lines)
     result = {
-        "stepSeconds": seconds,
         "tokensPerSecond": fmean(line["tokens"] for line in lines) / seconds,
-        **usage.summary(readings, history[warm_up - 1]["time"], lines[-1]["time"]),
-        "lastReward": history[-1]["reward"],
-    } | {key: fmean(line[key] for line in lines) for key in AVERAGED if key in lines[0]}
+        "stepSeconds": seconds,
+        "firstTimedStep": timed.start + 1,
+        **usage.summary(readings, history[timed.start - 1]["time"], lines[-1]["time"]),
+        "lastReward": lines[-1]["reward"],
+    }
+    for key in AVERAGED:
+        if values := [line[key] for line in lines if line.get(key) is not None]:
+            result[key] = fmean(values)
     if learnt := [step for step, line in enumerate(history, 1) if line["reward"] >= LEARNT]:
         result[f"stepsToReward{LEARNT}"] = learnt[0]
+        result[f"tokensToReward{LEARNT}"] = sum(line["tokens"] for line in history[: learnt[0]])
     return result
+
+
+def show(title: str, figures: dict[str, float]) -> None:
+    shown = (f"{key} {value:{'.0f' if value >= 1000 else '.4g'}}" for key, value in figures.items())
+    print(f"{title}: {'  '.join(shown)}", flush=True)
 
 
 def main() -> None:
@@ -139,25 +152,31 @@ def main() -> None:
     )
     add = parser.add_argument
     add("workload", choices=WORKLOADS)
-    add("--run", nargs="*", choices=["trl", *VARIANTS], default=["trl", "default", "on-policy"])
+    add(
+        "--run",
+        nargs="+",
+        choices=["trl", "trl-async", *VARIANTS],
+        default=["trl-async", "default"],
+    )
     add("--steps", type=int, help="timed steps")
-    add("--cache-gib", type=float, default=28, help="the size of vLLM's KV cache")
-    add("--sequences", type=int, default=SEQUENCES, help="the most that an engine runs at once")
+    add("--cache-gib", type=float, help="the size of vLLM's KV cache; by default the workload's")
     add("--engines", type=int, default=1, help="our replicas, which share the cache's size")
     add("--engine-arg", action="append", default=[], help="a further flag for our replicas")
-    add("--trl-batch", type=int, help="the samples in TRL's micro-batch")
-    add("--memory-fraction", type=float, default=0.45, help="of the GPU, free when vLLM starts")
+    add("--trl-batch", type=int, help="the samples in a micro-batch of trl")
+    add("--trl-concurrency", type=int, help="the most rollouts that trl-async runs at once")
+    add("--trl-eager", action="store_true", help="do not compile the layers of trl-async")
+    add("--trl-engine-arg", action="append", default=[], help="a further flag for trl-async's vLLM")
     add("--folder", type=Path, default=Path(tempfile.gettempdir(), "rljob-benchmarks"))
     options = parser.parse_args()
-    prepare(WORKLOADS[options.workload], options.folder / options.workload)
+    options.folder = options.folder.resolve()
     print(f"{torch.cuda.get_device_name()}, {os.cpu_count()} cores, torch {torch.__version__}")
+    prepare(WORKLOADS[options.workload], options.folder / options.workload)
     first = None
     for variant in options.run:
         result = measure(options, variant)
         first = first or result
-        result[f"speedOver:{options.run[0]}"] = first["stepSeconds"] / result["stepSeconds"]
-        figures = "  ".join(f"{name} {value:.4g}" for name, value in result.items())
-        print(f"{options.workload} {variant}: {figures}", flush=True)
+        result[f"speedOver:{options.run[0]}"] = result["tokensPerSecond"] / first["tokensPerSecond"]
+        show(f"{options.workload} {variant}", result)
         if not math.isclose(result["tokens"], first["tokens"], rel_tol=0.2):
             raise SystemExit("These runs did not do the same work: compare their tokens.")
 
