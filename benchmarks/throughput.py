@@ -71,12 +71,21 @@ def settled(caps: Sequence[float]) -> bool:
 
 
 def timed_steps(history: list[Line], warm_up: int, count: int) -> slice | None:
-    """The first `count` steps in a row, after the warm-up, with a settled concurrency."""
+    """The first `count` steps in a row, after the warm-up, with a settled concurrency.
+
+    A run that has learnt its task ends there: TRL drops groups of equal rewards, and would starve.
+    """
+    if (learnt := steps_to_learn(history)) and learnt > warm_up:
+        return slice(warm_up, learnt)
     caps = [line.get("concurrencyCap", 0) for line in history]
     for start in range(warm_up, len(history) - count + 1):
         if settled(caps[start - 1 : start + count]):
             return slice(start, start + count)
     return None
+
+
+def steps_to_learn(history: list[Line]) -> int | None:
+    return next((step for step, line in enumerate(history, 1) if line["reward"] >= LEARNT), None)
 
 
 def read_history(output: Path) -> list[Line]:
@@ -135,9 +144,9 @@ def summarise(history: list[Line], timed: slice, readings: list[usage.Reading]) 
     for key in AVERAGED:
         if values := [line[key] for line in lines if line.get(key) is not None]:
             result[key] = fmean(values)
-    if learnt := [step for step, line in enumerate(history, 1) if line["reward"] >= LEARNT]:
-        result[f"stepsToReward{LEARNT}"] = learnt[0]
-        result[f"tokensToReward{LEARNT}"] = sum(line["tokens"] for line in history[: learnt[0]])
+    if learnt := steps_to_learn(history):
+        result[f"stepsToReward{LEARNT}"] = learnt
+        result[f"tokensToReward{LEARNT}"] = sum(line["tokens"] for line in history[:learnt])
     return result
 
 

@@ -201,7 +201,8 @@ def train(options: argparse.Namespace) -> None:
         learning_rate=workload.learning_rate,
         bf16=True,
         gradient_checkpointing=False,
-        score_centering=False,  # saves sending and scoring eight more logprobs for each token
+        # TRL's default loss needs eight more logprobs for each token, so it is slower.
+        score_centering=options.workload == "learning",
         vllm_server_base_url=options.url,
         logging_nan_inf_filter=False,  # saves waiting for the GPU after each micro-batch
         save_strategy="no",

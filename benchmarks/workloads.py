@@ -79,7 +79,7 @@ WORKLOADS = {
         prompt_tokens=(8, 8),
         max_tokens=16,
         learning_rate=1e-3,
-        steps=99,
+        steps=198,
         cache_gib=2,
     ),
 }

@@ -37,11 +37,18 @@ time.sleep(600)
     ],
 )
 def test_steps_are_timed_only_once_the_concurrency_has_settled(caps, timed):
-    assert timed_steps([{"concurrencyCap": cap} for cap in caps], warm_up=3, count=3) == timed
+    history = [{"concurrencyCap": cap, "reward": 0.5} for cap in caps]
+    assert timed_steps(history, warm_up=3, count=3) == timed
 
 
 def test_a_system_without_a_cap_is_timed_after_its_warm_up():
-    assert timed_steps([{}] * 11, warm_up=3, count=6) == slice(3, 9)
+    assert timed_steps([{"reward": 0.5}] * 11, warm_up=3, count=6) == slice(3, 9)
+
+
+def test_a_run_that_has_learnt_its_task_ends_there():
+    history = [{"reward": reward} for reward in (0.5, 0.6, 0.7, 0.8, 0.95, 1)]
+    assert timed_steps(history[:4], warm_up=3, count=99) is None
+    assert timed_steps(history, warm_up=3, count=99) == slice(3, 5)
 
 
 def test_a_line_that_is_being_written_is_not_read(tmp_path):
