@@ -4,10 +4,14 @@ import json
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
+from rljob.learner.model.loading import decoder_layers
+from rljob.learner.probes import STRENGTHS
+from rljob.models.families import FAMILIES
 from tests.learner.engine import engine_for
 from tests.learner.helpers import groups, make_spec, plain_logprobs, soak, start, trained
 
@@ -105,6 +109,68 @@ def test_probing_leaves_training_alone(dense):
     assert torch.equal(torch.get_rng_state(), random_state)
     assert probed.update(spec.training, 1, True) == untouched.update(spec.training, 1, True)
     assert probed.serialise(None) == untouched.serialise(None)
+
+
+def counting_passes(learner):
+    """A list that gets the number of tokens in each pass."""
+    sizes, embeddings = [], learner.forward.model.get_input_embeddings()
+    embeddings.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].numel()))
+    return sizes
+
+
+def assert_each_is_of_its_own_adapter(learner, base, adapters):
+    """With nothing but a probe's file in it, transformers' own forward pass gives the probe."""
+    assert len(adapters) > 1
+    for export in adapters:
+        with learner.adapter.zeroed():
+            views = learner.adapter.split(learner.adapter.served)
+            for name, tensor in safetensors.torch.load(export.weights).items():
+                views[name].copy_(tensor)
+            assert passes(learner.forward.model, export.probe), export.probe.subject
+        gaps = abs(np.subtract(export.probe.logprobs, base.logprobs))
+        assert np.median(gaps) > 2 * export.probe.tolerance, export.probe.subject
+
+
+UNKNOWN = ["gpt2", "gpt_neox", "opt"]
+QUICK = ["qwen3", "qwen3_5_text", "qwen2_moe", "gemma4", "gpt2"]
+
+
+@pytest.mark.parametrize(
+    "family", [name if name in QUICK else soak(name) for name in (*FAMILIES, *UNKNOWN)]
+)
+def test_all_kinds_of_module_share_their_passes(model_of, family):
+    learner = trained(make_spec(model_of(family)))
+    sizes = counting_passes(learner)
+    base, adapters = learner.probes.verification()
+    assert sizes[:2] == [63, 63 * (1 + len(adapters))]
+    assert len(sizes) <= 1 + len(STRENGTHS)
+    assert_each_is_of_its_own_adapter(learner, base, adapters)
+
+
+@pytest.mark.parametrize(("mode", "most"), [("packed", 1 + 6), ("alone", 3 + 6 * 3)])
+def test_the_passes_that_measure_rounding_are_shared_too(dense, mode, most):
+    learner = trained(make_spec(dense, dtype="bfloat16"), mode=mode)
+    sizes = counting_passes(learner)
+    base, adapters = learner.probes.verification()
+    assert 63 * 3 * (1 + 7) in sizes
+    assert len(sizes) <= most
+    assert_each_is_of_its_own_adapter(learner, base, adapters)
+
+
+def test_kinds_that_overfill_a_micro_batch_take_more_passes(dense):
+    learner = trained(make_spec(dense, training={"microBatchTokens": 256}))
+    sizes = counting_passes(learner)
+    base, adapters = learner.probes.verification()
+    assert sizes == [63, 4 * 63, 4 * 63, 63]
+    assert_each_is_of_its_own_adapter(learner, base, adapters)
+
+
+def test_a_model_that_puts_the_batch_second_is_probed_one_kind_at_a_time(dense):
+    learner = trained(make_spec(dense), mode="alone")
+    for layer in decoder_layers(learner.forward.model):
+        layer.mlp.register_forward_pre_hook(lambda _, inputs: inputs[0].transpose(0, 1))
+        layer.mlp.register_forward_hook(lambda _, inputs, output: output.transpose(0, 1))
+    assert_each_is_of_its_own_adapter(learner, *learner.probes.verification())
 
 
 needs_gpu = [

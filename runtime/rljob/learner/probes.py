@@ -5,9 +5,11 @@ import io
 import logging
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from operator import itemgetter
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import PIL.Image
@@ -16,9 +18,10 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
 from rljob.api.wire import Probe
-from rljob.core.inputs import Image, Images, PlacedImage, data_url
+from rljob.core.inputs import Image, PlacedImage, data_url
 from rljob.learner.collectives import Collectives
-from rljob.learner.model.forward import Forward
+from rljob.learner.copies import Copy, score_copies
+from rljob.learner.model.forward import DENSE_MASK_TOKENS, Forward
 from rljob.learner.model.sharding import full_tensor
 from rljob.learner.weights.export import Export
 from rljob.learner.weights.lora import PEFT_PREFIX, LoraWeights
@@ -44,6 +47,15 @@ STRENGTHS = (0.25, 0.5, 1, 2, 4, 8)
 """The size of a probe adapter's change to a weight matrix, relative to the matrix."""
 
 
+class Trial(NamedTuple):
+    """A random adapter on one kind of module."""
+
+    margin: float
+    """By how many tolerances it moves the logprobs."""
+    strength: float
+    probe: Probe
+
+
 class Prober:
     """Makes the probes."""
 
@@ -58,12 +70,16 @@ class Prober:
         common = min(self._model.get_input_embeddings().num_embeddings, COMMON_TOKENS)
         drawn = torch.randint(common // 8, common * 7 // 8, [LENGTH], generator=_seeded(0))
         self._tokens: list[int] = drawn[:room].tolist()
+        # Nudged copies score as another correct implementation might, its experts included.
+        self._nudges = (None,) if self._model.dtype == torch.float32 else (None, 0, 1)
+        self._side_by_side = True
+        """Whether the model keeps the adapters of several kinds apart in one pass."""
 
     def verification(self) -> tuple[Probe, list[Export]]:
         """A probe of the base weights, and an adapter with its probe for each kind of target."""
         with self._adapter.zeroed():
             base = self._score("base weights", self._tokens)
-            return base, [self._probe_adapter(base, *kind) for kind in self._kinds().items()]
+            return base, [self._export(trial) for trial in self._search(base)]
 
     def check(self, tokens: list[int]) -> Probe:
         """A probe of the adapter as it is. Too few tokens for a steady median are filled up."""
@@ -81,41 +97,76 @@ class Prober:
             log.warning("A picture does not fit model.maxLength, so verification has none")
             return None
         places = np.flatnonzero(np.array(head) == processor.placeholder)
-        images = (PlacedImage(image, int(places[0]), int(places[-1]) + 1),)
+        placed, rows = PlacedImage(image, int(places[0]), int(places[-1]) + 1), []
         with self._adapter.zeroed():
-            probe = self._score("a picture", head + tail, images, last=len(tail))
+            for nudge in self._nudges:
+                images = (replace(placed, image=_test_picture(nudge)),)
+                rows.append(score_copies(self._forward, head + tail, [Copy(nudge=nudge)], images))
+        (probe,) = self._probes(["a picture"], head + tail, torch.cat(rows)[:, -len(tail) :])
         unexpanded = [processor.mark_id, *tail]
         return probe.model_copy(update={"image": data_url(image.data), "unexpanded": unexpanded})
 
-    def _score(self, subject: str, tokens: list[int], images: Images = (), last: int = 0) -> Probe:
-        """A probe of the `last` tokens, or by default of all."""
-        exact = self._forward.sequence_logprobs(tokens, images)[-last:]
-        tolerance = FLOAT32_TOLERANCE
-        if self._model.dtype != torch.float32:
-            others = (self._rounded_otherwise(tokens, images, seed)[-last:] for seed in (0, 1))
-            gaps = torch.cat([other - exact for other in others])
-            noise = float(gaps.abs().quantile(NOISE_QUANTILE))
-            tolerance = max(BFLOAT16_FLOOR, NOISE_MARGIN * noise)
-        probe = Probe(subject=subject, tokens=tokens, logprobs=exact.tolist(), tolerance=tolerance)
-        # The probe decides how many more passes follow, so all ranks must have the same.
-        return self._shard_group.broadcast_object(probe)
+    def _score(self, subject: str, tokens: list[int]) -> Probe:
+        """A probe of the model as it is, through the same code as training."""
+        copies = [Copy(nudge=nudge) for nudge in self._nudges]
+        passes = [[copy] for copy in copies] if self._forward.mode == "alone" else [copies]
+        rows = torch.cat([score_copies(self._forward, tokens, each) for each in passes])
+        return self._probes([subject], tokens, rows)[0]
 
-    def _rounded_otherwise(self, tokens: list[int], images: Images, seed: int) -> Tensor:
-        """Score as another correct implementation might, its choice of experts included.
+    def _probes(self, subjects: list[str], tokens: list[int], rows: Tensor) -> list[Probe]:
+        """A probe for each subject, from its exact row of logprobs and its nudged ones."""
+        probes = []
+        for subject, (exact, *nudged) in zip(subjects, rows.split(len(self._nudges)), strict=True):
+            tolerance = FLOAT32_TOLERANCE
+            if nudged:
+                noise = float((torch.stack(nudged) - exact).abs().quantile(NOISE_QUANTILE))
+                tolerance = max(BFLOAT16_FLOOR, NOISE_MARGIN * noise)
+            probes.append(
+                Probe(subject=subject, tokens=tokens, logprobs=exact.tolist(), tolerance=tolerance)
+            )
+        # The probes decide how many more passes follow, so all ranks must have the same.
+        return self._shard_group.broadcast_object(probes)
 
-        Nudging the last bit of the embeddings, and of some pixels, makes every later rounding fall
-        anew.
-        """
-        images = tuple(replace(placed, image=_test_picture(nudge=seed)) for placed in images)
+    def _search(self, base: Probe) -> list[Trial]:
+        """For each kind, the weakest random adapter that stands out, or else the clearest."""
+        best: dict[str, Trial] = {}
+        for strength in STRENGTHS:
+            faint = [k for k in self._kinds if k not in best or not best[k].margin >= EFFECT_MARGIN]
+            for kinds in self._passes(faint):
+                for probe in self._try(base, kinds, strength):
+                    trial = Trial(_gap(probe, base) / probe.tolerance, strength, probe)
+                    if probe.subject not in best or trial.margin > best[probe.subject].margin:
+                        best[probe.subject] = trial
+        return [best[kind] for kind in self._kinds]
 
-        def nudge(_module: Any, _inputs: Any, embeddings: Tensor) -> Tensor:
-            noise = torch.randn(embeddings.shape, generator=_seeded(seed)).to(embeddings.device)
-            nudged = embeddings * (1 + noise * torch.finfo(embeddings.dtype).eps / 2)
-            return nudged.to(embeddings.dtype)
+    def _passes(self, kinds: list[str]) -> Iterator[list[str]]:
+        """Share kinds out. An adapter on experts is added to their weights, so it goes alone."""
+        room = min(self._forward.budget or DENSE_MASK_TOKENS, DENSE_MASK_TOKENS)
+        most = max(1, room // (len(self._tokens) * len(self._nudges)) - 1)
+        experts = self._adapter.config["target_parameters"] or ()
+        linear = [kind for kind in kinds if kind not in experts]
+        yield from (linear[start : start + most] for start in range(0, len(linear), most))
+        yield from ([kind] for kind in kinds if kind in experts)
 
-        with self._model.get_input_embeddings().register_forward_hook(nudge):
-            return self._forward.sequence_logprobs(tokens, images)
+    def _try(self, base: Probe, kinds: list[str], strength: float) -> list[Probe]:
+        """Probe a random adapter on each kind. The base weights go along, to show any leak."""
+        if len(kinds) > 1 and self._side_by_side:
+            self._randomise(kinds, strength)
+            modules = [(), *(tuple(self._kinds[kind]) for kind in kinds)]
+            copies = [Copy(paths, nudge) for paths in modules for nudge in self._nudges]
+            rows = score_copies(self._forward, base.tokens, copies)
+            control, *probes = self._probes([base.subject, *kinds], base.tokens, rows)
+            if _gap(control, base) <= base.tolerance:
+                return probes
+            log.info("This model mixes the sequences of a batch, so each probe gets its own pass")
+            self._side_by_side = False
+        probes = []
+        for kind in kinds:
+            self._randomise([kind], strength)
+            probes.append(self._score(kind, base.tokens))
+        return probes
 
+    @cached_property
     def _kinds(self) -> dict[str, list[str]]:
         """The adapted modules, by their path within a layer."""
         kinds = defaultdict(list)
@@ -126,46 +177,50 @@ class Prober:
                 kinds[f"{kind}.{weight}" if weight else kind].append(path)
         return kinds
 
-    def _probe_adapter(self, base: Probe, kind: str, paths: list[str]) -> Export:
-        """The weakest random adapter on these modules that stands out, or else the clearest."""
-        trials = []
-        for strength in STRENGTHS:
-            self._randomise(paths, strength)
-            probe = self._score(kind, base.tokens)
-            effect = (torch.tensor(probe.logprobs) - torch.tensor(base.logprobs)).abs().median()
-            trials.append((float(effect) / probe.tolerance, strength, probe))
-            if effect >= EFFECT_MARGIN * probe.tolerance:
-                break
-        margin, strength, probe = max(trials, key=itemgetter(0))
-        if margin < 2:
+    @cached_property
+    def _spreads(self) -> dict[str, float]:
+        """The standard deviation of each adapted weight, read from the device in one go."""
+        spreads = {}
+        for path in (path for paths in self._kinds.values() for path in paths):
+            module = self._model.get_submodule(path)
+            weight = getattr(module.get_base_layer(), getattr(module, "parameter_name", "weight"))
+            spreads[path] = full_tensor(weight).std()
+        return dict(zip(spreads, torch.stack([*spreads.values()]).tolist(), strict=True))
+
+    def _export(self, trial: Trial) -> Export:
+        probe, kind = trial.probe, trial.probe.subject
+        if trial.margin < 2:
             log.warning("Rounding hides %s: verification may pass a replica that ignores it", kind)
-        self._randomise(paths, strength)
+        self._randomise([kind], trial.strength)
+        paths = self._kinds[kind]
 
         # vLLM takes an expert adapter only with both of its weights, so the other goes as zeros.
         modules = tuple(self._prefix(path.removesuffix(".base_layer")) for path in paths)
         views = self._adapter.split(self._adapter.served)
         weights = serialise({n: view.cpu() for n, view in views.items() if n.startswith(modules)})
-        self._adapter.served.zero_()
         config = self._adapter.config
         if kind in (config["target_parameters"] or ()):
             return Export(config | {"target_modules": []}, weights, probe)
         return Export(config | {"target_modules": paths, "target_parameters": None}, weights, probe)
 
-    def _randomise(self, paths: list[str], strength: float) -> None:
-        """Give these modules factors whose scaled product is `strength` times their weights."""
+    def _randomise(self, kinds: list[str], strength: float) -> None:
+        """Give only these kinds factors, whose scaled product is `strength` times their weights."""
         rank, alpha = self._adapter.config["r"], self._adapter.config["lora_alpha"]
-        views = self._adapter.split(self._adapter.served)
-        generator = _seeded(0, self._model.device)
-        for path in paths:
-            module = self._model.get_submodule(path)
-            weight = getattr(module.get_base_layer(), getattr(module, "parameter_name", "weight"))
-            deviation = (strength * float(full_tensor(weight).std()) * rank**0.5 / alpha) ** 0.5
-            for factor in "AB":
-                view = views[f"{self._prefix(path)}lora_{factor}.weight"]
-                view.normal_(std=deviation, generator=generator)
+        views = self._adapter.split(self._adapter.served.zero_())
+        for kind in kinds:
+            generator = _seeded(0, self._model.device)
+            for path in self._kinds[kind]:
+                deviation = (strength * self._spreads[path] * rank**0.5 / alpha) ** 0.5
+                for factor in "AB":
+                    view = views[f"{self._prefix(path)}lora_{factor}.weight"]
+                    view.normal_(std=deviation, generator=generator)
 
     def _prefix(self, path: str) -> str:
         return self._adapter.in_files(f"{PEFT_PREFIX}{path}.")
+
+
+def _gap(first: Probe, second: Probe) -> float:
+    return float((torch.tensor(first.logprobs) - torch.tensor(second.logprobs)).abs().median())
 
 
 def _test_picture(nudge: int | None = None) -> Image:
