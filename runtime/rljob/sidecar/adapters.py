@@ -35,7 +35,10 @@ class LoadedAdapter:
 
 
 class AdapterStore:
-    """Downloads, loads and removes adapters. Only one task may do so; any may hold a lease."""
+    """Downloads, loads and removes adapters. Only one task may do so; any may hold a lease.
+
+    That task may `add` several side by side, once it has fetched them.
+    """
 
     def __init__(
         self, root: Path, downloader: Downloader, engine: Engine, changes: Changes
@@ -68,11 +71,16 @@ class AdapterStore:
         for path in filter(Path.is_dir, self._root.iterdir()):
             await _remove(path)
 
+    async def fetch(self, adapters: Iterable[Adapter]) -> None:
+        """Download these in turn, which the coordinator counts on when it shares out peers."""
+        for adapter in adapters:
+            if adapter.name not in self.on_disk:
+                await self._fetch(adapter, self._root / adapter.name)
+
     async def add(self, adapter: Adapter) -> None:
         if adapter.name not in self.loaded:
             asked, folder = time.monotonic(), self._root / adapter.name
-            if adapter.name not in self.on_disk:
-                await self._fetch(adapter, folder)
+            await self.fetch([adapter])
             began = time.monotonic()
             await self._load(adapter, folder)
             seconds = time.monotonic() - began

@@ -3,15 +3,22 @@
 After a JobError from here, the replica takes no traffic until its vLLM restarts.
 """
 
+import asyncio
 import base64
 import math
 import statistics
+from collections.abc import Awaitable, Iterable
 
 from rljob.api.engine import BASE_MODEL
-from rljob.api.wire import Probe, Verification
+from rljob.api.wire import Adapter, Probe, Verification
+from rljob.core.concurrency import T, together
 from rljob.core.errors import JobError, Reason
 from rljob.sidecar.adapters import AdapterStore
 from rljob.sidecar.engine import Engine
+
+AT_ONCE = 4
+"""The probe adapters in one of vLLM's batches. No job has fewer `adapter_slots`, and vLLM keeps
+twice as many in memory, so these evict no adapter that it serves meanwhile."""
 
 
 async def warm_up(engine: Engine, *, routing: bool) -> None:
@@ -32,6 +39,22 @@ async def warm_up(engine: Engine, *, routing: bool) -> None:
 
 
 async def verify(engine: Engine, store: AdapterStore, verification: Verification) -> None:
+    adapters, failures = verification.adapters, []
+    await together([_verify_base(engine, verification), store.fetch(adapters)])
+    for start in range(0, len(adapters), AT_ONCE):
+        batch = adapters[start : start + AT_ONCE]
+        await _each_to_its_end(_load(store, adapter) for adapter in batch)
+        failures += await _each_to_its_end(_failure(engine, adapter) for adapter in batch)
+        await store.sweep(keep=adapters)
+    if failed := ", ".join(filter(None, failures)):
+        raise JobError(
+            Reason.ADAPTER_NOT_APPLIED,
+            f"vLLM does not apply LoRA as the trainer does on {failed}. "
+            "Name them in lora.targetModules if you used all-linear; if that fails, leave them out",
+        )
+
+
+async def _verify_base(engine: Engine, verification: Verification) -> None:
     if gap := await _mismatch(engine, BASE_MODEL, verification.base):
         raise JobError(
             Reason.BASE_WEIGHTS_DIFFER,
@@ -45,19 +68,27 @@ async def verify(engine: Engine, store: AdapterStore, verification: Verification
             "in model.processorArgs, and not in inference.args. For text alone, add "
             "--language-model-only to inference.args",
         )
-    failures = []
-    for adapter in verification.adapters:
-        await store.add(adapter)
-        store.retire(adapter.name)
-        if adapter.probe and (gap := await _mismatch(engine, adapter.name, adapter.probe)):
-            failures.append(f"{adapter.probe.subject} ({gap})")
-        await store.sweep(keep=verification.adapters)
-    if failures:
-        raise JobError(
-            Reason.ADAPTER_NOT_APPLIED,
-            f"vLLM does not apply LoRA as the trainer does on {', '.join(failures)}. "
-            "Name them in lora.targetModules if you used all-linear; if that fails, leave them out",
-        )
+
+
+async def _load(store: AdapterStore, adapter: Adapter) -> None:
+    await store.add(adapter)
+    store.retire(adapter.name)  # it is never to serve
+
+
+async def _failure(engine: Engine, adapter: Adapter) -> str | None:
+    if adapter.probe and (gap := await _mismatch(engine, adapter.name, adapter.probe)):
+        return f"{adapter.probe.subject} ({gap})"
+    return None
+
+
+async def _each_to_its_end(calls: Iterable[Awaitable[T]]) -> list[T]:
+    """Like `together`, but an error waits for the rest: vLLM would go on with a cancelled call."""
+    results = []
+    for result in await asyncio.gather(*calls, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
+        results.append(result)
+    return results
 
 
 async def spot_check(engine: Engine, name: str, probe: Probe) -> None:

@@ -57,7 +57,7 @@ class Engine:
         self.running = 0
         self.answered = 0
         self.loading = 0
-        """The size of the adapter that it is loading."""
+        """The size of the adapters that it is loading."""
 
     async def close(self) -> None:
         await self._traffic.close()
@@ -96,12 +96,12 @@ class Engine:
         body: dict[str, Any] = {"lora_name": adapter.name, "lora_path": str(folder)}
         if adapter.config.get("target_parameters"):
             body["is_3d_lora_weight"] = True
-        self.loading = adapter.size
+        self.loading += adapter.size
         try:
             with self._counted():  # a frozen engine may have nothing but this to do
                 await self._call("POST", "/v1/load_lora_adapter", body)
         finally:
-            self.loading = 0
+            self.loading -= adapter.size
 
     async def unload(self, name: str) -> None:
         with contextlib.suppress(JobError):  # it did not have it
