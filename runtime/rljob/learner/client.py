@@ -16,6 +16,7 @@ from rljob.core.notices import Notices
 from rljob.core.processes.process import Process
 from rljob.core.processes.rpc import P, ProcessLost, R
 from rljob.core.types import Datum, GpuSplit, Learner, Probes, Update, Weights
+from rljob.learner.compile_cache.stored import StoredCache
 from rljob.learner.distributed.driver import Driver
 from rljob.learner.distributed.local import LocalLauncher
 from rljob.learner.distributed.rank import new_learner
@@ -43,12 +44,26 @@ class LearnerClient:
     def __init__(self, start: StartLearner, scratch: Path, notices: Notices | None = None) -> None:
         self._process, self._scratch = asyncio.create_task(start()), scratch
         self._watchdog = Watchdog(notices or Notices())
+        self._cache: StoredCache | None = None
+        self._updates = 0
 
     async def share_gpu(self, spec: Spec, commit: str | None) -> GpuSplit | None:
         return await self._call(Learner.share_gpu, spec, commit)
 
-    async def start(self, spec: Spec, commit: str | None, checkpoint: Path | None) -> None:
+    async def start(
+        self,
+        spec: Spec,
+        commit: str | None,
+        checkpoint: Path | None,
+        cache: StoredCache | None = None,
+    ) -> None:
+        """Start from `cache`, and from then on keep it up to date."""
+        self._cache = cache
+        if cache:
+            await cache.restore()
         await self._call(Learner.start, spec, commit, checkpoint)
+        if cache:
+            cache.save_soon()
 
     async def verification(self) -> Probes:
         return await self._call(Learner.verification, self._scratch)
@@ -64,7 +79,12 @@ class LearnerClient:
                 data, tokens = [], 0
 
     async def update(self, training: Training, step: int, *, last: bool) -> Update:
-        return await self._call(Learner.update, training, step, last)
+        update = await self._call(Learner.update, training, step, last)
+        self._updates += 1
+        # After updates 1, 2, 4 and so on, as a new width to compile for grows ever less likely.
+        if self._cache and self._updates.bit_count() == 1:
+            self._cache.save_soon()
+        return update
 
     async def export(self, check: list[int] | None = None) -> Weights:
         return await self._call(Learner.export, self._scratch, check)
@@ -86,6 +106,8 @@ class LearnerClient:
         await cancel([self._process])
         if not self._process.cancelled() and not self._process.exception():
             await self._process.result().close()
+        if self._cache:
+            await self._cache.close()
 
     async def _call(
         self, method: Callable[Concatenate[Learner, P], R], *args: P.args, **kwargs: P.kwargs

@@ -18,6 +18,7 @@ from rljob.api.wire import CHAT_TOKEN_VARIABLE, TOKEN_VARIABLE, Notice, Report, 
 from rljob.core import serving
 from rljob.core.concurrency import cancel, race
 from rljob.core.errors import JobError, Reason
+from rljob.learner.compile_cache import local as compile_cache
 from rljob.local.placement import place, visible_gpus
 from rljob.local.process import Program, loopback, url
 from rljob.local.replica import LocalReplica
@@ -75,7 +76,8 @@ class Runner:
 
         try:
             # A trainer that is cancelled gets its grace, which a second cancel cuts short.
-            await race(train(), self._follow(show), _second_request(stop))
+            with compile_cache.held():
+                await race(train(), self._follow(show), _second_request(stop))
         except JobError as error:
             # The trainer cannot know of some failures, such as an engine that never started.
             # A run that it has not taken up is as it was, whatever became of this command.

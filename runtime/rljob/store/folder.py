@@ -47,6 +47,7 @@ class RunFolder:
         """A resume does not before its first step."""
         self.keeps_result = False
         """Whether the folder holds a finished run, to which this attempt has added no step."""
+        self._finished = False
         self.outbox: dict[str, Path] = {}
         """Files that the storage has yet to take, by their name there."""
 
@@ -121,6 +122,19 @@ class RunFolder:
         self._check_fence()
         self.storage.write(name, data)
 
+    def read_compile_cache(self) -> bytes | None:
+        return self.storage.read(layout.COMPILE_CACHE)
+
+    @property
+    def takes_compile_cache(self) -> bool:
+        """Whether the folder is this attempt's, and its run has steps to come."""
+        return self.claimed and not self.keeps_result and not self._finished
+
+    def write_compile_cache(self, data: bytes) -> None:
+        self.write(layout.COMPILE_CACHE, data)
+        if self._finished:  # meanwhile
+            self.storage.remove(layout.COMPILE_CACHE)
+
     def begin_copy(self, name: str) -> None:
         """Start a growing file, which replaces all that is in its top folder."""
         self._check_fence()
@@ -171,6 +185,9 @@ class RunFolder:
         if not (self.keeps_result and all(whole)):
             adapter = folder / layout.ADAPTER
             self.storage.put_folder(layout.ADAPTER, adapter, last=layout.ADAPTER_CONFIG)
+        self._finished = True
+        with contextlib.suppress(OSError):
+            self.storage.remove(layout.COMPILE_CACHE)
 
     def _enqueue(self, name: str, data: bytes) -> None:
         file = self.outbox[name] = self._scratch / f"unsent-{name.replace('/', '-')}"

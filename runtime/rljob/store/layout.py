@@ -16,6 +16,8 @@ ORIGIN = "run.json"
 SPEC = "spec.json"
 STATUS = "status.json"
 CODE = "code.tar"
+COMPILE_CACHE = "compile-cache.bin"
+"""What the trainer has compiled, until the run has finished. A resume does not need it."""
 TRACKERS = "trackers.json"
 RECIPE = "recipe.jsonl"
 METRICS, OUTCOMES, SAMPLES = HISTORY = ("metrics.jsonl", "outcomes.jsonl", "samples.jsonl")

@@ -17,6 +17,7 @@ import safetensors.torch
 import torch
 
 from rljob.api.errors import JobError
+from rljob.learner.compile_cache import local as compile_cache
 from rljob.learner.distributed.driver import Driver
 from rljob.learner.distributed.group import RankLost
 from rljob.learner.distributed.local import LocalLauncher
@@ -192,6 +193,24 @@ def test_a_quantised_model_is_sharded_as_its_plain_weights(begin, tmp_path, fami
     spec = make_spec(model, training=TRAINING, **settings)
     expected = run(begin(plain), plain, batches()[:2])
     assert_same_updates(run(begin(spec, 3, sharded=True), spec, batches()[:2]), expected)
+
+
+def test_ranks_on_another_disk_get_the_drivers_compilation_cache(dense, tmp_path, monkeypatch):
+    class Elsewhere(Ranks):
+        def launch(self, *args):
+            with monkeypatch.context() as patch:
+                patch.setenv("XDG_CACHE_HOME", str(tmp_path / "worker"))
+                super().launch(*args)
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "leader"))
+    (kernel := compile_cache.folder() / "triton/key/kernel.cubin").parent.mkdir(parents=True)
+    kernel.write_bytes(b"code")
+    ranks = Elsewhere()
+    try:
+        ranks.driver.start(make_spec(dense, trainer={"gpus": 0, "replicas": 2}), None, None)
+    finally:
+        ranks.kill()
+    assert (tmp_path / "worker" / kernel.relative_to(tmp_path / "leader")).read_bytes() == b"code"
 
 
 def test_verification_gives_the_probes_of_one_rank(begin, model_of):

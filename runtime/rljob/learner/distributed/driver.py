@@ -1,5 +1,6 @@
 """The learner of several ranks. Free of torch."""
 
+import contextlib
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from rljob.api.training import Training
 from rljob.core.processes.child import abort
 from rljob.core.types import PEAK_MEMORY, Datum, Probes, Update, Weights
 from rljob.learner.backlog import Backlog
+from rljob.learner.compile_cache import local as compile_cache
 from rljob.learner.distributed.group import Launcher, OnLoss, RankGroup
 from rljob.learner.distributed.rank import Rank
 from rljob.learner.weights.stored import read_start, write_files
@@ -29,6 +31,8 @@ class Driver:
         group = self._group
         if outage := next(filter(None, group.all(Rank.fetch, spec.model, commit)), None):
             raise outage
+        if spec.trainer.replicas > 1:
+            self._share_compiled()
         # Loading runs no collective, which would time out waiting for one rank's slow download.
         self._budget = min(group.all(Rank.load, spec, commit))
         self._backlog = Backlog(spec.training, group.size, share=group.one(Rank.shares_prefixes))
@@ -59,6 +63,15 @@ class Driver:
 
     def save(self, folder: Path) -> None:
         write_files(folder, self._group.one(Rank.files))
+
+    def _share_compiled(self) -> None:
+        """Send this pod's compilation cache to one rank of each pod. Workers have no storage."""
+        archive = None
+        with contextlib.suppress(OSError):
+            archive = compile_cache.pack(compile_cache.listing())
+        if archive:
+            places = self._group.all(Rank.local_rank)
+            self._group.each(Rank.add_compiled, [None if place else archive for place in places])
 
     def _accumulate(self, shares: list[list[Datum]]) -> None:
         if any(shares):

@@ -1,6 +1,7 @@
 """A rank's side of the driver's calls. The driver imports this too, so torch comes late."""
 
 import contextlib
+import logging
 import os
 import pickle
 import queue
@@ -16,6 +17,7 @@ from rljob.core.errors import TransientError
 from rljob.core.processes.rpc import answer
 from rljob.core.startup import configure_logging, uncollected
 from rljob.core.types import Datum, Update
+from rljob.learner.compile_cache import local as compile_cache
 from rljob.learner.distributed.links import SILENT_SECONDS, RankLink, Rendezvous
 from rljob.learner.weights.export import Export
 from rljob.learner.weights.stored import StoredAdapter
@@ -25,6 +27,8 @@ from rljob.models.families import vision_of
 if TYPE_CHECKING:
     from rljob.learner.learner import TorchLearner
 
+log = logging.getLogger(__name__)
+
 
 class Rank:
     """What the driver calls. Each rank holds the whole adapter, and makes the same update to it.
@@ -32,8 +36,19 @@ class Rank:
     Rank 0 gives the results. The others help it to run the model only if that is sharded.
     """
 
-    def __init__(self, learner: "TorchLearner", *, first: bool) -> None:
-        self._learner, self._first = learner, first
+    def __init__(self, learner: "TorchLearner", *, first: bool, local_rank: int = 0) -> None:
+        self._learner, self._first, self._local_rank = learner, first, local_rank
+
+    def local_rank(self) -> int:
+        return self._local_rank
+
+    def add_compiled(self, archive: bytes | None) -> None:
+        """Add to this pod's compilation cache."""
+        try:
+            if archive:
+                compile_cache.unpack(archive)
+        except OSError as problem:
+            log.warning("Going on without the compilation cache: %s", problem)
 
     def fetch(self, model: Model, commit: str | None) -> TransientError | None:
         """Download the weights. An outage is returned, since raising it would end the group."""
@@ -86,6 +101,7 @@ class Rank:
 
 
 def new_learner(role: str, *, distributed: bool = False) -> "TorchLearner":
+    compile_cache.use()
     with uncollected():
         from rljob.learner.learner import TorchLearner
 
@@ -100,7 +116,8 @@ def serve(
 
     `store` is given `torch.distributed`, and returns the store through which the ranks meet.
     """
-    target = Rank(new_learner(f"rank {rank}", distributed=True), first=rank == 0)
+    learner = new_learner(f"rank {rank}", distributed=True)
+    target = Rank(learner, first=rank == 0, local_rank=local_rank)
     import torch
     import torch.distributed as dist
 
