@@ -28,6 +28,7 @@ from rljob.core.notices import Notices, worst
 from rljob.core.redact import redact_spec
 from rljob.core.types import GpuSplit
 from rljob.learner.client import LearnerClient, StartLearner
+from rljob.learner.compile_cache.stored import StoredCache
 from rljob.models.support import engine_options, why_blind
 from rljob.replicas.pool import ReplicaPool
 from rljob.replicas.publisher import Publisher
@@ -179,12 +180,12 @@ class Attempt:
             return await admission.admit_task(task)
 
         async def start_learner() -> None:
-            split = None
+            cache, split = StoredCache(folder, options.token), None
             if spec.shared_gpu:
                 split = await admission.patiently(lambda: learner.share_gpu(spec, commit))
             if split:
                 self.pool.open(commit, functools.partial(engine, split))
-            await admission.patiently(lambda: learner.start(spec, commit, checkpoint))
+            await admission.patiently(lambda: learner.start(spec, commit, checkpoint, cache))
             await offer_probes(self.settings, self.publisher, learner)
             # A vLLM that sizes its own cache takes what anyone allocates meanwhile out of it.
             if spec.shared_gpu and not split:
