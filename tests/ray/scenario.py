@@ -68,7 +68,7 @@ async def main(model, folder):
     worker = await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", "rljob.ray.worker", f"--leader={serving.url(LEADER, GROUP_PORT)}"),
         *(f"--attempt={ATTEMPT}", "--name=second", f"--host={WORKER}"),
-        env=os.environ | {GROUP_TOKEN_VARIABLE: TOKEN},
+        env=os.environ | {GROUP_TOKEN_VARIABLE: TOKEN, "XDG_CACHE_HOME": str(folder / "worker")},
     )
 
     async def train(learner, halt):

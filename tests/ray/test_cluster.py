@@ -21,6 +21,7 @@ SET_UP = f"""
     for file in hosts resolv.conf; do mount --bind "$HOME/$file" /etc/$file; done
     exec "$@"
 """
+KERNEL = "rljob/compiled/triton/key/kernel.cubin"
 HOSTS = {"127.0.0.1": "localhost", LEADER: "leader", WORKER: "worker"}
 
 
@@ -33,6 +34,8 @@ def test_two_pods_train_and_call_nobody_else(tmp_path):
         hosts = (f"{form}{ip} {name}\n" for form in ("", "::ffff:") for ip, name in HOSTS.items())
         Path(home, "hosts").write_text("".join(hosts))
         Path(home, "resolv.conf").write_text("nameserver 127.0.0.1\noptions timeout:1\n")
+        (kernel := Path(home, ".cache", KERNEL)).parent.mkdir(parents=True)
+        kernel.write_text("code")
         scenario = [sys.executable, "-m", "tests.ray.scenario", model, home]
         subprocess.run(
             [*UNSHARE, "sh", "-ec", SET_UP, "sh", *scenario],
@@ -43,6 +46,7 @@ def test_two_pods_train_and_call_nobody_else(tmp_path):
         )
         seen = json.loads(Path(home, "seen.json").read_text())
         assert Path(home, "checkpoint/adapter/adapter_model.safetensors").exists()
+        assert Path(home, "worker", KERNEL).read_text() == "code"
 
     assert seen["tokens"] == 8
     for host in (LEADER, WORKER):
