@@ -5,6 +5,8 @@ import functools
 import json
 import os
 import shutil
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -22,7 +24,7 @@ from tests.rig import until
 @pytest.fixture(autouse=True)
 def caches(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "caches"))
-    for variable in local.VARIABLES:
+    for variable in (*local.VARIABLES, local.TAG):
         monkeypatch.setenv(variable, "")  # so that it is put back afterwards
         monkeypatch.delenv(variable)
 
@@ -92,6 +94,36 @@ async def test_a_trainer_in_a_new_pod_compiles_nothing_again(rig, monkeypatch):
         {"graphs": {"hit": 0, "miss": 2}, "kernelHits": [False]},
         {"graphs": {"hit": 2, "miss": 0}, "kernelHits": [True]},
     ]
+
+
+OPERATOR = """
+from pathlib import Path
+from rljob.learner.compile_cache import local
+
+local.SOURCE = Path(__file__).parent
+local.use()
+import torch._inductor.config
+
+torch._inductor.config.cpp.vec_isa_ok = False  # saves looking for a compiler
+
+@torch.library.custom_op("test::scale", mutates_args=())
+def scale(x: torch.Tensor, by: float) -> torch.Tensor:
+    return x * by
+
+scale.register_fake(lambda x, by: torch.empty_like(x))
+scale.register_autograd(lambda _, gradient: (scale(gradient, SLOPE), None))
+x = torch.ones(1, requires_grad=True)
+torch.compile(lambda x: scale(x, 1.0))(x).backward(torch.ones(1))
+print(x.grad.item())
+"""
+
+
+@pytest.mark.slow
+def test_an_edited_backward_pass_is_not_taken_from_the_cache(tmp_path):
+    (script := tmp_path / "source/edited.py").parent.mkdir()
+    for slope in ("2.0", "3.0"):
+        script.write_text(OPERATOR.replace("SLOPE", slope))
+        assert subprocess.check_output([sys.executable, script], text=True).strip() == slope
 
 
 @pytest.mark.parametrize("place", ["disk", pytest.param("s3", marks=pytest.mark.slow)])

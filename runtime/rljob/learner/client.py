@@ -81,7 +81,7 @@ class LearnerClient:
     async def update(self, training: Training, step: int, *, last: bool) -> Update:
         update = await self._call(Learner.update, training, step, last)
         self._updates += 1
-        # After updates 1, 2, 4 and so on, as a new width to compile for grows ever less likely.
+        # After updates 1, 2, 4 and so on, as something new to compile grows ever less likely.
         if self._cache and self._updates.bit_count() == 1:
             self._cache.save_soon()
         return update

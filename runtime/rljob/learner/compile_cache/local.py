@@ -16,10 +16,14 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from rljob.api.limits import MIB
+from rljob.core.digest import digest, file_digest
 
 log = logging.getLogger(__name__)
 
 VARIABLES = {"TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_CACHE_DIR": "triton"}
+TAG = "TORCH_COMPILE_CACHE_KEY_TAG"
+"""Part of torch's keys. They ignore an operator's own backward pass, so ours names our source."""
+SOURCE = Path(__file__).parents[1]
 ARCHIVE_BYTES = 1024 * MIB
 """The most that an archive holds, before compression."""
 FOLDER_BYTES = 8192 * MIB
@@ -41,6 +45,8 @@ def folder() -> Path:
 
 def use() -> None:
     """Have this process cache there, unless the user names other folders. Call it before torch."""
+    source = digest([file_digest(file) for file in sorted(SOURCE.rglob("*.py"))])
+    os.environ[TAG] = os.environ.get(TAG, "") + source
     with contextlib.suppress(OSError):
         folder().mkdir(0o700, parents=True, exist_ok=True)
     if os.access(folder(), os.W_OK):
