@@ -157,6 +157,15 @@ def test_the_passes_that_measure_rounding_are_shared_too(dense, mode, most):
     assert_each_is_of_its_own_adapter(learner, base, adapters)
 
 
+def test_a_compiled_learner_shares_its_passes_too(dense, compiling_with):
+    compiling_with("eager")
+    learner = trained(make_spec(dense, training={"microBatchTokens": 512}), mode="compiled")
+    sizes = counting_passes(learner)
+    base, adapters = learner.probes.verification()
+    assert (learner.forward.mode, sizes) == ("compiled", [63, 8 * 63])
+    assert_each_is_of_its_own_adapter(learner, base, adapters)
+
+
 def test_kinds_that_overfill_a_micro_batch_take_more_passes(dense):
     learner = trained(make_spec(dense, training={"microBatchTokens": 256}))
     sizes = counting_passes(learner)
