@@ -96,6 +96,7 @@ def test_cuda_graphs_cover_the_samples_in_flight(prompts, largest):
     "args",
     [
         ["--max_cudagraph=64"],
+        ["--max-num-seqs=8"],
         ["--performance-mode", "interactivity"],
         ["-cc", '{"cudagraph_capture_sizes": [1]}'],
         ["-cc.max_cudagraph_capture_size=64"],

@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 
 from rljob.core import serving
-from rljob.core.types import GpuSplit, Learner
+from rljob.core.types import Learner
 from rljob.local.process import loopback, url
 from tests.rig import TOKEN, until
 
@@ -48,13 +48,13 @@ async def test_replicas_that_are_still_starting_do_not_hold_the_others_back(rig)
 
 @pytest.mark.parametrize(
     ("shared", "split"),
-    [(None, None), ({"mode": "DRA"}, None), ({"mode": "DRA"}, GpuSplit(0.3, 5000, fixed=1000))],
+    [(None, False), ({"mode": "DRA"}, False), ({"mode": "DRA"}, True)],
 )
 async def test_an_engine_waits_for_the_learner_only_to_measure_a_shared_gpu(rig, shared, split):
     rig.settings["sharedGPU"] = shared
     may_start = (await rig.replica()).folder / "engine.yaml"
     trainer, seen = rig.trainer(), []
-    call, trainer.learner.split, waits = trainer.child.call, split, bool(shared and not split)
+    call, trainer.learner.splits, waits = trainer.child.call, split, bool(shared and not split)
 
     async def answered_a_poll():
         """A sidecar calls again only once it has acted on the last answer."""
@@ -71,7 +71,23 @@ async def test_an_engine_waits_for_the_learner_only_to_measure_a_shared_gpu(rig,
     trainer.child.call = loading
     await trainer.reaches(1)
     assert seen == [not waits]
-    assert json.loads(may_start.read_text()).get("kv-cache-memory-bytes") == (split and 4000)
+    assert json.loads(may_start.read_text()) == ({"kv-cache-memory-bytes": 4000} if split else {})
+
+
+async def test_a_split_of_the_gpu_holds_only_for_the_flags_that_it_was_made_for(rig):
+    async def options_of_a_new_replica():
+        file = (await rig.replica()).folder / "engine.yaml"
+        await until(file.exists)
+        return json.loads(file.read_text())
+
+    rig.set(sharedGPU={"mode": "DRA"}, training={"steps": 10**6})
+    trainer = rig.trainer()
+    trainer.learner.splits = True
+    assert await options_of_a_new_replica()
+    await rig.edit(training={"learningRate": 0.5})
+    assert await options_of_a_new_replica()
+    await rig.edit(inference={"args": ["--max-num-seqs=2048"]})
+    assert not await options_of_a_new_replica()
 
 
 @pytest.mark.parametrize(("verify", "words"), [(True, "being checked"), (False, "loading")])

@@ -3,8 +3,9 @@
 import asyncio
 import json
 
+from rljob.api.engine import engine_flags
 from rljob.api.wire import Probe
-from rljob.core.types import Update
+from rljob.core.types import GpuSplit, Update
 from rljob.learner.weights.export import Export
 from tests.fakes import model
 
@@ -17,11 +18,12 @@ class FakeLearner:
         """The rows of each step. A sample's first token is its row."""
         self.samples, self.rates = [], []
         self.finite = True
-        self.split = None
+        self.splits = False
         self._step = []
 
     def share_gpu(self, spec, commit):
-        return self.split
+        options = {"kv-cache-memory-bytes": 4000}
+        return GpuSplit(0.3, options, engine_flags(spec)) if self.splits else None
 
     def start(self, spec, commit, checkpoint):
         if checkpoint:

@@ -26,7 +26,8 @@ SHARED_FRACTION = 0.4
 USABLE_FRACTION = 0.95
 """What the trainer and the replicas divide of such a GPU. The rest is for their CUDA contexts."""
 OWN_GRAPHS = Flags("--cudagraph-capture-sizes --max-cudagraph-capture-size --performance-mode")
-FEW_SEQUENCES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224)
+SEQUENCES = Flags("--max-num-seqs")
+SMALL_GRAPHS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224)
 
 # Constant text: the user's values reach it only as arguments, which the shell does not interpret.
 WAIT_THEN_EXEC = 'trap exit TERM; until [ -e "$0" ]; do sleep 0.2; done; exec "$@" --config "$0"'
@@ -46,7 +47,12 @@ def samples_in_flight(spec: Spec) -> int:
 def engine_command(spec: Spec, *, vllm: str, folder: str, listen: list[str]) -> list[str]:
     """The whole command line. `folder` is shared with the sidecar; `listen` are address flags."""
     wait = ["sh", "-c", WAIT_THEN_EXEC, f"{folder}/{ENGINE_CONFIG}"]
-    return [*wait, vllm, "serve", spec.model.name, *listen, *_flags(spec), *spec.inference.args]
+    return [*wait, vllm, "serve", spec.model.name, *listen, *engine_flags(spec)]
+
+
+def engine_flags(spec: Spec) -> list[str]:
+    """Our flags, and then the user's, which win."""
+    return [*_flags(spec), *spec.inference.args]
 
 
 def _flags(spec: Spec) -> list[str]:
@@ -107,8 +113,10 @@ def _graph_flags(spec: Spec) -> list[str]:
     args = spec.inference.args
     if OWN_GRAPHS.found_in(args) or any("capture" in arg for arg in args):  # also in its JSON
         return []  # vLLM refuses two such settings
+    if SEQUENCES.found_in(args):
+        return []  # its own sizes follow that
     most = min(max(samples_in_flight(spec), 512), 1024)
-    return ["--cudagraph-capture-sizes", *map(str, (*FEW_SEQUENCES, *range(256, most + 64, 64)))]
+    return ["--cudagraph-capture-sizes", *map(str, (*SMALL_GRAPHS, *range(256, most + 64, 64)))]
 
 
 def adapted_modules(spec: Spec) -> list[str]:

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from prometheus_client import CollectorRegistry
 
 from rljob.algorithms.policy_gradient import PolicyGradient
+from rljob.api.engine import engine_flags
 from rljob.api.spec import Spec
 from rljob.api.status import CheckpointStatus, InferenceStatus, OutputStatus
 from rljob.api.wire import Notice, Report, Settings
@@ -154,7 +155,9 @@ class Attempt:
         commit, checkpoint = start.origin.commit, folder.restored if start.state else None
 
         def engine(split: GpuSplit | None = None) -> dict[str, Any]:
-            return engine_options(self.settings.spec, config, split)
+            now = self.settings.spec
+            share = split.options if split and split.flags == engine_flags(now) else {}
+            return engine_options(now, config) | share
 
         def follow_engines() -> None:
             if why_blind(self.settings.spec, config):  # as after an edit of inference.args

@@ -240,14 +240,10 @@ class GpuSplit:
 
     trainer: float
     """Its fraction of the GPU."""
-    engines: int
-    """The bytes of all replicas together."""
-    fixed: int
-    """The bytes that a replica needs beside its KV cache."""
-
-    def cache(self, replicas: int) -> int:
-        """The bytes of each replica's KV cache."""
-        return self.engines // replicas - self.fixed
+    options: dict[str, int]
+    """What each vLLM is told, so that it keeps to its share."""
+    flags: list[str]
+    """The flags of vLLM that this was worked out for. After an edit of them, it does not hold."""
 
 
 class Learner(Protocol):

@@ -32,8 +32,6 @@ Totals = dict[str, Tensor | int]
 FILLER = packing.single_sequence([0, 0])
 """A pack for passes whose result is not used."""
 WARM_UP_TOKENS = 4096
-ADAPTER_COPIES = 4
-"""Memory is kept free for so many: the optimiser's moments, and a pass's gradient twice."""
 
 
 class GradientAccumulator:
@@ -85,17 +83,18 @@ class GradientAccumulator:
     def _plan(self, data: list[Datum]) -> list[list[Branch]]:
         return packing.plan(data, self.budget, share=self._forward.shares_prefixes)
 
-    def warm_up(self) -> None:
-        """Compile, so that no step stalls, and measure how many tokens fit in a pass."""
+    def warm_up(self, spare: int) -> None:
+        """Compile, so that no step stalls, and measure what fits with `spare` bytes left free."""
 
         def twice(pack: Pack) -> None:
             run = partial(self._forward_backward, pack)
             run()  # The compiler takes memory of its own.
-            spare = ADAPTER_COPIES * self._adapter.master.nbytes
             self.activations.measure(run, len(pack.tokens), spare)
 
         while self._forward.mode == "compiled":
-            if self._try(twice, FILLER, width=min(self.budget, WARM_UP_TOKENS)):
+            before = self.activations.recompute_all
+            fitted = self._try(twice, FILLER, width=min(self.budget, WARM_UP_TOKENS))
+            if fitted and self.activations.recompute_all == before:
                 break
         gc.collect()
         torch.cuda.empty_cache()  # NCCL, and a vLLM on the same GPU, have yet to start.

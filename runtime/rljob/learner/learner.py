@@ -18,15 +18,13 @@ from rljob.learner.backlog import Backlog
 from rljob.learner.collectives import Collectives
 from rljob.learner.gradient import GradientAccumulator, MeanGradient
 from rljob.learner.memory.activations import Activations
-from rljob.learner.memory.estimate import Estimate
 from rljob.learner.memory.split import split_gpu
 from rljob.learner.model.forward import Forward, ForwardMode, fastest_mode
 from rljob.learner.model.loading import choose_device, load_model
-from rljob.learner.model.sharding import Shards
+from rljob.learner.model.sharding import Shards, gathered_bytes
 from rljob.learner.model.vision import ImageEncoder
 from rljob.learner.optimizer import Optimizer, learning_rate
 from rljob.learner.probes import Prober
-from rljob.learner.weights.dry_run import try_lora
 from rljob.learner.weights.export import Export
 from rljob.learner.weights.lora import LoraWeights
 from rljob.learner.weights.lora_files import ServedFile, adapter_files, load_adapter, serialise
@@ -34,11 +32,14 @@ from rljob.learner.weights.lora_targets import add_lora
 from rljob.learner.weights.stored import StoredAdapter, read_start, write_files
 from rljob.models import hub
 from rljob.models.processor import Processor
-from rljob.models.quantization import quantization_of
 from rljob.models.support import served_vision
 from rljob.store.layout import OPTIMIZER, RANDOM
 
 log = logging.getLogger(__name__)
+
+ADAPTER_COPIES = 4
+"""Memory is kept free for so many: the optimiser's moments, and a pass's gradient twice."""
+NCCL_BYTES = 2 * 2**30
 
 
 class TorchLearner:
@@ -51,9 +52,7 @@ class TorchLearner:
 
     def share_gpu(self, spec: Spec, commit: str | None) -> GpuSplit | None:
         if torch.cuda.is_available():
-            quantization = quantization_of(hub.read_config(spec.model, commit))
-            estimate = Estimate(spec, try_lora(spec, commit, None), quantization, stored=0)
-            self._split = split_gpu(spec, estimate, torch.cuda.get_device_properties().total_memory)
+            self._split = split_gpu(spec, commit, torch.cuda.get_device_properties().total_memory)
         if self._split:
             log.info("The trainer gets %.0f%% of the shared GPU", 100 * self._split.trainer)
         return self._split
@@ -89,12 +88,13 @@ class TorchLearner:
         processor = vision and Processor(spec.model, commit)
         model = (shards.load if shards else load_model)(spec.model, commit, device)
         self.adapter = LoraWeights(model, add_lora(model, spec.lora, commit), training.seed)
-        # A sharded rank cannot retry a micro-batch that ran out of memory.
-        must = shards is not None and model.supports_gradient_checkpointing
-        activations = Activations(model, recompute_all=training.gradient_checkpointing or must)
         encoder = ImageEncoder(model, vision, processor) if vision and processor else None
         mode = self._requested_mode or fastest_mode(model)
         self.forward = Forward(model, training.micro_batch_tokens, mode, encoder)
+        # A sharded rank cannot retry a micro-batch that ran out of memory.
+        must = shards is not None and model.supports_gradient_checkpointing
+        always = training.gradient_checkpointing or must
+        activations = Activations(model, self.forward.budget, recompute_all=always)
         self.gradient = GradientAccumulator(
             training.loss,
             rollout.temperature,
@@ -103,7 +103,8 @@ class TorchLearner:
             activations,
             self._collectives,
         )
-        self.gradient.warm_up()
+        spare = ADAPTER_COPIES * self.adapter.master.nbytes + NCCL_BYTES * (spec.trainer.ranks > 1)
+        self.gradient.warm_up(spare + (gathered_bytes(model) if shards else 0))
         if shards:
             shards.apply_fsdp(model)
             self.gradient.sharded = True

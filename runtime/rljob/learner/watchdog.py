@@ -17,8 +17,8 @@ FROZEN_AT_START_SECONDS = 120
 GIVE_UP_SECONDS = 300
 SLOW_SECONDS = 300
 SLOW_FACTOR = 10
-START = "start"
-"""The call that may take any time, as it may download the model."""
+STARTING = ("share_gpu", "start")
+"""The calls that may take any time, as they import libraries and may download the model."""
 
 
 @dataclass(eq=False)
@@ -43,8 +43,8 @@ class Watchdog:
             yield
         finally:
             self._calls.remove(call)
-        self._started = True
-        if name != START:
+        self._started = name != STARTING[0]
+        if name not in STARTING:
             self._slowest = max(self._slowest, time.monotonic() - call.began)
         self._notices.release(Reason.LEARNER_STUCK)
 
@@ -78,7 +78,7 @@ class Watchdog:
     def _overdue(self) -> str | None:
         patience = max(SLOW_SECONDS, SLOW_FACTOR * self._slowest)
         for call in self._calls:
-            if call.name != START and time.monotonic() - call.began > patience:
+            if call.name not in STARTING and time.monotonic() - call.began > patience:
                 return (
                     f"the learner may be stuck: `{call.name}` has run for over {patience:.0f} s. "
                     "Look at its GPU and its log. A restart resumes from the last checkpoint"

@@ -9,7 +9,6 @@ from rljob.api.engine import check_split
 from rljob.api.flags import Flags
 from rljob.api.spec import Spec
 from rljob.core.errors import JobError, Reason
-from rljob.core.types import GpuSplit
 from rljob.models import quantization
 from rljob.models.families import (
     FAMILIES,
@@ -24,7 +23,6 @@ from rljob.models.families import (
 )
 
 TEXT_ONLY = Flags("--language-model-only")
-OWN_SHARE = Flags("--gpu-memory-utilization --num-gpu-blocks-override")
 NO_IMAGES = re.compile(r"""--limit.mm.*\bimage\W+(count\W+)?0\b""")
 
 
@@ -75,20 +73,12 @@ def served_vision(spec: Spec, config: Config) -> Vision | None:
     return vision if spec.inference.gpus else replace(vision, bidirectional=())
 
 
-def has_own_share(spec: Spec) -> bool:
-    """Whether the user has said how much of a GPU each replica gets."""
-    return bool(spec.inference.gpu_memory_fraction) or OWN_SHARE.found_in(spec.inference.args)
-
-
-def engine_options(spec: Spec, config: Config, split: GpuSplit | None = None) -> dict[str, Any]:
+def engine_options(spec: Spec, config: Config) -> dict[str, Any]:
     """The flags of vLLM that follow from the model, which the operator does not read.
 
     They go to its config file, so `inference.args` win over them.
     """
     family, options = family_of(config), quantization.engine_options(spec, config)
-    # The spec may have been edited since the split.
-    if split and not has_own_share(spec) and (cache := split.cache(spec.inference.replicas)) > 0:
-        options["kv-cache-memory-bytes"] = cache
     if family and family.vision:
         options["limit-mm-per-prompt"] = '{"video": 0, "audio": 0}'
         if not spec.inference.gpus:

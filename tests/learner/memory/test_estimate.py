@@ -11,7 +11,7 @@ from rljob.models import hub
 from rljob.models.families import FAMILIES
 from rljob.models.quantization import quantization_of
 from tests.learner.helpers import make_spec, start
-from tests.models import SHAPES, tiny_model
+from tests.models import RECURRENT_FAMILIES, SHAPES, tiny_model
 from tests.quantized import quantize
 
 GIB = 2**30
@@ -116,4 +116,6 @@ def test_every_family_has_an_estimate(tmp_path, family):
     else:
         AutoConfig.for_model(family).save_pretrained(tmp_path)
     found = estimate(make_spec(tmp_path))
-    assert min(*vars(found.trainer()).values(), *vars(found.replica()).values()) > 0
+    replica = dict(vars(found.replica()))
+    assert (replica.pop("state") > 0) == (family in RECURRENT_FAMILIES)
+    assert min(*vars(found.trainer()).values(), *replica.values()) > 0

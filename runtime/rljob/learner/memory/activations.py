@@ -1,6 +1,7 @@
 """Fits passes into memory: by smaller micro-batches first, and by recomputing layers last."""
 
 import contextlib
+import logging
 import math
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -11,8 +12,12 @@ from torch import nn
 from rljob.learner.model.loading import CausalLM, decoder_layers
 from rljob.models.support import invalid
 
+log = logging.getLogger(__name__)
+
 MEASURED_MARGIN = 0.95
 """The share of the memory that activations may take. The allocator cannot use every byte."""
+FEWEST_TOKENS = 2048
+"""Smaller packs share so few prompts that it is quicker to recompute every layer of large ones."""
 BACK_OFF = 0.8
 """After running out of memory, the next try keeps this share of the activations."""
 
@@ -20,11 +25,13 @@ BACK_OFF = 0.8
 class Activations:
     """How many tokens' activations fit, and so how many layers a pass must recompute."""
 
-    def __init__(self, model: CausalLM, *, recompute_all: bool = False) -> None:
+    def __init__(self, model: CausalLM, budget: int, *, recompute_all: bool = False) -> None:
+        """`budget` is the most tokens that a pack would have, memory aside."""
         if recompute_all and not model.supports_gradient_checkpointing:
             name = type(model).__name__
             raise invalid(f"{name} does not support training.gradientCheckpointing.")
-        self._model, self._recompute_all = model, recompute_all
+        self._model, self.recompute_all = model, recompute_all
+        self._fewest = min(FEWEST_TOKENS, budget // 8)
         self.capacity = math.inf
         """The most tokens that a pass holds without recomputing more than it was asked to."""
 
@@ -38,7 +45,7 @@ class Activations:
 
     def recomputed(self, size: int) -> int:
         """How many layers a pass of `size` tokens recomputes in its backward pass."""
-        if self._recompute_all:
+        if self.recompute_all:
             return len(self._layers)
         if size <= self.capacity:
             return 0
@@ -61,7 +68,7 @@ class Activations:
 
     def measure(self, run: Callable[[], object], size: int, spare: int) -> None:
         """Work the capacity out from `run`, a pass of `size` tokens, leaving `spare` bytes free."""
-        if self._model.device.type != "cuda" or size > self.capacity:
+        if self._model.device.type != "cuda":
             return
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
@@ -70,11 +77,17 @@ class Activations:
         free, total = torch.cuda.mem_get_info()
         allowed = total * torch.cuda.get_per_process_memory_fraction()
         room = min(free + torch.cuda.memory_reserved(), allowed) - before - spare
-        self.capacity = max(1, size * MEASURED_MARGIN * room / taken)
+        self._limit(max(1, size * MEASURED_MARGIN * room / taken))
 
     def back_off(self, size: int, *, divisible: bool) -> bool:
         """Learn that a pass of `size` tokens did not fit. Say whether another try could."""
         if not divisible and self.recomputed(size) == len(self._layers):
             return False
-        self.capacity = BACK_OFF * min(size, self.capacity)
+        self._limit(BACK_OFF * min(size, self.capacity))
         return True
+
+    def _limit(self, capacity: float) -> None:
+        if capacity < self._fewest and self._layers and not self.recompute_all:
+            log.warning("Only %d tokens fit in a pass: recomputing every layer", capacity)
+            self.recompute_all, capacity = True, math.inf
+        self.capacity = capacity

@@ -10,6 +10,7 @@ from rljob.api.engine import LORA_RANKS, adapter_slots
 from rljob.api.spec import Spec
 from rljob.learner.model.head import CHUNK
 from rljob.learner.model.loading import CausalLM, decoder_layers
+from rljob.learner.model.sharding import GATHERED_LAYERS
 from rljob.models.families import Config, why_unpacked
 from rljob.models.quantization import Quantization
 from rljob.models.support import why_blind
@@ -17,8 +18,6 @@ from rljob.models.support import why_blind
 FLOAT32 = 4
 LOGIT = 12
 """The bytes for each logit that is being scored: it, and its float32 copies."""
-GATHERED_LAYERS = 4
-"""The whole layers that a rank of a sharded model holds while it computes."""
 ENGINE_BASE = 2 * 2**30
 """The bytes of vLLM's CUDA graphs, kernels and workspaces."""
 SAMPLED_LOGIT = 24
@@ -49,6 +48,8 @@ class ReplicaMemory:
     adapters: int
     sample: int
     """The KV cache of one sample of `model.maxLength`."""
+    state: int
+    """The part of that which recurrent layers take, however short the sample is."""
     samples: int
     """This replica's share of a step's samples."""
 
@@ -101,10 +102,13 @@ class Estimate:
         weights = self.download if self._quantization else self._weights
         padded = min(rank for rank in LORA_RANKS if rank >= spec.lora.rank)
         slots = adapter_slots(spec) * self._adapter * self._number * padded // spec.lora.rank
+        caches = [self._cache(index, gpus) for index in range(len(self._layers))]
+        kinds = zip(self._config.get("layer_types") or (), caches, strict=False)
         return ReplicaMemory(
             weights // gpus,
             (slots + slots // gpus) // 2,  # of A and B, one is split and one is copied
-            sum(self._cache(index, gpus) for index in range(len(self._layers))),
+            sum(caches),
+            sum(size for kind, size in kinds if kind == "linear_attention"),
             -(-self._samples // spec.inference.replicas),
         )
 

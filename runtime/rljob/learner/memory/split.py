@@ -1,40 +1,62 @@
 """Splits a shared GPU between the trainer and the replicas, by what the model needs."""
 
-from rljob.api.engine import SHARED_FRACTION, USABLE_FRACTION, samples_in_flight
+from rljob.api.engine import (
+    SEQUENCES,
+    SHARED_FRACTION,
+    USABLE_FRACTION,
+    engine_flags,
+    samples_in_flight,
+)
 from rljob.api.flags import Flags
 from rljob.api.spec import Spec
 from rljob.core.types import GpuSplit
 from rljob.learner.memory.estimate import Estimate
-from rljob.models.support import has_own_share
+from rljob.learner.weights.dry_run import try_lora
+from rljob.models import hub
+from rljob.models.families import why_unpacked
+from rljob.models.quantization import quantization_of
 
 EFFICIENT_TOKENS = 8192
 """Micro-batches of this size come before more cache. Larger ones are little faster."""
+HEADROOM = 2 * 2**30
 LARGE_GPU = 70 * 2**30
 """From this size on, vLLM runs more sequences and tokens at once by default."""
-CACHE_BYTES = Flags("--kv-cache-memory-bytes")
-SEQUENCES, BATCHED_TOKENS = Flags("--max-num-seqs"), Flags("--max-num-batched-tokens")
+OWN_SHARE = Flags("--gpu-memory-utilization --num-gpu-blocks-override")
+CACHE_BYTES, BATCHED_TOKENS = Flags("--kv-cache-memory-bytes"), Flags("--max-num-batched-tokens")
 
 
-def split_gpu(spec: Spec, estimate: Estimate, total: int) -> GpuSplit | None:
+def split_gpu(spec: Spec, commit: str | None, total: int) -> GpuSplit | None:
     """The shares of a GPU of `total` bytes, or None if each vLLM must measure its own."""
     args, replicas = spec.inference.args, spec.inference.replicas
-    if has_own_share(spec):
+    config = hub.read_config(spec.model, commit)
+    if spec.inference.gpu_memory_fraction or OWN_SHARE.found_in(args) or why_unpacked(config):
         return None
-    replica, trainer = estimate.replica(), estimate.trainer(EFFICIENT_TOKENS)
+    estimate = Estimate(spec, try_lora(spec, commit, None), quantization_of(config), stored=0)
+    replica = estimate.replica()
     sequences, tokens = (1024, 8192) if total >= LARGE_GPU else (256, 2048)
     sequences = SEQUENCES.size_in(args) or sequences
     working = estimate.engine_working_memory(sequences, BATCHED_TOKENS.size_in(args) or tokens)
     fixed = replica.weights + replica.adapters + working
 
-    if cache := CACHE_BYTES.size_in(args):
-        engines = float(replicas * (fixed + cache))
-    else:
-        recomputes = spec.training.gradient_checkpointing or spec.trainer.shard_model
-        activations = trainer.recomputed if recomputes else trainer.activations
-        spare = USABLE_FRACTION * total - trainer.weights - trainer.adapter - activations
-        samples = min(samples_in_flight(spec), replicas * sequences)
-        engines = min(replicas * fixed + samples * replica.sample, spare)
     # vLLM does not start unless the share that the operator told it of is free.
-    engines = max(engines, SHARED_FRACTION * total)
-    split = GpuSplit(USABLE_FRACTION - engines / total, int(engines), fixed)
-    return split if split.trainer > 0 and split.cache(replicas) >= replica.sample else None
+    least = int(SHARED_FRACTION * total) // replicas
+    if not (cache := CACHE_BYTES.size_in(args)):
+        full = min(-(-samples_in_flight(spec) // replicas), sequences) * replica.sample
+        spare = int(USABLE_FRACTION * total - _trainer_bytes(spec, estimate)) // replicas
+        cache = max(min(full, spare - fixed), least - fixed)
+        # The working memory is guessed generously, which a small cache could not afford.
+        if cache < min(full, max(2 * working, replica.sample)):
+            return None
+    trainer = USABLE_FRACTION - replicas * max(fixed + cache, least) / total
+    options = {"kv-cache-memory-bytes": cache}
+    if replica.state:  # vLLM refuses to allow more sequences than it can keep the state of
+        options["max-num-seqs"] = max(1, min(sequences, cache // replica.state))
+    return GpuSplit(trainer, options, engine_flags(spec)) if trainer > 0 else None
+
+
+def _trainer_bytes(spec: Spec, estimate: Estimate) -> int:
+    """What the trainer keeps. It has nothing to fall back on once all layers are recomputed."""
+    needs = estimate.trainer(EFFICIENT_TOKENS)
+    recomputes = spec.training.gradient_checkpointing or spec.trainer.shard_model
+    activations = max(2 * needs.recomputed, 0 if recomputes else needs.activations)
+    return needs.weights + needs.adapter + activations + HEADROOM

@@ -19,7 +19,7 @@ from rljob.core.inputs import Images
 from rljob.learner.model import masks
 from rljob.learner.model.attention import PACKED_ATTENTION
 from rljob.learner.model.fused_lora import fuse_lora
-from rljob.learner.model.head import CPU_CHUNK, OutputHead
+from rljob.learner.model.head import SMALL_CHUNK, OutputHead
 from rljob.learner.model.loading import CausalLM, decoder_layers
 from rljob.learner.model.packing import Pack, build, single_sequence
 from rljob.learner.model.recurrent import Recurrence
@@ -162,7 +162,7 @@ class Forward:
             logits = self.model(tokens[None], use_cache=False, logits_to_keep=sources).logits[0]
         else:
             logits = self.model(tokens[None], use_cache=False).logits[0, sources]
-        chunks = zip(logits.split(CPU_CHUNK), targets.split(CPU_CHUNK), strict=True)
+        chunks = zip(logits.split(SMALL_CHUNK), targets.split(SMALL_CHUNK), strict=True)
         return -torch.cat(
             [cross_entropy(z.float() / temperature, ids, reduction="none") for z, ids in chunks]
         )

@@ -11,7 +11,7 @@ from torch.nn import functional
 from rljob.learner.model.loading import CausalLM
 
 CHUNK = 2048
-CPU_CHUNK = 256
+SMALL_CHUNK = 256
 
 
 class OutputHead:
@@ -26,7 +26,6 @@ class OutputHead:
         self._layer = model.get_output_embeddings()
         self._scale = getattr(config, "logit_scale", 1) / getattr(config, "logits_scaling", 1)
         self._cap = getattr(config, "final_logit_softcapping", None)
-        self._chunk = CHUNK if model.device.type == "cuda" else CPU_CHUNK
 
     @cached_property
     def _compiled(self) -> Callable[..., tuple[Tensor, Tensor | None]]:
@@ -36,11 +35,13 @@ class OutputHead:
         self, hidden: Tensor, targets: Tensor, temperature: float, *, compiled: bool = False
     ) -> Tensor:
         count, with_grad = len(targets), hidden.requires_grad
+        # Uncompiled, a chunk takes several times the memory, which probes must not need.
+        chunk = CHUNK if hidden.is_cuda and (compiled or with_grad) else SMALL_CHUNK
         with torch.no_grad():
-            padding = -count % self._chunk if compiled else 0
+            padding = -count % chunk if compiled else 0
             chunks = zip(
-                functional.pad(hidden, (0, 0, 0, padding)).split(self._chunk),
-                functional.pad(targets, (0, padding)).split(self._chunk),
+                functional.pad(hidden, (0, 0, 0, padding)).split(chunk),
+                functional.pad(targets, (0, padding)).split(chunk),
                 strict=True,
             )
             score = self._compiled if compiled else self._score

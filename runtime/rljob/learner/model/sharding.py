@@ -22,6 +22,9 @@ from rljob.api.training import Model
 from rljob.learner.model.loading import CausalLM, decoder_layers, load_model
 from rljob.models.support import invalid
 
+GATHERED_LAYERS = 4
+"""The whole layers that a rank holds while it computes."""
+
 
 class Shards:
     """This rank's part of each matrix, between loading and FSDP taking it over.
@@ -92,6 +95,12 @@ class Shards:
             fully_shard(layer, reshard_after_forward=True, **options)
             _trim_heap()
         fully_shard(model.get_decoder(), **options)  # It has no shard, and leads the prefetching.
+
+
+def gathered_bytes(model: CausalLM) -> int:
+    """What a rank will hold beyond its shards."""
+    sizes = (sum(weight.nbytes for weight in one.parameters()) for one in decoder_layers(model))
+    return GATHERED_LAYERS * max(sizes)
 
 
 def full_tensor(weight: Tensor) -> Tensor:
