@@ -316,6 +316,15 @@ spec:
                     pattern: ^[A-Za-z_][\w.]*:[A-Za-z_][\w.]*$
                     description: 'Your function, as `module:name`: a row in; new columns, or None to drop
                       the row, out.'
+                  curriculum:
+                    enum:
+                    - Uniform
+                    - Adaptive
+                    type: string
+                    default: Uniform
+                    description: Uniform samples every row in each epoch. Adaptive skips rows that lately
+                      gave no signal, so a step may sample only half of its prompts. It tries each row
+                      at least every 16 epochs.
               code:
                 type: object
                 x-kubernetes-validations:

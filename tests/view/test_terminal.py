@@ -48,6 +48,12 @@ def test_shows_progress_replicas_and_what_to_change():
     assert "version 42, verified: r0 version 41, verified: r1" in shown
 
 
+@pytest.mark.parametrize("curriculum", ["Uniform", "Adaptive"])
+def test_says_that_a_curriculum_skews_the_training_reward(curriculum):
+    run = dataclasses.replace(running(), spec={"dataset": {"curriculum": curriculum}})
+    assert ("not that of all rows" in screen(terminal.Dashboard(run))) == (curriculum == "Adaptive")
+
+
 def test_a_rising_reward_is_drawn_rising():
     rows = [row[:50] for row in screen(terminal.Dashboard(running())).splitlines()]
     starts = [found.start() for row in rows if (found := BRAILLE.search(row))]

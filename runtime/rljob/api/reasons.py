@@ -101,6 +101,7 @@ class Reason(StrEnum):
     IMAGE_FAILED = "ImageFailed", WARNING
     INVALID_LOGPROBS = "InvalidLogprobs", WARNING
     PROMPT_TOO_LONG = "PromptTooLong", WARNING
+    RESTING = "Resting", INFO
     REWARD_FAILED = "RewardFailed", WARNING
     TEMPLATE_FAILED = "TemplateFailed", WARNING
     TOKENIZER_FAILED = "TokenizerFailed", WARNING

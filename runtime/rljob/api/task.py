@@ -38,6 +38,9 @@ class Dataset(Section):
     """A system message to put before each chat prompt that has none."""
     transform: Function | None = None
     """Your function, as `module:name`: a row in; new columns, or None to drop the row, out."""
+    curriculum: Literal["Uniform", "Adaptive"] = "Uniform"
+    """Uniform samples every row in each epoch. Adaptive skips rows that lately gave no signal,
+    so a step may sample only half of its prompts. It tries each row at least every 16 epochs."""
 
     rules = (
         Rule(

@@ -85,7 +85,8 @@ class Admission:
         """Compare the task with the run's record, and say what has changed."""
         spec, start, warn = self.settings.spec, self._start, self.notices.warn
         identity = RunIdentity.of(spec, start.origin, start.weights, task.fingerprint)
-        ledger = Ledger(task.rows, spec.training.seed, start.ledger(identity))
+        adaptive = spec.dataset.curriculum == "Adaptive"
+        ledger = Ledger(task.rows, spec.training.seed, start.ledger(identity), adaptive=adaptive)
         digests = await task.digests() | {"the model's config.json": self._config}
         if changes := await asyncio.to_thread(start.changes, spec, digests):
             message = f"since step {start.step}, this has changed: {summary(changes)}"

@@ -6,16 +6,18 @@ import heapq
 import numpy as np
 from numpy.typing import NDArray
 
+from rljob.coordinator.curriculum import Curriculum
 from rljob.core.types import Draw
 from rljob.store.checkpoints import LedgerState
 
 
 class Ledger:
-    def __init__(self, rows: int, seed: int, state: LedgerState) -> None:
+    def __init__(self, rows: int, seed: int, state: LedgerState, *, adaptive: bool = False) -> None:
         self._rows, self._seed = rows, seed
         self._drawn = state.drawn
         self._unsettled = set(state.unsettled)
         self._again = sorted(state.unsettled)
+        self.curriculum = Curriculum(rows, seed, state.curriculum) if adaptive else None
 
     def draw(self) -> Draw:
         """Take the next row. Those that were in flight at the checkpoint come first."""
@@ -31,7 +33,8 @@ class Ledger:
         self._unsettled.remove(draw.index)
 
     def state(self) -> LedgerState:
-        return LedgerState(drawn=self._drawn, unsettled=sorted(self._unsettled))
+        levels = bytes(self.curriculum) if self.curriculum else None
+        return LedgerState(drawn=self._drawn, unsettled=sorted(self._unsettled), curriculum=levels)
 
 
 @functools.lru_cache(maxsize=2)

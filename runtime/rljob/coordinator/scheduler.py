@@ -6,11 +6,13 @@ long completions are trained on as often as short ones, and no generated token i
 """
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
 from rljob.api.wire import Adapter
+from rljob.coordinator.curriculum import Trial
 from rljob.coordinator.grading import Grading
 from rljob.coordinator.ledger import Ledger
 from rljob.coordinator.settings import LiveSettings
@@ -23,9 +25,11 @@ from rljob.replicas.sampler import GroupSampler
 from rljob.telemetry.bottleneck import Waits
 from rljob.telemetry.timing import GroupTimer, Spent, WaitSplitter
 
+LEAST_SAMPLED = 0.5
+"""The share of a batch's prompts that is sampled, however many rows rest."""
 REFILLS_PER_PROMPT = 4
 SKIPS_PER_PROMPT = 50
-"""Over a batch. A dataset that needs more to fill one is of no use."""
+"""Over a batch, and without resting rows. A dataset that needs more to fill one is of no use."""
 
 NewSampler = Callable[[tuple[object, ...], Choose, int], GroupSampler]
 Arrival = tuple[PreparedGroup, GroupSampler, Spent]
@@ -35,8 +39,11 @@ Arrival = tuple[PreparedGroup, GroupSampler, Spent]
 class OpenBatch(Batch):
     """A batch that is still being filled."""
 
+    size: int = 0
+    """The groups that it waits for."""
     waits: Waits = field(default_factory=Waits)
     arrived: asyncio.Queue[Arrival] = field(default_factory=asyncio.Queue)
+    trials: dict[Draw, Trial] = field(default_factory=dict)
 
 
 @dataclass
@@ -67,7 +74,7 @@ class Scheduler:
     async def arrivals(self, batch: OpenBatch) -> AsyncIterator[list[PreparedGroup]]:
         """The batch's groups, as soon as they are scored."""
         self._quiet_since, waited = time.monotonic(), 0.0
-        while len(batch.groups) < self.settings.spec.rollout.prompts_per_step:
+        while len(batch.groups) < batch.size:
             since = time.monotonic()
             waiting = [await batch.arrived.get()]
             waited += max(0, self._quiet_since - since)
@@ -98,6 +105,9 @@ class Scheduler:
             batch.waits.trainer = max(0, updated - self._quiet_since)
         for draw in (*(one.draw for one in batch.groups), *(draw for draw, _ in batch.skipped)):
             self.ledger.settle(draw)
+        # Only now, so that a checkpoint's curriculum knows of exactly the checkpoint's steps.
+        if self.ledger.curriculum:
+            self.ledger.curriculum.observe(batch.trials)
         del self._batches[batch.step]
         self._done = batch.step
         self._open_batches()
@@ -112,8 +122,35 @@ class Scheduler:
         while self._opened < min(spec.training.steps, self._done + 1 + spec.sync.max_staleness):
             self._opened += 1
             batch = self._batches[self._opened] = OpenBatch(self._opened)
-            for _ in range(spec.rollout.prompts_per_step):
-                self._start(batch, self.ledger.draw())
+            for draw in self._draw_batch(batch):
+                batch.size += 1
+                self._start(batch, draw)
+
+    def _draw_batch(self, batch: Batch) -> list[Draw]:
+        """Draw the rows that a new batch samples.
+
+        Like a group without signal, a resting row takes up its place unless `refill` is on. So the
+        update stays much the same and costs less. A fuller batch would speed Adam up far less.
+        """
+        spec = self.settings.spec
+        prompts = spec.rollout.prompts_per_step
+        share = 1 if spec.rollout.refill else LEAST_SAMPLED
+        least = max(math.ceil(share * prompts), spec.training.updates_per_step)
+        draws = [draw for _ in range(prompts) if (draw := self._draw(batch))]
+        return draws + [self._replacement(batch) for _ in range(least - len(draws))]
+
+    def _draw(self, batch: Batch) -> Draw | None:
+        """Draw the next row, and skip it if it rests."""
+        draw, curriculum = self.ledger.draw(), self.ledger.curriculum
+        if curriculum and curriculum.rests(draw):
+            batch.skip(draw, Reason.RESTING)
+            return None
+        return draw
+
+    def _replacement(self, batch: Batch) -> Draw:
+        while True:
+            if draw := self._draw(batch):
+                return draw
 
     def _start(self, batch: OpenBatch, draw: Draw) -> None:
         self._filling += 1
@@ -128,11 +165,11 @@ class Scheduler:
                 break
             except SkipRow as skip:
                 self._skip(batch, draw, skip)
-                draw = self.ledger.draw()
+                draw = self._replacement(batch)
         self._filling -= 1
         self._quiet_since = time.monotonic()
 
-    async def _prepare(self, batch: Batch, draw: Draw, timer: GroupTimer) -> Arrival:
+    async def _prepare(self, batch: OpenBatch, draw: Draw, timer: GroupTimer) -> Arrival:
         """Sample and score one row, and turn it into training data."""
         step = batch.step  # a closure over the batch would make a reference cycle
 
@@ -143,19 +180,21 @@ class Scheduler:
         sampler = self.new_sampler((draw.epoch, draw.row), young_enough, step)
         group = await self.grading.rollout(draw.row, timer.timed(sampler))
         training = await self.algorithm.prepare(group)
+        batch.trials[draw] = Trial.of(group, training)
         rollout = self.settings.spec.rollout
         refills = REFILLS_PER_PROMPT * rollout.prompts_per_step if rollout.refill else 0
         if not training.has_signal and batch.skips[Reason.NO_SIGNAL] < refills:
             raise SkipRow(Reason.NO_SIGNAL, "none of its trained samples has an advantage")
         return PreparedGroup(draw, group, training), sampler, timer.spent()
 
-    def _skip(self, batch: Batch, draw: Draw, skip: SkipRow) -> None:
-        batch.skipped.append((draw, skip.reason))
-        batch.skips[skip.reason] += 1
+    def _skip(self, batch: OpenBatch, draw: Draw, skip: SkipRow) -> None:
+        batch.skip(draw, skip.reason)
         if skip.reason != Reason.NO_SIGNAL:
+            batch.trials[draw] = Trial(reward_failed=skip.reason == Reason.REWARD_FAILED)
             message = f"row {draw.row} is skipped, like any more of its kind: {skip.message}"
             self.notices.warn(skip.reason, message)
-        if len(batch.skipped) > SKIPS_PER_PROMPT * self.settings.spec.rollout.prompts_per_step:
+        tried = len(batch.skipped) - batch.skips[Reason.RESTING]
+        if tried > SKIPS_PER_PROMPT * self.settings.spec.rollout.prompts_per_step:
             raise JobError(
                 Reason.INVALID_PROMPTS,
                 f"nearly every prompt is skipped ({dict(batch.skips)}). "

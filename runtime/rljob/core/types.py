@@ -188,6 +188,10 @@ class Batch:
     def episodes(self) -> list[Episode]:
         return [episode for prepared in self.groups for episode in prepared.group.episodes]
 
+    def skip(self, draw: Draw, reason: Reason) -> None:
+        self.skipped.append((draw, reason))
+        self.skips[reason] += 1
+
 
 PEAK_MEMORY = "peakMemoryGiB"
 """The metric of an update that is the largest over the ranks. All ranks agree on the others."""

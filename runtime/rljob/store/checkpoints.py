@@ -1,12 +1,14 @@
 """Checkpoints in a run's storage: whole or absent, and checked file by file when read."""
 
+import base64
 import hashlib
 import shutil
+import zlib
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, field_serializer, field_validator
 
 from rljob.api.base import Message
 from rljob.core.errors import JobError, Reason
@@ -21,6 +23,17 @@ class LedgerState(Message):
 
     drawn: int = 0
     unsettled: list[int] = Field(default=[])
+    curriculum: bytes | None = Field(default=None, exclude_if=lambda levels: levels is None)
+    """Each row's level in an adaptive curriculum. It is stored compressed."""
+
+    @field_serializer("curriculum", when_used="json-unless-none")
+    def _compress(self, levels: bytes) -> str:
+        return base64.b64encode(zlib.compress(levels, level=1)).decode()
+
+    @field_validator("curriculum", mode="before")
+    @classmethod
+    def _decompress(cls, value: object) -> object:
+        return zlib.decompress(base64.b64decode(value)) if isinstance(value, str) else value
 
 
 class CheckpointState(Message):

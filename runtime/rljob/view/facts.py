@@ -42,6 +42,9 @@ def facts(run: Run) -> dict[str, str]:
         found["Replicas"] = _replicas(pods)
     if (replay := status.router_replay) and replay.active:
         found["Router replay"] = f"agreement {number(replay.agreement)}"
+    match run.spec:
+        case {"dataset": {"curriculum": "Adaptive"}}:
+            found["Curriculum"] = "adaptive, so the training reward is not that of all rows"
     if results := status.evaluation:
         found["Evaluation"] = "\n".join(map(evaluation, results))
     if saved := status.checkpoint:
