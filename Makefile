@@ -52,4 +52,4 @@ clean-cache: clean ## Also remove every cluster and all cached set-up
 	@for folder in "$(RLJOB_CACHE)"/clusters/*/; do \
 	  [ ! -d "$$folder" ] || CLUSTER=$$(basename "$$folder") $(CLUSTER_SH) down || exit; \
 	done
-	rm -rf $(foreach part,bin clusters images locks python tools,"$(RLJOB_CACHE)/$(part)")
+	rm -rf $(foreach part,bin clusters compiled images locks python tools,"$(RLJOB_CACHE)/$(part)")
