@@ -6,10 +6,13 @@ It runs `rljob run` on the CPU, with each curriculum for each seed. A row asks f
 answer to a subject. A tiny model is first taught a quarter of the subjects, which are then solved.
 Another quarter are hopeless, as it never says their answers. The rest it guesses, with odds that
 differ by subject. The held-out rows ask about all subjects in other words.
+
+Adaptive's steps shrink to half their prompts, so both also run with half the batch.
 """
 
 import argparse
 import json
+import math
 import os
 import random
 import shutil
@@ -42,8 +45,10 @@ SHAPE = {
 SOLVED, HOPELESS = 0, 1
 """A subject's number modulo four."""
 SAMPLES = 8
+ARMS = {f"{name}-{size}": (name, size) for size in (16, 8) for name in ("Uniform", "Adaptive")}
+"""Each with its curriculum and the prompts of a step."""
 SHARES = (0.5, 0.75, 0.9)
-"""Of what Uniform gains over its whole run. The last is the headline."""
+"""Of what Uniform gains over its whole run."""
 
 
 class Point(NamedTuple):
@@ -89,14 +94,15 @@ def prepare(folder: Path) -> None:
                 file.write(json.dumps({"prompt": text, "answer": f"t{answers[one]}"}) + "\n")
 
 
-def train(options: argparse.Namespace, curriculum: str, seed: int) -> Path:
+def train(options: argparse.Namespace, arm: str, seed: int) -> Path:
+    curriculum, prompts = ARMS[arm]
     folder = options.folder / "curriculum"
     spec = {
         "model": {"name": str(folder / "model"), "dtype": "float32", "maxLength": 16},
         "dataset": {"source": "train.jsonl", "format": "Raw", "curriculum": curriculum},
         "rewards": [{"name": "correct", "builtin": "exact"}],
         "rollout": {
-            "promptsPerStep": 16,
+            "promptsPerStep": prompts,
             "samplesPerPrompt": SAMPLES,
             "maxTokens": 1,
             "refill": options.refill,
@@ -109,7 +115,7 @@ def train(options: argparse.Namespace, curriculum: str, seed: int) -> Path:
     }
     job = {"apiVersion": "rljob.dev/v1alpha1", "kind": "RLJob", "metadata": {"name": "curriculum"}}
     (manifest := folder / "job.json").write_text(json.dumps(job | {"spec": spec}))
-    output = options.folder / "runs" / f"curriculum-{curriculum}-{seed}"
+    output = options.folder / "runs" / f"curriculum-{arm}-{seed}"
     shutil.rmtree(output, ignore_errors=True)
     output.parent.mkdir(exist_ok=True)
     command = [sys.executable, "-m", "rljob.cli", "run", str(manifest), f"--output={output}"]
@@ -142,19 +148,24 @@ def mean_curve(curves: list[Curve]) -> Curve:
     }
 
 
-def compare(title: str, uniform: Curve, adaptive: Curve) -> None:
+def compare(title: str, curves: dict[str, Curve]) -> None:
+    """Print each arm's end, and its tokens to each target, also as a share of the first's."""
+    uniform = curves["Uniform-16"]
     first, last = uniform[0].reward, uniform[max(uniform)].reward
-    ends = f"Uniform ends at {last:.3f}, Adaptive at {adaptive[max(adaptive)].reward:.3f}"
-    print(f"{title}: from {first:.3f}, {ends}")
-    for share in SHARES:
-        target = first + share * (last - first)
-        slow, fast = (
-            next((point.tokens for point in curve.values() if point.reward >= target), torch.inf)
-            for curve in (uniform, adaptive)
+    targets = [first + share * (last - first) for share in SHARES]
+
+    def tokens(curve: Curve) -> list[float]:
+        reached = ((p.tokens for p in curve.values() if p.reward >= target) for target in targets)
+        return [*(next(found, math.inf) for found in reached), curve[max(curve)].tokens]
+
+    names = [*(f"to {share:.0%} of the gain" for share in SHARES), "in all"]
+    print(f"{title}, from a reward of {first:.3f}:")
+    for arm, curve in curves.items():
+        figures = zip(names, tokens(curve), tokens(uniform), strict=True)
+        shown = (
+            f"{name} {own:.0f} ({own / (base or math.nan):.2f})" for name, own, base in figures
         )
-        ratio = fast / slow if slow else torch.nan
-        figures = f"Uniform {slow:.0f} tokens, Adaptive {fast:.0f}, ratio {ratio:.2f}"
-        print(f"  to {target:.3f} ({share:.0%} of the gain): {figures}", flush=True)
+        print(f"  {arm} ends at {curve[max(curve)].reward:.3f}; {', '.join(shown)}", flush=True)
 
 
 def main() -> None:
@@ -169,12 +180,11 @@ def main() -> None:
     options = parser.parse_args()
     options.folder = options.folder.resolve()
     prepare(options.folder / "curriculum")
-    uniform, adaptive = [], []
+    runs: list[dict[str, Curve]] = []
     for seed in options.seeds:
-        uniform.append(read_curve(train(options, "Uniform", seed)))
-        adaptive.append(read_curve(train(options, "Adaptive", seed)))
-        compare(f"seed {seed}", uniform[-1], adaptive[-1])
-    compare("the mean over the seeds", mean_curve(uniform), mean_curve(adaptive))
+        runs.append({arm: read_curve(train(options, arm, seed)) for arm in ARMS})
+        compare(f"seed {seed}", runs[-1])
+    compare("the mean", {arm: mean_curve([run[arm] for run in runs]) for arm in ARMS})
 
 
 if __name__ == "__main__":

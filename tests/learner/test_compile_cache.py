@@ -255,3 +255,17 @@ def test_a_local_run_empties_a_folder_that_is_too_large_unless_another_uses_it(m
             assert local.listing()
     with local.held():
         assert not local.listing()
+
+
+async def test_storage_that_hangs_holds_up_neither_the_start_nor_the_end(folder, monkeypatch):
+    hung, released = [], threading.Event()
+    for name in ("read_compile_cache", "write_compile_cache"):
+        monkeypatch.setattr(folder, name, lambda *_, n=name: hung.append(n) or released.wait())
+    for limit in ("RESTORE_SECONDS", "CLOSE_SECONDS"):
+        monkeypatch.setattr(stored, limit, 0.01)
+    cache = StoredCache(folder, "token")
+    await cache.restore()
+    compiled("inductor/first")
+    await save(cache)
+    await until(lambda: len(hung) == 2)
+    released.set()

@@ -74,7 +74,7 @@ rows:
         queries:
           discarded groups: sum(rljob_discarded_groups_total{JOB})
           dropped updates: sum(rljob_dropped_updates_total{JOB})
-          skipped prompts: sum(rljob_skipped_prompts_total{JOB} or 0 * rljob_step{JOB})
+          skipped prompts: sum(rljob_skipped_prompts_total{JOB, reason!="Resting"} or 0 * rljob_step{JOB})
 
   - title: Sampler and trainer
     type: timeseries

@@ -26,7 +26,7 @@ class Trial:
     has_signal: bool = False
     rewards: tuple[float, ...] = ()
     reward_failed: bool = False
-    """If so, a lack of signal may be a grader's fault, and is not held against the row."""
+    """For some samples. If so, a lack of signal may be a grader's fault."""
 
     @classmethod
     def of(cls, group: Group, training: TrainingData) -> Self:

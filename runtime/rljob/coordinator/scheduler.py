@@ -190,7 +190,7 @@ class Scheduler:
     def _skip(self, batch: OpenBatch, draw: Draw, skip: SkipRow) -> None:
         batch.skip(draw, skip.reason)
         if skip.reason != Reason.NO_SIGNAL:
-            batch.trials[draw] = Trial(reward_failed=skip.reason == Reason.REWARD_FAILED)
+            batch.trials[draw] = Trial()  # the row's own fault, as `Grading` waits out an outage
             message = f"row {draw.row} is skipped, like any more of its kind: {skip.message}"
             self.notices.warn(skip.reason, message)
         tried = len(batch.skipped) - batch.skips[Reason.RESTING]

@@ -1,8 +1,10 @@
 """Small asyncio helpers."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import signal
+import threading
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, NoReturn, TypeVar
 
@@ -102,6 +104,21 @@ async def whole_in_thread(call: Callable[..., T], *args: object) -> T:
         return await asyncio.shield(task)
     finally:
         await asyncio.gather(task, return_exceptions=True)
+
+
+async def in_daemon_thread(call: Callable[[], T]) -> T:
+    """Like `to_thread`, but after a cancel nothing waits for the call, not even the exit."""
+    result: concurrent.futures.Future[T] = concurrent.futures.Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(call())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(result)
 
 
 def stop_on_signals() -> asyncio.Event:

@@ -140,7 +140,7 @@ async def test_prompts_that_can_no_longer_be_used_fail_the_job_although_they_res
 
 
 @pytest.mark.parametrize("refill", [False, True])
-async def test_a_row_whose_reward_fails_does_not_rest(rig, refill):
+async def test_a_row_that_is_never_scored_rests_but_not_one_with_a_flaky_reward(rig, refill):
     calls = itertools.count()
 
     def flaky(row, tokens):
@@ -153,8 +153,9 @@ async def test_a_row_whose_reward_fails_does_not_rest(rig, refill):
     await rig.trainer().succeeds()
 
     history = outcomes(rig)
-    assert Counter(skipped(history, "RewardFailed"))[0] > 10
-    assert set(skipped(history, "Resting")) == {4, 6, 8, 10}
+    resting = Counter(skipped(history, "Resting"))
+    assert 1 < Counter(skipped(history, "RewardFailed"))[0] < resting[0]
+    assert set(resting) == {0, 4, 6, 8, 10}
     rig.assert_whole_history()
 
 

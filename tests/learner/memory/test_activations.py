@@ -73,6 +73,19 @@ def test_only_a_sample_that_is_too_long_recomputes_and_only_some_layers(deep, pr
     assert {recomputed for _, recomputed in fitted[1:]} == {0}
 
 
+def test_a_long_sample_that_needs_more_than_expected_leaves_the_others_as_they_were(deep):
+    learner = trained(make_spec(deep, training=SMALL))
+    learner.gradient.activations.capacity = 40
+    fitted = limit_memory(learner, 90)
+    fail_in_backward(learner, torch.OutOfMemoryError(), lambda: 0 < fitted[-1][1] < LAYERS)
+    gradient_of(learner, groups(count=1, size=1, prompt=70))
+    assert fitted[-1][1] == LAYERS
+    fitted.clear()
+    gradient_of(learner, groups())
+    assert {recomputed for _, recomputed in fitted} == {0}
+    assert learner.gradient.budget == 40
+
+
 def test_where_hardly_a_token_fits_all_is_recomputed_and_packs_stay_large(deep):
     """As with adapters on experts, for which each layer keeps a copy of their weights."""
     learner, data = trained(make_spec(deep, training=SMALL)), groups(count=8)

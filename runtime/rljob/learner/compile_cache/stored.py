@@ -1,12 +1,13 @@
 """The copy of the compilation cache in the run's folder, which reaches the trainer's next pod."""
 
 import asyncio
+import contextlib
 import hmac
 import logging
 import time
 from importlib import metadata
 
-from rljob.core.concurrency import whole_in_thread
+from rljob.core.concurrency import in_daemon_thread
 from rljob.learner.compile_cache import local
 from rljob.store.folder import RunFolder
 
@@ -15,6 +16,9 @@ log = logging.getLogger(__name__)
 LIBRARIES = ("rljob", "torch", "triton", "fla-core", "transformers", "peft")
 """With another version of any, a copy is dropped, so that dead entries do not pile up."""
 SIGNATURE_BYTES = 32
+RESTORE_SECONDS = 60
+CLOSE_SECONDS = 10
+"""How long a trainer that ends waits for a save. Its pod's grace period is running."""
 
 
 class StoredCache:
@@ -32,9 +36,10 @@ class StoredCache:
 
     async def restore(self) -> None:
         try:
-            await asyncio.to_thread(self._restore)
+            if not self._stored:
+                await asyncio.wait_for(in_daemon_thread(self._restore), RESTORE_SECONDS)
         except Exception as problem:
-            log.warning("Going on without the compilation cache: %s", problem)
+            log.warning("Going on without the compilation cache: %r", problem)
 
     def save_soon(self) -> None:
         """Save in the background, if anything has been compiled since the last time."""
@@ -43,7 +48,8 @@ class StoredCache:
 
     async def close(self) -> None:
         if self._saving:
-            await self._saving
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._saving, CLOSE_SECONDS)
 
     def _restore(self) -> None:
         if (data := self._folder.read_compile_cache()) is None:
@@ -58,7 +64,7 @@ class StoredCache:
 
     async def _try_save(self) -> None:
         try:
-            await whole_in_thread(self._save)
+            await in_daemon_thread(self._save)
         except Exception as problem:  # the run's own writes report a fault of the storage
             log.info("The compilation cache was not saved: %s", problem)
 

@@ -34,6 +34,8 @@ class Activations:
         self._fewest = min(FEWEST_TOKENS, budget // 8)
         self.capacity = math.inf
         """The most tokens that a pass holds without recomputing more than it was asked to."""
+        self._long_capacity = math.inf
+        """The same, as far as longer samples have shown it. Their failures do not shrink packs."""
 
     @cached_property
     def _layers(self) -> list[nn.Module]:
@@ -51,7 +53,8 @@ class Activations:
             return 0
         count = len(self._layers)
         # Recomputed layers still keep their inputs, and one at a time has its activations.
-        return min(count, math.ceil(count * (1 - self.capacity / size)) + 1)
+        kept = min(self.capacity, self._long_capacity) / size
+        return min(count, math.ceil(count * (1 - kept)) + 1)
 
     @contextlib.contextmanager
     def fitting(self, size: int) -> Iterator[None]:
@@ -83,11 +86,18 @@ class Activations:
         """Learn that a pass of `size` tokens did not fit. Say whether another try could."""
         if not divisible and self.recomputed(size) == len(self._layers):
             return False
-        self._limit(BACK_OFF * min(size, self.capacity))
+        if divisible or size <= self.capacity:
+            self._limit(BACK_OFF * min(size, self.capacity))
+        else:
+            self._long_capacity = BACK_OFF * min(self.capacity, self._long_capacity)
         return True
 
     def _limit(self, capacity: float) -> None:
-        if capacity < self._fewest and self._layers and not self.recompute_all:
-            log.warning("Only %d tokens fit in a pass: recomputing every layer", capacity)
-            self.recompute_all, capacity = True, math.inf
         self.capacity = capacity
+        if capacity >= self._fewest:
+            return
+        if self._layers and not self.recompute_all:
+            log.warning("Only %d tokens fit in a pass: recomputing every layer", capacity)
+            self.recompute_all, self.capacity = True, math.inf
+        else:
+            log.warning("Only %d tokens fit in a pass, so training is slow", capacity)
