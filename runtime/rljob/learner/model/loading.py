@@ -29,9 +29,6 @@ CausalLM = Any
 
 
 def choose_device(gpus: int, memory_fraction: float | None) -> torch.device:
-    if not torch.cuda.is_available():
-        # If they can be imported, transformers calls these GPU kernels on any device.
-        sys.modules["fla"] = None  # type: ignore[assignment]
     if not gpus:
         return torch.device("cpu")
     if not torch.cuda.is_available():
@@ -50,6 +47,9 @@ def choose_device(gpus: int, memory_fraction: float | None) -> torch.device:
 
 def auto_class(config: Config) -> Any:
     """The class of transformers that loads this model, with its vision tower if we can use one."""
+    if not torch.cuda.is_available():
+        # If they can be imported, transformers calls these GPU kernels on any device.
+        sys.modules["fla"] = None  # type: ignore[assignment]
     return AutoModelForImageTextToText if vision_of(config) else AutoModelForCausalLM
 
 
