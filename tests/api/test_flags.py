@@ -17,6 +17,7 @@ TUNING = {
     *("--gpu-memory-utilization", "--kv-cache-memory-bytes", "--enforce-eager", "--block-size"),
     *("--max-num-batched-tokens", "--max-num-seqs", "--disable-uvicorn-access-log"),
     *("--no-enable-chunked-prefill", "--config-format", "--load-format", "--tokenizer-mode"),
+    *("--scheduling-policy", "--cudagraph-capture-sizes"),
 }
 OPTIONS = """
 import gc, json, os

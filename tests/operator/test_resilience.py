@@ -157,7 +157,12 @@ def test_of_two_jobs_that_block_each_other_one_runs_and_the_other_holds_nothing(
     ]
     until(lambda: all(job.status.get("inference", {}).get("ready") for job in jobs))
     site.cluster.patch("Node", None, "small", {"metadata": {"labels": {"trainers": "yes"}}})
-    winner = until(lambda: next((job for job in jobs if job.status["phase"] == "Running"), None))
+
+    def trains(job):
+        """The stand-in trainer says that it runs even if the job's replica has no node."""
+        return job.status["phase"] == "Running" and job.condition("Scheduled")["status"] == "True"
+
+    winner = until(lambda: next(filter(trains, jobs), None))
     (loser,) = (job for job in jobs if job is not winner)
     until(lambda: not any("nodeName" in pod["spec"] for pod in loser.live_pods()))
     released = until(lambda: [e for e in loser.events() if e["reason"] == "PodsReleased"])
