@@ -47,7 +47,7 @@ STRENGTHS = (0.25, 0.5, 1, 2, 4, 8)
 """The size of a probe adapter's change to a weight matrix, relative to the matrix."""
 
 
-class Trial(NamedTuple):
+class Candidate(NamedTuple):
     """A random adapter on one kind of module."""
 
     margin: float
@@ -79,7 +79,7 @@ class Prober:
         """A probe of the base weights, and an adapter with its probe for each kind of target."""
         with self._adapter.zeroed():
             base = self._score("base weights", self._tokens)
-            return base, [self._export(trial) for trial in self._search(base)]
+            return base, [self._export(candidate) for candidate in self._search(base)]
 
     def check(self, tokens: list[int]) -> Probe:
         """A probe of the adapter as it is. Too few tokens for a steady median are filled up."""
@@ -127,16 +127,16 @@ class Prober:
         # The probes decide how many more passes follow, so all ranks must have the same.
         return self._shard_group.broadcast_object(probes)
 
-    def _search(self, base: Probe) -> list[Trial]:
+    def _search(self, base: Probe) -> list[Candidate]:
         """For each kind, the weakest random adapter that stands out, or else the clearest."""
-        best: dict[str, Trial] = {}
+        best: dict[str, Candidate] = {}
         for strength in STRENGTHS:
             faint = [k for k in self._kinds if k not in best or not best[k].margin >= EFFECT_MARGIN]
             for kinds in self._passes(faint):
                 for probe in self._try(base, kinds, strength):
-                    trial = Trial(_gap(probe, base) / probe.tolerance, strength, probe)
-                    if probe.subject not in best or trial.margin > best[probe.subject].margin:
-                        best[probe.subject] = trial
+                    candidate = Candidate(_gap(probe, base) / probe.tolerance, strength, probe)
+                    if probe.subject not in best or candidate.margin > best[probe.subject].margin:
+                        best[probe.subject] = candidate
         return [best[kind] for kind in self._kinds]
 
     def _passes(self, kinds: list[str]) -> Iterator[list[str]]:
@@ -187,11 +187,11 @@ class Prober:
             spreads[path] = full_tensor(weight).std()
         return dict(zip(spreads, torch.stack([*spreads.values()]).tolist(), strict=True))
 
-    def _export(self, trial: Trial) -> Export:
-        probe, kind = trial.probe, trial.probe.subject
-        if trial.margin < 2:
+    def _export(self, candidate: Candidate) -> Export:
+        probe, kind = candidate.probe, candidate.probe.subject
+        if candidate.margin < 2:
             log.warning("Rounding hides %s: verification may pass a replica that ignores it", kind)
-        self._randomise([kind], trial.strength)
+        self._randomise([kind], candidate.strength)
         paths = self._kinds[kind]
 
         # vLLM takes an expert adapter only with both of its weights, so the other goes as zeros.
