@@ -39,7 +39,7 @@ def adapter_slots(spec: Spec) -> int:
 
 
 def samples_in_flight(spec: Spec) -> int:
-    """The most training samples that are being generated at once, while the replicas stay."""
+    """The most training samples in flight, at any staleness that needs no new replicas."""
     batch = spec.rollout.prompts_per_step * spec.rollout.samples_per_prompt
     return batch * (adapter_slots(spec) - 1)
 

@@ -20,7 +20,7 @@ that has given signal is forgiven four times."""
 
 
 @dataclass(frozen=True)
-class Trial:
+class Observation:
     """What one try has shown of a row."""
 
     has_signal: bool = False
@@ -48,15 +48,15 @@ class Curriculum:
     def rests(self, draw: Draw) -> bool:
         return (draw.epoch + self._phases[draw.row]) % PERIODS[self._levels[draw.row]] != 0
 
-    def observe(self, trials: Mapping[Draw, Trial]) -> None:
+    def observe(self, observations: Mapping[Draw, Observation]) -> None:
         """Take in one step's tries, in the order of their draws and not of their arrival."""
-        rewards = {reward for trial in trials.values() for reward in trial.rewards}
+        rewards = {reward for seen in observations.values() for reward in seen.rewards}
         # Rewards have no known scale, so a row is solved if all its samples got the step's best.
         best = {max(rewards)} if len(rewards) > 1 else None
-        for draw in sorted(trials):
-            trial, level = trials[draw], self._levels[draw.row]
-            if trial.has_signal:
+        for draw in sorted(observations):
+            seen, level = observations[draw], self._levels[draw.row]
+            if seen.has_signal:
                 level = SIGNAL
-            elif not trial.reward_failed:
-                level = SOLVED if set(trial.rewards) == best else min(level + 1, SOLVED)
+            elif not seen.reward_failed:
+                level = SOLVED if set(seen.rewards) == best else min(level + 1, SOLVED)
             self._levels[draw.row] = level

@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
 from rljob.api.wire import Adapter
-from rljob.coordinator.curriculum import Trial
+from rljob.coordinator.curriculum import Observation
 from rljob.coordinator.grading import Grading
 from rljob.coordinator.ledger import Ledger
 from rljob.coordinator.settings import LiveSettings
@@ -43,7 +43,7 @@ class OpenBatch(Batch):
     """The groups that it waits for."""
     waits: Waits = field(default_factory=Waits)
     arrived: asyncio.Queue[Arrival] = field(default_factory=asyncio.Queue)
-    trials: dict[Draw, Trial] = field(default_factory=dict)
+    observations: dict[Draw, Observation] = field(default_factory=dict)
 
 
 @dataclass
@@ -107,7 +107,7 @@ class Scheduler:
             self.ledger.settle(draw)
         # Only now, so that a checkpoint's curriculum knows of exactly the checkpoint's steps.
         if self.ledger.curriculum:
-            self.ledger.curriculum.observe(batch.trials)
+            self.ledger.curriculum.observe(batch.observations)
         del self._batches[batch.step]
         self._done = batch.step
         self._open_batches()
@@ -180,7 +180,7 @@ class Scheduler:
         sampler = self.new_sampler((draw.epoch, draw.row), young_enough, step)
         group = await self.grading.rollout(draw.row, timer.timed(sampler))
         training = await self.algorithm.prepare(group)
-        batch.trials[draw] = Trial.of(group, training)
+        batch.observations[draw] = Observation.of(group, training)
         rollout = self.settings.spec.rollout
         refills = REFILLS_PER_PROMPT * rollout.prompts_per_step if rollout.refill else 0
         if not training.has_signal and batch.skips[Reason.NO_SIGNAL] < refills:
@@ -190,7 +190,8 @@ class Scheduler:
     def _skip(self, batch: OpenBatch, draw: Draw, skip: SkipRow) -> None:
         batch.skip(draw, skip.reason)
         if skip.reason != Reason.NO_SIGNAL:
-            batch.trials[draw] = Trial()  # the row's own fault, as `Grading` waits out an outage
+            # The fault is the row's own, as `Grading` waits out an outage.
+            batch.observations[draw] = Observation()
             message = f"row {draw.row} is skipped, like any more of its kind: {skip.message}"
             self.notices.warn(skip.reason, message)
         tried = len(batch.skipped) - batch.skips[Reason.RESTING]

@@ -17,7 +17,8 @@ FROZEN_AT_START_SECONDS = 120
 GIVE_UP_SECONDS = 300
 SLOW_SECONDS = 300
 SLOW_FACTOR = 10
-STARTING = ("share_gpu", "start")
+BEFORE_START = "share_gpu"
+STARTING = (BEFORE_START, "start")
 """The calls that may take any time, as they import libraries and may download the model."""
 
 
@@ -43,7 +44,7 @@ class Watchdog:
             yield
         finally:
             self._calls.remove(call)
-        self._started = name != STARTING[0]
+        self._started = name != BEFORE_START
         if name not in STARTING:
             self._slowest = max(self._slowest, time.monotonic() - call.began)
         self._notices.release(Reason.LEARNER_STUCK)

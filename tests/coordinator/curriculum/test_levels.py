@@ -5,14 +5,14 @@ import random
 
 import pytest
 
-from rljob.coordinator.curriculum import Curriculum, Trial
+from rljob.coordinator.curriculum import Curriculum, Observation
 from rljob.coordinator.ledger import Ledger
 from rljob.core.types import Draw
 from rljob.store.checkpoints import LedgerState
 
-MIXED = Trial(True, (0.0, 1.0))
-RIGHT, WRONG = Trial(False, (1.0, 1.0)), Trial(False, (0.0, 0.0))
-OUTAGE = Trial(False, (1.0, 1.0), reward_failed=True)
+MIXED = Observation(True, (0.0, 1.0))
+RIGHT, WRONG = Observation(False, (1.0, 1.0)), Observation(False, (0.0, 0.0))
+OUTAGE = Observation(False, (1.0, 1.0), reward_failed=True)
 
 
 def tries(curriculum, row=0):
@@ -29,8 +29,8 @@ def tries(curriculum, row=0):
         ([*[WRONG] * 4, MIXED], [8, 4, 2, 1, 16]),  # it has become learnable
         ([RIGHT, MIXED], [1, 16]),  # it is being forgotten
         ([OUTAGE, WRONG, OUTAGE], [16, 8, 8]),
-        ([RIGHT, Trial(True, (0.0, 1.0), reward_failed=True)], [1, 16]),
-        ([Trial(), Trial()], [8, 4]),  # its prompt cannot be used
+        ([RIGHT, Observation(True, (0.0, 1.0), reward_failed=True)], [1, 16]),
+        ([Observation(), Observation()], [8, 4]),  # its prompt cannot be used
     ],
 )
 def test_a_row_is_tried_by_what_it_lately_gave(history, expected):
