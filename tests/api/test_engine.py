@@ -1,10 +1,13 @@
-"""How a model and a GPU's memory are divided."""
+"""How vLLM is started, and how a model and a GPU's memory are divided."""
 
+import os
+import subprocess
 from itertools import dropwhile, pairwise, takewhile
 
 import pytest
 
 from rljob.api.engine import (
+    ENGINE_CONFIG,
     check_split,
     engine_command,
     engine_environment,
@@ -121,3 +124,24 @@ def test_the_users_own_graph_sizes_are_left_alone(args):
 )
 def test_a_flags_size_is_read_as_vllm_reads_it(args, size):
     assert Flags("--max-num-seqs").size_in(args) == size
+
+
+@pytest.mark.parametrize(
+    ("inference", "variables", "tuned"),
+    [
+        ({}, {}, True),
+        ({}, {"VLLM_BATCH_INVARIANT": "0"}, True),
+        ({}, {"VLLM_BATCH_INVARIANT": "1"}, False),
+        ({}, {"VLLM_TUNED_CONFIG_FOLDER": "/own"}, False),
+        ({"args": ["--lora-split-k-reduction=kernel"]}, {}, False),
+        ({"gpus": 0}, {}, False),
+    ],
+)
+def test_our_lora_tiles_give_way_to_the_users_settings(tmp_path, inference, variables, tuned):
+    (tmp_path / ENGINE_CONFIG).write_text("{}")
+    (vllm := tmp_path / "vllm").write_text('#!/bin/sh\nprintf %s "$VLLM_TUNED_CONFIG_FOLDER"')
+    vllm.chmod(0o755)
+    spec = parse(manifest(inference=inference)).spec
+    command = engine_command(spec, vllm=str(vllm), folder=str(tmp_path), listen=[])
+    folder = subprocess.check_output(command, env={"PATH": os.defpath} | variables, text=True)
+    assert folder == (str(tmp_path) if tuned else variables.get("VLLM_TUNED_CONFIG_FOLDER", ""))

@@ -31,6 +31,12 @@ SMALL_GRAPHS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224)
 
 # Constant text: the user's values reach it only as arguments, which the shell does not interpret.
 WAIT_THEN_EXEC = 'trap exit TERM; until [ -e "$0" ]; do sleep 0.2; done; exec "$@" --config "$0"'
+# The sidecar's tile sizes for LoRA lie beside that file. They would undo vLLM's batch invariance.
+TUNED_KERNELS = (
+    '[ "${VLLM_BATCH_INVARIANT:-0}" = 0 ] && '
+    'export VLLM_TUNED_CONFIG_FOLDER="${VLLM_TUNED_CONFIG_FOLDER-${0%/*}}"; '
+)
+OWN_REDUCTION = Flags("--lora-split-k-reduction")
 
 
 def adapter_slots(spec: Spec) -> int:
@@ -46,7 +52,9 @@ def samples_in_flight(spec: Spec) -> int:
 
 def engine_command(spec: Spec, *, vllm: str, folder: str, listen: list[str]) -> list[str]:
     """The whole command line. `folder` is shared with the sidecar; `listen` are address flags."""
-    wait = ["sh", "-c", WAIT_THEN_EXEC, f"{folder}/{ENGINE_CONFIG}"]
+    tuned = spec.inference.gpus and not OWN_REDUCTION.found_in(spec.inference.args)
+    script = TUNED_KERNELS + WAIT_THEN_EXEC if tuned else WAIT_THEN_EXEC
+    wait = ["sh", "-c", script, f"{folder}/{ENGINE_CONFIG}"]
     return [*wait, vllm, "serve", spec.model.name, *listen, *engine_flags(spec)]
 
 
@@ -182,7 +190,7 @@ def engine_environment(spec: Spec) -> dict[str, str]:
     if spec.inference.gpus > 1:
         return environment | {"NCCL_SOCKET_IFNAME": "lo"}  # its ranks have no password
     if spec.inference.gpus:
-        return environment
+        return environment | {"VLLM_LORA_ENABLE_DUAL_STREAM": "1"}  # beside the base's product
     return environment | {
         "VLLM_TARGET_DEVICE": "cpu",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # replicas may share cores

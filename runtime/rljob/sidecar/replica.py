@@ -13,7 +13,7 @@ from rljob.api.engine import ENGINE_CONFIG
 from rljob.api.wire import Desired, Notice, ReplicaState
 from rljob.core.concurrency import Changes, race
 from rljob.core.errors import JobError, Reason
-from rljob.sidecar import checks
+from rljob.sidecar import checks, lora_kernels
 from rljob.sidecar.adapters import AdapterStore, LoadFailed
 from rljob.sidecar.download import Downloader, DownloadFailed
 from rljob.sidecar.engine import Engine, EngineDown
@@ -91,6 +91,7 @@ class Sidecar:
     def want(self, desired: Desired) -> None:
         config = self.options.folder / ENGINE_CONFIG
         if not config.exists():  # vLLM waits for this file
+            lora_kernels.write_configs(self.options.folder)
             draft = config.with_suffix(".part")
             revision = {"revision": desired.commit} if desired.commit else {}
             draft.write_text(json.dumps(desired.engine | revision))

@@ -95,6 +95,10 @@ class Shards:
             fully_shard(layer, reshard_after_forward=True, **options)
             _trim_heap()
         fully_shard(model.get_decoder(), **options)  # It has no shard, and leads the prefetching.
+        # We compile only inside FSDP's hooks. With its mark, torch.compile would take a layer's
+        # constants for variables, and FlexAttention cannot have a variable number of heads.
+        for module in model.modules():
+            vars(module).pop("_is_fsdp_managed_module", None)
 
 
 def gathered_bytes(model: CausalLM) -> int:
