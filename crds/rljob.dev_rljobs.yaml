@@ -78,14 +78,19 @@ spec:
             - dataset
             - training
             x-kubernetes-validations:
-            - rule: size(self.rewards) > 0 || has(self.environment)
-              message: rewards is required, unless there is an environment
+            - rule: size(self.rewards) > 0 || has(self.environment) || has(self.agent)
+              message: rewards is required, unless there is an environment or an agent
+            - rule: '!has(self.agent) || !has(self.environment)'
+              message: a job takes agent or environment, not both
+            - rule: '!has(self.agent) || self.rewards.all(r, r.name != ''agent'')'
+              message: the name agent is kept for the agent's own reward
             - rule: self.rewards.all(a, self.rewards.exists_one(b, a.name == b.name))
               message: each of rewards needs a name of its own
             - rule: '!has(self.evaluation) || self.evaluation.datasets.all(d, !has(d.passOn) || self.rewards.exists(r,
-                r.name == d.passOn) || (d.passOn == ''environment'' && has(self.environment)))'
+                r.name == d.passOn) || (d.passOn == ''environment'' && has(self.environment)) || (d.passOn
+                == ''agent'' && has(self.agent)))'
               message: evaluation.datasets[].passOn must be the name of one of rewards, or `environment`
-                if there is one
+                or `agent` if there is one
             - rule: self.training.updatesPerStep <= self.rollout.promptsPerStep
               message: training.updatesPerStep must not exceed rollout.promptsPerStep
             - rule: (oldSelf.hasValue() && oldSelf.value().routerReplay.enabled == self.routerReplay.enabled
@@ -128,6 +133,9 @@ spec:
                 == oldSelf.environment)
               message: 'environment is immutable: create a new RLJob'
               fieldPath: .environment
+            - rule: has(self.agent) == has(oldSelf.agent) && (!has(self.agent) || self.agent == oldSelf.agent)
+              message: 'agent is immutable: create a new RLJob'
+              fieldPath: .agent
             - rule: self.rollout == oldSelf.rollout
               message: 'rollout is immutable: create a new RLJob'
               fieldPath: .rollout
@@ -186,6 +194,18 @@ spec:
                       `size`.
                     additionalProperties:
                       x-kubernetes-preserve-unknown-fields: true
+                  toolParser:
+                    type: string
+                    maxLength: 64
+                    pattern: ^\w[\w.-]*$
+                    description: vLLM's name for the format of the model's tool calls. By default, its
+                      family's.
+                  reasoningParser:
+                    type: string
+                    maxLength: 64
+                    pattern: ^\w[\w.-]*$
+                    description: The same for its reasoning. By default its family's in a job with an
+                      agent, and else none.
                   trustRemoteCode:
                     type: boolean
                     default: false
@@ -486,7 +506,7 @@ spec:
                 maxItems: 32
                 default: []
                 description: What makes a completion good. They are summed by weight. Optional with an
-                  environment.
+                  environment or an agent.
               environment:
                 type: object
                 required:
@@ -538,6 +558,119 @@ spec:
                     type: boolean
                     default: false
                     description: Whether those processes are shared out over all the trainer's pods.
+              agent:
+                type: object
+                x-kubernetes-validations:
+                - rule: has(self.__function__) != has(self.command)
+                  message: an agent needs exactly one of function and command
+                description: A program that plays the episodes through the OpenAI API, in place of `environment`.
+                properties:
+                  function:
+                    type: string
+                    maxLength: 256
+                    pattern: ^[A-Za-z_][\w.]*:[A-Za-z_][\w.]*$
+                    description: Your function, as `module:name`, which plays one episode through the
+                      OpenAI API.
+                  command:
+                    type: array
+                    items:
+                      type: string
+                      maxLength: 65536
+                    minItems: 1
+                    maxItems: 256
+                    description: A program that does so, such as `[python, agent.py]`. It reads the row
+                      as JSON.
+                  args:
+                    type: object
+                    default: {}
+                    description: Further arguments for the function.
+                    additionalProperties:
+                      x-kubernetes-preserve-unknown-fields: true
+                  requirements:
+                    type: array
+                    items:
+                      type: string
+                      maxLength: 1024
+                      pattern: ^[^-\s]
+                      x-kubernetes-validations:
+                      - rule: '!self.matches(r''^[^-\s]'') || self.matches(r''^[^-\s\v\x85\pZ]'')'
+                        message: has a stray space of an unusual kind, such as a no-break space
+                    maxItems: 128
+                    default: []
+                    description: Packages that pip installs for the agent alone. By default, those of
+                      `code.requirements`.
+                  maxCalls:
+                    type: integer
+                    maximum: 100000
+                    minimum: 1
+                    default: 50
+                    description: The most calls of the model in one episode.
+                  timeoutSeconds:
+                    type: integer
+                    maximum: 86400
+                    minimum: 1
+                    default: 600
+                    description: How long an episode may take, apart from its waits for the model. It
+                      is then unscored.
+                  concurrency:
+                    type: integer
+                    maximum: 4096
+                    minimum: 1
+                    default: 64
+                    description: The most episodes at once in each sandbox pod, or else in the trainer's
+                      pod.
+                  sandbox:
+                    type: object
+                    required:
+                    - image
+                    description: Pods of their own for the episodes, without the job's storage, GPUs and
+                      Secrets.
+                    properties:
+                      image:
+                        type: string
+                        maxLength: 512
+                        pattern: ^[!-~]+$
+                        description: An image with `python3`, of version 3.9 or later, and whatever else
+                          the agent needs.
+                      replicas:
+                        type: integer
+                        maximum: 4096
+                        minimum: 1
+                        default: 1
+                        description: The number of pods.
+                      resources:
+                        type: object
+                        default:
+                          requests: {}
+                          limits: {}
+                        description: Of the `sandbox` container of each pod.
+                        properties:
+                          requests:
+                            type: object
+                            maxProperties: 32
+                            default: {}
+                            description: What the scheduler reserves, such as `cpu` and `memory`.
+                            additionalProperties:
+                              x-kubernetes-int-or-string: true
+                              minimum: 0
+                              maxLength: 32
+                              pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$
+                          limits:
+                            type: object
+                            maxProperties: 32
+                            default: {}
+                            description: What the container may not exceed. `gpus` adds `nvidia.com/gpu`.
+                            additionalProperties:
+                              x-kubernetes-int-or-string: true
+                              minimum: 0
+                              maxLength: 32
+                              pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$
+                      podTemplate:
+                        type: object
+                        description: Merged into the sandbox pods, which get neither `spec.podTemplate`
+                          nor `spec.env`.
+                        additionalProperties:
+                          x-kubernetes-preserve-unknown-fields: true
               rollout:
                 type: object
                 default:
@@ -1380,6 +1513,8 @@ spec:
                     - Rewards
                     - Trainer
                     - Storage
+                    - Agents
+                    - Sandboxes
                     type: string
                     description: The part that the others have waited for most. `Rewards` includes the
                       environment.
@@ -1447,6 +1582,19 @@ spec:
                           type: boolean
                           description: Whether it has reproduced the learner's logprobs.
                     description: The replicas that the coordinator knows.
+              agent:
+                type: object
+                description: The agent's episodes, while the job runs.
+                properties:
+                  running:
+                    type: integer
+                    description: The episodes that are being played.
+                  waiting:
+                    type: integer
+                    description: The episodes that wait for a free place.
+                  sandboxes:
+                    type: integer
+                    description: The sandbox pods that take episodes.
               routerReplay:
                 type: object
                 description: Routing replay, once it has been asked for.

@@ -70,6 +70,7 @@ class Reason(StrEnum):
 
     # Something is wrong, and training goes on.
     ADAPTER_BASE_DIFFERS = "AdapterBaseDiffers", WARNING
+    AGENT_OVERRULED = "AgentOverruled", WARNING
     CHECKPOINT_DAMAGED = "CheckpointDamaged", WARNING
     CHECKPOINT_FAILED = "CheckpointFailed", WARNING
     CODE_CHANGED = "CodeChanged", WARNING
@@ -89,6 +90,7 @@ class Reason(StrEnum):
     ROUTER_REPLAY_OFF = "RouterReplayOff", WARNING
     RUN_CHANGED = "RunChanged", WARNING
     SAMPLES_UNSCORED = "SamplesUnscored", WARNING
+    SANDBOX_LOST = "SandboxLost", WARNING
     SLOW_LEARNER = "SlowLearner", WARNING
     STORAGE_FAILING = "StorageFailing", WARNING
     TENSORBOARD_FAILING = "TensorBoardFailing", WARNING
@@ -122,6 +124,7 @@ class Reason(StrEnum):
     NAME_TAKEN = "NameTaken"
     NODE_LOST = "NodeLost"
     NO_REPLICAS = "NoReplicas"
+    NO_SANDBOXES = "NoSandboxes"
     OBJECT_REFUSED = "ObjectRefused"
     POD_REFUSED = "PodRefused"
     POD_SETUP_FAILED = "PodSetupFailed"
@@ -149,6 +152,7 @@ class Reason(StrEnum):
     WORKER_LOST = "WorkerLost"
 
     # The job has failed over its input.
+    INVALID_AGENT = "InvalidAgent"
     INVALID_CHECKPOINT = "InvalidCheckpoint"
     INVALID_CODE = "InvalidCode"
     INVALID_DATASET = "InvalidDataset"

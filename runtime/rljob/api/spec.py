@@ -2,6 +2,7 @@
 
 from pydantic import Field
 
+from rljob.api.agent import Agent
 from rljob.api.base import Rule, Section
 from rljob.api.flags import BREAK_REPLAY, NEED_VERIFYING
 from rljob.api.task import Code, Dataset, EnvironmentSettings, Evaluation, Reward
@@ -28,9 +29,12 @@ class Spec(Section):
     code: Code | None = None
     """Your Python modules and small data files."""
     rewards: list[Reward] = Field(default=[], max_length=32)
-    """What makes a completion good. They are summed by weight. Optional with an environment."""
+    """What makes a completion good. They are summed by weight. Optional with an environment or
+    an agent."""
     environment: EnvironmentSettings | None = None
     """What answers the policy's turns, for tools and multi-turn tasks."""
+    agent: Agent | None = None
+    """A program that plays the episodes through the OpenAI API, in place of `environment`."""
     rollout: Rollout = Rollout()
     """How completions are sampled."""
     training: Training
@@ -68,9 +72,19 @@ class Spec(Section):
 
     rules = (
         Rule(
-            "size(self.rewards) > 0 || has(self.environment)",
-            lambda self: bool(self.rewards or self.environment),
-            "rewards is required, unless there is an environment",
+            "size(self.rewards) > 0 || has(self.environment) || has(self.agent)",
+            lambda self: bool(self.rewards or self.environment or self.agent),
+            "rewards is required, unless there is an environment or an agent",
+        ),
+        Rule(
+            "!has(self.agent) || !has(self.environment)",
+            lambda self: not (self.agent and self.environment),
+            "a job takes agent or environment, not both",
+        ),
+        Rule(
+            "!has(self.agent) || self.rewards.all(r, r.name != 'agent')",
+            lambda self: not self.agent or all(one.name != "agent" for one in self.rewards),
+            "the name agent is kept for the agent's own reward",
         ),
         Rule(
             "self.rewards.all(a, self.rewards.exists_one(b, a.name == b.name))",
@@ -80,13 +94,14 @@ class Spec(Section):
         Rule(
             "!has(self.evaluation) || self.evaluation.datasets.all(d, !has(d.passOn) || "
             "self.rewards.exists(r, r.name == d.passOn) || "
-            "(d.passOn == 'environment' && has(self.environment)))",
+            "(d.passOn == 'environment' && has(self.environment)) || "
+            "(d.passOn == 'agent' && has(self.agent)))",
             lambda self: all(
                 one.pass_on in (None, *self.reward_names)
                 for one in (self.evaluation.datasets if self.evaluation else ())
             ),
             "evaluation.datasets[].passOn must be the name of one of rewards, "
-            "or `environment` if there is one",
+            "or `environment` or `agent` if there is one",
         ),
         Rule(
             "self.training.updatesPerStep <= self.rollout.promptsPerStep",
@@ -131,6 +146,6 @@ class Spec(Section):
 
     @property
     def reward_names(self) -> list[str]:
-        """The names of an episode's rewards, with the environment's own."""
-        own = ["environment"] if self.environment else []
+        """The names of an episode's rewards, with the environment's or the agent's own."""
+        own = ["environment"] if self.environment else ["agent"] if self.agent else []
         return [*(reward.name for reward in self.rewards), *own]

@@ -8,7 +8,7 @@ from pydantic import Field
 from rljob.api.base import Message
 
 Phase = Literal["Pending", "Starting", "Running", "Suspended", "Succeeded", "Failed"]
-Bottleneck = Literal["Inference", "Rewards", "Trainer", "Storage"]
+Bottleneck = Literal["Inference", "Rewards", "Trainer", "Storage", "Agents", "Sandboxes"]
 
 ADVICE: dict[Bottleneck, str] = {
     "Inference": (
@@ -20,6 +20,8 @@ ADVICE: dict[Bottleneck, str] = {
     ),
     "Trainer": "Raise trainer.gpus or trainer.replicas.",
     "Storage": "Raise checkpoint.everySteps, or use faster storage.",
+    "Agents": "Raise agent.concurrency or sync.maxStaleness, or give the agent a sandbox.",
+    "Sandboxes": "Raise agent.sandbox.replicas, agent.concurrency or sync.maxStaleness.",
 }
 """What helps against each bottleneck, whatever the job's settings."""
 
@@ -74,6 +76,15 @@ class InferenceStatus(Message):
     """The label selector of the inference pods, for autoscalers."""
     pods: list[PodStatus] = Field(default=[])
     """The replicas that the coordinator knows."""
+
+
+class AgentStatus(Message):
+    running: int = 0
+    """The episodes that are being played."""
+    waiting: int = 0
+    """The episodes that wait for a free place."""
+    sandboxes: int | None = None
+    """The sandbox pods that take episodes."""
 
 
 class RouterReplayStatus(Message):
@@ -135,6 +146,8 @@ class Progress(Message):
     """The way in which the last update was computed."""
     inference: InferenceStatus = InferenceStatus()
     """The vLLM replicas."""
+    agent: AgentStatus | None = None
+    """The agent's episodes, while the job runs."""
     router_replay: RouterReplayStatus | None = None
     """Routing replay, once it has been asked for."""
     evaluation: list[EvaluationStatus] | None = None

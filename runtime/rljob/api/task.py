@@ -13,6 +13,7 @@ Label = Annotated[str, Field(min_length=1, max_length=256)]
 Address = Annotated[str, Field(max_length=4096, pattern=r"^https?://[^\s/]\S*$")]
 Variable = Annotated[str, Field(max_length=256, pattern=r"^[A-Za-z_]\w*$")]
 Source = Annotated[str, Field(min_length=1, max_length=4096)]
+Requirement = Annotated[str, Field(max_length=1024, pattern=r"^[^-\s]")]
 
 
 class Dataset(Section):
@@ -57,9 +58,7 @@ class Code(Section):
     folder instead."""
     url: str | None = Field(default=None, max_length=4096, pattern=r"^[a-z][a-z0-9]*://.+$")
     """A tar or zip archive of your files, such as `https://...` or `s3://...`."""
-    requirements: list[Annotated[str, Field(max_length=1024, pattern=r"^[^-\s]")]] = Field(
-        default=[], max_length=128
-    )
+    requirements: list[Requirement] = Field(default=[], max_length=128)
     """Packages that pip installs for your code when the trainer starts."""
 
     rules = (

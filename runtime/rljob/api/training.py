@@ -8,6 +8,7 @@ from rljob.api.base import Section
 
 Location = Annotated[str, Field(min_length=1, max_length=1024)]
 Title = Annotated[str, Field(min_length=1, max_length=256)]
+Parser = Annotated[str, Field(max_length=64, pattern=r"^\w[\w.-]*$")]
 
 
 class ModelCache(Section):
@@ -28,6 +29,10 @@ class Model(Section):
     """Extra arguments for the chat template, such as `enable_thinking: false`."""
     processor_args: dict[str, Any] = Field(default_factory=dict)
     """Arguments for a vision model's image processor, on both sides, such as `size`."""
+    tool_parser: Parser | None = None
+    """vLLM's name for the format of the model's tool calls. By default, its family's."""
+    reasoning_parser: Parser | None = None
+    """The same for its reasoning. By default its family's in a job with an agent, and else none."""
     trust_remote_code: bool = False
     """Whether Python code in the model's repository may run."""
     cache: ModelCache | None = None

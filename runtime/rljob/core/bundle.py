@@ -18,6 +18,7 @@ def functions(spec: Spec) -> list[str]:
     """Each `module:name` of the user's code that the job calls."""
     named = [
         spec.environment.factory if spec.environment else None,
+        spec.agent.function if spec.agent else None,
         *(reward.function for reward in spec.rewards),
         *(dataset.transform for dataset in datasets(spec)),
     ]

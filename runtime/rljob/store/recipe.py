@@ -19,6 +19,8 @@ HARMLESS = (
     # These say where and how fast the same training runs, and what is kept of it.
     *("model.cache", "training.microBatchTokens", "training.gradientCheckpointing", "sync.verify"),
     *("rewards[].concurrency", "rewards[].spread", "environment.processes", "environment.spread"),
+    *("agent.concurrency", "agent.sandbox.replicas"),
+    *("agent.sandbox.resources", "agent.sandbox.podTemplate"),
     *("evaluation.everySteps", "checkpoint.everySteps", "checkpoint.keep", "storage", "output"),
     *("inference.replicas", "inference.gpus", "inference.gpuMemoryFraction"),
     *("trainer.replicas", "trainer.gpus", "trainer.shardModel", "sharedGPU"),
