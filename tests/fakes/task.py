@@ -12,7 +12,7 @@ ARCHIVE = write_tar([("rewards.py", b"# the user's code\n" * 100, False)])
 class FakeTask:
     def __init__(self, rows=20):
         self.rows, self.code = rows, RecordedCode(ARCHIVE, [], {})
-        self.stop, self.notes = (), []
+        self.stop, self.notes, self.agent = (), [], None
         self.started_with = None
 
     @property

@@ -25,7 +25,9 @@ SPECIAL = {"<|endoftext|>": 256, "<|im_start|>": 257, "<|im_end|>": END}
 
 
 def make_spec(tokenizer_folder, *, model=None, dataset=None, rollout=None, **fields):
-    rewards = [] if "environment" in fields else [{"name": "right", "builtin": "exact"}]
+    rewards = (
+        [] if fields.keys() & {"environment", "agent"} else [{"name": "right", "builtin": "exact"}]
+    )
     return Spec.model_validate(
         {
             "model": {"name": str(tokenizer_folder)} | (model or {}),

@@ -1,5 +1,6 @@
 """The part of the spec that names an agent, and how its sandboxes reach the coordinator."""
 
+from enum import StrEnum
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -73,6 +74,21 @@ class Agent(Section):
             "an agent needs exactly one of function and command",
         ),
     )
+
+
+class Outcome(StrEnum):
+    """How an agent's episode has ended. Each is a metric under `agent/`, like `AGENT_COUNTS`."""
+
+    FINISHED = "finished"
+    MAX_CALLS = "maxCalls"
+    CONTEXT_FULL = "contextFull"
+    CRASHED = "crashed"
+    TIMED_OUT = "timedOut"
+    NO_CALLS = "noCalls"
+    LOST = "lost"
+
+
+AGENT_COUNTS = ("calls", "toolCalls", "samples")
 
 
 def sandbox_command(gateway: str, name: str) -> list[str]:

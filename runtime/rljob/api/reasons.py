@@ -84,6 +84,7 @@ class Reason(StrEnum):
     MLFLOW_FAILING = "MLflowFailing", WARNING
     MLFLOW_INCOMPLETE = "MLflowIncomplete", WARNING
     NO_SIGNAL = "NoSignal", WARNING
+    PARSER_FAILED = "ParserFailed", WARNING
     PEERS_FAILING = "PeersFailing", WARNING
     PROTOCOL_MISMATCH = "ProtocolMismatch", WARNING
     ROLLOUTS_LOST = "RolloutsLost", WARNING

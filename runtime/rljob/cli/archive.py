@@ -83,12 +83,14 @@ def _data(spec: Spec) -> list[str]:
 
 
 def _requirements(spec: Spec) -> list[str]:
-    given = spec.code.requirements if spec.code else []
+    given = [one for part in (spec.code, spec.agent) if part for one in part.requirements]
     return [os.path.normpath(one) for one in given if one[0] == "." or one.endswith(".whl")]
 
 
 def _modules(spec: Spec, folder: Path) -> list[str]:
-    """The files in the folder that the spec's functions come from."""
+    """The files in the folder that the spec's functions come from, or that its command names."""
     paths = (one.partition(":")[0].replace(".", "/") for one in functions(spec))
-    files = (file for path in paths for file in (f"{path}.py", f"{path}/__init__.py"))
-    return [file for file in files if (folder / file).is_file()]
+    files = [file for path in paths for file in (f"{path}.py", f"{path}/__init__.py")]
+    words = (spec.agent and spec.agent.command) or []
+    files += [os.path.normpath(word) for word in words if not word.startswith("/")]
+    return [file for file in files if os.path.isfile(folder / file)]  # noqa: PTH113

@@ -55,8 +55,11 @@ class Admission:
             self.notices.warn(Reason.FILE_DAMAGED, message)
         return start
 
-    async def admit_model(self) -> families.Config:
-        """Refuse a model that cannot work before any engine starts on it, and else fetch it."""
+    async def admit_model(self) -> tuple[families.Config, str]:
+        """Refuse a model that cannot work before any engine starts on it, and else fetch it.
+
+        Returns its config and its chat template.
+        """
         model, commit = self.settings.spec.model, self._start.origin.commit
         config = await self.patiently(lambda: asyncio.to_thread(hub.read_config, model, commit))
         self._config = digest(config)
@@ -71,7 +74,8 @@ class Admission:
             await asyncio.to_thread(adapters.refuse_adapter, model, commit)
             await self._admit_adapter()
         await cache.fill(model, commit, self.notices)
-        return config
+        template = await self.patiently(lambda: asyncio.to_thread(hub.chat_template, model, commit))
+        return config, template
 
     async def _admit_adapter(self) -> None:
         spec = self.settings.spec

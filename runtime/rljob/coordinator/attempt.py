@@ -30,12 +30,14 @@ from rljob.core.redact import redact_spec
 from rljob.core.types import GpuSplit
 from rljob.learner.client import LearnerClient, StartLearner
 from rljob.learner.compile_cache.stored import StoredCache
+from rljob.models import parsers
 from rljob.models.support import engine_options, why_blind
 from rljob.replicas.pool import ReplicaPool
 from rljob.replicas.publisher import Publisher
 from rljob.replicas.sampler import GroupSampler
 from rljob.store.folder import RunFolder
 from rljob.store.resume import StartingPoint
+from rljob.task.agents.runner import AgentRunner, SandboxPods
 from rljob.task.task import Task
 from rljob.telemetry.health import Health
 from rljob.telemetry.history import StepHistory
@@ -58,6 +60,7 @@ class AttemptOptions:
     start_learner: StartLearner
     start_task: Callable[..., Awaitable[Task]] = Task.start
     code: Path | None = None
+    pods: SandboxPods | None = None
 
 
 class Attempt:
@@ -78,6 +81,7 @@ class Attempt:
         self._stage: str | None = "opening the run's storage"
         """What start-up is busy with, until training begins."""
         self._loop: TrainingLoop | None = None
+        self._agent: AgentRunner | None = None
 
     async def run(self, stop: asyncio.Event) -> bool:
         """Train, and say whether the run is complete. After `stop`, its steps are saved first."""
@@ -111,6 +115,7 @@ class Attempt:
         progress = self.history.progress(self.settings.spec.training.steps)
         progress.inference = InferenceStatus(pods=self.pool.statuses())
         progress.learner = self._loop.learner_status if self._loop else None
+        progress.agent = self._agent.status if self._agent else None
         progress.evaluation = self.evaluations.latest or None
         progress.output = OutputStatus(location=self.options.location)
         if (step := self.history.checkpoint) is not None:
@@ -136,11 +141,12 @@ class Attempt:
             report=self.report(),
             history=self.history,
             steps=self.settings.spec.training.steps,
-            rewards=[reward.name for reward in self.settings.spec.rewards],
+            rewards=self.settings.spec.reward_names,
             holdups=self.notices.holdups,
             replicas=[replica.state.state for replica in self.pool.replicas.values()],
             trackers=self.tracking.up,
             samples=self._graded,
+            agent_episodes=self._agent.outcomes if self._agent else {},
         )
 
     async def _train(self, learner: LearnerClient, resources: contextlib.AsyncExitStack) -> None:
@@ -150,14 +156,16 @@ class Attempt:
         admission = Admission(self.settings, self.notices, folder)
         start = await admission.find_start()
         self.settings.require(lambda spec, names: check_trackers(spec.output.trackers, names))
-        config = await admission.admit_model()
+        config, template = await admission.admit_model()
         spec = self.settings.spec  # it may have been edited during a long download
         commit, checkpoint = start.origin.commit, folder.restored if start.state else None
 
         def engine(split: GpuSplit | None = None) -> dict[str, Any]:
             now = self.settings.spec
             share = split.options if split and split.flags == engine_flags(now) else {}
-            return engine_options(now, config) | share
+            return (
+                engine_options(now, config) | parsers.engine_options(now, config, template) | share
+            )
 
         def follow_engines() -> None:
             if why_blind(self.settings.spec, config):  # as after an edit of inference.args
@@ -176,10 +184,12 @@ class Attempt:
                     commit=commit,
                     config=config,
                     scratch=options.scratch,
+                    notices=self.notices,
+                    pods=options.pods,
                 )
             )
             resources.push_async_callback(task.close)
-            self._stage = "loading the model"
+            self._stage, self._agent = "loading the model", task.agent
             return await admission.admit_task(task)
 
         async def start_learner() -> None:
@@ -251,6 +261,7 @@ class Attempt:
             health=Health(notices),
             identity=identity,
             adapter=adapter,
+            sandboxes=bool(self.options.pods),
         )
 
     async def _keep_spec(self, folder: RunFolder, written: Spec) -> NoReturn:

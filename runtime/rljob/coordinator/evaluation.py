@@ -22,8 +22,9 @@ from rljob.replicas.pool import Choose, Replica
 from rljob.replicas.publisher import Publisher
 from rljob.store.evaluations import read_evaluations
 from rljob.store.folder import RunFolder
-from rljob.store.layout import EVALUATION_JSON, evaluation_file
+from rljob.store.layout import EVALUATION_JSON, evaluated_samples_file, evaluation_file
 from rljob.task.task import Task
+from rljob.telemetry import records
 
 log = logging.getLogger(__name__)
 MOST_WAITING = 2
@@ -134,7 +135,9 @@ class Evaluator:
                 step = newest + 1 + self.settings.spec.sync.max_staleness
                 sampler = self.new_sampler((one.name, row), pinned, step)
                 try:
-                    tally.add((await self.task.evaluate(one.name, row, sampler)).episodes)
+                    group = await self.task.evaluate(one.name, row, sampler)
+                    tally.add(group.episodes)
+                    lines[row] = records.evaluated(adapter.version, group)
                 except SkipRow as skip:
                     tally.skip(skip.message)
 
@@ -142,7 +145,10 @@ class Evaluator:
         rollout, count = self.settings.spec.rollout, self.task.evaluation_rows(one.name)
         workers = rollout.prompts_per_step * rollout.samples_per_prompt // one.samples_per_prompt
         tally, rows = Tally(one, count), iter(range(count))
+        lines = [b""] * count
         await together(work(rows) for _ in range(max(1, min(workers, count))))
+        name = evaluated_samples_file(adapter.version, one.name)
+        self._files.append(functools.partial(self.folder.write, name, b"".join(lines)))
         return tally
 
     def _warn(self, step: int, tallies: list[Tally]) -> None:

@@ -46,13 +46,15 @@ class TrainingLoop:
     identity: RunIdentity
     adapter: Adapter
     """The newest published adapter."""
+    sandboxes: bool = False
+    """Whether an agent runs in pods of its own."""
 
     def __post_init__(self) -> None:
         self.step = self._saved = self.adapter.version
         """The last finished step."""
         self._ending: asyncio.Task[None] | None = None
         self.learner_status: LearnerStatus | None = None
-        self._detector = BottleneckDetector()
+        self._detector = BottleneckDetector(sandboxes=self.sandboxes)
 
     async def train(self) -> None:
         self.evaluator.consider(self.adapter)

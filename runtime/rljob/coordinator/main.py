@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from rljob.api.agent import GATEWAY_PORT, SANDBOX_TOKEN_VARIABLE
 from rljob.api.errors import (
     EXIT_PERMANENT,
     EXIT_STOPPED,
@@ -30,6 +31,7 @@ from rljob.core.errors import Crash, Reason, Superseded
 from rljob.core.notices import Notices, worst
 from rljob.learner.client import start_local
 from rljob.ray.leader import Leader, PodLeft, PodLost
+from rljob.task.agents.runner import SandboxPods
 from rljob.task.task import Task
 
 log = logging.getLogger(__name__)
@@ -60,7 +62,7 @@ async def run(
                 attempt.folder = None  # it is the next attempt's now
         ending = {"state": state, "notice": notice, "applying": None}
         report = attempt.report().model_copy(update=ending)
-        report.progress.inference = InferenceStatus()
+        report.progress.inference, report.progress.agent = InferenceStatus(), None
         try:
             await _write_status(attempt, report)
         except Exception as problem:
@@ -121,6 +123,7 @@ def main(**parts: Any) -> None:
     args = parser.parse_args()
     token = serving.prepare_process()
     group_token = os.environ.pop(GROUP_TOKEN_VARIABLE, "")
+    sandbox_token = os.environ.pop(SANDBOX_TOKEN_VARIABLE, "")
     if args.ray_host and not group_token:
         parser.error(f"--ray-host needs a token in {GROUP_TOKEN_VARIABLE}")
     settings = Settings.model_validate_json(args.settings.read_bytes())
@@ -134,6 +137,8 @@ def main(**parts: Any) -> None:
             )
             start_task = functools.partial(Task.start, spread=leader.spread)
             chosen = {"start_learner": leader.start_learner, "start_task": start_task}
+        if sandbox_token:
+            chosen["pods"] = SandboxPods(lambda: serving.listener(GATEWAY_PORT), sandbox_token)
         location = args.location or args.output
         options = AttemptOptions(
             args.attempt, args.output, location, scratch, token, code=args.code, **chosen | parts

@@ -93,9 +93,10 @@ class Scheduler:
             yield accepted
         # The last group set the length of the wait, and all of its time counts: not just its end,
         # which is always with the rewards.
-        share = self._splitter.of_inference(last_spent, self.settings.spec.sync.max_staleness + 1)
-        batch.waits.inference += waited * share
-        batch.waits.rewards += waited * (1 - share)
+        parts = self._splitter.split(waited, last_spent, self.settings.spec.sync.max_staleness + 1)
+        batch.waits.inference += parts.inference
+        batch.waits.rewards += parts.rewards
+        batch.waits.agents += parts.agents
 
     def settle(self, batch: OpenBatch, updated: float) -> None:
         """Close a batch that has been trained on. Its last update ended at the time `updated`."""
@@ -185,7 +186,7 @@ class Scheduler:
         refills = REFILLS_PER_PROMPT * rollout.prompts_per_step if rollout.refill else 0
         if not training.has_signal and batch.skips[Reason.NO_SIGNAL] < refills:
             raise SkipRow(Reason.NO_SIGNAL, "none of its trained samples has an advantage")
-        return PreparedGroup(draw, group, training), sampler, timer.spent()
+        return PreparedGroup(draw, group, training), sampler, timer.spent(group)
 
     def _skip(self, batch: OpenBatch, draw: Draw, skip: SkipRow) -> None:
         batch.skip(draw, skip.reason)

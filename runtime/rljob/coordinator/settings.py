@@ -33,6 +33,7 @@ class LiveSettings:
             router_replay=self.spec.router_replay.enabled,
             rollout=self.spec.rollout,
             sync=self.spec.sync,
+            template_args=self.spec.model.chat_template_args,
         )
 
     def require(self, check: Check) -> None:

@@ -25,6 +25,10 @@ def functions(spec: Spec) -> list[str]:
     return [name for name in named if name]
 
 
+def runs_code(spec: Spec) -> bool:
+    return bool(functions(spec) or spec.agent)
+
+
 def write_tar(files: Iterable[tuple[str, bytes, bool]]) -> bytes:
     """Pack files, each as (name, content, is executable). The same files give the same bytes."""
     buffer = io.BytesIO()

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -66,11 +67,18 @@ class ModelInput:
         return isinstance(other, ModelInput) and len(self) == len(other) and self.extends(other)
 
     def __add__(self, other: "ModelInput") -> "ModelInput":
-        shift = len(self)
-        moved = (replace(one, start=one.start + shift, end=one.end + shift) for one in other.images)
-        tokens, images = np.concatenate([self.tokens, other.tokens]), (*self.images, *moved)
-        short = np.concatenate([self.for_vllm, other.for_vllm]) if images else None
-        return ModelInput(tokens, images, short)
+        return ModelInput.join([self, other])
+
+    @staticmethod
+    def join(parts: Sequence["ModelInput"]) -> "ModelInput":
+        images: list[PlacedImage] = []
+        shift = 0
+        for part in parts:
+            for one in part.images:
+                images.append(replace(one, start=one.start + shift, end=one.end + shift))
+            shift += len(part)
+        short = np.concatenate([part.for_vllm for part in parts]) if images else None
+        return ModelInput(np.concatenate([part.tokens for part in parts]), tuple(images), short)
 
     @property
     def for_vllm(self) -> Tokens:

@@ -71,6 +71,11 @@ class Sampler(Protocol):
 
     async def generate(self, request: Request) -> list[Transition]: ...
 
+    async def parse(
+        self, turn: Transition, tools: list[dict[str, Any]] | None, stop: tuple[str, ...]
+    ) -> dict[str, Any]:
+        """The turn as a message, as vLLM's parsers read it. If they refuse, it raises SkipRow."""
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -106,6 +111,8 @@ class Episode:
     """Why a reward failed, if one did."""
     unreachable: bool = False
     """Whether that is because a grader or judge took no connection."""
+    details: dict[str, Any] = field(default_factory=dict)
+    """What else its line among the saved rollouts says."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +123,8 @@ class Group:
     prompt: Any
     """Text or chat messages, for people."""
     episodes: list[Episode]
+    agent_seconds: float = 0
+    """How long an agent took to play them, with its waits for the model."""
 
 
 @dataclass(frozen=True)

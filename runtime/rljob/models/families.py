@@ -59,6 +59,8 @@ class Family:
     """A linear module that vLLM 0.35 cannot give an adapter, so that it fails to start."""
     tool_parser: str = "hermes"
     """vLLM's name for the format of its tool calls."""
+    reasoning_parser: str | None = None
+    """The same for its reasoning, in those of its models that reason."""
 
 
 _SOFTMAX, _SIGMOID = Mixture(gate="softmax"), Mixture(gate="sigmoid")
@@ -79,9 +81,11 @@ FAMILIES = {
     "gemma3": Family("Gemma 3", vision=Vision("gemma3_text", bidirectional=(FULL, SLIDING))),
     "gemma3_text": Family("Gemma 3, text only"),
     "gemma4": Family("Gemma 4", vision=_GEMMA4_VISION),
-    "gemma4_text": Family("Gemma 4, text only", _GEMMA4, tool_parser="gemma4"),
+    "gemma4_text": Family(
+        "Gemma 4, text only", _GEMMA4, tool_parser="gemma4", reasoning_parser="gemma4"
+    ),
     "gemma4_unified": Family("Gemma 4 12B", vision=_GEMMA4_VISION),
-    "glm4_moe": Family("GLM-4.5", _SIGMOID, tool_parser="glm45"),
+    "glm4_moe": Family("GLM-4.5", _SIGMOID, tool_parser="glm45", reasoning_parser="glm45"),
     "gpt_oss": Family("gpt-oss", Mixture("mlp.router"), tool_parser="openai"),
     "granite": Family("Granite 3", tool_parser="granite"),
     "granitemoe": Family("Granite 3 MoE", _GRANITE, tool_parser="granite"),
@@ -92,21 +96,27 @@ FAMILIES = {
     "mistral3": Family("Mistral 3", vision=Vision("mistral")),
     "mixtral": Family("Mixtral", _MIXTRAL, one_window=True, tool_parser="mistral"),
     "olmo2": Family("OLMo 2"),
-    "olmo3": Family("OLMo 3", tool_parser="olmo3"),
+    "olmo3": Family("OLMo 3", tool_parser="olmo3", reasoning_parser="olmo3"),
     "olmoe": Family("OLMoE", _SOFTMAX),
     "phi3": Family("Phi-3, Phi-4", one_window=True, unserved="qkv_proj"),
     "qwen2": Family("Qwen2, Qwen2.5"),
     "qwen2_5_vl": Family("Qwen2.5-VL", vision=Vision("qwen2", mrope=True)),
     "qwen2_moe": Family("Qwen2 MoE", _SOFTMAX),
-    "qwen3": Family("Qwen3"),
+    "qwen3": Family("Qwen3", reasoning_parser="qwen3"),
     "qwen3_5": Family("Qwen3.5", vision=Vision("qwen3_5_text", mrope=True)),
     "qwen3_5_moe": Family("Qwen3.5 MoE", vision=Vision("qwen3_5_moe_text", mrope=True)),
     "qwen3_5_moe_text": Family(
-        "Qwen3.5 MoE, text only", Mixture(), recurrent=True, tool_parser="qwen3_xml"
+        "Qwen3.5 MoE, text only",
+        Mixture(),
+        recurrent=True,
+        tool_parser="qwen3_xml",
+        reasoning_parser="qwen3",
     ),
-    "qwen3_5_text": Family("Qwen3.5, text only", recurrent=True, tool_parser="qwen3_xml"),
-    "qwen3_moe": Family("Qwen3 MoE", _SOFTMAX, one_window=True),
-    "qwen3_next": Family("Qwen3-Next", _SOFTMAX, recurrent=True),
+    "qwen3_5_text": Family(
+        "Qwen3.5, text only", recurrent=True, tool_parser="qwen3_xml", reasoning_parser="qwen3"
+    ),
+    "qwen3_moe": Family("Qwen3 MoE", _SOFTMAX, one_window=True, reasoning_parser="qwen3"),
+    "qwen3_next": Family("Qwen3-Next", _SOFTMAX, recurrent=True, reasoning_parser="qwen3"),
     "qwen3_vl": Family("Qwen3-VL", vision=Vision("qwen3", mrope=True)),
     "qwen3_vl_moe": Family(
         "Qwen3-VL MoE", Mixture(joined=True, transposed=True), Vision("qwen3", mrope=True)

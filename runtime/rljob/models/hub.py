@@ -139,6 +139,17 @@ def processor_template(model: Model, commit: str | None) -> str | None:
         return str(json.loads(path.read_bytes())["chat_template"])
 
 
+def chat_template(model: Model, commit: str | None) -> str:
+    """The source of the model's chat template, or of all if it has several, or else nothing."""
+    fetch_tokenizer(model, commit)
+    folder = download(model, commit, "config.json").parent
+    if (path := folder / "chat_template.jinja").exists():
+        return path.read_text(errors="replace")
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # the tokenizer's to say
+        return str(json.loads((folder / "tokenizer_config.json").read_bytes())["chat_template"])
+    return processor_template(model, commit) or ""
+
+
 def download(model: Model, revision: str | None, name: str) -> Path:
     if model.name.startswith("/"):
         if not (path := Path(model.name, name)).is_file():

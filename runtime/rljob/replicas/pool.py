@@ -34,6 +34,7 @@ class ServingConfig:
     router_replay: bool
     rollout: Rollout
     sync: Sync
+    template_args: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(eq=False)

@@ -20,6 +20,7 @@ from rljob.core.errors import (
 from rljob.core.inputs import Tokens, data_url
 from rljob.core.serving import error_message
 from rljob.core.types import Request, Transition
+from rljob.replicas import derender
 from rljob.replicas.completions import Choice, Completion, parse
 from rljob.replicas.pool import Choose, Replica, ReplicaPool
 
@@ -34,6 +35,14 @@ class ReplicaUnavailable(TransientError):
         super().__init__(Reason.GENERATION_FAILED, message)
         self.crashed = crashed
         """Whether vLLM raised an error of its own, and was not just busy or away."""
+
+
+class Refusal(Exception):
+    """A replica will not take this request, however often it is asked."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class GroupSampler:
@@ -82,6 +91,24 @@ class GroupSampler:
         rows = None if leader.routing is None else leader.routing[: length - request.routing_from]
         return [leader, *(completion.transition(rows) for completion in rest)]
 
+    async def parse(
+        self, turn: Transition, tools: list[dict[str, Any]] | None, stop: tuple[str, ...]
+    ) -> dict[str, Any]:
+        body = derender.request(turn, tools, stop, self._pool.config.template_args)
+        while True:
+            replica, _ = await self._pool.changes.until(
+                lambda: self._pool.pick(self._pool.newest, self._replica, training=False)
+            )
+            try:
+                answer = await race(self._post(replica, "/v1/parse", body), replica.cut.wait())
+            except (ReplicaUnavailable, Refusal) as fault:
+                if isinstance(fault, Refusal) or fault.crashed:
+                    raise SkipRow(Reason.PARSER_FAILED, f"vLLM cannot parse it: {fault}") from None
+                self._pool.rest(replica, str(fault))
+            else:
+                if isinstance(answer, bytes):
+                    return derender.message(answer)
+
     async def _complete(self, alike: list[Completion], seed: int, routing: bool = True) -> None:
         """Finish completions that have the same context. vLLM seeds the i-th with seed + i."""
         choices, adapter, routed = await self._ask(alike[0], len(alike), seed, routing)
@@ -115,7 +142,7 @@ class GroupSampler:
             body = self._body(completion, n, seed, routed)
             replica.load(self._training)[self] += 1
             try:
-                posted = self._post(replica, adapter, body, expanded)
+                posted = self._generate(replica, adapter, body, expanded)
                 choices = await race(posted, replica.cut.wait())
                 if isinstance(choices, list):
                     replica.failures = 0
@@ -153,17 +180,28 @@ class GroupSampler:
             "interruptible": self._training and not request.stop,
         }
 
-    async def _post(
+    async def _generate(
         self, replica: Replica, adapter: Adapter, body: object, expanded: Tokens | None
     ) -> list[Choice]:
         try:
+            answer = await self._post(replica, f"/v1/adapters/{adapter.name}/generate", body)
+        except Refusal as refusal:
+            if expanded is not None and refusal.status in (400, 422):
+                problem = f"vLLM refuses a prompt with pictures: {refusal}"
+                raise SkipRow(Reason.IMAGE_FAILED, problem) from None
+            problem = f"{replica.state.name} answers {refusal.status}: {refusal}"
+            raise JobError(Reason.GENERATION_REFUSED, problem) from None
+        return parse(answer, expanded)
+
+    async def _post(self, replica: Replica, path: str, body: object) -> bytes:
+        try:
             async with self._session.post(
-                f"{replica.state.url}/v1/adapters/{adapter.name}/generate",
+                replica.state.url + path,
                 data=msgspec.json.encode(body),
                 headers={ATTEMPT_HEADER: str(self._pool.attempt)},
             ) as response:
                 if response.ok:
-                    return parse(await response.read(), expanded)
+                    return await response.read()
                 status, message = response.status, await error_message(response)
         except (aiohttp.ClientError, OSError, asyncio.IncompleteReadError) as problem:
             raise ReplicaUnavailable(f"cannot be reached: {problem}") from problem
@@ -171,11 +209,7 @@ class GroupSampler:
             raise Superseded(message)
         if status in TRANSIENT_STATUSES or status >= 500:
             raise ReplicaUnavailable(message, crashed=status not in TRANSIENT_STATUSES)
-        if expanded is not None and status in (400, 422):
-            raise SkipRow(Reason.IMAGE_FAILED, f"vLLM refuses a prompt with pictures: {message}")
-        raise JobError(
-            Reason.GENERATION_REFUSED, f"{replica.state.name} answers {status}: {message}"
-        )
+        raise Refusal(status, message)
 
 
 def _hash(*parts: object) -> int:

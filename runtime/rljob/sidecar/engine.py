@@ -16,6 +16,7 @@ from rljob.core.retry import retrying
 from rljob.core.serving import error_message
 
 GENERATE = "/inference/v1/generate"
+DERENDER = "/v1/chat/completions/derender"
 TOKEN_COUNTERS = re.compile(r"^vllm:(?:generation|prompt)_tokens_total\S* (\S+)$", re.MULTILINE)
 
 

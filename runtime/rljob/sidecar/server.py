@@ -1,4 +1,4 @@
-"""The sidecar's routes: probes, metrics, weights and generation. No more of vLLM is reachable."""
+"""The sidecar's routes: probes, metrics, weights, generation and parsing. Only these reach vLLM."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ from rljob.api.limits import MIB, PROMPT_IMAGE_BYTES
 from rljob.api.wire import ATTEMPT_HEADER
 from rljob.core.errors import JobError
 from rljob.core.serving import application, error, exposition, send_file
-from rljob.sidecar.engine import GENERATE, Engine, EngineDown, with_images
+from rljob.sidecar.engine import DERENDER, GENERATE, Engine, EngineDown, with_images
 from rljob.sidecar.metrics import bounded
 from rljob.sidecar.replica import Sidecar
 
@@ -88,12 +88,16 @@ def build(replica: Sidecar, token: str) -> web.Application:
         finally:
             del replica.rollouts[request_id]
 
+    async def parse(request: web.Request) -> web.StreamResponse:
+        return await relay(request, replica.engine, DERENDER, msgspec.Raw(await request.read()))
+
     app = application(token, limit=BODY_LIMIT, open_paths=OPEN_PATHS)
     app.router.add_get("/readyz", ready)
     app.router.add_get("/engine/healthz", engine_healthy)
     app.router.add_get("/metrics", metrics)
     app.router.add_get("/v1/adapters/{digest}", weights)
     app.router.add_post("/v1/adapters/{name}/generate", counted(generate, replica, "rollout"))
+    app.router.add_post("/v1/parse", parse)
     return app
 
 

@@ -54,6 +54,10 @@ def evaluation_file(step: int) -> str:
     return f"{EVALUATION}/step-{step:06}.json"
 
 
+def evaluated_samples_file(step: int, name: str) -> str:
+    return f"{EVALUATION}/step-{step:06}-{name}.jsonl"
+
+
 def rollouts_file(step: int) -> str:
     return f"{ROLLOUTS}/step-{step:06}.jsonl"
 
@@ -68,7 +72,8 @@ def is_evaluation_file(path: str) -> bool:
 
 def step_of(name: str) -> int | None:
     """The step of a file in `evaluation/` or `rollouts/`."""
-    return int(match[1]) if (match := re.fullmatch(r"step-(\d+)\.jsonl?", name)) else None
+    match = re.fullmatch(r"step-(\d+)(\.json|(-[\w-]+)?\.jsonl)", name)
+    return int(match[1]) if match else None
 
 
 class FormatHeader(Message):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from rljob.api.task import Dataset
 from rljob.api.training import Rollout
@@ -63,6 +64,7 @@ class PlayedEpisode:
     error: str | None = None
     """Why it cannot be scored."""
     scores: dict[str, Score] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)
 
     def scored(self, weights: Mapping[str, float]) -> Episode:
         """The episode with the weighted sum of its scores, or with no reward if one failed."""
@@ -79,14 +81,13 @@ class PlayedEpisode:
             error = error or "the weighted sum of the rewards is not a finite number"
         version, completion = self.transcript.version, for_people(self.transcript.completion)
         reward = None if error else reward
-        return Episode(
-            self.samples, version, self.truncated, completion, reward, parts, error, unreachable
-        )
+        scores = reward, parts, error, unreachable
+        return Episode(self.samples, version, self.truncated, completion, *scores, self.details)
 
 
 @dataclass
 class EpisodeRunner:
-    """A way to play a row's episodes against a sampler: in one turn, or with an environment."""
+    """A way to play a row's episodes: in one turn, with an environment or by an agent."""
 
     text: TokenizerPool
 

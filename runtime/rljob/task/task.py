@@ -4,6 +4,7 @@ import asyncio
 import copy
 import shutil
 import tempfile
+import time
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,11 +15,13 @@ from rljob.api.task import Dataset, EnvironmentSettings
 from rljob.core.concurrency import together
 from rljob.core.digest import digest
 from rljob.core.errors import JobError, Reason, SkipRow
+from rljob.core.notices import Notices
 from rljob.core.processes.process import Process
 from rljob.core.redact import public_name
 from rljob.core.types import Group, Sampler
 from rljob.models.families import Config, family_of
 from rljob.models.support import why_blind
+from rljob.task.agents.runner import AgentRunner, SandboxPods
 from rljob.task.code.archive import RecordedCode
 from rljob.task.code.sites import ShareWorkspace, Site, blaming_user_code
 from rljob.task.code.workspace import Workspace
@@ -53,12 +56,20 @@ class Split:
 
 
 class Task:
-    """A job's datasets, rewards and environment, and the processes that run them."""
+    """A job's datasets, rewards, and environment or agent, and the processes that run them."""
 
     training: Split
     held_out: dict[str, Split]
 
-    def __init__(self, spec: Spec, commit: str | None, config: Config, scratch: Path) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        commit: str | None,
+        config: Config,
+        scratch: Path,
+        notices: Notices | None = None,
+        pods: SandboxPods | None = None,
+    ) -> None:
         scratch.mkdir(parents=True, exist_ok=True)
         self._spec = spec
         self._scratch = Path(tempfile.mkdtemp(prefix="task-", dir=scratch)).resolve()
@@ -73,7 +84,11 @@ class Task:
         context = RewardContext(steps, max_tokens, bool(spec.environment))
         self._rewards = [RewardRunner(reward, context) for reward in spec.rewards]
         self._runner: EpisodeRunner = SingleTurn(self.text)
-        if spec.environment:
+        self.agent: AgentRunner | None = None
+        if spec.agent:
+            home, notices = self._scratch / "agent", notices or Notices()
+            self._runner = self.agent = AgentRunner(self.text, spec, home, notices, pods)
+        elif spec.environment:
             copies_wanted = any(reward.function for reward in spec.rewards)
             settings = _with_tool_parser(spec.environment, config)
             self._runner = MultiTurn(self.text, EnvironmentPool(settings, copies_wanted))
@@ -91,12 +106,14 @@ class Task:
         config: Config | None = None,
         spread: ShareWorkspace | None = None,
         find_kinds: bool = False,
+        notices: Notices | None = None,
+        pods: SandboxPods | None = None,
     ) -> Self:
         """Load the data and code: from `archive` on a resume, and else from `folder`.
 
         `config` is the model's. Without it, the model is taken for one that reads only text.
         """
-        task = cls(spec, commit, config or {}, scratch)
+        task = cls(spec, commit, config or {}, scratch, notices, pods)
         try:
             loading = task._load(folder, archive, spread, find_kinds)
             await together([task.text.start(task._site), loading])
@@ -147,13 +164,14 @@ class Task:
         self, split: Split, index: int, sampler: Sampler, *, extracted: bool = False
     ) -> Group:
         """Play and score a row's episodes. With `extracted`, rewards skip their `extract`."""
-        row = split.rows[index]
+        row, began = split.rows[index], time.monotonic()
         try:
             (prompt,) = await self.text.images.load(row.prompt)
             row = replace(row, prompt=prompt)
             played = await self._runner.run(row, split.sampling, sampler)
         except SkipRow as skip:
             raise SkipRow(skip.reason, f"{row.where}: {skip.message}") from None
+        agent_seconds = time.monotonic() - began if self.agent else 0
         if whole := [one for one in played if not one.error]:
             transcripts = [one.transcript for one in whole]
             if extracted:
@@ -164,9 +182,8 @@ class Task:
                     one.scores[runner.reward.name] = score
         episodes = [one.scored(self._weights) for one in played]
         shown = played[0].transcript.prompt
-        return Group(
-            index, for_people(prompt if row.text and isinstance(shown, str) else shown), episodes
-        )
+        shown = for_people(prompt if row.text and isinstance(shown, str) else shown)
+        return Group(index, shown, episodes, agent_seconds)
 
     async def close(self) -> None:
         rewards = (runner.close() for runner in self._rewards)
@@ -202,9 +219,8 @@ class Task:
     async def _read_all(self, loader: Process[DatasetLoader]) -> None:
         spec = self._spec
         need = [reward.builtin in NEED_ANSWER for reward in spec.rewards]
-        answers: Answers = (
-            "none" if not any(need) else "all" if all(need) and not spec.environment else "some"
-        )
+        only = all(need) and not (spec.environment or spec.agent)
+        answers: Answers = "none" if not any(need) else "all" if only else "some"
 
         async def read(name: str, dataset: Dataset, limit: int | None = None) -> Rows:
             path = self._scratch / name

@@ -16,7 +16,7 @@ class BrokenTurn(Exception):
 
 
 @dataclass
-class _Run:
+class Run:
     """Turns of which each prompt extends all before it, so that one copy of the tokens serves."""
 
     whole: ModelInput
@@ -43,7 +43,7 @@ class Trajectory:
     """An episode's turns so far, merged for as long as each prompt extends all before it."""
 
     def __init__(self) -> None:
-        self._runs: list[_Run] = []
+        self._runs: list[Run] = []
         self.whole = ModelInput(np.zeros(0, np.int32))
         """The last turn's prompt and completion."""
 
@@ -65,7 +65,7 @@ class Trajectory:
             raise BrokenTurn(f"{len(routing)} rows of routing came for {rows} tokens")
         whole = prompt + ModelInput(turn.tokens)
         if not self._extends(prompt):
-            self._runs.append(_Run(whole))
+            self._runs.append(Run(whole))
         run = self._runs[-1]
         self.whole = run.whole = whole
         run.logprobs.append((len(turn.prompt), turn.logprobs))

@@ -22,6 +22,7 @@ class Waits:
 
     inference: float = 0
     rewards: float = 0
+    agents: float = 0
     """The learner waited for samples: shared out as the batch's last group spent its own time."""
     storage: float = 0
     """The learner waited for earlier steps to be written."""
@@ -30,9 +31,10 @@ class Waits:
 
     def columns(self) -> dict[str, float]:
         return {
-            "waitSeconds": self.inference + self.rewards,
+            "waitSeconds": self.inference + self.rewards + self.agents,
             "inferenceWaitSeconds": self.inference,
             "rewardWaitSeconds": self.rewards,
+            "agentWaitSeconds": self.agents,
             "storageWaitSeconds": self.storage,
             "trainerWaitSeconds": self.trainer,
         }
@@ -41,7 +43,8 @@ class Waits:
 class BottleneckDetector:
     """Names the part that the last few steps waited for most, without flapping."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, sandboxes: bool = False) -> None:
+        self._agents: Bottleneck = "Sandboxes" if sandboxes else "Agents"
         self._steps: deque[tuple[Waits, float]] = deque()
         self._seen = 0
         self._named: Bottleneck | None = None
@@ -59,6 +62,7 @@ class BottleneckDetector:
         waited: dict[Bottleneck, float] = {
             "Inference": sum(one.inference for one in recent),
             "Rewards": sum(one.rewards for one in recent),
+            self._agents: sum(one.agents for one in recent),
             "Storage": sum(one.storage for one in recent),
             "Trainer": max(sum(one.trainer for one in recent), NEGLIGIBLE * sum(elapsed)),
         }

@@ -32,6 +32,7 @@ SUMMED = {
 WAITS = {
     "Inference": "inferenceWaitSeconds",
     "Rewards": "rewardWaitSeconds",
+    "Agents": "agentWaitSeconds",
     "Trainer": "trainerWaitSeconds",
     "Storage": "storageWaitSeconds",
 }
@@ -51,7 +52,8 @@ class RunState:
     """The state of each."""
     trackers: Mapping[str, bool]
     samples: Mapping[str, int]
-    """By outcome."""
+    agent_episodes: Mapping[str, int]
+    """These two are by outcome."""
 
 
 class RunCollector(Collector):
@@ -90,6 +92,10 @@ def _progress(run: RunState) -> Iterator[Metric]:
     yield _gauge("holdup", "1 while it holds the run up.", dict.fromkeys(reasons, 1), "reason")
     known = {one: run.replicas.count(one) for one in ("Starting", "Ready", "Draining", "Wrong")}
     yield _gauge("replicas", "The replicas that have called in.", known, "state")
+    if agent := progress.agent:
+        episodes = {"running": agent.running, "waiting": agent.waiting}
+        yield _gauge("agent_open_episodes", "The episodes that have not ended.", episodes, "state")
+        yield _gauge("sandboxes", "The sandbox pods that take episodes.", agent.sandboxes)
     yield _gauge("tracker_up", "1 while it works.", run.trackers, "tracker")
 
 
@@ -98,7 +104,7 @@ def _learning(run: RunState) -> Iterator[Metric]:
     for column, (name, meaning) in LAST_STEP.items():
         yield _gauge(name, f"{meaning} Of the last step.", last.get(column))
     # Not the further figures that rewards return: the user's code may make up any number.
-    parts = {name: last.get("rewards", {}).get(name) for name in (*run.rewards, "environment")}
+    parts = {name: last.get("rewards", {}).get(name) for name in run.rewards}
     yield _gauge("reward_part", "Each reward's mean in the last step.", parts, "reward")
     for field, name, meaning in (
         ("reward", "evaluation_reward", "The mean reward on a held-out set."),
@@ -119,6 +125,8 @@ def _counts(run: RunState) -> Iterator[Metric]:
     waits = {part: history.totals[column] for part, column in WAITS.items()}
     yield _counter("wait_seconds", "The time that the run waited for a part.", waits, "part")
     yield _counter("samples", "Training samples, as they are graded.", run.samples, "outcome")
+    if run.agent_episodes:
+        yield _counter("agent_episodes", "The agent's episodes.", run.agent_episodes, "outcome")
     yield _counter("skipped_prompts", "Prompts that were left out.", history.skipped, "reason")
 
 

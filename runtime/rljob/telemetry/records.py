@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from rljob.core.types import Batch, Episode, PreparedGroup, Update
+from rljob.core.types import Batch, Episode, Group, PreparedGroup, Update
 
 encode = msgspec.json.Encoder(enc_hook=str).encode
 
@@ -57,21 +57,27 @@ def rollouts(batch: Batch) -> bytes:
 
 
 def samples(batch: Batch, one: PreparedGroup) -> list[dict[str, Any]]:
-    return [
-        {
-            "step": batch.step,
-            "epoch": one.draw.epoch,
-            "row": one.draw.row,
-            "version": episode.version,
-            "prompt": one.group.prompt,
-            "completion": episode.completion,
-            "reward": episode.reward,
-            "rewards": episode.rewards,
-            "advantage": advantage,
-            "error": episode.error,
-        }
-        for episode, advantage in zip(one.group.episodes, one.training.advantages, strict=True)
-    ]
+    place = {"step": batch.step, "epoch": one.draw.epoch, "row": one.draw.row}
+    pairs = zip(one.group.episodes, one.training.advantages, strict=True)
+    return [place | _sample(one.group, episode, advantage) for episode, advantage in pairs]
+
+
+def evaluated(step: int, group: Group) -> bytes:
+    place = {"step": step, "row": group.row}
+    return b"".join(line(place | _sample(group, episode, None)) for episode in group.episodes)
+
+
+def _sample(group: Group, episode: Episode, advantage: float | None) -> dict[str, Any]:
+    return {
+        "version": episode.version,
+        "prompt": group.prompt,
+        "completion": episode.completion,
+        "reward": episode.reward,
+        "rewards": episode.rewards,
+        "advantage": advantage,
+        "error": episode.error,
+        **episode.details,
+    }
 
 
 def line(record: Mapping[str, Any]) -> bytes:

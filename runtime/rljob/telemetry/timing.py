@@ -1,11 +1,11 @@
-"""How much of a group's time goes to inference."""
+"""How a group's time is shared between inference, an agent and the rewards."""
 
 import math
 import time
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from rljob.core.types import Request, Sampler, Transition
+from rljob.core.types import Group, Request, Sampler, Transition
 
 
 class Spent(NamedTuple):
@@ -14,28 +14,30 @@ class Spent(NamedTuple):
     inference: float
     """Waiting for a replica or an adapter is part of it."""
     rewards: float
-    """All the rest."""
+    """All that neither of the others has."""
+    agents: float = 0
+    """Waiting for a free place is part of it."""
 
 
 class WaitSplitter:
-    """Shares a wait for a group out between inference and rewards.
+    """Shares a wait for a group out between its parts.
 
     The least that a part has ever taken is its latency, which the batches in flight all sit out at
     once. What it takes beyond that is mostly a queue, which more batches only make longer.
     """
 
     def __init__(self) -> None:
-        self._least = Spent(math.inf, math.inf)
+        self._least = Spent(math.inf, math.inf, math.inf)
 
     def see(self, spent: Spent) -> None:
         self._least = Spent(*map(min, self._least, spent))
 
-    def of_inference(self, spent: Spent, batches: int) -> float:
-        inference, rewards = (
+    def split(self, waited: float, spent: Spent, batches: int) -> Spent:
+        weights = [
             seconds - least + least / batches
             for seconds, least in zip(spent, self._least, strict=True)
-        )
-        return inference / (inference + rewards)
+        ]
+        return Spent(*(waited * weight / sum(weights) for weight in weights))
 
 
 class TimedSampler:
@@ -66,6 +68,11 @@ class TimedSampler:
                 case _:  # episodes share these
                     self._first_turn = max(self._first_turn, seconds)
 
+    async def parse(
+        self, turn: Transition, tools: list[dict[str, Any]] | None, stop: tuple[str, ...]
+    ) -> dict[str, Any]:
+        return await self._sampler.parse(turn, tools, stop)
+
 
 class GroupTimer:
     """Times one place in a batch, over all the prompts that are tried for it."""
@@ -78,7 +85,8 @@ class GroupTimer:
         self._samplers.append(TimedSampler(sampler))
         return self._samplers[-1]
 
-    def spent(self) -> Spent:
+    def spent(self, group: Group) -> Spent:
         elapsed = time.monotonic() - self._since
         inference = min(elapsed, sum(sampler.seconds for sampler in self._samplers))
-        return Spent(inference, elapsed - inference)
+        agents = min(max(0, group.agent_seconds - self._samplers[-1].seconds), elapsed - inference)
+        return Spent(inference, elapsed - inference - agents, agents)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from statistics import fmean
 
+from rljob.api.agent import AGENT_COUNTS, Outcome
 from rljob.core.text import plain
 from rljob.view.run import Run
 
@@ -99,15 +100,24 @@ def everything(run: Run) -> list[Chart]:
     for line in run.steps:
         for name, value in line.get("rewards", {}).items():
             parts[plain(name)].append((line["step"], value))
+
+    def of_agent(*names: str) -> list[Curve]:
+        taken = {name: parts.pop(f"agent/{name}", []) for name in names if "agent" in run.spec}
+        return [Curve(*one) for one in taken.items() if any(value for _, value in one[1])]
+
+    counts, outcomes = of_agent(*AGENT_COUNTS), of_agent(*Outcome)
     times = {
         "step": "stepSeconds",
         "waiting for inference": "inferenceWaitSeconds",
         "waiting for rewards": "rewardWaitSeconds",
+        **({"waiting for the agent": "agentWaitSeconds"} if "agent" in run.spec else {}),
         "sync": "syncSeconds",
     }
     charts = [
         reward(run),
         Chart("Each reward", [Curve(*part) for part in parts.items() if len(parts) > 1]),
+        Chart("Share of episodes by outcome", outcomes),
+        Chart("In an episode", counts),
         throughput(run),
         Chart("Seconds", _columns(run, **times)),
         Chart("Completion length", _columns(run, tokens="completionLength")),

@@ -6,7 +6,7 @@ from typing import Any
 from rljob.api.status import ADVICE, Bottleneck, EvaluationStatus, PodStatus, Status
 from rljob.core.text import plain
 from rljob.view.run import Run, SavedSample
-from rljob.view.text import duration, number
+from rljob.view.text import describe_rewards, duration, number
 
 NAMED_REPLICAS = 4
 """How many replicas in one state are named. More are only counted."""
@@ -40,6 +40,9 @@ def facts(run: Run) -> dict[str, str]:
         found["Policy"] = ", ".join(known)
     if pods := status.inference.pods:
         found["Replicas"] = _replicas(pods)
+    if agent := status.agent:
+        where = "" if agent.sandboxes is None else f" in {agent.sandboxes} sandboxes"
+        found["Agent"] = f"{agent.running} episodes running{where}, {agent.waiting} waiting"
     if (replay := status.router_replay) and replay.active:
         found["Router replay"] = f"agreement {number(replay.agreement)}"
     match run.spec:
@@ -74,7 +77,7 @@ def basis(result: EvaluationStatus) -> str:
 
 
 def caption(sample: SavedSample) -> str:
-    parts = ", ".join(f"{name} {number(value)}" for name, value in sample.rewards.items())
+    parts = describe_rewards(sample.rewards)
     score = f"reward {number(sample.reward)}" + (f" ({parts})" if len(sample.rewards) > 1 else "")
     return plain(f"step {sample.step}, row {sample.row}: {sample.error or score}")
 

@@ -34,6 +34,8 @@ class SavedSample(msgspec.Struct, frozen=True):
     rewards: dict[str, float] = {}
     advantage: float | None = None
     error: str | None = None
+    last_words: str = msgspec.field(default="", name="lastWords")
+    """What an agent printed, if its episode did not end well."""
 
 
 class History:

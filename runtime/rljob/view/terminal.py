@@ -71,6 +71,7 @@ def samples(run: Run, count: int) -> RenderableType:
         parts.append(Rule(title, align="left", style="dim"))
         for sample in chosen:
             texts = {"prompt": sample.prompt, "completion": sample.completion}
+            texts |= {"last words": sample.last_words} if sample.last_words else {}
             shown = _labelled({label: conversation(value) for label, value in texts.items()})
             parts += [Text(facts.caption(sample), "bold"), shown, ""]
     return Group(*parts) if parts else Text("There are no samples yet: they come with step 1.")

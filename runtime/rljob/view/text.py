@@ -2,9 +2,11 @@
 
 import json
 import re
+from collections.abc import Mapping
 
 from rljob.core.text import plain
 
+LABELS = ("role", "branch", "tool_call_id")
 THUMBNAIL = re.compile(r"data:image/jpeg;base64,[A-Za-z0-9+/=]+")
 
 
@@ -16,8 +18,9 @@ def conversation(value: object) -> str:
 
 
 def _message(message: dict[str, object]) -> str:
-    parts = [_text(value) for key, value in message.items() if key != "role" and value]
-    return " ".join([f"{message.get('role', '')}:", *parts])
+    parts = [_text(value) for key, value in message.items() if key not in LABELS and value]
+    branch = f"[branch {message['branch']}] " if message.get("branch") else ""
+    return " ".join([f"{branch}{message.get('role', '')}:", *parts])
 
 
 def thumbnails(value: object) -> list[str]:
@@ -48,6 +51,14 @@ def number(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:,.0f}" if abs(value) >= 999.5 else f"{value:.3g}"
+
+
+def describe_rewards(rewards: Mapping[str, float]) -> str:
+    """A sample's rewards and figures, without an agent's counts that are zero."""
+    shown = {
+        name: value for name, value in rewards.items() if value or not name.startswith("agent/")
+    }
+    return ", ".join(f"{name} {number(value)}" for name, value in shown.items())
 
 
 def duration(seconds: float) -> str:

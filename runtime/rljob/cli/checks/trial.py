@@ -4,18 +4,22 @@ import statistics
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from rljob.api.agent import Outcome
 from rljob.api.spec import Spec
 from rljob.api.task import EvaluationSet
 from rljob.cli.checks.report import clip, say
 from rljob.core.errors import JobError, Reason, SkipRow
 from rljob.core.types import Episode, Request, Tokens, Transition
 from rljob.models import hub
+from rljob.task.agents.results import AGENT
 from rljob.task.data.parts import image_parts
 from rljob.task.rewards.builtin import NEED_ANSWER
 from rljob.task.task import Split, Task
+from rljob.view.text import conversation, describe_rewards
 
 ROWS_MEASURED = 2000
 PICTURES_MEASURED = 100
@@ -31,6 +35,7 @@ class ScriptedSampler:
     """A sampler that gives these completions in turn."""
 
     def __init__(self) -> None:
+        self.texts: list[str] = []
         self.completions: list[Tokens] = []
         self.prompts: list[Tokens] = []
 
@@ -42,6 +47,10 @@ class ScriptedSampler:
             Transition(request.prompt, tokens, np.zeros(len(tokens), np.float32), 0, "stop")
             for tokens in chosen
         ]
+
+    async def parse(self, turn: Transition, *_: object) -> dict[str, Any]:
+        at = [id(tokens) for tokens in self.completions].index(id(turn.tokens))
+        return {"role": "assistant", "content": self.texts[at]}
 
 
 @dataclass(frozen=True)
@@ -59,8 +68,14 @@ class Trial:
         return [
             f"{self.where}, given {given} {clip(text, 60)!r}: {episode.error}"
             for text, episode in zip(self.texts, self.episodes, strict=True)
-            if episode.error and not episode.unreachable
+            if episode.error and not (episode.unreachable or _upset_agent(episode))
         ]
+
+
+def _upset_agent(episode: Episode) -> bool:
+    """Whether an agent failed after it had an answer, which may be for the made-up text alone."""
+    failed = episode.details.get("outcome") in (Outcome.CRASHED, Outcome.TIMED_OUT)
+    return failed and bool(episode.samples)
 
 
 async def try_task(spec: Spec, folder: Path, commit: str | None, scratch: Path) -> None:
@@ -98,7 +113,8 @@ async def _try_split(spec: Spec, task: Task, split: Split, title: str, shown: in
     kinds = [index for index in summary.kinds if index not in first]
     local = task.only([reward.name for reward in spec.rewards if not (reward.url or reward.judge)])
     others = [(task, index) for index in kinds[:KINDS_GRADED]]
-    others += [(local, index) for index in kinds[KINDS_GRADED:KINDS_SCORED]]
+    if not spec.agent:  # whose episodes may take long
+        others += [(local, index) for index in kinds[KINDS_GRADED:KINDS_SCORED]]
     for extracted in (False, True) if any(one.extract for one in spec.rewards) else (False,):
         if extracted:
             say("  and as if `extract` had found these texts:")
@@ -148,6 +164,7 @@ async def _play(
     row, sampler = split.rows[index], sampler or ScriptedSampler()
     answer = row.answer[0] if isinstance(row.answer, list) else row.answer
     texts = ["42" if answer is None else str(answer), WRONG_ANSWER]
+    sampler.texts = texts
     sampler.completions = [(await task.text.render(text)).tokens for text in texts]
     try:
         group = await task.play(split.sampled(2), index, sampler, extracted=extracted)
@@ -155,7 +172,8 @@ async def _play(
         return skip
     trial = Trial(row.where, texts, group.episodes, extracted)
     if trial.faults and not extracted:
-        raise JobError(Reason.INVALID_REWARD, trial.faults[0])
+        of_agent = any((one.error or "").startswith(f"{AGENT}:") for one in group.episodes)
+        raise JobError(Reason.INVALID_AGENT if of_agent else Reason.INVALID_REWARD, trial.faults[0])
     return trial
 
 
@@ -167,10 +185,12 @@ async def _show(task: Task, split: Split, index: int, extracted: bool) -> Trial 
     say(f"  {trial.where}:")
     if sampler.prompts and not extracted:
         say(textwrap.indent(clip(await task.text.show(sampler.prompts[0]), 800), "    | "))
+        if task.agent:
+            say(textwrap.indent(clip(conversation(trial.episodes[0].completion), 2000), "    > "))
     for text, episode in zip(trial.texts, trial.episodes, strict=True):
         if episode.error:
             say(f"    warning: {'from this computer, ' * episode.unreachable}{episode.error}")
-        parts = ", ".join(f"{name} {value:.3g}" for name, value in episode.rewards.items())
+        parts = describe_rewards(episode.rewards)
         reward = "nothing" if episode.reward is None else f"{episode.reward:.3g} ({parts})"
         say(f"    {clip(text, 60)!r} scores {reward}")
     return trial
@@ -183,7 +203,7 @@ def _applies(reward: str, trial: Trial) -> bool:
 async def _search(spec: Spec, task: Task, reward: str) -> None:
     """Look further for a row that reaches a reward, which no kind of row did."""
     chosen = next(one for one in spec.rewards if one.name == reward)
-    costly = spec.environment or chosen.url or chosen.judge
+    costly = spec.environment or spec.agent or chosen.url or chosen.judge
     alone, most = task.only([reward]), KINDS_GRADED if costly else ROWS_MEASURED
     rows = [
         (split, index)
@@ -236,7 +256,8 @@ def _review_passing(spec: Spec, settings: EvaluationSet, trials: list[Trial]) ->
         if any(right.rewards.get(name, 0) > wrong.rewards.get(name, 0) for right, wrong in pairs)
     }
     if not deciding:
-        deciding = {"environment" if spec.environment else max(weights, key=weights.__getitem__)}
+        own = spec.reward_names[len(spec.rewards) :]
+        deciding = set(own or [max(weights, key=weights.__getitem__)])
     bonuses = {name: weight for name, weight in weights.items() if name not in deciding}
     if bonuses and settings.passes(sum(bonuses.values()), {}):
         names = " and ".join(bonuses)

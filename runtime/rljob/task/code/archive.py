@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from rljob.api.manifest import ARCHIVE
 from rljob.api.spec import Spec
-from rljob.core.bundle import datasets, functions, write_tar
+from rljob.core.bundle import datasets, runs_code, write_tar
 from rljob.core.digest import file_digest
 from rljob.core.errors import ClassifiedError, Reason
 from rljob.core.redact import public_name
@@ -99,7 +99,7 @@ class Found(NamedTuple):
 
 def _files(spec: Spec, folder: Path) -> dict[str, Found]:
     """The job's files by name. A job that runs no code of its own has only its data."""
-    found = list(islice(_walk(folder), 10 * MOST_FILES)) if functions(spec) else []
+    found = list(islice(walk(folder), 10 * MOST_FILES)) if runs_code(spec) else []
     for dataset in datasets(spec):
         path = folder / dataset.source
         inside = path.is_relative_to(folder) and ".." not in path.parts
@@ -126,8 +126,9 @@ def _worth_recording(files: dict[str, Found]) -> Iterator[tuple[str, bytes, bool
 def _in_use(spec: Spec, files: dict[str, Path]) -> dict[str, Path]:
     """The Python files, and any other whose name or folder's name they or the spec spell out."""
     python = {name: path for name, path in files.items() if name.endswith(".py")}
-    parts = [*datasets(spec), *spec.rewards, *filter(None, [spec.environment])]
-    values = [part.to_dict().get(field) for part in parts for field in ("source", "args")]
+    parts = [*datasets(spec), *spec.rewards, *filter(None, [spec.environment, spec.agent])]
+    fields = "source", "args", "command"
+    values = [part.to_dict().get(field) for part in parts for field in fields]
     words = set(QUOTED_NAME.findall(json.dumps(values, ensure_ascii=False)))
     for path in islice(python.values(), MOST_FILES):
         with contextlib.suppress(OSError):
@@ -144,7 +145,7 @@ def _digests(files: dict[str, Path]) -> dict[str, str]:
     return digests
 
 
-def _walk(folder: Path) -> Iterator[Found]:
+def walk(folder: Path) -> Iterator[Found]:
     """Readable files, nearest first, and last those behind links to folders.
 
     Hidden names are left out, a ConfigMap's `..data` too.

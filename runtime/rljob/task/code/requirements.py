@@ -7,7 +7,7 @@ import sys
 from importlib.metadata import version
 from typing import Any
 
-from rljob.core.errors import LASTING_WORDS, JobError, Reason, TransientError
+from rljob.core.errors import LASTING_WORDS, ClassifiedError, JobError, Reason, TransientError
 from rljob.core.redact import redact
 from rljob.task.code.workspace import Workspace
 
@@ -53,9 +53,12 @@ def _pip(workspace: Workspace, *arguments: str) -> None:
     command = [sys.executable, "-P", "-m", "pip", "install", *options, *arguments]
     done = subprocess.run(command, cwd=workspace.code, capture_output=True, text=True)
     if done.returncode:
-        said = log.read_text(errors="replace")
-        if (outage := OUTAGE.search(said)) and not any(word in said for word in LASTING_WORDS):
-            problem = f"code.requirements: pip cannot reach a server: {outage[0][-600:]}"
-            raise TransientError(Reason.SOURCE_UNAVAILABLE, redact(problem))
-        problem = f"code.requirements: pip failed: {done.stderr.strip()[-800:]}"
-        raise JobError(Reason.INVALID_CODE, redact(problem))
+        raise pip_failure("code.requirements", log.read_text(errors="replace"), done.stderr)
+
+
+def pip_failure(subject: str, log: str, errors: str) -> ClassifiedError:
+    """Classify a failed install by pip's log. `errors` is what it printed."""
+    if (outage := OUTAGE.search(log)) and not any(word in log for word in LASTING_WORDS):
+        problem = f"{subject}: pip cannot reach a server: {outage[0][-600:]}"
+        return TransientError(Reason.SOURCE_UNAVAILABLE, redact(problem))
+    return JobError(Reason.INVALID_CODE, redact(f"{subject}: pip failed: {errors.strip()[-800:]}"))

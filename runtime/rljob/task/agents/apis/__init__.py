@@ -1,0 +1,1 @@
+"""The OpenAI APIs that the gateway speaks, a file for each."""

@@ -1,0 +1,160 @@
+"""Answers one episode's calls of the model: from a prompt to tokens, and from tokens to turns."""
+
+import contextlib
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from rljob.core.concurrency import together
+from rljob.core.errors import Reason, SkipRow
+from rljob.core.inputs import ModelInput
+from rljob.core.notices import Notices
+from rljob.core.types import Sampler, Transition
+from rljob.task.agents.apis.base import Answer, Call, Choice, Refused
+from rljob.task.agents.history import ChatHistory, TextHistory
+from rljob.task.agents.turns import Turn, TurnTree, routing_of, tokens_of
+from rljob.task.data.parts import map_parts, source_of
+from rljob.task.data.rows import Messages
+from rljob.task.episodes import Sampling
+from rljob.task.text.client import TokenizerPool, too_many_bytes
+from rljob.task.text.messages import Message
+from rljob.task.text.tokenizer import TAIL, Tokenizer
+
+
+class ContextFull(Refused):
+    def __init__(self, limit: int) -> None:
+        # Clients know this error by its code, or by OpenAI's words.
+        message = f"This model's maximum context length is {limit} tokens (model.maxLength)"
+        super().__init__(f"{message}, and the prompt leaves none.", "context_length_exceeded")
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """A call's answer, which becomes part of the episode only once the agent gets it."""
+
+    answer: Answer
+    keep: Callable[[], None]
+
+
+class Calls:
+    def __init__(
+        self,
+        number: int,
+        sampling: Sampling,
+        sampler: Sampler,
+        text: TokenizerPool,
+        notices: Notices,
+    ) -> None:
+        """`number` is the episode's within its group."""
+        self._sampling, self._sampler, self._text = sampling, sampler, text
+        self._notices = notices
+        self._streams = ((number, call) for call in itertools.count())
+        self._chats, self._texts = ChatHistory(), TextHistory()
+        self.tree = TurnTree()
+
+    async def sample(self, call: Call) -> Sampled:
+        if call.ignored:
+            self._notices.warn(
+                Reason.AGENT_OVERRULED,
+                f"the agent asks for {call.ignored}, which is not enforced: training needs the "
+                "model's free choices. Ask for it in the prompt too",
+            )
+        if self._text.is_huge(call.prompt):
+            raise ContextFull(self._text.max_length)
+        if isinstance(call.prompt, str):
+            return await self._complete(call, call.prompt)
+        return await self._chat(call, call.prompt)
+
+    async def _chat(self, call: Call, messages: Messages) -> Sampled:
+        parent, new, node = self._chats.find(messages, call.tools)
+        try:
+            parent, heard, context = await self._render(call, messages, parent, new)
+        except (SkipRow, ValueError) as problem:
+            raise Refused(getattr(problem, "message", str(problem))) from None
+        sampled = await self._generate(call, parent, context)
+        said = await together(self._parse(call, one) for one in sampled)
+        turns = [_turn(parent, context, heard, *pair) for pair in zip(sampled, said, strict=True)]
+
+        def keep() -> None:
+            for turn in turns:
+                self.tree.add(turn)
+                node.record(turn)
+
+        return Sampled(_answer(turns, sampled), keep)
+
+    async def _render(
+        self, call: Call, messages: Messages, parent: Turn | None, new: Messages
+    ) -> tuple[Turn | None, Messages, ModelInput]:
+        """Render the messages that are new after `parent`, or failing that, all of them."""
+        if parent:
+            with contextlib.suppress(SkipRow):
+                new = await self._load(new)
+                opening, last = parent.path()[0].heard, parent.tokens[-TAIL:].tolist()
+                between = self._text.call(Tokenizer.between_turns, opening, last, new, call.tools)
+                return parent, new, await between
+        messages = await self._load(messages)
+        return None, messages, await self._text.render(messages, call.tools)
+
+    async def _load(self, messages: Messages) -> Messages:
+        decoded = map_parts(messages, lambda part: part | {"image": source_of(part)})
+        loaded: Messages = (await self._text.images.load(decoded))[0]
+        return loaded
+
+    async def _parse(self, call: Call, turn: Transition) -> Message:
+        tools = call.tools if call.may_call_tools else None
+        try:
+            return await self._sampler.parse(turn, tools, call.stop)
+        except SkipRow as refusal:
+            self._notices.warn(refusal.reason, f"a turn stays plain text: {refusal.message}")
+            return await self._read(call, turn)
+
+    async def _read(self, call: Call, turn: Transition) -> Message:
+        (said,) = await self._text.read([turn], call.stop)
+        end = min((said.text.index(one) for one in call.stop if one in said.text), default=None)
+        return {"role": "assistant", "content": said.text[:end]}
+
+    async def _complete(self, call: Call, text: str) -> Sampled:
+        parent, new = self._texts.find(text)
+        if parent:
+            context = await self._text.call(Tokenizer.between_turns, "", None, new, None)
+        else:
+            context = await self._text.render(new)
+        sampled = await self._generate(call, parent, context)
+        heard: Messages = [{"role": "user", "content": new}]
+        turns = [_turn(parent, context, heard, one, await self._read(call, one)) for one in sampled]
+        shown = [await self._text.show(turn.tokens) for turn in turns]
+
+        def keep() -> None:
+            for turn, own in zip(turns, shown, strict=True):
+                self.tree.add(turn)
+                self._texts.record(turn, new + own)
+
+        return Sampled(_answer(turns, sampled), keep)
+
+    async def _generate(
+        self, call: Call, parent: Turn | None, context: ModelInput
+    ) -> list[Transition]:
+        path, limit = parent.path() if parent else [], self._text.max_length
+        prompt = tokens_of(path, context)
+        if len(prompt) >= limit:
+            raise ContextFull(limit)
+        if problem := too_many_bytes(prompt) if len(prompt) else "the prompt has no tokens":
+            raise Refused(problem)
+        routed = sum(map(len, routing_of(path)))
+        request = self._sampling.request(prompt, limit, call.n, next(self._streams), routed)
+        most = min(request.max_tokens, call.max_tokens or limit)
+        return await self._sampler.generate(
+            replace(request, max_tokens=most, stop=request.stop + call.stop)
+        )
+
+
+def _turn(
+    parent: Turn | None, context: ModelInput, heard: Messages, one: Transition, said: Message
+) -> Turn:
+    sampled = one.tokens, one.logprobs, one.routing, one.version, one.finish == "length"
+    return Turn(parent, context, *sampled, heard, said)
+
+
+def _answer(turns: list[Turn], sampled: list[Transition]) -> Answer:
+    choices = [Choice(turn.said, len(turn.tokens), turn.cut_off) for turn in turns]
+    return Answer(choices, len(sampled[0].prompt))

@@ -1,0 +1,102 @@
+"""One episode as the gateway sees it: its key, its limits and its client's retries."""
+
+import asyncio
+import secrets
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NoReturn
+
+from rljob.api.agent import Agent
+from rljob.core.concurrency import Changes, Supervisor
+from rljob.task.agents.apis.base import Answer, Call, Refused
+from rljob.task.agents.calls import Calls, ContextFull, Sampled
+
+
+class TooManyCalls(Refused):
+    def __init__(self, limit: int) -> None:
+        super().__init__(f"the episode has used up agent.maxCalls ({limit})", "max_calls_exceeded")
+
+
+@dataclass
+class Pending:
+    """A call that may be asked for more than once."""
+
+    result: asyncio.Task[Sampled | Refused]
+    listeners: int = 0
+    delivered: bool = False
+
+    @property
+    def abandoned(self) -> bool:
+        return not (self.listeners or self.delivered)
+
+
+class AgentEpisode:
+    def __init__(self, settings: Agent, calls: Calls) -> None:
+        self.key = f"sk-{secrets.token_hex(24)}"
+        self.tree = calls.tree
+        self.refusal: Refused | None = None
+        """Of the last call, if that was refused."""
+        self._settings, self._calls = settings, calls
+        self._pending: defaultdict[bytes, list[Pending]] = defaultdict(list)
+        self._tasks, self._changes = Supervisor(), Changes()
+        self._count = self._busy = 0
+
+    @property
+    def at_limit(self) -> bool:
+        return isinstance(self.refusal, TooManyCalls | ContextFull)
+
+    async def answer(self, call: Call, identity: bytes, *, retry: bool) -> Answer:
+        """Answer a call. A `retry`, or a repeat of an abandoned call, gets that one's answer."""
+        earlier = self._pending[identity]
+        waiting = [one for one in earlier if not one.delivered]
+        pending = next((one for one in waiting if one.abandoned), None)
+        if not pending and retry and earlier:
+            pending = (waiting or earlier)[-1]
+        if not pending:
+            earlier.append(pending := Pending(self._tasks.spawn(self._sample(call))))
+        pending.listeners += 1
+        try:
+            await asyncio.wait([pending.result])
+        finally:
+            pending.listeners -= 1
+        if pending.result.cancelled() or pending.result.exception():
+            raise Refused("the episode has ended", "episode_ended")
+        result, first, pending.delivered = pending.result.result(), not pending.delivered, True
+        self.refusal = result if isinstance(result, Refused) else None
+        if isinstance(result, Refused):
+            raise result
+        if first:
+            result.keep()
+        return result.answer
+
+    async def _sample(self, call: Call) -> Sampled | Refused:
+        self._count += call.n
+        if self._count > self._settings.max_calls:
+            return TooManyCalls(self._settings.max_calls)
+        self._busy += 1
+        self._changes.notify()
+        try:
+            return await self._calls.sample(call)
+        except Refused as refusal:
+            return refusal
+        finally:
+            self._busy -= 1
+            self._changes.notify()
+
+    async def timeout(self) -> None:
+        """Return once the agent has used up its time. The clock stops while it waits for us."""
+        left = float(self._settings.timeout_seconds)
+        while True:
+            await self._changes.until(lambda: not self._busy)
+            since = time.monotonic()
+            if not await self._changes.within(left, lambda: self._busy):
+                return
+            left -= time.monotonic() - since
+
+    async def failure(self) -> NoReturn:
+        """Raise what the sampler has raised for any call, which is no fault of the agent's."""
+        await self._tasks.failure()
+
+    async def close(self) -> None:
+        await self._tasks.cancel()

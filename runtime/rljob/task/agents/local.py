@@ -1,0 +1,41 @@
+"""Runs a sandbox's program beside the coordinator, for a job without sandbox pods."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from rljob.api.agent import SANDBOX_TOKEN_VARIABLE
+from rljob.core.errors import JobError, Reason
+from rljob.core.processes.keeper import end_with_parent
+
+NAME = "the agent's parent process"
+PAUSE_SECONDS = 1
+
+
+async def keep_running(
+    program: Path, url: str, token: str, scratch: Path, has_worked: Callable[[], bool]
+) -> NoReturn:
+    """Start it again whenever it ends, as a kubelet would, unless it has never worked."""
+    while True:
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, program, url, NAME),
+            env=os.environ | {SANDBOX_TOKEN_VARIABLE: token, "TMPDIR": str(scratch)},
+            stdin=asyncio.subprocess.DEVNULL,
+            start_new_session=True,
+            preexec_fn=lambda: end_with_parent(signal.SIGKILL),
+        )
+        try:
+            code = await process.wait()
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # pip too; the episodes end with it
+            await process.wait()
+        await asyncio.sleep(PAUSE_SECONDS)
+        if not has_worked():
+            problem = f"loading the agent ended its process, with exit code {code}"
+            raise JobError(Reason.INVALID_AGENT, problem)

@@ -1,0 +1,240 @@
+"""Real agents in their own processes, against a scripted policy."""
+
+import asyncio
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from rljob.core.errors import JobError, Reason, SkipRow
+from tests.task.agents.helpers import Policy
+from tests.task.helpers import is_running, rewards, until, wheel
+
+COMMAND = {"command": ["python", "agent.py"]}
+
+
+def outcomes(group):
+    return [episode.details["outcome"] for episode in group.episodes]
+
+
+@pytest.mark.parametrize("keyword", ["", "async "])
+async def test_a_function_gets_what_it_takes_and_rewards_add_to_its_own(start_agent, keyword):
+    source = f"""
+        import openai
+
+        {keyword}def solve(prompt, row, base_url, api_key, model, bonus):
+            client = openai.OpenAI(base_url=base_url, api_key=api_key)
+            messages = [{{"role": "user", "content": prompt + row["answer"]}}]
+            for _ in range(2):
+                reply = client.chat.completions.create(model=model, messages=messages)
+                messages += [reply.choices[0].message, {{"role": "user", "content": "Sure?"}}]
+            return {{"score": bonus, "steps": 2}}
+    """
+    right = [{"name": "right", "builtin": "exact", "weight": 2}]
+    task = await start_agent(source, agent={"args": {"bonus": 0.5}}, rewards=right)
+    group = await task.rollout(0, Policy(lambda seen: "4" if "Sure?" in seen else "5"))
+    assert rewards(group) == [2.5, 2.5]
+    assert group.prompt == [{"role": "user", "content": "Hi4"}]
+    episode = group.episodes[0]
+    assert [message["content"] for message in episode.completion] == ["5", "Sure?", "4"]
+    figures = {name: value for name, value in episode.rewards.items() if value}
+    counts = {"agent/calls": 2, "agent/samples": 1, "agent/finished": 1, "agent/steps": 2}
+    assert figures == {"agent": 0.5, "right": 1} | counts
+    assert (episode.version, episode.truncated, task.agent.outcomes["finished"]) == (3, False, 2)
+
+
+@pytest.mark.parametrize(("last", "reward"), [('{"score": 3}', 3), ("{}", None), ("5", None)])
+async def test_a_command_reads_the_row_and_may_print_its_score(start_agent, last, reward):
+    source = f"""
+        import json, os, sys
+        from client import ask
+        ask(json.load(sys.stdin)["answer"] + os.environ["OPENAI_MODEL"])
+        print('{{"score": 9}}\\n{last}\\n')
+    """
+    group = await (await start_agent(source, agent=COMMAND)).rollout(0, Policy())
+    assert (rewards(group), outcomes(group)) == ([reward] * 2, ["finished"] * 2)
+    assert group.prompt[0]["content"] == "4policy"
+
+
+async def test_each_episode_has_a_fresh_process_and_folder_and_leaves_nothing(start_agent):
+    source = """
+        import os, pathlib, subprocess, tempfile
+        import numpy.random
+        from client import ask
+        seen = []
+
+        def solve():
+            seen.append(1)
+            with open("notes/log.txt", "a") as file:
+                file.write("!")
+            stray = subprocess.Popen(["sleep", "1000"], start_new_session=True)
+            ask(f"{os.getcwd()} {tempfile.mkdtemp()} {os.environ.get('RLJOB_SANDBOX_TOKEN')}")
+            score = len(seen) * len(pathlib.Path("notes/log.txt").read_text())
+            return {"score": score, "stray": stray.pid, "random": numpy.random.random()}
+    """
+    task = await start_agent(source, {"notes/log.txt": "."}, {"concurrency": 1})
+    episodes = (await task.rollout(0, Policy())).episodes
+    assert [episode.reward for episode in episodes] == [2, 2]
+    assert len({episode.rewards["agent/random"] for episode in episodes}) == 2
+    for episode in episodes:
+        *folders, token = episode.details["prompt"][0]["content"].split()
+        assert token == "None" and not is_running(int(episode.rewards["agent/stray"]))
+        await until(lambda folders=folders: not any(map(os.path.exists, folders)))
+
+
+ENDINGS = """
+    import os, sys, time
+    from client import ask
+
+    def solve(prompt):
+        print("at work")
+        if prompt == "silent":
+            return 1
+        ask("Hi")
+        if prompt == "raises":
+            raise KeyError("door")
+        if prompt == "exits":
+            sys.exit(0)
+        if prompt == "killed":
+            os.kill(os.getpid(), 9)
+        if prompt == "hangs":
+            time.sleep(1000)
+        if prompt == "fills":
+            ask("x" * 300)
+        while prompt in ("loops", "copes"):
+            try:
+                ask("Hi")
+            except OSError:
+                if prompt == "loops":
+                    raise
+                return -1
+        return "text"
+"""
+EXPECTED = {
+    "silent": ("noCalls", None, "never called the model"),
+    "raises": ("crashed", None, "raised an error. Its last words: KeyError: 'door'"),
+    "exits": ("crashed", None, "exited before its function returned"),
+    "killed": ("crashed", None, "signal 9"),
+    "returns": ("crashed", None, "returned 'text'"),
+    "hangs": ("timedOut", None, "agent.timeoutSeconds. Its last words: at work"),
+    "fills": ("contextFull", 0, None),
+    "loops": ("maxCalls", 0, None),
+    "copes": ("maxCalls", -1, None),
+}
+
+
+async def test_every_ending_has_a_counted_outcome_and_keeps_the_last_words(start_agent):
+    files = {"data.jsonl": [{"prompt": name} for name in EXPECTED]}
+    limits = {"maxCalls": 3, "timeoutSeconds": 10}
+    task = await start_agent(ENDINGS, files, limits, model={"maxLength": 256})
+    groups = await asyncio.gather(*(task.rollout(row, Policy()) for row in range(len(EXPECTED))))
+    for group, (outcome, reward, error) in zip(groups, EXPECTED.values(), strict=True):
+        episode = group.episodes[0]
+        assert (episode.details["outcome"], episode.reward) == (outcome, reward)
+        assert error in episode.error if error else episode.error is None
+        assert episode.rewards[f"agent/{outcome}"] == 1 and episode.truncated == (not error)
+        assert episode.details["lastWords"].startswith("at work")
+    assert len(groups[-1].episodes[0].samples) == 3
+    counted = {"noCalls": 2, "crashed": 8, "timedOut": 2, "contextFull": 2, "maxCalls": 4}
+    assert task.agent.outcomes == counted | {"finished": 0, "lost": 0}
+
+
+async def test_neither_the_model_nor_the_queue_uses_up_the_agents_time(start_agent):
+    class Slow(Policy):
+        async def generate(self, request):
+            await asyncio.sleep(2.5)
+            return await super().generate(request)
+
+    source = "from client import ask\ndef solve(): return len(ask('Hi'))"
+    task = await start_agent(source, agent={"timeoutSeconds": 2, "concurrency": 1})
+    assert outcomes(await task.rollout(0, Slow())) == ["finished"] * 2
+
+
+async def test_a_row_whose_first_prompt_is_too_long_is_skipped_as_such(start_agent):
+    task = await start_agent("from client import ask\ndef solve(): ask('x' * 3000)")
+    with pytest.raises(SkipRow) as caught:
+        await task.rollout(0, Policy())
+    assert caught.value.reason == Reason.PROMPT_TOO_LONG
+
+
+async def test_a_group_that_is_given_up_stops_its_agents(start_agent, tmp_path):
+    source = f"""
+        import os, pathlib, time
+        def solve():
+            pathlib.Path({str(tmp_path)!r}, f"{{os.getpid()}}.pid").touch()
+            time.sleep(1000)
+    """
+    task = await start_agent(source, rollout={"samplesPerPrompt": 3}, agent={"concurrency": 2})
+    rollout = asyncio.create_task(task.rollout(0, Policy()))
+    await until(lambda: len(list(tmp_path.glob("*.pid"))) == 2)
+    assert task.agent.status.to_dict() == {"running": 2, "waiting": 1}
+    rollout.cancel()
+    await until(lambda: task.agent.status.to_dict() == {"running": 0, "waiting": 0})
+    assert [is_running(int(file.stem)) for file in tmp_path.glob("*.pid")] == [False, False]
+
+
+@pytest.mark.parametrize(("kills", "outcome"), [(1, "finished"), (99, "lost")])
+async def test_episodes_begin_again_when_their_sandbox_dies(start_agent, tmp_path, kills, outcome):
+    class Killer(Policy):
+        async def generate(self, request):
+            parent = int(Path(tmp_path / "parent").read_text())
+            if len(killed) < kills or parent in killed:
+                if parent not in killed:
+                    killed.add(parent), os.kill(parent, signal.SIGKILL)
+                await asyncio.Event().wait()
+            return await super().generate(request)
+
+    source = f"""
+        import os, pathlib
+        from client import ask
+        pathlib.Path({str(tmp_path / "parent")!r}).write_text(str(os.getpid()))
+        def solve(): return len(ask("Hi"))
+    """
+    killed, task = set(), await start_agent(source)
+    group = await task.rollout(0, Killer())
+    assert outcomes(group) == [outcome] * 2 and len(killed) == min(kills, 3)
+    assert [len(one.samples) for one in group.episodes] == [int(outcome == "finished")] * 2
+
+
+@pytest.mark.parametrize(
+    ("source", "agent", "words"),
+    [
+        ("import nowhere", {}, "No module named 'nowhere'. Add its package to agent.requirements"),
+        ("def other(): pass", {}, "has no attribute 'solve'"),
+        ("def solve(question): pass", {}, "missing a required .*'question'"),
+        ("def solve(): pass", {"args": {"typo": 1}}, "unexpected keyword argument 'typo'"),
+        ("import os; os._exit(3)", {}, "exit code 3"),
+        ("", {"command": ["nowhere"]}, "there is no program nowhere"),
+    ],
+)
+async def test_an_agent_that_cannot_run_fails_the_job_at_its_start(
+    start_agent, source, agent, words
+):
+    with pytest.raises(JobError, match=words) as caught:
+        await start_agent(source, agent=agent)
+    assert caught.value.reason == Reason.INVALID_AGENT
+
+
+async def test_an_agent_may_replace_a_package_that_the_trainer_needs(
+    start_agent, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.delenv("PIP_CONSTRAINT", raising=False)
+    (tmp_path / "job").mkdir()
+    wheel(tmp_path / "job", "pydantic", "SCORE = 7", "numpy")
+    source = """
+        import numpy, pydantic
+        from client import ask
+        def solve(): return ask("Hi") and pydantic.SCORE
+    """
+    reward = "import pydantic\ndef ours(completions, **_): return [len(pydantic.VERSION) > 0] * 2"
+    task = await start_agent(
+        source,
+        {"rewards.py": reward},
+        {"requirements": ["./pydantic-1.0-py3-none-any.whl"]},
+        rewards=[{"name": "ours", "function": "rewards:ours"}],
+    )
+    assert rewards(await task.rollout(0, Policy())) == [8, 8]
+    with pytest.raises(JobError, match="the agent's requirements: pip failed"):
+        await start_agent(source, agent={"requirements": ["nowhere"]})
