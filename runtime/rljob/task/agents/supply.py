@@ -93,7 +93,7 @@ def _pack(code: Path, data: set[Path], archive: Path) -> None:
     """Leave the datasets out, as the model's own code could read the answers in them."""
 
     def plain(entry: tarfile.TarInfo) -> tarfile.TarInfo:
-        return entry.replace(mtime=FILE_TIME, uid=0, gid=0, uname="", gname="")
+        return entry.replace(mtime=FILE_TIME, uid=0, gid=0, uname="", gname="", deep=False)
 
     with tarfile.open(archive, "w", dereference=True) as tar:
         for path, _ in walk(code):
