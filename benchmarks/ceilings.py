@@ -14,8 +14,10 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 from aiohttp import web
@@ -81,7 +83,7 @@ class IdleLearner(FakeLearner):
 
     def serialise(self, check: object) -> Export:
         line = json.dumps({"version": getattr(self, "_version", 0)}).encode() + b"\n"
-        return Export({}, line.ljust(int(os.environ[ADAPTER_BYTES])))
+        return Export({}, line.ljust(int(os.environ.get(ADAPTER_BYTES, 0))))
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,42 @@ class Reading:
     wall: float
     cpu: dict[str, float]
     mebibytes: dict[str, float]
+
+
+@contextlib.asynccontextmanager
+async def running(
+    module: str, spec: dict[str, Any], task: Path, work: Path, **variables: str
+) -> AsyncIterator[dict[str, psutil.Process]]:
+    """Run a sidecar, with the engine and the coordinator that `module` starts."""
+    settings = Settings(generation=1, spec=Spec.model_validate(spec))
+    (work / "settings.json").write_text(settings.model_dump_json())
+    ours, theirs = loopback(), loopback()
+    commands = {
+        "engine": [module, "engine", f"{work}/socket"],
+        "sidecar": [
+            *("rljob.sidecar", "--name=a", f"--url={url(theirs)}", f"--fd={theirs.fileno()}"),
+            *(f"--coordinator={url(ours)}", f"--engine={work}/socket", f"--folder={work}/adapters"),
+        ],
+        "coordinator": [
+            *(module, f"--settings={work}/settings.json", f"--output={work}/run"),
+            *(f"--code={task}", "--attempt=1", f"--fd={ours.fileno()}"),
+        ],
+    }
+    environment = {TOKEN_VARIABLE: "benchmark", "PYTHONPATH": os.pathsep.join(sys.path)} | variables
+    async with contextlib.AsyncExitStack() as stack:
+        processes = {}
+        for name, command in commands.items():
+            log = work / f"{name}.log"
+            program = Program([sys.executable, "-m", *command], environment, log, [ours, theirs])
+            started = await stack.enter_async_context(program.running())
+            processes[name] = psutil.Process(started.pid)
+
+        async def watch() -> None:
+            await started.wait()
+            raise SystemExit(program.last_words())
+
+        stack.callback(asyncio.create_task(watch()).cancel)
+        yield processes
 
 
 async def measure(folder: Path, work: Path, load: Load) -> tuple[Reading, Reading]:
@@ -103,34 +141,11 @@ async def measure(folder: Path, work: Path, load: Load) -> tuple[Reading, Readin
         "training": {"steps": 10 * steps},
         "sync": {"maxStaleness": load.staleness, "verify": False},
     }
-    settings = Settings(generation=1, spec=Spec.model_validate(spec))
-    (work / "settings.json").write_text(settings.model_dump_json())
-    ours, theirs, metrics = loopback(), loopback(), work / "run/metrics.jsonl"
-    commands = {
-        "engine": ["benchmarks.ceilings", "engine", f"{work}/socket"],
-        "sidecar": [
-            *("rljob.sidecar", "--name=a", f"--url={url(theirs)}", f"--fd={theirs.fileno()}"),
-            *(f"--coordinator={url(ours)}", f"--engine={work}/socket", f"--folder={work}/adapters"),
-        ],
-        "coordinator": [
-            *("benchmarks.ceilings", f"--settings={work}/settings.json", f"--output={work}/run"),
-            *(f"--code={folder}/task", "--attempt=1", f"--fd={ours.fileno()}"),
-        ],
-    }
-    environment = {TOKEN_VARIABLE: "benchmark", "PYTHONPATH": os.pathsep.join(sys.path)}
-    environment[ADAPTER_BYTES] = str(load.adapter_bytes)
-    async with contextlib.AsyncExitStack() as stack:
-        processes = {}
-        for name, command in commands.items():
-            log = work / f"{name}.log"
-            program = Program([sys.executable, "-m", *command], environment, log, [ours, theirs])
-            started = await stack.enter_async_context(program.running())
-            processes[name] = psutil.Process(started.pid)
+    metrics, size = work / "run/metrics.jsonl", {ADAPTER_BYTES: str(load.adapter_bytes)}
+    async with running("benchmarks.ceilings", spec, folder / "task", work, **size) as processes:
 
         async def reading(step: int) -> Reading:
             while (done := metrics.read_bytes().count(b"\n") if metrics.exists() else 0) < step:
-                if started.returncode is not None:
-                    raise SystemExit(program.last_words())
                 await asyncio.sleep(0.02)
             cpu = {name: sum(process.cpu_times()[:2]) for name, process in processes.items()}
             rss = {name: process.memory_info().rss / 2**20 for name, process in processes.items()}

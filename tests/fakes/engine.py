@@ -29,8 +29,8 @@ class FakeEngine:
         self.token_seconds = lambda prompt: 0
         self.errors = []
         """Rollouts get these (status, message) first. Status 0 drops the connection."""
-        self.load_errors = []
-        """The same for loads."""
+        self.load_errors, self.parse_errors = [], []
+        """The same for loads, and for parsing."""
         self.spoil = lambda choice: None
         self.awake, self.answering = asyncio.Event(), asyncio.Event()
         """Clear the first to freeze its core, and the second to freeze its metrics."""
@@ -51,6 +51,7 @@ class FakeEngine:
         app.router.add_post("/v1/unload_lora_adapter", self._unload)
         app.router.add_post("/inference/v1/generate", self._generate)
         app.router.add_post("/inference/v1/abort_requests", self._abort)
+        app.router.add_post("/v1/chat/completions/derender", self._derender)
         self._runner = web.AppRunner(
             app, access_log=None, handler_cancellation=True, shutdown_timeout=0.01
         )
@@ -100,6 +101,16 @@ class FakeEngine:
     async def _abort(self, request):
         self.aborted |= set((await request.json())["request_ids"]) & set(self.running)
         return web.Response()
+
+    async def _derender(self, request):
+        (choice,) = (await request.json())["generate_response"]["choices"]
+        if self.parse_errors:
+            return error(*self.parse_errors.pop(0))
+        if not choice["token_ids"]:
+            return error(400, "choice 0 has empty or null token_ids")
+        text = "".join(chr(token % 1000) for token in choice["token_ids"])
+        message = {"role": "assistant", "content": text, "reasoning": None, "tool_calls": []}
+        return web.json_response({"choices": [{"index": 0, "message": message}]})
 
     async def _generate(self, request):
         body = await request.json()

@@ -2,12 +2,15 @@
 
 import asyncio
 
+import numpy as np
 import pytest
 
 from rljob.api.errors import JobError
 from rljob.api.wire import Adapter
+from rljob.core.types import Transition
+from rljob.replicas import derender
 from rljob.replicas.completions import parse
-from rljob.sidecar.engine import GENERATE, Engine
+from rljob.sidecar.engine import DERENDER, GENERATE, Engine
 from rljob.sidecar.metrics import bounded
 
 PROMPT = list(range(10, 20))
@@ -61,6 +64,16 @@ class Contract:
         (alone,) = await self.rollout(engine, seed=8, max_tokens=6)
         assert first.token_ids != second.token_ids == alone.token_ids
         assert (len(first.logprobs.content), first.finish_reason) == (6, "length")
+
+    async def test_sampled_tokens_are_parsed_into_a_message(self, engine):
+        async def parsed(text):
+            tokens = np.array(list(text), np.int32)
+            turn = Transition(np.array(PROMPT), tokens, np.zeros(len(text)), 0, "length")
+            async with engine.forward(DERENDER, derender.request(turn, None, (), {})) as response:
+                return derender.message(await response.read()) if response.ok else response.status
+
+        assert await parsed(b"Hi there") == {"role": "assistant", "content": "Hi there"}
+        assert await parsed(b"") == 400
 
     async def test_the_context_limit(self, engine, max_length):
         assert await self.rollout(engine, prompt=[5] * max_length, max_tokens=1) == 400

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from rljob.cli import app
 from tests.models import tiny_model
+from tests.task.agents.helpers import CLIENT
 from tests.task.helpers import spare_processes, write
 
 pytestmark = pytest.mark.slow
@@ -268,3 +269,37 @@ def test_an_example_validates_with_just_the_files_that_it_applies(
     result = validate(files, **{"rewards": []} | spec)
     assert result.exit_code == 0, result.output
     assert SCORES[name] in result.output
+
+
+def validate_agent(validate, source, **agent):
+    files = {
+        "agent.py": f"from client import ask\ndef solve(prompt):\n    {source}",
+        "client.py": CLIENT,
+    }
+    return validate(files, agent={"function": "agent:solve"} | agent, rewards=[])
+
+
+def test_it_shows_an_agents_whole_exchange(validate):
+    source = "return ask(prompt, ask(prompt), 'Sure?')['content'] == '4'"
+    result = validate_agent(validate, source)
+    assert result.exit_code == 0, result.output
+    assert "    > assistant: 4\n    > user: Sure?\n    > assistant: 4\n" in result.output
+    assert (
+        "'4' scores 1 (agent/calls 2, agent/samples 1, agent/finished 1, agent 1)" in result.output
+    )
+
+
+def test_an_agent_may_stumble_over_a_made_up_answer_but_not_before_its_first_call(validate):
+    result = validate_agent(validate, "return int(ask(prompt)['content'])")
+    assert result.exit_code == 0 and "warning: agent: it raised an error" in result.output
+    for source, words in (("raise OSError('no door')", "no door"), ("return 1", "never called")):
+        result = validate_agent(validate, source)
+        assert result.exit_code == 2 and words in result.output and "InvalidAgent" in result.output
+
+
+def test_an_agent_that_needs_its_sandboxs_image_is_not_tried(validate):
+    result = validate_agent(validate, "pass\nimport nowhere", sandbox={"image": "mine"})
+    assert result.exit_code == 0, result.output
+    assert (
+        "No module named 'nowhere'" in result.output and "as far as it was checked" in result.output
+    )

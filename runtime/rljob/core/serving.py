@@ -33,12 +33,17 @@ def prepare_process(variable: str = TOKEN_VARIABLE) -> str:
     configure_logging()
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     gc.set_threshold(50_000)  # else full collections grow faster than the samples in flight
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError):  # each running request holds a connection
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    allow_many_files()
     if not (token := os.environ.pop(variable, "")):
         raise SystemExit(f"{variable} must hold the job's token")
     return token
+
+
+def allow_many_files() -> None:
+    """Raise the limit on open files, as each running request holds a connection."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def application(token: str, *, limit: int, open_paths: Collection[str] = ()) -> web.Application:

@@ -61,7 +61,13 @@ def _check(spec: Spec, folder: Path) -> bool:
     from rljob.cli.checks.trial import try_task
 
     with tempfile.TemporaryDirectory(prefix="rljob-") as scratch:
-        asyncio.run(try_task(_without_secret_rewards(spec), folder, commit, Path(scratch)))
+        try:
+            asyncio.run(try_task(_without_secret_rewards(spec), folder, commit, Path(scratch)))
+        except JobError as error:
+            if error.reason != Reason.INVALID_AGENT or not (spec.agent and spec.agent.sandbox):
+                raise
+            skip("the agent", f"it fails here, outside its sandbox's image: {error.message}")
+            return False
     return whole
 
 
