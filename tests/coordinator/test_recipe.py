@@ -49,6 +49,7 @@ def pair(rng, base, path, field):
         {"env": [{"name": "A", "value": "a"}]},
         {"env": [{"name": "A", "valueFrom": {}}]},
         {"evaluation": {"datasets": [{"name": "test", "temperature": 1}]}},
+        {"environment": {}},
         {"code": None},
         {"storage": {}},
     ]

@@ -512,8 +512,9 @@ spec:
                   environment or an agent.
               environment:
                 type: object
-                required:
-                - factory
+                x-kubernetes-validations:
+                - rule: has(self.factory) != has(self.url)
+                  message: environment needs exactly one of factory and url
                 description: What answers the policy's turns, for tools and multi-turn tasks.
                 properties:
                   factory:
@@ -522,10 +523,19 @@ spec:
                     pattern: ^[A-Za-z_][\w.]*:[A-Za-z_][\w.]*$
                     description: 'What makes each episode''s environment, as `module:name`: ours, TRL''s
                       or skyrl-gym''s.'
+                  url:
+                    type: string
+                    maxLength: 4096
+                    pattern: ^(http|ws)s?://[^\s/]\S*$
+                    description: 'An OpenEnv server, in place of `factory`: `http://HOST:8000`, or `ws://HOST:8000/ws`.'
+                    x-kubernetes-validations:
+                    - rule: '!self.matches(r''^(http|ws)s?://[^\s/]\S*$'') || self.matches(r''^(http|ws)s?://[^\s\v\x85\pZ/][^\s\v\x85\pZ]*$'')'
+                      message: has a stray space of an unusual kind, such as a no-break space
                   args:
                     type: object
                     default: {}
-                    description: The factory's arguments. A skyrl-gym environment gets them as `env_config`.
+                    description: The factory's arguments. A skyrl-gym environment gets them as `env_config`,
+                      and a server's `reset` gets them with the row's columns.
                     additionalProperties:
                       x-kubernetes-preserve-unknown-fields: true
                   maxTurns:

@@ -138,10 +138,13 @@ class Reward(Section):
 
 
 class EnvironmentSettings(Section):
-    factory: Function
+    factory: Function | None = None
     """What makes each episode's environment, as `module:name`: ours, TRL's or skyrl-gym's."""
+    url: str | None = Field(default=None, max_length=4096, pattern=r"^(http|ws)s?://[^\s/]\S*$")
+    """An OpenEnv server, in place of `factory`: `http://HOST:8000`, or `ws://HOST:8000/ws`."""
     args: dict[str, Any] = Field(default_factory=dict)
-    """The factory's arguments. A skyrl-gym environment gets them as `env_config`."""
+    """The factory's arguments. A skyrl-gym environment gets them as `env_config`, and a server's
+    `reset` gets them with the row's columns."""
     max_turns: int = Field(default=8, ge=1, le=10_000)
     """The most turns of the policy in one episode."""
     tool_parser: Literal["hermes", "llama3_json", "qwen3_xml"] = "hermes"
@@ -152,6 +155,14 @@ class EnvironmentSettings(Section):
     """The most processes that hold environments. Each episode has a thread in one of them."""
     spread: bool = False
     """Whether those processes are shared out over all the trainer's pods."""
+
+    rules = (
+        Rule(
+            "has(self.factory) != has(self.url)",
+            lambda self: (self.factory is None) != (self.url is None),
+            "environment needs exactly one of factory and url",
+        ),
+    )
 
 
 Environment = EnvironmentSettings

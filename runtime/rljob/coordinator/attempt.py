@@ -240,6 +240,7 @@ class Attempt:
             lambda: self.tracking.start(spec.output.trackers, redact_spec(spec), folder, location)
         )
         outside = any(reward.url or reward.judge for reward in spec.rewards)
+        outside |= bool(spec.environment and spec.environment.url)
         grading = Grading(task, notices, self._graded, trusted=start.own or outside)
         algorithm = PolicyGradient(spec.training.loss.name, spec.training.mask_truncated)
         scheduler = Scheduler(

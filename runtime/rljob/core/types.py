@@ -110,7 +110,7 @@ class Episode:
     error: str | None = None
     """Why a reward failed, if one did."""
     unreachable: bool = False
-    """Whether that is because a grader or judge took no connection."""
+    """Whether that is because a grader, a judge or an environment's server was away."""
     details: dict[str, Any] = field(default_factory=dict)
     """What else its line among the saved rollouts says."""
 

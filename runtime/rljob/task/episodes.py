@@ -65,11 +65,13 @@ class PlayedEpisode:
     """Why it cannot be scored."""
     scores: dict[str, Score] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)
+    unreachable: bool = False
+    """Whether `error` is that the environment's server gave it no session."""
 
     def scored(self, weights: Mapping[str, float]) -> Episode:
         """The episode with the weighted sum of its scores, or with no reward if one failed."""
         parts: dict[str, float] = {}
-        reward, error, unreachable = None, self.error, False
+        reward, error, unreachable = None, self.error, self.unreachable
         for name, score in self.scores.items():
             parts |= {f"{name}/{metric}": value for metric, value in score.metrics.items()}
             if score.error and not error:

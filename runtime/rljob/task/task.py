@@ -31,6 +31,7 @@ from rljob.task.data.parts import for_people
 from rljob.task.data.rows import Rows
 from rljob.task.environments.client import EnvironmentPool
 from rljob.task.environments.runner import MultiTurn
+from rljob.task.environments.served import ServedTurns
 from rljob.task.environments.toolcalls import PARSERS
 from rljob.task.episodes import EpisodeRunner, Sampling, SingleTurn
 from rljob.task.images.client import ImagePool
@@ -91,7 +92,8 @@ class Task:
         elif spec.environment:
             copies_wanted = any(reward.function for reward in spec.rewards)
             settings = _with_tool_parser(spec.environment, config)
-            self._runner = MultiTurn(self.text, EnvironmentPool(settings, copies_wanted))
+            runner = ServedTurns if settings.url else MultiTurn
+            self._runner = runner(self.text, EnvironmentPool(settings, copies_wanted))
         self._weights = {reward.name: reward.weight for reward in spec.rewards}
 
     @classmethod

@@ -13,7 +13,7 @@ from rljob.cli.checks.report import say, skip
 from rljob.core.errors import JobError, Reason, TransientError
 
 FOR_THE_MODEL = ("huggingface_hub",)
-FOR_THE_TASK = ("chardet", "httpx", "numpy", "transformers")
+FOR_THE_TASK = ("chardet", "httpx", "numpy", "transformers", "websockets")
 FOR_THE_ADAPTER = ("peft", "torch")
 
 

@@ -106,13 +106,7 @@ class ToolLoop(Environment):
             return None
         if (more := self._wait(self._own.reset(**accepted(self._own.reset, row)))) is None:
             return None
-        more = _with_pictures(more)
-        if isinstance(prompt, str):
-            return prompt + raw_text(more)
-        content = prompt[-1]["content"]
-        if isinstance(content, list) or isinstance(more, list):
-            content, more = _as_parts(content), _as_parts(more)
-        return [*prompt[:-1], prompt[-1] | {"content": content + more}]
+        return extended(prompt, _with_pictures(more))
 
     def step(self, text: str) -> Step:
         try:
@@ -148,6 +142,16 @@ class ToolLoop(Environment):
     def _failed(self, problem: str) -> str:
         self._counts["toolErrors"] += 1
         return str({"error": problem})
+
+
+def extended(prompt: Prompt, more: Any) -> Prompt:
+    """The prompt with more text, or more parts, at the end of its last message."""
+    if isinstance(prompt, str):
+        return prompt + raw_text(more)
+    content = prompt[-1]["content"]
+    if isinstance(content, list) or isinstance(more, list):
+        content, more = _as_parts(content), _as_parts(more)
+    return [*prompt[:-1], prompt[-1] | {"content": content + more}]
 
 
 def plain(value: Any) -> Any:

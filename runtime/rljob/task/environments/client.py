@@ -16,7 +16,8 @@ from rljob.core.concurrency import Supervisor
 from rljob.core.processes.pool import Worker, WorkerPool
 from rljob.core.processes.rpc import P, ProcessLost, R, Remote, deadline
 from rljob.task.code.sites import Site, blaming_user_code
-from rljob.task.environments.worker import EnvironmentFailed, EnvironmentWorker, HostedEpisode
+from rljob.task.environments.failures import EnvironmentFailed
+from rljob.task.environments.worker import EnvironmentWorker, HostedEpisode
 
 log = logging.getLogger(__name__)
 CROWD = 64
@@ -167,7 +168,7 @@ class EpisodeClient:
         return await (episode.in_turn(timed) if isinstance(episode, OnMainThread) else timed())
 
     def close(self) -> None:
-        """Close the connection, and with it the environment."""
+        """Close the connection, and with it the environment. A later call begins afresh."""
         if self._placement:
             self._pool.release(self._placement)
-        self._placement = None
+        self._placement, self._seconds_left = None, float(self._pool.settings.timeout_seconds)

@@ -15,8 +15,9 @@ from rljob.task.data.parts import image_parts, images_in
 from rljob.task.data.rows import Prompt, Row
 from rljob.task.environment import Step
 from rljob.task.environments.client import EnvironmentPool, EpisodeClient
+from rljob.task.environments.failures import EnvironmentFailed, NoSession
 from rljob.task.environments.signals import NeedsMainThread
-from rljob.task.environments.worker import EnvironmentFailed, HostedEpisode
+from rljob.task.environments.worker import HostedEpisode
 from rljob.task.episodes import EpisodeRunner, PlayedEpisode, Sampling
 from rljob.task.rewards.scores import Score, Transcript
 from rljob.task.text.client import too_many_bytes
@@ -73,8 +74,7 @@ class MultiTurn(EpisodeRunner):
         finally:
             for play in plays:
                 play.environment.close()
-        newest = max((turn.version for play in plays for turn in play.turns), default=0)
-        return [play.result(newest) for play in plays]
+        return results(plays)
 
 
 class Conversation:
@@ -89,6 +89,7 @@ class Conversation:
         self.prompt = sampling.wrap(row.prompt)
         self.tools: Any = None
         self.error: str | None = None
+        self._unreachable = False
         self._trajectory = Trajectory()
         self.turns: list[Transition] = []
         """Without their prompts, which would hold the episode's tokens once for each turn."""
@@ -97,18 +98,28 @@ class Conversation:
 
     async def start(self) -> None:
         try:
+            await self.begin()
+        except EnvironmentFailed as failure:
+            self.fail(failure)
+
+    async def begin(self) -> None:
+        """Like `start`, but a failure is raised, and it may be tried again."""
+        try:
             first = await self.environment.call(HostedEpisode.start, self._row, self.prompt)
             (self.prompt,), self.tools = await self._load(first[0]), first[1]
-        except EnvironmentFailed as failure:
-            self.error = f"{ENVIRONMENT}: {failure}"
+        except EnvironmentFailed:
             self.environment.close()
+            raise
+
+    def fail(self, failure: EnvironmentFailed) -> None:
+        self.error, self._unreachable = f"{ENVIRONMENT}: {failure}", isinstance(failure, NoSession)
 
     async def run(self, prompt: ModelInput, turn: Transition) -> None:
         try:
             await self._converse(prompt, turn)
             self._score, self._copy = await self.environment.call(HostedEpisode.finish)
         except EnvironmentFailed as failure:
-            self.error = f"{ENVIRONMENT}: {failure}"
+            self.fail(failure)
         except BrokenTurn as broken:
             self.error = f"turn {len(self.turns)}: {broken}"
         self.environment.close()
@@ -178,9 +189,16 @@ class Conversation:
         truncated = self._full or any(turn.finish == "length" for turn in self.turns[-1:])
         counts = {"turns": float(len(self.turns)), "contextFull": float(self._full)}
         score = replace(self._score, metrics=self._score.metrics | counts)
+        samples, scores = self._trajectory.samples(), {ENVIRONMENT: score}
         return PlayedEpisode(
-            transcript, self._trajectory.samples(), truncated, self.error, {ENVIRONMENT: score}
+            transcript, samples, truncated, self.error, scores, unreachable=self._unreachable
         )
+
+
+def results(plays: list[Conversation]) -> list[PlayedEpisode]:
+    """A group's finished episodes."""
+    newest = max((turn.version for play in plays for turn in play.turns), default=0)
+    return [play.result(newest) for play in plays]
 
 
 def _check_marks(before: ModelInput, reply: Prompt) -> None:

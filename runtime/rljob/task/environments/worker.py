@@ -20,13 +20,10 @@ from rljob.task.data.rows import Prompt, Row, is_messages
 from rljob.task.environment import Environment, Step
 from rljob.task.environments import bridges, signals
 from rljob.task.environments.bridges import ToolLoop, ToolStep, plain, plain_messages
+from rljob.task.environments.failures import EnvironmentFailed
 from rljob.task.rewards.scores import Score, number, numbers, to_score
 from rljob.task.text.messages import raw_text, standard
 from rljob.task.text.tokenizer import Said
-
-
-class EnvironmentFailed(Exception):
-    """An episode cannot go on, and is not scored. The message says why."""
 
 
 class EnvironmentWorker:
@@ -39,9 +36,7 @@ class EnvironmentWorker:
         workspace.enter()
         signals.install()
         self.settings, self.copies_wanted = settings, copies_wanted
-        self.factory = find(
-            settings.factory, Reason.INVALID_ENVIRONMENT, "environment.factory", collections=True
-        )
+        self.factory = _load_factory(settings)
         self._episodes: set[threading.Thread] = set()
         self._on_main_thread: dict[int, HostedEpisode] = {}
         # One loop for all: async clients are tied to the loop that first used them.
@@ -90,8 +85,18 @@ class EnvironmentWorker:
         self._episodes.discard(threading.current_thread())
 
 
+def _load_factory(settings: EnvironmentSettings) -> Any:
+    if name := settings.factory:
+        return find(name, Reason.INVALID_ENVIRONMENT, "environment.factory", collections=True)
+    from rljob.task.environments.openenv.bridge import OpenEnv  # its clients would slow each start
+
+    return OpenEnv
+
+
 def _failure(error: BaseException) -> Exception:
-    return signals.NeedsMainThread() if signals.has_asked() else EnvironmentFailed(explain(error))
+    if signals.has_asked():
+        return signals.NeedsMainThread()
+    return error if isinstance(error, EnvironmentFailed) else EnvironmentFailed(explain(error))
 
 
 class HostedEpisode:
@@ -106,7 +111,7 @@ class HostedEpisode:
     def start(self, row: Row, prompt: Prompt) -> tuple[Prompt, Any]:
         host, self._chat = self._host, not isinstance(prompt, str)
         columns = row.columns()
-        self._own, self._environment = bridges.make(host.factory, host.settings, columns, host.wait)
+        self._own, self._environment = self._make(row, columns)
         given = host.wait(self._environment.start(shown := with_pil(prompt), columns))
         first = self._plain(shown if given is None else given)
         if not first:
@@ -116,8 +121,8 @@ class HostedEpisode:
     def step(self, said: Said) -> tuple[Step, Prompt]:
         """The answer to a turn, and its reply as rewards get it."""
         assert self._environment
-        uses_tools = isinstance(self._environment, ToolLoop)
-        step = self._host.wait(self._environment.step(said.tagged if uses_tools else said.text))
+        parses = isinstance(self._environment, ToolLoop) or self._host.settings.url
+        step = self._host.wait(self._environment.step(said.tagged if parses else said.text))
         if not isinstance(step, Step):
             raise TypeError(f"step returned {step!r:.80}, not a Step")
         if step.reward is not None:
@@ -150,6 +155,12 @@ class HostedEpisode:
                 self._host.wait(environment.close())
         except BaseException as error:
             print(f"closing an environment failed: {explain(error)}", file=sys.stderr)
+
+    def _make(self, row: Row, columns: dict[str, Any]) -> tuple[Any, Any]:
+        host = self._host
+        if host.settings.url:
+            return None, host.factory(host.settings, row)
+        return bridges.make(host.factory, host.settings, columns, host.wait)
 
     def _plain(self, reply: Any) -> Prompt:
         """Check a reply, and give it the prompt's form: messages for a chat, and else text."""

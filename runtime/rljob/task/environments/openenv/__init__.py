@@ -1,0 +1,1 @@
+"""The client of an OpenEnv server, which runs in the environments' worker processes."""
