@@ -82,6 +82,17 @@ async def test_an_outage_stops_updates_says_why_and_costs_no_prompt(rig):
     rig.assert_whole_history()
 
 
+async def test_an_environments_server_that_has_never_answered_is_waited_for(rig, monkeypatch):
+    monkeypatch.setattr("rljob.coordinator.grading.TRIES_BEFORE_BLAMING_CODE", 0)
+    rig.set(environment={"url": "ws://127.0.0.1:9"}, training={"steps": 1})
+    rig.task.reward, reward = lambda row, tokens: broken("takes no connection"), rig.task.reward
+    await rig.replica()
+    trainer = rig.trainer()
+    assert "takes no connection" in await trainer.says("RewardsFailing")
+    rig.task.reward = reward
+    await trainer.succeeds()
+
+
 async def test_one_row_that_breaks_the_reward_is_skipped(rig):
     rig.set(sync={"maxStaleness": 0}, training={"steps": 6})
     rig.task.reward = lambda row, tokens: broken("KeyError: 'x'") if row == 3 else tokens[0] % 9
