@@ -7,16 +7,16 @@ import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from prometheus_client import CollectorRegistry
 
 from rljob.algorithms.policy_gradient import PolicyGradient
-from rljob.api.engine import engine_flags
 from rljob.api.spec import Spec
 from rljob.api.status import CheckpointStatus, InferenceStatus, OutputStatus
 from rljob.api.wire import Notice, Report, Settings
 from rljob.coordinator.admission import RETRY_SECONDS, Admission, AdmittedTask
+from rljob.coordinator.engines import Engines
 from rljob.coordinator.evaluation import EvaluationResults, Evaluator
 from rljob.coordinator.grading import OUTCOMES, Grading
 from rljob.coordinator.loop import TrainingLoop, offer_probes
@@ -27,11 +27,9 @@ from rljob.core.concurrency import Changes, Supervisor, race, together
 from rljob.core.errors import JobError, Reason
 from rljob.core.notices import Notices, worst
 from rljob.core.redact import redact_spec
-from rljob.core.types import GpuSplit
 from rljob.learner.client import LearnerClient, StartLearner
 from rljob.learner.compile_cache.stored import StoredCache
-from rljob.models import parsers
-from rljob.models.support import engine_options, why_blind
+from rljob.models.support import why_blind
 from rljob.replicas.pool import ReplicaPool
 from rljob.replicas.publisher import Publisher
 from rljob.replicas.sampler import GroupSampler
@@ -159,13 +157,7 @@ class Attempt:
         config, template = await admission.admit_model()
         spec = self.settings.spec  # it may have been edited during a long download
         commit, checkpoint = start.origin.commit, folder.restored if start.state else None
-
-        def engine(split: GpuSplit | None = None) -> dict[str, Any]:
-            now = self.settings.spec
-            share = split.options if split and split.flags == engine_flags(now) else {}
-            return (
-                engine_options(now, config) | parsers.engine_options(now, config, template) | share
-            )
+        engines = Engines(self.settings, self.pool, commit, config, template)
 
         def follow_engines() -> None:
             if why_blind(self.settings.spec, config):  # as after an edit of inference.args
@@ -173,7 +165,7 @@ class Attempt:
 
         self.settings.listeners.append(follow_engines)
         if not spec.shared_gpu:
-            self.pool.open(commit, engine)
+            engines.open()
 
         async def start_task() -> AdmittedTask:
             task = await admission.patiently(
@@ -197,12 +189,12 @@ class Attempt:
             if spec.shared_gpu:
                 split = await admission.patiently(lambda: learner.share_gpu(spec, commit))
             if split:
-                self.pool.open(commit, functools.partial(engine, split))
+                engines.open(split)
             await admission.patiently(lambda: learner.start(spec, commit, checkpoint, cache))
             await offer_probes(self.settings, self.publisher, learner)
             # A vLLM that sizes its own cache takes what anyone allocates meanwhile out of it.
             if spec.shared_gpu and not split:
-                self.pool.open(commit, engine)
+                engines.open()
 
         self._stage = "loading the dataset, the rewards and the model"
         admitted, _ = await together([start_task(), start_learner()])

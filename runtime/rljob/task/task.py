@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Self
 
 from rljob.api.spec import Spec
-from rljob.api.task import Dataset, EnvironmentSettings
+from rljob.api.task import Dataset
 from rljob.core.concurrency import together
 from rljob.core.digest import digest
 from rljob.core.errors import JobError, Reason, SkipRow
@@ -19,7 +19,7 @@ from rljob.core.notices import Notices
 from rljob.core.processes.process import Process
 from rljob.core.redact import public_name
 from rljob.core.types import Group, Sampler
-from rljob.models.families import Config, family_of
+from rljob.models.families import Config
 from rljob.models.support import why_blind
 from rljob.task.agents.runner import AgentRunner, SandboxPods
 from rljob.task.code.archive import RecordedCode
@@ -29,15 +29,12 @@ from rljob.task.data.files import SUFFIXES, invalid, suffix
 from rljob.task.data.loader import Answers, DatasetLoader
 from rljob.task.data.parts import for_people
 from rljob.task.data.rows import Rows
-from rljob.task.environments.client import EnvironmentPool
-from rljob.task.environments.runner import MultiTurn
-from rljob.task.environments.served import ServedTurns
-from rljob.task.environments.toolcalls import PARSERS
-from rljob.task.episodes import EpisodeRunner, Sampling, SingleTurn
+from rljob.task.episodes import Sampling
 from rljob.task.images.client import ImagePool
 from rljob.task.rewards.builtin import NEED_ANSWER
 from rljob.task.rewards.runner import RewardRunner
 from rljob.task.rewards.worker import RewardContext
+from rljob.task.runners import runner_for
 from rljob.task.text.client import TokenizerPool
 
 TRIAL_ROWS = 32
@@ -84,16 +81,9 @@ class Task:
         steps, max_tokens = spec.training.steps, spec.rollout.max_tokens
         context = RewardContext(steps, max_tokens, bool(spec.environment))
         self._rewards = [RewardRunner(reward, context) for reward in spec.rewards]
-        self._runner: EpisodeRunner = SingleTurn(self.text)
-        self.agent: AgentRunner | None = None
-        if spec.agent:
-            home, notices = self._scratch / "agent", notices or Notices()
-            self._runner = self.agent = AgentRunner(self.text, spec, home, notices, pods)
-        elif spec.environment:
-            copies_wanted = any(reward.function for reward in spec.rewards)
-            settings = _with_tool_parser(spec.environment, config)
-            runner = ServedTurns if settings.url else MultiTurn
-            self._runner = runner(self.text, EnvironmentPool(settings, copies_wanted))
+        notices = notices or Notices()
+        self._runner = runner_for(spec, config, self.text, self._scratch, notices, pods)
+        self.agent = self._runner if isinstance(self._runner, AgentRunner) else None
         self._weights = {reward.name: reward.weight for reward in spec.rewards}
 
     @classmethod
@@ -274,14 +264,6 @@ class Task:
         view = copy.copy(self)
         view._rewards = [runner for runner in self._rewards if runner.reward.name in rewards]
         return view
-
-
-def _with_tool_parser(settings: EnvironmentSettings, config: Config) -> EnvironmentSettings:
-    """Put the family's parser in place of the default one, if we have it."""
-    family = family_of(config)
-    if family and family.tool_parser in PARSERS and settings.tool_parser == "hermes":
-        return settings.model_copy(update={"tool_parser": family.tool_parser})
-    return settings
 
 
 def _trial_rows(split: Split) -> range:

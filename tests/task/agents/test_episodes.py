@@ -2,15 +2,22 @@
 
 import asyncio
 import os
+import random
 import signal
+from dataclasses import replace
 from pathlib import Path
 
+import PIL.Image
 import pytest
 
 from rljob.core.errors import JobError, Reason, SkipRow
+from rljob.core.inputs import data_url
+from tests.models import tiny_model
 from tests.task.agents.helpers import Policy
 from tests.task.helpers import is_running, rewards, until, wheel
+from tests.vision import encoded, picture
 
+pytestmark = pytest.mark.slow
 COMMAND = {"command": ["python", "agent.py"]}
 
 
@@ -238,3 +245,28 @@ async def test_an_agent_may_replace_a_package_that_the_trainer_needs(
     assert rewards(await task.rollout(0, Policy())) == [8, 8]
     with pytest.raises(JobError, match="the agent's requirements: pip failed"):
         await start_agent(source, agent={"requirements": ["nowhere"]})
+
+
+async def test_an_agent_gets_the_rows_picture_and_shows_the_model_another(start_agent, tmp_path):
+    source = """
+        from client import ask
+        def solve(prompt, row, other):
+            assert prompt[0]["content"][0]["image_url"]["url"] == row["image"]
+            shown = {"role": "user", "content": [{"type": "image_url", "image_url": other}]}
+            return len(ask(*prompt, ask(*prompt), shown))
+    """
+    noise = PIL.Image.frombytes("RGB", (512, 512), random.Random(0).randbytes(3 * 512**2))
+    first, second = data_url(encoded(picture(0))), data_url(encoded(noise))
+    model = {"name": str(tiny_model(tmp_path / "model", "gemma3"))}
+    files = {"data.jsonl": [{"prompt": "Hi", "image": first}]}
+    task = await start_agent(source, files, {"args": {"other": second}}, model=model)
+
+    class Blind(Policy):
+        def _turn(self, request):
+            return super()._turn(replace(request, prompt=request.prompt % 128))
+
+    episode = (await task.rollout(0, Blind())).episodes[0]
+    assert episode.error is None
+    (sample,) = episode.samples
+    assert len({placed.image.digest for placed in sample.images}) == 2
+    assert episode.completion[1]["content"][0].keys() == {"type", "sha256", "thumbnail"}

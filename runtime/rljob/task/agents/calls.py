@@ -14,7 +14,7 @@ from rljob.task.agents.apis.base import Answer, Call, Choice, Refused
 from rljob.task.agents.history import ChatHistory, TextHistory
 from rljob.task.agents.turns import Turn, TurnTree, routing_of, tokens_of
 from rljob.task.data.parts import map_parts, source_of
-from rljob.task.data.rows import Messages
+from rljob.task.data.rows import Messages, Prompt
 from rljob.task.episodes import Sampling
 from rljob.task.text.client import TokenizerPool, too_many_bytes
 from rljob.task.text.messages import Message
@@ -59,8 +59,6 @@ class Calls:
                 f"the agent asks for {call.ignored}, which is not enforced: training needs the "
                 "model's free choices. Ask for it in the prompt too",
             )
-        if self._text.is_huge(call.prompt):
-            raise ContextFull(self._text.max_length)
         if isinstance(call.prompt, str):
             return await self._complete(call, call.prompt)
         return await self._chat(call, call.prompt)
@@ -97,8 +95,13 @@ class Calls:
 
     async def _load(self, messages: Messages) -> Messages:
         decoded = map_parts(messages, lambda part: part | {"image": source_of(part)})
+        self._check_size(decoded)
         loaded: Messages = (await self._text.images.load(decoded))[0]
         return loaded
+
+    def _check_size(self, prompt: Prompt) -> None:
+        if self._text.is_huge(prompt):
+            raise ContextFull(self._text.max_length)
 
     async def _parse(self, call: Call, turn: Transition) -> Message:
         tools = call.tools if call.may_call_tools else None
@@ -114,6 +117,7 @@ class Calls:
         return {"role": "assistant", "content": said.text[:end]}
 
     async def _complete(self, call: Call, text: str) -> Sampled:
+        self._check_size(text)
         parent, new = self._texts.find(text)
         if parent:
             context = await self._text.call(Tokenizer.between_turns, "", None, new, None)

@@ -48,13 +48,7 @@ class AgentEpisode:
 
     async def answer(self, call: Call, identity: bytes, *, retry: bool) -> Answer:
         """Answer a call. A `retry`, or a repeat of an abandoned call, gets that one's answer."""
-        earlier = self._pending[identity]
-        waiting = [one for one in earlier if not one.delivered]
-        pending = next((one for one in waiting if one.abandoned), None)
-        if not pending and retry and earlier:
-            pending = (waiting or earlier)[-1]
-        if not pending:
-            earlier.append(pending := Pending(self._tasks.spawn(self._sample(call))))
+        pending = self._repeated(identity, retry) or self._begin(call, identity)
         pending.listeners += 1
         try:
             await asyncio.wait([pending.result])
@@ -63,17 +57,29 @@ class AgentEpisode:
         if pending.result.cancelled() or pending.result.exception():
             raise Refused("the episode has ended", "episode_ended")
         result, first, pending.delivered = pending.result.result(), not pending.delivered, True
-        self.refusal = result if isinstance(result, Refused) else None
+        if not isinstance(self.refusal, TooManyCalls):  # which a parallel call does not undo
+            self.refusal = result if isinstance(result, Refused) else None
         if isinstance(result, Refused):
             raise result
         if first:
             result.keep()
         return result.answer
 
-    async def _sample(self, call: Call) -> Sampled | Refused:
+    def _repeated(self, identity: bytes, retry: bool) -> Pending | None:
+        earlier = self._pending.get(identity, [])
+        waiting = [one for one in earlier if not one.delivered]
+        last = (waiting or earlier)[-1] if retry and earlier else None
+        return next((one for one in waiting if one.abandoned), last)
+
+    def _begin(self, call: Call, identity: bytes) -> Pending:
+        if self._count + call.n > self._settings.max_calls:
+            self.refusal = TooManyCalls(self._settings.max_calls)
+            raise self.refusal
         self._count += call.n
-        if self._count > self._settings.max_calls:
-            return TooManyCalls(self._settings.max_calls)
+        self._pending[identity].append(pending := Pending(self._tasks.spawn(self._sample(call))))
+        return pending
+
+    async def _sample(self, call: Call) -> Sampled | Refused:
         self._busy += 1
         self._changes.notify()
         try:
