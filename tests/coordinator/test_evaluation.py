@@ -22,7 +22,7 @@ def evaluated(rig):
 
 
 def results(rig):
-    paths = sorted((rig.output / "evaluation").iterdir())
+    paths = sorted(rig.output.glob("evaluation/*.json"))
     return [json.loads(path.read_text())[0] for path in paths]
 
 
@@ -47,6 +47,9 @@ async def test_each_evaluation_uses_one_version_while_training_goes_on(rig):
     found = [(result["step"], result["reward"], result["passAtK"]) for result in results(rig)]
     assert found == [(0, 0, 0), (3, 3, 1), (6, 6, 1), (8, 8, 1)]
     assert report.progress.evaluation[0].step == 8
+    (file,) = rig.output.glob("evaluation/step-000003-*.jsonl")
+    kept = [(one["step"], one["row"], one["version"], one["reward"]) for one in lines(file)]
+    assert kept == [(3, HELD_OUT + row, 3, 3) for row in range(5)]
     await until(lambda: len(engine.rollouts) == 8 * 4 + 4 * 5)
     rig.assert_whole_history()
 

@@ -2,11 +2,13 @@
 
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import httpx
 import pytest
 
 from rljob.api.reasons import Reason
+from rljob.api.status import AgentStatus
 from rljob.telemetry import prometheus
 from tests.prometheus import documented, exported
 from tests.rig import until
@@ -59,6 +61,7 @@ async def test_the_manual_lists_every_metric_with_its_labels(rig):
     rig.set(training={"steps": 100_000}, evaluation={"datasets": [{"name": "test"}]})
     episode = rig.task._episode
     rig.task._episode = lambda *args: replace(episode(*args), rewards={"r": 1, "r/made-up": 1})
+    rig.task.agent = SimpleNamespace(status=AgentStatus(sandboxes=1), outcomes={"finished": 1})
     replica = await rig.replica()
     trainer = rig.trainer()
     attempt = trainer.attempt

@@ -46,6 +46,10 @@ async def test_replicas_that_are_still_starting_do_not_hold_the_others_back(rig)
     await until(lambda: len(working.engine.running) == 3 * 4)
 
 
+PARSERS = {"enable-auto-tool-choice": True, "tool-call-parser": "hermes"}
+CACHE = "kv-cache-memory-bytes"
+
+
 @pytest.mark.parametrize(
     ("shared", "split"),
     [(None, False), ({"mode": "DRA"}, False), ({"mode": "DRA"}, True)],
@@ -71,7 +75,7 @@ async def test_an_engine_waits_for_the_learner_only_to_measure_a_shared_gpu(rig,
     trainer.child.call = loading
     await trainer.reaches(1)
     assert seen == [not waits]
-    assert json.loads(may_start.read_text()) == ({"kv-cache-memory-bytes": 4000} if split else {})
+    assert json.loads(may_start.read_text()) == PARSERS | ({CACHE: 4000} if split else {})
 
 
 async def test_a_split_of_the_gpu_holds_only_for_the_flags_that_it_was_made_for(rig):
@@ -83,11 +87,11 @@ async def test_a_split_of_the_gpu_holds_only_for_the_flags_that_it_was_made_for(
     rig.set(sharedGPU={"mode": "DRA"}, training={"steps": 10**6})
     trainer = rig.trainer()
     trainer.learner.splits = True
-    assert await options_of_a_new_replica()
+    assert CACHE in await options_of_a_new_replica()
     await rig.edit(training={"learningRate": 0.5})
-    assert await options_of_a_new_replica()
+    assert CACHE in await options_of_a_new_replica()
     await rig.edit(inference={"args": ["--max-num-seqs=2048"]})
-    assert not await options_of_a_new_replica()
+    assert await options_of_a_new_replica() == PARSERS
 
 
 @pytest.mark.parametrize(("verify", "words"), [(True, "being checked"), (False, "loading")])

@@ -147,12 +147,15 @@ async def test_after_a_full_disk_every_step_has_its_records(rig, monkeypatch):
 
 
 async def test_a_history_that_someone_has_touched_is_mended(rig):
+    rig.set(training={"steps": 14})
     trainer = rig.trainer()
-    await trainer.reaches(5)
+    await trainer.reaches(2)
+    trainer.child.awake.clear()  # or the run may end first
     await trainer.attempt._loop.recorder.flush()
     with (rig.output / "metrics.jsonl").open("a") as file:
         file.write("\n")
     await rig.edit(training={"steps": 15})
+    trainer.child.awake.set()
     await trainer.succeeds()
     rig.assert_whole_history()
 

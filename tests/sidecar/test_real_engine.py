@@ -202,7 +202,9 @@ async def test_each_new_adapter_reaches_every_replica_on_every_path(rig, servers
         for row in lines(rig.output / f"rollouts/step-{step:06}.jsonl"):
             turns = [turn["content"] for turn in row["completion"] if turn["role"] == "assistant"]
             assert turns == [letter * 4] * 2
-    results = [json.loads(path.read_text()) for path in sorted(rig.output.glob("evaluation/*"))]
+    results = [
+        json.loads(path.read_text()) for path in sorted(rig.output.glob("evaluation/*.json"))
+    ]
     assert [result[0]["reward"] for result in results] == [0, 1, 1, 1]
 
     for replica, server, earlier in zip(replicas, servers, answered, strict=True):

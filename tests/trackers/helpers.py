@@ -10,7 +10,9 @@ HELD_OUT = "evaluation/test.reward"
 
 def curves(rig):
     """What the run's own files say, as (step, value) by a tracker's name for it."""
-    results = [json.loads(file.read_text())[0] for file in sorted(rig.output.glob("evaluation/*"))]
+    results = [
+        json.loads(file.read_text())[0] for file in sorted(rig.output.glob("evaluation/*.json"))
+    ]
     return {
         "reward": [(line["step"], line["reward"]) for line in rig.metrics()],
         HELD_OUT: [(result["step"], result["reward"]) for result in results],
