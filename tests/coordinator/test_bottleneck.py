@@ -6,10 +6,11 @@ import time
 import pytest
 
 from rljob.api.status import ADVICE
-from rljob.core.types import Learner
+from rljob.core.types import Group, Learner, Request
 from rljob.store.folder import RunFolder
 from rljob.task import task as real
 from rljob.telemetry.bottleneck import BottleneckDetector, Waits
+from rljob.telemetry.timing import GroupTimer
 from tests.models import byte_tokenizer
 from tests.task.helpers import LocalText, write
 
@@ -165,3 +166,16 @@ def test_batches_that_arrive_in_bursts_do_not_flap(staleness):
 
 def test_a_slow_first_step_is_soon_forgotten():
     assert named([Waits(trainer=600), Waits(inference=6, trainer=3)]) == ["Trainer", "Inference"]
+
+
+async def test_an_agents_parallel_calls_count_once():
+    class Slow:
+        async def generate(self, request):
+            await asyncio.sleep(1)
+
+    sampler = (timer := GroupTimer()).timed(Slow())
+    await asyncio.gather(
+        *(sampler.generate(Request([], 1, 1, 1, (), (0, n + 1))) for n in range(8))
+    )
+    await asyncio.sleep(5)
+    assert timer.spent(Group(0, "", [], agent_seconds=6)) == pytest.approx((1, 0, 5), abs=0.01)

@@ -49,7 +49,7 @@ async def test_each_evaluation_uses_one_version_while_training_goes_on(rig):
     assert report.progress.evaluation[0].step == 8
     (file,) = rig.output.glob("evaluation/step-000003-*.jsonl")
     kept = [(one["step"], one["row"], one["version"], one["reward"]) for one in lines(file)]
-    assert kept == [(3, HELD_OUT + row, 3, 3) for row in range(5)]
+    assert kept == [(3, HELD_OUT + row, 3, 3) for row in range(5) for _ in range(4)]
     await until(lambda: len(engine.rollouts) == 8 * 4 + 4 * 5)
     rig.assert_whole_history()
 

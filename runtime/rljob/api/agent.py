@@ -82,6 +82,7 @@ class Outcome(StrEnum):
     FINISHED = "finished"
     MAX_CALLS = "maxCalls"
     CONTEXT_FULL = "contextFull"
+    CUT_OFF = "cutOff"
     CRASHED = "crashed"
     TIMED_OUT = "timedOut"
     NO_CALLS = "noCalls"

@@ -181,6 +181,7 @@ def _indivisible(config: dict[str, Any], ways: int) -> str | None:
 def engine_environment(spec: Spec) -> dict[str, str]:
     environment = {
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+        "VLLM_MAX_STOP_STRINGS": "32",  # the job's, and an agent's
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",
         # Else vLLM looks for its address by opening a socket towards a public DNS server.

@@ -81,6 +81,7 @@ class Reason(StrEnum):
     EVALUATION_NOT_SAVED = "EvaluationNotSaved", WARNING
     EVALUATION_PARTIAL = "EvaluationPartial", WARNING
     FILE_DAMAGED = "FileDamaged", WARNING
+    FILES_LEFT_OUT = "FilesLeftOut", WARNING
     MLFLOW_FAILING = "MLflowFailing", WARNING
     MLFLOW_INCOMPLETE = "MLflowIncomplete", WARNING
     NO_SIGNAL = "NoSignal", WARNING

@@ -4,6 +4,7 @@ import base64
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -71,14 +72,15 @@ class ModelInput:
 
     @staticmethod
     def join(parts: Sequence["ModelInput"]) -> "ModelInput":
-        images: list[PlacedImage] = []
-        shift = 0
-        for part in parts:
-            for one in part.images:
-                images.append(replace(one, start=one.start + shift, end=one.end + shift))
-            shift += len(part)
-        short = np.concatenate([part.for_vllm for part in parts]) if images else None
-        return ModelInput(np.concatenate([part.tokens for part in parts]), tuple(images), short)
+        tokens = np.concatenate([part.tokens for part in parts])
+        if not any(part.images for part in parts):
+            return ModelInput(tokens)
+        images = tuple(
+            replace(one, start=one.start + shift, end=one.end + shift)
+            for part, shift in zip(parts, accumulate(map(len, parts), initial=0), strict=False)
+            for one in part.images
+        )
+        return ModelInput(tokens, images, np.concatenate([part.for_vllm for part in parts]))
 
     @property
     def for_vllm(self) -> Tokens:

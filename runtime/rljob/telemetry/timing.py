@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
 from rljob.core.types import Group, Request, Sampler, Transition
@@ -51,22 +51,33 @@ class TimedSampler:
         self._sampler = sampler
         self._first_turn = 0.0
         self._later_turns: defaultdict[int, float] = defaultdict(float)
+        self._running: Counter[int] = Counter()
+        self._since: dict[int, float] = {}
 
     @property
     def seconds(self) -> float:
         return self._first_turn + max(self._later_turns.values(), default=0)
 
     async def generate(self, request: Request) -> list[Transition]:
+        match request.stream:
+            case (episode, turn) if turn:
+                return await self._later_turn(episode, request)
         since = time.monotonic()
         try:
             return await self._sampler.generate(request)
+        finally:  # episodes share these
+            self._first_turn = max(self._first_turn, time.monotonic() - since)
+
+    async def _later_turn(self, episode: int, request: Request) -> list[Transition]:
+        """An agent's parallel calls count once."""
+        self._since.setdefault(episode, time.monotonic())
+        self._running[episode] += 1
+        try:
+            return await self._sampler.generate(request)
         finally:
-            seconds = time.monotonic() - since
-            match request.stream:
-                case (episode, turn) if turn:
-                    self._later_turns[episode] += seconds
-                case _:  # episodes share these
-                    self._first_turn = max(self._first_turn, seconds)
+            self._running[episode] -= 1
+            if not self._running[episode]:
+                self._later_turns[episode] += time.monotonic() - self._since.pop(episode)
 
     async def parse(
         self, turn: Transition, tools: list[dict[str, Any]] | None, stop: tuple[str, ...]

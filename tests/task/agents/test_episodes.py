@@ -51,7 +51,10 @@ async def test_a_function_gets_what_it_takes_and_rewards_add_to_its_own(start_ag
     assert (episode.version, episode.truncated, task.agent.outcomes["finished"]) == (3, False, 2)
 
 
-@pytest.mark.parametrize(("last", "reward"), [('{"score": 3}', 3), ("{}", None), ("5", None)])
+@pytest.mark.parametrize(
+    ("last", "reward"),
+    [('{"score": 3, "log": "\' + "x" * 99999 + \'"}', 3), ("{}", None), ("5", None)],
+)
 async def test_a_command_reads_the_row_and_may_print_its_score(start_agent, last, reward):
     source = f"""
         import json, os, sys
@@ -73,6 +76,7 @@ async def test_each_episode_has_a_fresh_process_and_folder_and_leaves_nothing(st
 
         def solve():
             seen.append(1)
+            assert sorted(os.listdir()) == ["agent.py", "client.py", "notes"]
             with open("notes/log.txt", "a") as file:
                 file.write("!")
             stray = subprocess.Popen(["sleep", "1000"], start_new_session=True)
@@ -80,14 +84,21 @@ async def test_each_episode_has_a_fresh_process_and_folder_and_leaves_nothing(st
             score = len(seen) * len(pathlib.Path("notes/log.txt").read_text())
             return {"score": score, "stray": stray.pid, "random": numpy.random.random()}
     """
-    task = await start_agent(source, {"notes/log.txt": "."}, {"concurrency": 1})
+    files = {"notes/log.txt": "." * 2**21, ".git/HEAD": "", "huge.bin": bytes(65 * 2**20)}
+    task = await start_agent(source, files, {"concurrency": 1})
     episodes = (await task.rollout(0, Policy())).episodes
-    assert [episode.reward for episode in episodes] == [2, 2]
+    assert [episode.reward for episode in episodes] == [2**21 + 1] * 2
     assert len({episode.rewards["agent/random"] for episode in episodes}) == 2
     for episode in episodes:
         *folders, token = episode.details["prompt"][0]["content"].split()
         assert token == "None" and not is_running(int(episode.rewards["agent/stray"]))
         await until(lambda folders=folders: not any(map(os.path.exists, folders)))
+
+
+async def test_a_shell_script_gets_the_usual_signals(start_agent):
+    script = "while true; do echo y; done | head -1; python -c 'import client; client.ask(\"Hi\")'"
+    task = await start_agent("", agent={"command": ["sh", "-c", script], "timeoutSeconds": 60})
+    assert outcomes(await task.rollout(0, Policy())) == ["finished"] * 2
 
 
 ENDINGS = """
@@ -107,6 +118,8 @@ ENDINGS = """
             os.kill(os.getpid(), 9)
         if prompt == "hangs":
             time.sleep(1000)
+        if prompt == "rambles":
+            return int(ask("Hi", max_tokens=2)["content"])
         if prompt == "fills":
             ask("x" * 300)
         while prompt in ("loops", "copes"):
@@ -125,6 +138,7 @@ EXPECTED = {
     "killed": ("crashed", None, "signal 9"),
     "returns": ("crashed", None, "returned 'text'"),
     "hangs": ("timedOut", None, "agent.timeoutSeconds. Its last words: at work"),
+    "rambles": ("cutOff", 0, None),
     "fills": ("contextFull", 0, None),
     "loops": ("maxCalls", 0, None),
     "copes": ("maxCalls", -1, None),
@@ -144,7 +158,7 @@ async def test_every_ending_has_a_counted_outcome_and_keeps_the_last_words(start
         assert episode.details["lastWords"].startswith("at work")
     assert len(groups[-1].episodes[0].samples) == 3
     counted = {"noCalls": 2, "crashed": 8, "timedOut": 2, "contextFull": 2, "maxCalls": 4}
-    assert task.agent.outcomes == counted | {"finished": 0, "lost": 0}
+    assert task.agent.outcomes == counted | {"cutOff": 2, "finished": 0, "lost": 0}
 
 
 async def test_neither_the_model_nor_the_queue_uses_up_the_agents_time(start_agent):
@@ -200,7 +214,7 @@ async def test_episodes_begin_again_when_their_sandbox_dies(start_agent, tmp_pat
     """
     killed, task = set(), await start_agent(source)
     group = await task.rollout(0, Killer())
-    assert outcomes(group) == [outcome] * 2 and len(killed) == min(kills, 3)
+    assert outcomes(group) == [outcome] * 2 and len(killed) == min(kills, 4)  # last, each alone
     assert [len(one.samples) for one in group.episodes] == [int(outcome == "finished")] * 2
 
 

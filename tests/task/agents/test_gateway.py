@@ -123,6 +123,18 @@ async def test_a_full_context_is_a_400_that_clients_know(episode_with, stream, s
     assert not one.episode.at_limit
 
 
+async def test_a_parallel_call_does_not_undo_a_full_context(episode_with):
+    one = episode_with(policy := Slow())
+    create = one.client.chat.completions.create
+    sibling = asyncio.create_task(create(model="any", messages=HI))
+    await until(lambda: policy.waiting)
+    with pytest.raises(openai.BadRequestError):
+        await create(model="any", messages=[{"role": "user", "content": "x" * 9000}])
+    policy.go.set()
+    await sibling
+    assert one.episode.at_limit
+
+
 def picture(url):
     return [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
 
@@ -140,6 +152,7 @@ def picture(url):
         ("chat/completions", {"messages": picture("data:image/png;base64,AAAA")}, "it is blind"),
         ("chat/completions", {"messages": picture("data:image/png;base64,A")}, "not base64"),
         ("chat/completions", {"messages": [{"role": "pirate", "content": "x"}]}, "leaves out"),
+        ("chat/completions", {"messages": HI, "stop": ["x"] * 17}, "16 stop strings"),
         ("completions", {"prompt": [1, 2]}, "one text"),
         ("completions", {"prompt": ""}, "no tokens"),
         ("responses", {"input": "Hi", "previous_response_id": "r"}, "whole conversation"),
@@ -205,7 +218,7 @@ async def test_an_answer_that_nobody_got_is_not_trained_unless_it_is_asked_for_a
     policy.go.set()
     await create(model="any", messages=[HI[0] | {"content": "Second"}])
     assert len(policy.requests) == 2
-    assert [turn.heard[0]["content"] for turn in one.tree.turns] == ["Second"]
+    assert [turn.start.heard[0]["content"] for turn in one.tree.turns] == ["Second"]
 
 
 async def test_a_stream_is_kept_alive_while_it_waits(episode_with, monkeypatch):

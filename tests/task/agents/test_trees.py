@@ -146,3 +146,13 @@ async def test_plain_text_goes_on_from_a_turn_only_if_it_repeats_all_its_tokens(
     await create(model="any", prompt=prompt)
     assert spell(policy.requests[-1].prompt) == prompt
     assert [len(trained_texts(sample)) for sample in one.tree.samples()] == [2, 1]
+
+
+async def test_old_reasoning_goes_once_it_takes_the_room_for_an_answer(episode_with):
+    one = episode_with(policy := Policy(lambda _: f"<think>\n{'x' * 480}\n</think>\n\nOK"))
+    messages = [user("Hi")]
+    for _ in range(20):
+        await chat(one, messages)
+        messages += [{"role": "assistant", "content": "OK"}, user("More")]
+    assert {turn.finish for turn in policy.turns} == {"stop"}
+    assert [len(trained_texts(sample)) for sample in one.tree.samples()] == [15, 5]

@@ -1,24 +1,24 @@
 """Answers one episode's calls of the model: from a prompt to tokens, and from tokens to turns."""
 
-import contextlib
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from rljob.core.concurrency import together
 from rljob.core.errors import Reason, SkipRow
-from rljob.core.inputs import ModelInput
 from rljob.core.notices import Notices
 from rljob.core.types import Sampler, Transition
 from rljob.task.agents.apis.base import Answer, Call, Choice, Refused
 from rljob.task.agents.history import ChatHistory, TextHistory
-from rljob.task.agents.turns import Turn, TurnTree, routing_of, tokens_of
+from rljob.task.agents.turns import Start, Turn, TurnTree
 from rljob.task.data.parts import map_parts, source_of
 from rljob.task.data.rows import Messages, Prompt
 from rljob.task.episodes import Sampling
 from rljob.task.text.client import TokenizerPool, too_many_bytes
 from rljob.task.text.messages import Message
 from rljob.task.text.tokenizer import TAIL, Tokenizer
+
+WORTH_A_BRANCH = 0.1
+"""The share of the context that a fresh prompt must save, once room for the answer is short."""
 
 
 class ContextFull(Refused):
@@ -66,32 +66,43 @@ class Calls:
     async def _chat(self, call: Call, messages: Messages) -> Sampled:
         parent, new, node = self._chats.find(messages, call.tools)
         try:
-            parent, heard, context = await self._render(call, messages, parent, new)
+            start = await self._start(call, messages, parent, new)
         except (SkipRow, ValueError) as problem:
             raise Refused(getattr(problem, "message", str(problem))) from None
-        sampled = await self._generate(call, parent, context)
-        said = await together(self._parse(call, one) for one in sampled)
-        turns = [_turn(parent, context, heard, *pair) for pair in zip(sampled, said, strict=True)]
+        sampled = await self._generate(call, start)
+        turns = [start.turn(one, await self._parse(call, one)) for one in sampled]
 
         def keep() -> None:
             for turn in turns:
                 self.tree.add(turn)
                 node.record(turn)
 
-        return Sampled(_answer(turns, sampled), keep)
+        return Sampled(_answer(start, turns), keep)
 
-    async def _render(
+    async def _start(
         self, call: Call, messages: Messages, parent: Turn | None, new: Messages
-    ) -> tuple[Turn | None, Messages, ModelInput]:
-        """Render the messages that are new after `parent`, or failing that, all of them."""
-        if parent:
-            with contextlib.suppress(SkipRow):
-                new = await self._load(new)
-                opening, last = parent.path()[0].heard, parent.tokens[-TAIL:].tolist()
-                between = self._text.call(Tokenizer.between_turns, opening, last, new, call.tools)
-                return parent, new, await between
+    ) -> Start:
+        """Go on from `parent` if that can be done, and else render all the messages."""
+        continued, limit = parent and await self._after(parent, new, call), self._text.max_length
+        if continued and continued.length + self._most_tokens(call) <= limit:
+            return continued
         messages = await self._load(messages)
-        return None, messages, await self._text.render(messages, call.tools)
+        fresh = Start(None, await self._text.render(messages, call.tools), messages)
+        # It is shorter if the client or the template has dropped earlier reasoning.
+        if continued and continued.length < min(limit, fresh.length + WORTH_A_BRANCH * limit):
+            return continued
+        return fresh
+
+    async def _after(self, parent: Turn, new: Messages, call: Call) -> Start | None:
+        last = parent.tokens[-TAIL:].tolist()
+        try:
+            new = await self._load(new)
+            context = await self._text.call(
+                Tokenizer.between_turns, parent.opening, last, new, call.tools
+            )
+            return Start(parent, context, new)
+        except SkipRow:
+            return None
 
     async def _load(self, messages: Messages) -> Messages:
         decoded = map_parts(messages, lambda part: part | {"image": source_of(part)})
@@ -123,9 +134,9 @@ class Calls:
             context = await self._text.call(Tokenizer.between_turns, "", None, new, None)
         else:
             context = await self._text.render(new)
-        sampled = await self._generate(call, parent, context)
-        heard: Messages = [{"role": "user", "content": new}]
-        turns = [_turn(parent, context, heard, one, await self._read(call, one)) for one in sampled]
+        start = Start(parent, context, [{"role": "user", "content": new}])
+        sampled = await self._generate(call, start)
+        turns = [start.turn(one, await self._read(call, one)) for one in sampled]
         shown = [await self._text.show(turn.tokens) for turn in turns]
 
         def keep() -> None:
@@ -133,32 +144,25 @@ class Calls:
                 self.tree.add(turn)
                 self._texts.record(turn, new + own)
 
-        return Sampled(_answer(turns, sampled), keep)
+        return Sampled(_answer(start, turns), keep)
 
-    async def _generate(
-        self, call: Call, parent: Turn | None, context: ModelInput
-    ) -> list[Transition]:
-        path, limit = parent.path() if parent else [], self._text.max_length
-        prompt = tokens_of(path, context)
+    def _most_tokens(self, call: Call) -> int:
+        most = self._sampling.rollout.max_tokens
+        return min(most, call.max_tokens or most)
+
+    async def _generate(self, call: Call, start: Start) -> list[Transition]:
+        prompt, limit = start.prompt(), self._text.max_length
         if len(prompt) >= limit:
             raise ContextFull(limit)
         if problem := too_many_bytes(prompt) if len(prompt) else "the prompt has no tokens":
             raise Refused(problem)
-        routed = sum(map(len, routing_of(path)))
-        request = self._sampling.request(prompt, limit, call.n, next(self._streams), routed)
-        most = min(request.max_tokens, call.max_tokens or limit)
+        request = self._sampling.request(prompt, limit, call.n, next(self._streams), start.routed)
+        most = min(request.max_tokens, self._most_tokens(call))
         return await self._sampler.generate(
             replace(request, max_tokens=most, stop=request.stop + call.stop)
         )
 
 
-def _turn(
-    parent: Turn | None, context: ModelInput, heard: Messages, one: Transition, said: Message
-) -> Turn:
-    sampled = one.tokens, one.logprobs, one.routing, one.version, one.finish == "length"
-    return Turn(parent, context, *sampled, heard, said)
-
-
-def _answer(turns: list[Turn], sampled: list[Transition]) -> Answer:
+def _answer(start: Start, turns: list[Turn]) -> Answer:
     choices = [Choice(turn.said, len(turn.tokens), turn.cut_off) for turn in turns]
-    return Answer(choices, len(sampled[0].prompt))
+    return Answer(choices, start.length)

@@ -18,11 +18,16 @@ class TooManyCalls(Refused):
         super().__init__(f"the episode has used up agent.maxCalls ({limit})", "max_calls_exceeded")
 
 
+LIMITS = (TooManyCalls, ContextFull)
+
+
 @dataclass
 class Pending:
     """A call that may be asked for more than once."""
 
     result: asyncio.Task[Sampled | Refused]
+    after: Refused | None
+    """The refusal that stood when it began. Its answer undoes only that one."""
     listeners: int = 0
     delivered: bool = False
 
@@ -36,7 +41,7 @@ class AgentEpisode:
         self.key = f"sk-{secrets.token_hex(24)}"
         self.tree = calls.tree
         self.refusal: Refused | None = None
-        """Of the last call, if that was refused."""
+        """The last one, unless a later call was answered."""
         self._settings, self._calls = settings, calls
         self._pending: defaultdict[bytes, list[Pending]] = defaultdict(list)
         self._tasks, self._changes = Supervisor(), Changes()
@@ -44,7 +49,7 @@ class AgentEpisode:
 
     @property
     def at_limit(self) -> bool:
-        return isinstance(self.refusal, TooManyCalls | ContextFull)
+        return isinstance(self.refusal, LIMITS)
 
     async def answer(self, call: Call, identity: bytes, *, retry: bool) -> Answer:
         """Answer a call. A `retry`, or a repeat of an abandoned call, gets that one's answer."""
@@ -57,13 +62,19 @@ class AgentEpisode:
         if pending.result.cancelled() or pending.result.exception():
             raise Refused("the episode has ended", "episode_ended")
         result, first, pending.delivered = pending.result.result(), not pending.delivered, True
-        if not isinstance(self.refusal, TooManyCalls):  # which a parallel call does not undo
-            self.refusal = result if isinstance(result, Refused) else None
         if isinstance(result, Refused):
-            raise result
+            raise self.refuse(result)
+        if pending.after is self.refusal:
+            self.refusal = None
         if first:
             result.keep()
         return result.answer
+
+    def refuse(self, refusal: Refused) -> Refused:
+        """Note a refusal. One for a limit outlasts any other kind."""
+        if not self.at_limit or isinstance(refusal, LIMITS):
+            self.refusal = refusal
+        return refusal
 
     def _repeated(self, identity: bytes, retry: bool) -> Pending | None:
         earlier = self._pending.get(identity, [])
@@ -73,10 +84,10 @@ class AgentEpisode:
 
     def _begin(self, call: Call, identity: bytes) -> Pending:
         if self._count + call.n > self._settings.max_calls:
-            self.refusal = TooManyCalls(self._settings.max_calls)
-            raise self.refusal
+            raise self.refuse(TooManyCalls(self._settings.max_calls))
         self._count += call.n
-        self._pending[identity].append(pending := Pending(self._tasks.spawn(self._sample(call))))
+        pending = Pending(self._tasks.spawn(self._sample(call)), self.refusal)
+        self._pending[identity].append(pending)
         return pending
 
     async def _sample(self, call: Call) -> Sampled | Refused:

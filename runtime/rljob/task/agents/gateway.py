@@ -49,8 +49,7 @@ def build(episodes: dict[str, AgentEpisode]) -> web.Application:
             body = msgspec.json.decode(data, type=kind)
             call = body.call()
         except (msgspec.DecodeError, UnicodeError, RecursionError, Refused) as problem:
-            episode.refusal = Refused(str(problem))
-            return _json(_error(episode.refusal), 400)
+            return _json(_error(episode.refuse(Refused(str(problem)))), 400)
         named = request.headers.get("Idempotency-Key", "")
         retry = bool(named) or request.headers.get("X-Stainless-Retry-Count", "0") != "0"
         identity = hashlib.sha256(named.encode(errors="replace") + data).digest()

@@ -58,13 +58,13 @@ class TextHistory:
     def find(self, text: str) -> tuple[Turn | None, str]:
         turn, at = None, 0
         while fits := [one for one in self._after.get(turn, ()) if text.startswith(one[0], at)]:
-            added, turn = max(fits, key=lambda one: (len(one[0]), bool(one[1].children)))
+            added, turn = max(fits, key=lambda one: (len(one[0]), one[1].continued))
             at += len(added)
         return turn, text[at:]
 
     def record(self, turn: Turn, added: str) -> None:
         """`added` is the text of the turn's context and of its own tokens."""
-        self._after.setdefault(turn.parent, []).append((added, turn))
+        self._after.setdefault(turn.start.parent, []).append((added, turn))
 
 
 def _key(message: Message) -> Hashable:
@@ -93,5 +93,5 @@ def _likeness(turn: Turn, echo: Message) -> tuple[bool, ...]:
         [call["id"] for call in calls(said)] == [call["id"] for call in calls(echo)],
         said.get("reasoning_content") == echo.get("reasoning_content"),
         said["content"] == echo["content"],
-        not turn.children,
+        not turn.continued,
     )

@@ -47,6 +47,8 @@ def judge(episode: AgentEpisode, exit: Exit, *, command: bool, timed_out: bool =
         return Ending(outcome, score if score and not score.error else Score(0.0), exit.words)
     if timed_out:
         return failed(Outcome.TIMED_OUT, "it used up agent.timeoutSeconds")
+    if (not score or score.error) and any(turn.cut_off for turn in episode.tree.turns[-1:]):
+        return Ending(Outcome.CUT_OFF, Score(0.0), exit.words)
     if not score:
         return failed(Outcome.CRASHED, f"it {_describe(exit.code, command)}")
     if not episode.tree.turns:
@@ -77,7 +79,7 @@ def _score(result: str, command: bool) -> Score:
 def played(episode: AgentEpisode, ending: Ending, prompt: Prompt, newest: int) -> PlayedEpisode:
     """With no turns, it has the row's `prompt`, and the version `newest` of its group."""
     turns, samples = episode.tree.turns, episode.tree.samples()
-    prompt = _for_rewards(turns[0].heard) if turns else prompt
+    prompt = _for_rewards(turns[0].start.heard) if turns else prompt
     completion = _for_rewards(episode.tree.exchange())
     transcript = Transcript(
         prompt,

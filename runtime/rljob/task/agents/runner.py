@@ -32,7 +32,7 @@ from rljob.task.rewards.scores import Score
 from rljob.task.text.client import TokenizerPool
 
 MOST_LOSSES = 3
-"""An episode whose sandbox dies so often is taken for the cause."""
+"""An episode whose sandbox dies so often is taken for the cause. Its last try is alone there."""
 START_SECONDS = 3600
 
 
@@ -73,9 +73,13 @@ class AgentRunner(EpisodeRunner):
     async def start(self, sites: list[Site]) -> None:
         site, pods, scratch = sites[0], self._pods, self._scratch
         scratch.mkdir()
-        supplies = await asyncio.to_thread(
-            supply.prepare, self._spec, site.workspace.code, scratch, remote=bool(pods)
-        )
+        supplies = await asyncio.to_thread(supply.prepare, self._spec, site.workspace.code, scratch)
+        if names := supplies.left_out:
+            self._notices.warn(
+                Reason.FILES_LEFT_OUT,
+                f"the agent's files are too many or too large, so it lacks {len(names)}, such as "
+                f"{names[0]}. Put those in its image, or name them by absolute paths",
+            )
         sandboxes = Sandboxes(self._settings.concurrency, supplies.setup["digest"], self._notices)
         self._sandboxes, token = sandboxes, pods.token if pods else secrets.token_hex()
         app = gateway.build(self._episodes)
@@ -107,8 +111,9 @@ class AgentRunner(EpisodeRunner):
         async def play(number: int) -> tuple[AgentEpisode, Ending]:
             losses = 0
             while losses < MOST_LOSSES:
+                episode, alone = new_episode(number), losses == MOST_LOSSES - 1
                 try:
-                    return (episode := new_episode(number)), await self._play(episode, given)
+                    return episode, await self._play(episode, given, alone=alone)
                 except SandboxLost as loss:
                     losses += loss.suspect
             problem = f"its sandbox died {losses} times while it ran"
@@ -124,9 +129,9 @@ class AgentRunner(EpisodeRunner):
         newest = max((turn.version for turn in turns), default=0)
         return [results.played(*one, sampling.wrap(row.prompt), newest) for one in ended]
 
-    async def _play(self, episode: AgentEpisode, given: bytes) -> Ending:
+    async def _play(self, episode: AgentEpisode, given: bytes, *, alone: bool) -> Ending:
         self._episodes[episode.key] = episode
-        assignment = self._sandboxes.submit(episode.key, given)
+        assignment = self._sandboxes.submit(episode.key, given, alone=alone)
 
         async def exit() -> Exit:
             return await asyncio.shield(assignment.exit)

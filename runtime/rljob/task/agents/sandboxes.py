@@ -5,6 +5,7 @@ Like a replica, a sandbox calls in with its whole state, so that no lost message
 
 import asyncio
 import logging
+import math
 import time
 import uuid
 from collections import deque
@@ -66,6 +67,8 @@ class Assignment:
     key: str
     input: bytes
     """The row and its prompt, as JSON."""
+    alone: bool
+    """Whether it gets a sandbox to itself, to show if it is what kills them."""
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     sandbox: "Sandbox | None" = None
     wanted: bool = True
@@ -106,8 +109,8 @@ class Sandboxes:
         if self._problem and not self.has_worked:
             raise self._problem
 
-    def submit(self, key: str, input: bytes) -> Assignment:
-        self._queue.append(assignment := Assignment(key, input))
+    def submit(self, key: str, input: bytes, *, alone: bool) -> Assignment:
+        self._queue.append(assignment := Assignment(key, input, alone))
         self._assign()
         return assignment
 
@@ -187,12 +190,13 @@ class Sandboxes:
 
     def _assign(self) -> None:
         while self._queue and self._sandboxes:
-            sandbox = min(self._sandboxes.values(), key=lambda one: len(one.assigned))
-            if len(sandbox.assigned) >= self._concurrency:
-                return
-            if not (assignment := self._queue.popleft()).exit.done():
+            assignment, sandbox = self._queue[0], min(self._sandboxes.values(), key=_load)
+            if not assignment.exit.done():
+                if _load(sandbox) >= (1 if assignment.alone else self._concurrency):
+                    return
                 assignment.sandbox, sandbox.assigned[assignment.id] = sandbox, assignment
                 sandbox.changes.notify()
+            self._queue.popleft()
 
     def _drop(self, sandbox: Sandbox, *, warned: bool = False) -> None:
         del self._sandboxes[sandbox.name]
@@ -205,6 +209,11 @@ class Sandboxes:
         for assignment in sandbox.assigned.values():
             _fail(assignment, SandboxLost(suspect=assignment.sent.is_set() and not warned))
         sandbox.assigned.clear()
+
+
+def _load(sandbox: Sandbox) -> float:
+    first = next(iter(sandbox.assigned.values()), None)
+    return math.inf if first and first.alone else len(sandbox.assigned)
 
 
 def _fail(assignment: Assignment, error: Exception) -> None:

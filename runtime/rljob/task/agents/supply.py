@@ -4,6 +4,7 @@ import io
 import tarfile
 import zipfile
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import msgspec
 from aiohttp import web
 
 from rljob.api.agent import PROGRAM_ROUTE
+from rljob.api.limits import MIB
 from rljob.api.spec import Spec
 from rljob.core import serving
 from rljob.core.bundle import datasets
@@ -18,11 +20,13 @@ from rljob.core.digest import digest, file_digest
 from rljob.task.agents.gateway import BODY_LIMIT
 from rljob.task.agents.sandbox import link
 from rljob.task.agents.sandboxes import Sandboxes, SandboxState
-from rljob.task.code.archive import walk
+from rljob.task.code.archive import MOST_FILES, walk
 
 ROOT = Path(__file__).parents[3]
 SOURCES = ("rljob/task/agents/sandbox/*.py", "rljob/core/processes/keeper.py")
 MAIN = "from rljob.task.agents.sandbox.main import main\n\nmain()\n"
+MOST_BYTES = 64 * MIB
+"""Each episode gets a copy of them."""
 FILE_TIME = 1_600_000_000
 """One for all files, so that the same files make the same archive in every attempt."""
 
@@ -32,23 +36,21 @@ class Supplies:
     """What a sandbox needs before its first episode."""
 
     program: Path
-    code: Path | None
-    """An archive, unless the sandbox can read the code's own folder."""
+    code: Path
     setup: dict[str, Any]
+    left_out: list[str]
+    """The files for which the archive had no room."""
 
 
-def prepare(spec: Spec, code: Path, scratch: Path, *, remote: bool) -> Supplies:
+def prepare(spec: Spec, code: Path, scratch: Path) -> Supplies:
     assert spec.agent
-    program, archive = scratch / "sandbox.pyz", scratch / "code.tar" if remote else None
+    program, archive = scratch / "sandbox.pyz", scratch / "code.tar"
     program.write_bytes(_program())
-    if archive:
-        _pack(code, {code / dataset.source for dataset in datasets(spec)}, archive)
-    setup = spec.agent.model_dump(include={"function", "command", "args"}) | {
-        "requirements": spec.agent.requirements or (spec.code.requirements if spec.code else []),
-        "folder": None if remote else str(code),
-    }
-    files = [file_digest(path) for path in (program, archive) if path]
-    return Supplies(program, archive, setup | {"digest": digest([setup, *files])})
+    left_out = _pack(code, {code / dataset.source for dataset in datasets(spec)}, archive)
+    setup = spec.agent.model_dump(include={"function", "command", "args"})
+    setup["requirements"] = spec.agent.requirements or (spec.code.requirements if spec.code else [])
+    setup["digest"] = digest([setup, file_digest(program), file_digest(archive)])
+    return Supplies(program, archive, setup, left_out)
 
 
 def routes(supplies: Supplies, sandboxes: Sandboxes, token: str) -> web.Application:
@@ -57,8 +59,8 @@ def routes(supplies: Supplies, sandboxes: Sandboxes, token: str) -> web.Applicat
     async def program(_: web.Request) -> web.FileResponse:
         return web.FileResponse(supplies.program)
 
-    async def code(_: web.Request) -> web.StreamResponse:
-        return web.FileResponse(supplies.code) if supplies.code else web.HTTPNotFound()
+    async def code(_: web.Request) -> web.FileResponse:
+        return web.FileResponse(supplies.code)
 
     async def setup(_: web.Request) -> web.Response:
         return web.json_response(supplies.setup)
@@ -89,13 +91,21 @@ def _program() -> bytes:
     return buffer.getvalue()
 
 
-def _pack(code: Path, data: set[Path], archive: Path) -> None:
+def _pack(code: Path, data: set[Path], archive: Path) -> list[str]:
     """Leave the datasets out, as the model's own code could read the answers in them."""
 
     def plain(entry: tarfile.TarInfo) -> tarfile.TarInfo:
         return entry.replace(mtime=FILE_TIME, uid=0, gid=0, uname="", gname="", deep=False)
 
+    paths = (found.path for found in islice(walk(code), 10 * MOST_FILES))
+    wanted = [one for one in paths if one.suffix == ".py" or data.isdisjoint([one, *one.parents])]
+    room, left_out = MOST_BYTES, []
     with tarfile.open(archive, "w", dereference=True) as tar:
-        for path, _ in walk(code):
-            if path.suffix == ".py" or data.isdisjoint([path, *path.parents]):
-                tar.add(path, path.relative_to(code), filter=plain)
+        for count, path in enumerate(sorted(wanted, key=lambda path: path.suffix != ".py")):
+            name, size = str(path.relative_to(code)), path.stat().st_size
+            if size > room or count >= MOST_FILES:
+                left_out.append(name)
+            else:
+                room -= size
+                tar.add(path, name, filter=plain)
+    return left_out

@@ -13,6 +13,7 @@ from rljob.task.text.template import ToolSchemas
 
 MODEL = "policy"
 """The name that agents are given. Any other means the same model."""
+MOST_STOP_STRINGS = 16
 Json = dict[str, Any]
 Count = Annotated[int, msgspec.Meta(ge=1)]
 
@@ -98,4 +99,7 @@ def chunks(whole: Json, choices: list[Json], options: StreamOptions | None) -> I
 
 
 def stop_strings(stop: str | list[str] | None) -> tuple[str, ...]:
-    return tuple(filter(None, [stop] if isinstance(stop, str) else stop or ()))
+    strings = tuple(filter(None, [stop] if isinstance(stop, str) else stop or ()))
+    if len(strings) > MOST_STOP_STRINGS:
+        raise Refused(f"a call may have at most {MOST_STOP_STRINGS} stop strings")
+    return strings

@@ -51,6 +51,7 @@ class ChatBody(msgspec.Struct):
     messages: Annotated[list[ChatMessage], msgspec.Meta(min_length=1)]
     tools: list[Json] | None = None
     tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
     response_format: Json | None = None
     n: Count | None = None
     max_tokens: Count | None = None
@@ -67,8 +68,11 @@ class ChatBody(msgspec.Struct):
             function = tool.get("function")
             if not isinstance(function, dict) or not isinstance(function.get("name"), str):
                 raise Refused(f"only functions can be tools, and {tool!r:.200} is not one")
-        forced = self.tool_choice not in (None, "auto", "none")
-        shaped = (self.response_format or {}).get("type", "text") != "text"
+        constraints = {
+            "a tool_choice": self.tool_choice not in (None, "auto", "none"),
+            "one tool call at a time": self.parallel_tool_calls is False,
+            "a response format": (self.response_format or {}).get("type", "text") != "text",
+        }
         return Call(
             _messages(self.messages),
             self.tools or None,
@@ -76,7 +80,7 @@ class ChatBody(msgspec.Struct):
             self.n or 1,
             self.max_completion_tokens or self.max_tokens,
             stop_strings(self.stop),
-            "tool_choice" if forced else "a response format" if shaped else None,
+            next(filter(constraints.get, constraints), None),
         )
 
     def whole(self, answer: Answer) -> Json:

@@ -32,6 +32,7 @@ class ResponseBody(msgspec.Struct):
     instructions: str | None = None
     tools: list[Json] | None = None
     tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
     text: TextOptions | None = None
     max_output_tokens: Count | None = None
     stream: bool | None = None
@@ -49,6 +50,7 @@ class ResponseBody(msgspec.Struct):
             system + _messages(items),
             list(map(_tool, self.tools or ())),
             self.tool_choice,
+            self.parallel_tool_calls,
             self.text.format if self.text else None,
             max_tokens=self.max_output_tokens,
         ).call()

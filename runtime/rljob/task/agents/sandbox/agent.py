@@ -9,6 +9,7 @@ import inspect
 import json
 import os
 import shutil
+import signal
 import sys
 import traceback
 from collections.abc import Callable
@@ -54,6 +55,8 @@ class Agent:
         (files / INPUT).write_text(json.dumps(given["row"]) + "\n" if self.command else "")
         os.dup2(os.open(files / INPUT, os.O_RDONLY), 0)
         if self.command:
+            for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
+                signal.signal(number, signal.SIG_DFL)
             os.execvp(self.command[0], self.command)
         if "numpy.random" in sys.modules:  # unlike `random`, it would repeat in every copy
             sys.modules["numpy.random"].seed()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
 import signal
@@ -13,10 +14,7 @@ from typing import Any, NoReturn
 from rljob.core.processes.keeper import END, fork_worker
 from rljob.task.agents.sandbox.agent import RESULT, Agent
 
-COPIED_BYTES = 1 << 20
-"""A larger file is only linked to."""
 WORDS_BYTES = 2000
-RESULT_BYTES = 65536
 OUTPUT_BYTES = 16 << 20
 """Output beyond this is dropped from the front, so that it cannot fill the disk."""
 STREAMS = {1: "stdout", 2: "stderr"}
@@ -59,10 +57,10 @@ class Episodes:
 
     def _report(self, id: str, code: int) -> dict[str, Any]:
         files = self._home / id
-        out, errors = _tail(files / "stdout", RESULT_BYTES), _tail(files / "stderr", WORDS_BYTES)
+        out, errors = _tail(files / "stdout"), _tail(files / "stderr", WORDS_BYTES)
         result = out.rpartition("\n")[2] if self._agent.command else _tail(files / RESULT)
         words = "\n".join(filter(None, [out[-WORDS_BYTES:], errors]))
-        return {"id": id, "code": code, "result": result, "words": words}
+        return {"id": id, "code": code, "result": _brief(result), "words": words}
 
     def _play(self, key: str, input: dict[str, Any], files: Path) -> NoReturn:
         code = 1
@@ -75,7 +73,7 @@ class Episodes:
                 os.dup2(os.open(files / name, os.O_WRONLY | os.O_APPEND), descriptor)
             fork_worker()
             sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-            shutil.copytree(self._code, files / "work", symlinks=True, copy_function=_copy)
+            shutil.copytree(self._code, files / "work")
             os.chdir(files / "work")
             (files / "tmp").mkdir()
             os.environ["TMPDIR"] = str(files / "tmp")
@@ -99,14 +97,19 @@ def _ended_child() -> tuple[int, int] | None:
     return (pid, status) if pid else None
 
 
-def _copy(source: str, target: str) -> None:
-    if Path(source).stat().st_size > COPIED_BYTES:
-        Path(target).symlink_to(source)
-    else:
-        shutil.copy(source, target)
+def _brief(result: str) -> str:
+    """A result in JSON, with only what can be a reward or a metric."""
+    try:
+        value = json.loads(result)
+    except (ValueError, RecursionError):
+        return ""
+    if isinstance(value, dict) and "score" in value:
+        numbers = {name: one for name, one in value.items() if isinstance(one, (int, float))}
+        return json.dumps({"score": value["score"], **numbers})
+    return result if len(result) < WORDS_BYTES else json.dumps(result[:80])
 
 
-def _tail(path: Path, size: int = RESULT_BYTES) -> str:
+def _tail(path: Path, size: int = OUTPUT_BYTES) -> str:
     try:
         with path.open("rb") as file:
             file.seek(max(0, os.fstat(file.fileno()).st_size - size))
@@ -118,6 +121,6 @@ def _tail(path: Path, size: int = RESULT_BYTES) -> str:
 def _trim(path: Path) -> None:
     try:
         if path.stat().st_size > OUTPUT_BYTES:
-            path.write_text(_tail(path) + "\n")
+            path.write_text(_tail(path, WORDS_BYTES) + "\n")
     except OSError:
         pass  # the episode has removed it

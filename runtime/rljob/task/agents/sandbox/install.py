@@ -29,8 +29,7 @@ def fetch(link: Link, home: Path) -> dict[str, Any]:
     while True:
         try:
             setup: dict[str, Any] = link.ask(SETUP)
-            if not setup["folder"]:
-                setup["folder"] = str(_download(link, home / "code"))
+            setup["folder"] = str(_download(link, home / "code"))
             return setup
         except (*FAULTS, tarfile.TarError) as fault:
             link.pause(fault)
