@@ -47,6 +47,17 @@ FULL = merged(
     },
 )
 
+AGENT = {"function": "agent:solve", "sandbox": {"image": "agent"}}
+
+
+def able_to_hold(path, spec):
+    """The spec, with an agent in place of any environment if the field at `path` needs one."""
+    if not path.startswith("agent."):
+        return spec
+    program = {"function": None, "command": ["agent"]} if path == "agent.command" else {}
+    return merged(spec, {"environment": None, "agent": merged(AGENT, program)})
+
+
 LABELLED = {"metadata": {"labels": {"team": "rl"}}}
 EDITS = {
     "training.steps": 50,
@@ -64,6 +75,10 @@ EDITS = {
     "output.saveRollouts": True,
     "output.trackers": {"tensorboard": True},
     "routerReplay.enabled": True,
+    "agent.sandbox.replicas": 3,
+    "agent.sandbox.image": "other",
+    "agent.sandbox.resources": {"limits": {"memory": "1Gi"}},
+    "agent.sandbox.podTemplate": LABELLED,
     "inference.replicas": 3,
     "inference.gpuMemoryFraction": 0.5,
     "inference.args": ["--max-num-seqs=8"],

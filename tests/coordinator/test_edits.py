@@ -34,7 +34,8 @@ def choices():
     found["output.trackers"] += [{"mlflow": {}}, {"mlflow": {"trackingURI": URI["value"]}}, None]
     found["env"] += [[URI], None]
     found["training.steps"] = [10**5, 10**7]
-    return {path: values for path, values in found.items() if LIVE[path] is not Effect.OPERATOR}
+    elsewhere = (Effect.OPERATOR, Effect.REPLACE_SANDBOXES)
+    return {path: values for path, values in found.items() if LIVE[path] not in elsewhere}
 
 
 class Job:

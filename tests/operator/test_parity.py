@@ -11,10 +11,12 @@ from rljob.api.errors import JobError
 from rljob.api.manifest import MAX_NAME, load, parse
 from rljob_operator.objects import KINDS
 from tests.api.samples import (
+    AGENT,
     ARGUMENTS,
     EDITS,
     FULL,
     SCHEMA,
+    able_to_hold,
     edges,
     leaves,
     manifest,
@@ -47,7 +49,7 @@ def test_every_field_has_the_same_type_bounds_and_default(control):
     for path, field in leaves():
         for value in edges(field):
             base = APART if path.endswith((".gpus", ".replicas")) else FULL
-            document = manifest() | {"spec": with_value(base, path, value)}
+            document = manifest() | {"spec": with_value(able_to_hold(path, base), path, value)}
             result = ours(parse, document)
             assert result == theirs(control, document), f"{path}: {value!r:.60}"
             accepted, refused = accepted + bool(result), refused + (not result)
@@ -92,7 +94,7 @@ def test_every_bound_falls_in_the_same_place(control):
     differ = []
     for path, field in {bounds(field): (path, field) for path, field in leaves()}.values():
         for value in near_bounds(field):
-            document = manifest() | {"spec": with_value(APART, path, value)}
+            document = manifest() | {"spec": with_value(able_to_hold(path, APART), path, value)}
             if ours(parse, document) != theirs(control, document):
                 differ.append(f"{path}: {value!r:.60}")
     assert not differ
@@ -180,6 +182,13 @@ def test_engine_flags(control):
         ({"environment": {}}, "exactly one of factory and url"),
         ({"environment": {"factory": "a:b", "url": "ws://h"}}, "exactly one of factory and url"),
         ({"environment": {"url": "openenv:8000"}}, "environment.url"),
+        ({"rewards": None}, "unless there is an environment or an agent"),
+        ({"agent": {}}, "exactly one of function and command"),
+        ({"agent": AGENT | {"command": ["agent"]}}, "exactly one of function and command"),
+        ({"agent": AGENT, "environment": FULL["environment"]}, "agent or environment, not both"),
+        ({"agent": AGENT, "rewards": [{"name": "agent", "builtin": "exact"}]}, "is kept for"),
+        ({"agent": AGENT | {"sandbox": {}}}, "agent.sandbox.image"),
+        ({"evaluation": {"datasets": [{"name": "test", "passOn": "agent"}]}}, "passOn must be"),
         ({"storage": {"claimName": "both"}}, "at most one of"),
         ({"storage": {"url": "pvc://claim"}}, "storage.claimName"),
         ({"sharedGPU": {"mode": "TimeSlicing"}, "trainer": {"gpus": 0}}, "sharedGPU needs"),
@@ -271,26 +280,46 @@ def test_the_examples_are_accepted(control):
         assert theirs(control, job.to_dict()) == job.spec.to_dict(), path
 
 
+def test_an_agent_needs_no_other_reward_and_can_decide_what_passes(control):
+    evaluation = {"datasets": [{"name": "test", "passOn": "agent"}]}
+    document = manifest(agent=AGENT, rewards=None, evaluation=evaluation)
+    assert theirs(control, document) == parse(document).spec.to_dict()
+
+
 def test_every_field_is_either_live_or_refused_as_immutable(control, namespace):
-    control.create("RLJob", namespace, "full", spec=FULL | {"suspend": True})
-    apart = control.create("RLJob", namespace, "apart", spec=APART | {"suspend": True})["spec"]
-    spec = control.get("RLJob", namespace, "full")["spec"]
+    jobs = {}
 
-    def answer(edited, name="full"):
-        path = KINDS["RLJob"].path(namespace, name)
-        patch = [{"op": "replace", "path": "/spec", "value": edited}]
+    def stored(spec):
+        """A job with this spec."""
+        if (key := json.dumps(spec)) not in jobs:
+            suspended = spec | {"suspend": True}
+            jobs[key] = control.create("RLJob", namespace, f"job-{len(jobs)}", spec=suspended)
+        return jobs[key]
+
+    def answer(job, path, value):
+        patch = [{"op": "replace", "path": "/spec", "value": with_value(job["spec"], path, value)}]
         headers = {"Content-Type": "application/json-patch+json"}
-        return control.http.patch(path, json=patch, params=DRY, headers=headers)
+        address = KINDS["RLJob"].path(namespace, job["metadata"]["name"])
+        return control.http.patch(address, json=patch, params=DRY, headers=headers)
 
-    for field_path, value in EDITS.items():
-        assert answer(with_value(apart, field_path, value), "apart").is_success, field_path
-    for field_path, field in leaves():
+    for path, value in EDITS.items():
+        assert answer(stored(able_to_hold(path, APART)), path, value).is_success, path
+    for path, field in leaves():
         has_choice = "enum" not in field or len(field["enum"]) > 1
-        if has_choice and not live.effect(field_path.replace("[]", "")):
-            edited = with_value(spec, field_path, other_value(field, spec, field_path))
-            assert "is immutable" in answer(edited).text, field_path
-    for name in spec.keys() - SCHEMA["required"]:
+        if has_choice and not live.effect(path.replace("[]", "")):
+            job = stored(able_to_hold(path, FULL))
+            value = other_value(field, job["spec"], path)
+            assert "is immutable" in answer(job, path, value).text, path
+    full = stored(FULL)
+    for name in full["spec"].keys() - SCHEMA["required"]:
         if "default" not in SCHEMA["properties"][name] and not live.effect(name):
-            assert "is immutable" in answer(spec | {name: None}).text, name
-    renamed = with_value(spec, "model.chatTemplateArgs", {"other": False})
-    assert "model is immutable" in answer(renamed).text
+            assert "is immutable" in answer(full, name, None).text, name
+    assert "model is immutable" in answer(full, "model.chatTemplateArgs", {"other": False}).text
+
+    args = {"a": [1, {"b": None}], "c": "d"}
+    agent = stored(with_value(able_to_hold("agent.args", FULL), "agent.args", args))
+    assert answer(agent, "agent.sandbox.replicas", 2).is_success
+    for other in args | {"a": [1, {"b": 2}]}, {"a": args["a"], "renamed": "d"}, {}:
+        assert "agent.args is immutable" in answer(agent, "agent.args", other).text, other
+    for path in "agent", "agent.sandbox":
+        assert f"{path} is immutable" in answer(agent, path, None).text

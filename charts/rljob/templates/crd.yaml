@@ -136,7 +136,7 @@ spec:
                 == oldSelf.environment)
               message: 'environment is immutable: create a new RLJob'
               fieldPath: .environment
-            - rule: has(self.agent) == has(oldSelf.agent) && (!has(self.agent) || self.agent == oldSelf.agent)
+            - rule: has(self.agent) == has(oldSelf.agent)
               message: 'agent is immutable: create a new RLJob'
               fieldPath: .agent
             - rule: self.rollout == oldSelf.rollout
@@ -576,6 +576,32 @@ spec:
                 x-kubernetes-validations:
                 - rule: has(self.__function__) != has(self.command)
                   message: an agent needs exactly one of function and command
+                - rule: has(self.__function__) == has(oldSelf.__function__) && (!has(self.__function__)
+                    || self.__function__ == oldSelf.__function__)
+                  message: 'agent.function is immutable: create a new RLJob'
+                  fieldPath: .function
+                - rule: has(self.command) == has(oldSelf.command) && (!has(self.command) || self.command
+                    == oldSelf.command)
+                  message: 'agent.command is immutable: create a new RLJob'
+                  fieldPath: .command
+                - rule: dyn(self).args == dyn(oldSelf).args
+                  message: 'agent.args is immutable: create a new RLJob'
+                  fieldPath: .args
+                - rule: self.requirements == oldSelf.requirements
+                  message: 'agent.requirements is immutable: create a new RLJob'
+                  fieldPath: .requirements
+                - rule: self.maxCalls == oldSelf.maxCalls
+                  message: 'agent.maxCalls is immutable: create a new RLJob'
+                  fieldPath: .maxCalls
+                - rule: self.timeoutSeconds == oldSelf.timeoutSeconds
+                  message: 'agent.timeoutSeconds is immutable: create a new RLJob'
+                  fieldPath: .timeoutSeconds
+                - rule: self.concurrency == oldSelf.concurrency
+                  message: 'agent.concurrency is immutable: create a new RLJob'
+                  fieldPath: .concurrency
+                - rule: has(self.sandbox) == has(oldSelf.sandbox)
+                  message: 'agent.sandbox is immutable: create a new RLJob'
+                  fieldPath: .sandbox
                 description: A program that plays the episodes through the OpenAI API, in place of `environment`.
                 properties:
                   function:
@@ -1469,8 +1495,8 @@ spec:
                 description: Variables for the `vllm`, `sidecar` and `trainer` containers, such as `HF_TOKEN`.
               podTemplate:
                 type: object
-                description: Merged into every pod. Lists merge by name; containers are `vllm`, `sidecar`,
-                  `trainer`.
+                description: Merged into every pod but a sandbox. Lists merge by name; containers are
+                  `vllm`, `sidecar`, `trainer`.
                 additionalProperties:
                   x-kubernetes-preserve-unknown-fields: true
               suspend:

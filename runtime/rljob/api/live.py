@@ -10,6 +10,7 @@ class Effect(Enum):
     ROLL = "rolls the replicas"
     RESTART = "restarts the trainer"
     ROLL_AND_RESTART = "rolls the replicas and restarts the trainer"
+    REPLACE_SANDBOXES = "replaces the sandbox pods"
 
 
 LIVE = {
@@ -28,6 +29,10 @@ LIVE = {
     "output.saveRollouts": Effect.SETTINGS,
     "output.trackers": Effect.RESTART,
     "routerReplay.enabled": Effect.ROLL,
+    "agent.sandbox.replicas": Effect.OPERATOR,
+    "agent.sandbox.image": Effect.REPLACE_SANDBOXES,
+    "agent.sandbox.resources": Effect.REPLACE_SANDBOXES,
+    "agent.sandbox.podTemplate": Effect.REPLACE_SANDBOXES,
     "inference.replicas": Effect.OPERATOR,
     "inference.gpuMemoryFraction": Effect.ROLL,
     "inference.args": Effect.ROLL,

@@ -60,7 +60,8 @@ class Spec(Section):
     env: list[EnvVar] = Field(default=[], max_length=128)
     """Variables for the `vllm`, `sidecar` and `trainer` containers, such as `HF_TOKEN`."""
     pod_template: PodTemplate | None = None
-    """Merged into every pod. Lists merge by name; containers are `vllm`, `sidecar`, `trainer`."""
+    """Merged into every pod but a sandbox. Lists merge by name; containers are `vllm`, `sidecar`,
+    `trainer`."""
     suspend: bool = False
     """Whether to checkpoint and free all pods. Set it back to false to resume."""
     backoff_limit: int = Field(default=3, ge=0, le=10_000)

@@ -8,7 +8,7 @@ import yaml
 from rljob.api import live
 from rljob.api.generators.reference import reference
 from rljob.api.manifest import GROUP, KIND, VERSION, RLJob
-from rljob.api.schema import RULES, Schema, structural, validation
+from rljob.api.schema import ANYTHING, RULES, Schema, structural, validation
 from rljob.api.status import Status
 
 PLURAL = "rljobs"
@@ -93,7 +93,9 @@ def _freeze(parent: Schema, prefix: str) -> None:
         if live.holds_live_fields(path):
             _freeze(field, f"{path}.")
         else:
-            same = f"self.{name} == oldSelf.{name}"
+            # CEL's type checker does not know a field that holds a map of anything.
+            cast = "dyn({})" if ANYTHING in field.get("additionalProperties", ()) else "{}"
+            same = f"{cast.format('self')}.{name} == {cast.format('oldSelf')}.{name}"
             checks.append(f"(!has(self.{name}) || {same})" if optional else same)
         if checks:
             message = f"{path} is immutable: create a new RLJob"
