@@ -20,16 +20,18 @@ rbac:
   # Lets holders of the built-in view, edit and admin roles use RLJobs. These are ClusterRoles.
   aggregate: true
 
-# Pod templates under each job's own: for all pods, and for each role's.
+# Pod templates under each job's own: for all pods, and for each role's. Of `all`, an agent's
+# sandbox takes only the scheduling settings and pull secrets, as the rest may carry credentials.
 podDefaults:
   all: {}
   inference: {}
   trainer: {}
+  sandbox: {}
 
-# Whether each job gets a NetworkPolicy.
+# Whether each job gets a NetworkPolicy, and another for any sandboxes.
 networkPolicy: true
-# A job that holds a node but lacks its trainer, or every replica, releases its pods after 1 to 1.5
-# times this. Keep it above the time that a new node takes to join. 0 never releases.
+# A job that holds a node but lacks its trainer, every replica or every sandbox, releases its pods
+# after 1 to 1.5 times this. Keep it above the time that a new node takes to join. 0 never releases.
 placementTimeoutSeconds: 300
 # The wait after a trainer's first crash. It doubles with each, up to five minutes.
 restartDelaySeconds: 5

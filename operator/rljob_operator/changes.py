@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from rljob_operator.builders import gpu, inference, network, settings, storage, trainer
+from rljob_operator.builders import gpu, inference, network, sandbox, settings, storage, trainer
 from rljob_operator.objects import DISRUPTIONS, REVISION, JobObject, Object, Pod, dig
 from rljob_operator.plan import Plan
 from rljob_operator.policies import exits, rolling_update
@@ -35,16 +35,14 @@ def changes(view: JobView, plan: Plan) -> list[Create | Patch]:
         result.append(Create(settings.secret(job)))
     # Not watched, as a cluster may lack the kind. It cannot go while a pod has its device, and a
     # pod that lacks it gets no word from the scheduler.
-    in_use = any(pod.placed and not pod.over for pod in view.pods())
-    if (device := gpu.claim(job)) and not in_use:
+    if (device := gpu.claim(job)) and not view.model_pods:
         result.append(Create(device))
     # Only once: a claim that was deleted and made anew would restart the run without a word.
     if plan.launch and plan.launch.attempt == 1 and (claim := storage.claim(job)):
         result.append(Create(claim))
-    policy = [network.network_policy(job)] if job.config.network_policy else []
-    for body in [_settings(view, plan), *policy, *network.services(job)]:
+    for body in [_settings(view, plan), *network.network_policies(job), *network.services(job)]:
         result += _create_or_patch(view, body)
-    return [*result, *_inference(view), *_trainer(view, plan)]
+    return [*result, *_sandboxes(view), *_inference(view), *_trainer(view, plan)]
 
 
 def _settings(view: JobView, plan: Plan) -> Object:
@@ -115,6 +113,24 @@ def _inference(view: JobView) -> Iterator[Create | Patch]:
         yield Patch(child, values)
 
 
+def _sandboxes(view: JobView) -> Iterator[Create | Patch]:
+    """Creates, scales or rolls the sandboxes' Deployment."""
+    job, child = view.job, view.deployment
+    if not job.sandbox:
+        return
+    if child is None:
+        yield Create(sandbox.deployment(job, job.sandbox))
+        return
+    values: Object = {}
+    if child.spec["replicas"] != job.sandbox.replicas:
+        values["/spec/replicas"] = job.sandbox.replicas
+    if child.revision != (revision := sandbox.revision(job)):
+        values["/spec/template"] = sandbox.deployment(job, job.sandbox)["spec"]["template"]
+        values["/metadata/annotations"] = child.annotations | {REVISION: revision}
+    if values:
+        yield Patch(child, values)
+
+
 def deletions(view: JobView, plan: Plan) -> list[JobObject]:
     """The children that the plan has no use for, and then the pods that are stuck terminating."""
     trains = plan.runs and not (plan.stop_trainer or plan.stop_leader)
@@ -122,6 +138,7 @@ def deletions(view: JobView, plan: Plan) -> list[JobObject]:
     unwanted = [*_unwanted_jobs(view, plan, "trainer", in_use=in_use), *_workers(view, plan)]
     unwanted += view.all("Service") if plan.ending else []
     unwanted += _outdated_replicas(view) if plan.runs else view.all("StatefulSet")
+    unwanted += _evicted_sandboxes(view) if plan.runs else view.all("Deployment")
     unwanted += [pod for pod in view.pods() if pod.orphaned and not pod.over]
     # No kubelet is left to confirm their end. Should they still run, attempts fence them out.
     graceful = (pod for pod in view.pods() if pod.grace_seconds)
@@ -167,3 +184,9 @@ def _outdated_replicas(view: JobView) -> list[Pod]:
     # On a shared GPU, an old replica may hold the very memory that a new one waits for.
     shared = view.job.spec.shared_gpu
     return [pod for pod in view.replicas if pod.revision != revision and (shared or not pod.ready)]
+
+
+def _evicted_sandboxes(view: JobView) -> list[Pod]:
+    """Those that a Deployment would let pile up. The newest stays, as it says why it ended."""
+    ended = (pod for pod in view.pods("sandbox") if pod.over and not pod.deleting)
+    return sorted(ended, key=lambda pod: pod.created)[:-1]

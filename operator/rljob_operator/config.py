@@ -23,6 +23,7 @@ class PodDefaults(Section):
     all: PodTemplate = Field(default={})
     inference: PodTemplate = Field(default={})
     trainer: PodTemplate = Field(default={})
+    sandbox: PodTemplate = Field(default={})
 
 
 class OperatorConfig(Section):

@@ -21,6 +21,7 @@ class ManagedJob:
         self.generation, self.condition = seen.generation, seen.condition
         # During an upgrade the CRD gains its new fields before this process is replaced.
         self.spec = Spec.model_validate(seen.spec, extra="ignore", context=ADMITTED)
+        self.sandbox = self.spec.agent.sandbox if self.spec.agent else None
         self.status = Status.model_validate(seen.status)
         self.finished = self.status.finished
         self.run = f"{self.name}-{self.uid[:8]}"  # names the run's claim and folder

@@ -25,10 +25,13 @@ DISRUPTIONS = f"{GROUP}/setbacks"  # as running jobs have it
 FIRST_STEP = f"{GROUP}/first-step"
 LAYOUT = f"{GROUP}/layout"
 """The fields of `trainer` that an attempt's pods were made for, as JSON."""
+NO_SANDBOX = {"matchExpressions": [{"key": ROLE_LABEL, "operator": "NotIn", "values": ["sandbox"]}]}
+"""The part of a label selector that leaves out sandbox pods."""
 
 WATCHED = {
     "RLJob": Kind(f"{GROUP}/{VERSION}", "rljobs"),
     "StatefulSet": Kind("apps/v1", "statefulsets", UID_LABEL),
+    "Deployment": Kind("apps/v1", "deployments", UID_LABEL),
     "Job": Kind("batch/v1", "jobs", UID_LABEL),
     "Pod": Kind("v1", "pods", UID_LABEL),
     "Service": Kind("v1", "services", UID_LABEL),
@@ -160,7 +163,7 @@ class JobObject(ObjectRef):
 
 
 class Pod(JobObject):
-    """A replica's, leader's or worker's pod, as last seen."""
+    """A replica's, leader's, worker's or sandbox's pod, as last seen."""
 
     def __init__(self, body: Object) -> None:
         super().__init__(body)

@@ -68,6 +68,10 @@ class JobView:
         return next(iter(self.all("StatefulSet")), None)
 
     @property
+    def deployment(self) -> JobObject | None:
+        return next(iter(self.all("Deployment")), None)
+
+    @property
     def leader_job(self) -> JobObject | None:
         return next((j for j in self.all("Job", "trainer") if j.attempt == self.attempt), None)
 
@@ -92,6 +96,15 @@ class JobView:
     @property
     def ready_replicas(self) -> int:
         return sum(pod.ready for pod in self.replicas)
+
+    @property
+    def sandboxes(self) -> list[Pod]:
+        return [pod for pod in self.pods("sandbox") if not pod.deleting and not pod.over]
+
+    @property
+    def model_pods(self) -> list[Pod]:
+        """The replicas' and the trainer's pods that hold a node, and so any GPUs."""
+        return [pod for pod in self.pods() if pod.role != "sandbox" and pod.placed and not pod.over]
 
     def leader_of(self, attempt: int) -> Pod | None:
         """An attempt's leader, even if it has been deleted."""

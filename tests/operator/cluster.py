@@ -17,7 +17,7 @@ from rljob_operator.objects import KINDS
 ROOT = Path(__file__).parents[2]
 TOOLS = ("kubectl", "helm", "etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler")
 CONTROLLERS = (
-    "statefulset,job,garbagecollector,namespace,serviceaccount,resourcequota,"
+    "statefulset,deployment,replicaset,job,garbagecollector,namespace,serviceaccount,resourcequota,"
     "clusterrole-aggregation,persistentvolume-binder,resourceclaim-controller"
 )
 ALL_KINDS = KINDS | {

@@ -7,8 +7,8 @@ from rljob.api.live import LIVE, Effect
 from rljob.api.wire import Settings
 from rljob.api.workload import TemplateError
 from rljob_operator.builders import gpu, inference, network, settings, storage, trainer
-from rljob_operator.objects import REVISION
-from tests.api.samples import EDITS, FULL, merged, nested
+from rljob_operator.objects import NO_SANDBOX, REVISION
+from tests.api.samples import EDITS, FULL, able_to_hold, merged, nested
 from tests.operator.views import make_job
 
 FIRST = trainer.Launch(attempt=1)
@@ -266,9 +266,9 @@ def test_only_the_job_and_the_operator_reach_its_private_ports():
     for rule in network.network_policy(job)["spec"]["ingress"]:
         for port in rule.get("ports", [{"port": "all"}]):
             peers.setdefault(port["port"], []).extend(p["podSelector"] for p in rule["from"])
-    own, operator = {"matchLabels": job.labels()}, {"matchLabels": {"app": "operator"}}
+    own, operator = {"matchLabels": job.labels()} | NO_SANDBOX, {"matchLabels": {"app": "operator"}}
     group = [{"matchLabels": job.labels(role)} for role in ("trainer", "worker")]
-    assert peers == {8070: [own, operator], 8080: [own], 8090: [{}], "all": group}
+    assert peers == {8070: [own, operator], 8080: [own], 8090: [NO_SANDBOX], "all": group}
 
 
 def test_prometheus_can_be_let_in_to_the_metrics_ports_alone():
@@ -288,7 +288,7 @@ def test_an_edit_replaces_just_the_pods_that_it_changes(path, value, base):
         found = templates(make_job(**spec))
         return [(each["metadata"]["annotations"].pop(REVISION), each) for each in found]
 
-    spec = merged(FULL, base)
+    spec = able_to_hold(path, merged(FULL, base))
     pairs = list(zip(facts(spec), facts(merged(spec, nested(path, value))), strict=True))
     replaced = [old[0] != new[0] for old, new in pairs]
     read_at_start = [False, path == "output.trackers"]

@@ -6,10 +6,12 @@ import pytest
 import yaml
 from lupa.lua51 import LuaRuntime
 
-from rljob_operator.config import OperatorConfig
+from rljob_operator.builders import sandbox
+from tests.api.samples import AGENT
 from tests.operator.cluster import ROOT, until
 from tests.operator.jobs import Handle
 from tests.operator.process import NAME, NAMESPACE
+from tests.operator.views import make_job
 
 CHART = ROOT / "charts/rljob"
 ACCOUNT = f"system:serviceaccount:{NAMESPACE}:{NAME}"
@@ -77,8 +79,11 @@ def test_a_wrong_value_is_refused_by_name(control, value):
 def test_the_example_values_are_settings_that_the_operator_takes(control, cloud):
     documents = render(control, f"--values={CHART}/examples/{cloud}.yaml")
     (settings,) = (each["data"]["config.yaml"] for each in documents if each["kind"] == "ConfigMap")
-    config = OperatorConfig.model_validate(yaml.safe_load(settings))
-    assert config.pod_defaults.all["spec"]["serviceAccountName"] == "rljob"
+    job = make_job(yaml.safe_load(settings), agent=AGENT)
+    assert job.config.pod_defaults.all["spec"]["serviceAccountName"] == "rljob"
+    pod = sandbox.deployment(job, job.sandbox)["spec"]["template"]["spec"]
+    assert "serviceAccountName" not in pod
+    assert not {"p5.48xlarge", "nvidia-h100-80gb"} & set(pod["nodeSelector"].values())
 
 
 def test_argo_cd_health_follows_a_job(apply, site):

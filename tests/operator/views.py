@@ -3,7 +3,7 @@
 from datetime import UTC, datetime, timedelta
 
 from rljob.api.wire import Report
-from rljob_operator.builders import inference, trainer
+from rljob_operator.builders import inference, sandbox, trainer
 from rljob_operator.builders.trainer import Launch
 from rljob_operator.config import OperatorConfig
 from rljob_operator.job import ManagedJob
@@ -89,7 +89,16 @@ def exited(code, message="", reason="Error", name="trainer", **status):
     }
 
 
-def make_view(job, seconds, trainer_pod=None, replicas=({},), restarts=0, poll=None, workers=None):
+def make_view(
+    job,
+    seconds,
+    trainer_pod=None,
+    replicas=({},),
+    restarts=0,
+    poll=None,
+    workers=None,
+    sandboxes=({},),
+):
     """A healthy first attempt that began at 0, with patches to its pods."""
     owners = inference.stateful_set(job), trainer.leader_job(job, Launch(1, restarts))
     children = [observed(owner, owner["metadata"]["name"]) for owner in owners]
@@ -100,6 +109,10 @@ def make_view(job, seconds, trainer_pod=None, replicas=({},), restarts=0, poll=N
         for index, patch in enumerate(workers or [{}] * owner["spec"]["completions"]):
             indexed = {"metadata": {"annotations": {INDEX: str(index)}}}
             children.append(_pod(owner, f"worker-{index}", merged(indexed, patch)))
+    if job.sandbox:
+        owner = sandbox.deployment(job, job.sandbox)
+        children.append(observed(owner, "sandboxes"))
+        children += [_pod(owner, f"sandbox-{i}", patch) for i, patch in enumerate(sandboxes)]
     return JobView(job, children, START + timedelta(seconds=seconds), poll=poll or PollResult())
 
 

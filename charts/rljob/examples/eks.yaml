@@ -9,4 +9,8 @@ podDefaults:
       serviceAccountName: rljob
       nodeSelector:
         node.kubernetes.io/instance-type: p5.48xlarge
+  sandbox: # it needs no GPU
+    spec:
+      nodeSelector:
+        node.kubernetes.io/instance-type: null
 placementTimeoutSeconds: 900 # a new GPU node takes minutes to join

@@ -70,7 +70,7 @@ rules:
     resources: [rljobs/status]
     verbs: [update]
   - apiGroups: [apps]
-    resources: [statefulsets]
+    resources: [statefulsets, deployments]
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [batch]
     resources: [jobs]

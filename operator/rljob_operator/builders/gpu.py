@@ -2,7 +2,7 @@
 
 from rljob.api.workload import Inference, TemplateError, Trainer
 from rljob_operator.job import ManagedJob
-from rljob_operator.objects import UID_LABEL, Object
+from rljob_operator.objects import NO_SANDBOX, UID_LABEL, Object
 
 RESOURCE = "nvidia.com/gpu"
 KINDS = (RESOURCE, "nvidia.com/mig-")
@@ -31,7 +31,8 @@ def sharing(job: ManagedJob) -> Object:
     if not job.spec.shared_gpu:
         return {}
     together = {
-        "labelSelector": {"matchLabels": {UID_LABEL: job.uid}},
+        "labelSelector": {"matchLabels": {UID_LABEL: job.uid}}
+        | (NO_SANDBOX if job.sandbox else {}),
         "topologyKey": "kubernetes.io/hostname",
     }
     return {

@@ -1,8 +1,17 @@
-"""A job's Services and its NetworkPolicy."""
+"""A job's Services and its NetworkPolicies."""
 
+from rljob.api.agent import GATEWAY_PORT
 from rljob.api.wire import CHAT_PORT, COORDINATOR_PORT, SIDECAR_PORT
 from rljob_operator.job import ManagedJob
-from rljob_operator.objects import Object
+from rljob_operator.objects import NO_SANDBOX, Object
+
+CREDENTIAL_ENDPOINTS = {
+    # Link-local addresses, which most clouds use; Azure's WireServer; Alibaba's metadata.
+    "0.0.0.0/0": ["169.254.0.0/16", "168.63.129.16/32", "100.100.100.200/32"],
+    # Link-local addresses; AWS's metadata and Pod Identity; Google's metadata.
+    "::/0": ["fe80::/10", "fd00:ec2::/64", "fd20:ce::254/128"],
+}
+"""Where a cloud hands out a node's or a pod's credentials, within each family of addresses."""
 
 
 def leader_url(job: ManagedJob, port: int = COORDINATOR_PORT) -> str:
@@ -25,20 +34,44 @@ def _service(job: ManagedJob, name: str, role: str, port: int, **more: object) -
     return job.child("Service", f"{job.name}-{name}", role, spec=spec)
 
 
+def network_policies(job: ManagedJob) -> list[Object]:
+    if not job.config.network_policy:
+        return []
+    return [network_policy(job), *([_sandbox_policy(job)] if job.sandbox else [])]
+
+
 def network_policy(job: ManagedJob) -> Object:
-    """Who may reach the pods. Where a job's own code needs to connect is not ours to know."""
-    own = {"podSelector": {"matchLabels": job.labels()}}
+    """Who may reach the replicas and the trainer. Where they must connect is not ours to know."""
+    own = {"podSelector": {"matchLabels": job.labels(), **NO_SANDBOX}}
     operator = {
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": job.config.namespace}},
         "podSelector": {"matchLabels": job.config.pod_labels},
     }
-    group = [{"podSelector": {"matchLabels": job.labels(role)}} for role in ("trainer", "worker")]
+    group = [_role(job, "trainer"), _role(job, "worker")]
     private = [{"port": COORDINATOR_PORT}, {"port": SIDECAR_PORT}]
     ingress: list[Object] = [
         {"from": [own, *job.config.metrics_from], "ports": private},
         {"from": group},  # Ray, NCCL and gloo choose their ports
         {"from": [operator], "ports": [{"port": COORDINATOR_PORT}]},
-        {"from": [{"podSelector": {}}], "ports": [{"port": CHAT_PORT}]},
+        {"from": [{"podSelector": NO_SANDBOX}], "ports": [{"port": CHAT_PORT}]},
     ]
+    if job.sandbox:
+        ingress.append({"from": [_role(job, "sandbox")], "ports": [{"port": GATEWAY_PORT}]})
     spec = own | {"policyTypes": ["Ingress"], "ingress": ingress}
     return job.child("NetworkPolicy", f"{job.name}-rljob", spec=spec)
+
+
+def _sandbox_policy(job: ManagedJob) -> Object:
+    """Lets nothing into a sandbox, and lets it out to all but the clouds' credentials."""
+    outside = [{"ipBlock": {"cidr": c, "except": but}} for c, but in CREDENTIAL_ENDPOINTS.items()]
+    egress = [
+        {"to": [{"namespaceSelector": {}}, *outside]},  # to some plugins, no pod is in an ipBlock
+        # DNS may be served at those very addresses.
+        {"ports": [{"port": 53, "protocol": protocol} for protocol in ("UDP", "TCP")]},
+    ]
+    spec = _role(job, "sandbox") | {"policyTypes": ["Ingress", "Egress"], "egress": egress}
+    return job.child("NetworkPolicy", f"{job.name}-rljob-sandbox", "sandbox", spec=spec)
+
+
+def _role(job: ManagedJob, role: str) -> Object:
+    return {"podSelector": {"matchLabels": job.labels(role)}}

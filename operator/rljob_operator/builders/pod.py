@@ -1,9 +1,10 @@
-"""What inference and trainer pods have in common."""
+"""What a job's pods have in common."""
 
+from collections.abc import Collection
 from typing import Literal
 
 from rljob.api.live import LIVE, Effect
-from rljob.api.workload import Inference, TemplateError, Trainer, merge
+from rljob.api.workload import Inference, PodTemplate, TemplateError, Trainer, merge
 from rljob.core.digest import digest
 from rljob_operator.builders import gpu
 from rljob_operator.job import ManagedJob
@@ -73,53 +74,60 @@ def revision(job: ManagedJob, effect: Effect, *more: object) -> str:
 
     It is not of the template, so that a new operator or new chart values restart nothing.
     """
-    paths = (path for path, how in LIVE.items() if how in (effect, Effect.ROLL_AND_RESTART))
+    return digest([live_fields(job, effect, Effect.ROLL_AND_RESTART), job.secret, *more])
+
+
+def live_fields(job: ManagedJob, *effects: Effect) -> Object:
+    """The fields with one of these effects that the job sets, by path."""
+    paths = (path for path, how in LIVE.items() if how in effects)
     values = {path: dig(job.given, *path.split(".")) for path in paths}
-    given = {path: value for path, value in values.items() if value or value == 0}
-    return digest([given, job.secret, *more])
+    return {path: value for path, value in values.items() if value or value == 0}
 
 
 def template(job: ManagedJob, role: Role, spec: Object, own: Object) -> Object:
-    """Lays over `spec` the chart's defaults, the job's fields and templates, and `own` metadata."""
+    """The template of a pod that holds the model, with the job's fields and templates in it."""
     side: Side = getattr(job.spec, role)
     names = [each["name"] for each in spec["containers"]]
-    queues = {key: value for key, value in job.seen.labels.items() if key.startswith(QUEUE_LABELS)}
-    result = {
-        "metadata": {
-            "labels": queues,
-            "annotations": {"kubectl.kubernetes.io/default-container": MAIN[role]},
-        },
-        "spec": merge(_common(job, side), spec, "spec"),
+    spec = merge(merge(common(job), _for_model(job, side), "spec"), spec, "spec")
+    layers = {
+        "the chart's podDefaults.all": job.config.pod_defaults.all,
+        f"the chart's podDefaults.{role}": getattr(job.config.pod_defaults, role),
+        "spec": _fields(job, role, side, names),
+        "podTemplate": job.spec.pod_template,
+        f"{role}.podTemplate": side.pod_template,
     }
-    for path, layer in (
-        ("the chart's podDefaults.all", job.config.pod_defaults.all),
-        (f"the chart's podDefaults.{role}", getattr(job.config.pod_defaults, role)),
-        ("spec", _fields(job, role, side, names)),
-        ("podTemplate", job.spec.pod_template),
-        (f"{role}.podTemplate", side.pod_template),
-    ):
-        result = merge(result, layer or {}, path)
+    result = layered(job, spec, layers, own, omit={"vllm", "sidecar", "trainer"}.difference(names))
+    return result if side.gpus else on_cpu(result, default_threads=2 if role == "trainer" else 1)
 
+
+def layered(
+    job: ManagedJob,
+    spec: Object,
+    layers: dict[str, PodTemplate | None],
+    own: Object,
+    omit: Collection[str] = (),
+) -> Object:
+    """Lays `layers` over `spec`, and then `own` metadata. `omit` names other pods' containers."""
+    queues = {key: value for key, value in job.seen.labels.items() if key.startswith(QUEUE_LABELS)}
+    main = {"kubectl.kubernetes.io/default-container": spec["containers"][0]["name"]}
+    result: Object = {"metadata": {"labels": queues, "annotations": main}, "spec": spec}
+    for path, layer in layers.items():
+        result = merge(result, layer or {}, path)
     result = merge(result, {"metadata": own}, "podTemplate")
     containers = dig(result, "spec", "containers") or []
-    others = {"vllm", "sidecar", "trainer"}.difference(names)
-    containers = [each for each in containers if each.get("name") not in others]
+    containers = [each for each in containers if each.get("name") not in omit]
     if not containers:
         raise TemplateError("podTemplate must not remove the containers")
-    if not side.gpus:
-        containers[0] = _on_cpu(containers[0], default_threads=2 if role == "trainer" else 1)
     return result | {"spec": result["spec"] | {"containers": containers}}
 
 
-def _common(job: ManagedJob, side: Side) -> Object:
+def common(job: ManagedJob) -> Object:
+    """The part of a pod's spec that every role has."""
     # By default Kubernetes waits five minutes for a lost node. Our pods are cheap to replace.
-    tolerations: list[Object] = [
+    tolerations = [
         {"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 30}
         for key in ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
     ]
-    if side.gpus:
-        tolerations.append({"key": gpu.RESOURCE, "operator": "Exists", "effect": "NoSchedule"})
-    shm = {"medium": "Memory", "sizeLimit": f"{max(8, 2 * side.gpus)}Gi"}
     return {
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,  # a Service named vllm would set VLLM_PORT
@@ -133,7 +141,17 @@ def _common(job: ManagedJob, side: Side) -> Object:
             "seccompProfile": {"type": "RuntimeDefault"},
         },
         "tolerations": tolerations,
-        "volumes": [{"name": "tmp", "emptyDir": {}}, {"name": "shm", "emptyDir": shm}],
+        "volumes": [{"name": "tmp", "emptyDir": {}}],
+    }
+
+
+def _for_model(job: ManagedJob, side: Side) -> Object:
+    """What a pod that holds the model adds to that."""
+    gpu_nodes = {"key": gpu.RESOURCE, "operator": "Exists", "effect": "NoSchedule"}
+    shm = {"medium": "Memory", "sizeLimit": f"{max(8, 2 * side.gpus)}Gi"}
+    return {
+        "tolerations": [gpu_nodes] if side.gpus else [],
+        "volumes": [{"name": "shm", "emptyDir": shm}],
         **gpu.sharing(job),
     }
 
@@ -147,12 +165,14 @@ def _fields(job: ManagedJob, role: Role, side: Side, names: list[str]) -> Object
     return {"spec": {"containers": containers}}
 
 
-def _on_cpu(main: Object, default_threads: int) -> Object:
-    """Limits the container's threads, of which it would start one for each of the node's cores."""
+def on_cpu(template: Object, default_threads: int) -> Object:
+    """Hides the node's GPUs from the main container, and limits its threads to its own CPUs."""
+    main, *others = template["spec"]["containers"]
     cpus = dig(main, "resources", "limits", "cpu") or dig(main, "resources", "requests", "cpu")
     try:
         threads = max(1, int(float(str(cpus or default_threads).replace("m", "e-3"))))
     except (ValueError, OverflowError):
         raise TemplateError(f"container {main['name']} cannot have {cpus!r} CPUs") from None
     env = variables({"OMP_NUM_THREADS": str(threads), "NVIDIA_VISIBLE_DEVICES": "void"})
-    return merge({"env": env}, main, "container")
+    containers = [merge({"env": env}, main, "container"), *others]
+    return template | {"spec": template["spec"] | {"containers": containers}}

@@ -31,6 +31,8 @@ def settings(job: ManagedJob) -> Object:
     """The spec for the trainer. It has no defaults, so an older release meets no unknown field."""
     for_pods = {"podTemplate": None}
     changes: Object = {"inference": for_pods, "trainer": for_pods, **for_pods}
+    if job.sandbox:
+        changes["agent"] = {"sandbox": for_pods}
     if place := job.spec.checkpoint.resume_from:
         changes["checkpoint"] = {"resumeFrom": path_in_pod(place, RESUME_FROM)}
     if place := job.spec.lora.init_from:
@@ -89,5 +91,6 @@ def config_map(job: ManagedJob, layout: Object, held: dict[str, str]) -> Object:
 
 
 def secret(job: ManagedJob) -> Object:
-    tokens = {purpose: job.token(purpose) for purpose in ("job", "chat", "group")}
+    purposes = ["job", "chat", "group", *(["sandbox"] if job.sandbox else [])]
+    tokens = {purpose: job.token(purpose) for purpose in purposes}
     return job.child("Secret", job.secret, immutable=True, stringData=tokens)

@@ -3,6 +3,7 @@
 import json
 from typing import NamedTuple
 
+from rljob.api.agent import SANDBOX_TOKEN_VARIABLE
 from rljob.api.engine import trainer_memory_fraction
 from rljob.api.group import GROUP_PORT, GROUP_TOKEN_VARIABLE
 from rljob.api.live import Effect
@@ -82,6 +83,8 @@ def _leader(job: ManagedJob, attempt: int) -> Object:
         command.append(f"--code={CODE}")
     command = [pod.literal(word) for word in command]
     env = [pod.token(job, TOKEN_VARIABLE, "job"), *pod.variables(claims.environment)]
+    if job.sandbox:
+        env.append(pod.token(job, SANDBOX_TOKEN_VARIABLE, "sandbox"))
     if spec.trainer.ranks > 1:
         command.append("--ray-host=$(RLJOB_POD_IP)")
         env += _group_variables(job)

@@ -8,7 +8,7 @@ from rljob.api.live import Effect
 from rljob.api.reasons import Reason
 from rljob.api.status import EditStatus
 from rljob.api.wire import Notice
-from rljob_operator.builders import inference, pod, trainer
+from rljob_operator.builders import inference, pod, sandbox, trainer
 from rljob_operator.job import ManagedJob
 from rljob_operator.policies import restart, rolling_update
 from rljob_operator.view import JobView, explain
@@ -16,7 +16,8 @@ from rljob_operator.view import JobView, explain
 
 def revision(job: ManagedJob) -> str:
     """A digest of the live fields that reach a pod."""
-    pods = inference.revision(job), trainer.revision(job)
+    pods = [inference.revision(job), trainer.revision(job)]
+    pods += [sandbox.revision(job)] if job.sandbox else []
     return pod.revision(job, Effect.SETTINGS, *pods, job.spec.sync.max_staleness)
 
 

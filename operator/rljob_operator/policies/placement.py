@@ -7,10 +7,11 @@ from rljob_operator.view import JobView
 
 
 def scheduled(view: JobView) -> bool:
-    """Whether enough pods have a node to train: all of the trainer's, and one replica."""
+    """Whether enough pods have a node to train: the trainer's, a replica and any sandbox."""
     leader, workers = view.leader, sum(pod.placed for pod in view.workers)
     whole = leader is not None and leader.placed and workers >= leader.worker_count
-    return whole and any(pod.placed for pod in view.pods("inference"))
+    plays = not view.job.sandbox or any(pod.placed for pod in view.sandboxes)
+    return whole and plays and any(pod.placed for pod in view.pods("inference"))
 
 
 def retry_time(view: JobView) -> datetime | None:
@@ -19,7 +20,7 @@ def retry_time(view: JobView) -> datetime | None:
     edited = job.status.observed_generation != job.generation
     if job.status.retry_time and not edited and not view.reached(job.status.retry_time):
         return job.status.retry_time
-    holding = [pod for pod in view.pods() if pod.placed and not pod.over and not pod.deleting]
+    holding = [pod for pod in view.model_pods if not pod.deleting]
     waited = job.condition("Scheduled").status == "False"
     if not (timeout and holding and waited) or scheduled(view):
         return None

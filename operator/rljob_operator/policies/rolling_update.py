@@ -2,8 +2,9 @@
 
 from rljob.api.reasons import Reason
 from rljob.api.wire import Notice
-from rljob_operator.builders import inference, trainer
+from rljob_operator.builders import inference, sandbox, trainer
 from rljob_operator.job import ManagedJob
+from rljob_operator.objects import Pod
 from rljob_operator.view import JobView, explain
 
 
@@ -44,20 +45,21 @@ def is_in_use(view: JobView) -> bool:
     job, report, leader = view.job, view.report, view.leader_job
     taken = report and report.state == "Running" and report.generation >= job.generation
     rolled = {pod.revision for pod in view.replicas} == {inference.revision(job)}
+    if job.sandbox:
+        rolled &= {pod.revision for pod in view.sandboxes} == {sandbox.revision(job)}
     return bool(taken and rolled and leader and leader.revision == trainer.revision(job))
 
 
 def unapplied(view: JobView) -> Notice | None:
     """Why the spec, as it is now, is not yet what runs."""
     job, report = view.job, view.poll.report
-    revision, wanted = inference.revision(job), job.spec.inference.replicas
-    pods = view.pods("inference")
-    done = sum(pod.ready and pod.revision == revision for pod in pods)
-    outdated = any(pod.revision != revision for pod in pods)
-    # Once they are applied, the loss of a pod is no news about the settings.
-    if outdated or not (was_applied(view) or done == len(pods) == wanted):
-        message = f"{done} of {wanted} replicas are ready with the new settings."
-        return explain(Reason.UPDATING_REPLICAS, message)
+    replicas, wanted = view.pods("inference"), job.spec.inference.replicas
+    notice = _updating(view, "replicas", replicas, inference.revision(job), wanted)
+    if job.sandbox and not notice:
+        wanted = job.sandbox.replicas
+        notice = _updating(view, "sandboxes", view.sandboxes, sandbox.revision(job), wanted)
+    if notice:
+        return notice
     if view.leader_job and view.leader_job.revision != trainer.revision(job):
         return explain(Reason.RESTARTING_TRAINER, "The trainer restarts with a new pod.")
     if was_applied(view):
@@ -65,6 +67,19 @@ def unapplied(view: JobView) -> Notice | None:
     if not view.leader_job or not report or report.generation < job.generation:
         return explain(Reason.DELIVERING, "The trainer has yet to take the settings.")
     return report.applying
+
+
+def _updating(
+    view: JobView, noun: str, pods: list[Pod], revision: str, wanted: int
+) -> Notice | None:
+    """How far the update of one role's pods has got, unless it is over."""
+    done = sum(pod.ready and pod.revision == revision for pod in pods)
+    outdated = any(pod.revision != revision for pod in pods)
+    # Once they are applied, the loss of a pod is no news about the settings.
+    if outdated or not (was_applied(view) or done == len(pods) == wanted):
+        message = f"{done} of {wanted} {noun} are ready with the new settings."
+        return explain(Reason.UPDATING_REPLICAS, message)
+    return None
 
 
 def was_applied(view: JobView) -> bool:

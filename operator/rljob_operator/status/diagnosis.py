@@ -8,7 +8,7 @@ import re
 from rljob.api.reasons import Reason, Severity
 from rljob.api.wire import COORDINATOR_PORT, Notice, Report
 from rljob_operator.builders import gpu
-from rljob_operator.objects import JobObject, Pod
+from rljob_operator.objects import ContainerStatus, JobObject, Pod
 from rljob_operator.view import JobView, explain
 
 SILENCE_SECONDS = 10
@@ -30,6 +30,8 @@ HOLD_A_START_UP = (
 )
 NOISE = ("FailedScheduling", "Unhealthy", "BackOff", "Failed", "DNSConfigForming")
 EVENT_SELECTOR = ",reason!=".join(["type=Warning,involvedObject.kind!=RLJob", *NOISE])
+NO_PYTHON = re.compile(r"python3\W+(executable file )?not found")  # as runc and crun say it
+IMAGE_NEEDS = "agent.sandbox.image needs Python 3.9 or later, and whatever else the agent uses."
 
 
 def of_trainer(view: JobView) -> Notice | None:
@@ -44,6 +46,13 @@ def of_inference(view: JobView) -> Notice | None:
     pods = view.pods("inference")
     refusal = _refusal(view, view.stateful_set, pods) if _lacks_replicas(view) else None
     return _of_pods(view, view.replicas) or refusal or _eviction(view)
+
+
+def of_sandboxes(view: JobView) -> Notice | None:
+    """What keeps a sandbox from running."""
+    failure = view.deployment and view.deployment.condition("ReplicaFailure")
+    refused = failure and failure.reason == "FailedCreate" and _refused("sandbox", failure.message)
+    return _of_pods(view, view.sandboxes) or refused or None
 
 
 def warning(view: JobView) -> Notice | None:
@@ -137,14 +146,19 @@ def _refusal(view: JobView, owner: JobObject | None, pods: list[Pod]) -> Notice 
         return None
     for event in view.warnings.get(owner.uid, []):
         if event.reason == "FailedCreate" and all(event.time >= pod.created for pod in pods):
-            # What comes before names the pod, which for a Job differs at each try.
-            why = re.split(r" is forbidden: | is invalid: ", event.message, maxsplit=1)[-1]
-            remedy = "Change podTemplate or resources, or the policy that refuses them."
-            if "quota" in why:
-                remedy = "Raise the quota, or change the job's resources to fit it."
-            message = f"The cluster refuses the {owner.role} pods: {why}. {remedy}"
-            return explain(Reason.POD_REFUSED, message)
+            return _refused(owner.role, event.message)
     return None
+
+
+def _refused(role: str | None, error: str) -> Notice:
+    # What comes before names the pod, which may differ at each try.
+    why = re.split(r" is forbidden: | is invalid: ", error, maxsplit=1)[-1]
+    section = "agent.sandbox." if role == "sandbox" else ""
+    remedy = f"Change {section}podTemplate or resources, or the policy that refuses them."
+    if "quota" in why:
+        whose = section or "the job's "
+        remedy = f"Raise the quota, or change {whose}resources to fit it."
+    return explain(Reason.POD_REFUSED, f"The cluster refuses the {role} pods: {why}. {remedy}")
 
 
 def _of_pods(view: JobView, pods: list[Pod]) -> Notice | None:
@@ -171,6 +185,8 @@ def _unplaced(view: JobView, pod: Pod) -> Notice | None:
     shares_claim = gpu.claim_name(view.job)
     if "persistentvolumeclaim" in why.lower():
         remedy = "Create the claim, or see with `kubectl describe pvc` why it has no volume."
+    elif pod.role == "sandbox":
+        remedy = "Add nodes, or change the replicas, resources or podTemplate of agent.sandbox."
     elif shares_claim and "device class" in why:
         remedy = "Install the GPUs' DRA driver, or name its class in sharedGPU.deviceClassName."
     elif shares_claim and "claim" in why:
@@ -219,6 +235,8 @@ def _of_containers(view: JobView, pod: Pod) -> Notice | None:
             before = view.job.status.message
             message = before if before.startswith(head) else head + why
             return explain(Reason.IMAGE_PULL_FAILED, message)
+        if pod.role == "sandbox" and (crash := _of_sandbox(pod, container)):
+            return crash
         if container.waiting_reason in ("CreateContainerConfigError", "CreateContainerError"):
             message = (
                 f"Container {name} of pod {pod.name} cannot be created: {why}. "
@@ -230,3 +248,17 @@ def _of_containers(view: JobView, pod: Pod) -> Notice | None:
             return explain(reason, f"In pod {pod.name}, {end.describe(name)}")
     message = f"The node of pod {pod.name} does not answer. The pod will be replaced."
     return explain(Reason.NODE_LOST, message) if pod.node_lost else None
+
+
+def _of_sandbox(pod: Pod, container: ContainerStatus) -> Notice | None:
+    """Why a sandbox's container has died, or could not be run. It exits with 0 to start afresh."""
+    end = container.last_terminated
+    if NO_PYTHON.search(container.waiting_message) or (end and NO_PYTHON.search(end.message)):
+        message = f"The image {container.image} has no python3 on its PATH. {IMAGE_NEEDS}"
+        return explain(Reason.SANDBOX_CRASHED, message)
+    if not end or not end.exit_code or container.ready:
+        return None
+    message = f"In pod {pod.name}, {end.describe(container.name)}"
+    if end.reason == "OOMKilled":
+        return explain(Reason.OOM_KILLED, f"{message}, or lower agent.concurrency.")
+    return explain(Reason.SANDBOX_CRASHED, f"{message.rstrip('.')}. {IMAGE_NEEDS}")

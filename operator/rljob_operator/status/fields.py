@@ -31,6 +31,8 @@ def next_status(view: JobView, plan: Plan, state: Assessment) -> Status:
         new.images, new.output = job.images, OutputStatus(location=storage.location(job))
     if plan.runs and view.attempt:
         new.chat = ChatStatus(url=network.chat_url(job), secret_name=job.secret)
+    if not plan.runs:
+        new.agent = None
     if plan.ending:
         new.completion_time = old.completion_time or now
     elif not plan.runs:

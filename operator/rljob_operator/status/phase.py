@@ -48,10 +48,11 @@ def _stop_message(view: JobView) -> str:
 
 
 def _release_message(view: JobView, plan: Plan) -> str:
-    cause = diagnosis.of_trainer(view) or diagnosis.of_inference(view) or view.job.status
+    cause = diagnosis.of_trainer(view) or diagnosis.of_inference(view)
+    cause = cause or diagnosis.of_sandboxes(view)
     return (
         f"Only some of the job's pods could be placed, so it released them all until "
-        f"{plan.retry_time:%Y-%m-%d %H:%M:%S} UTC. {cause.message}"
+        f"{plan.retry_time:%Y-%m-%d %H:%M:%S} UTC. {(cause or view.job.status).message}"
     ).strip()
 
 
@@ -63,18 +64,20 @@ def _active(view: JobView, plan: Plan) -> Assessment:
     running = not end and (report.state != "Starting" if report else unchanged)
     phase: Phase = "Running" if running else "Starting" if placement.scheduled(view) else "Pending"
 
-    replicas = diagnosis.of_inference(view)
+    replicas, sandboxes = diagnosis.of_inference(view), diagnosis.of_sandboxes(view)
     alarming = end and (end.may_be_crash or restart.disruptions(view, end) > 1)
     blocker = (
         (None if running else refusal)
         or (end.notice if end and alarming else None)
         or (None if end else diagnosis.of_trainer(view))
         or (None if view.ready_replicas else replicas)
+        or (None if any(pod.ready for pod in view.sandboxes) else sandboxes)
         or (None if end else diagnosis.of_run(view))
     )
     if blocker:
         return Assessment(phase, blocker, trouble=True)
-    if hindrance := refusal or rolling_update.refusal(view) or replicas or diagnosis.warning(view):
+    pods = replicas or sandboxes
+    if hindrance := refusal or rolling_update.refusal(view) or pods or diagnosis.warning(view):
         return Assessment(phase, hindrance, trouble=True, progressing=True)
     if running:
         notice = explain(Reason.TRAINING)

@@ -135,6 +135,7 @@ class Reason(StrEnum):
     REPLICA_CRASHED = "ReplicaCrashed"
     REPLICA_EVICTED = "ReplicaEvicted"
     REWARDS_FAILING = "RewardsFailing"
+    SANDBOX_CRASHED = "SandboxCrashed"
     SETTINGS_REFUSED = "SettingsRefused"
     SOURCE_UNAVAILABLE = "SourceUnavailable"
     STALLED = "Stalled"

@@ -1,0 +1,63 @@
+"""The sandbox Deployment: the user's image, which plays episodes and is trusted with no more."""
+
+from rljob.api.agent import GATEWAY_PORT, SANDBOX_TOKEN_VARIABLE, Sandbox, sandbox_command
+from rljob.api.live import Effect
+from rljob.core.digest import digest
+from rljob_operator.builders import network, pod
+from rljob_operator.job import ManagedJob
+from rljob_operator.objects import REVISION, Object, dig
+
+INHERITED = (
+    *("nodeSelector", "affinity", "tolerations", "topologySpreadConstraints"),
+    *("schedulerName", "priorityClassName", "imagePullSecrets"),
+)
+"""What a sandbox takes of the chart's `podDefaults.all`. All else may carry credentials."""
+
+
+def revision(job: ManagedJob) -> str:
+    """Changes when the sandbox pods must be replaced."""
+    return digest([pod.live_fields(job, Effect.REPLACE_SANDBOXES), job.secret])
+
+
+def deployment(job: ManagedJob, sandbox: Sandbox) -> Object:
+    labels = job.labels("sandbox")
+    own = {"labels": labels, "annotations": {REVISION: revision(job)}}
+    spec = {
+        "replicas": sandbox.replicas,
+        "selector": {"matchLabels": labels},
+        # Extra pods might never fit a quota.
+        "strategy": {"rollingUpdate": {"maxSurge": 0, "maxUnavailable": "25%"}},
+        "minReadySeconds": 3,  # so that an image which dies at once replaces few good pods
+        "revisionHistoryLimit": 1,
+        "template": _template(job, sandbox, own),
+    }
+    result = job.child("Deployment", f"{job.name}-sandbox", "sandbox", spec=spec)
+    result["metadata"]["annotations"] = own["annotations"]
+    return result
+
+
+def _template(job: ManagedJob, sandbox: Sandbox, own: Object) -> Object:
+    env = [*pod.identity(), pod.token(job, SANDBOX_TOKEN_VARIABLE, "sandbox")]
+    command = sandbox_command(network.leader_url(job, GATEWAY_PORT), "$(RLJOB_POD_NAME)")
+    spread = {
+        "maxSkew": 1,
+        "topologyKey": "kubernetes.io/hostname",
+        "whenUnsatisfiable": "ScheduleAnyway",
+        "labelSelector": {"matchLabels": own["labels"]},
+    }
+    spec = pod.common(job) | {
+        "containers": [pod.container(job, "sandbox", sandbox.image, env, [], command=command)],
+        "topologySpreadConstraints": [spread],
+        "terminationGracePeriodSeconds": 10,
+    }
+    defaults = job.config.pod_defaults
+    for_all = dig(defaults.all, "spec") or {}
+    inherited = {key: for_all[key] for key in INHERITED if key in for_all}
+    sized = {"name": "sandbox", "resources": sandbox.resources.to_dict()}
+    layers = {
+        "the chart's podDefaults.all": {"spec": inherited},
+        "the chart's podDefaults.sandbox": defaults.sandbox,
+        "agent.sandbox": {"spec": {"containers": [sized]}},
+        "agent.sandbox.podTemplate": sandbox.pod_template,
+    }
+    return pod.on_cpu(pod.layered(job, spec, layers, own), default_threads=1)
