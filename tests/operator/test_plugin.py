@@ -142,6 +142,16 @@ def test_each_failure_is_one_line(apply, namespace, plugin, user, manifest, tmp_
     assert "need kubectl" in plugin("watch", "there", code=1, PATH=str(tmp_path))
 
 
+def test_logs_numbers_the_sandboxes_that_are_alive(apply, site, plugin):
+    job = apply(agent=samples.AGENT)
+    job.running()
+    site.kubelet.set(job.pod("sandbox"), {"phase": "Failed", "reason": "Evicted"})
+    name = job.pod("sandbox")["metadata"]["name"]
+    said = plugin("logs", "job", "--role=sandbox", "-c", "other", code=2)
+    assert f"the pod {name} has no container other, but sandbox" in said
+    assert "has no sandbox pod 1" in plugin("logs", "job", "--role=sandbox", "--index=1", code=1)
+
+
 def test_a_cluster_that_lacks_the_crd(site, plugin, manifest, monkeypatch):
     """Other tests need ours, so the commands ask for a version that it does not serve."""
     monkeypatch.setattr("rljob.cli.cluster.kubectl.VERSION", "v0")

@@ -155,7 +155,7 @@ def logs(
     job: JobName,
     cluster: "Cluster",
     role: Annotated[options.PodRole, Option(help="Whose log.")] = options.PodRole.trainer,
-    index: Annotated[int, Option(min=0, help="Which replica or worker.")] = 0,
+    index: Annotated[int, Option(min=0, help="Which replica, worker or sandbox.")] = 0,
     container: Annotated[str | None, Option("--container", "-c", help="Such as sidecar.")] = None,
     follow: Annotated[bool, Option("--follow", "-f", help="Go on until the job ends.")] = False,
     previous: Annotated[bool, Option("--previous", "-p", help="Before its restart.")] = False,

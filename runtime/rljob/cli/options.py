@@ -26,7 +26,7 @@ CLUSTER_OPTIONS = [
 ReaderImage = Annotated[
     str | None, Option(help="An image with Python, for the reader pod.", rich_help_panel=CLUSTER)
 ]
-PodRole = StrEnum("PodRole", ["trainer", "worker", "inference"])
+PodRole = StrEnum("PodRole", ["trainer", "worker", "inference", "sandbox"])
 Dtype = StrEnum("Dtype", ["bfloat16", "float16", "float32"])
 
 

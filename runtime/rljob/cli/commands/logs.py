@@ -15,7 +15,7 @@ from rljob.cli.cluster.kubectl import Cluster, ClusterJob, Object, explain
 from rljob.core.errors import ClassifiedError, JobError, Reason, TransientError
 from rljob.core.text import plain
 
-CONTAINERS = {"trainer": "trainer", "worker": "trainer", "inference": "vllm"}
+CONTAINERS = {"trainer": "trainer", "worker": "trainer", "inference": "vllm", "sandbox": "sandbox"}
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 STAMP = re.compile(r"(\d{4}-\d\d-\d\dT\S+) (.*)", re.DOTALL)
 NOT_YET = (Reason.NO_LOGS, Reason.NOT_FOUND)
@@ -59,9 +59,9 @@ class PodLog:
             time.sleep(RETRY_SECONDS)
 
     def _find(self, job: ClusterJob) -> Object:
-        for pod in reversed(self.cluster.select("pods", job.selector(self.role))):
-            if _index(pod) == self.index:
-                return pod
+        pods = self.cluster.select("pods", job.selector(self.role))
+        if pod := _by_index(self.role, pods).get(self.index):
+            return pod
         which = f"{self.role} pod {self.index or ''}".strip()
         state = f"{job.status.phase}: {job.status.message}".removesuffix(": ")
         raise JobError(Reason.NO_LOGS, f"{job.name} has no {which}. Its phase is {state}")
@@ -123,6 +123,14 @@ def _lines(command: list[str], wanted: Callable[[], bool]) -> Iterator[str]:
             raise JobError(Reason.NO_LOGS, error.message) if error.reason.blames_input else error
         if rest:
             yield rest.decode(errors="replace")
+
+
+def _by_index(role: str, pods: list[Object]) -> dict[int, Object]:
+    """The newest pod of each index. Sandboxes have none, so the live ones are numbered by age."""
+    if role == "sandbox":
+        live = (pod for pod in pods if pod["status"]["phase"] in ("Pending", "Running"))
+        return dict(enumerate(pod for pod in live if "deletionTimestamp" not in pod["metadata"]))
+    return {_index(pod): pod for pod in pods}
 
 
 def _index(pod: Object) -> int:
