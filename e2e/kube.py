@@ -76,6 +76,11 @@ def light_image():
     return yaml.safe_load(Path(os.environ["E2E_VALUES"]).read_text())["images"]["operator"]
 
 
+def python_image():
+    """One that has nothing of ours."""
+    return os.environ.get("E2E_PYTHON_IMAGE") or "python:3.12-slim"
+
+
 def idle_container(name):
     return {
         "name": name,

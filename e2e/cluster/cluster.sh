@@ -28,7 +28,8 @@ export KUBECONFIG=$STATE/admin.kubeconfig KUBECACHEDIR=$STATE/kubectl
 #   load_images         prints the chart values that select the images
 #   enter COMMAND       execs it where the API server can be reached
 #   set_link NODE up|down
-# and MODELS, the path at which every node sees $STATE/models.
+# and MODELS, the path at which every node sees $STATE/models. If its nodes cannot pull an image
+# that has only Python, PYTHON_IMAGE names one that it loads.
 use() {
   prepare() { :; }
   # shellcheck source=/dev/null
@@ -97,6 +98,7 @@ case $command in
   load) load ;;
   run)
     export E2E_VALUES=$STATE/values.yaml E2E_MODELS=$MODELS E2E_NODE_COMMAND=$HERE/cluster.sh
+    export E2E_PYTHON_IMAGE=${PYTHON_IMAGE:-}
     enter "$@"
     ;;
   cut) set_link "$1" down ;;

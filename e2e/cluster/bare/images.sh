@@ -108,6 +108,7 @@ load_images() {
   local operator trainer vllm
   build_images
   send pause local >/dev/null
+  send python local >/dev/null
   operator=$(send rljob-operator)
   trainer=$(send rljob-trainer)
   vllm=$(send vllm)
