@@ -95,7 +95,8 @@ def _serve(link: Link, digest: str, episodes: Episodes) -> None:
             link.pause(fault)
             continue
         if answer.get("outdated"):
-            sys.exit("the trainer has another agent or release now, so this sandbox starts anew")
+            print("the trainer has another agent or release now, so this sandbox starts anew")
+            return  # any exit code but 0 would show as a crash
         ended = []
         episodes.stop(answer["stop"])
         for episode in answer["start"]:
