@@ -593,9 +593,6 @@ spec:
                 - rule: self.timeoutSeconds == oldSelf.timeoutSeconds
                   message: 'agent.timeoutSeconds is immutable: create a new RLJob'
                   fieldPath: .timeoutSeconds
-                - rule: self.concurrency == oldSelf.concurrency
-                  message: 'agent.concurrency is immutable: create a new RLJob'
-                  fieldPath: .concurrency
                 - rule: has(self.sandbox) == has(oldSelf.sandbox)
                   message: 'agent.sandbox is immutable: create a new RLJob'
                   fieldPath: .sandbox

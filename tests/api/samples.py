@@ -75,6 +75,7 @@ EDITS = {
     "output.saveRollouts": True,
     "output.trackers": {"tensorboard": True},
     "routerReplay.enabled": True,
+    "agent.concurrency": 3,
     "agent.sandbox.replicas": 3,
     "agent.sandbox.image": "other",
     "agent.sandbox.resources": {"limits": {"memory": "1Gi"}},

@@ -61,7 +61,8 @@ async def test_the_manual_lists_every_metric_with_its_labels(rig):
     rig.set(training={"steps": 100_000}, evaluation={"datasets": [{"name": "test"}]})
     episode = rig.task._episode
     rig.task._episode = lambda *args: replace(episode(*args), rewards={"r": 1, "r/made-up": 1})
-    rig.task.agent = SimpleNamespace(status=AgentStatus(sandboxes=1), outcomes={"finished": 1})
+    figures = {"status": AgentStatus(sandboxes=1), "outcomes": {"finished": 1}}
+    rig.task.agent = SimpleNamespace(follow=lambda spec: None, **figures)
     replica = await rig.replica()
     trainer = rig.trainer()
     attempt = trainer.attempt

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from rljob.api.spec import Spec
 from rljob.store.recipe import HARMLESS
-from tests.api.samples import FULL, leaves, valid_values, with_value
+from tests.api.samples import FULL, able_to_hold, leaves, valid_values, with_value
 from tests.rig import lines, merge, until
 
 GUARANTEES = (Path(__file__).parents[2] / "docs/design/guarantees.md").read_text()
@@ -92,7 +92,7 @@ async def test_a_change_of_any_field_is_refused_announced_or_documented_as_harml
     for number, (path, field) in enumerate(leaves()):
         if any(f"{path}.".startswith(f"{harmless}.") for harmless in DOCUMENTED):
             continue
-        start = merge(base, {"training": {"schedule": "Linear"}})
+        start = able_to_hold(path, merge(base, {"training": {"schedule": "Linear"}}))
         specs = pair(rng, start, path, field | small if field.get("type") == "integer" else field)
         if path in usable:
             specs = [with_value(start, path, value) for value in usable[path]]

@@ -29,6 +29,7 @@ LIVE = {
     "output.saveRollouts": Effect.SETTINGS,
     "output.trackers": Effect.RESTART,
     "routerReplay.enabled": Effect.ROLL,
+    "agent.concurrency": Effect.SETTINGS,
     "agent.sandbox.replicas": Effect.OPERATOR,
     "agent.sandbox.image": Effect.REPLACE_SANDBOXES,
     "agent.sandbox.resources": Effect.REPLACE_SANDBOXES,

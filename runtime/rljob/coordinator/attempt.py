@@ -182,6 +182,9 @@ class Attempt:
             )
             resources.push_async_callback(task.close)
             self._stage, self._agent = "loading the model", task.agent
+            if agent := task.agent:
+                agent.follow(self.settings.spec)
+                self.settings.listeners.append(lambda: agent.follow(self.settings.spec))
             return await admission.admit_task(task)
 
         async def start_learner() -> None:

@@ -134,6 +134,16 @@ async def test_a_sandbox_outlives_its_trainer_and_a_replica(rig, pods):
     assert sandbox.poll() is None
 
 
+async def test_an_edit_of_the_concurrency_applies_at_once(rig, pods):
+    pods.start("a")
+    await pods.replica()
+    rig.set(agent={"args": {"pause": 1000}})
+    trainer = pods.trainer()
+    await until(lambda: agent_status(trainer).get("running") == 4)
+    await rig.edit(agent={"concurrency": 6})
+    assert agent_status(trainer)["running"] == 6
+
+
 async def test_a_sandbox_ends_when_the_trainer_has_other_files(rig, pods):
     sandbox, trainer = pods.start("a"), pods.trainer()
     await until(lambda: agent_status(trainer).get("sandboxes"))
@@ -141,7 +151,8 @@ async def test_a_sandbox_ends_when_the_trainer_has_other_files(rig, pods):
     rig.output = rig.folder / "other-run"
     write(pods.code, {"agent.py": AGENT + "# edited"})
     pods.trainer()
-    await until(lambda: sandbox.poll())
+    await until(lambda: sandbox.poll() is not None)
+    assert sandbox.returncode == 0  # or it would count as a crash
 
 
 async def test_an_agent_that_no_sandbox_can_load_fails_the_job(rig, pods):

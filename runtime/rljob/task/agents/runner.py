@@ -70,6 +70,10 @@ class AgentRunner(EpisodeRunner):
     def status(self) -> AgentStatus:
         return self._sandboxes.status(pods=bool(self._pods))
 
+    def follow(self, spec: Spec) -> None:
+        """Take up an edit."""
+        self._sandboxes.resize((spec.agent or self._settings).concurrency)
+
     async def start(self, sites: list[Site]) -> None:
         site, pods, scratch = sites[0], self._pods, self._scratch
         scratch.mkdir()

@@ -109,6 +109,10 @@ class Sandboxes:
         if self._problem and not self.has_worked:
             raise self._problem
 
+    def resize(self, concurrency: int) -> None:
+        self._concurrency = concurrency
+        self._assign()
+
     def submit(self, key: str, input: bytes, *, alone: bool) -> Assignment:
         self._queue.append(assignment := Assignment(key, input, alone))
         self._assign()
