@@ -289,6 +289,12 @@ def test_it_shows_an_agents_whole_exchange(validate):
     )
 
 
+def test_an_agent_that_needs_different_answers_to_its_calls_gets_no_warning(validate):
+    result = validate_agent(validate, "return [ask(prompt)['content'] for _ in 'ab'] == ['2', '4']")
+    assert result.exit_code == 0 and "warning: both" not in result.output, result.output
+    assert "one text for every call" in result.output
+
+
 def test_an_agent_may_stumble_over_a_made_up_answer_but_not_before_its_first_call(validate):
     result = validate_agent(validate, "return int(ask(prompt)['content'])")
     assert result.exit_code == 0 and "warning: agent: it raised an error" in result.output

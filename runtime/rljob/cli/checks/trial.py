@@ -122,7 +122,7 @@ async def _try_split(spec: Spec, task: Task, split: Split, title: str, shown: in
         trials += [await _play(scorer, split, index, extracted) for scorer, index in others]
         played = [trial for trial in trials if isinstance(trial, Trial)]
         _refuse_faults(played)
-    _review(played)
+    _review(spec, played)
     return played
 
 
@@ -232,12 +232,15 @@ def _refuse_faults(trials: list[Trial]) -> None:
         say(f"  warning: {failed[0].faults[0]}")
 
 
-def _review(trials: list[Trial]) -> None:
+def _review(spec: Spec, trials: list[Trial]) -> None:
     scores = [[episode.reward for episode in trial.episodes] for trial in trials]
     if all(right is None and wrong is None for right, wrong in scores):
         say("  warning: no reward applied to any of these; such samples are not trained on")
     elif all(right == wrong for right, wrong in scores):
-        say("  warning: both texts score alike; a model learns only where rewards differ")
+        if spec.agent:
+            say("  both texts score alike, perhaps because the agent gets one text for every call")
+        else:
+            say("  warning: both texts score alike; a model learns only where rewards differ")
 
 
 def _review_passing(spec: Spec, settings: EvaluationSet, trials: list[Trial]) -> None:
