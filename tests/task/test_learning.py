@@ -25,6 +25,21 @@ def test_the_multi_turn_example_learns_both_of_its_turns(tmp_path):
     assert steps[0]["mismatchKL"] < 1e-4
 
 
+@pytest.mark.timeout(1800)
+def test_the_agent_example_learns_to_look_up_people_whom_it_has_never_seen(tmp_path):
+    require_vllm()
+    with Run(EXAMPLES / "agent/job.yaml", tmp_path / "run") as run:
+        run.ends(0)
+    before, after = map(lines, sorted(run.output.glob("evaluation/step-*-test.jsonl")))
+    assert len(before) == len(after) == len(lines(EXAMPLES / "agent/test.jsonl"))
+    assert fmean(one["reward"] for one in before) < 0.3
+    assert fmean(one["reward"] for one in after) > 0.8
+    assert {one["rewards"]["agent/calls"] for one in after if one["reward"]} == {2}
+    steps = lines(run.output / "metrics.jsonl")
+    assert {step["rewards"]["agent/samples"] for step in steps} == {1}  # the calls were joined
+    assert steps[0]["mismatchKL"] < 1e-4
+
+
 SHUFFLED = """
 import csv, random, shapes
 

@@ -227,6 +227,7 @@ STAND_INS = {
     "PrimeIntellect/Reverse-Text-RL": {"prompt": "Was it a cat?"},
 }
 SCORES = {
+    "agent": "agent/calls 1, agent/samples 1, agent/finished 1",
     "multi-node": "scores 1 (correct 1)",
     "custom-reward": "scores 1.2 (",
     "gsm8k": "scores 1 (correct 1)",
