@@ -286,7 +286,7 @@ def test_it_shows_an_agents_whole_exchange(validate):
     assert result.exit_code == 0, result.output
     assert "    > assistant: 4\n    > user: Sure?\n    > assistant: 4\n" in result.output
     assert (
-        "'4' scores 1 (agent/calls 2, agent/samples 1, agent/finished 1, agent 1)" in result.output
+        "'4' scores 1 (agent 1, agent/calls 2, agent/samples 1, agent/finished 1)" in result.output
     )
 
 

@@ -54,11 +54,11 @@ def number(value: float | None) -> str:
 
 
 def describe_rewards(rewards: Mapping[str, float]) -> str:
-    """A sample's rewards and figures, without an agent's counts that are zero."""
-    shown = {
-        name: value for name, value in rewards.items() if value or not name.startswith("agent/")
-    }
-    return ", ".join(f"{name} {number(value)}" for name, value in shown.items())
+    """A sample's rewards and figures. An agent's come last, and only if they are not zero."""
+    counts = {name: value for name, value in rewards.items() if name.startswith("agent/")}
+    shown = [item for item in rewards.items() if item[0] not in counts]
+    shown += [item for item in counts.items() if item[1]]
+    return ", ".join(f"{name} {number(value)}" for name, value in shown)
 
 
 def duration(seconds: float) -> str:

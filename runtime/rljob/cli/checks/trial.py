@@ -109,7 +109,9 @@ async def _try_split(spec: Spec, task: Task, split: Split, title: str, shown: in
     say(f"\n{title}: {len(split.rows)} rows; {', '.join(summary.names)}")
     for note in summary.notes:
         say(f"  warning: {note}")
-    first = (await _measure(spec, task, split))[:shown]
+    # An agent writes its own prompts, so the rows' lengths say nothing.
+    fitting = range(len(split.rows)) if spec.agent else await _measure(spec, task, split)
+    first = fitting[:shown]
     kinds = [index for index in summary.kinds if index not in first]
     local = task.only([reward.name for reward in spec.rewards if not (reward.url or reward.judge)])
     others = [(task, index) for index in kinds[:KINDS_GRADED]]

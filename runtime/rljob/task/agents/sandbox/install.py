@@ -67,7 +67,9 @@ def _site_folders() -> list[str]:
 
 
 def _install(python: Path, setup: dict[str, Any], log: Path) -> None:
-    print("installing", *setup["requirements"], file=sys.stderr, flush=True)
+    print(
+        "installing the agent's requirements:", *setup["requirements"], file=sys.stderr, flush=True
+    )
     log.touch()
     options = ["--quiet", "--no-input", "--disable-pip-version-check", f"--log={log}"]
     command = [str(python), "-m", "pip", "install", *options, "--", *setup["requirements"]]
