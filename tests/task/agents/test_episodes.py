@@ -101,6 +101,32 @@ async def test_a_shell_script_gets_the_usual_signals(start_agent):
     assert outcomes(await task.rollout(0, Policy())) == ["finished"] * 2
 
 
+@pytest.mark.parametrize(("early", "imports"), [("connect()", 3), ("None", 1)])
+async def test_a_client_that_is_made_at_import_has_the_episodes_key(
+    start_agent, tmp_path, early, imports
+):
+    """Only then does an episode import the agent's modules again, and never its packages."""
+    models = f"""
+        import openai
+        openai.imports = getattr(openai, "imports", 0) + 1
+        with open({str(tmp_path / "imports")!r}, "a") as file:
+            file.write("!")
+        def connect(): return openai.OpenAI()
+        client = {early}
+    """
+    source = """
+        import openai
+        from parts import models
+        def solve():
+            chat = (models.client or models.connect()).chat.completions
+            chat.create(model="any", messages=[{"role": "user", "content": "Hi"}])
+            return openai.imports
+    """
+    group = await (await start_agent(source, {"parts/models.py": models})).rollout(0, Policy())
+    assert rewards(group) == [min(imports, 2)] * 2
+    assert len((tmp_path / "imports").read_text()) == imports
+
+
 ENDINGS = """
     import os, sys, time
     from client import ask

@@ -24,7 +24,7 @@ BODY_LIMIT = 32 * MIB + 2 * PROMPT_IMAGE_BYTES
 KEEP_ALIVE_SECONDS = 5.0
 UNKNOWN_KEY = (
     "this is not the key of a running episode. Make the client within the agent's function, from "
-    "its base_url and api_key, and not when its module is imported"
+    "its base_url and api_key"
 )
 
 

@@ -12,13 +12,14 @@ import shutil
 import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import reduce
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 MODEL = "policy"
+NO_KEY = "not-an-episode"
 INPUT, RESULT = "input", "result"
 """Files beside an episode's folder."""
 
@@ -28,14 +29,18 @@ class Unusable(Exception):
 
 
 class Agent:
-    """A function is imported once, here. Each episode then begins as a copy of this process."""
+    """A function is imported once, here. Each episode then begins as a copy of this process.
+
+    If that import reads the key, as one that makes a client does, each episode imports the user's
+    own modules again. The packages that those use stay loaded.
+    """
 
     def __init__(self, setup: dict[str, Any], gateway: str) -> None:
         self.command: list[str] | None = setup["command"]
-        self._args = setup["args"]
+        self._reference, self._args = setup["function"], setup["args"]
         # A client that is made too early must reach us, and not OpenAI with the job's own key.
         os.environ.update(OPENAI_BASE_URL=f"{gateway}/v1", OPENAI_API_BASE=f"{gateway}/v1")
-        os.environ.update(OPENAI_API_KEY="not-an-episode", OPENAI_MODEL=MODEL)
+        os.environ.update(OPENAI_API_KEY=NO_KEY, OPENAI_MODEL=MODEL)
         os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")  # it would send OpenAI our keys
         os.environ["PYTHONUNBUFFERED"] = "1"  # or a hung agent's last words would be lost
         direct = [
@@ -44,8 +49,11 @@ class Agent:
         ]
         os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(filter(None, direct))
         os.chdir(setup["folder"])
+        folder = Path.cwd()
         if not self.command:
-            self._function = _load(setup["function"], self._args)
+            with _environment_reads() as values:
+                self._function = _load(self._reference, self._args)
+            self._keyless = _own_modules(self._reference, folder) if NO_KEY in values else []
         elif not shutil.which(self.command[0]):
             raise Unusable(f"agent.command: there is no program {self.command[0]} to run")
 
@@ -60,6 +68,10 @@ class Agent:
             os.execvp(self.command[0], self.command)
         if "numpy.random" in sys.modules:  # unlike `random`, it would repeat in every copy
             sys.modules["numpy.random"].seed()
+        if self._keyless:
+            for name in self._keyless:
+                del sys.modules[name]
+            self._function = _find(self._reference)
         ours = {"base_url": os.environ["OPENAI_BASE_URL"], "api_key": key, "model": MODEL}
         result = self._function(**_accepted(self._function, {**given, **ours, **self._args}))
         if inspect.isawaitable(result):
@@ -68,11 +80,10 @@ class Agent:
 
 
 def _load(reference: str, args: dict[str, Any]) -> Callable[..., Any]:
-    module, _, path = reference.partition(":")
     sys.path.insert(0, os.getcwd())  # noqa: PTH109
     sys.dont_write_bytecode = True
     try:
-        function: Any = reduce(getattr, path.split("."), importlib.import_module(module))
+        function = _find(reference)
         signature = inspect.signature(function)
     except (Exception, SystemExit) as error:
         traceback.print_exc()
@@ -85,7 +96,45 @@ def _load(reference: str, args: dict[str, Any]) -> Callable[..., Any]:
     except TypeError as error:
         given = f"It is given, by keyword, {', '.join(offered)} and agent.args"
         raise Unusable(f"agent.function: {reference}: {error}. {given}") from None
+    return function
+
+
+def _find(reference: str) -> Callable[..., Any]:
+    module, _, path = reference.partition(":")
+    function: Any = reduce(getattr, path.split("."), importlib.import_module(module))
     return function  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def _environment_reads() -> Iterator[set[str]]:
+    """Collect the values that are read from the environment."""
+    values: set[str] = set()
+    decode = os.environ.decodevalue
+
+    def noting(raw: str) -> str:
+        values.add(value := decode(raw))
+        return value
+
+    os.environ.decodevalue = noting
+    try:
+        yield values
+    finally:
+        os.environ.decodevalue = decode
+
+
+def _own_modules(reference: str, folder: Path) -> list[str]:
+    """The loaded modules of the function's package, and of all others in the agent's folder."""
+
+    def package(name: str) -> str:
+        return name.partition(":")[0].partition(".")[0]
+
+    # Not getattr, which makes a lazy module load.
+    files = {
+        name: inspect.getattr_static(one, "__file__", None) for name, one in sys.modules.items()
+    }
+    own = [name for name, file in files.items() if folder in Path(str(file)).parents]
+    packages = set(map(package, [reference, *own]))
+    return [name for name in files if package(name) in packages]
 
 
 def _accepted(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
