@@ -138,6 +138,12 @@ ENDINGS = """
         ask("Hi")
         if prompt == "raises":
             raise KeyError("door")
+        if prompt in ("notes", "groups"):
+            try:
+                raise OSError("no\\ndoor")
+            except OSError as error:
+                error.add_note("in a node")
+                raise error if prompt == "notes" else ExceptionGroup("tasks", [error]) from None
         if prompt == "exits":
             sys.exit(0)
         if prompt == "killed":
@@ -160,6 +166,8 @@ ENDINGS = """
 EXPECTED = {
     "silent": ("noCalls", None, "never called the model"),
     "raises": ("crashed", None, "raised an error. Its last words: KeyError: 'door'"),
+    "notes": ("crashed", None, "Its last words: OSError: no door in a node"),
+    "groups": ("crashed", None, "Its last words: OSError: no door in a node"),
     "exits": ("crashed", None, "exited before its function returned"),
     "killed": ("crashed", None, "signal 9"),
     "returns": ("crashed", None, "returned 'text'"),
@@ -183,7 +191,7 @@ async def test_every_ending_has_a_counted_outcome_and_keeps_the_last_words(start
         assert episode.rewards[f"agent/{outcome}"] == 1 and episode.truncated == (not error)
         assert episode.details["lastWords"].startswith("at work")
     assert len(groups[-1].episodes[0].samples) == 3
-    counted = {"noCalls": 2, "crashed": 8, "timedOut": 2, "contextFull": 2, "maxCalls": 4}
+    counted = {"noCalls": 2, "crashed": 12, "timedOut": 2, "contextFull": 2, "maxCalls": 4}
     assert task.agent.outcomes == counted | {"cutOff": 2, "finished": 0, "lost": 0}
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import signal
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,6 +21,9 @@ from rljob.task.text.messages import Message, calls, standard
 
 AGENT = "agent"
 """The name of the agent's own reward."""
+FRAME = re.compile(r'^  File ".*\n(?:  .*\n)*', re.MULTILINE)
+GROUP_MARGIN = re.compile(r"^ +(\| ?|\+-.*)", re.MULTILINE)
+"""What Python draws around the tracebacks of an exception group."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ def judge(episode: AgentEpisode, exit: Exit, *, command: bool, timed_out: bool =
     """An episode that runs into a limit is still scored, or nothing would teach it not to."""
 
     def failed(outcome: Outcome, problem: str) -> Ending:
-        last = exit.words.strip().rpartition("\n")[2]
+        last = _last_words(exit)
         said = f". Its last words: {last:.400}" if last else ""
         return Ending(outcome, Score(error=problem + said), exit.words)
 
@@ -58,6 +62,14 @@ def judge(episode: AgentEpisode, exit: Exit, *, command: bool, timed_out: bool =
     if score.error:
         return failed(Outcome.CRASHED, f"it {score.error}")
     return Ending(Outcome.FINISHED, score, exit.words)
+
+
+def _last_words(exit: Exit) -> str:
+    """The last line, or the whole error that ended a Python program: notes may follow its name."""
+    *frames, error = FRAME.split(GROUP_MARGIN.sub("", exit.words))
+    if frames and exit.code == 1:
+        return " ".join(error.split())
+    return exit.words.strip().rpartition("\n")[2]
 
 
 def _describe(code: int, command: bool) -> str:
