@@ -240,6 +240,17 @@ async def test_a_turn_that_vllm_cannot_parse_stays_text_with_a_warning(episode_w
     assert Reason.PARSER_FAILED in one.notices.warnings
 
 
+@pytest.mark.parametrize(("text", "content"), [("4", "4"), ("<think>4", ""), ("4</think>", "")])
+async def test_a_turn_without_marks_is_not_all_reasoning(episode_with, text, content):
+    class LikeQwen3(Policy):
+        async def parse(self, *_):
+            return {"role": "assistant", "content": "", "reasoning_content": "4"}
+
+    one = episode_with(LikeQwen3(lambda _: text))
+    reply = await one.client.chat.completions.create(model="any", messages=HI)
+    assert reply.choices[0].message.content == content
+
+
 async def test_the_samplers_own_failure_is_the_jobs_and_not_the_agents(episode_with):
     class Broken(Policy):
         async def generate(self, request):

@@ -14,8 +14,8 @@ from rljob.task.data.parts import map_parts, source_of
 from rljob.task.data.rows import Messages, Prompt
 from rljob.task.episodes import Sampling
 from rljob.task.text.client import TokenizerPool, too_many_bytes
-from rljob.task.text.messages import Message
-from rljob.task.text.tokenizer import TAIL, Tokenizer
+from rljob.task.text.messages import Message, calls
+from rljob.task.text.tokenizer import TAIL, THOUGHT, Tokenizer
 
 WORTH_A_BRANCH = 0.1
 """The share of the context that a fresh prompt must save, once room for the answer is short."""
@@ -117,10 +117,17 @@ class Calls:
     async def _parse(self, call: Call, turn: Transition) -> Message:
         tools = call.tools if call.may_call_tools else None
         try:
-            return await self._sampler.parse(turn, tools, call.stop)
+            message = await self._sampler.parse(turn, tools, call.stop)
         except SkipRow as refusal:
             self._notices.warn(refusal.reason, f"a turn stays plain text: {refusal.message}")
             return await self._read(call, turn)
+        thought = message.get("reasoning_content")
+        if thought and not (message["content"] or calls(message)):
+            # Qwen3's parser takes all for reasoning if the model, like a base model, opens none.
+            (said,) = await self._text.read([turn], call.stop)
+            if said.tagged.lstrip().startswith(thought.strip()) and THOUGHT not in said.tagged:
+                return {"role": "assistant", "content": thought}
+        return message
 
     async def _read(self, call: Call, turn: Transition) -> Message:
         (said,) = await self._text.read([turn], call.stop)
