@@ -74,6 +74,9 @@ def test_text_is_spelt_for_people():
     call = {"role": "assistant", "content": "", "tool_calls": [{"name": "add"}]}
     chat = [{"role": "user", "content": "1 + 1?"}, call]
     assert conversation(chat) == 'user: 1 + 1?\nassistant: [{"name": "add"}]'
+    result = {"role": "tool", "content": "2", "tool_call_id": "a", "name": "add"}
+    answer = {"role": "assistant", "content": "\n\nTwo", "reasoning_content": "\nHm\n"}
+    assert conversation([result, answer]) == "tool (add): 2\nassistant: <think>Hm</think> Two"
     values = (None, 0.96875, 999.7, 18400.2, 6.2e-10)
     assert [number(value) for value in values] == ["-", "0.969", "1,000", "18,400", "6.2e-10"]
     times = ["59 s", "1 min 0 s", "2 h 1 min", "3 d 1 h"]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from rljob.core.text import plain
 
-LABELS = ("role", "branch", "tool_call_id")
+LABELS = ("role", "name", "branch", "tool_call_id", "reasoning_content")
 THUMBNAIL = re.compile(r"data:image/jpeg;base64,[A-Za-z0-9+/=]+")
 
 
@@ -19,8 +19,11 @@ def conversation(value: object) -> str:
 
 def _message(message: dict[str, object]) -> str:
     parts = [_text(value) for key, value in message.items() if key not in LABELS and value]
+    if thought := message.get("reasoning_content"):
+        parts = [f"<think>{_text(thought).strip()}</think>", *filter(None, map(str.strip, parts))]
+    name = f" ({message['name']})" if message.get("name") else ""
     branch = f"[branch {message['branch']}] " if message.get("branch") else ""
-    return " ".join([f"{branch}{message.get('role', '')}:", *parts])
+    return " ".join([f"{branch}{message.get('role', '')}{name}:", *parts])
 
 
 def thumbnails(value: object) -> list[str]:
