@@ -1,6 +1,7 @@
 """Real vLLM servers for tests, started as a job starts them."""
 
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -22,11 +23,11 @@ def require_vllm():
 
 
 class RealEngine:
-    def __init__(self, spec, folder):
+    def __init__(self, spec, folder, config):
         self.spec, self.folder, self.address = spec, folder, str(folder / "socket")
         transport = httpx.HTTPTransport(uds=self.address)
         self.client = httpx.Client(transport=transport, base_url="http://localhost", timeout=300)
-        (folder / ENGINE_CONFIG).write_text("{}")
+        (folder / ENGINE_CONFIG).write_text(json.dumps(config))
         listen = [f"--uds={self.address}"]
         with (folder / "log").open("w") as log:
             self.process = subprocess.Popen(
@@ -56,11 +57,11 @@ class RealEngine:
 
 
 @contextlib.contextmanager
-def real_engine(spec):
-    """It starts in the background: call `wait`."""
+def real_engine(spec, config=None):
+    """It starts in the background: call `wait`. `config` is what a sidecar would write for it."""
     require_vllm()
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        engine = RealEngine(spec, Path(folder))
+        engine = RealEngine(spec, Path(folder), config or {})
         try:
             yield engine
             assert engine.process.poll() is None, f"vLLM died:\n{engine.log}"
