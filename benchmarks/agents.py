@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
+import msgspec
 import psutil
 from aiohttp import web
 
@@ -105,17 +106,14 @@ class Sandbox:
             return None
 
     async def _play(self, id: str, key: str) -> None:
-        messages = json.dumps({"role": "user", "content": "t3 " * PROMPT_TOKENS})
         result = {"role": "tool", "tool_call_id": "call-1", "content": "t4 " * RESULT_TOKENS}
+        body = {"tools": [TOOL], "messages": [{"role": "user", "content": "t3 " * PROMPT_TOKENS}]}
+        url, headers = f"{self._url}/v1/chat/completions", {"Authorization": f"Bearer {key}"}
         for _ in range(self._turns):
-            async with self._session.post(
-                f"{self._url}/v1/chat/completions",
-                data=f'{{"tools": [{json.dumps(TOOL)}], "messages": [{messages}]}}'.encode(),
-                headers={"Authorization": f"Bearer {key}"},
-                raise_for_status=True,
-            ) as response:
-                said = (await response.json())["choices"][0]["message"]
-            messages += f", {json.dumps(said)}, {json.dumps(result)}"
+            data = msgspec.json.encode(body)
+            async with self._session.post(url, data=data, headers=headers) as response:
+                (choice,) = msgspec.json.decode(await response.read())["choices"]
+            body["messages"] += [choice["message"], result]
             self.calls += 1
         self._ended.append({"id": id, "code": 0, "result": str(int(id[0], 16)), "words": ""})
 

@@ -70,7 +70,7 @@ class Contract:
             tokens = np.array(list(text), np.int32)
             turn = Transition(np.array(PROMPT), tokens, np.zeros(len(text)), 0, "length")
             async with engine.forward(DERENDER, derender.request(turn, None, (), {})) as response:
-                return derender.message(await response.read()) if response.ok else response.status
+                return derender.message(await response.json()) if response.ok else response.status
 
         assert await parsed(b"Hi there") == {"role": "assistant", "content": "Hi there"}
         assert await parsed(b"") == 400

@@ -30,6 +30,7 @@ from rljob.core.redact import redact_spec
 from rljob.learner.client import LearnerClient, StartLearner
 from rljob.learner.compile_cache.stored import StoredCache
 from rljob.models.support import why_blind
+from rljob.replicas.derender import Parser
 from rljob.replicas.pool import ReplicaPool
 from rljob.replicas.publisher import Publisher
 from rljob.replicas.sampler import GroupSampler
@@ -203,7 +204,8 @@ class Attempt:
         admitted, _ = await together([start_task(), start_learner()])
         assert admitted is not None
         session = await resources.enter_async_context(serving.client(options.token))
-        new_sampler = functools.partial(GroupSampler, self.pool, session)
+        resources.push_async_callback((parser := Parser(self.pool, session)).close)
+        new_sampler = functools.partial(GroupSampler, self.pool, session, parser=parser)
         self._loop = await self._assemble(admission, start, admitted, learner, new_sampler)
         self._stage = None
         await self._loop.train()

@@ -5,10 +5,12 @@ import concurrent.futures
 import contextlib
 import signal
 import threading
-from collections.abc import Callable, Coroutine, Iterable
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from typing import Any, Generic, NoReturn, TypeVar
 
+A = TypeVar("A")
 T = TypeVar("T")
+LARGEST_BATCH = 32
 
 
 class Changes:
@@ -65,6 +67,41 @@ class Supervisor:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             self.fail(error)
+
+
+class Batcher(Generic[A, T]):
+    """Makes one call for all that ask in the same turn of the event loop, so nobody waits for it.
+
+    `call` gives a result for each item, or in its place an exception to raise.
+    """
+
+    def __init__(self, call: Callable[[list[A]], Awaitable[list[T | Exception]]]) -> None:
+        self._call, self._tasks = call, Supervisor()
+        self._open: list[tuple[A, asyncio.Future[T | Exception]]] = []
+
+    async def __call__(self, item: A) -> T:
+        if not 0 < len(self._open) < LARGEST_BATCH:
+            self._open = []
+            self._tasks.spawn(self._run(self._open))
+        self._open.append((item, future := asyncio.get_running_loop().create_future()))
+        result: T | Exception = await future
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    async def close(self) -> None:
+        await self._tasks.cancel()
+
+    async def _run(self, batch: list[tuple[A, asyncio.Future[T | Exception]]]) -> None:
+        if self._open is batch:
+            self._open = []
+        try:
+            results = await self._call([item for item, _ in batch])
+        except Exception as error:
+            results = [error] * len(batch)
+        for (_, future), result in zip(batch, results, strict=True):
+            if not future.done():
+                future.set_result(result)
 
 
 async def cancel(tasks: Iterable[asyncio.Task[Any]]) -> None:

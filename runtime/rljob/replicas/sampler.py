@@ -1,48 +1,26 @@
 """Generation for one group: picks a replica, retries passing faults, resumes interruptions."""
 
-import asyncio
 import hashlib
 from typing import Any
 
 import aiohttp
-import msgspec
 
-from rljob.api.wire import ATTEMPT_HEADER, Adapter
+from rljob.api.wire import Adapter
 from rljob.core.concurrency import race, together
 from rljob.core.errors import (
-    TRANSIENT_STATUSES,
     JobError,
     Reason,
     SkipRow,
-    Superseded,
-    TransientError,
 )
 from rljob.core.inputs import Tokens, data_url
-from rljob.core.serving import error_message
 from rljob.core.types import Request, Transition
-from rljob.replicas import derender
 from rljob.replicas.completions import Choice, Completion, parse
+from rljob.replicas.derender import Parser
 from rljob.replicas.pool import Choose, Replica, ReplicaPool
+from rljob.replicas.requests import Refusal, ReplicaUnavailable, post
 
 MOST_SERVER_ERRORS = 6
 """For one request. More means that the request itself breaks vLLM."""
-
-
-class ReplicaUnavailable(TransientError):
-    """A request failed in a way that another try, perhaps on another replica, may not."""
-
-    def __init__(self, message: str, *, crashed: bool = False) -> None:
-        super().__init__(Reason.GENERATION_FAILED, message)
-        self.crashed = crashed
-        """Whether vLLM raised an error of its own, and was not just busy or away."""
-
-
-class Refusal(Exception):
-    """A replica will not take this request, however often it is asked."""
-
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 class GroupSampler:
@@ -57,10 +35,12 @@ class GroupSampler:
         step: int,
         *,
         training: bool = True,
+        parser: Parser | None = None,
     ) -> None:
         """`key` seeds the sampling. A busy vLLM serves the groups of the lowest `step` first."""
         self._pool, self._session, self._step = pool, session, step
         self._key, self._choose, self._training = key, choose, training
+        self._parser = parser or Parser(pool, session)
         self._replica: Replica | None = None
         self._used: dict[Replica, int] = {}
 
@@ -94,20 +74,7 @@ class GroupSampler:
     async def parse(
         self, turn: Transition, tools: list[dict[str, Any]] | None, stop: tuple[str, ...]
     ) -> dict[str, Any]:
-        body = derender.request(turn, tools, stop, self._pool.config.template_args)
-        while True:
-            replica, _ = await self._pool.changes.until(
-                lambda: self._pool.pick(self._pool.newest, self._replica, training=False)
-            )
-            try:
-                answer = await race(self._post(replica, "/v1/parse", body), replica.cut.wait())
-            except (ReplicaUnavailable, Refusal) as fault:
-                if isinstance(fault, Refusal) or fault.crashed:
-                    raise SkipRow(Reason.PARSER_FAILED, f"vLLM cannot parse it: {fault}") from None
-                self._pool.rest(replica, str(fault))
-            else:
-                if isinstance(answer, bytes):
-                    return derender.message(answer)
+        return await self._parser.parse(turn, tools, stop)
 
     async def _complete(self, alike: list[Completion], seed: int, routing: bool = True) -> None:
         """Finish completions that have the same context. vLLM seeds the i-th with seed + i."""
@@ -183,8 +150,9 @@ class GroupSampler:
     async def _generate(
         self, replica: Replica, adapter: Adapter, body: object, expanded: Tokens | None
     ) -> list[Choice]:
+        path = f"/v1/adapters/{adapter.name}/generate"
         try:
-            answer = await self._post(replica, f"/v1/adapters/{adapter.name}/generate", body)
+            answer = await post(self._session, replica, path, body, self._pool.attempt)
         except Refusal as refusal:
             if expanded is not None and refusal.status in (400, 422):
                 problem = f"vLLM refuses a prompt with pictures: {refusal}"
@@ -192,24 +160,6 @@ class GroupSampler:
             problem = f"{replica.state.name} answers {refusal.status}: {refusal}"
             raise JobError(Reason.GENERATION_REFUSED, problem) from None
         return parse(answer, expanded)
-
-    async def _post(self, replica: Replica, path: str, body: object) -> bytes:
-        try:
-            async with self._session.post(
-                replica.state.url + path,
-                data=msgspec.json.encode(body),
-                headers={ATTEMPT_HEADER: str(self._pool.attempt)},
-            ) as response:
-                if response.ok:
-                    return await response.read()
-                status, message = response.status, await error_message(response)
-        except (aiohttp.ClientError, OSError, asyncio.IncompleteReadError) as problem:
-            raise ReplicaUnavailable(f"cannot be reached: {problem}") from problem
-        if status == 403:
-            raise Superseded(message)
-        if status in TRANSIENT_STATUSES or status >= 500:
-            raise ReplicaUnavailable(message, crashed=status not in TRANSIENT_STATUSES)
-        raise Refusal(status, message)
 
 
 def _hash(*parts: object) -> int:

@@ -11,7 +11,7 @@ import msgspec
 
 from rljob.api.engine import BASE_MODEL
 from rljob.api.wire import Adapter
-from rljob.core.errors import JobError, Reason, TransientError
+from rljob.core.errors import TRANSIENT_STATUSES, JobError, Reason, TransientError
 from rljob.core.retry import retrying
 from rljob.core.serving import error_message
 
@@ -87,6 +87,18 @@ class Engine:
         rows = zip(tokens[1:], reply["prompt_logprobs"][1:], strict=True)
         scores = (row[str(token)]["logprob"] for token, row in rows)
         return tokens, [float("nan") if score is None else score for score in scores]
+
+    async def derender(self, body: object) -> msgspec.Raw | str:
+        """Parse a sampled turn. If vLLM's parser fails on it, this gives the cause."""
+        try:
+            async with self.forward(DERENDER, body) as response:
+                if response.ok:
+                    return msgspec.Raw(await response.read())
+                if response.status in TRANSIENT_STATUSES:
+                    raise EngineDown(await error_message(response))
+                return await error_message(response)
+        except (aiohttp.ClientError, OSError) as problem:
+            raise EngineDown("vLLM is not answering") from problem
 
     async def abort(self, request_ids: list[str]) -> None:
         """Stop requests, which then answer with the tokens that they have so far."""

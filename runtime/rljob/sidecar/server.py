@@ -12,9 +12,10 @@ from aiohttp.typedefs import Handler
 
 from rljob.api.limits import MIB, PROMPT_IMAGE_BYTES
 from rljob.api.wire import ATTEMPT_HEADER
+from rljob.core.concurrency import together
 from rljob.core.errors import JobError
 from rljob.core.serving import application, error, exposition, send_file
-from rljob.sidecar.engine import DERENDER, GENERATE, Engine, EngineDown, with_images
+from rljob.sidecar.engine import GENERATE, Engine, EngineDown, with_images
 from rljob.sidecar.metrics import bounded
 from rljob.sidecar.replica import Sidecar
 
@@ -88,8 +89,15 @@ def build(replica: Sidecar, token: str) -> web.Application:
         finally:
             del replica.rollouts[request_id]
 
-    async def parse(request: web.Request) -> web.StreamResponse:
-        return await relay(request, replica.engine, DERENDER, msgspec.Raw(await request.read()))
+    async def parse(request: web.Request) -> web.Response:
+        try:
+            bodies = msgspec.json.decode(await request.read(), type=list[msgspec.Raw])
+            answers = await together(map(replica.engine.derender, bodies))
+        except msgspec.DecodeError as problem:
+            return error(400, f"needs a list of turns: {problem}")
+        except EngineDown as down:
+            return error(503, down.message)
+        return web.Response(body=msgspec.json.encode(answers), content_type="application/json")
 
     app = application(token, limit=BODY_LIMIT, open_paths=OPEN_PATHS)
     app.router.add_get("/readyz", ready)

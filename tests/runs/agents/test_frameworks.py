@@ -141,7 +141,7 @@ async def test_vllm_parses_what_an_untrained_model_may_say(settings, server, nam
         async def parse(self, turn, tools, stop):
             body = derender.request(turn, tools, stop, arguments)
             response = server.client.post(DERENDER, json=body)
-            return derender.message(response.raise_for_status().content)
+            return derender.message(response.raise_for_status().json())
 
     gateway = Calls(0, Sampling(spec.dataset, spec.rollout, 1, 1), Saying(), text, Notices())
     (choice,) = (await gateway.sample(Call(HI, [TOOL], **asked))).answer.choices

@@ -15,7 +15,7 @@ from rljob.task.data.rows import Messages, Prompt
 from rljob.task.episodes import Sampling
 from rljob.task.text.client import TokenizerPool, too_many_bytes
 from rljob.task.text.messages import Message, calls
-from rljob.task.text.tokenizer import TAIL, THOUGHT, Tokenizer
+from rljob.task.text.tokenizer import THOUGHT
 
 WORTH_A_BRANCH = 0.1
 """The share of the context that a fresh prompt must save, once room for the answer is short."""
@@ -94,12 +94,9 @@ class Calls:
         return fresh
 
     async def _after(self, parent: Turn, new: Messages, call: Call) -> Start | None:
-        last = parent.tokens[-TAIL:].tolist()
         try:
             new = await self._load(new)
-            context = await self._text.call(
-                Tokenizer.between_turns, parent.opening, last, new, call.tools
-            )
+            context = await self._text.between_turns(parent.opening, parent.tokens, new, call.tools)
             return Start(parent, context, new)
         except SkipRow:
             return None
@@ -138,7 +135,7 @@ class Calls:
         self._check_size(text)
         parent, new = self._texts.find(text)
         if parent:
-            context = await self._text.call(Tokenizer.between_turns, "", None, new, None)
+            context = await self._text.between_turns("", None, new, None)
         else:
             context = await self._text.render(new)
         start = Start(parent, context, [{"role": "user", "content": new}])

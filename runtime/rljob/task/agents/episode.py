@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from rljob.api.agent import Agent
-from rljob.core.concurrency import Changes, Supervisor
+from rljob.core.concurrency import Supervisor
 from rljob.task.agents.apis.base import Answer, Call, Refused
 from rljob.task.agents.calls import Calls, ContextFull, Sampled
+
+LEAST_SLEEP_SECONDS = 0.1
 
 
 class TooManyCalls(Refused):
@@ -44,7 +46,8 @@ class AgentEpisode:
         """The last one, unless a later call was answered."""
         self._settings, self._calls = settings, calls
         self._pending: defaultdict[bytes, list[Pending]] = defaultdict(list)
-        self._tasks, self._changes = Supervisor(), Changes()
+        self._tasks = Supervisor()
+        self._spent, self._since = 0.0, time.monotonic()
         self._count = self._busy = 0
 
     @property
@@ -91,25 +94,23 @@ class AgentEpisode:
         return pending
 
     async def _sample(self, call: Call) -> Sampled | Refused:
-        self._busy += 1
-        self._changes.notify()
+        self._spent, self._busy = self._seconds(), self._busy + 1
         try:
             return await self._calls.sample(call)
         except Refused as refusal:
             return refusal
         finally:
-            self._busy -= 1
-            self._changes.notify()
+            self._since, self._busy = time.monotonic(), self._busy - 1
+
+    def _seconds(self) -> float:
+        """The agent's own time so far. The clock stops while it waits for us."""
+        return self._spent + (0 if self._busy else time.monotonic() - self._since)
 
     async def timeout(self) -> None:
-        """Return once the agent has used up its time. The clock stops while it waits for us."""
-        left = float(self._settings.timeout_seconds)
-        while True:
-            await self._changes.until(lambda: not self._busy)
-            since = time.monotonic()
-            if not await self._changes.within(left, lambda: self._busy):
-                return
-            left -= time.monotonic() - since
+        """Start the clock, and return once the agent has used up its time."""
+        self._spent, self._since = 0, time.monotonic()
+        while (left := self._settings.timeout_seconds - self._seconds()) > 0:
+            await asyncio.sleep(max(left, LEAST_SLEEP_SECONDS))
 
     async def failure(self) -> NoReturn:
         """Raise what the sampler has raised for any call, which is no fault of the agent's."""

@@ -21,7 +21,6 @@ from rljob.task.environments.worker import HostedEpisode
 from rljob.task.episodes import EpisodeRunner, PlayedEpisode, Sampling
 from rljob.task.rewards.scores import Score, Transcript
 from rljob.task.text.client import too_many_bytes
-from rljob.task.text.tokenizer import TAIL, Tokenizer
 from rljob.task.trajectory import BrokenTurn, Trajectory
 
 ENVIRONMENT = "environment"
@@ -165,10 +164,7 @@ class Conversation:
             if step.restart:
                 return await self._text.render(step.reply, self.tools)
             _check_marks(self._trajectory.whole, step.reply)
-            last = turn.tokens[-TAIL:].tolist()
-            between = await self._text.call(
-                Tokenizer.between_turns, opening, last, step.reply, self.tools
-            )
+            between = await self._text.between_turns(opening, turn.tokens, step.reply, self.tools)
         except SkipRow as skip:
             raise EnvironmentFailed(f"its reply cannot be rendered: {skip.message}") from None
         return self._trajectory.whole + between

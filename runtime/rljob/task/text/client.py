@@ -6,6 +6,7 @@ from typing import Concatenate
 
 from rljob.api import limits
 from rljob.api.training import Model
+from rljob.core.concurrency import Batcher
 from rljob.core.errors import Reason, SkipRow
 from rljob.core.inputs import ModelInput
 from rljob.core.processes.pool import WorkerPool
@@ -16,7 +17,15 @@ from rljob.task.data.parts import image_parts
 from rljob.task.data.rows import Prompt
 from rljob.task.images.client import ImagePool
 from rljob.task.text.messages import characters
-from rljob.task.text.tokenizer import Said, Tokenizer, ToolSchemas, lean_tokenizer, most_tokens
+from rljob.task.text.tokenizer import (
+    TAIL,
+    Gap,
+    Said,
+    Tokenizer,
+    ToolSchemas,
+    lean_tokenizer,
+    most_tokens,
+)
 
 PROCESSES = 4
 SECONDS = 300
@@ -39,17 +48,25 @@ class TokenizerPool:
         self.max_length, self.images = model.max_length, images
         self._model, self._commit = model, commit
         self._pool = WorkerPool[Tokenizer](PROCESSES, call_seconds=SECONDS)
+        self._gaps = Batcher[Gap, ModelInput](lambda gaps: self.call(Tokenizer.between_all, gaps))
 
     async def start(self, site: Site) -> None:
         await self._pool.start([lambda: site.start(lean_tokenizer, self._model, self._commit)])
 
     async def close(self) -> None:
-        await asyncio.gather(self._pool.close(), self.images.close())
+        await asyncio.gather(self._gaps.close(), self._pool.close(), self.images.close())
 
     async def render(self, prompt: Prompt, tools: ToolSchemas = None) -> ModelInput:
         """The prompt's tokens. Those of one that is far too long for the model are cut short."""
         (prompt,) = await self.images.load(prompt)
         return await self.call(Tokenizer.render, prompt, tools)
+
+    async def between_turns(
+        self, history: Prompt, turn: Tokens | None, reply: Prompt, tools: ToolSchemas
+    ) -> ModelInput:
+        """The tokens that go between a sampled turn and the next."""
+        last = None if turn is None else turn[-TAIL:].tolist()
+        return await self._gaps((history, last, reply, tools))
 
     def is_huge(self, prompt: Prompt) -> bool:
         """Whether its size alone shows that it cannot fit, so that it need not be copied."""

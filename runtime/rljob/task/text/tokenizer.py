@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rljob.api.training import Model
-from rljob.core.errors import Reason, classify
+from rljob.core.errors import Reason, SkipRow, classify
 from rljob.core.inputs import ModelInput, Tokens
 from rljob.models import hub
 from rljob.task.data.parts import image_parts
@@ -27,6 +27,8 @@ PIECE = 1 << 15
 """The characters encoded at a time to find that a text is too long. Each takes some 250 bytes."""
 TAIL = 64
 """The tokens at the end of a prompt or turn that may hold the template's marks."""
+Gap = tuple[Prompt, list[int] | None, Prompt, ToolSchemas]
+"""The arguments of `Tokenizer.between_turns`."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,17 @@ class Tokenizer:
         if (mark := self._added.get(ending, "").strip()) and text.lstrip().startswith(mark):
             text = text.lstrip().removeprefix(mark).removeprefix(space)
         return self._input(text, reply)
+
+    def between_all(self, gaps: list[Gap]) -> list[ModelInput | Exception]:
+        """`between_turns` for several episodes. A row that is to be skipped gets its error."""
+
+        def between(gap: Gap) -> ModelInput | Exception:
+            try:
+                return self.between_turns(*gap)
+            except SkipRow as skip:
+                return skip
+
+        return list(map(between, gaps))
 
     def read(
         self,
