@@ -75,11 +75,41 @@ spec:
             type: object
             required:
             - model
-            - dataset
             - training
             x-kubernetes-validations:
-            - rule: size(self.rewards) > 0 || has(self.environment) || has(self.agent)
-              message: rewards is required, unless there is an environment or an agent
+            - rule: (size(self.rewards) > 0 || has(self.environment) || has(self.agent)) || has(self.teacher)
+                || !(self.training.steps > 0 || has(self.evaluation))
+              message: rewards is required, unless there is an environment or an agent or a teacher
+            - rule: self.training.steps > 0 || has(self.warmStart) || has(self.evaluation)
+              message: training.steps must be at least 1, unless there is a warmStart or an evaluation
+            - rule: self.training.steps == 0 || has(self.dataset.source) || has(self.dataset.mix)
+              message: dataset needs a source or a mix, unless training.steps is 0
+            - rule: has(self.dataset.source) || !has(self.evaluation) || self.evaluation.datasets.all(d,
+                has(d.source))
+              message: each of evaluation.datasets needs a source, as dataset has none
+            - rule: '!has(self.dataset.mix) || self.dataset.mix.all(d, !has(d.rewards) || d.rewards.all(n,
+                self.rewards.exists(r, r.name == n)) && (size(d.rewards) > 0 || has(self.environment)
+                || has(self.agent) || has(self.teacher)))'
+              message: dataset.mix[].rewards must be names of rewards, and may be empty only with an environment,
+                an agent or a teacher
+            - rule: '!has(self.evaluation) || self.evaluation.datasets.all(d, !has(d.rewards) || d.rewards.all(n,
+                self.rewards.exists(r, r.name == n)) && (size(d.rewards) > 0 || has(self.environment)
+                || has(self.agent) || has(self.teacher)))'
+              message: evaluation.datasets[].rewards must be names of rewards, and may be empty only with
+                an environment, an agent or a teacher
+            - rule: self.rollout.samplesPerPrompt > 1 || !(size(self.rewards) > 0 || has(self.environment)
+                || has(self.agent)) || has(self.training.advantage.__function__)
+              message: rollout.samplesPerPrompt must be at least 2, as a reward is measured against the
+                others of its group
+            - rule: (size(self.rewards) > 0 || has(self.environment) || has(self.agent)) || !has(self.evaluation)
+                || self.evaluation.datasets.all(d, d.temperature > 0.0)
+              message: with no rewards, evaluation measures only teacherKL, which needs a temperature
+                over 0 in each of evaluation.datasets
+            - rule: has(self.rollout.topK) || !has(self.rollout.topP) || self.rollout.topP == 1.0 || !has(self.evaluation)
+                || self.evaluation.datasets.all(d, d.temperature == 0.0 || has(d.topK) || !has(d.topP)
+                || d.topP < 1.0)
+              message: 'with rollout.topP, replicas send every token that they could have sampled, so
+                an evaluation set with topP: 1 needs a topK'
             - rule: '!has(self.agent) || !has(self.environment)'
               message: a job takes agent or environment, not both
             - rule: '!has(self.agent) || self.rewards.all(r, r.name != ''agent'')'
@@ -136,6 +166,14 @@ spec:
             - rule: has(self.agent) == has(oldSelf.agent)
               message: 'agent is immutable: create a new RLJob'
               fieldPath: .agent
+            - rule: has(self.warmStart) == has(oldSelf.warmStart) && (!has(self.warmStart) || self.warmStart
+                == oldSelf.warmStart)
+              message: 'warmStart is immutable: create a new RLJob'
+              fieldPath: .warmStart
+            - rule: has(self.teacher) == has(oldSelf.teacher) && (!has(self.teacher) || self.teacher ==
+                oldSelf.teacher)
+              message: 'teacher is immutable: create a new RLJob'
+              fieldPath: .teacher
             - rule: self.rollout == oldSelf.rollout
               message: 'rollout is immutable: create a new RLJob'
               fieldPath: .rollout
@@ -266,14 +304,24 @@ spec:
                     type: string
                     minLength: 1
                     maxLength: 1024
-                    description: 'A PEFT adapter to start from: a hub id, an absolute path or a URL.'
+                    description: 'A PEFT adapter to start from: a hub id, an absolute path, a URL, or
+                      a path in `code` that starts with `./`.'
               dataset:
                 type: object
-                required:
-                - source
                 x-kubernetes-validations:
+                - rule: '!has(self.source) || !has(self.mix)'
+                  message: dataset takes source or mix, not both
+                - rule: '!has(self.mix) || self.mix.all(a, self.mix.exists_one(b, a.name == b.name))'
+                  message: each of mix needs a name of its own
                 - rule: self.format == 'Chat' || self.systemPrompt == ''
                   message: 'systemPrompt needs format: Chat'
+                default:
+                  split: train
+                  promptColumn: prompt
+                  answerColumn: answer
+                  format: Chat
+                  systemPrompt: ''
+                  curriculum: Uniform
                 description: The prompts.
                 properties:
                   source:
@@ -345,6 +393,87 @@ spec:
                     description: Uniform samples every row in each epoch. Adaptive skips rows that lately
                       gave no signal, so a step may sample only half of its prompts. It tries each row
                       at least every 16 epochs.
+                  mix:
+                    type: array
+                    items:
+                      type: object
+                      required:
+                      - source
+                      - name
+                      properties:
+                        source:
+                          type: string
+                          minLength: 1
+                          maxLength: 4096
+                          description: As in `dataset`.
+                        config:
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                          description: As in `dataset`.
+                        revision:
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                          description: As in `dataset`.
+                        split:
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                          description: As in `dataset`.
+                        promptColumn:
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                          description: As in `dataset`.
+                        answerColumn:
+                          type: string
+                          minLength: 1
+                          maxLength: 256
+                          description: As in `dataset`.
+                        imageColumn:
+                          type: string
+                          maxLength: 256
+                          description: As in `dataset`.
+                        format:
+                          enum:
+                          - Chat
+                          - Raw
+                          type: string
+                          description: As in `dataset`.
+                        systemPrompt:
+                          type: string
+                          maxLength: 65536
+                          description: As in `dataset`.
+                        transform:
+                          type: string
+                          maxLength: 256
+                          pattern: ^[A-Za-z_][\w.]*:[A-Za-z_][\w.]*$
+                          description: As in `dataset`.
+                        name:
+                          type: string
+                          maxLength: 63
+                          pattern: ^[A-Za-z][A-Za-z0-9_-]*$
+                          description: The name of this dataset in metrics and records.
+                        weight:
+                          type: number
+                          maximum: 1000000.0
+                          exclusiveMinimum: true
+                          default: 1
+                          description: Its share of the prompts is this, divided by the sum of all weights.
+                          minimum: 0
+                        rewards:
+                          type: array
+                          items:
+                            type: string
+                            maxLength: 63
+                            pattern: ^[A-Za-z][A-Za-z0-9_-]*$
+                          maxItems: 32
+                          description: The names of the rewards that score it. By default all do.
+                    minItems: 1
+                    maxItems: 16
+                    description: Several datasets, in place of `source`. Each inherits what it leaves
+                      out from `dataset`.
               code:
                 type: object
                 x-kubernetes-validations:
@@ -506,7 +635,7 @@ spec:
                 maxItems: 32
                 default: []
                 description: What makes a completion good. They are summed by weight. Optional with an
-                  environment or an agent.
+                  environment, an agent or a teacher.
               environment:
                 type: object
                 x-kubernetes-validations:
@@ -704,6 +833,213 @@ spec:
                           nor `spec.env`.
                         additionalProperties:
                           x-kubernetes-preserve-unknown-fields: true
+              warmStart:
+                type: object
+                required:
+                - dataset
+                - steps
+                description: Supervised steps before step 1. The policy after them is version 0.
+                properties:
+                  dataset:
+                    type: object
+                    required:
+                    - source
+                    description: The demonstrations. They inherit what they leave out from `dataset`.
+                    properties:
+                      source:
+                        type: string
+                        minLength: 1
+                        maxLength: 4096
+                        description: As in `dataset`. Another source does not inherit `config`, `revision`
+                          and `transform`.
+                      config:
+                        type: string
+                        minLength: 1
+                        maxLength: 256
+                        description: As in `dataset`.
+                      revision:
+                        type: string
+                        minLength: 1
+                        maxLength: 256
+                        description: As in `dataset`.
+                      split:
+                        type: string
+                        minLength: 1
+                        maxLength: 256
+                        description: As in `dataset`.
+                      promptColumn:
+                        type: string
+                        minLength: 1
+                        maxLength: 256
+                        description: As in `dataset`.
+                      answerColumn:
+                        type: string
+                        minLength: 1
+                        maxLength: 256
+                        description: As in `dataset`.
+                      imageColumn:
+                        type: string
+                        maxLength: 256
+                        description: As in `dataset`.
+                      format:
+                        enum:
+                        - Chat
+                        - Raw
+                        type: string
+                        description: As in `dataset`.
+                      systemPrompt:
+                        type: string
+                        maxLength: 65536
+                        description: As in `dataset`.
+                      transform:
+                        type: string
+                        maxLength: 256
+                        pattern: ^[A-Za-z_][\w.]*:[A-Za-z_][\w.]*$
+                        description: As in `dataset`.
+                      completionColumn:
+                        type: string
+                        minLength: 1
+                        maxLength: 256
+                        default: completion
+                        description: 'The column with what the model is to answer to the prompt: text,
+                          or a list of messages.'
+                      messagesColumn:
+                        type: string
+                        minLength: 1
+                        maxLength: 256
+                        default: messages
+                        description: The column with a whole chat, for rows that have no completion.
+                      toolsColumn:
+                        type: string
+                        minLength: 1
+                        maxLength: 256
+                        default: tools
+                        description: The column with the schemas of the chat's tools. It need not exist.
+                  steps:
+                    type: integer
+                    maximum: 10000000
+                    minimum: 1
+                    description: The supervised steps. Each is one update.
+                  batchSize:
+                    type: integer
+                    maximum: 65536
+                    minimum: 1
+                    default: 32
+                    description: The rows in one step.
+                  learningRate:
+                    type: number
+                    maximum: 1
+                    exclusiveMinimum: true
+                    default: 0.0001
+                    description: AdamW's learning rate, which stays constant.
+                    minimum: 0
+              teacher:
+                type: object
+                x-kubernetes-validations:
+                - rule: has(self.model) || has(self.baseURL)
+                  message: teacher needs model or baseURL
+                - rule: '!has(self.apiKeyEnv) || has(self.baseURL)'
+                  message: apiKeyEnv goes with baseURL
+                description: A model that scores each sampled token, for on-policy distillation.
+                properties:
+                  model:
+                    type: string
+                    maxLength: 1024
+                    pattern: ^(/.+|\w[\w.:@/-]*)$
+                    description: A Hugging Face hub id or an absolute path, with the policy's vocabulary.
+                      With `baseURL`, the name that the server knows it by, if it serves several.
+                  revision:
+                    type: string
+                    minLength: 1
+                    maxLength: 256
+                    default: main
+                    description: A branch, tag or commit.
+                  weight:
+                    type: number
+                    maximum: 1000000.0
+                    exclusiveMinimum: true
+                    default: 1
+                    description: The teacher's logprob less the sampler's, times this, is added to a token's
+                      advantage.
+                    minimum: 0
+                  baseURL:
+                    type: string
+                    maxLength: 4096
+                    pattern: ^https?://[^\s/]\S*$
+                    description: A vLLM that runs already, such as `http://teacher:8000/v1`. The job then
+                      starts none.
+                    x-kubernetes-validations:
+                    - rule: '!self.matches(r''^https?://[^\s/]\S*$'') || self.matches(r''^https?://[^\s\v\x85\pZ/][^\s\v\x85\pZ]*$'')'
+                      message: has a stray space of an unusual kind, such as a no-break space
+                  apiKeyEnv:
+                    type: string
+                    maxLength: 256
+                    pattern: ^[A-Za-z_]\w*$
+                    description: The variable, from `env`, that holds the API key for `baseURL`.
+                  concurrency:
+                    type: integer
+                    maximum: 4096
+                    minimum: 1
+                    default: 64
+                    description: The most requests at once, for each replica or for `baseURL`.
+                  replicas:
+                    type: integer
+                    maximum: 256
+                    minimum: 1
+                    default: 1
+                    description: The number of vLLM servers.
+                  gpus:
+                    type: integer
+                    maximum: 16
+                    minimum: 0
+                    default: 1
+                    description: The GPUs of each. Several split the model by tensor parallelism. 0 runs
+                      on the CPU.
+                  args:
+                    type: array
+                    items:
+                      type: string
+                      maxLength: 4096
+                    maxItems: 128
+                    default: []
+                    description: More flags for `vllm serve`.
+                  image:
+                    type: string
+                    maxLength: 512
+                    pattern: ^[!-~]+$
+                    description: The vLLM image. By default, the operator's when the job first started.
+                  resources:
+                    type: object
+                    default:
+                      requests: {}
+                      limits: {}
+                    description: Of the `vllm` container.
+                    properties:
+                      requests:
+                        type: object
+                        maxProperties: 32
+                        default: {}
+                        description: What the scheduler reserves, such as `cpu` and `memory`.
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                          minimum: 0
+                          maxLength: 32
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$
+                      limits:
+                        type: object
+                        maxProperties: 32
+                        default: {}
+                        description: What the container may not exceed. `gpus` adds `nvidia.com/gpu`.
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                          minimum: 0
+                          maxLength: 32
+                          pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]+)?$
+                  podTemplate:
+                    type: object
+                    description: Merged into the teacher's pods, over `spec.podTemplate`.
+                    additionalProperties:
+                      x-kubernetes-preserve-unknown-fields: true
               rollout:
                 type: object
                 default:
@@ -724,10 +1060,10 @@ spec:
                   samplesPerPrompt:
                     type: integer
                     maximum: 256
-                    minimum: 2
+                    minimum: 1
                     default: 8
                     description: The size of a group. Each sample's advantage is measured against its
-                      group.
+                      group, so 1 is only for a `teacher` with no rewards, or for `training.advantage.function`.
                   maxTokens:
                     type: integer
                     maximum: 10000000
@@ -743,6 +1079,19 @@ spec:
                     x-kubernetes-validations:
                     - rule: self >= 0.01
                       message: must be at least 0.01
+                  topP:
+                    type: number
+                    maximum: 1
+                    exclusiveMinimum: true
+                    description: Only the likeliest tokens that hold this much probability are sampled.
+                      The trainer normalises over the very same ones.
+                    minimum: 0
+                  topK:
+                    type: integer
+                    maximum: 1000000
+                    minimum: 2
+                    description: The same for a number of tokens. With `topP`, it bounds what the replicas
+                      have to send.
                   stop:
                     type: array
                     items:
@@ -766,8 +1115,9 @@ spec:
                   steps:
                     type: integer
                     maximum: 10000000
-                    minimum: 1
+                    minimum: 0
                     description: The steps to train. One step is one batch and one new adapter version.
+                      With 0, the job is only its `warmStart` or its `evaluation`.
                   learningRate:
                     type: number
                     maximum: 1
@@ -809,11 +1159,38 @@ spec:
                     default: 1
                     description: The optimiser updates in one step. Each takes an equal share of the batch's
                       groups.
+                  advantage:
+                    type: object
+                    x-kubernetes-validations:
+                    - rule: '!has(self.scale) || !has(self.__function__)'
+                      message: advantage takes scale or function, not both
+                    default: {}
+                    description: How rewards become advantages.
+                    properties:
+                      scale:
+                        enum:
+                        - None
+                        - Group
+                        - Batch
+                        type: string
+                        description: Whose standard deviation of rewards divides each advantage. By default
+                          `Group` with the losses GRPO and GSPO, and else `None`.
+                      function:
+                        type: string
+                        maxLength: 256
+                        pattern: ^[A-Za-z_][\w.]*:[A-Za-z_][\w.]*$
+                        description: 'Your own function, as `module:name`: a group''s `rewards` and `lengths`
+                          in, advantages out.'
                   loss:
                     type: object
+                    x-kubernetes-validations:
+                    - rule: '!has(self.args) || has(self.__function__)'
+                      message: args goes with function
                     default:
                       name: MaskedRatio
                       klCoefficient: 0.0
+                      entropyCoefficient: 0.0
+                      aggregation: Token
                     description: What is minimised.
                     properties:
                       name:
@@ -825,6 +1202,17 @@ spec:
                         type: string
                         default: MaskedRatio
                         description: The policy loss.
+                      function:
+                        type: string
+                        maxLength: 256
+                        pattern: ^[A-Za-z_][\w.]*:[A-Za-z_][\w.]*$
+                        description: 'Your own loss, as `module:name`, in place of that one: tensors in,
+                          a loss for each token out.'
+                      args:
+                        type: object
+                        description: Further arguments for the function.
+                        additionalProperties:
+                          x-kubernetes-preserve-unknown-fields: true
                       clipLow:
                         type: number
                         maximum: 1
@@ -845,6 +1233,20 @@ spec:
                         minimum: 0
                         default: 0
                         description: The weight of a KL penalty towards the base model.
+                      entropyCoefficient:
+                        type: number
+                        maximum: 100
+                        minimum: 0
+                        default: 0
+                        description: The weight of a bonus for the policy's entropy.
+                      aggregation:
+                        enum:
+                        - Token
+                        - Sequence
+                        type: string
+                        default: Token
+                        description: Whether every token counts alike in the mean, or every episode, however
+                          long.
                   maskTruncated:
                     type: boolean
                     default: false
@@ -871,6 +1273,9 @@ spec:
                 - rule: self.updatesPerStep == oldSelf.updatesPerStep
                   message: 'training.updatesPerStep is immutable: create a new RLJob'
                   fieldPath: .updatesPerStep
+                - rule: self.advantage == oldSelf.advantage
+                  message: 'training.advantage is immutable: create a new RLJob'
+                  fieldPath: .advantage
                 - rule: self.loss == oldSelf.loss
                   message: 'training.loss is immutable: create a new RLJob'
                   fieldPath: .loss
@@ -951,12 +1356,10 @@ spec:
                       x-kubernetes-validations:
                       - rule: self.samplesPerPrompt == 1 || self.temperature > 0.0
                         message: samplesPerPrompt over 1 needs a temperature over 0
+                      - rule: '!has(self.rewards) || !has(self.passOn) || self.passOn in self.rewards
+                          || self.passOn in [''environment'', ''agent'']'
+                        message: passOn must be one of this set's rewards
                       properties:
-                        name:
-                          type: string
-                          maxLength: 63
-                          pattern: ^[A-Za-z][A-Za-z0-9_-]*$
-                          description: The name of this set in the status and in metrics.
                         source:
                           type: string
                           minLength: 1
@@ -1006,6 +1409,11 @@ spec:
                           maxLength: 256
                           pattern: ^[A-Za-z_][\w.]*:[A-Za-z_][\w.]*$
                           description: As in `dataset`.
+                        name:
+                          type: string
+                          maxLength: 63
+                          pattern: ^[A-Za-z][A-Za-z0-9_-]*$
+                          description: The name of this set in the status and in metrics.
                         maxPrompts:
                           type: integer
                           maximum: 10000000
@@ -1023,6 +1431,30 @@ spec:
                           minimum: 0
                           default: 0
                           description: The sampling temperature. 0 always takes the likeliest token.
+                        topP:
+                          type: number
+                          maximum: 1
+                          exclusiveMinimum: true
+                          description: As in `rollout`, and by default the same.
+                          minimum: 0
+                        topK:
+                          type: integer
+                          maximum: 1000000
+                          minimum: 1
+                          description: As in `rollout`, and by default the same.
+                        maxTokens:
+                          type: integer
+                          maximum: 10000000
+                          minimum: 1
+                          description: As in `rollout`, and by default the same.
+                        rewards:
+                          type: array
+                          items:
+                            type: string
+                            maxLength: 63
+                            pattern: ^[A-Za-z][A-Za-z0-9_-]*$
+                          maxItems: 32
+                          description: The names of the rewards that score it. By default all do.
                         passReward:
                           type: number
                           maximum: 1000000000.0
@@ -1527,6 +1959,36 @@ spec:
               reward:
                 type: number
                 description: The mean reward of the last batch.
+              warmStart:
+                type: object
+                description: The supervised steps.
+                properties:
+                  step:
+                    type: integer
+                    description: The supervised steps done.
+                  steps:
+                    type: integer
+                    description: The supervised steps wanted.
+                  loss:
+                    type: number
+                    description: The last step's cross-entropy, in nats a trained token.
+                  secondsRemaining:
+                    type: integer
+                    description: The time to its last step, at the present pace.
+                  replicasWanted:
+                    type: boolean
+                    description: Whether its end is so near that the replicas, teacher and sandboxes should
+                      start.
+              teacher:
+                type: object
+                description: The teacher, and how far the policy is from it.
+                properties:
+                  kl:
+                    type: number
+                    description: The last batch's KL divergence from the teacher, in nats a sampled token.
+                  ready:
+                    type: integer
+                    description: The teacher's pods that take requests, if the job runs them.
               throughput:
                 type: object
                 description: How fast the run goes.
@@ -1550,7 +2012,7 @@ spec:
                     - Sandboxes
                     type: string
                     description: The part that the others have waited for most. `Rewards` includes the
-                      environment.
+                      environment and the teacher.
               policy:
                 type: object
                 description: The adapter, and how closely the replicas follow it.
@@ -1677,6 +2139,10 @@ spec:
                     totalPrompts:
                       type: integer
                       description: The prompts that were to be evaluated.
+                    teacherKL:
+                      type: number
+                      description: The KL divergence from the teacher, in nats a sampled token. It needs
+                        a temperature.
                 description: The newest result on each held-out set.
               checkpoint:
                 type: object
@@ -1684,7 +2150,7 @@ spec:
                 properties:
                   step:
                     type: integer
-                    description: The step of the newest checkpoint.
+                    description: The step of the newest checkpoint. It is 0 for one of the warm start.
                   bestStep:
                     type: integer
                     description: The step that scored highest on the first held-out set. Its checkpoint

@@ -13,8 +13,8 @@ import pytest
 from rljob.api.errors import JobError
 from rljob.api.manifest import ARCHIVE, load
 from rljob.cli.archive import pack
+from rljob.core.workspace import Workspace
 from rljob.task.code.archive import prepare
-from rljob.task.code.workspace import Workspace
 from tests.cli.helpers import NO_CLUSTER, rljob
 from tests.models import tiny_model
 from tests.rig import lines

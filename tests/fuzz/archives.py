@@ -10,8 +10,8 @@ import zipfile
 
 from rljob.api.manifest import ARCHIVE
 from rljob.api.spec import Spec
+from rljob.core.workspace import Workspace
 from rljob.task.code.archive import prepare
-from rljob.task.code.workspace import Workspace
 from tests.api.samples import SPEC
 from tests.fuzz.engine import mutate_bytes
 

@@ -10,7 +10,7 @@ import pyarrow
 import pyarrow.parquet
 
 from rljob.api.task import Dataset
-from rljob.task.code.workspace import Workspace
+from rljob.core.workspace import Workspace
 from rljob.task.data.loader import DatasetLoader
 from rljob.task.data.rows import Rows
 from tests.fuzz.engine import mutate_bytes, mutate_value

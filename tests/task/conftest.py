@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from rljob.api.task import Dataset
+from rljob.core.workspace import Workspace
 from rljob.task import task as task_module
-from rljob.task.code.workspace import Workspace
 from rljob.task.data.loader import DatasetLoader
 from rljob.task.data.rows import Rows
 from tests.models import byte_tokenizer

@@ -12,9 +12,9 @@ from rljob.api.spec import Spec
 from rljob.core.bundle import datasets
 from rljob.core.processes.rpc import Constructor, Remote, answer
 from rljob.core.types import Transition
+from rljob.core.workspace import Workspace
 from rljob.task import task as task_module
 from rljob.task.code.sites import Site
-from rljob.task.code.workspace import Workspace
 from rljob.task.images.worker import ImageReader
 from rljob.task.rewards.worker import RewardWorker
 from rljob.task.text.client import TokenizerPool

@@ -73,7 +73,7 @@ import asyncio, sys
 from pathlib import Path
 from rljob.api.task import Reward
 from rljob.core.processes.process import Process
-from rljob.task.code.workspace import Workspace
+from rljob.core.workspace import Workspace
 from rljob.task.rewards.worker import RewardContext, RewardWorker
 
 async def main():

@@ -67,6 +67,7 @@ class Reason(StrEnum):
     TRAINING = "Training", INFO
     UPDATING_REPLICAS = "UpdatingReplicas", INFO
     WAITING_FOR_WORKERS = "WaitingForWorkers", INFO
+    WARM_START = "WarmStart", INFO
 
     # Something is wrong, and training goes on.
     ADAPTER_BASE_DIFFERS = "AdapterBaseDiffers", WARNING
@@ -75,6 +76,7 @@ class Reason(StrEnum):
     CHECKPOINT_FAILED = "CheckpointFailed", WARNING
     CODE_CHANGED = "CodeChanged", WARNING
     DATASET_GUESSED = "DatasetGuessed", WARNING
+    DEMONSTRATION_SKIPPED = "DemonstrationSkipped", WARNING
     EVALUATION_BEHIND = "EvaluationBehind", WARNING
     EVALUATION_FAILED = "EvaluationFailed", WARNING
     EVALUATION_LOST = "EvaluationLost", WARNING
@@ -107,6 +109,7 @@ class Reason(StrEnum):
     PROMPT_TOO_LONG = "PromptTooLong", WARNING
     RESTING = "Resting", INFO
     REWARD_FAILED = "RewardFailed", WARNING
+    TEACHER_FAILED = "TeacherFailed", WARNING
     TEMPLATE_FAILED = "TemplateFailed", WARNING
     TOKENIZER_FAILED = "TokenizerFailed", WARNING
     UNSCORED = "Unscored", WARNING
@@ -140,6 +143,7 @@ class Reason(StrEnum):
     SOURCE_UNAVAILABLE = "SourceUnavailable"
     STALLED = "Stalled"
     STORAGE_SLOW = "StorageSlow"
+    TEACHER_UNAVAILABLE = "TeacherUnavailable"
     TRAINER_UNREACHABLE = "TrainerUnreachable"
     UNSCHEDULABLE = "Unschedulable"
     VOLUME_UNAVAILABLE = "VolumeUnavailable"
@@ -156,6 +160,7 @@ class Reason(StrEnum):
 
     # The job has failed over its input.
     INVALID_AGENT = "InvalidAgent"
+    INVALID_ALGORITHM = "InvalidAlgorithm"
     INVALID_CHECKPOINT = "InvalidCheckpoint"
     INVALID_CODE = "InvalidCode"
     INVALID_DATASET = "InvalidDataset"
@@ -169,6 +174,7 @@ class Reason(StrEnum):
     INVALID_REWARD = "InvalidReward"
     INVALID_SOURCE = "InvalidSource"
     INVALID_STORAGE = "InvalidStorage"
+    INVALID_TEACHER = "InvalidTeacher"
     INVALID_TRACKER = "InvalidTracker"
 
     # The job has failed for another cause.

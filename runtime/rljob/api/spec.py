@@ -4,8 +4,10 @@ from pydantic import Field
 
 from rljob.api.agent import Agent
 from rljob.api.base import Rule, Section
+from rljob.api.datasets import Dataset, Evaluation, EvaluationSet, MixPart
 from rljob.api.flags import BREAK_REPLAY, NEED_VERIFYING
-from rljob.api.task import Code, Dataset, EnvironmentSettings, Evaluation, Reward
+from rljob.api.task import Code, EnvironmentSettings, Reward
+from rljob.api.teacher import Teacher
 from rljob.api.training import (
     Checkpoint,
     Lora,
@@ -15,8 +17,13 @@ from rljob.api.training import (
     RouterReplay,
     Sync,
     Training,
+    WarmStart,
 )
 from rljob.api.workload import EnvVar, Inference, PodTemplate, SharedGPU, Storage, Trainer
+
+REWARDED = "(size(self.rewards) > 0 || has(self.environment) || has(self.agent))"
+SAMPLES = "(self.training.steps > 0 || has(self.evaluation))"
+"""In CEL, whether a job has `reward_names`, and whether it `samples`."""
 
 
 class Spec(Section):
@@ -24,17 +31,21 @@ class Spec(Section):
     """The base model. It stays frozen."""
     lora: Lora = Lora()
     """The adapter that is trained."""
-    dataset: Dataset
+    dataset: Dataset = Dataset()
     """The prompts."""
     code: Code | None = None
     """Your Python modules and small data files."""
     rewards: list[Reward] = Field(default=[], max_length=32)
-    """What makes a completion good. They are summed by weight. Optional with an environment or
-    an agent."""
+    """What makes a completion good. They are summed by weight. Optional with an environment, an
+    agent or a teacher."""
     environment: EnvironmentSettings | None = None
     """What answers the policy's turns, for tools and multi-turn tasks."""
     agent: Agent | None = None
     """A program that plays the episodes through the OpenAI API, in place of `environment`."""
+    warm_start: WarmStart | None = None
+    """Supervised steps before step 1. The policy after them is version 0."""
+    teacher: Teacher | None = None
+    """A model that scores each sampled token, for on-policy distillation."""
     rollout: Rollout = Rollout()
     """How completions are sampled."""
     training: Training
@@ -73,9 +84,71 @@ class Spec(Section):
 
     rules = (
         Rule(
-            "size(self.rewards) > 0 || has(self.environment) || has(self.agent)",
-            lambda self: bool(self.rewards or self.environment or self.agent),
-            "rewards is required, unless there is an environment or an agent",
+            f"{REWARDED} || has(self.teacher) || !{SAMPLES}",
+            lambda self: bool(self.reward_names or self.teacher or not self.samples),
+            "rewards is required, unless there is an environment or an agent or a teacher",
+        ),
+        Rule(
+            "self.training.steps > 0 || has(self.warmStart) || has(self.evaluation)",
+            lambda self: bool(self.samples or self.warm_start),
+            "training.steps must be at least 1, unless there is a warmStart or an evaluation",
+        ),
+        Rule(
+            "self.training.steps == 0 || has(self.dataset.source) || has(self.dataset.mix)",
+            lambda self: bool(not self.training.steps or self.dataset.source or self.dataset.mix),
+            "dataset needs a source or a mix, unless training.steps is 0",
+        ),
+        Rule(
+            "has(self.dataset.source) || !has(self.evaluation) || "
+            "self.evaluation.datasets.all(d, has(d.source))",
+            lambda self: bool(self.dataset.source) or all(one.source for one in self.held_out),
+            "each of evaluation.datasets needs a source, as dataset has none",
+        ),
+        *(
+            Rule(
+                f"!has(self.{field}) || self.{sets}.all(d, !has(d.rewards) || "
+                "d.rewards.all(n, self.rewards.exists(r, r.name == n)) && "
+                "(size(d.rewards) > 0 || has(self.environment) || has(self.agent) || "
+                "has(self.teacher)))",
+                lambda self, of=of: all(map(self.can_score, of(self))),  # type: ignore[misc]
+                f"{sets}[].rewards must be names of rewards, and may be empty only with an "
+                "environment, an agent or a teacher",
+            )
+            for field, sets, of in (
+                ("dataset.mix", "dataset.mix", lambda self: self.dataset.mix or ()),
+                ("evaluation", "evaluation.datasets", lambda self: self.held_out),
+            )
+        ),
+        Rule(
+            f"self.rollout.samplesPerPrompt > 1 || !{REWARDED} || "
+            "has(self.training.advantage.function)",
+            lambda self: (
+                self.rollout.samples_per_prompt > 1
+                or not self.reward_names
+                or bool(self.training.advantage.function)
+            ),
+            "rollout.samplesPerPrompt must be at least 2, as a reward is measured against the "
+            "others of its group",
+        ),
+        Rule(
+            f"{REWARDED} || !has(self.evaluation) || "
+            "self.evaluation.datasets.all(d, d.temperature > 0.0)",
+            lambda self: bool(self.reward_names) or all(one.temperature for one in self.held_out),
+            "with no rewards, evaluation measures only teacherKL, which needs a temperature "
+            "over 0 in each of evaluation.datasets",
+        ),
+        Rule(
+            "has(self.rollout.topK) || !has(self.rollout.topP) || self.rollout.topP == 1.0 || "
+            "!has(self.evaluation) || self.evaluation.datasets.all(d, d.temperature == 0.0 || "
+            "has(d.topK) || !has(d.topP) || d.topP < 1.0)",
+            lambda self: (
+                not self.rollout.truncates
+                or all(
+                    not one.temperature or self.rollout_of(one).truncates for one in self.held_out
+                )
+            ),
+            "with rollout.topP, replicas send every token that they could have sampled, so an "
+            "evaluation set with topP: 1 needs a topK",
         ),
         Rule(
             "!has(self.agent) || !has(self.environment)",
@@ -97,10 +170,7 @@ class Spec(Section):
             "self.rewards.exists(r, r.name == d.passOn) || "
             "(d.passOn == 'environment' && has(self.environment)) || "
             "(d.passOn == 'agent' && has(self.agent)))",
-            lambda self: all(
-                one.pass_on in (None, *self.reward_names)
-                for one in (self.evaluation.datasets if self.evaluation else ())
-            ),
+            lambda self: all(one.pass_on in (None, *self.reward_names) for one in self.held_out),
             "evaluation.datasets[].passOn must be the name of one of rewards, "
             "or `environment` or `agent` if there is one",
         ),
@@ -150,3 +220,30 @@ class Spec(Section):
         """The names of an episode's rewards, with the environment's or the agent's own."""
         own = ["environment"] if self.environment else ["agent"] if self.agent else []
         return [*(reward.name for reward in self.rewards), *own]
+
+    @property
+    def held_out(self) -> list[EvaluationSet]:
+        return self.evaluation.datasets if self.evaluation else []
+
+    @property
+    def samples(self) -> bool:
+        """Whether the job needs replicas, as all do but one that is only a warm start."""
+        return bool(self.training.steps or self.evaluation)
+
+    @property
+    def own_teacher(self) -> Teacher | None:
+        """The teacher, if the job has to run it."""
+        return self.teacher if self.teacher and not self.teacher.base_url else None
+
+    def rollout_of(self, held_out: EvaluationSet) -> Rollout:
+        """How a held-out set is sampled, but for its temperature and the size of its groups."""
+        fields = {"top_p", "top_k", "max_tokens"}
+        own = held_out.model_dump(include=fields, exclude_none=True, by_alias=False)
+        return self.rollout.model_copy(update=own)
+
+    def can_score(self, dataset: MixPart | EvaluationSet) -> bool:
+        """Whether the rewards that a dataset names exist, and something is left to score it."""
+        if dataset.rewards is None:
+            return True
+        known = set(dataset.rewards) <= {reward.name for reward in self.rewards}
+        return known and bool(dataset.rewards or self.environment or self.agent or self.teacher)

@@ -34,7 +34,8 @@ class Throughput(Message):
     seconds_remaining: int
     """The time to the last step, at this pace."""
     bottleneck: Bottleneck | None = None
-    """The part that the others have waited for most. `Rewards` includes the environment."""
+    """The part that the others have waited for most. `Rewards` includes the environment and the
+    teacher."""
 
 
 class PolicyStatus(Message):
@@ -46,6 +47,30 @@ class PolicyStatus(Message):
     """The mean age of the last batch's samples, in versions."""
     mismatch_kl: float | None = Field(default=None, alias="mismatchKL")
     """How far the trainer's probabilities were from the sampler's in the last batch."""
+
+
+class WarmStartStatus(Message):
+    step: int = 0
+    """The supervised steps done."""
+    steps: int
+    """The supervised steps wanted."""
+    loss: float | None = None
+    """The last step's cross-entropy, in nats a trained token."""
+    seconds_remaining: int | None = None
+    """The time to its last step, at the present pace."""
+    replicas_wanted: bool = False
+    """Whether its end is so near that the replicas, teacher and sandboxes should start."""
+
+    @property
+    def done(self) -> bool:
+        return self.step >= self.steps
+
+
+class TeacherStatus(Message):
+    kl: float | None = None
+    """The last batch's KL divergence from the teacher, in nats a sampled token."""
+    ready: int | None = None
+    """The teacher's pods that take requests, if the job runs them."""
 
 
 class LearnerStatus(Message):
@@ -115,11 +140,13 @@ class EvaluationStatus(Message):
     """The prompts that `passAtK` rests on: fewer only if `passOn` did not apply to all."""
     total_prompts: int | None = None
     """The prompts that were to be evaluated."""
+    teacher_kl: float | None = Field(default=None, alias="teacherKL")
+    """The KL divergence from the teacher, in nats a sampled token. It needs a temperature."""
 
 
 class CheckpointStatus(Message):
     step: int
-    """The step of the newest checkpoint."""
+    """The step of the newest checkpoint. It is 0 for one of the warm start."""
     best_step: int | None = None
     """The step that scored highest on the first held-out set. Its checkpoint is kept."""
 
@@ -138,6 +165,10 @@ class Progress(Message):
     """The steps done out of those wanted."""
     reward: float | None = None
     """The mean reward of the last batch."""
+    warm_start: WarmStartStatus | None = None
+    """The supervised steps."""
+    teacher: TeacherStatus | None = None
+    """The teacher, and how far the policy is from it."""
     throughput: Throughput | None = None
     """How fast the run goes."""
     policy: PolicyStatus | None = None

@@ -1,55 +1,21 @@
-"""The parts of the spec that describe the user's task."""
+"""The parts of the spec that describe the user's code, rewards and environment."""
 
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from rljob.api.base import Rule, Section
+from rljob.api.datasets import Dataset as Dataset
+from rljob.api.datasets import Evaluation as Evaluation
+from rljob.api.datasets import EvaluationSet as EvaluationSet
+from rljob.api.datasets import Function as Function
+from rljob.api.datasets import Label as Label
+from rljob.api.datasets import Name as Name
+from rljob.api.datasets import Source as Source
 
-Name = Annotated[str, Field(max_length=63, pattern=r"^[A-Za-z][A-Za-z0-9_-]*$")]
-Function = Annotated[str, Field(max_length=256, pattern=r"^[A-Za-z_][\w.]*:[A-Za-z_][\w.]*$")]
-Label = Annotated[str, Field(min_length=1, max_length=256)]
 Address = Annotated[str, Field(max_length=4096, pattern=r"^https?://[^\s/]\S*$")]
 Variable = Annotated[str, Field(max_length=256, pattern=r"^[A-Za-z_]\w*$")]
-Source = Annotated[str, Field(min_length=1, max_length=4096)]
 Requirement = Annotated[str, Field(max_length=1024, pattern=r"^[^-\s]")]
-
-
-class Dataset(Section):
-    source: Source
-    """A hub id, or a file, folder or URL of JSON Lines, JSON, CSV, TSV or Parquet.
-    A relative path starts at `code`."""
-    config: Label | None = None
-    """The configuration of a hub dataset."""
-    revision: Label | None = None
-    """A branch, tag or commit of a hub dataset."""
-    split: Label = "train"
-    """The split of a hub dataset, or a word in the names of the files to read from a folder."""
-    prompt_column: Label = "prompt"
-    """The column with the prompt: text, or a list of chat messages. Dots reach into a column."""
-    answer_column: Label = "answer"
-    """The column that rewards compare with. It need not exist. Dots reach into a column."""
-    image_column: str | None = Field(default=None, max_length=256)
-    """The column with a row's picture or pictures. By default `images` or `image`, if it holds
-    pictures. An empty name means none."""
-    format: Literal["Chat", "Raw"] = "Chat"
-    """Chat wraps text in the model's chat template. Raw sends it as it is."""
-    system_prompt: str = Field(default="", max_length=65536)
-    """A system message to put before each chat prompt that has none."""
-    transform: Function | None = None
-    """Your function, as `module:name`: a row in; new columns, or None to drop the row, out."""
-    curriculum: Literal["Uniform", "Adaptive"] = "Uniform"
-    """Uniform samples every row in each epoch. Adaptive skips rows that lately gave no signal,
-    so a step may sample only half of its prompts. It tries each row at least every 16 epochs."""
-
-    rules = (
-        Rule(
-            "self.format == 'Chat' || self.systemPrompt == ''",
-            lambda self: self.format == "Chat" or not self.system_prompt,
-            "systemPrompt needs format: Chat",
-        ),
-    )
 
 
 class Code(Section):
@@ -167,74 +133,3 @@ class EnvironmentSettings(Section):
 
 Environment = EnvironmentSettings
 """Its released name."""
-
-
-class EvaluationSet(Section):
-    name: Name
-    """The name of this set in the status and in metrics."""
-    source: Source | None = None
-    """As in `dataset`. Another source does not inherit `config` and `revision`."""
-    config: Label | None = None
-    """As in `dataset`."""
-    revision: Label | None = None
-    """As in `dataset`."""
-    split: Label | None = None
-    """As in `dataset`."""
-    prompt_column: Label | None = None
-    """As in `dataset`."""
-    answer_column: Label | None = None
-    """As in `dataset`."""
-    image_column: str | None = Field(default=None, max_length=256)
-    """As in `dataset`."""
-    format: Literal["Chat", "Raw"] | None = None
-    """As in `dataset`."""
-    system_prompt: str | None = Field(default=None, max_length=65536)
-    """As in `dataset`."""
-    transform: Function | None = None
-    """As in `dataset`."""
-    max_prompts: int | None = Field(default=None, ge=1, le=10_000_000)
-    """Only this many rows, from the start, are used. By default all are."""
-    samples_per_prompt: int = Field(default=1, ge=1, le=256)
-    """The attempts at each prompt: the k of pass@k."""
-    temperature: float = Field(default=0, ge=0, le=2)
-    """The sampling temperature. 0 always takes the likeliest token."""
-    pass_reward: float = Field(default=1, ge=-1e9, le=1e9)
-    """The reward from which a sample counts as a pass, for pass@k."""
-    pass_on: Name | None = None
-    """The reward, by name, whose own unweighted score must reach `passReward`. By default the
-    weighted sum of all must, which a bonus for format may do with a wrong answer."""
-
-    rules = (
-        Rule(
-            "self.samplesPerPrompt == 1 || self.temperature > 0.0",
-            lambda self: self.samples_per_prompt == 1 or self.temperature > 0,
-            "samplesPerPrompt over 1 needs a temperature over 0",
-        ),
-    )
-
-    def over(self, training: Dataset) -> Dataset:
-        """This set, with what it leaves out taken from the training set."""
-        own = self.model_dump(include=set(Dataset.model_fields), exclude_none=True, by_alias=False)
-        if self.source not in (None, training.source):
-            own = {"config": None, "revision": None} | own
-        return training.model_copy(update=own)
-
-    def passes(self, total: float | None, parts: Mapping[str, float]) -> bool | None:
-        """Whether a sample with these rewards passes, or None if the deciding one is missing."""
-        deciding = parts.get(self.pass_on) if self.pass_on and total is not None else total
-        return None if deciding is None else deciding >= self.pass_reward
-
-
-class Evaluation(Section):
-    every_steps: int = Field(default=20, ge=1, le=10_000_000)
-    """The steps between evaluations. There is also one before the first step."""
-    datasets: list[EvaluationSet] = Field(min_length=1, max_length=8)
-    """The held-out sets. Each inherits what it leaves out from `dataset`."""
-
-    rules = (
-        Rule(
-            "self.datasets.all(a, self.datasets.exists_one(b, a.name == b.name))",
-            lambda self: len({one.name for one in self.datasets}) == len(self.datasets),
-            "each of datasets needs a name of its own",
-        ),
-    )

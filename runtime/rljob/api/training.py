@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from rljob.api.base import Section
+from rljob.api.base import Rule, Section
+from rljob.api.datasets import Demonstrations, Function
 
 Location = Annotated[str, Field(min_length=1, max_length=1024)]
 Title = Annotated[str, Field(min_length=1, max_length=256)]
@@ -51,18 +52,25 @@ class Lora(Section):
     experts: bool = False
     """Whether to adapt the fused expert weights of a mixture-of-experts model too."""
     init_from: Location | None = None
-    """A PEFT adapter to start from: a hub id, an absolute path or a URL."""
+    """A PEFT adapter to start from: a hub id, an absolute path, a URL, or a path in `code` that
+    starts with `./`."""
 
 
 class Rollout(Section):
     prompts_per_step: int = Field(default=32, ge=1, le=65536)
     """The prompts in one step's batch."""
-    samples_per_prompt: int = Field(default=8, ge=2, le=256)
-    """The size of a group. Each sample's advantage is measured against its group."""
+    samples_per_prompt: int = Field(default=8, ge=1, le=256)
+    """The size of a group. Each sample's advantage is measured against its group, so 1 is only
+    for a `teacher` with no rewards, or for `training.advantage.function`."""
     max_tokens: int = Field(default=512, ge=1, le=10_000_000)
     """The most tokens that the model may generate in one turn."""
     temperature: float = Field(default=1.0, ge=0.01, le=2)
     """The sampling temperature. The trainer scores tokens at the same one."""
+    top_p: float | None = Field(default=None, gt=0, le=1)
+    """Only the likeliest tokens that hold this much probability are sampled. The trainer
+    normalises over the very same ones."""
+    top_k: int | None = Field(default=None, ge=2, le=1_000_000)
+    """The same for a number of tokens. With `topP`, it bounds what the replicas have to send."""
     stop: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field(
         default=[], max_length=16
     )
@@ -70,21 +78,76 @@ class Rollout(Section):
     refill: bool = False
     """Whether a group that teaches nothing, as when its rewards are equal, is replaced."""
 
+    @property
+    def truncates(self) -> bool:
+        """Whether sampling leaves unlikely tokens out."""
+        return bool(self.top_k) or (self.top_p or 1) < 1
+
+
+class Advantage(Section):
+    scale: Literal["None", "Group", "Batch"] | None = None
+    """Whose standard deviation of rewards divides each advantage. By default `Group` with the
+    losses GRPO and GSPO, and else `None`."""
+    function: Function | None = None
+    """Your own function, as `module:name`: a group's `rewards` and `lengths` in, advantages out."""
+
+    rules = (
+        Rule(
+            "!has(self.scale) || !has(self.function)",
+            lambda self: self.scale is None or self.function is None,
+            "advantage takes scale or function, not both",
+        ),
+    )
+
 
 class Loss(Section):
     name: Literal["MaskedRatio", "GRPO", "CISPO", "GSPO"] = "MaskedRatio"
     """The policy loss."""
+    function: Function | None = None
+    """Your own loss, as `module:name`, in place of that one: tensors in, a loss for each token
+    out."""
+    args: dict[str, Any] | None = None
+    """Further arguments for the function."""
     clip_low: float | None = Field(default=None, gt=0, le=1)
     """How far a probability (MaskedRatio) or ratio may fall. Each loss has its own default."""
     clip_high: float | None = Field(default=None, gt=0, le=100)
     """How far a probability (MaskedRatio) or ratio may rise. Each loss has its own default."""
     kl_coefficient: float = Field(default=0, ge=0, le=100)
     """The weight of a KL penalty towards the base model."""
+    entropy_coefficient: float = Field(default=0, ge=0, le=100)
+    """The weight of a bonus for the policy's entropy."""
+    aggregation: Literal["Token", "Sequence"] = "Token"
+    """Whether every token counts alike in the mean, or every episode, however long."""
+
+    rules = (
+        Rule(
+            "!has(self.args) || has(self.function)",
+            lambda self: self.args is None or self.function is not None,
+            "args goes with function",
+        ),
+    )
+
+    @property
+    def needs_advantage(self) -> bool:
+        """Whether a token with no advantage is sure to have no gradient."""
+        return not (self.function or self.kl_coefficient or self.entropy_coefficient)
+
+
+class WarmStart(Section):
+    dataset: Demonstrations
+    """The demonstrations. They inherit what they leave out from `dataset`."""
+    steps: int = Field(ge=1, le=10_000_000)
+    """The supervised steps. Each is one update."""
+    batch_size: int = Field(default=32, ge=1, le=65536)
+    """The rows in one step."""
+    learning_rate: float = Field(default=1e-4, gt=0, le=1)
+    """AdamW's learning rate, which stays constant."""
 
 
 class Training(Section):
-    steps: int = Field(ge=1, le=10_000_000)
-    """The steps to train. One step is one batch and one new adapter version."""
+    steps: int = Field(ge=0, le=10_000_000)
+    """The steps to train. One step is one batch and one new adapter version. With 0, the job is
+    only its `warmStart` or its `evaluation`."""
     learning_rate: float = Field(default=1e-5, gt=0, le=1)
     """AdamW's peak learning rate."""
     warmup_steps: int = Field(default=0, ge=0, le=10_000_000)
@@ -97,6 +160,8 @@ class Training(Section):
     """The gradient's norm is clipped to this."""
     updates_per_step: int = Field(default=1, ge=1, le=1024)
     """The optimiser updates in one step. Each takes an equal share of the batch's groups."""
+    advantage: Advantage = Advantage()
+    """How rewards become advantages."""
     loss: Loss = Loss()
     """What is minimised."""
     mask_truncated: bool = False

@@ -4,14 +4,16 @@ import io
 import tarfile
 from collections.abc import Iterable
 
+from rljob.api.datasets import Dataset
 from rljob.api.spec import Spec
-from rljob.api.task import Dataset
 
 
 def datasets(spec: Spec) -> list[Dataset]:
-    """The training set, and each evaluation set with what it inherits."""
-    held_out = spec.evaluation.datasets if spec.evaluation else []
-    return [spec.dataset, *(one.over(spec.dataset) for one in held_out)]
+    """Each dataset that the job reads, with what it inherits."""
+    demonstrations = [spec.warm_start.dataset] if spec.warm_start else []
+    others = [*(spec.dataset.mix or ()), *spec.held_out, *demonstrations]
+    own = [spec.dataset] if spec.dataset.source else []
+    return [*own, *(one.over(spec.dataset) for one in others)]
 
 
 def functions(spec: Spec) -> list[str]:
@@ -19,6 +21,8 @@ def functions(spec: Spec) -> list[str]:
     named = [
         spec.environment.factory if spec.environment else None,
         spec.agent.function if spec.agent else None,
+        spec.training.loss.function,
+        spec.training.advantage.function,
         *(reward.function for reward in spec.rewards),
         *(dataset.transform for dataset in datasets(spec)),
     ]

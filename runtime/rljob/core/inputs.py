@@ -4,7 +4,7 @@ import base64
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -90,3 +90,25 @@ class ModelInput:
         """Whether it begins with all of `other`."""
         ours = tuple(one for one in self.images if one.start < len(other))
         return ours == other.images and np.array_equal(self.tokens[: len(other)], other.tokens)
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """For each of some sampled tokens, the ids that top-p and top-k let the sampler choose from."""
+
+    ids: Tokens
+    """One token's after another."""
+    counts: NDArray[np.int32]
+
+    @classmethod
+    def of(cls, lists: Sequence[Sequence[int]]) -> "Candidates":
+        ids = np.fromiter(chain.from_iterable(lists), np.int32)
+        return cls(ids, np.fromiter(map(len, lists), np.int32))
+
+    @classmethod
+    def join(cls, parts: Sequence["Candidates | None"]) -> "Candidates | None":
+        """The parts in a row, or None if there are none. A job's turns all have them, or none."""
+        if not (given := [part for part in parts if part]):
+            return None
+        ids, counts = [part.ids for part in given], [part.counts for part in given]
+        return cls(np.concatenate(ids), np.concatenate(counts))

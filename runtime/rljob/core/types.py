@@ -21,7 +21,7 @@ from rljob.api.spec import Spec
 from rljob.api.status import LearnerStatus
 from rljob.api.training import Training
 from rljob.api.wire import Probe
-from rljob.core.inputs import Images, ModelInput
+from rljob.core.inputs import Candidates, Images, ModelInput
 from rljob.core.inputs import Tokens as Tokens
 
 Logprobs = NDArray[np.float32]
@@ -42,6 +42,8 @@ class Transition:
     finish: Literal["stop", "length"]
     routing: Routing | None = None
     """Rows from `Request.routing_from` up to, but without, the last sampled token."""
+    candidates: Candidates | None = None
+    """For each of `tokens`, if sampling for training left some of the vocabulary out."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ class Request:
     images: Images = ()
     unexpanded: Tokens | None = None
     """These two are as in `ModelInput`."""
+    top_p: float | None = None
+    top_k: int | None = None
 
     @property
     def input(self) -> ModelInput:
@@ -91,6 +95,10 @@ class Sample:
     advantage: float = 0.0
     """For programs that use `rljob.rollouts`. Training takes its advantages from `Datum`."""
     images: Images = ()
+    candidates: Candidates | None = None
+    """For each trained token."""
+    teacher_logprobs: Logprobs | None = None
+    """NaN where the teacher gave none."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +133,8 @@ class Group:
     episodes: list[Episode]
     agent_seconds: float = 0
     """How long an agent took to play them, with its waits for the model."""
+    dataset: str | None = None
+    """The row's dataset, in a mix."""
 
 
 @dataclass(frozen=True)
@@ -140,6 +150,10 @@ class Datum:
     routing: Routing | None = None
     """It may cover only a leading part of `tokens`. The rest has no record."""
     images: Images = ()
+    candidates: Candidates | None = None
+    """For each trained token."""
+    supervised: bool = False
+    """Whether it is a demonstration, whose loss is cross-entropy. An update has only one kind."""
 
     @property
     def trained(self) -> NDArray[np.bool_]:

@@ -18,13 +18,13 @@ from rljob.core.errors import Reason, Superseded, TransientError
 from rljob.core.notices import Notices
 from rljob.core.processes.process import Process
 from rljob.core.types import Learner
+from rljob.core.workspace import Workspace
 from rljob.learner.distributed.links import listen
 from rljob.ray import link
 from rljob.ray.head import RayDriver
 from rljob.ray.node import NodeConfig
 from rljob.ray.spread import send_workspace
 from rljob.task.code.sites import Site
-from rljob.task.code.workspace import Workspace
 
 log = logging.getLogger(__name__)
 BLAME_SECONDS = 3

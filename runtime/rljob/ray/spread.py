@@ -19,8 +19,8 @@ from aiohttp import web
 from rljob.api.limits import MIB
 from rljob.core.concurrency import cancel, together
 from rljob.core.processes.rpc import ProcessLost, Remote, T_co, encode_error
+from rljob.core.workspace import Workspace
 from rljob.task.code.sites import Site
-from rljob.task.code.workspace import Workspace
 
 WORKSPACE, PROCESS, EPISODE = "/v1/workspace", "/v1/process", "/v1/episode"
 CLOSE_SECONDS = 2

@@ -22,6 +22,8 @@ TRACKERS = "trackers.json"
 RECIPE = "recipe.jsonl"
 METRICS, OUTCOMES, SAMPLES = HISTORY = ("metrics.jsonl", "outcomes.jsonl", "samples.jsonl")
 """The history. Each checkpoint has a copy, as it was at its step."""
+WARM_START = "warmstart.jsonl"
+"""A line for each supervised step, in a run that has any. Each checkpoint has a copy too."""
 ADAPTER = "adapter"
 ATTEMPTS = "attempts"
 """An empty file for each attempt. The highest number fences the others off."""
@@ -93,10 +95,13 @@ class CheckpointId:
 
     attempt: int
     step: int
+    supervised: int = 0
+    """The steps of the warm start so far. Only checkpoints of step 0 have it in their names."""
 
     @property
     def path(self) -> str:
-        return f"{CHECKPOINTS}/step-{self.step:06}-attempt-{self.attempt}"
+        warm = f"-warmstart-{self.supervised:06}" if self.supervised else ""
+        return f"{CHECKPOINTS}/step-{self.step:06}{warm}-attempt-{self.attempt}"
 
     @property
     def manifest(self) -> str:
@@ -105,5 +110,6 @@ class CheckpointId:
     @classmethod
     def among(cls, names: Iterable[str]) -> list[Self]:
         """The checkpoints among the names in `checkpoints/`, oldest first."""
-        matches = (re.fullmatch(r"step-(\d+)-attempt-(\d+)", name) for name in names)
-        return sorted(cls(int(match[2]), int(match[1])) for match in matches if match)
+        pattern = r"step-(\d+)(?:-warmstart-(\d+))?-attempt-(\d+)"
+        matches = filter(None, (re.fullmatch(pattern, name) for name in names))
+        return sorted(cls(int(one[3]), int(one[1]), int(one[2] or 0)) for one in matches)

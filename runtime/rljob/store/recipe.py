@@ -16,11 +16,14 @@ from rljob.core.redact import redact_spec
 HARMLESS = (
     # What these name is compared by its content.
     *("dataset.source", "evaluation.datasets[].source", "code.configMap", "code.url"),
+    *("dataset.mix[].source", "warmStart.dataset.source"),
     # These say where and how fast the same training runs, and what is kept of it.
     *("model.cache", "training.microBatchTokens", "training.gradientCheckpointing", "sync.verify"),
     *("rewards[].concurrency", "rewards[].spread", "environment.processes", "environment.spread"),
     *("agent.concurrency", "agent.sandbox.replicas"),
     *("agent.sandbox.resources", "agent.sandbox.podTemplate"),
+    *("teacher.concurrency", "teacher.replicas", "teacher.gpus"),
+    *("teacher.resources", "teacher.podTemplate"),
     *("evaluation.everySteps", "checkpoint.everySteps", "checkpoint.keep", "storage", "output"),
     *("inference.replicas", "inference.gpus", "inference.gpuMemoryFraction"),
     *("trainer.replicas", "trainer.gpus", "trainer.shardModel", "sharedGPU"),
@@ -30,7 +33,7 @@ HARMLESS = (
 )
 """The fields that are no part of a recipe. An entry covers everything below it."""
 ONLY_AT_THE_START = ("lora.initFrom", "checkpoint.resumeFrom")
-NAMED_LISTS = ("rewards", "evaluation.datasets", "env")
+NAMED_LISTS = ("rewards", "dataset.mix", "evaluation.datasets", "env")
 
 
 @dataclass(frozen=True)

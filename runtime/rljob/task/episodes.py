@@ -48,10 +48,8 @@ class Sampling:
         routed: int = 0,
     ) -> Request:
         room = min(self.rollout.max_tokens, max_length - len(prompt))
-        pictures = prompt.images, prompt.unexpanded
-        return Request(
-            prompt.tokens, n, room, self.temperature, self.stop, stream, routed, *pictures
-        )
+        rest = prompt.images, prompt.unexpanded, self.rollout.top_p, self.rollout.top_k
+        return Request(prompt.tokens, n, room, self.temperature, self.stop, stream, routed, *rest)
 
 
 @dataclass

@@ -19,16 +19,17 @@ from rljob.core.notices import Notices
 from rljob.core.processes.process import Process
 from rljob.core.redact import public_name
 from rljob.core.types import Group, Sampler
+from rljob.core.workspace import Workspace
 from rljob.models.families import Config
 from rljob.models.support import why_blind
 from rljob.task.agents.runner import AgentRunner, SandboxPods
 from rljob.task.code.archive import RecordedCode
 from rljob.task.code.sites import ShareWorkspace, Site, blaming_user_code
-from rljob.task.code.workspace import Workspace
 from rljob.task.data.files import SUFFIXES, invalid, suffix
 from rljob.task.data.loader import Answers, DatasetLoader
 from rljob.task.data.parts import for_people
 from rljob.task.data.rows import Rows
+from rljob.task.demonstrations import DemonstrationSet
 from rljob.task.episodes import Sampling
 from rljob.task.images.client import ImagePool
 from rljob.task.rewards.builtin import NEED_ANSWER
@@ -58,6 +59,7 @@ class Task:
 
     training: Split
     held_out: dict[str, Split]
+    demonstrations: DemonstrationSet | None = None
 
     def __init__(
         self,
@@ -73,10 +75,12 @@ class Task:
         self._scratch = Path(tempfile.mkdtemp(prefix="task-", dir=scratch)).resolve()
         short = len(tempfile.gettempdir()) < 70  # a socket's path holds only about 100 bytes
         sockets = tempfile.mkdtemp(prefix="rljob-", dir=None if short else "/tmp")
-        self._site = Site(Workspace(self._scratch / "code", self._scratch / "packages"), sockets)
+        self.site = Site(Workspace(self._scratch / "code", self._scratch / "packages"), sockets)
         self.code = RecordedCode(b"", [], {})
+        self.workspaces = [self.site.workspace]
+        """Where the user's code lies: here, and then in any other pod that needs it."""
         self._blind = why_blind(spec, config)
-        images = ImagePool(spec.model, commit, self._site, self._blind)
+        images = ImagePool(spec.model, commit, self.site, self._blind)
         self.text = TokenizerPool(spec.model, commit, images)
         steps, max_tokens = spec.training.steps, spec.rollout.max_tokens
         context = RewardContext(steps, max_tokens, bool(spec.environment))
@@ -108,9 +112,11 @@ class Task:
         task = cls(spec, commit, config or {}, scratch, notices, pods)
         try:
             loading = task._load(folder, archive, spread, find_kinds)
-            await together([task.text.start(task._site), loading])
+            await together([task.text.start(task.site), loading])
             for split in (task.training, *task.held_out.values()):
                 await task._check(split)
+            if task.demonstrations:
+                await task.demonstrations.check()
         except BaseException as error:
             await task.close()
             if isinstance(error, JobError) and task.code.edited:
@@ -132,7 +138,8 @@ class Task:
     def notes(self) -> list[str]:
         """What was guessed or skipped while reading the data."""
         splits = (self.training, *self.held_out.values())
-        return [note for split in splits for note in split.rows.summary.notes]
+        notes = [note for split in splits for note in split.rows.summary.notes]
+        return [*notes, *(self.demonstrations.notes if self.demonstrations else ())]
 
     async def digests(self) -> dict[str, str]:
         """A digest, by name, of each thing that decides the training and that no setting holds."""
@@ -141,6 +148,8 @@ class Task:
         for name, split in self.held_out.items():
             rows = split.rows.summary.fingerprint
             found[f"the evaluation set {name}"] = digest([rows, await self._rendered(split)])
+        if self.demonstrations:
+            found["the demonstrations"] = await self.demonstrations.digest()
         return found
 
     def evaluation_rows(self, name: str) -> int:
@@ -180,7 +189,7 @@ class Task:
     async def close(self) -> None:
         rewards = (runner.close() for runner in self._rewards)
         await asyncio.gather(self.text.close(), self._runner.close(), *rewards)
-        for folder in (self._scratch, self._site.sockets):
+        for folder in (self._scratch, self.site.sockets):
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
 
     async def _load(
@@ -192,7 +201,7 @@ class Task:
     ) -> None:
         with blaming_user_code(Reason.INVALID_DATASET, "reading the dataset"):
             loader = await Process.start(
-                DatasetLoader, folder, self._site.workspace, self._blind, find_kinds
+                DatasetLoader, folder, self.site.workspace, self._blind, find_kinds
             )
             try:
                 prepared = await loader.call(DatasetLoader.prepare, self._spec, archive)
@@ -202,10 +211,12 @@ class Task:
                 await loader.close()
 
     async def _start_user_code(self, spread: ShareWorkspace | None) -> None:
-        sites = [self._site]
+        sites = [self.site]
         parts = (*self._spec.rewards, self._spec.environment)
-        if spread and any(part.spread for part in parts if part):
-            sites += await spread(self._site.workspace)
+        on_every_rank = self._spec.training.loss.function
+        if spread and (on_every_rank or any(part.spread for part in parts if part)):
+            sites += await spread(self.site.workspace)
+        self.workspaces = [site.workspace for site in sites]
         await together([self._runner.start(sites), *(one.start(sites) for one in self._rewards)])
 
     async def _read_all(self, loader: Process[DatasetLoader]) -> None:
@@ -232,8 +243,13 @@ class Task:
             if all(getattr(dataset, name) == getattr(spec.dataset, name) for name in PROMPT_FIELDS):
                 note = "an evaluation set has the training rows; give it a source or a split"
                 rows.summary = replace(rows.summary, notes=(*rows.summary.notes, note))
-            sampling = Sampling(dataset, rollout, one.samples_per_prompt, one.temperature)
+            sampling = Sampling(
+                dataset, spec.rollout_of(one), one.samples_per_prompt, one.temperature
+            )
             self.held_out[one.name] = Split(rows, sampling)
+        if spec.warm_start:
+            path = self._scratch / "demonstrations"
+            self.demonstrations = await DemonstrationSet.read(spec, loader, path, self.text)
 
     async def _rendered(self, split: Split) -> str:
         """The digest of some rows' tokens, which any change of template would move."""

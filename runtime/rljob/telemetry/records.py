@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from rljob.core.types import Batch, Episode, Group, PreparedGroup, Update
+from rljob.core.types import Batch, Episode, Group, Logprobs, PreparedGroup, Update
 
 encode = msgspec.json.Encoder(enc_hook=str).encode
 
@@ -22,18 +22,19 @@ def metrics(batch: Batch, updates: list[Update]) -> dict[str, Any]:
     learned = means(update.metrics for update in updates)
     return {
         "step": batch.step,
-        "reward": fmean(rewards),
+        "reward": fmean(rewards) if rewards else None,
         "rewards": means(episode.rewards for episode in episodes),
         "staleness": fmean(ages),
         "maxStaleness": max(ages),
         **learned,
+        **({} if (kl := teacher_kl(episodes)) is None else {"teacherKL": kl}),
         # Only the first update sees the weights that the step began with.
         "mismatchKL": updates[0].metrics.get("mismatchKL"),
         "tokens": tokens,
         "completionLength": tokens / len(episodes),
         "truncated": fmean(episode.truncated for episode in episodes),
         "groupsWithSignal": sum(one.training.has_signal for one in batch.groups),
-        "unscoredSamples": len(episodes) - len(rewards),
+        "unscoredSamples": sum(one.training.advantages.count(None) for one in batch.groups),
         "discardedGroups": batch.discarded,
         "skippedPrompts": dict(batch.skips),
         "droppedUpdates": sum(not update.applied for update in updates),
@@ -90,6 +91,23 @@ def line(record: Mapping[str, Any]) -> bytes:
 
 def generated_tokens(episode: Episode) -> int:
     return sum(int(np.count_nonzero(sample.trained)) for sample in episode.samples)
+
+
+def teacher_gaps(episodes: Iterable[Episode]) -> Logprobs:
+    """For each sampled token that a teacher scored, the sampler's logprob less the teacher's."""
+    gaps = [
+        (sample.logprobs - sample.teacher_logprobs)[sample.trained]
+        for episode in episodes
+        for sample in episode.samples
+        if sample.teacher_logprobs is not None
+    ]
+    joined: Logprobs = np.concatenate([np.empty(0, np.float32), *gaps])
+    return joined[~np.isnan(joined)]
+
+
+def teacher_kl(episodes: Iterable[Episode]) -> float | None:
+    gaps = teacher_gaps(episodes)
+    return float(gaps.mean(dtype=np.float64)) if len(gaps) else None
 
 
 def means(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from rljob.core.inputs import Image, data_url
-from rljob.task.code.workspace import Workspace
+from rljob.core.workspace import Workspace
 from rljob.task.data.parts import as_png, is_pil, map_parts
 from rljob.task.data.rows import Prompt, Row
 

@@ -20,10 +20,10 @@ from rljob.core.bundle import datasets, runs_code, write_tar
 from rljob.core.digest import file_digest
 from rljob.core.errors import ClassifiedError, Reason
 from rljob.core.redact import public_name
+from rljob.core.workspace import Workspace
 from rljob.store.layout import ORIGIN
 from rljob.task.code import requirements
 from rljob.task.code.unpack import unpack
-from rljob.task.code.workspace import Workspace
 from rljob.task.download import download
 
 FILE_BYTES = 1 << 20

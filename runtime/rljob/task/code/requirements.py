@@ -9,7 +9,7 @@ from typing import Any
 
 from rljob.core.errors import LASTING_WORDS, ClassifiedError, JobError, Reason, TransientError
 from rljob.core.redact import redact
-from rljob.task.code.workspace import Workspace
+from rljob.core.workspace import Workspace
 
 ALREADY_IMPORTED = ("numpy", "pydantic")
 """The packages that cannot be replaced, as a worker loads them before it sees the user's."""

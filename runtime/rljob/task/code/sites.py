@@ -9,7 +9,7 @@ from typing import Any
 from rljob.core.errors import JobError, Reason
 from rljob.core.processes.process import Process
 from rljob.core.processes.rpc import Connection, P, ProcessLost, Remote, T, deadline
-from rljob.task.code.workspace import Workspace
+from rljob.core.workspace import Workspace
 
 START_SECONDS = 600
 

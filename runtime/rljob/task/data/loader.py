@@ -17,8 +17,8 @@ from rljob.api.spec import Spec
 from rljob.api.task import Dataset
 from rljob.core.errors import Reason
 from rljob.core.redact import public_name
+from rljob.core.workspace import Workspace, explain, find
 from rljob.task.code.archive import RecordedCode, prepare
-from rljob.task.code.workspace import Workspace, explain, find
 from rljob.task.data import sources
 from rljob.task.data.files import TOO_DEEP, TOO_LARGE, Record, invalid
 from rljob.task.data.kinds import RowKinds

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rljob.api.task import EnvironmentSettings
-from rljob.task.code.workspace import accepted, parameters
+from rljob.core.workspace import accepted, parameters
 from rljob.task.data.parts import is_image, is_pil, map_parts, read_file, source_of
 from rljob.task.data.rows import Messages, Prompt
 from rljob.task.environment import Environment, Step

@@ -14,7 +14,7 @@ from typing import Any
 from rljob.api.reasons import Reason
 from rljob.api.task import EnvironmentSettings
 from rljob.core.processes.rpc import answer, answer_next
-from rljob.task.code.workspace import Workspace, explain, find
+from rljob.core.workspace import Workspace, explain, find
 from rljob.task.data.parts import is_pil, with_pil
 from rljob.task.data.rows import Prompt, Row, is_messages
 from rljob.task.environment import Environment, Step

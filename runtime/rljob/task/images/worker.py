@@ -12,8 +12,8 @@ from rljob.api.training import Model
 from rljob.core.errors import JobError, Reason, SkipRow
 from rljob.core.inputs import Image
 from rljob.core.redact import public_name
+from rljob.core.workspace import Workspace
 from rljob.models.processor import Expansion, Processor
-from rljob.task.code.workspace import Workspace
 from rljob.task.data.parts import as_png, read_file
 from rljob.task.download import download
 

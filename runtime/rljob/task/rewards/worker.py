@@ -15,7 +15,7 @@ from pydantic import ValidationError, validate_call
 from rljob.api.task import Reward
 from rljob.core.errors import Reason, TransientError
 from rljob.core.inputs import Image
-from rljob.task.code.workspace import Workspace, accepted, explain, find, parameters
+from rljob.core.workspace import Workspace, accepted, explain, find, parameters
 from rljob.task.data.parts import with_pil
 from rljob.task.data.rows import Row
 from rljob.task.rewards.builtin import BUILTINS, NEED_ANSWER, Builtin

@@ -1,4 +1,4 @@
-"""Imports and calls the user's code. Only worker processes use this."""
+"""Imports and calls the user's code. The coordinator's own process never does."""
 
 import importlib
 import importlib.util
@@ -14,7 +14,7 @@ from typing import Any
 
 from rljob.core.errors import JobError, Reason
 
-OURS = str(Path(__file__).parents[2])
+OURS = str(Path(__file__).parents[1])
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,14 @@ class Workspace:
     code: Path
     packages: Path
 
-    def enter(self) -> None:
-        """Make this process run in the code's folder, and import from the workspace."""
+    def enter(self, *, last: bool = False) -> None:
+        """Make this process run in the code's folder, and import from the workspace.
+
+        With `last`, the workspace cannot hide a package that the process has of its own.
+        """
         os.chdir(self.code)
-        sys.path[:0] = [str(self.code), str(self.packages)]
+        at = len(sys.path) if last else 0
+        sys.path[at:at] = [str(self.code), str(self.packages)]
         sys.dont_write_bytecode = True
         # For the programs that the code starts in turn.
         for name, first in (("PYTHONPATH", self.packages), ("PATH", self.packages / "bin")):
