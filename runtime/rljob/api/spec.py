@@ -131,9 +131,10 @@ class Spec(Section):
             "others of its group",
         ),
         Rule(
-            f"{REWARDED} || !has(self.evaluation) || "
-            "self.evaluation.datasets.all(d, d.temperature > 0.0)",
-            lambda self: bool(self.reward_names) or all(one.temperature for one in self.held_out),
+            "!has(self.evaluation) || has(self.environment) || has(self.agent) || "
+            "self.evaluation.datasets.all(d, d.temperature > 0.0 || "
+            "(has(d.rewards) ? size(d.rewards) : size(self.rewards)) > 0)",
+            lambda self: all(one.temperature or self.is_rewarded(one) for one in self.held_out),
             "with no rewards, evaluation measures only teacherKL, which needs a temperature "
             "over 0 in each of evaluation.datasets",
         ),
@@ -241,9 +242,14 @@ class Spec(Section):
         own = held_out.model_dump(include=fields, exclude_none=True, by_alias=False)
         return self.rollout.model_copy(update=own)
 
+    def is_rewarded(self, dataset: MixPart | EvaluationSet) -> bool:
+        """Whether any reward applies to a dataset. If none does, only a teacher scores it."""
+        chosen = self.rewards if dataset.rewards is None else dataset.rewards
+        return bool(chosen or self.environment or self.agent)
+
     def can_score(self, dataset: MixPart | EvaluationSet) -> bool:
         """Whether the rewards that a dataset names exist, and something is left to score it."""
         if dataset.rewards is None:
             return True
         known = set(dataset.rewards) <= {reward.name for reward in self.rewards}
-        return known and bool(dataset.rewards or self.environment or self.agent or self.teacher)
+        return known and bool(self.is_rewarded(dataset) or self.teacher)

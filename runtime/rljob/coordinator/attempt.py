@@ -4,45 +4,43 @@ import asyncio
 import contextlib
 import functools
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from prometheus_client import CollectorRegistry
-
 from rljob.algorithms.policy_gradient import PolicyGradient
 from rljob.api.spec import Spec
-from rljob.api.status import CheckpointStatus, InferenceStatus, OutputStatus
-from rljob.api.wire import Notice, Report, Settings
+from rljob.api.wire import Settings
 from rljob.coordinator.admission import RETRY_SECONDS, Admission, AdmittedTask
 from rljob.coordinator.engines import Engines
-from rljob.coordinator.evaluation import EvaluationResults, Evaluator
-from rljob.coordinator.grading import OUTCOMES, Grading
+from rljob.coordinator.evaluation import Evaluator
+from rljob.coordinator.grading import Grading
 from rljob.coordinator.loop import TrainingLoop, offer_probes
 from rljob.coordinator.scheduler import Scheduler
-from rljob.coordinator.settings import LiveSettings
+from rljob.coordinator.state import AttemptState
+from rljob.coordinator.warm_start import WarmStartLoop
 from rljob.core import serving
 from rljob.core.concurrency import Changes, Supervisor, race, together
-from rljob.core.errors import JobError, Reason
-from rljob.core.notices import Notices, worst
+from rljob.core.errors import JobError
+from rljob.core.notices import Notices
 from rljob.core.redact import redact_spec
 from rljob.learner.client import LearnerClient, StartLearner
 from rljob.learner.compile_cache.stored import StoredCache
 from rljob.models.support import why_blind
 from rljob.replicas.derender import Parser
-from rljob.replicas.pool import ReplicaPool
-from rljob.replicas.publisher import Publisher
 from rljob.replicas.sampler import GroupSampler
+from rljob.store.checkpoints import CheckpointState
 from rljob.store.folder import RunFolder
 from rljob.store.resume import StartingPoint
-from rljob.task.agents.runner import AgentRunner, SandboxPods
+from rljob.task.advantages.client import AdvantageFunction
+from rljob.task.agents.runner import SandboxPods
 from rljob.task.task import Task
+from rljob.task.teacher.checks import check_files
+from rljob.task.teacher.client import TeacherClient
 from rljob.telemetry.health import Health
-from rljob.telemetry.history import StepHistory
-from rljob.telemetry.prometheus import RunCollector, RunState
 from rljob.telemetry.recorder import Recorder
-from rljob.telemetry.trackers.tracking import Tracking, check_trackers
+from rljob.telemetry.trackers.tracking import check_trackers
 
 log = logging.getLogger(__name__)
 LAST_SAVE_SECONDS = 100
@@ -60,27 +58,20 @@ class AttemptOptions:
     start_task: Callable[..., Awaitable[Task]] = Task.start
     code: Path | None = None
     pods: SandboxPods | None = None
+    teachers: Sequence[str] = ()
+    """The URLs of a teacher that the job runs."""
 
 
-class Attempt:
+class Attempt(AttemptState):
     def __init__(
         self, settings: Settings, options: AttemptOptions, notices: Notices, supervisor: Supervisor
     ) -> None:
-        self.options, self.notices, self.supervisor = options, notices, supervisor
-        self.settings = LiveSettings(settings)
-        self.publisher = Publisher()
-        self.pool = ReplicaPool(self.settings.serving, options.number, self.publisher, notices)
-        self.settings.listeners.append(lambda: self.pool.configure(self.settings.serving))
-        self.history, self.evaluations = StepHistory(), EvaluationResults()
-        self.tracking = Tracking(notices, supervisor)
-        self.metrics = CollectorRegistry()
-        self.metrics.register(RunCollector(self._state))
+        super().__init__(settings, options.number, options.location, notices, supervisor)
+        self.options = options
         self.folder: RunFolder | None = None
-        self._graded = dict.fromkeys(OUTCOMES, 0)
-        self._stage: str | None = "opening the run's storage"
-        """What start-up is busy with, until training begins."""
-        self._loop: TrainingLoop | None = None
-        self._agent: AgentRunner | None = None
+        self._running: WarmStartLoop | TrainingLoop | None = None
+        self._teacher: TeacherClient | None = None
+        self._estimator: AdvantageFunction | None = None
 
     async def run(self, stop: asyncio.Event) -> bool:
         """Train, and say whether the run is complete. After `stop`, its steps are saved first."""
@@ -92,8 +83,8 @@ class Attempt:
             async def work() -> bool:
                 if await race(self._train(learner, resources), stop.wait()) is None:
                     return True
-                if self._loop:
-                    await self._loop.stop()
+                if self._running:
+                    await self._running.stop()
                 return False
 
             try:
@@ -101,52 +92,13 @@ class Attempt:
                 await self.tracking.finish("Succeeded" if complete else "Stopped")
                 return complete
             except JobError:
-                if self._loop:  # keep the steps so far, for checkpoint.resumeFrom
+                if self._running:  # keep the steps so far, for checkpoint.resumeFrom
                     with contextlib.suppress(Exception):
-                        await asyncio.wait_for(self._loop.stop(), LAST_SAVE_SECONDS)
+                        await asyncio.wait_for(self._running.stop(), LAST_SAVE_SECONDS)
                 await self.tracking.finish("Failed")
                 raise
             finally:
                 await self.supervisor.cancel()
-
-    def report(self) -> Report:
-        """The run as the operator is to see it."""
-        progress = self.history.progress(self.settings.spec.training.steps)
-        progress.inference = InferenceStatus(pods=self.pool.statuses())
-        progress.learner = self._loop.learner_status if self._loop else None
-        progress.agent = self._agent.status if self._agent else None
-        progress.evaluation = self.evaluations.latest or None
-        progress.output = OutputStatus(location=self.options.location)
-        if (step := self.history.checkpoint) is not None:
-            progress.checkpoint = CheckpointStatus(step=step, best_step=self.evaluations.best)
-        notice = self.notices.worst_holdup
-        if self._stage:
-            notice = notice or Notice(reason=Reason.STARTING, message=self._stage)
-        else:
-            notice = worst([self.pool.holdup(), notice])
-        return Report(
-            attempt=self.options.number,
-            generation=self.settings.generation,
-            applying=self.settings.refused or self.pool.applying(),
-            state="Running" if self.history.stepped_at else "Starting",
-            progress=progress,
-            notice=notice,
-            warnings=list(self.notices.warnings.values()),
-        )
-
-    def _state(self) -> RunState:
-        """The run as Prometheus is to see it."""
-        return RunState(
-            report=self.report(),
-            history=self.history,
-            steps=self.settings.spec.training.steps,
-            rewards=self.settings.spec.reward_names,
-            holdups=self.notices.holdups,
-            replicas=[replica.state.state for replica in self.pool.replicas.values()],
-            trackers=self.tracking.up,
-            samples=self._graded,
-            agent_episodes=self._agent.outcomes if self._agent else {},
-        )
 
     async def _train(self, learner: LearnerClient, resources: contextlib.AsyncExitStack) -> None:
         options = self.options
@@ -154,6 +106,7 @@ class Attempt:
         folder = self.folder = RunFolder(options.output, options.number, options.scratch)
         admission = Admission(self.settings, self.notices, folder)
         start = await admission.find_start()
+        self._warm = start.is_warm(self.settings.spec)
         self.settings.require(lambda spec, names: check_trackers(spec.output.trackers, names))
         config, template = await admission.admit_model()
         spec = self.settings.spec  # it may have been edited during a long download
@@ -167,6 +120,8 @@ class Attempt:
         self.settings.listeners.append(follow_engines)
         if not spec.shared_gpu:
             engines.open()
+
+        started: asyncio.Future[Task] = asyncio.Future()
 
         async def start_task() -> AdmittedTask:
             task = await admission.patiently(
@@ -182,19 +137,25 @@ class Attempt:
                 )
             )
             resources.push_async_callback(task.close)
+            started.set_result(task)
             self._stage, self._agent = "loading the model", task.agent
             if agent := task.agent:
                 agent.follow(self.settings.spec)
                 self.settings.listeners.append(lambda: agent.follow(self.settings.spec))
+            await self._start_algorithm(task, admission, resources)
             return await admission.admit_task(task)
 
         async def start_learner() -> None:
-            cache, split = StoredCache(folder, options.token), None
+            cache, split, own = StoredCache(folder, options.token), None, spec
+            if spec.training.loss.function or spec.lora.in_code:
+                workspaces = (await asyncio.shield(started)).workspaces
+                own = spec.model_copy(update={"lora": spec.lora.within(workspaces[0].code)})
+                await learner.use_code(workspaces)
             if spec.shared_gpu:
                 split = await admission.patiently(lambda: learner.share_gpu(spec, commit))
             if split:
                 engines.open(split)
-            await admission.patiently(lambda: learner.start(spec, commit, checkpoint, cache))
+            await admission.patiently(lambda: learner.start(own, commit, checkpoint, cache))
             await offer_probes(self.settings, self.publisher, learner)
             # A vLLM that sizes its own cache takes what anyone allocates meanwhile out of it.
             if spec.shared_gpu and not split:
@@ -206,47 +167,83 @@ class Attempt:
         session = await resources.enter_async_context(serving.client(options.token))
         resources.push_async_callback((parser := Parser(self.pool, session)).close)
         new_sampler = functools.partial(GroupSampler, self.pool, session, parser=parser)
-        self._loop = await self._assemble(admission, start, admitted, learner, new_sampler)
-        self._stage = None
-        await self._loop.train()
+        await self._take_up(admission, start, admitted, learner, new_sampler)
 
-    async def _assemble(
+    async def _start_algorithm(
+        self, task: Task, admission: Admission, resources: contextlib.AsyncExitStack
+    ) -> None:
+        """Start and check the user's advantage function and the teacher, if the job has them."""
+        spec, options = self.settings.spec, self.options
+        if function := spec.training.advantage.function:
+            self._estimator = AdvantageFunction(function)
+            resources.push_async_callback(self._estimator.close)
+            await self._estimator.start(task.site, spec.rollout.samples_per_prompt)
+        if not spec.teacher:
+            return
+        teacher = TeacherClient(spec, task.text, self.notices, options.teachers, options.token)
+        resources.push_async_callback(teacher.close)
+        self._teacher = teacher
+        self.settings.listeners.append(lambda: teacher.follow(self.settings.spec))
+        if own := spec.own_teacher:
+            await admission.patiently(lambda: check_files(spec, own, task.text, task.site))
+        else:
+            await teacher.wait_until_up()
+
+    async def _take_up(
         self,
         admission: Admission,
         start: StartingPoint,
         admitted: AdmittedTask,
         learner: LearnerClient,
         new_sampler: Callable[..., GroupSampler],
-    ) -> TrainingLoop:
-        """Take the run up at its starting point, and make the parts that train."""
+    ) -> None:
+        """Take the run up at its starting point, make the parts that train, and run them."""
         settings, notices, supervisor = self.settings, self.notices, self.supervisor
         spec, folder, (task, identity, ledger) = settings.spec, admission.folder, admitted
-        adapter = self.publisher.publish(start.step, await learner.export())
         await admission.take_over(task.code.archive)
         held_out = functools.partial(new_sampler, training=False)
         evaluator = Evaluator(
-            settings, notices, supervisor, self.evaluations, task, self.publisher, folder, held_out
+            *(settings, notices, supervisor, self.evaluations, task, self.publisher, folder),
+            *(held_out, self._teacher),
         )
         recorder = Recorder(folder, self.history, notices, evaluator.protected)
         if start.state:
             log.info("resuming from step %d", start.step)
-            await recorder.resume(start.step, own=start.own)
+            await recorder.resume(start.state, own=start.own)
         await admission.patiently_stored(lambda: evaluator.load(start.step if start.own else 0))
         location = self.options.location
         await admission.patiently_stored(
             lambda: self.tracking.start(spec.output.trackers, redact_spec(spec), folder, location)
         )
+        supervisor.spawn(recorder.run())
+        supervisor.spawn(self._keep_spec(folder, spec))
+        health, supervised = Health(notices), start.supervised
+        if spec.warm_start and task.demonstrations and not self._warm:
+            state = CheckpointState(
+                step=0, ledger=ledger.state(), identity=identity, supervised=supervised
+            )
+            self._stage, self._running = (
+                None,
+                WarmStartLoop(
+                    *(settings, spec.warm_start, notices, supervisor, task.demonstrations),
+                    *(learner, recorder, health, state),
+                ),
+            )
+            await self._running.train()
+            self._warm, supervised = True, self._running.step
+
+        adapter = self.publisher.publish(start.step, await learner.export())
         outside = any(reward.url or reward.judge for reward in spec.rewards)
         outside |= bool(spec.environment and spec.environment.url)
-        grading = Grading(task, notices, self._graded, trusted=start.own or outside)
-        algorithm = PolicyGradient(spec.training.loss.name, spec.training.mask_truncated)
+        trusted = bool(start.own and start.step) or outside
+        grading = Grading(task, notices, self._graded, trusted=trusted, teacher=self._teacher)
+        weight = spec.teacher.weight if spec.teacher else 0
+        algorithm = PolicyGradient(spec.training, weight, self._estimator)
         scheduler = Scheduler(
             settings, notices, supervisor, self.pool, ledger, grading, algorithm, new_sampler
         )
-        supervisor.spawn(recorder.run())
-        supervisor.spawn(self._keep_spec(folder, spec))
         scheduler.start(start.step)
-        return TrainingLoop(
+        self._running = self._loop = TrainingLoop(
             settings=settings,
             supervisor=supervisor,
             pool=self.pool,
@@ -256,11 +253,14 @@ class Attempt:
             scheduler=scheduler,
             recorder=recorder,
             evaluator=evaluator,
-            health=Health(notices),
+            health=health,
             identity=identity,
             adapter=adapter,
+            supervised=supervised,
             sandboxes=bool(self.options.pods),
         )
+        self._stage = None
+        await self._loop.train()
 
     async def _keep_spec(self, folder: RunFolder, written: Spec) -> NoReturn:
         """Rewrite the run's copy of the spec after each live edit, unless the run has finished."""

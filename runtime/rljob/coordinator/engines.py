@@ -5,6 +5,7 @@ from typing import Any
 
 from rljob.api.engine import engine_flags
 from rljob.coordinator.settings import LiveSettings
+from rljob.core.sampling import SAMPLING_MASK
 from rljob.core.types import GpuSplit
 from rljob.models import parsers, support
 from rljob.models.families import Config
@@ -24,6 +25,7 @@ class Engines:
             spec = self.settings.spec
             parsing = parsers.engine_options(spec, self.config, self.template)
             share = split.options if split and split.flags == engine_flags(spec) else {}
-            return support.engine_options(spec, self.config) | parsing | share
+            mask = {SAMPLING_MASK: True} if spec.rollout.truncates else {}
+            return support.engine_options(spec, self.config) | parsing | share | mask
 
         self.pool.open(self.commit, options)

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from rljob.api.status import EvaluationStatus
 from rljob.api.task import EvaluationSet
 from rljob.api.wire import Adapter
-from rljob.coordinator.results import EvaluationResults as EvaluationResults
-from rljob.coordinator.results import Tally
+from rljob.coordinator.results import EvaluationResults, Tally
 from rljob.coordinator.settings import LiveSettings
 from rljob.core.concurrency import Supervisor, together
 from rljob.core.errors import Reason, SkipRow, TransientError
@@ -24,6 +23,7 @@ from rljob.store.evaluations import read_evaluations
 from rljob.store.folder import RunFolder
 from rljob.store.layout import EVALUATION_JSON, evaluated_samples_file, evaluation_file
 from rljob.task.task import Task
+from rljob.task.teacher.client import TeacherClient
 from rljob.telemetry import records
 
 log = logging.getLogger(__name__)
@@ -42,6 +42,7 @@ class Evaluator:
     publisher: Publisher
     folder: RunFolder
     new_sampler: Callable[[tuple[object, ...], Choose, int], Sampler]
+    teacher: TeacherClient | None = None
 
     def __post_init__(self) -> None:
         self._running: dict[int, asyncio.Task[None]] = {}
@@ -122,7 +123,8 @@ class Evaluator:
         del self._running[step]
         for one in results:
             counts = f"{one.prompts} of {one.total_prompts} prompts"
-            log.info("step %d: %s scores %s on %s", step, one.name, one.reward, counts)
+            kl = "" if one.teacher_kl is None else f", with a teacherKL of {one.teacher_kl}"
+            log.info("step %d: %s scores %s on %s%s", step, one.name, one.reward, counts, kl)
 
     async def _evaluate(self, one: EvaluationSet, adapter: Adapter) -> Tally:
         def pinned(replica: Replica) -> Adapter | None:
@@ -136,6 +138,8 @@ class Evaluator:
                 sampler = self.new_sampler((one.name, row), pinned, step)
                 try:
                     group = await self.task.evaluate(one.name, row, sampler)
+                    if self.teacher and one.temperature:  # greedy tokens estimate no divergence
+                        group = await self.teacher.score(group)
                     tally.add(group.episodes)
                     lines[row] = records.evaluated(adapter.version, group)
                 except SkipRow as skip:
@@ -144,7 +148,7 @@ class Evaluator:
         # No more at once than one batch, so that training keeps most of the engines.
         rollout, count = self.settings.spec.rollout, self.task.evaluation_rows(one.name)
         workers = rollout.prompts_per_step * rollout.samples_per_prompt // one.samples_per_prompt
-        tally, rows = Tally(one, count), iter(range(count))
+        tally, rows = Tally(one, count, self.settings.spec.is_rewarded(one)), iter(range(count))
         lines = [b""] * count
         await together(work(rows) for _ in range(max(1, min(workers, count))))
         name = evaluated_samples_file(adapter.version, one.name)

@@ -3,17 +3,31 @@
 import asyncio
 import itertools
 import time
+from collections import defaultdict
+from dataclasses import dataclass, field
 
 from rljob.core.errors import JobError, Reason, SkipRow, TransientError
 from rljob.core.notices import Notices
 from rljob.core.retry import retrying
 from rljob.core.types import Group, Sampler
 from rljob.task.task import Task
+from rljob.task.teacher.client import TeacherClient
 
 TRIES_BEFORE_BLAMING_CODE = 8
 FIRST_PAUSE, LONGEST_PAUSE = 0.1, 8.0
 OUTCOMES = ("scored", "failed", "inapplicable")
 """What can become of a sample."""
+
+
+@dataclass
+class RewardsState:
+    """What is known of the rewards of one dataset. In a mix, each may have its own."""
+
+    trusted: bool
+    good_row: int | None = None
+    up_at: float = 0
+    down_at: float = 0
+    witnessing: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class Grading:
@@ -24,27 +38,34 @@ class Grading:
     """
 
     def __init__(
-        self, task: Task, notices: Notices, tally: dict[str, int], *, trusted: bool
+        self,
+        task: Task,
+        notices: Notices,
+        tally: dict[str, int],
+        *,
+        trusted: bool,
+        teacher: TeacherClient | None = None,
     ) -> None:
         """`tally` counts samples by outcome. `trusted` rewards are waited for, however long."""
-        self._task, self._notices, self._tally, self._trusted = task, notices, tally, trusted
-        self._good_row: int | None = None
-        self._witnessing = asyncio.Lock()
-        self._up_at = self._down_at = 0.0
+        self._task, self._notices, self._tally, self._teacher = task, notices, tally, teacher
+        self._states: dict[range, RewardsState] = defaultdict(lambda: RewardsState(trusted))
 
     async def rollout(self, row: int, sampler: Sampler) -> Group:
-        own_faults = 0
+        own_faults, state = 0, self._state(row)
         while True:
             started = time.monotonic()
             group = await self._play(row, sampler)
-            if self._scored(group):
-                return group
+            if self._scored(row, group):
+                return await self._teacher.score(group) if self._teacher else group
             if not (error := _error(group)):
                 raise SkipRow(Reason.UNSCORED, "fewer than two of its samples got any reward")
             await self._wait_until_up(row, sampler, failed_at=time.monotonic())
-            own_faults += self._down_at < started
+            own_faults += state.down_at < started
             if own_faults == 2:
                 raise SkipRow(Reason.REWARD_FAILED, error)
+
+    def _state(self, row: int) -> RewardsState:
+        return self._states[self._task.rows_like(row)]
 
     async def _play(self, row: int, sampler: Sampler) -> Group:
         group = await self._task.rollout(row, sampler)
@@ -53,28 +74,31 @@ class Grading:
             self._tally[unscored if episode.reward is None else "scored"] += 1
         return group
 
-    def _scored(self, group: Group) -> bool:
-        if sum(episode.reward is not None for episode in group.episodes) < 2:
+    def _scored(self, row: int, group: Group) -> bool:
+        """Whether enough of it can be trained on. With a teacher, that takes no reward."""
+        usable = [not e.error if self._teacher else e.reward is not None for e in group.episodes]
+        if sum(usable) < min(2, len(usable)):
             return False
-        self._good_row, self._trusted = group.row, True
+        state = self._state(row)
+        state.good_row, state.trusted = row, True
         return True
 
     async def _wait_until_up(self, row: int, sampler: Sampler, failed_at: float) -> None:
         """Return once some prompt has been scored that began after the time `failed_at`."""
-        counter = itertools.count()
+        counter, state, rows = itertools.count(), self._state(row), self._task.rows_like(row)
 
         @retrying(pause=FIRST_PAUSE, longest=LONGEST_PAUSE)
         async def witness() -> None:
             tries = next(counter)
-            other = (row + 1 + tries) % self._task.rows
-            chosen = other if tries or self._good_row is None else self._good_row
+            other = rows[(rows.index(row) + 1 + tries) % len(rows)]
+            chosen = other if tries or state.good_row is None else state.good_row
             if error := await self._try(chosen, sampler):
-                self._give_up_or_hold(error, tries)
-            if self._up_at <= failed_at:
+                self._give_up_or_hold(error, tries, trusted=state.trusted)
+            if state.up_at <= failed_at:
                 raise TransientError(Reason.REWARDS_FAILING, error or "the witness was skipped")
 
-        async with self._witnessing:
-            if self._up_at <= failed_at:
+        async with state.witnessing:
+            if state.up_at <= failed_at:
                 await witness()
             self._notices.release(Reason.REWARDS_FAILING)
 
@@ -84,14 +108,14 @@ class Grading:
             group = await self._play(row, sampler)
         except SkipRow:
             return None
-        if self._scored(group) or not (error := _error(group)):
-            self._up_at = started
+        if self._scored(row, group) or not (error := _error(group)):
+            self._state(row).up_at = started
             return None
-        self._down_at = time.monotonic()
+        self._state(row).down_at = time.monotonic()
         return error
 
-    def _give_up_or_hold(self, error: str, tries: int) -> None:
-        if tries >= TRIES_BEFORE_BLAMING_CODE and not self._trusted:
+    def _give_up_or_hold(self, error: str, tries: int, *, trusted: bool) -> None:
+        if tries >= TRIES_BEFORE_BLAMING_CODE and not trusted:
             raise JobError(Reason.INVALID_REWARD, f"no prompt could be scored: {error}")
         if tries:
             self._notices.hold(

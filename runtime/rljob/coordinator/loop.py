@@ -46,6 +46,8 @@ class TrainingLoop:
     identity: RunIdentity
     adapter: Adapter
     """The newest published adapter."""
+    supervised: int = 0
+    """The steps of the warm start, which a checkpoint of step 0 records."""
     sandboxes: bool = False
     """Whether an agent runs in pods of its own."""
 
@@ -89,12 +91,15 @@ class TrainingLoop:
 
     async def _feed(self, batch: OpenBatch) -> list[Update]:
         """Give the learner the batch, and make all its updates but the last."""
-        shares = self.settings.spec.training.updates_per_step
+        shares, algorithm = self.settings.spec.training.updates_per_step, self.scheduler.algorithm
+        streaming = shares == 1 and not algorithm.needs_whole_batch
         async for arrived in self.scheduler.arrivals(batch):
-            if shares == 1:
+            if streaming:
                 await self._accumulate(arrived)
+        if algorithm.needs_whole_batch:
+            batch.groups = algorithm.finish(batch.groups)
         updates = []
-        if shares > 1:
+        if not streaming:
             ordered = sorted(batch.groups, key=lambda prepared: prepared.draw)
             for share in range(shares):
                 if share:
@@ -141,6 +146,7 @@ class TrainingLoop:
 
     async def _snapshot(self, *, final: bool = False) -> None:
         state = CheckpointState(step=self.step, ledger=self.ledger.state(), identity=self.identity)
+        state.supervised = 0 if self.step else self.supervised
         folder = await self.learner.save()
         self.recorder.add(Snapshot(folder, state, self.settings.spec.checkpoint.keep, final))
         self._saved = state.step
@@ -150,7 +156,7 @@ async def offer_probes(
     settings: LiveSettings, publisher: Publisher, learner: LearnerClient
 ) -> None:
     """Publish what replicas are verified with, once `sync.verify` is on."""
-    if settings.spec.sync.verify and not publisher.verification:
+    if settings.spec.sync.verify and settings.spec.samples and not publisher.verification:
         publisher.publish_probes(*await learner.verification())
 
 

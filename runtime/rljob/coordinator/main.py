@@ -120,6 +120,7 @@ def main(**parts: Any) -> None:
     add("--fd", type=int, help="an inherited listening socket, in place of --port")
     add("--termination-log", type=Path, help="gets the last report")
     add("--ray-host", help="this pod's IP address; the ranks then run under Ray Train")
+    add("--teacher", action="append", default=[], help="a URL of the job's own teacher")
     args = parser.parse_args()
     token = serving.prepare_process()
     group_token = os.environ.pop(GROUP_TOKEN_VARIABLE, "")
@@ -139,6 +140,7 @@ def main(**parts: Any) -> None:
             chosen = {"start_learner": leader.start_learner, "start_task": start_task}
         if sandbox_token:
             chosen["pods"] = SandboxPods(lambda: serving.listener(GATEWAY_PORT), sandbox_token)
+        chosen["teachers"] = args.teacher
         location = args.location or args.output
         options = AttemptOptions(
             args.attempt, args.output, location, scratch, token, code=args.code, **chosen | parts

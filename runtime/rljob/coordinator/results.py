@@ -7,6 +7,7 @@ from statistics import fmean
 from rljob.api.status import EvaluationStatus
 from rljob.api.task import EvaluationSet
 from rljob.core.types import Episode
+from rljob.telemetry.records import teacher_gaps
 
 MOST_FAILED = 0.2
 """If rewards fail on more than this share of the samples, the rest are not to be trusted."""
@@ -20,6 +21,10 @@ class Tally:
 
     settings: EvaluationSet
     total: int
+    rewarded: bool = True
+    """If no reward applies to the set, its figure is the teacher's KL."""
+    gaps: list[tuple[float, int]] = field(default_factory=list)
+    """For each prompt that a teacher scored: the sum of its tokens' gaps, and their number."""
     rewards: list[list[float]] = field(default_factory=list)
     passed: list[bool] = field(default_factory=list)
     """These two have an entry for each prompt that could be judged."""
@@ -29,6 +34,10 @@ class Tally:
 
     def add(self, episodes: list[Episode]) -> None:
         self.errors += [episode.error for episode in episodes if episode.error]
+        if len(gaps := teacher_gaps(episodes)):
+            self.gaps.append((float(gaps.sum()), len(gaps)))
+        if not self.rewarded:
+            return
         if scored := [episode.reward for episode in episodes if episode.reward is not None]:
             self.rewards.append(scored)
         verdicts = [self.settings.passes(one.reward, one.rewards) for one in episodes]
@@ -52,16 +61,20 @@ class Tally:
 
     def result(self, step: int) -> EvaluationStatus:
         rewards, passed = ([], []) if self.void else (self.rewards, self.passed)
+        scored = list(map(len, self.rewards))
+        scored = scored if self.rewarded else [self.settings.samples_per_prompt] * len(self.gaps)
+        tokens = sum(count for _, count in self.gaps)
         return EvaluationStatus(
             name=self.settings.name,
             step=step,
             reward=round(fmean(map(fmean, rewards)), 6) if rewards else None,
             pass_at_k=round(fmean(passed), 6) if passed else None,
             k=self.settings.samples_per_prompt,
-            unscored=self.samples - sum(map(len, self.rewards)),
-            prompts=len(self.rewards),
-            pass_prompts=len(self.passed),
+            unscored=self.samples - sum(scored),
+            prompts=len(scored),
+            pass_prompts=len(self.passed) if self.rewarded else len(scored),
             total_prompts=self.total,
+            teacher_kl=round(sum(gap for gap, _ in self.gaps) / tokens, 6) if tokens else None,
         )
 
     def gap(self, step: int, *, ranked: bool) -> str:
@@ -101,7 +114,7 @@ class EvaluationResults:
 
     @property
     def best(self) -> int | None:
-        """The trained step that scored highest.
+        """The trained step that scored highest, or with no rewards came nearest to the teacher.
 
         A missing sample counts as 0, or as the lowest result if that is less. Else a step could
         win because its hardest prompts went unscored.
@@ -113,6 +126,11 @@ class EvaluationResults:
             for reward, one in scored
             if one.step and _coverage(one) > LEAST_RANKED
         ]
+        if not scored:
+            whole = [
+                one for one in self._first.values() if one.step and _coverage(one) > LEAST_RANKED
+            ]
+            ranked = [(-one.teacher_kl, 0, one.step) for one in whole if one.teacher_kl is not None]
         return max(ranked)[-1] if ranked else None
 
 

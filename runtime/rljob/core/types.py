@@ -9,6 +9,7 @@ A row of the dataset becomes a gradient in four moves:
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
@@ -23,6 +24,7 @@ from rljob.api.training import Training
 from rljob.api.wire import Probe
 from rljob.core.inputs import Candidates, Images, ModelInput
 from rljob.core.inputs import Tokens as Tokens
+from rljob.core.workspace import Workspace
 
 Logprobs = NDArray[np.float32]
 Routing = NDArray[np.unsignedinteger[Any]]
@@ -122,6 +124,11 @@ class Episode:
     details: dict[str, Any] = field(default_factory=dict)
     """What else its line among the saved rollouts says."""
 
+    @property
+    def length(self) -> int:
+        """How many tokens the policy sampled."""
+        return sum(int(np.count_nonzero(sample.trained)) for sample in self.samples)
+
 
 @dataclass(frozen=True)
 class Group:
@@ -166,7 +173,7 @@ class TrainingData:
 
     data: list[Datum]
     advantages: list[float | None]
-    """Of each episode, for the run's records. None if it was not scored."""
+    """Of each episode, for the run's records. None if it is left out, as it was not scored."""
     has_signal: bool
     """Whether there is anything to learn from it."""
 
@@ -174,7 +181,13 @@ class TrainingData:
 class Algorithm(Protocol):
     """Decides what the learner is taught by each scored group."""
 
+    @property
+    def needs_whole_batch(self) -> bool:
+        """Whether a group must wait for the rest of its batch, and go through `finish`."""
+
     async def prepare(self, group: Group) -> TrainingData: ...
+
+    def finish(self, groups: list["PreparedGroup"]) -> list["PreparedGroup"]: ...
 
 
 @dataclass(frozen=True, order=True)
@@ -279,6 +292,9 @@ class Learner(Protocol):
     def share_gpu(self, spec: Spec, commit: str | None) -> GpuSplit | None:
         """Before `start`, split a shared GPU and keep to that. None leaves the spec's shares."""
 
+    def use_code(self, workspaces: Sequence[Workspace]) -> None:
+        """Before `start`, learn where each of the trainer's pods has the user's code."""
+
     def start(self, spec: Spec, commit: str | None, checkpoint: Path | None) -> None:
         """Load the model at `commit`, and the state in a checkpoint's folder if there is one."""
 
@@ -289,7 +305,10 @@ class Learner(Protocol):
         """Add data to the next update."""
 
     def update(self, training: Training, step: int, last: bool) -> Update:
-        """Apply what has been accumulated. `step` counts from 1; `last` marks its final update."""
+        """Apply what has been accumulated. `step` counts from 1; `last` marks its final update.
+
+        The warm start's steps count from 1 too. Each step 1 begins with a new optimiser.
+        """
 
     def export(self, folder: Path, check: list[int] | None) -> Weights:
         """Write the weights to serve, with a probe on the end of `check` if that is given."""

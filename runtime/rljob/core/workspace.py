@@ -6,7 +6,7 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -122,3 +122,16 @@ def accepted(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[s
     folded = {key.casefold(): value for key, value in offered.items()}
     matched = {name: folded[name.casefold()] for name in named if name.casefold() in folded}
     return matched | {key: value for key, value in offered.items() if takes_any or key in named}
+
+
+def check_call(
+    function: Callable[..., Any], offered: Collection[str], args: Mapping[str, Any]
+) -> str | None:
+    """Say why a function cannot be called with those it takes of `offered`, and all of `args`."""
+    if clash := next((name for name in args if name in offered), None):
+        return f"cannot have an argument {clash} of yours, as it is given {', '.join(offered)}"
+    try:
+        inspect.signature(function).bind(**accepted(function, dict.fromkeys(offered)) | {**args})
+    except TypeError as error:
+        return f"cannot be called: {error}. It is given, by keyword, {', '.join(offered)}"
+    return None

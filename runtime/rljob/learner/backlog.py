@@ -32,7 +32,7 @@ class Backlog:
                 raise ValueError("A sequence's first token cannot be trained: nothing predicts it.")
             if weight := float(datum.weights.sum()):
                 self._weight += weight
-                if datum.advantages[datum.trained].any() or self._training.loss.kl_coefficient:
+                if datum.advantages[datum.trained].any() or not self._training.loss.needs_advantage:
                     self._waiting.append(datum)
                 elif len(self._idle) < MISMATCH_SEQUENCES:
                     self._idle.append(datum)

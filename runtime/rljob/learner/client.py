@@ -16,6 +16,7 @@ from rljob.core.notices import Notices
 from rljob.core.processes.process import Process
 from rljob.core.processes.rpc import P, ProcessLost, R
 from rljob.core.types import Datum, GpuSplit, Learner, Probes, Update, Weights
+from rljob.core.workspace import Workspace
 from rljob.learner.compile_cache.stored import StoredCache
 from rljob.learner.distributed.driver import Driver
 from rljob.learner.distributed.local import LocalLauncher
@@ -49,6 +50,9 @@ class LearnerClient:
 
     async def share_gpu(self, spec: Spec, commit: str | None) -> GpuSplit | None:
         return await self._call(Learner.share_gpu, spec, commit)
+
+    async def use_code(self, workspaces: list[Workspace]) -> None:
+        await self._call(Learner.use_code, workspaces)
 
     async def start(
         self,

@@ -6,46 +6,44 @@ import logging
 import traceback
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 from torch._dynamo.exc import TorchDynamoException
 
-from rljob.api.training import Loss
 from rljob.core.errors import JobError, Reason
+from rljob.core.inputs import Candidates
 from rljob.core.types import Datum
-from rljob.learner import losses
 from rljob.learner.collectives import Collectives
+from rljob.learner.loss.objective import TOKEN_METRICS, Objective
 from rljob.learner.memory.activations import Activations
 from rljob.learner.model import packing
-from rljob.learner.model.forward import NARROWEST, Forward
+from rljob.learner.model.forward import NARROWEST
 from rljob.learner.model.packing import NO_RECORD, Branch, Pack
 from rljob.learner.model.replay import RoutingReplay
-from rljob.learner.weights.lora import LoraWeights
 
 log = logging.getLogger(__name__)
 
 MeanGradient = tuple[Tensor, int, dict[str, float]]
 """The mean gradient over all trained tokens, how many were scored, and their metrics."""
 Totals = dict[str, Tensor | int]
-FILLER = packing.single_sequence([0, 0])
-"""A pack for passes whose result is not used."""
 WARM_UP_TOKENS = 4096
 
 
 class GradientAccumulator:
     def __init__(
         self,
-        loss: Loss,
-        temperature: float,
-        adapter: LoraWeights,
-        forward: Forward,
+        objective: Objective,
         activations: Activations,
         collectives: Collectives,
+        *,
+        truncated: bool = False,
     ) -> None:
-        self._settings, self._temperature = loss, temperature
-        self._adapter, self._forward, self._collectives = adapter, forward, collectives
+        """`truncated` says that sampled tokens will come with their candidates."""
+        self._objective, self._collectives, self._truncated = objective, collectives, truncated
+        self._adapter, self._forward = objective.adapter, objective.forward
         self.activations = activations
         self.sharded = False
         """Whether each pass is a collective, of which all ranks must make equally many. A sharded
@@ -71,29 +69,44 @@ class GradientAccumulator:
             if datum.routing is not None:
                 self._replay.check_shape(datum.routing, len(datum.tokens))
         packs = self._plan(data)
-        spare = max(self._collectives.all_gather(len(packs))) - len(packs) if self.sharded else 0
+        own = len(packs), any(datum.supervised for datum in data)
+        most, supervised = max(self._collectives.all_gather(own)) if self.sharded else own
+        spare = most - len(packs)
         while packs:
             if self._try(self._accumulate, packs[0]):
                 del packs[0]
             else:
                 packs = self._plan(packing.data_of(packs))
         for _ in range(spare):
-            self._try(self._forward_backward, FILLER)
+            self._try(self._forward_backward, self._filler(supervised=supervised))
+
+    def _filler(self, *, supervised: bool) -> list[Branch]:
+        """A pack whose result is not used, but which makes the same passes as a real one."""
+        (branch,) = packing.single_sequence([0, 0])
+        candidates = Candidates.of([[0]]) if self._truncated and not supervised else None
+        datum = replace(branch.datum, candidates=candidates, supervised=supervised)
+        return [replace(branch, datum=datum)]
 
     def _plan(self, data: list[Datum]) -> list[list[Branch]]:
         return packing.plan(data, self.budget, share=self._forward.shares_prefixes)
 
-    def warm_up(self, spare: int) -> None:
-        """Compile, so that no step stalls, and measure what fits with `spare` bytes left free."""
+    def warm_up(self, spare: int, *, supervised: bool = False) -> None:
+        """Compile, so that no step stalls, and measure what fits with `spare` bytes left free.
+
+        `supervised` says that there will be demonstrations too.
+        """
 
         def twice(pack: Pack) -> None:
+            if supervised:
+                self._forward_backward(replace(pack, supervised=True, candidates=None))
             run = partial(self._forward_backward, pack)
             run()  # The compiler takes memory of its own.
             self.activations.measure(run, len(pack.tokens), spare)
 
         while self._forward.mode == "compiled":
             before = self.activations.recompute_all
-            fitted = self._try(twice, FILLER, width=min(self.budget, WARM_UP_TOKENS))
+            width = min(self.budget, WARM_UP_TOKENS)
+            fitted = self._try(twice, self._filler(supervised=False), width)
             if fitted and self.activations.recompute_all == before:
                 break
         gc.collect()
@@ -167,33 +180,15 @@ class GradientAccumulator:
             self._totals[name] += total
 
     def _loss(self, pack: Pack) -> tuple[Tensor, Totals]:
-        forward, base = self._forward, None
-        if self._settings.kl_coefficient:
-            with torch.no_grad(), self._adapter.zeroed():
-                base = forward.logprobs(pack, self._temperature)
-        tokens = losses.LossInputs(
-            log_p=forward.logprobs(pack, self._temperature),
-            log_q=forward.tensor(pack.logprobs),
-            advantages=forward.tensor(pack.advantages),
-            owners=forward.tensor(pack.owners),
-        )
-        loss, clipped = losses.policy_loss(self._settings, tokens)
-        values = {
-            "mismatchKL": losses.divergence(tokens.log_ratio),
-            "meanRatio": losses.ratio(tokens.log_ratio),
-            "clippedFraction": clipped,
-        }
-        if base is not None:
-            values["kl"] = losses.divergence(base - tokens.log_p)
-            loss = loss + self._settings.kl_coefficient * values["kl"]
-        values["loss"] = loss = loss * forward.tensor(pack.weights)
+        loss, values = self._objective(pack)
+        values["loss"] = loss = loss * self._forward.tensor(pack.weights)
         totals = {name: value.detach().sum(dtype=torch.float64) for name, value in values.items()}
         return loss.sum(), {**totals, "tokens": len(loss)}
 
 
 def _means(totals: dict[str, float], weight: float) -> dict[str, float]:
     means = {"loss": totals["loss"] / weight}
-    for name in ("mismatchKL", "meanRatio", "clippedFraction", "kl"):
+    for name in TOKEN_METRICS:
         if name in totals:
             means[name] = totals[name] / totals["tokens"]
     if "recorded" in totals:

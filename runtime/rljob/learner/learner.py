@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import safetensors.torch
@@ -14,9 +15,12 @@ from rljob.api.spec import Spec
 from rljob.api.training import Training
 from rljob.core.errors import JobError, Reason
 from rljob.core.types import PEAK_MEMORY, Datum, GpuSplit, Probes, Update, Weights
+from rljob.core.workspace import Workspace
 from rljob.learner.backlog import Backlog
 from rljob.learner.collectives import Collectives
 from rljob.learner.gradient import GradientAccumulator, MeanGradient
+from rljob.learner.loss.function import LossFunction
+from rljob.learner.loss.objective import Objective
 from rljob.learner.memory.activations import Activations
 from rljob.learner.memory.split import split_gpu
 from rljob.learner.model.forward import Forward, ForwardMode, fastest_mode
@@ -49,6 +53,10 @@ class TorchLearner:
         """Leave `mode` out to get the fastest that suits the model and the device."""
         self._requested_mode, self._collectives = mode, Collectives(distributed)
         self._split: GpuSplit | None = None
+        self._workspaces: Sequence[Workspace] = ()
+
+    def use_code(self, workspaces: Sequence[Workspace]) -> None:
+        self._workspaces = workspaces
 
     def share_gpu(self, spec: Spec, commit: str | None) -> GpuSplit | None:
         if torch.cuda.is_available():
@@ -83,6 +91,9 @@ class TorchLearner:
         torch.manual_seed(training.seed)
         share = self._split.trainer if self._split else trainer_memory_fraction(spec)
         device = choose_device(spec.trainer.gpus, share)
+        loss = LossFunction(training.loss, self._workspaces)
+        if training.loss.function:
+            loss.try_out(device)
         shards = Shards() if spec.trainer.shard_model else None
         vision = served_vision(spec, hub.read_config(spec.model, commit))
         processor = vision and Processor(spec.model, commit)
@@ -95,16 +106,13 @@ class TorchLearner:
         must = shards is not None and model.supports_gradient_checkpointing
         always = training.gradient_checkpointing or must
         activations = Activations(model, self.forward.budget, recompute_all=always)
+        objective = Objective(training.loss, loss, rollout.temperature, self.adapter, self.forward)
         self.gradient = GradientAccumulator(
-            training.loss,
-            rollout.temperature,
-            self.adapter,
-            self.forward,
-            activations,
-            self._collectives,
+            objective, activations, self._collectives, truncated=rollout.truncates
         )
         spare = ADAPTER_COPIES * self.adapter.master.nbytes + NCCL_BYTES * (spec.trainer.ranks > 1)
-        self.gradient.warm_up(spare + (gathered_bytes(model) if shards else 0))
+        spare += gathered_bytes(model) if shards else 0
+        self.gradient.warm_up(spare, supervised=bool(spec.warm_start))
         if shards:
             shards.apply_fsdp(model)
             self.gradient.sharded = True
@@ -152,6 +160,9 @@ class TorchLearner:
         return self.apply(self.mean_gradient(), training, step, last)
 
     def apply(self, mean: MeanGradient, training: Training, step: int, last: bool) -> Update:
+        if step == 1 and self._step_start is None:
+            # The moments of a warm start are of another loss, and would shrink the first steps.
+            self._optimizer = Optimizer(self.adapter)
         if not last and self._step_start is None:
             self._step_start = self._state()
         gradient, tokens, metrics = mean

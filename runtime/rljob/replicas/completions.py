@@ -1,12 +1,14 @@
 """vLLM's answers, and completions put together from one or more of them."""
 
 import io
+from operator import contains
 from typing import Literal
 
 import msgspec
 import numpy as np
 
-from rljob.core.errors import Reason, SkipRow
+from rljob.core.errors import JobError, Reason, SkipRow
+from rljob.core.inputs import Candidates
 from rljob.core.types import Request, Routing, Tokens, Transition
 
 IMPOSSIBLE = -9999.0
@@ -27,6 +29,7 @@ class Choice(msgspec.Struct, gc=False):
     token_ids: list[int]
     logprobs: ChoiceLogprobs | None = None
     routed_experts: bytes | None = None  # msgspec undoes the base64
+    sampling_mask: list[list[int]] | None = None
 
 
 class Answer(msgspec.Struct, gc=False):
@@ -62,9 +65,11 @@ class Completion:
         self.finish: Literal["stop", "length"] | None = None
         self._logprobs = np.empty(0, np.float32)
         self._rows: list[Routing] = []
+        self._candidates: list[Candidates] = []
         self._version: int | None = None
 
-    def extend(self, choice: Choice, version: int, *, routing: bool) -> None:
+    def extend(self, choice: Choice, version: int, *, routing: bool, candidates: bool) -> None:
+        """Add an answer. The last two say what it must have beside its tokens."""
         interrupted = choice.finish_reason not in ("stop", "length")
         # vLLM would miss a stop string that straddles the interruption, so such a turn restarts.
         if interrupted and (self.request.stop or not choice.token_ids):
@@ -73,6 +78,8 @@ class Completion:
         logprobs = np.fromiter([entry.logprob for entry in entries or ()], np.float32)
         if len(logprobs) != len(choice.token_ids) or not (logprobs > IMPOSSIBLE).all():
             raise SkipRow(Reason.INVALID_LOGPROBS, "vLLM gave no valid logprob for a sampled token")
+        if candidates:
+            self._candidates.append(_candidates(choice))
         self.context = np.concatenate([self.context, np.fromiter(choice.token_ids, np.int32)])
         self._logprobs = np.concatenate([self._logprobs, logprobs])
         self._version = version if self._version is None else min(version, self._version)
@@ -103,4 +110,16 @@ class Completion:
             version=self._version,
             finish=self.finish,
             routing=np.concatenate(rows) if rows and whole else None,
+            candidates=Candidates.join(self._candidates),
         )
+
+
+def _candidates(choice: Choice) -> Candidates:
+    kept = choice.sampling_mask or []
+    if len(kept) != len(choice.token_ids) or not all(map(contains, kept, choice.token_ids)):
+        raise JobError(
+            Reason.GENERATION_FAILED,
+            "vLLM did not say which tokens rollout.topP and topK kept, so the trainer cannot "
+            "normalise over them. Use vLLM 0.35 or later, and leave --return-sampling-mask on",
+        )
+    return Candidates.of(kept)

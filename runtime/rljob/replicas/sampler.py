@@ -13,6 +13,7 @@ from rljob.core.errors import (
     SkipRow,
 )
 from rljob.core.inputs import Tokens, data_url
+from rljob.core.sampling import with_mask
 from rljob.core.types import Request, Transition
 from rljob.replicas.completions import Choice, Completion, parse
 from rljob.replicas.derender import Parser
@@ -79,9 +80,9 @@ class GroupSampler:
     async def _complete(self, alike: list[Completion], seed: int, routing: bool = True) -> None:
         """Finish completions that have the same context. vLLM seeds the i-th with seed + i."""
         choices, adapter, routed = await self._ask(alike[0], len(alike), seed, routing)
-        unfinished = []
+        unfinished, truncated = [], self._training and self._pool.config.rollout.truncates
         for completion, choice in zip(alike, choices, strict=True):
-            completion.extend(choice, adapter.version, routing=routed)
+            completion.extend(choice, adapter.version, routing=routed, candidates=truncated)
             if not completion.finish:
                 done = len(completion.context) - len(completion.request.prompt)
                 fresh = _hash(seed + choice.index, done) if done else seed + choice.index
@@ -127,6 +128,12 @@ class GroupSampler:
     def _body(self, completion: Completion, n: int, seed: int, routed: bool) -> dict[str, Any]:
         request, context = completion.request, completion.context
         sampled = context[len(request.prompt) :]
+        chosen = {
+            "temperature": request.temperature,
+            "top_p": request.top_p,
+            "top_k": request.top_k,
+        }
+        sampling = {name: value for name, value in chosen.items() if value is not None}
         return {
             "token_ids": request.input.for_vllm.tolist() + sampled.tolist(),
             "images": [data_url(placed.image.data) for placed in request.images],
@@ -134,7 +141,7 @@ class GroupSampler:
                 "n": n,
                 "seed": seed,
                 "max_tokens": completion.budget,
-                "temperature": request.temperature,
+                **(with_mask(sampling) if self._pool.config.rollout.truncates else sampling),
                 "logprobs": 0,
                 "stop": request.stop,
                 "detokenize": bool(request.stop),

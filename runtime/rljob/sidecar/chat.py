@@ -8,12 +8,15 @@ from aiohttp import web
 from rljob.api.engine import BASE_MODEL
 from rljob.api.limits import CHAT_BYTES, CHAT_SEQUENCES
 from rljob.core.concurrency import Changes
+from rljob.core.sampling import SAMPLING_MASK, with_mask
 from rljob.core.serving import application, error
 from rljob.sidecar.replica import Sidecar
 from rljob.sidecar.server import counted, relay
 
 POLICY_MODEL = "policy"
 MODELS = (POLICY_MODEL, BASE_MODEL)
+TOP_K = 1000
+"""The default where vLLM lists each token's candidates, which must not be the whole vocabulary."""
 
 
 def build(replica: Sidecar, token: str) -> web.Application:
@@ -46,6 +49,8 @@ def build(replica: Sidecar, token: str) -> web.Application:
     async def answer(request: web.Request, body: dict[str, Any]) -> web.StreamResponse:
         if not replica.ready:
             return error(503, "this replica is not ready")
+        if replica.desired.engine.get(SAMPLING_MASK):
+            body = with_mask(body, TOP_K)
         if body["model"] == BASE_MODEL:
             return await relay(request, replica.engine, request.path, body)
         newest = max(replica.store.serving.values(), key=lambda adapter: adapter.version).name

@@ -13,6 +13,7 @@ from rljob.api.engine import BASE_MODEL
 from rljob.api.wire import Adapter
 from rljob.core.errors import TRANSIENT_STATUSES, JobError, Reason, TransientError
 from rljob.core.retry import retrying
+from rljob.core.sampling import with_mask
 from rljob.core.serving import error_message
 
 GENERATE = "/inference/v1/generate"
@@ -73,7 +74,7 @@ class Engine:
     async def generate(
         self, model: str, tokens: list[int], image: str | None = None, **sampling: Any
     ) -> Any:
-        body = {"model": model, "token_ids": tokens, "sampling_params": sampling}
+        body = {"model": model, "token_ids": tokens, "sampling_params": with_mask(sampling)}
         body |= with_images([image] if image else [])
         with self._counted():
             return msgspec.json.decode(await self._call("POST", GENERATE, body))

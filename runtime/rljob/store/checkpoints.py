@@ -42,6 +42,8 @@ class CheckpointState(Message):
     step: int
     ledger: LedgerState
     identity: RunIdentity
+    supervised: int = Field(default=0, exclude_if=lambda steps: not steps)
+    """At step 0, the steps of the warm start so far."""
 
 
 class CheckpointDamaged(Exception):
@@ -60,7 +62,8 @@ class Checkpoints:
         digests = {name: _digest(folder / name) for name in files(folder) if name != MANIFEST}
         manifest = CheckpointManifest(format=layout.FORMAT, files=digests)
         (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1))
-        self.storage.put_folder(CheckpointId(attempt, state.step).path, folder, last=MANIFEST)
+        path = CheckpointId(attempt, state.step, state.supervised).path
+        self.storage.put_folder(path, folder, last=MANIFEST)
 
     def restore(self, folder: Path, *, state_only: bool = False) -> CheckpointState | None:
         """Fetch the newest good checkpoint into `folder`. Worse ones are noted in `damaged`."""

@@ -40,7 +40,8 @@ class RunFolder:
         """The files of the checkpoint that this attempt starts from."""
         self.local_metrics = scratch / METRICS
         self.local_evaluations = scratch / "evaluations.jsonl"
-        """Two files that grow by whole lines, for trackers to follow."""
+        self.local_warm_start = scratch / layout.WARM_START
+        """Three files that grow by whole lines, for trackers to follow."""
         self.claimed = False
         self.recipes = RecipeLog()
         self._wrote_spec = False
@@ -60,35 +61,38 @@ class RunFolder:
 
     def rewind(self, step: int, recipes: RecipeLog) -> None:
         """Make the history that of the restored checkpoint: later steps will happen again."""
-        for name in HISTORY:
+        for name in (*HISTORY, layout.WARM_START):
             file = self.restored / name
-            text = file.read_bytes() if step and file.exists() else b""
+            text = file.read_bytes() if file.exists() else b""
             (self._scratch / name).write_bytes(text)
-            self.storage.write(name, text)
+            if text or name in HISTORY:
+                self.storage.write(name, text)
+            else:
+                self.storage.remove(name)
         self.recipes = recipes
         self.storage.write(layout.RECIPE, bytes(recipes))
         self.local_evaluations.write_bytes(b"")
+        kept = step if step or self.keeps_result else -1
         for folder in (ROLLOUTS, EVALUATION):
             for name in self.storage.names(folder):
-                if (written := layout.step_of(name)) is not None and (not step or written > step):
+                if (written := layout.step_of(name)) is not None and written > kept:
                     self.storage.remove(f"{folder}/{name}")
 
     def add_step(
         self, step: int, spec: Spec, metrics: bytes, outcomes: bytes, samples: bytes
     ) -> None:
         """Add a step's lines to our own copy of the history, which `flush` sends on."""
-        self.keeps_result = False
-        if not self._wrote_spec:
-            self._wrote_spec = True
-            self._enqueue(layout.SPEC, _spec_text(spec))
-        if self.recipes.note(step, spec):
-            self._enqueue(layout.RECIPE, bytes(self.recipes))
+        self._note(step, spec)
         _append(self.local_metrics, metrics)
         _append(self._scratch / OUTCOMES, outcomes)
         file = self._scratch / SAMPLES
         recent = tuple(b'{"step":%d,' % (step - age) for age in range(SAMPLE_STEPS))
         kept = (line for line in file.read_bytes().splitlines(True) if line.startswith(recent))
         file.write_bytes(b"".join(kept) + samples)
+
+    def add_supervised_step(self, spec: Spec, line: bytes) -> None:
+        self._note(0, spec)
+        _append(self.local_warm_start, line)
 
     def add_rollouts(self, step: int, rollouts: bytes) -> bool:
         """Keep a step's rollouts for `flush`, and say whether there was room."""
@@ -106,7 +110,7 @@ class RunFolder:
         self._check_fence()
         sent = [
             self.storage.extend(name, self._scratch / name, urgent=urgent)
-            for name in (METRICS, OUTCOMES)
+            for name in (METRICS, OUTCOMES, *self._warm_start_file())
         ]
         self.storage.write(SAMPLES, (self._scratch / SAMPLES).read_bytes())
         for name in sorted(self.outbox, key=lambda name: name.startswith(ROLLOUTS)):
@@ -167,7 +171,7 @@ class RunFolder:
     def save(self, folder: Path, state: CheckpointState) -> None:
         """Complete the learner's files in `folder` to a checkpoint, and store it."""
         self._check_fence()
-        for name in HISTORY:
+        for name in (*HISTORY, *self._warm_start_file()):
             shutil.copyfile(self._scratch / name, folder / name)
         (folder / layout.RECIPE).write_bytes(bytes(self.recipes))
         self.checkpoints.save(folder, state, self._attempt)
@@ -188,6 +192,18 @@ class RunFolder:
         self._finished = True
         with contextlib.suppress(OSError):
             self.storage.remove(layout.COMPILE_CACHE)
+
+    def _note(self, step: int, spec: Spec) -> None:
+        """Record that a step was made with this spec."""
+        self.keeps_result = False
+        if not self._wrote_spec:
+            self._wrote_spec = True
+            self._enqueue(layout.SPEC, _spec_text(spec))
+        if self.recipes.note(step, spec):
+            self._enqueue(layout.RECIPE, bytes(self.recipes))
+
+    def _warm_start_file(self) -> list[str]:
+        return [layout.WARM_START] if self.local_warm_start.stat().st_size else []
 
     def _enqueue(self, name: str, data: bytes) -> None:
         file = self.outbox[name] = self._scratch / f"unsent-{name.replace('/', '-')}"

@@ -59,8 +59,16 @@ class RunIdentity(Message):
         return "training.seed" if self.seed != other.seed else None
 
 
-def check_steps(spec: Spec, reached: int) -> None:
-    if reached >= spec.training.steps:
+def check_steps(spec: Spec, reached: int, supervised: int = 0) -> None:
+    """Refuse a `checkpoint.resumeFrom` that has gone further than the spec asks."""
+    if spec.warm_start and supervised > spec.warm_start.steps:
+        raise JobError(
+            Reason.INVALID_RESUME,
+            f"warmStart.steps must be at least {supervised}, which checkpoint.resumeFrom has "
+            "reached. For a new warm start from its adapter, use lora.initFrom",
+        )
+    only_evaluates = not spec.training.steps and spec.evaluation and not spec.warm_start
+    if reached and reached >= spec.training.steps and not only_evaluates:
         fault = f"training.steps must exceed {reached}, which checkpoint.resumeFrom has reached"
         raise JobError(Reason.INVALID_RESUME, fault)
 

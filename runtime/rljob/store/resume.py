@@ -51,9 +51,17 @@ class StartingPoint:
     def step(self) -> int:
         return self.state.step if self.state else 0
 
+    @property
+    def supervised(self) -> int:
+        return self.state.supervised if self.state else 0
+
+    def is_warm(self, spec: Spec) -> bool:
+        """Whether no supervised steps are to come. Once a step of RL is made, none ever do."""
+        return not spec.warm_start or self.step > 0 or self.supervised >= spec.warm_start.steps
+
     def is_complete(self, spec: Spec) -> bool:
         """Whether the run has finished, and the spec asks for no more."""
-        return self.finished and self.step >= spec.training.steps
+        return self.finished and self.step >= spec.training.steps and self.is_warm(spec)
 
     def ledger(self, identity: RunIdentity) -> LedgerState:
         """Where to go on in the dataset. Another run's place counts only for the same prompts."""
@@ -130,7 +138,12 @@ def find_start(folder: RunFolder, spec: Spec) -> StartingPoint:
         code=files.read(layout.CODE, _whole_archive) if own else None,
         recipes=_recipes(folder.restored, parent, state.step) if state else RecipeLog(),
         unsaved=(None if state else files.read(layout.RECIPE, RecipeLog)) or RecipeLog(),
-        blank=not (own or status.step or folder.storage.read(layout.METRICS)),
+        blank=not (
+            own
+            or status.step
+            or (status.warm_start and status.warm_start.step)
+            or folder.storage.read(layout.METRICS)
+        ),
         finished=finished and status.phase in ("Succeeded", Status().phase),
         damaged_checkpoints=list(source.damaged.values()) or lost,
         damaged_files=files.damaged,
@@ -185,7 +198,7 @@ def _continue(
     if state is None:
         fault = f"checkpoint.resumeFrom: {location} is not a run folder with a checkpoint"
         raise Unreadable(Reason.INVALID_RESUME, fault)
-    check_steps(spec, state.step)
+    check_steps(spec, state.step, state.supervised)
     return source, state
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rljob.core.inputs import ModelInput
+from rljob.core.inputs import Candidates, ModelInput
 from rljob.core.types import Logprobs, Routing, Sample, Transition
 
 NO_LOGPROB = -9999.0
@@ -23,6 +23,8 @@ class Run:
     logprobs: list[tuple[int, Logprobs]] = field(default_factory=list)
     """Each turn's, after the position at which they start."""
     routing: list[Routing] = field(default_factory=list)
+    candidates: list[Candidates | None] = field(default_factory=list)
+    """Of the same turns as `logprobs`."""
 
     def sample(self) -> Sample | None:
         """The turns as one sample, if any token has a logprob. The others are only context."""
@@ -36,7 +38,10 @@ class Run:
         routing = (
             np.concatenate(self.routing) if self.routing[1:] else next(iter(self.routing), None)
         )
-        return Sample(self.whole.tokens, trained, logprobs, routing, images=self.whole.images)
+        images, candidates = self.whole.images, Candidates.join(self.candidates)
+        return Sample(
+            self.whole.tokens, trained, logprobs, routing, images=images, candidates=candidates
+        )
 
 
 class Trajectory:
@@ -69,6 +74,7 @@ class Trajectory:
         run = self._runs[-1]
         self.whole = run.whole = whole
         run.logprobs.append((len(turn.prompt), turn.logprobs))
+        run.candidates.append(turn.candidates)
         if routing is not None:
             run.routing.append(routing)
 

@@ -48,21 +48,26 @@ class Health:
         else:
             notices.release(Reason.NO_SIGNAL)
 
-        self._not_finite = self._not_finite + 1 if line["droppedUpdates"] else 0
-        if self._not_finite:
-            message = f"step {batch.step} had a loss or gradient that was not finite"
-            notices.warn(Reason.NOT_FINITE, f"{message}, so its update was dropped")
-            if self._not_finite == STEPS_NOT_FINITE:
-                raise JobError(
-                    Reason.NOT_FINITE,
-                    f"{message}, like the {STEPS_NOT_FINITE - 1} before it. Check the size of "
-                    "the rewards, and lower training.learningRate",
-                )
+        remedy = "Check the size of the rewards, and lower training.learningRate"
+        self._count_dropped(f"step {batch.step}", remedy, dropped=line["droppedUpdates"])
 
         if error := next((episode.error for episode in batch.episodes if episode.error), None):
             notices.warn(
                 Reason.SAMPLES_UNSCORED, f"samples whose reward fails are left out: {error}"
             )
+
+    def observe_supervised(self, step: int, *, applied: bool) -> None:
+        remedy = "Lower warmStart.learningRate"
+        self._count_dropped(f"supervised step {step}", remedy, dropped=not applied)
+
+    def _count_dropped(self, step: str, remedy: str, *, dropped: bool) -> None:
+        self._not_finite = self._not_finite + 1 if dropped else 0
+        if self._not_finite:
+            message = f"{step} had a loss or gradient that was not finite"
+            self._notices.warn(Reason.NOT_FINITE, f"{message}, so its update was dropped")
+            if self._not_finite == STEPS_NOT_FINITE:
+                message += f", like the {STEPS_NOT_FINITE - 1} before it. {remedy}"
+                raise JobError(Reason.NOT_FINITE, message)
 
 
 def _why_idle(batch: Batch, line: dict[str, Any]) -> str | None:

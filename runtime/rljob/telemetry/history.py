@@ -1,9 +1,17 @@
 """The run so far, in memory: what the status and Prometheus are made from."""
 
 from collections import Counter, defaultdict, deque
+from statistics import fmean
 from typing import Any
 
-from rljob.api.status import PolicyStatus, Progress, RouterReplayStatus, Throughput
+from rljob.api.status import (
+    PolicyStatus,
+    Progress,
+    RouterReplayStatus,
+    TeacherStatus,
+    Throughput,
+    WarmStartStatus,
+)
 
 WINDOW = 5
 
@@ -20,6 +28,8 @@ class StepHistory:
         """The Unix time of the last step, or of when training could first go on."""
         self.checkpoint: int | None = None
         """The step of the newest checkpoint."""
+        self.supervised: deque[dict[str, Any]] = deque(maxlen=WINDOW)
+        """The last few lines of the warm start."""
 
     @property
     def last(self) -> dict[str, Any]:
@@ -32,6 +42,22 @@ class StepHistory:
         for column, value in line.items():
             if isinstance(value, int | float):
                 self.totals[column] += value
+
+    def add_supervised(self, line: dict[str, Any]) -> None:
+        self.supervised.append(line)
+        self.stepped_at = line["time"]
+
+    def warm_start(self, steps: int) -> WarmStartStatus:
+        """How far the warm start is. `steps` is how many are wanted."""
+        if not self.supervised:
+            return WarmStartStatus(steps=steps)
+        last, pace = self.supervised[-1], fmean(line["stepSeconds"] for line in self.supervised)
+        return WarmStartStatus(
+            step=last["step"],
+            steps=steps,
+            loss=_short(last.get("loss")),
+            seconds_remaining=round(max(0, steps - last["step"]) * pace),
+        )
 
     def progress(self, steps: int) -> Progress:
         """The part of the status that the steps tell. `steps` is how many are wanted."""
@@ -53,6 +79,8 @@ class StepHistory:
                 unrecorded=_short(last.get("routingUnrecorded")),
             ),
         )
+        if "teacherKL" in last:
+            progress.teacher = TeacherStatus(kl=_short(last["teacherKL"]))
         if seconds := sum(line["stepSeconds"] for line in self.lines):
             pace = seconds / len(self.lines)
             progress.throughput = Throughput(

@@ -17,7 +17,7 @@ from rljob.core.notices import Notices
 from rljob.core.types import Batch
 from rljob.store.checkpoints import CheckpointState
 from rljob.store.folder import RunFolder
-from rljob.store.layout import METRICS
+from rljob.store.layout import METRICS, WARM_START
 from rljob.telemetry import highlights, records
 from rljob.telemetry.bottleneck import Waits
 from rljob.telemetry.history import StepHistory
@@ -39,6 +39,12 @@ class StepRecord:
 
 
 @dataclass(frozen=True)
+class SupervisedRecord:
+    line: dict[str, Any]
+    spec: Spec
+
+
+@dataclass(frozen=True)
 class Snapshot:
     """A checkpoint to be stored, whose learner's files are in `folder`."""
 
@@ -56,6 +62,9 @@ class CatchUp:
     urgent: bool = False
 
 
+Item = StepRecord | SupervisedRecord | Snapshot | CatchUp
+
+
 class Recorder:
     """Queues what is to be written. A storage fault is shown, and does not stop training."""
 
@@ -69,26 +78,32 @@ class Recorder:
         """`protected` gives the steps whose checkpoints must be kept, however old."""
         self._folder, self._history, self._notices = folder, history, notices
         self._protected = protected
-        self._queue: asyncio.Queue[StepRecord | Snapshot | CatchUp] = asyncio.Queue()
+        self._queue: asyncio.Queue[Item] = asyncio.Queue()
         self._hurried_at = 0
         self._hurried: asyncio.Future[None] = asyncio.Future()
         self._writing, self._writing_seconds = False, 0.0
         self._behind = False
         """Whether the storage lacks some of the records."""
+        self._stored: tuple[int, int] | None = None
+        """The step and the supervised step of the newest checkpoint."""
 
-    async def resume(self, step: int, *, own: bool) -> None:
+    async def resume(self, state: CheckpointState, *, own: bool) -> None:
         """Show the restored checkpoint's last step. `own` says that it is one of this run's."""
-        metrics = await asyncio.to_thread((self._folder.restored / METRICS).read_bytes)
-        self._history.lines.append(json.loads(metrics.splitlines()[-1]))
-        self._history.checkpoint = step if own else None
+        history, restored = self._history, self._folder.restored
+        history.lines += await asyncio.to_thread(_last_line, restored / METRICS)
+        history.supervised += await asyncio.to_thread(_last_line, restored / WARM_START)
+        if own:
+            history.checkpoint, self._stored = state.step, (state.step, state.supervised)
 
     def begin(self) -> None:
         """Note that training can go on from now."""
         self._history.stepped_at = self._history.stepped_at or time.time()
 
-    def add(self, item: StepRecord | Snapshot) -> None:
+    def add(self, item: StepRecord | SupervisedRecord | Snapshot) -> None:
         if isinstance(item, StepRecord):
             self._history.add(item.metrics)  # the status does not wait for storage
+        elif isinstance(item, SupervisedRecord):
+            self._history.add_supervised(item.line)
         self._queue.put_nowait(item)
 
     async def keep_up(self, waits: Waits) -> None:
@@ -130,6 +145,8 @@ class Recorder:
             match item:
                 case StepRecord():
                     await self._step(item)
+                case SupervisedRecord():
+                    await self._supervised_step(item)
                 case Snapshot():
                     await self._checkpoint(item)
                 case CatchUp() if self._behind:
@@ -138,7 +155,7 @@ class Recorder:
             self._writing_seconds += time.monotonic() - since
             self._queue.task_done()
 
-    async def _next(self) -> StepRecord | Snapshot | CatchUp:
+    async def _next(self) -> Item:
         while True:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(RETRY_SECONDS if self._behind else None):
@@ -161,7 +178,13 @@ class Recorder:
                 f"rollouts from step {batch.step} on are lost until the storage works again, "
                 "as the trainer has no room to keep more",
             )
-        log.info("step %d: reward %.3f in %.1f s", batch.step, line["reward"], line["stepSeconds"])
+        log.info("step %d: %s", batch.step, _summary(line, "reward", "teacherKL"))
+        await self._send()
+
+    async def _supervised_step(self, record: SupervisedRecord) -> None:
+        line = record.line
+        await asyncio.to_thread(self._folder.add_supervised_step, record.spec, records.encode(line))
+        log.info("supervised step %d: %s", line["step"], _summary(line, "loss"))
         await self._send()
 
     async def _send(self, *, urgent: bool = False) -> None:
@@ -187,16 +210,17 @@ class Recorder:
             await asyncio.to_thread(shutil.rmtree, snapshot.folder)
 
     async def _saved(self, snapshot: Snapshot) -> bool:
-        step = snapshot.state.step
+        step, supervised = snapshot.state.step, snapshot.state.supervised
         try:
-            if self._history.checkpoint != step:
+            if self._stored != (step, supervised):
                 await asyncio.to_thread(self._folder.save, snapshot.folder, snapshot.state)
-                self._history.checkpoint = step
+                self._history.checkpoint, self._stored = step, (step, supervised)
             await asyncio.to_thread(self._folder.prune, snapshot.keep, self._protected())
             if snapshot.final:
                 await asyncio.to_thread(self._folder.finish, snapshot.folder)
         except OSError as problem:
-            message = f"step {step} was not saved: {problem}. Check the storage's space and health"
+            name = f"supervised step {supervised}" if supervised else f"step {step}"
+            message = f"{name} was not saved: {problem}. Check the storage's space and health"
             self._notices.hold(Reason.CHECKPOINT_FAILED, message)
             return False
         self._notices.release(Reason.CHECKPOINT_FAILED)
@@ -206,3 +230,13 @@ class Recorder:
             message = f"the storage did not take the rollouts of {lost} steps"
             self._notices.warn(Reason.ROLLOUTS_LOST, message)
         return True
+
+
+def _last_line(file: Path) -> list[dict[str, Any]]:
+    lines = file.read_bytes().splitlines() if file.exists() else []
+    return [json.loads(line) for line in lines[-1:]]
+
+
+def _summary(line: dict[str, Any], *columns: str) -> str:
+    figures = [f"{name} {line[name]:.3f}" for name in columns if line.get(name) is not None]
+    return f"{', '.join(figures) or 'done'} in {line['stepSeconds']:.1f} s"

@@ -1,6 +1,7 @@
 """The learner of several ranks. Free of torch."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from rljob.api.spec import Spec
 from rljob.api.training import Training
 from rljob.core.processes.child import abort
 from rljob.core.types import PEAK_MEMORY, Datum, Probes, Update, Weights
+from rljob.core.workspace import Workspace
 from rljob.learner.backlog import Backlog
 from rljob.learner.compile_cache import local as compile_cache
 from rljob.learner.distributed.group import Launcher, OnLoss, RankGroup
@@ -20,6 +22,10 @@ class Driver:
 
     def __init__(self, launcher: Launcher, on_loss: OnLoss = abort) -> None:
         self._launcher, self._on_loss = launcher, on_loss
+        self._workspaces: Sequence[Workspace] = ()
+
+    def use_code(self, workspaces: Sequence[Workspace]) -> None:
+        self._workspaces = workspaces
 
     def share_gpu(self, spec: Spec, commit: str | None) -> None:
         """Several ranks never share their GPUs with replicas."""
@@ -34,7 +40,7 @@ class Driver:
         if spec.trainer.replicas > 1:
             self._share_compiled()
         # Loading runs no collective, which would time out waiting for one rank's slow download.
-        self._budget = min(group.all(Rank.load, spec, commit))
+        self._budget = min(group.all(Rank.load, spec, commit, self._workspaces))
         self._backlog = Backlog(spec.training, group.size, share=group.one(Rank.shares_prefixes))
         if stored:
             group.one(Rank.restore, stored)

@@ -7,7 +7,7 @@ import pickle
 import queue
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from rljob.api.spec import Spec
@@ -17,6 +17,7 @@ from rljob.core.errors import TransientError
 from rljob.core.processes.rpc import answer
 from rljob.core.startup import configure_logging, uncollected
 from rljob.core.types import Datum, Update
+from rljob.core.workspace import Workspace
 from rljob.learner.compile_cache import local as compile_cache
 from rljob.learner.distributed.links import SILENT_SECONDS, RankLink, Rendezvous
 from rljob.learner.weights.export import Export
@@ -60,7 +61,8 @@ class Rank:
             return outage
         return None
 
-    def load(self, spec: Spec, commit: str | None) -> int:
+    def load(self, spec: Spec, commit: str | None, workspaces: Sequence[Workspace]) -> int:
+        self._learner.use_code(workspaces)
         self._learner.load(spec, commit)
         self._runs_probes = self._first or spec.trainer.shard_model
         return self._learner.gradient.budget

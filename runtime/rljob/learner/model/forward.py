@@ -12,14 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.fx.experimental import _config as shapes
-from torch.nn.functional import cross_entropy
 
 from rljob.api.status import LearnerStatus
 from rljob.core.inputs import Images
 from rljob.learner.model import masks
 from rljob.learner.model.attention import PACKED_ATTENTION
 from rljob.learner.model.fused_lora import fuse_lora
-from rljob.learner.model.head import SMALL_CHUNK, OutputHead
+from rljob.learner.model.head import OutputHead, Scores, Targets, plain_scores
 from rljob.learner.model.loading import CausalLM, decoder_layers
 from rljob.learner.model.packing import Pack, build, single_sequence
 from rljob.learner.model.recurrent import Recurrence
@@ -128,10 +127,16 @@ class Forward:
         return torch.from_numpy(array).to(self.model.device, non_blocking=True)
 
     def logprobs(self, pack: Pack, temperature: float, *, eager: bool = False) -> Tensor:
+        return self.scores(pack, temperature, eager=eager).logprobs
+
+    def scores(
+        self, pack: Pack, temperature: float, *, entropy: bool = False, eager: bool = False
+    ) -> Scores:
         compiled = self.mode == "compiled" and not eager
-        tokens, sources, targets = map(self.tensor, (pack.tokens, pack.sources, pack.targets))
+        tokens, sources = self.tensor(pack.tokens), self.tensor(pack.sources)
+        targets = Targets(self.tensor(pack.targets), temperature, pack.candidates)
         if self.mode == "alone" and not pack.images:
-            return self._through_own_head(tokens, sources, targets, temperature)
+            return plain_scores(self._own_logits(tokens, sources), targets, entropy=entropy)
         positions = self.tensor(pack.positions)
         inputs: dict[str, Any] = {"input_ids": tokens[None], "position_ids": positions[None]}
         if pack.images:
@@ -142,7 +147,7 @@ class Forward:
         mask = self._mask(pack, positions, compiled)
         output = self.model.get_decoder()(**inputs, attention_mask=mask, use_cache=False)
         hidden = output.last_hidden_state[0]
-        return self._head.logprobs(hidden[sources], targets, temperature, compiled=compiled)
+        return self._head.scores(hidden[sources], targets, entropy=entropy, compiled=compiled)
 
     def _mask(self, pack: Pack, positions: Tensor, compiled: bool) -> Any:
         """The decoder's `attention_mask`, or None if its own causal one will do."""
@@ -154,15 +159,11 @@ class Forward:
         make = masks.block_mask if compiled else partial(masks.dense_mask, self.model.dtype)
         return masks.for_layers(self._family, self._config, visibility, make)
 
-    def _through_own_head(
-        self, tokens: Tensor, sources: Tensor, targets: Tensor, temperature: float
-    ) -> Tensor:
+    def _own_logits(self, tokens: Tensor, sources: Tensor) -> Tensor:
         """Use the model's own head, which suits any family but holds all logits at once."""
+        logits: Tensor
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
             logits = self.model(tokens[None], use_cache=False, logits_to_keep=sources).logits[0]
         else:
             logits = self.model(tokens[None], use_cache=False).logits[0, sources]
-        chunks = zip(logits.split(SMALL_CHUNK), targets.split(SMALL_CHUNK), strict=True)
-        return -torch.cat(
-            [cross_entropy(z.float() / temperature, ids, reduction="none") for z, ids in chunks]
-        )
+        return logits

@@ -1,24 +1,54 @@
 """From final hidden states to the logprobs of given tokens, a chunk of logits at a time."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rljob.core.inputs import Candidates
 from rljob.learner.model.loading import CausalLM
 
 CHUNK = 2048
 SMALL_CHUNK = 256
 
 
+@dataclass(frozen=True)
+class Targets:
+    """The tokens to score, and the distribution that each was drawn from."""
+
+    ids: Tensor
+    temperature: float
+    candidates: Candidates | None = None
+
+    def kept(self, start: int, rows: int, vocabulary: int) -> Tensor | None:
+        """A mask over the logits of `rows` tokens from `start` on. Rows of padding keep all."""
+        if not self.candidates:
+            return None
+        device, counts = self.ids.device, self.candidates.counts[start : start + rows]
+        first = int(self.candidates.counts[:start].sum())
+        ids = torch.from_numpy(self.candidates.ids[first : first + int(counts.sum())]).to(device)
+        owners = torch.repeat_interleave(torch.from_numpy(counts).to(device), output_size=len(ids))
+        kept = torch.zeros(rows, vocabulary, dtype=torch.bool, device=device)
+        kept[owners, ids] = True
+        kept[len(counts) :] = True
+        return kept
+
+
+class Scores(NamedTuple):
+    logprobs: Tensor
+    entropy: Tensor | None = None
+    """Of the distribution at each token, in nats, if it was asked for."""
+
+
 class OutputHead:
     """The model's output layer, with its family's scaling and cap.
 
-    The layer is frozen, so a logprob's gradient is one vector. We work it out while the chunk's
-    logits exist, and need neither keep them nor compute them again.
+    The layer is frozen, so the gradient of a logprob or an entropy is one vector. We work it out
+    while the chunk's logits exist, and need neither keep them nor compute them again.
     """
 
     def __init__(self, model: CausalLM) -> None:
@@ -28,46 +58,80 @@ class OutputHead:
         self._cap = getattr(config, "final_logit_softcapping", None)
 
     @cached_property
-    def _compiled(self) -> Callable[..., tuple[Tensor, Tensor | None]]:
+    def _compiled(self) -> Callable[..., tuple[list[Tensor], list[Tensor]]]:
         return torch.compile(self._score, dynamic=False)
 
-    def logprobs(
-        self, hidden: Tensor, targets: Tensor, temperature: float, *, compiled: bool = False
-    ) -> Tensor:
-        count, with_grad = len(targets), hidden.requires_grad
+    def scores(self, hidden: Tensor, targets: Targets, *, entropy: bool, compiled: bool) -> Scores:
+        count, with_grad = len(hidden), hidden.requires_grad
         # Uncompiled, a chunk takes several times the memory, which probes must not need.
         chunk = CHUNK if hidden.is_cuda and (compiled or with_grad) else SMALL_CHUNK
+        score, chunks = self._compiled if compiled else self._score, []
         with torch.no_grad():
             padding = -count % chunk if compiled else 0
-            chunks = zip(
-                functional.pad(hidden, (0, 0, 0, padding)).split(chunk),
-                functional.pad(targets, (0, padding)).split(chunk),
-                strict=True,
-            )
-            score = self._compiled if compiled else self._score
-            values, grads = zip(*(score(*c, temperature, with_grad) for c in chunks), strict=True)
-        logprobs = torch.cat(values)[:count]
+            states = functional.pad(hidden, (0, 0, 0, padding)).split(chunk)
+            for number, ids in enumerate(functional.pad(targets.ids, (0, padding)).split(chunk)):
+                kept = targets.kept(number * chunk, len(ids), self._layer.out_features)
+                given = states[number], ids, kept, targets.temperature
+                chunks.append(score(*given, entropy, with_grad))
+        values, gradients = (
+            [torch.cat(parts)[:count] for parts in zip(*side, strict=True)]
+            for side in zip(*chunks, strict=True)
+        )
         if with_grad:
             attach: Any = _KnownGradient.apply
-            logprobs = attach(hidden, logprobs, torch.cat(grads)[:count])
-        return logprobs
+            values = [attach(hidden, *pair) for pair in zip(values, gradients, strict=True)]
+        return Scores(*values)
 
     def _score(
-        self, hidden: Tensor, targets: Tensor, temperature: float, with_grad: bool
-    ) -> tuple[Tensor, Tensor | None]:
+        self,
+        hidden: Tensor,
+        targets: Tensor,
+        kept: Tensor | None,
+        temperature: float,
+        entropy: bool,
+        with_grad: bool,
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """A chunk's logprobs and any entropies, and the gradients of both."""
         logits = self._layer(hidden).float() * self._scale
         derivative = self._scale / temperature
         if self._cap:
             squashed = torch.tanh(logits / self._cap)
             logits, derivative = squashed * self._cap, derivative * (1 - squashed**2)
-        logits = logits / temperature
+        logits = _sampled_from(logits, kept, temperature)
         total = logits.logsumexp(-1, keepdim=True)
-        logprobs = (logits.gather(1, targets[:, None]) - total).squeeze(1)
-        if not with_grad:
-            return logprobs, None
-        chosen = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
-        gradients = (chosen.float() - (logits - total).exp()) * derivative
-        return logprobs, gradients.to(hidden.dtype) @ self._layer.weight
+        values, gradients = [(logits.gather(1, targets[:, None]) - total).squeeze(1)], []
+        if with_grad:
+            chosen = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+            gradients.append(chosen.float() - (logits - total).exp())
+        if entropy:
+            terms = _entropy_terms(logits - total)
+            values.append(terms.sum(-1))
+            if with_grad:
+                gradients.append(terms - (logits - total).exp() * values[-1][:, None])
+        weight = self._layer.weight
+        return values, [(part * derivative).to(hidden.dtype) @ weight for part in gradients]
+
+
+def plain_scores(logits: Tensor, targets: Targets, *, entropy: bool) -> Scores:
+    """The same by autograd, from logits that the model's own head has made."""
+    chunks = []
+    pairs = zip(logits.split(SMALL_CHUNK), targets.ids.split(SMALL_CHUNK), strict=True)
+    for number, (chunk, ids) in enumerate(pairs):
+        kept = targets.kept(number * SMALL_CHUNK, *chunk.shape)
+        logprobs = _sampled_from(chunk.float(), kept, targets.temperature).log_softmax(-1)
+        entropies = [_entropy_terms(logprobs).sum(-1)] if entropy else []
+        chunks.append([logprobs.gather(1, ids[:, None]).squeeze(1), *entropies])
+    return Scores(*map(torch.cat, zip(*chunks, strict=True)))
+
+
+def _sampled_from(logits: Tensor, kept: Tensor | None, temperature: float) -> Tensor:
+    """The logits as the sampler had them."""
+    return (logits if kept is None else logits.masked_fill(~kept, -torch.inf)) / temperature
+
+
+def _entropy_terms(logprobs: Tensor) -> Tensor:
+    """-p ln p, which is 0 for a token that was left out."""
+    return -logprobs.exp() * logprobs.nan_to_num(neginf=0.0)
 
 
 class _KnownGradient(torch.autograd.Function):

@@ -10,7 +10,7 @@ from itertools import zip_longest
 import numpy as np
 from numpy.typing import NDArray
 
-from rljob.core.inputs import Images
+from rljob.core.inputs import Candidates, Images
 from rljob.core.types import Datum
 
 Indices = NDArray[np.int64]
@@ -25,6 +25,7 @@ class Pack:
     sequences: int
     images: Images
     """With their places in the pack, in order."""
+    supervised: bool
 
     # One entry for each token of the pack:
     tokens: Indices
@@ -45,6 +46,7 @@ class Pack:
     logprobs: NDArray[np.float32]
     weights: NDArray[np.float32]
     advantages: NDArray[np.float32]
+    candidates: Candidates | None
 
 
 @dataclass(frozen=True)
@@ -154,6 +156,7 @@ def build(branches: list[Branch], width: int = 0) -> Pack:
     return Pack(
         sequences=len(data),
         images=tuple(images),
+        supervised=data[0].supervised,
         tokens=tokens,
         positions=positions,
         ends=ends,
@@ -165,4 +168,5 @@ def build(branches: list[Branch], width: int = 0) -> Pack:
         logprobs=np.concatenate([d.logprobs[d.trained] for d in data], dtype=np.float32),
         weights=np.concatenate([d.weights[d.trained] for d in data], dtype=np.float32),
         advantages=np.concatenate([d.advantages[d.trained] for d in data], dtype=np.float32),
+        candidates=Candidates.join([d.candidates for d in data]),
     )

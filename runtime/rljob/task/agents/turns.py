@@ -7,7 +7,7 @@ mere context. Each branch is a sample.
 from dataclasses import dataclass
 from itertools import takewhile
 
-from rljob.core.inputs import ModelInput
+from rljob.core.inputs import Candidates, ModelInput
 from rljob.core.types import Logprobs, Routing, Sample, Tokens, Transition
 from rljob.task.data.rows import Messages
 from rljob.task.text.messages import Message
@@ -41,6 +41,7 @@ class Start:
             start=self,
             output=ModelInput(sampled.tokens),
             logprobs=sampled.logprobs,
+            candidates=sampled.candidates,
             routing=sampled.routing,
             version=sampled.version,
             cut_off=sampled.finish == "length",
@@ -56,6 +57,7 @@ class Turn:
     start: Start
     output: ModelInput
     logprobs: Logprobs
+    candidates: Candidates | None
     routing: Routing | None
     """The rows that follow its ancestors'."""
     version: int
@@ -114,6 +116,7 @@ class TurnTree:
 
 def _branch(leaf: Turn) -> Run:
     path = leaf.path()
-    logprobs = [(turn.start.length, turn.logprobs) for turn in path if turn.branch == leaf.branch]
+    own = [turn for turn in path if turn.branch == leaf.branch]
+    logprobs = [(turn.start.length, turn.logprobs) for turn in own]
     routing = [turn.routing for turn in path if turn.routing is not None]
-    return Run(_joined(path), logprobs, routing)
+    return Run(_joined(path), logprobs, routing, [turn.candidates for turn in own])

@@ -1,0 +1,55 @@
+"""A pack's loss and metrics, token by token."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rljob.api.training import Loss
+from rljob.learner.loss.builtin import divergence, ratio
+from rljob.learner.loss.function import LossFunction
+from rljob.learner.model.forward import Forward
+from rljob.learner.model.packing import Pack
+from rljob.learner.weights.lora import LoraWeights
+
+TOKEN_METRICS = ("mismatchKL", "meanRatio", "clippedFraction", "kl", "entropy")
+
+
+@dataclass(frozen=True)
+class Objective:
+    """Cross-entropy for demonstrations, and else the policy loss with its penalty and bonus."""
+
+    settings: Loss
+    function: LossFunction
+    temperature: float
+    adapter: LoraWeights
+    forward: Forward
+
+    def __call__(self, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:
+        """Each trained token's loss, and its value of some of `TOKEN_METRICS`."""
+        forward, settings, base = self.forward, self.settings, None
+        if pack.supervised:
+            return -forward.logprobs(pack, 1.0), {}
+        if settings.kl_coefficient:
+            with torch.no_grad(), self.adapter.zeroed():
+                base = forward.logprobs(pack, self.temperature)
+        wanted = bool(settings.entropy_coefficient) or "entropy" in self.function.inputs
+        log_p, entropy = forward.scores(pack, self.temperature, entropy=wanted)
+        log_q = forward.tensor(pack.logprobs)
+        values = {"mismatchKL": divergence(log_p - log_q), "meanRatio": ratio(log_p - log_q)}
+        loss, clipped = self.function(
+            log_p=log_p,
+            log_q=log_q,
+            advantages=forward.tensor(pack.advantages),
+            owners=forward.tensor(pack.owners),
+            entropy=entropy,
+        )
+        if clipped is not None:
+            values["clippedFraction"] = clipped
+        if base is not None:
+            values["kl"] = divergence(base - log_p)
+            loss = loss + settings.kl_coefficient * values["kl"]
+        if entropy is not None:
+            values["entropy"] = entropy
+            loss = loss - settings.entropy_coefficient * entropy
+        return loss, values

@@ -1,0 +1,1 @@
+"""The user's `training.advantage.function`, in a process of its own."""
