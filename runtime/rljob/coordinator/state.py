@@ -70,9 +70,7 @@ class AttemptState:
         elif needs_replicas:
             notice = worst([self.pool.holdup(), notice])
         elif not self._warm:
-            notice = notice or Notice(
-                reason=Reason.WARM_START, message="training on demonstrations"
-            )
+            notice = notice or Notice(reason=Reason.WARM_START, message="learning demonstrations")
         return Report(
             attempt=self.pool.attempt,
             generation=self.settings.generation,

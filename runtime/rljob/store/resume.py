@@ -128,6 +128,7 @@ def find_start(folder: RunFolder, spec: Spec) -> StartingPoint:
         parent = RunFiles(source.storage)
     origin = _origin(spec, state, files.read(layout.ORIGIN, ModelOrigin.model_validate_json))
     weights = hub.weights_digest(spec.model)
+    stepped = status.step or (status.warm_start and status.warm_start.step)
     if state:
         state.identity.check_weights(spec, origin, weights, OWN_REMEDY if own else OTHER_REMEDY)
     return StartingPoint(
@@ -138,12 +139,7 @@ def find_start(folder: RunFolder, spec: Spec) -> StartingPoint:
         code=files.read(layout.CODE, _whole_archive) if own else None,
         recipes=_recipes(folder.restored, parent, state.step) if state else RecipeLog(),
         unsaved=(None if state else files.read(layout.RECIPE, RecipeLog)) or RecipeLog(),
-        blank=not (
-            own
-            or status.step
-            or (status.warm_start and status.warm_start.step)
-            or folder.storage.read(layout.METRICS)
-        ),
+        blank=not (own or stepped or folder.storage.read(layout.METRICS)),
         finished=finished and status.phase in ("Succeeded", Status().phase),
         damaged_checkpoints=list(source.damaged.values()) or lost,
         damaged_files=files.damaged,

@@ -35,7 +35,7 @@ async def check_files(spec: Spec, teacher: Teacher, text: TokenizerPool, site: S
         theirs = await tokenizer.call(Tokenizer.vocabulary)
     finally:
         await tokenizer.close()
-    for token, ours in (await text.call(Tokenizer.vocabulary)).items():
+    for token, ours in sorted((await text.call(Tokenizer.vocabulary)).items()):
         if theirs.get(token) != ours:
             raise _other_vocabulary(teacher.model, token, ours, theirs.get(token))
     return commit

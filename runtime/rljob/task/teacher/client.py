@@ -79,21 +79,19 @@ class TeacherClient:
             self._notices.hold(AWAY, message)
 
         before = self._recoveries
+        patiently = retrying(pause=FIRST_PAUSE, longest=LONGEST_PAUSE, report=report)
         async with self._probing:
             if self._recoveries == before:
-                await retrying(pause=FIRST_PAUSE, longest=LONGEST_PAUSE, report=report)(
-                    self.probe
-                )()
+                await patiently(self.probe)()
                 self._recoveries += 1
                 self._notices.release(AWAY)
 
     async def score(self, group: Group) -> Group:
-        """The group, with the teacher's logprobs in the samples of each episode that has no error."""
+        """The group, with the teacher's logprobs in each episode that has no error."""
         episodes = [episode for episode in group.episodes if not episode.error]
         distinct = {_key(sample): sample for episode in episodes for sample in episode.samples}
-        scores = dict(
-            zip(distinct, await together(map(self._score, distinct.values())), strict=True)
-        )
+        answers = await together(map(self._score, distinct.values()))
+        scores = dict(zip(distinct, answers, strict=True))
 
         def scored(samples: list[Sample]) -> list[Sample]:
             return [replace(one, teacher_logprobs=scores[_key(one)]) for one in samples]

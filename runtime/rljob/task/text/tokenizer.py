@@ -5,7 +5,6 @@ import sys
 from bisect import bisect_left
 from collections.abc import Container
 from dataclasses import dataclass
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -156,10 +155,7 @@ class Tokenizer:
         return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
     def vocabulary(self) -> dict[int, str]:
-        return {
-            id: token
-            for token, id in sorted(self._tokenizer.get_vocab().items(), key=itemgetter(1))
-        }
+        return {id: token for token, id in self._tokenizer.get_vocab().items()}
 
     def _template_for(self, messages: Messages) -> ChatTemplate:
         """Some tokenizers have a template without pictures, and their processor one with."""
