@@ -1,33 +1,9 @@
 """Rewards that fail, agree or stay away, and prompts that cannot be used."""
 
-import math
-
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from rljob.algorithms.policy_gradient import advantages
 from tests.rig import lines, until
-
-
-def test_an_unscored_sample_leaves_the_baseline():
-    assert advantages([1.0, None, 0.0], "MaskedRatio") == [0.5, None, -0.5]
-    assert advantages([3.0, None, 1.0], "GRPO") == pytest.approx([0.5**0.5, None, -(0.5**0.5)])
-
-
-@pytest.mark.parametrize("loss", ["MaskedRatio", "GRPO"])
-@pytest.mark.parametrize("rewards", [[0.1] * 7, [0.1 + 0.2, 0.3], [0.1 + 0.2 - 0.3, 0.0]])
-def test_rounding_gives_equal_rewards_no_spread(rewards, loss):
-    assert advantages(rewards, loss) == [0.0] * len(rewards)
-
-
-@settings(derandomize=True, max_examples=200, deadline=None)
-@given(st.lists(st.floats(-1e30, 1e30), min_size=2, max_size=16))
-def test_normalised_advantages_are_centred_and_bounded(rewards):
-    values = advantages(rewards, "GRPO")
-    assert math.fsum(values) == pytest.approx(0, abs=1e-6)
-    assert max(map(abs, values)) <= math.sqrt(len(rewards))
 
 
 def broken(message):

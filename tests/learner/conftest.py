@@ -1,10 +1,14 @@
 import functools
+import os
+import sys
+import textwrap
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.attention import flex_attention
 
+from rljob.core.workspace import Workspace
 from tests.models import tiny_model
 
 
@@ -44,3 +48,22 @@ def compiling_with(monkeypatch):
         torch, "compile", functools.partial(torch.compile, backend=backend)
     )
     torch.compiler.reset()
+
+
+@pytest.fixture
+def code_with(tmp_path, monkeypatch):
+    """Makes the workspaces of a job whose `algo.py` has this source. The first is another pod's."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    monkeypatch.setattr(sys, "dont_write_bytecode", sys.dont_write_bytecode)
+    for name in ("PATH", "PYTHONPATH"):
+        monkeypatch.setenv(name, os.environ.get(name, ""))
+
+    def code_with(source):
+        (tmp_path / "code").mkdir(exist_ok=True)
+        (tmp_path / "code/algo.py").write_text("import torch\n" + textwrap.dedent(source))
+        sys.modules.pop("algo", None)
+        return [Workspace(tmp_path / name, tmp_path / "packages") for name in ("away", "code")]
+
+    yield code_with
+    sys.modules.pop("algo", None)

@@ -39,8 +39,9 @@ def soak(*values):
     return pytest.param(*values, marks=pytest.mark.soak)
 
 
-def start(spec, *, mode=None, checkpoint=None):
+def start(spec, *, mode=None, checkpoint=None, code=()):
     learner = TorchLearner(mode)
+    learner.use_code(code)
     learner.start(spec, None, checkpoint)
     return learner
 
@@ -52,9 +53,9 @@ def refusal(spec, reason, **options):
     return raised.value.message
 
 
-def trained(spec, *, mode=None):
+def trained(spec, **options):
     """A learner whose adapter is not zero, and is the same for equal specs."""
-    learner = start(spec, mode=mode)
+    learner = start(spec, **options)
     master = learner.adapter.master
     master.copy_(torch.randn(len(master), generator=torch.Generator().manual_seed(1)) * 0.05)
     learner.adapter.refresh()
@@ -79,6 +80,10 @@ def groups(count=2, size=3, prompt=11, completion=9, seed=0):
 
 def with_advantage(sequence, advantage):
     return replace(sequence, advantages=np.full_like(sequence.advantages, advantage))
+
+
+def as_demonstration(sequence):
+    return replace(with_advantage(sequence, 1), logprobs=0 * sequence.logprobs, supervised=True)
 
 
 def gradient_of(learner, *calls):

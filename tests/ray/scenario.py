@@ -23,6 +23,7 @@ from rljob.core.concurrency import Supervisor, race
 from rljob.core.notices import Notices
 from rljob.core.processes.process import Process
 from rljob.core.types import Sample
+from rljob.core.workspace import Workspace
 from rljob.learner.client import LearnerClient
 from rljob.ray import link
 from rljob.ray.leader import Leader, PodLost
@@ -59,7 +60,7 @@ async def main(model, folder):
             "model": {"name": model, "dtype": "float32", "maxLength": 64},
             "dataset": {"source": "unused.jsonl"},
             "rewards": [{"name": "r", "builtin": "exact"}],
-            "training": {"steps": 2},
+            "training": {"steps": 2, "loss": {"function": "algo:loss"}},
             "trainer": {"replicas": 2, "gpus": 0},
         }
     )
@@ -72,10 +73,15 @@ async def main(model, folder):
     )
 
     async def train(learner, halt):
+        (folder / "code").mkdir()
+        (folder / "code/algo.py").write_text("def loss(log_p): return 7 - log_p.exp()")
+        (site,) = await leader.spread(Workspace(folder / "code", folder / "packages"))
+        await learner.use_code([site.workspace])  # the worker's copy, which must be whole
         await learner.start(spec, None, None)
         sample = Sample(np.arange(8, dtype=np.int32), np.arange(8) > 3, np.full(8, -5, np.float32))
         await learner.accumulate([[datum(sample, a) for a in (1.0, 0.5)]])
-        seen["tokens"] = (await learner.update(spec.training, 1, last=True)).tokens
+        update = await learner.update(spec.training, 1, last=True)
+        seen["tokens"], seen["loss"] = update.tokens, update.metrics["loss"]
         seen["intruder"] = await intrude(leader._head, folder)
         seen["processes"] = [" ".join(one.cmdline()) for one in psutil.process_iter()]
         worker.terminate()

@@ -48,7 +48,7 @@ def test_two_pods_train_and_call_nobody_else(tmp_path):
         assert Path(home, "checkpoint/adapter/adapter_model.safetensors").exists()
         assert Path(home, "worker", KERNEL).read_text() == "code"
 
-    assert seen["tokens"] == 8
+    assert seen["tokens"] == 8 and 6 < seen["loss"] < 7  # the user's own
     for host in (LEADER, WORKER):
         assert sum(f" --node_ip_address={host} " in one for one in seen["processes"]) == 1
     assert sum("RayTrainWorker" in one for one in seen["processes"]) == 2

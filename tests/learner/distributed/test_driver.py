@@ -24,6 +24,7 @@ from rljob.learner.distributed.local import LocalLauncher
 from rljob.learner.learner import TorchLearner
 from rljob.learner.weights.export import Export
 from tests.learner.helpers import (
+    as_demonstration,
     assert_same,
     groups,
     make_spec,
@@ -73,9 +74,10 @@ def pool(own_group):
 
 @pytest.fixture
 def begin(pool):
-    def begin(spec, size=1, sharded=False, checkpoint=None):
+    def begin(spec, size=1, sharded=False, checkpoint=None, code=()):
         trainer = spec.trainer.model_copy(update={"replicas": size, "shard_model": sharded})
         learner = pool.setdefault(size, Ranks()).driver if size > 1 else TorchLearner()
+        learner.use_code(code)
         learner.start(spec.model_copy(update={"trainer": trainer}), None, checkpoint)
         return learner
 
@@ -320,3 +322,41 @@ def test_a_job_error_and_then_a_death_reach_past_ranks_that_wait_in_a_collective
         ranks.wait_until_gone()
     finally:
         ranks.kill()
+
+
+OWN_GRPO = """
+    def loss(log_p, log_q, advantages, clip):
+        ratio = (log_p - log_q).exp()
+        return -torch.minimum(advantages * ratio, advantages * ratio.clamp(1 - clip, 1 + clip))
+"""
+
+
+def change_after(learner, spec, steps):
+    before = flat(export(learner, None).weights)
+    updates = run(learner, spec, steps)
+    return updates, flat(export(learner, None).weights) - before
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_users_copy_of_a_loss_gives_the_built_ins_adapter(begin, dense, code_with, ranks):
+    built_in = make_spec(dense, training=TRAINING | {"loss": {"name": "GRPO"}})
+    loss = {"function": "algo:loss", "args": {"clip": 0.2}}
+    own = make_spec(dense, training=TRAINING | {"loss": loss})
+    expected, adapter = change_after(begin(built_in), built_in, batches())
+    updates, found = change_after(begin(own, ranks, code=code_with(OWN_GRPO)), own, batches())
+    assert 0 < expected[0].metrics["clippedFraction"] < 1
+    for name in ("loss", "gradNorm"):
+        theirs = [update.metrics[name] for update in expected]
+        assert [update.metrics[name] for update in updates] == pytest.approx(theirs, abs=1e-5)
+    assert_same(found, adapter, 1e-3)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_any_number_of_ranks_learns_the_same_from_demonstrations(begin, dense, sharded):
+    """With a KL term, a step of RL makes two passes, and a rank without data must make only one."""
+    spec = make_spec(dense, training=TRAINING | {"loss": {"klCoefficient": 0.5}})
+    steps = [[[*map(as_demonstration, call)] for call in calls] for calls in batches()]
+    expected, adapter = change_after(begin(spec), spec, steps)
+    updates, found = change_after(begin(spec, 3, sharded), spec, steps)
+    assert_same_updates(updates, expected)
+    assert_same(found, adapter, 1e-3)

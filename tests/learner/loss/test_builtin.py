@@ -10,7 +10,8 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from rljob.api.training import Loss
-from rljob.learner.losses import LOSSES, LossInputs, policy_loss
+from rljob.learner.loss.builtin import LOSSES
+from rljob.learner.loss.function import LossFunction
 from tests.learner.helpers import (
     assert_same,
     gradient_of,
@@ -106,8 +107,9 @@ def test_loss_gradient_and_metrics_match_the_reference(dense, tmp_path, loss, lo
 @pytest.mark.parametrize(("ours", "theirs"), [(-0.1, -500.0), (-500.0, -0.1), (-3.0, -500.0)])
 def test_an_extreme_ratio_stays_finite(name, advantage, ours, theirs):
     log_p = torch.tensor([ours], requires_grad=True)
-    tokens = LossInputs(log_p, torch.tensor([theirs]), torch.tensor([advantage]), torch.tensor([0]))
-    loss, _ = policy_loss(Loss(name=name), tokens)
+    given = {"log_q": [theirs], "advantages": [advantage], "owners": [0]}
+    tensors = {name: torch.tensor(values) for name, values in given.items()}
+    loss, _ = LossFunction(Loss(name=name))(log_p=log_p, **tensors)
     loss.backward()
     assert math.isfinite(loss.item())
     assert math.isfinite(log_p.grad.item())
