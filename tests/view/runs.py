@@ -43,6 +43,7 @@ def hostile():
     """Every text that a model, a dataset or a manifest can choose."""
     result = {"name": HOSTILE, "step": 1, "reward": 0.5}
     rewards = {HOSTILE: 1.0, "other": 0.0}
+    mixed = {"reward": 0.5, "rewards": rewards}
     chat = [{"role": HOSTILE, "content": HOSTILE, "tool_calls": [{"name": HOSTILE}]}]
     files = {
         "status.json": {
@@ -53,11 +54,11 @@ def hostile():
             "inference": {"pods": [{"name": HOSTILE}]},
         },
         "spec.json": {"dataset": {"systemPrompt": HOSTILE}},
-        "metrics.jsonl": steps([0.5])[0] | {"rewards": rewards},
+        "metrics.jsonl": steps([0.5])[0] | {"rewards": rewards, "datasets": {HOSTILE: mixed}},
         "evaluation/step-000001.json": [result],
     }
     samples = [
-        sample(prompt=HOSTILE, completion=HOSTILE, rewards=rewards),
+        sample(prompt=HOSTILE, completion=HOSTILE, rewards=rewards, dataset=HOSTILE),
         sample(reward=None, prompt=chat, completion=chat, error=HOSTILE),
     ]
     encoded = {path: lines([content]) for path, content in files.items()}

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from rljob.api.errors import JobError
 from rljob.core.text import plain
 from rljob.view.charts import Axis, Curve
-from rljob.view.run import History, Run
+from rljob.view.run import Run, StepLines
 from rljob.view.text import conversation, duration, number
 from tests.view.runs import lines, made, sample, steps, train
 
@@ -26,7 +26,14 @@ def test_a_line_that_is_still_being_written_is_left_out():
 
 @pytest.mark.parametrize(
     "path",
-    ["status.json", "spec.json", "metrics.jsonl", "samples.jsonl", "evaluation/step-000001.json"],
+    [
+        "status.json",
+        "spec.json",
+        "metrics.jsonl",
+        "warmstart.jsonl",
+        "samples.jsonl",
+        "evaluation/step-000001.json",
+    ],
 )
 @pytest.mark.parametrize("content", [b"{nonsense\n", b"7\n", b"\xff\n"])
 def test_a_damaged_file_is_named(path, content):
@@ -35,8 +42,9 @@ def test_a_damaged_file_is_named(path, content):
 
 
 def test_the_best_and_the_worst_never_repeat_and_prefer_the_newer():
-    rewards = [(1, 1.0), (2, 1.0), (1, 0.0), (2, 0.0), (2, 0.5), (2, None)]
-    run = made(samples=[sample(*one, prompt=str(one)) for one in rewards for _ in range(2)])
+    rewards = [(1, 1.0), (2, 1.0), (1, 0.0), (2, 0.0), (2, 0.5)]
+    samples = [sample(*one, prompt=str(one)) for one in rewards] + [sample(2, None, error="down")]
+    run = made(samples=samples * 2)
 
     def chosen(count):
         return {k: [(s.step, s.reward) for s in v] for k, v in run.extremes(count).items()}
@@ -84,7 +92,7 @@ def test_text_is_spelt_for_people():
 
 
 def test_a_growing_history_is_parsed_once_and_one_that_was_cut_back_anew():
-    history = History()
+    history = StepLines()
     (first,) = history.parse(b'{"step":1}\n{"st')
     assert history.parse(b'{"step":1}\n{"step":2}\n\n')[0] is first
     assert history.parse(b'{"step":1}\n{"step":2}\n\n') == [{"step": 1}, {"step": 2}]

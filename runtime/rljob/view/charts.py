@@ -2,14 +2,20 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
 from statistics import fmean
+from typing import Any
 
 from rljob.api.agent import AGENT_COUNTS, Outcome
+from rljob.api.status import EvaluationStatus
 from rljob.core.text import plain
 from rljob.view.run import Run
 
 Point = tuple[float, float]
+Lines = list[dict[str, Any]]
+"""The metrics of some steps."""
 
 
 @dataclass(frozen=True)
@@ -69,17 +75,38 @@ class Chart:
         return across, up, [[(across.share(x), up.share(y)) for x, y in line] for line in lines]
 
 
-def reward(run: Run) -> Chart:
+def overview(run: Run) -> list[Chart]:
+    """The charts that say most about the run as it is now, the most telling first."""
+    charts = [
+        _measure(run, "Reward", "reward", attrgetter("reward")),
+        _measure(run, "Teacher KL", "teacherKL", attrgetter("teacher_kl")),
+        _by_dataset(run, "Reward by dataset", "reward"),
+        _by_dataset(run, "Teacher KL by dataset", "teacherKL"),
+    ]
+    loss = Chart("Warm start loss", _columns(run.warm_start, loss="loss"))
+    if run.steps:
+        charts += [Chart("Tokens a second", _columns(run.steps, generated="tokensPerSecond")), loss]
+    else:
+        speed = _columns(run.warm_start, trained="tokensPerSecond")
+        charts = [loss, *charts, Chart("Warm start tokens a second", speed)]
+    return [chart for chart in charts if chart]
+
+
+def _measure(
+    run: Run, title: str, column: str, figure: Callable[[EvaluationStatus], float | None]
+) -> Chart:
+    """A column of the metrics, beside the same figure on each held-out set."""
     held_out, counts = defaultdict(list), defaultdict(list)
-    for result in run.evaluations:
-        if result.reward is not None:
-            held_out[plain(result.name)].append((float(result.step), result.reward))
-            counts[plain(result.name)].append(result.prompts)
+    for result in run.evaluations if run.total_steps != 0 else ():  # else one result is all
+        if (value := figure(result)) is not None:
+            held_out[plain(result.name)].append((float(result.step), value))
+            # The count is of the prompts that the reward rests on.
+            counts[plain(result.name)].append(result.prompts if column == "reward" else None)
     evaluated = [
         Curve(name + _prompts(counts[name]), points, sparse=True)
         for name, points in held_out.items()
     ]
-    return Chart("Reward", [*_columns(run, training="reward"), *evaluated])
+    return Chart(title, [*_columns(run.steps, training=column), *evaluated])
 
 
 def _prompts(counts: list[int | None]) -> str:
@@ -90,16 +117,40 @@ def _prompts(counts: list[int | None]) -> str:
     return f" (n={low})" if low == high else f" (n={low}-{high})"
 
 
-def throughput(run: Run) -> Chart:
-    return Chart("Tokens a second", _columns(run, generated="tokensPerSecond"))
+def _by_dataset(run: Run, title: str, column: str) -> Chart:
+    mix = _mix(run).items()
+    return Chart(title, [one for name, lines in mix for one in _columns(lines, **{name: column})])
+
+
+def _mix(run: Run) -> dict[str, Lines]:
+    """Each dataset's own metrics, in the steps that it had a part in."""
+    datasets = defaultdict(list)
+    for line in run.steps:
+        for name, own in line.get("datasets", {}).items():
+            datasets[plain(name)].append({"step": line["step"], **own})
+    return dict(sorted(datasets.items()))
+
+
+def _reward_parts(lines: Lines) -> dict[str, list[Point]]:
+    parts = defaultdict(list)
+    for line in lines:
+        for name, value in line.get("rewards", {}).items():
+            parts[plain(name)].append((line["step"], value))
+    return parts
+
+
+def _each_reward(title: str, parts: dict[str, list[Point]]) -> Chart:
+    return Chart(title, [Curve(*part) for part in parts.items() if len(parts) > 1])
+
+
+def _without_agent(parts: dict[str, list[Point]]) -> dict[str, list[Point]]:
+    counts = {f"agent/{name}" for name in (*AGENT_COUNTS, *Outcome)}
+    return {name: points for name, points in parts.items() if name not in counts}
 
 
 def everything(run: Run) -> list[Chart]:
     """All the charts that have something to show."""
-    parts = defaultdict(list)
-    for line in run.steps:
-        for name, value in line.get("rewards", {}).items():
-            parts[plain(name)].append((line["step"], value))
+    steps, parts = run.steps, _reward_parts(run.steps)
 
     def of_agent(*names: str) -> list[Curve]:
         taken = {name: parts.pop(f"agent/{name}", []) for name in names if "agent" in run.spec}
@@ -114,28 +165,33 @@ def everything(run: Run) -> list[Chart]:
         "sync": "syncSeconds",
     }
     charts = [
-        reward(run),
-        Chart("Each reward", [Curve(*part) for part in parts.items() if len(parts) > 1]),
+        *overview(run),
+        _each_reward("Each reward", parts),
+        *(
+            _each_reward(f"Each reward on {name}", _without_agent(_reward_parts(lines)))
+            for name, lines in _mix(run).items()
+        ),
         Chart("Share of episodes by outcome", outcomes),
         Chart("In an episode", counts),
-        throughput(run),
-        Chart("Seconds", _columns(run, **times)),
-        Chart("Completion length", _columns(run, tokens="completionLength")),
-        Chart("Share cut off at the token limit", _columns(run, samples="truncated")),
-        Chart("Groups with a signal", _columns(run, groups="groupsWithSignal")),
-        Chart("Gradient norm", _columns(run, norm="gradNorm")),
-        Chart("Mismatch KL", _columns(run, KL="mismatchKL")),
-        Chart("KL from the base model", _columns(run, KL="kl")),
-        Chart("Staleness", _columns(run, mean="staleness", largest="maxStaleness")),
-        Chart("Routing agreement", _columns(run, share="routingAgreement")),
+        Chart("Seconds", _columns(steps, **times)),
+        Chart("Completion length", _columns(steps, tokens="completionLength")),
+        Chart("Share cut off at the token limit", _columns(steps, samples="truncated")),
+        Chart("Groups with a signal", _columns(steps, groups="groupsWithSignal")),
+        Chart("Gradient norm", _columns(steps, norm="gradNorm")),
+        Chart("Entropy", _columns(steps, nats="entropy")),
+        Chart("Mismatch KL", _columns(steps, KL="mismatchKL")),
+        Chart("KL from the base model", _columns(steps, KL="kl")),
+        Chart("Staleness", _columns(steps, mean="staleness", largest="maxStaleness")),
+        Chart("Routing agreement", _columns(steps, share="routingAgreement")),
+        Chart("Warm start gradient norm", _columns(run.warm_start, norm="gradNorm")),
     ]
     return [chart for chart in charts if chart]
 
 
-def _columns(run: Run, **columns: str) -> list[Curve]:
+def _columns(lines: Lines, /, **columns: str) -> list[Curve]:
     """A curve for each column of the metrics that has values, by the name that it is given."""
     return [
         Curve(name, points)
         for name, key in columns.items()
-        if (points := [(row["step"], row[key]) for row in run.steps if row.get(key) is not None])
+        if (points := [(row["step"], row[key]) for row in lines if row.get(key) is not None])
     ]

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
-from rljob.api.status import ADVICE, Bottleneck, EvaluationStatus, PodStatus, Status
+from rljob.api.status import ADVICE, Bottleneck, EvaluationStatus, PodStatus
 from rljob.core.text import plain
 from rljob.view.run import Run, SavedSample
 from rljob.view.text import describe_rewards, duration, number
@@ -12,32 +12,51 @@ NAMED_REPLICAS = 4
 """How many replicas in one state are named. More are only counted."""
 
 
-def time_left(status: Status) -> str:
-    if status.phase != "Running" or not status.throughput:
+def progress(run: Run) -> str:
+    if warm := run.current_warm_start:
+        return f"warm start {warm.step}/{warm.steps}"
+    return "evaluation only" if run.only_evaluates else plain(run.status.progress)
+
+
+def time_left(run: Run) -> str:
+    """The time to the end of what `progress` counts."""
+    pace = run.current_warm_start or run.status.throughput
+    if run.status.phase != "Running" or not pace or pace.seconds_remaining is None:
         return ""
-    return f"{duration(status.throughput.seconds_remaining)} left"
+    return f"{duration(pace.seconds_remaining)} left"
+
+
+def headline(run: Run) -> str:
+    """How far the run has come, in a sentence."""
+    if run.only_evaluates:
+        return progress(run).capitalize()
+    where = progress(run).capitalize() if run.current_warm_start else f"Step {progress(run) or 0}"
+    trained = duration(sum(line["stepSeconds"] for line in (*run.warm_start, *run.steps)))
+    return ", ".join(filter(None, [f"{where} after {trained} of training", time_left(run)]))
 
 
 def facts(run: Run) -> dict[str, str]:
     """What the run's status knows, as short texts by label."""
     status, found = run.status, {}
+    if warm := status.warm_start:
+        found["Warm start"] = _known({"step {}": warm.step, "loss {}": warm.loss})
     if pace := status.throughput:
         found["Pace"] = f"{number(pace.step_seconds)} s a step, {pace.tokens_per_second:,} tokens/s"
         if pace.bottleneck:
             found["Bottleneck"] = f"{pace.bottleneck}. {_advice(pace.bottleneck, run.spec)}"
     if (learner := status.learner) and learner.slow_because:
         found["Learner"] = f"slow, as {learner.slow_because}"
-    if policy := status.policy:
+    if (policy := status.policy) and not run.current_warm_start:
         measures = {
             "version {}": policy.version,
             "synced in {} s": policy.sync_seconds,
             "staleness {}": policy.staleness,
             "mismatch KL {}": policy.mismatch_kl,
         }
-        known = (
-            form.format(number(value)) for form, value in measures.items() if value is not None
-        )
-        found["Policy"] = ", ".join(known)
+        found["Policy"] = _known(measures)
+    if teacher := status.teacher:
+        ready = None if status.finished else teacher.ready
+        found["Teacher"] = _known({"KL {}": teacher.kl, "pods ready: {}": ready})
     if pods := status.inference.pods:
         found["Replicas"] = _replicas(pods)
     if agent := status.agent:
@@ -51,15 +70,19 @@ def facts(run: Run) -> dict[str, str]:
     if results := status.evaluation:
         found["Evaluation"] = "\n".join(map(evaluation, results))
     if saved := status.checkpoint:
-        best = f"; the best is step {saved.best_step}" if saved.best_step else ""
-        found["Checkpoint"] = f"step {saved.step}{best}"
+        newest = "of the warm start" if warm and not saved.step else f"step {saved.step}"
+        best = "" if saved.best_step is None else f"; the best is step {saved.best_step}"
+        found["Checkpoint"] = newest + best
     if status.restarts:
         found["Restarts"] = str(status.restarts)
-    return {label: plain(text) for label, text in found.items()}
+    return {label: plain(text) for label, text in found.items() if text}
 
 
 def evaluation(result: EvaluationStatus) -> str:
     scores = f"reward {number(result.reward)}, pass@{result.k} {number(result.pass_at_k)}"
+    if result.teacher_kl is not None:
+        kl = f"teacher KL {number(result.teacher_kl)}"
+        scores = kl if result.reward is None else f"{scores}, {kl}"
     rests_on = f" ({text})" if (text := basis(result)) else ""
     return plain(f"{result.name} at step {result.step}: {scores}{rests_on}")
 
@@ -69,7 +92,7 @@ def basis(result: EvaluationStatus) -> str:
     parts = []
     if result.prompts is not None:
         parts.append(f"{result.prompts} of {result.total_prompts} prompts scored")
-    if result.pass_prompts != result.prompts:
+    if result.reward is not None and result.pass_prompts != result.prompts:
         parts.append(f"pass@{result.k} on {result.pass_prompts}")
     if result.unscored and (result.k > 1 or result.prompts is None):
         parts.append(f"{result.unscored} samples not scored")
@@ -79,7 +102,18 @@ def basis(result: EvaluationStatus) -> str:
 def caption(sample: SavedSample) -> str:
     parts = describe_rewards(sample.rewards)
     score = f"reward {number(sample.reward)}" + (f" ({parts})" if len(sample.rewards) > 1 else "")
-    return plain(f"step {sample.step}, row {sample.row}: {sample.error or score}")
+    place = f"step {sample.step}, row {sample.row}"
+    place += f" of {sample.dataset}" if sample.dataset else ""
+    if sample.reward is None and not sample.error:  # as when a teacher alone judges it
+        return plain(place)
+    return plain(f"{place}: {sample.error or score}")
+
+
+def _known(measures: dict[str, float | None]) -> str:
+    """The figures that have a value, each in its form."""
+    return ", ".join(
+        form.format(number(value)) for form, value in measures.items() if value is not None
+    )
 
 
 def _advice(part: Bottleneck, spec: dict[str, Any]) -> str:

@@ -29,8 +29,7 @@ def page(run: Run) -> str:
     }
     return environment.get_template("report.html").render(
         run=run,
-        time_left=facts.time_left(run.status),
-        trained=text.duration(sum(line["stepSeconds"] for line in run.steps)),
+        headline=facts.headline(run),
         facts=facts.facts(run),
         charts=charts.everything(run),
         samples=run.extremes(SAMPLES),

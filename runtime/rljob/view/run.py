@@ -1,12 +1,12 @@
 """A run, as read from the files of its folder."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
 import msgspec
 
-from rljob.api.status import EvaluationStatus, Status
+from rljob.api.status import EvaluationStatus, Status, WarmStartStatus
 from rljob.core.errors import JobError, Reason
 from rljob.store.layout import (
     EVALUATION_FILES,
@@ -15,10 +15,11 @@ from rljob.store.layout import (
     SAMPLES,
     SPEC,
     STATUS,
+    WARM_START,
     is_evaluation_file,
 )
 
-FILES = (STATUS, SPEC, METRICS, SAMPLES, EVALUATION_FILES)
+FILES = (STATUS, SPEC, METRICS, WARM_START, SAMPLES, EVALUATION_FILES)
 """The files that a view is made from."""
 T = TypeVar("T")
 
@@ -32,14 +33,16 @@ class SavedSample(msgspec.Struct, frozen=True):
     completion: Any
     reward: float | None
     rewards: dict[str, float] = {}
+    dataset: str | None = None
+    """Its name in the mix."""
     advantage: float | None = None
     error: str | None = None
     last_words: str = msgspec.field(default="", name="lastWords")
     """What an agent printed, if its episode did not end well."""
 
 
-class History:
-    """The lines of `metrics.jsonl`, for a view that follows it. Each is parsed only once."""
+class StepLines:
+    """The lines of a file that grows by steps. Each is parsed only once."""
 
     def __init__(self) -> None:
         self._text, self._parsed = b"", 0
@@ -55,6 +58,14 @@ class History:
 
 
 @dataclass(frozen=True)
+class History:
+    """The steps that are parsed already, for a view that follows a run."""
+
+    steps: StepLines = field(default_factory=StepLines)
+    warm_start: StepLines = field(default_factory=StepLines)
+
+
+@dataclass(frozen=True)
 class Run:
     """All that the views show of a run."""
 
@@ -63,6 +74,8 @@ class Run:
     spec: dict[str, Any]
     steps: list[dict[str, Any]]
     """The metrics of each step."""
+    warm_start: list[dict[str, Any]]
+    """The metrics of each supervised step."""
     evaluations: list[EvaluationStatus]
     """The results of each evaluation, oldest first."""
     samples: list[SavedSample]
@@ -84,12 +97,13 @@ class Run:
                 message = f"{path} of {name} is damaged: {str(problem).splitlines()[0]}"
                 raise JobError(Reason.INVALID_RUN, message) from None
 
-        results = sorted(filter(is_evaluation_file, files))
+        results, history = sorted(filter(is_evaluation_file, files)), history or History()
         return cls(
             name=name,
             status=status or read(STATUS, Status.model_validate_json, b"{}"),
             spec=read(SPEC, msgspec.json.Decoder(dict[str, Any]).decode, b"{}"),
-            steps=read(METRICS, (history or History()).parse, b""),
+            steps=read(METRICS, history.steps.parse, b""),
+            warm_start=read(WARM_START, history.warm_start.parse, b""),
             evaluations=[
                 one for path in results for one in read(path, EVALUATION_JSON.validate_json, b"")
             ],
@@ -98,15 +112,35 @@ class Run:
 
     @property
     def total_steps(self) -> int | None:
-        if (total := self.status.progress.partition("/")[2]).isdecimal():
+        done, _, total = self.status.progress.partition("/")
+        if done.isdecimal() and total.isdecimal():  # else it counts the warm start's steps
             return int(total)
         match self.spec:  # the first steps may come before the first status
             case {"training": {"steps": int(steps)}}:
                 return steps
         return None
 
+    @property
+    def total_warm_start_steps(self) -> int | None:
+        if self.status.warm_start:
+            return self.status.warm_start.steps
+        match self.spec:
+            case {"warmStart": {"steps": int(steps)}}:
+                return steps
+        return None
+
+    @property
+    def current_warm_start(self) -> WarmStartStatus | None:
+        """The warm start, while it lasts or if no steps follow it. It is then the progress."""
+        warm = self.status.warm_start
+        return warm if warm and (not warm.done or self.total_steps == 0) else None
+
+    @property
+    def only_evaluates(self) -> bool:
+        return self.total_steps == 0 and not self.total_warm_start_steps
+
     def extremes(self, count: int) -> dict[str, list[SavedSample]]:
-        """The best, worst and unscored samples: at most `count` each, the newer among equals.
+        """The best, the worst and the other samples: at most `count` each, the newer among equals.
 
         The best lie in the upper half of the rewards' range, so equal rewards make none the worst.
         """
@@ -116,10 +150,12 @@ class Run:
         scored.sort(key=lambda sample: -(sample.reward or 0))
         rewards = [sample.reward or 0 for sample in scored] or [0]
         split = sum(2 * reward >= rewards[0] + rewards[-1] for reward in rewards)
+        others = [sample for sample in newest if sample.reward is None]
         groups = {
             "Best": scored[:split][:count],
             "Worst": sorted(scored[split:], key=lambda sample: sample.reward or 0)[:count],
-            "Not scored": [sample for sample in newest if sample.reward is None][:count],
+            "Without a reward": [sample for sample in others if not sample.error][:count],
+            "Not scored": [sample for sample in others if sample.error][:count],
         }
         return {title: samples for title, samples in groups.items() if samples}
 

@@ -12,7 +12,7 @@ from rljob.cli.selection import REPORT
 from rljob.cli.sources import RunSource
 from rljob.core.errors import ClassifiedError, JobError, Reason, fail_as
 from rljob.core.retry import retrying
-from rljob.store.layout import SAMPLES
+from rljob.store.layout import SAMPLES, SPEC
 from rljob.store.mirror import Mirror
 from rljob.view import terminal
 from rljob.view.run import FILES, History, Run
@@ -73,7 +73,7 @@ class WatchedFiles:
 
 
 def samples(source: RunSource, count: int) -> None:
-    Console(highlight=False).print(terminal.samples(_load(source, SAMPLES), count))
+    Console(highlight=False).print(terminal.samples(_load(source, SAMPLES, SPEC), count))
 
 
 def report(source: RunSource, output: Path | None) -> None:
