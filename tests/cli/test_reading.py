@@ -20,11 +20,13 @@ from rljob.cli.commands.export import export
 from rljob.cli.sources import RunSource
 from rljob.core.errors import JobError
 from rljob.store.layout import ADAPTER_WEIGHTS as WEIGHTS
+from rljob.store.layout import CheckpointId
 from rljob.store.mirror import OVERLAP, Mirror
 from rljob.store.reader import FolderReader
 from tests.cli.helpers import COMMAND, Program, Terminal, has_curves, rljob
 from tests.fakes.learner import FakeLearner
-from tests.view.runs import own_rig
+from tests.view import recipes
+from tests.view.runs import lines, own_rig
 
 HOSTILE = "\x1b]0;title\x07\x1b[2J[bold]"
 IN_PLACE_OF_EXEC = ("sh", "-c", 'shift; exec "$0" "$@"', COMMAND[0])
@@ -147,6 +149,31 @@ def test_export_takes_the_final_adapter_or_a_checkpoints(run, tmp_path):
     assert "--checkpoint newest" in rljob("export", run, "-o", "x", code=1)
     (run / "checkpoints/step-000009-attempt-1/adapter").mkdir(parents=True)  # half an upload
     assert "of step 8" in rljob("export", run, "--checkpoint=newest", "-o", "x")
+
+
+def test_a_run_that_is_only_a_warm_start(run, tmp_path):
+    for step, supervised in ((3, 20), (8, 50)):
+        checkpoint = run / CheckpointId(1, step).path
+        checkpoint.rename(run / CheckpointId(1, 0, supervised).path)
+    (run / "warmstart.jsonl").write_bytes(lines(recipes.supervised(50)))
+    for name in ("metrics.jsonl", "samples.jsonl"):
+        (run / name).write_text("")
+    status = recipes.only_warm_start().status
+    (run / "status.json").write_text(status.model_dump_json())
+    assert "warm start 50/50  loss 0.060" in rljob("watch", run)
+    assert "training.steps is 0" in rljob("samples", run)
+    for name, *flags in (["final"], ["newest", "--checkpoint=newest"], ["0", "--checkpoint=0"]):
+        assert "of step 50 of the warm start" in rljob("export", run, *flags, "-o", name)
+        assert step_of(tmp_path / name) == 8
+
+    (run / "status.json").write_text(recipes.warming().status.model_dump_json())
+    (run / ".lock").touch()
+    assert "stopped at step 12 of the warm start" in rljob("wait", run, code=1)
+    assert "--checkpoint newest" in rljob("export", run, code=1)
+
+    shutil.rmtree(run / "checkpoints")
+    (run / "status.json").write_text(recipes.only_evaluation().status.model_dump_json())
+    assert "adapter of step 0 to" in rljob("export", run)
 
 
 def test_a_damaged_adapter_leaves_nothing_behind(run, tmp_path):

@@ -35,6 +35,14 @@ class ChosenAdapter:
     step: int
     folder: str
     digests: dict[str, str]
+    supervised: int = 0
+    """The steps of the warm start, if it has had no others."""
+
+    @property
+    def origin(self) -> str:
+        if self.supervised:
+            return f"step {self.supervised} of the warm start"
+        return f"step {self.step}"
 
 
 def export(
@@ -48,7 +56,7 @@ def export(
     output = output or Path(f"{source.name}-{'merged' if merging else 'adapter'}")
     with _draft_folder(output) as draft:
         adapter = draft.with_name(ADAPTER) if merging else draft
-        step, spec = _fetch(source, checkpoint, adapter)
+        choice, spec = _fetch(source, checkpoint, adapter)
         source.close()  # merging takes long, and needs no pod
         if merging:
             from rljob.cli.commands.merge import merge
@@ -57,7 +65,7 @@ def export(
             merge(adapter, draft, merging.base, dtype, trust_remote_code=merging.trust_remote_code)
         total = size(sum(path.stat().st_size for path in draft.iterdir()))
     result = "merged model" if merging else "adapter"
-    print(f"Wrote the {result} of step {step} to {output} ({total})")
+    print(f"Wrote the {result} of {choice.origin} to {output} ({total})")
 
 
 @contextlib.contextmanager
@@ -76,8 +84,10 @@ def _draft_folder(output: Path) -> Iterator[Path]:
 
 
 @retrying(tries=3)  # a live trainer may end, or prune, as we read
-def _fetch(source: RunSource, checkpoint: str | None, target: Path) -> tuple[int, bytes | None]:
-    """Copy the adapter to `target`. Return its step, and the run's spec."""
+def _fetch(
+    source: RunSource, checkpoint: str | None, target: Path
+) -> tuple[ChosenAdapter, bytes | None]:
+    """Copy the adapter to `target`. Return which it is, and the run's spec."""
     target.mkdir(exist_ok=True)
     status = source.status()
     if not checkpoint and status.phase != "Succeeded":
@@ -90,13 +100,13 @@ def _fetch(source: RunSource, checkpoint: str | None, target: Path) -> tuple[int
             _copy(folder, choice, target / name)
         spec = folder.read(layout.SPEC)
     _check(target)
-    return choice.step, spec
+    return choice, spec
 
 
 def _choose(folder: FolderReader, checkpoint: str | None, status: Status) -> ChosenAdapter:
     entries = layout.CheckpointId.among(folder.stamps(layout.CHECKPOINTS))
     if checkpoint == "best":
-        if not (wanted := status.checkpoint and status.checkpoint.best_step):
+        if (wanted := status.checkpoint.best_step if status.checkpoint else None) is None:
             message = (
                 "no checkpoint is known to be the best: that takes a result of `evaluation` "
                 "that rests on most of its prompts"
@@ -112,8 +122,11 @@ def _choose(folder: FolderReader, checkpoint: str | None, status: Status) -> Cho
             except (ValueError, LookupError):
                 raise JobError(Reason.DAMAGED, f"{entry.manifest} is damaged") from None
             if checkpoint:
-                return ChosenAdapter(entry.step, f"{entry.path}/{ADAPTER}", digests)
-            return ChosenAdapter(entry.step, ADAPTER, {ADAPTER_WEIGHTS: digests[ADAPTER_WEIGHTS]})
+                return ChosenAdapter(
+                    entry.step, f"{entry.path}/{ADAPTER}", digests, entry.supervised
+                )
+            weights = {ADAPTER_WEIGHTS: digests[ADAPTER_WEIGHTS]}
+            return ChosenAdapter(entry.step, ADAPTER, weights, entry.supervised)
     if not checkpoint:
         return ChosenAdapter(status.step, ADAPTER, {})
     if not entries or wanted is None:

@@ -27,7 +27,9 @@ def follow(source: RunSource) -> Iterator[tuple[Status, TransientError | None]]:
         except TransientError as outage:
             yield status, outage
     if status.phase == "Suspended":
-        raise JobError(Reason.STOPPED, f"{source.name} was stopped at step {status.step}")
+        warm = status.warm_start
+        step = f"{warm.step} of the warm start" if warm and not status.step else status.step
+        raise JobError(Reason.STOPPED, f"{source.name} was stopped at step {step}")
     if status.phase == "Failed":
         reason = next((each.reason for each in status.conditions if each.type == "Failed"), "")
         cause = ": ".join(filter(None, [reason, status.message]))
