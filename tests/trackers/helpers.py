@@ -1,9 +1,13 @@
 import asyncio
 import json
+import time
 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from rljob.store.folder import RunFolder
 from tests.rig import until
+from tests.view.recipes import supervised
+from tests.view.runs import lines
 
 HELD_OUT = "evaluation/test.reward"
 
@@ -17,6 +21,20 @@ def curves(rig):
         "reward": [(line["step"], line["reward"]) for line in rig.metrics()],
         HELD_OUT: [(result["step"], result["reward"]) for result in results],
     }
+
+
+WARM_LOSS = [(1, 3.0), (3, 1.0), (4, 0.75)]
+
+
+def after_a_warm_start(monkeypatch):
+    """Give each attempt the lines of a warm start that is over, whose loss was WARM_LOSS."""
+    rewind, text = RunFolder.rewind, lines(supervised(4, began=time.time() - 10))
+
+    def with_warm_start(folder, *arguments):
+        rewind(folder, *arguments)
+        folder.local_warm_start.write_bytes(text)
+
+    monkeypatch.setattr(RunFolder, "rewind", with_warm_start)
 
 
 def scalars(folder, name):

@@ -12,7 +12,15 @@ import pytest
 
 from rljob.local.process import loopback, url
 from rljob.telemetry.trackers.worker import NO_TELEMETRY
-from tests.trackers.helpers import curves, eventually, killed_after_step_6, pause, warning
+from tests.trackers.helpers import (
+    WARM_LOSS,
+    after_a_warm_start,
+    curves,
+    eventually,
+    killed_after_step_6,
+    pause,
+    warning,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -69,7 +77,7 @@ def server(tmp_path_factory, skinny):
 
 @pytest.fixture(autouse=True)
 def quick_client(monkeypatch, skinny):
-    monkeypatch.setenv("PYTHONPATH", skinny)
+    monkeypatch.setenv("PYTHONPATH", skinny, prepend=os.pathsep)
 
 
 def has_all_steps(rig, server, experiment, steps):
@@ -84,7 +92,10 @@ def has_all_steps(rig, server, experiment, steps):
     return check
 
 
-async def test_a_resumed_job_continues_its_run_and_sends_repeated_steps_again(rig, server):
+async def test_a_resumed_job_continues_its_run_and_sends_repeated_steps_again(
+    rig, server, monkeypatch
+):
+    after_a_warm_start(monkeypatch)
     rig.set(output={"trackers": {"mlflow": {"trackingURI": server.url, "experiment": "resumed"}}})
     await killed_after_step_6(rig, has_all_steps(rig, server, "resumed", 6))
     rig.set(training={"learningRate": 0.5})  # MLflow refuses a changed parameter
@@ -94,6 +105,7 @@ async def test_a_resumed_job_continues_its_run_and_sends_repeated_steps_again(ri
     assert [step for step, _ in server.points(run, "reward")] == [*range(1, 7), *range(5, 9)]
     for name, points in curves(rig).items():
         assert dict(server.points(run, name)) == dict(points)
+    assert server.points(run, "warmStart/loss") == WARM_LOSS
     assert {"key": "training.steps", "value": "8"} in run["data"]["params"]
     assert "hunter2" not in json.dumps(run)
 

@@ -9,11 +9,13 @@ import pytest
 from pytest import approx
 
 from rljob.telemetry.trackers import tracking
-from rljob.telemetry.trackers.points import PointReader
+from rljob.telemetry.trackers.points import STEPS_AT_ONCE, PointReader
 from rljob.telemetry.trackers.worker import LIBRARIES
 from tests.rig import lines, until
 from tests.trackers.helpers import (
     HELD_OUT,
+    WARM_LOSS,
+    after_a_warm_start,
     curves,
     eventually,
     killed_after_step_6,
@@ -21,6 +23,7 @@ from tests.trackers.helpers import (
     scalars,
     warning,
 )
+from tests.view.recipes import supervised
 
 
 @pytest.fixture(autouse=True)
@@ -48,11 +51,13 @@ def processes():
     ]
 
 
-async def test_after_a_resume_it_has_each_step_once_as_the_run_has_it(rig):
+async def test_after_a_resume_it_has_each_step_once_as_the_run_has_it(rig, monkeypatch):
+    after_a_warm_start(monkeypatch)
     await killed_after_step_6(rig, has_step(rig, 6))
     report = await rig.trainer().succeeds()
     assert not report.warnings and not processes()
     assert [step for step, _ in curves(rig)[HELD_OUT]] == [0, 4, 8]
+    assert scalars(rig.output / "tensorboard", "warmStart/loss") == WARM_LOSS
     assert_complete(rig)
 
 
@@ -114,7 +119,8 @@ def test_history_waits_for_whole_lines_and_gives_names_that_any_tracker_takes(tm
     result = {"name": "test", "step": 1, "reward": 0.5, "passAtK": None, "unscored": 0}
     metrics.write_text(line[:20])
     evaluations.write_text(json.dumps([result]) + "\n")
-    history = PointReader(metrics, evaluations, 1.0)
+    (tmp_path / "warm").touch()
+    history = PointReader(tmp_path / "warm", metrics, evaluations, 1.0)
     assert history.more() == {}
     metrics.write_text(line + "\n")
     found = {
@@ -125,3 +131,21 @@ def test_history_waits_for_whole_lines_and_gives_names_that_any_tracker_takes(tm
         "evaluation": [(1, 9.0, {HELD_OUT: 0.5, "evaluation/test.unscored": 0})],
     }
     assert history.more() == {}
+
+
+def test_step_0_is_as_new_as_the_end_of_the_warm_start_and_a_mix_has_curves_by_dataset(tmp_path):
+    count = STEPS_AT_ONCE + 1
+    datasets = {"math": {"reward": None, "rewards": {"r": 1}, "teacherKL": 0.5}}
+    files = {
+        tmp_path / "warm": supervised(count, began=100),
+        tmp_path / "metrics": [{"step": 1, "time": 999, "reward": None, "datasets": datasets}],
+        tmp_path / "evaluations": [[{"name": "test", "step": 0, "reward": None, "teacherKL": 2}]],
+    }
+    for path, rows in files.items():
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    reader = PointReader(*files, 1.0)
+    warm = reader.more()["warmStart"] + reader.more()["warmStart"]
+    assert [point.step for point in warm] == list(range(1, count + 1))
+    (step,), (result,) = reader.more().values()
+    assert step.values == {"datasets/math.rewards.r": 1, "datasets/math.teacherKL": 0.5}
+    assert (result.time, result.values) == (100 + count, {"evaluation/test.teacherKL": 2})

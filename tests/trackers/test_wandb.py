@@ -12,7 +12,15 @@ from rljob.local.process import loopback, url
 from rljob.telemetry.trackers import tracking
 from rljob.telemetry.trackers.worker import NO_TELEMETRY
 from tests.rig import until
-from tests.trackers.helpers import HELD_OUT, curves, killed_after_step_6, pause, warning
+from tests.trackers.helpers import (
+    HELD_OUT,
+    WARM_LOSS,
+    after_a_warm_start,
+    curves,
+    killed_after_step_6,
+    pause,
+    warning,
+)
 from tests.trackers.wandb_server import WandbServer
 
 pytestmark = pytest.mark.slow
@@ -33,7 +41,11 @@ async def server(rig, monkeypatch):
         yield server
 
 
-async def test_a_resumed_job_continues_its_run_and_sends_repeated_steps_again(rig, server):
+async def test_a_resumed_job_continues_its_run_and_sends_repeated_steps_again(
+    rig, server, monkeypatch
+):
+    after_a_warm_start(monkeypatch)
+
     def has_step_6():
         return (
             len(server.points("reward")) == 6
@@ -51,6 +63,7 @@ async def test_a_resumed_job_continues_its_run_and_sends_repeated_steps_again(ri
     assert [step for step, _ in server.points("reward")] == [*range(1, 7), *range(5, 9)]
     for name, points in curves(rig).items():
         assert dict(server.points(name)) == dict(points)
+    assert server.points("warmStart/loss", axis="warmStart/step") == WARM_LOSS
     config = json.loads(run["config"])
     assert config["training"]["value"]["steps"] == 8 and "hunter2" not in run["config"]
 
@@ -77,6 +90,7 @@ async def test_an_outage_is_a_warning_and_what_it_missed_is_sent_later(rig, serv
 
 async def test_offline_its_file_is_kept_with_the_run_for_wandb_sync(rig, server, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
+    after_a_warm_start(monkeypatch)
     rig.set(training={"steps": 4})
     assert not (await rig.trainer().succeeds()).warnings
     assert not server.paths
@@ -89,6 +103,8 @@ async def test_offline_its_file_is_kept_with_the_run_for_wandb_sync(rig, server,
     assert await sync.wait() == 0
     for name, points in curves(rig).items():
         assert server.points(name) == points
+    axes = server.axes()
+    assert (axes["warmStart/loss"], axes.get("reward", axes.get("*"))) == ("warmStart/step", "step")
 
 
 async def test_without_a_key_training_goes_on_and_the_warning_says_so(rig, monkeypatch):

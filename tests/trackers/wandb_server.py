@@ -22,9 +22,17 @@ class WandbServer:
         app.router.add_put("/upload", self._upload)
         return app
 
-    def points(self, name):
+    def points(self, name, axis="step"):
         rows = [json.loads(row) for run in list(self.runs.values()) for row in run["history"]]
-        return [(row["step"], row[name]) for row in rows if name in row]
+        return [(row[axis], row[name]) for row in rows if name in row]
+
+    def axes(self):
+        """The metric that each is drawn against. The library numbers these fields."""
+        (run,) = self.runs.values()
+        metrics = json.loads(run["config"])["_wandb"]["value"]["m"]
+        return {
+            one.get("1") or one["2"]: metrics[one["5"] - 1]["1"] for one in metrics if "5" in one
+        }
 
     async def _graphql(self, request):
         body = await request.json()

@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 STEPS_AT_ONCE = 200
-EVALUATED = ("reward", "passAtK", "unscored", "prompts", "passPrompts", "totalPrompts")
+EVALUATED = ("reward", "passAtK", "teacherKL", "unscored", "prompts", "passPrompts", "totalPrompts")
+WARM_START = "warmStart"
+"""The series of the supervised steps, and the group of its metrics. It counts its own steps."""
 
 
 @dataclass(frozen=True)
@@ -22,14 +24,21 @@ class MetricPoint:
 
 
 class PointReader:
-    def __init__(self, metrics: Path, evaluations: Path, started: float) -> None:
-        self._metrics, self._evaluations, self._times = metrics, evaluations, {0: started}
-        self._offsets = {metrics: 0, evaluations: 0}
+    def __init__(self, warm_start: Path, metrics: Path, evaluations: Path, started: float) -> None:
+        self._warm_start, self._metrics, self._evaluations = warm_start, metrics, evaluations
+        self._offsets = {warm_start: 0, metrics: 0, evaluations: 0}
+        self._times = {0: started}
         self._results: deque[list[dict[str, Any]]] = deque()
 
     def more(self) -> dict[str, list[MetricPoint]]:
-        """The next points of training and of evaluation. A series that has none is left out."""
-        steps, evaluated = [], []
+        """The next points of each series. One that has none is left out."""
+        supervised, steps, evaluated = [], [], []
+        for line in self._new_lines(self._warm_start):
+            # Step 0 is the policy after the warm start, so a longer one makes its evaluation new.
+            step, self._times[0] = line.pop("step"), line.pop("time")
+            supervised.append(MetricPoint(step, self._times[0], _numbers({WARM_START: line})))
+        if supervised:  # all else comes after the last of them
+            return {WARM_START: supervised}
         for line in self._new_lines(self._metrics):
             step = line.pop("step")
             self._times[step] = line.pop("time", step)

@@ -94,6 +94,7 @@ class Tracking:
             started=identity.started,
             settings=trackers,
             spec=spec,
+            warm_start=folder.local_warm_start,
             metrics=folder.local_metrics,
             evaluations=folder.local_evaluations,
             scratch=folder.local_metrics.parent,

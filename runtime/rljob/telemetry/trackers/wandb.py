@@ -6,10 +6,11 @@ from pathlib import Path
 import wandb
 
 from rljob.store.layout import WANDB
-from rljob.telemetry.trackers.points import MetricPoint
+from rljob.telemetry.trackers.points import WARM_START, MetricPoint
 from rljob.telemetry.trackers.worker import FinalState, TrackedRun, Tracker, TrackerFile
 
 PATIENCE_SECONDS = 20
+SUPERVISED_STEP = f"{WARM_START}/step"
 
 
 class WandbTracker(Tracker):
@@ -38,6 +39,8 @@ class WandbTracker(Tracker):
             ),
         )
         self._run.define_metric("*", step_metric="step")
+        self._supervised: set[str] = set()
+        """The metrics whose axis is the warm start's step."""
         super().__init__(run, dict(self._run.summary))
 
     def file(self) -> TrackerFile | None:
@@ -47,7 +50,7 @@ class WandbTracker(Tracker):
 
     def log(self, points: list[MetricPoint], mark: str) -> None:
         for point in points:
-            self._run.log({"step": point.step, **point.values})
+            self._run.log({self._axis(point): point.step, **point.values})
         # This is uploaded behind the rows, so the server never claims one that it lacks.
         self._run.summary[mark] = points[-1].time
 
@@ -60,3 +63,12 @@ class WandbTracker(Tracker):
         if ending == "Stopped":
             self._run.mark_preempting()
         self._run.finish(exit_code=int(ending != "Succeeded"))
+
+    def _axis(self, point: MetricPoint) -> str:
+        """The column that a point's step goes in."""
+        if not (names := {name for name in point.values if name.startswith(f"{WARM_START}/")}):
+            return "step"
+        for name in names - self._supervised:  # by name, as a pattern would compete with "*"
+            self._run.define_metric(name, step_metric=SUPERVISED_STEP)
+        self._supervised |= names
+        return SUPERVISED_STEP

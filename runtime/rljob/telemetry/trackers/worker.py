@@ -24,13 +24,14 @@ NO_TELEMETRY = {
 
 @dataclass(frozen=True)
 class TrackedRun:
-    """A run as trackers see it: one id in all attempts, a redacted spec, and two growing files."""
+    """A run as trackers see it: one id in all attempts, a redacted spec, and its growing files."""
 
     id: str
     name: str
     started: float
     settings: Trackers
     spec: dict[str, Any]
+    warm_start: Path
     metrics: Path
     evaluations: Path
     scratch: Path
@@ -49,7 +50,8 @@ class Tracker:
 
     def __init__(self, run: TrackedRun, marks: Mapping[str, Any]) -> None:
         """Start after `marks`: the time of the last point that it has, as `rljob.SERIES`."""
-        self._points, self._marks = PointReader(run.metrics, run.evaluations, run.started), marks
+        self._points = PointReader(run.warm_start, run.metrics, run.evaluations, run.started)
+        self._marks = marks
 
     def send(self) -> bool:
         """Send some of the points that the tracker lacks. Say whether any were read."""
