@@ -10,7 +10,12 @@ from pathlib import Path
 import httpx
 import pytest
 import yaml
+from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
+
+from rljob.api.wire import Report
+from rljob.telemetry.history import StepHistory
+from rljob.telemetry.prometheus import RunCollector, RunState
 
 MANUAL = Path(__file__).parents[1] / "docs/reference/metrics.md"
 
@@ -47,6 +52,23 @@ def documented(section):
     text = re.search(rf"^#+ {section}\n(.*?)^#", MANUAL.read_text(), re.MULTILINE | re.DOTALL)[1]
     cells = re.findall(r"^\| (`.*?) \|", text, re.MULTILINE)
     return {name for cell in cells for name in re.findall(r"`(.+?)`", cell)}
+
+
+def whole_recipe():
+    """The metrics of a run with a warm start, a teacher and a mix. Only `math` has a reward."""
+    progress = {
+        "warmStart": {"step": 50, "steps": 50, "loss": 0.25, "secondsRemaining": 0},
+        "evaluation": [{"name": "test", "step": 0, "teacherKL": 0.75}],
+    }
+    datasets = {"math": {"reward": 0, "teacherKL": 1}, "chat": {"reward": None, "teacherKL": 2}}
+    report, history = (
+        Report(attempt=1, generation=1, state="Running", progress=progress),
+        StepHistory(),
+    )
+    history.lines.append({"step": 1, "teacherKL": 1.5, "datasets": datasets})
+    registry = CollectorRegistry()
+    registry.register(RunCollector(lambda: RunState(report, history, 8, [], [], [], {}, {}, {})))
+    return registry
 
 
 class Prometheus:

@@ -6,11 +6,12 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
+from prometheus_client import generate_latest
 
 from rljob.api.reasons import Reason
 from rljob.api.status import AgentStatus
 from rljob.telemetry import prometheus
-from tests.prometheus import documented, exported
+from tests.prometheus import documented, exported, whole_recipe
 from tests.rig import until
 
 
@@ -37,6 +38,15 @@ async def test_the_metrics_say_what_the_history_says(rig):
     held_out = {"dataset": "test"}
     assert value("rljob_evaluation_reward", held_out) == report.progress.evaluation[0].reward
     assert value("rljob_evaluation_step", held_out) == 8
+
+
+def test_a_warm_start_a_teacher_and_each_dataset_of_a_mix_have_their_gauges():
+    value = whole_recipe().get_sample_value
+    assert (value("rljob_warm_start_step"), value("rljob_warm_start_loss")) == (50, 0.25)
+    assert (value("rljob_teacher_kl"), value("rljob_reward")) == (1.5, None)
+    assert value("rljob_evaluation_teacher_kl", {"dataset": "test"}) == 0.75
+    for name, values in (("rljob_dataset_reward", [0, None]), ("rljob_dataset_teacher_kl", [1, 2])):
+        assert [value(name, {"dataset": dataset}) for dataset in ("math", "chat")] == values
 
 
 async def test_failing_rewards_show_although_no_step_ends(rig):
@@ -74,5 +84,8 @@ async def test_the_manual_lists_every_metric_with_its_labels(rig):
         coordinator = (await client.get(f"{rig.url}/metrics")).text
         sidecar = (await client.get(f"{replica.url}/metrics")).text
     sidecar = re.sub(r"# TYPE (\w+_faults_total) .*", r'\g<0>\n\1{reason="EngineDown"} 1', sidecar)
-    assert exported(coordinator) == documented("The coordinator") and "made-up" not in coordinator
+    recipe = exported(generate_latest(whole_recipe()).decode())
+    found = exported(coordinator) | {name for name in recipe if "{dataset}" in name}
+    found -= {name.partition("{")[0] for name in found if "{" in name}
+    assert found == documented("The coordinator") and "made-up" not in coordinator
     assert exported(sidecar) == documented("Each sidecar")

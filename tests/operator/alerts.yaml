@@ -42,6 +42,55 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'rljob_last_step_timestamp_seconds{namespace="ml", rljob="warming"}', values: 0+60x40}
+      - {series: 'rljob_step{namespace="ml", rljob="warming"}', values: 0+0x40}
+      - {series: 'rljob_target_steps{namespace="ml", rljob="warming"}', values: 100+0x40}
+      - {series: 'rljob_warm_start_step{namespace="ml", rljob="warming"}', values: 0+1x40}
+      - {series: 'rljob_warm_start_target_steps{namespace="ml", rljob="warming"}', values: 50+0x40}
+      - {series: 'rljob_warm_start_remaining_seconds{namespace="ml", rljob="warming"}', values: 3000-60x40}
+
+      - {series: 'rljob_last_step_timestamp_seconds{namespace="ml", rljob="long-supervised-steps"}', values: 0+0x40}
+      - {series: 'rljob_step{namespace="ml", rljob="long-supervised-steps"}', values: 0+0x40}
+      - {series: 'rljob_target_steps{namespace="ml", rljob="long-supervised-steps"}', values: 100+0x40}
+      - {series: 'rljob_warm_start_step{namespace="ml", rljob="long-supervised-steps"}', values: 3+0x40}
+      - {series: 'rljob_warm_start_target_steps{namespace="ml", rljob="long-supervised-steps"}', values: 50+0x40}
+      - {series: 'rljob_warm_start_remaining_seconds{namespace="ml", rljob="long-supervised-steps"}', values: 42300+0x40}
+
+      - {series: 'rljob_last_step_timestamp_seconds{namespace="ml", rljob="stuck-warm-start"}', values: 0+0x40}
+      - {series: 'rljob_step{namespace="ml", rljob="stuck-warm-start"}', values: 0+0x40}
+      - {series: 'rljob_target_steps{namespace="ml", rljob="stuck-warm-start"}', values: 0+0x40}
+      - {series: 'rljob_warm_start_step{namespace="ml", rljob="stuck-warm-start"}', values: 3+0x40}
+      - {series: 'rljob_warm_start_target_steps{namespace="ml", rljob="stuck-warm-start"}', values: 50+0x40}
+      - {series: 'rljob_warm_start_remaining_seconds{namespace="ml", rljob="stuck-warm-start"}', values: 94+0x40}
+
+      - {series: 'rljob_last_step_timestamp_seconds{namespace="ml", rljob="stuck-after-it"}', values: 0+0x40}
+      - {series: 'rljob_step{namespace="ml", rljob="stuck-after-it"}', values: 0+0x40}
+      - {series: 'rljob_target_steps{namespace="ml", rljob="stuck-after-it"}', values: 100+0x40}
+      - {series: 'rljob_warm_start_step{namespace="ml", rljob="stuck-after-it"}', values: 50+0x40}
+      - {series: 'rljob_warm_start_target_steps{namespace="ml", rljob="stuck-after-it"}', values: 50+0x40}
+      - {series: 'rljob_warm_start_remaining_seconds{namespace="ml", rljob="stuck-after-it"}', values: 0+0x40}
+
+      - {series: 'rljob_last_step_timestamp_seconds{namespace="ml", rljob="evaluating-after-it"}', values: 0+0x40}
+      - {series: 'rljob_step{namespace="ml", rljob="evaluating-after-it"}', values: 0+0x40}
+      - {series: 'rljob_target_steps{namespace="ml", rljob="evaluating-after-it"}', values: 0+0x40}
+      - {series: 'rljob_warm_start_step{namespace="ml", rljob="evaluating-after-it"}', values: 50+0x40}
+      - {series: 'rljob_warm_start_target_steps{namespace="ml", rljob="evaluating-after-it"}', values: 50+0x40}
+      - {series: 'rljob_warm_start_remaining_seconds{namespace="ml", rljob="evaluating-after-it"}', values: 0+0x40}
+    alert_rule_test:
+      - eval_time: 31m
+        alertname: RLJobStalled
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: ml, rljob: stuck-warm-start}
+            exp_annotations:
+              summary: RLJob ml/stuck-warm-start makes no progress.
+              description: "`kubectl describe rljob -n ml stuck-warm-start` says what it waits for."
+          - exp_labels: {severity: warning, namespace: ml, rljob: stuck-after-it}
+            exp_annotations:
+              summary: RLJob ml/stuck-after-it makes no progress.
+              description: "`kubectl describe rljob -n ml stuck-after-it` says what it waits for."
+
+  - interval: 1m
+    input_series:
       - {series: 'rljob_mismatch_kl{namespace="ml", rljob="healthy"}', values: 0.0004+0x40}
       - {series: 'rljob_mismatch_kl{namespace="ml", rljob="drifting"}', values: 0.05+0x40}
       - {series: 'rljob_mismatch_kl{namespace="ml", rljob="brief"}', values: 0.0004+0x27 0.05+0x5}
@@ -74,6 +123,13 @@ tests:
       - {series: 'rljob_samples_total{namespace="ml", rljob="healthy", outcome="scored"}', values: 0+99x40}
       - {series: 'rljob_samples_total{namespace="ml", rljob="healthy", outcome="failed"}', values: 0+1x40}
       - {series: 'rljob_step{namespace="ml", rljob="healthy"}', values: 0+1x40}
+
+      - {series: 'rljob_samples_total{namespace="ml", rljob="no-rewards", outcome="inapplicable"}', values: 0+99x40}
+      - {series: 'rljob_samples_total{namespace="ml", rljob="no-rewards", outcome="failed"}', values: 0+0x40}
+      - {series: 'rljob_step{namespace="ml", rljob="no-rewards"}', values: 0+1x40}
+
+      - {series: 'rljob_samples_total{namespace="ml", rljob="warming", outcome="failed"}', values: 0+0x40}
+      - {series: 'rljob_step{namespace="ml", rljob="warming"}', values: 0+0x40}
 
       - {series: 'rljob_samples_total{namespace="ml", rljob="flaky", outcome="scored"}', values: 0+70x40}
       - {series: 'rljob_samples_total{namespace="ml", rljob="flaky", outcome="failed"}', values: 0+30x40}

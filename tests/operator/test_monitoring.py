@@ -12,6 +12,7 @@ from string import Template
 import httpx
 import pytest
 import yaml
+from prometheus_client import start_http_server
 from pydantic.alias_generators import to_snake
 
 from rljob.api.spec import Spec
@@ -22,11 +23,12 @@ from tests.engines import real_engine
 from tests.models import tiny_model
 from tests.operator.cluster import ROOT
 from tests.operator.process import NAMESPACE
-from tests.prometheus import documented, exported, ours, prometheus, promtool, require
+from tests.prometheus import documented, exported, ours, prometheus, promtool, require, whole_recipe
 from tests.rig import merge
 from tests.runs.helpers import write_job
 
 ON = [f"monitoring.{part}.enabled=true" for part in ("podMonitor", "rules", "dashboard")]
+RECIPE = "Warm start, teacher and mix"
 pytestmark = pytest.mark.slow
 
 
@@ -47,6 +49,22 @@ def write_rules(folder, *values):
 
 def dashboard():
     return json.loads(render(*ON)["ConfigMap", "rljob-dashboard"]["data"]["rljob.json"])
+
+
+def queries_by_row(variables):
+    rows = {}
+    for panel in dashboard()["panels"]:
+        if panel["type"] == "row":
+            row = rows[panel["title"]] = []
+        row += [Template(one["expr"]).substitute(variables) for one in panel.get("targets", [])]
+    return rows
+
+
+async def assert_all_have_data(server, queries):
+    deadline = time.monotonic() + 120
+    while queries := [query for query in queries if not await server.query(query)]:
+        assert time.monotonic() < deadline, "\n".join(queries)
+        await asyncio.sleep(0.5)
 
 
 def test_monitoring_is_off_by_default_and_lets_prometheus_in_when_on():
@@ -90,6 +108,20 @@ def test_the_dashboards_panels_do_not_overlap():
     assert len(cells) == len(set(cells)) == 24 * (max(y for _, y in cells) + 1)
 
 
+async def test_the_queries_about_a_warm_start_a_teacher_and_a_mix_have_data(tmp_path):
+    labels = {"namespace": "ml", "rljob": "recipe"}
+    queries = queries_by_row(labels | {"__rate_interval": "5m"})[RECIPE]
+    source, _ = start_http_server(0, "127.0.0.1", whole_recipe())
+    target = {"targets": [f"127.0.0.1:{source.server_port}"], "labels": labels}
+    scrape = {"job_name": "coordinator", "scrape_interval": "1s", "static_configs": [target]}
+    try:
+        async with prometheus(tmp_path, {"scrape_configs": [scrape]}) as server:
+            await assert_all_have_data(server, queries)
+    finally:
+        source.shutdown()
+        source.server_close()
+
+
 def scrape_configs(monitor, pods, addresses):
     """What the Prometheus operator makes of a PodMonitor. `addresses` is by the port's name."""
     selector, namespaces = monitor["spec"]["selector"], monitor["spec"]["namespaceSelector"]
@@ -121,7 +153,7 @@ def scrape_configs(monitor, pods, addresses):
 
 @pytest.fixture
 def experts(tmp_path):
-    """A job with all that the dashboard shows, and its vLLM, which starts in the background."""
+    """A job for all of the dashboard but RECIPE, and its vLLM, which starts in the background."""
     model = tiny_model(tmp_path / "model", "qwen3_moe", num_hidden_layers=2, num_experts=4)
     held_out = {"name": "test", "maxPrompts": 1}
     manifest = write_job(
@@ -171,18 +203,13 @@ async def test_prometheus_scrapes_a_run_and_every_query_has_data(
     }
     variables = {"namespace": job.namespace, "rljob": "sums", "__rate_interval": "5m"}
     queries = [
-        Template(target["expr"]).substitute(variables)
-        for panel in dashboard()["panels"]
-        for target in panel.get("targets", [])
+        one for title, row in queries_by_row(variables).items() if title != RECIPE for one in row
     ]
     assert len(queries) > 30
     queries.append(f'rljob_operator_job_stalled{{namespace="{job.namespace}", rljob="sums"}}')
     async with prometheus(tmp_path, config) as server:
         await trainer.reaches(2)
-        deadline = time.monotonic() + 120
-        while queries := [query for query in queries if not await server.query(query)]:
-            assert time.monotonic() < deadline, "\n".join(queries)
-            await asyncio.sleep(0.5)
+        await assert_all_have_data(server, queries)
         for variable in dashboard()["templating"]["list"][1:]:
             query = Template(variable["query"]).substitute(variables)
             series, label = re.fullmatch(r"label_values\((.+), (\w+)\)", query).groups()

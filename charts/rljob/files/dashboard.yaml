@@ -32,7 +32,7 @@ rows:
         queries: {step: "max(rljob_step{JOB})"}
       - title: Progress
         unit: percentunit
-        queries: {done: "max(rljob_step{JOB} / rljob_target_steps{JOB})"}
+        queries: {done: "max(rljob_step{JOB} / (rljob_target_steps{JOB} > 0))"}
       - title: Time left
         unit: s
         queries: {left: "max(rljob_remaining_seconds{JOB})"}
@@ -75,6 +75,29 @@ rows:
           discarded groups: sum(rljob_discarded_groups_total{JOB})
           dropped updates: sum(rljob_dropped_updates_total{JOB})
           skipped prompts: sum(rljob_skipped_prompts_total{JOB, reason!="Resting"} or 0 * rljob_step{JOB})
+
+  - title: Warm start, teacher and mix
+    type: timeseries
+    columns: 4
+    height: 8
+    panels:
+      - title: Supervised steps
+        description: Only with warmStart.
+        queries:
+          done: max(rljob_warm_start_step{JOB})
+          wanted: max(rljob_warm_start_target_steps{JOB})
+      - title: Warm start loss
+        description: Only with warmStart.
+        queries: {loss: "max(rljob_warm_start_loss{JOB})"}
+      - title: Teacher KL
+        description: Only with a teacher.
+        queries:
+          training: max(rljob_teacher_kl{JOB})
+          "{{dataset}}": max by (dataset) (rljob_dataset_teacher_kl{JOB})
+          "{{dataset}}, held out": max by (dataset) (rljob_evaluation_teacher_kl{JOB})
+      - title: Reward by dataset
+        description: Only with dataset.mix.
+        queries: {"{{dataset}}": "max by (dataset) (rljob_dataset_reward{JOB})"}
 
   - title: Sampler and trainer
     type: timeseries

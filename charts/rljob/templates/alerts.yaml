@@ -18,8 +18,15 @@ spec:
               rljob_operator_job_stalled{ {{- $ours -}} } == 1
               or (
                 time() - rljob_last_step_timestamp_seconds{ {{- $ours -}} } > {{ .Values.stallSeconds }}
-                and rljob_step < rljob_target_steps
-                unless time() - rljob_last_step_timestamp_seconds < 10 * rljob_step_duration_seconds
+                and (
+                  rljob_step < rljob_target_steps
+                  or rljob_warm_start_step < rljob_warm_start_target_steps
+                )
+                unless time() - rljob_last_step_timestamp_seconds < 10 * (
+                  rljob_step_duration_seconds
+                  or rljob_warm_start_remaining_seconds
+                    / (rljob_warm_start_target_steps - rljob_warm_start_step > 0)
+                )
               )
             )
           for: 5m

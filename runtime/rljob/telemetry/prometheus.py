@@ -19,6 +19,8 @@ LAST_STEP = {
     "truncated": ("truncated_ratio", "The share of samples that ran out of tokens."),
     "staleness": ("staleness_versions", "The mean age of the samples."),
     "mismatchKL": ("mismatch_kl", "How far the trainer's probabilities were from the sampler's."),
+    "teacherKL": ("teacher_kl", "The KL divergence from the teacher, in nats a sampled token."),
+    "entropy": ("entropy", "The policy's entropy, in nats a trained token."),
     "loss": ("loss", "The loss."),
     "gradNorm": ("gradient_norm", "The gradient's norm before clipping."),
     "routingAgreement": ("replay_agreement_ratio", "Replayed routes that the trainer shares."),
@@ -62,7 +64,7 @@ class RunCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         run = self._state()
-        return chain(_progress(run), _learning(run), _counts(run))
+        return chain(_progress(run), _warm_start(run), _learning(run), _counts(run))
 
 
 def _progress(run: RunState) -> Iterator[Metric]:
@@ -99,6 +101,17 @@ def _progress(run: RunState) -> Iterator[Metric]:
     yield _gauge("tracker_up", "1 while it works.", run.trackers, "tracker")
 
 
+def _warm_start(run: RunState) -> Iterator[Metric]:
+    warm = run.report.progress.warm_start
+    for field, name, meaning in (
+        ("step", "step", "The supervised steps done."),
+        ("steps", "target_steps", "The supervised steps wanted."),
+        ("loss", "loss", "The last supervised step's cross-entropy."),
+        ("seconds_remaining", "remaining_seconds", "The warm start's time left, at this pace."),
+    ):
+        yield _gauge(f"warm_start_{name}", meaning, getattr(warm, field) if warm else None)
+
+
 def _learning(run: RunState) -> Iterator[Metric]:
     last = run.history.last
     for column, (name, meaning) in LAST_STEP.items():
@@ -106,9 +119,14 @@ def _learning(run: RunState) -> Iterator[Metric]:
     # Not the further figures that rewards return: the user's code may make up any number.
     parts = {name: last.get("rewards", {}).get(name) for name in run.rewards}
     yield _gauge("reward_part", "Each reward's mean in the last step.", parts, "reward")
+    for column in ("reward", "teacherKL"):
+        name, meaning = LAST_STEP[column]
+        mix = {dataset: own.get(column) for dataset, own in last.get("datasets", {}).items()}
+        yield _gauge(f"dataset_{name}", f"{meaning} By dataset, of the last step.", mix, "dataset")
     for field, name, meaning in (
         ("reward", "evaluation_reward", "The mean reward on a held-out set."),
         ("pass_at_k", "evaluation_pass_ratio", "The share of its prompts that passed."),
+        ("teacher_kl", "evaluation_teacher_kl", "Its KL divergence from the teacher."),
         ("prompts", "evaluation_scored_prompts", "The prompts that its mean reward rests on."),
         ("pass_prompts", "evaluation_pass_prompts", "The prompts that its pass ratio rests on."),
         ("total_prompts", "evaluation_prompts", "The prompts that were to be evaluated."),
