@@ -179,3 +179,22 @@ async def test_a_trained_batch_is_freed_without_the_cycle_collector(rig):
     finally:
         gc.enable()
     assert 0 < alive < 15  # being sampled, trained on or written
+
+
+async def test_advantages_scaled_by_the_batch_reach_the_learner_and_the_rollouts(rig):
+    training = {"steps": 1, "advantage": {"scale": "Batch"}}
+    rig.set(training=training, output={"saveRollouts": True})
+    await rig.replica()
+    trainer = rig.trainer()
+    await trainer.succeeds()
+    rollouts = lines(rig.output / "rollouts/step-000001.jsonl")
+    rewards = np.array([line["reward"] for line in rollouts]).reshape(4, 2)
+    expected = ((rewards - rewards.mean(1, keepdims=True)) / rewards.std(ddof=1)).flatten()
+    assert [line["advantage"] for line in rollouts] == pytest.approx(expected)
+    assert [datum.advantages[-1] for datum in trainer.learner.samples[0]] == pytest.approx(expected)
+
+
+async def test_a_replica_that_does_not_give_its_candidates_fails_the_job(rig):
+    rig.set(rollout={"topP": 0.8})
+    await rig.replica()
+    assert "rollout.topP and topK kept" in await rig.trainer().fails("GenerationFailed")

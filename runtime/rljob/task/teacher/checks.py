@@ -19,7 +19,10 @@ REMOTE_CODE = Flags("--trust-remote-code")
 
 
 async def check_files(spec: Spec, teacher: Teacher, text: TokenizerPool, site: Site) -> str | None:
-    """Check a teacher that the job will run, before it does. Returns its commit, if it has one."""
+    """Check a teacher that the job will run, before it does.
+
+    Returns what tells its versions apart, or None if its files are not in this pod.
+    """
     assert teacher.model
     if teacher.model.startswith("/") and not Path(teacher.model).exists():
         return None  # only its own pods may have it, and they are checked once they serve
@@ -28,6 +31,7 @@ async def check_files(spec: Spec, teacher: Teacher, text: TokenizerPool, site: S
     model = spec.model.model_copy(update=own | trusted)
     try:
         commit = await asyncio.to_thread(hub.resolve, model)
+        version = commit or await asyncio.to_thread(hub.weights_digest, model)
         tokenizer = await site.start(lean_tokenizer, model, commit)
     except JobError as error:
         raise invalid(error.message.replace("model.name: ", "")) from None
@@ -38,7 +42,7 @@ async def check_files(spec: Spec, teacher: Teacher, text: TokenizerPool, site: S
     for token, ours in sorted((await text.call(Tokenizer.vocabulary)).items()):
         if theirs.get(token) != ours:
             raise _other_vocabulary(teacher.model, token, ours, theirs.get(token))
-    return commit
+    return version
 
 
 async def check_server(

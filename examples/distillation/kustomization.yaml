@@ -1,0 +1,5 @@
+resources: [job.yaml]
+configMapGenerator:
+  - name: distillation
+    files: [train.jsonl, test.jsonl]
+generatorOptions: {disableNameSuffixHash: true}

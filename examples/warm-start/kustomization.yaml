@@ -1,0 +1,5 @@
+resources: [job.yaml]
+configMapGenerator:
+  - name: warm-start
+    files: [demos.jsonl, train.jsonl, test.jsonl]
+generatorOptions: {disableNameSuffixHash: true}
