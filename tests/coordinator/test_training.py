@@ -5,6 +5,7 @@ import gc
 import json
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from rljob.coordinator.scheduler import OpenBatch
