@@ -46,7 +46,8 @@ def prepare(spec: Spec, code: Path, scratch: Path) -> Supplies:
     assert spec.agent
     program, archive = scratch / "sandbox.pyz", scratch / "code.tar"
     program.write_bytes(_program())
-    left_out = _pack(code, {code / dataset.source for dataset in datasets(spec)}, archive)
+    data = {code / dataset.source for dataset in datasets(spec) if dataset.source}
+    left_out = _pack(code, data, archive)
     setup = spec.agent.model_dump(include={"function", "command", "args"})
     setup["requirements"] = spec.agent.requirements or (spec.code.requirements if spec.code else [])
     setup["digest"] = digest([setup, file_digest(program), file_digest(archive)])

@@ -100,10 +100,10 @@ class Found(NamedTuple):
 def _files(spec: Spec, folder: Path) -> dict[str, Found]:
     """The job's files by name. A job that runs no code of its own has only its data."""
     found = list(islice(walk(folder), 10 * MOST_FILES)) if runs_code(spec) else []
-    for dataset in datasets(spec):
-        path = folder / dataset.source
+    for source in filter(None, (dataset.source for dataset in datasets(spec))):
+        path = folder / source
         inside = path.is_relative_to(folder) and ".." not in path.parts
-        if inside and "://" not in dataset.source and path.is_file():
+        if inside and "://" not in source and path.is_file():
             found.append(Found(path))
     return {str(file.path.relative_to(folder)): file for file in found}
 

@@ -20,16 +20,17 @@ SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|validation|val|dev|eval)(?![a-z]
 
 def records(dataset: Dataset, code: Path, scratch: Path, notes: list[str]) -> Records:
     source = dataset.source
+    assert source
     if "://" in source:
-        files = _download(dataset, scratch, notes)
+        files = _download(source, dataset, scratch, notes)
     elif (path := code / Path(source).expanduser()).is_file():
         files = [DataFile(path, source)]
     elif path.is_dir() and not _saved_by_datasets(path):
         names = [str(file.relative_to(path)) for file in path.rglob("*") if file.is_file()]
-        names = _choose(dataset, names, notes)
+        names = _choose(source, dataset, names, notes)
         files = [DataFile(path / name, f"{source}/{name}") for name in names]
     elif path.is_dir() or (HUB_ID.fullmatch(source) and suffix(source) not in SUFFIXES):
-        yield from _through_datasets(dataset, path, scratch)
+        yield from _through_datasets(source, dataset, path, scratch)
         return
     else:
         beside = ", ".join(sorted(file.name for file in code.iterdir())[:20]) or "no files"
@@ -46,11 +47,11 @@ def records(dataset: Dataset, code: Path, scratch: Path, notes: list[str]) -> Re
         notes += file.notes[:5]
 
 
-def _download(dataset: Dataset, scratch: Path, notes: list[str]) -> list[DataFile]:
-    urls = [dataset.source]
-    if suffix(public_name(dataset.source)) not in SUFFIXES:
-        names = _choose(dataset, list_files(dataset.source, Reason.INVALID_DATASET), notes)
-        urls = [f"{dataset.source.rstrip('/')}/{name}" for name in names]
+def _download(source: str, dataset: Dataset, scratch: Path, notes: list[str]) -> list[DataFile]:
+    urls = [source]
+    if suffix(public_name(source)) not in SUFFIXES:
+        names = _choose(source, dataset, list_files(source, Reason.INVALID_DATASET), notes)
+        urls = [f"{source.rstrip('/')}/{name}" for name in names]
     folder = Path(tempfile.mkdtemp(dir=scratch))
     return [
         DataFile(download(url, folder / str(number), Reason.INVALID_DATASET), public_name(url))
@@ -58,20 +59,20 @@ def _download(dataset: Dataset, scratch: Path, notes: list[str]) -> list[DataFil
     ]
 
 
-def _choose(dataset: Dataset, names: list[str], notes: list[str]) -> list[str]:
+def _choose(source: str, dataset: Dataset, names: list[str], notes: list[str]) -> list[str]:
     """Choose the split's files. Warn unless they are numbered shards: one may not be data."""
-    chosen = _split(dataset, names)
+    chosen = _split(source, dataset, names)
     kinds = {re.sub(r"\d+", "", name): name for name in reversed(chosen)}
     if len(kinds) > 1:
         listed = ", ".join(sorted(kinds.values())[:10])
-        notes.append(f"{public_name(dataset.source)}: all of these unlike files are read: {listed}")
+        notes.append(f"{public_name(source)}: all of these unlike files are read: {listed}")
     return chosen
 
 
-def _split(dataset: Dataset, names: list[str]) -> list[str]:
+def _split(source: str, dataset: Dataset, names: list[str]) -> list[str]:
     """A folder's files that are named for the split, or all if none is named for any split."""
     names = sorted(n for n in names if suffix(n) in SUFFIXES and "/." not in f"/{n}")
-    where = public_name(dataset.source)
+    where = public_name(source)
     if not names:
         raise invalid(where, f"found no file whose name ends in {', '.join(SUFFIXES)}")
     word = re.compile(rf"(?<![a-z]){re.escape(dataset.split.lower())}(?![a-z])")
@@ -94,7 +95,7 @@ def _saved_by_datasets(folder: Path) -> bool:
     return (folder / "dataset_dict.json").exists() or (folder / "state.json").exists()
 
 
-def _through_datasets(dataset: Dataset, path: Path, scratch: Path) -> Records:
+def _through_datasets(source: str, dataset: Dataset, path: Path, scratch: Path) -> Records:
     import datasets
 
     from rljob.task.data.arrow import decoder
@@ -107,7 +108,7 @@ def _through_datasets(dataset: Dataset, path: Path, scratch: Path) -> Records:
                 table = table[dataset.split]
         else:
             table = datasets.load_dataset(
-                dataset.source,
+                source,
                 dataset.config,
                 split=dataset.split,
                 revision=dataset.revision,
@@ -119,9 +120,9 @@ def _through_datasets(dataset: Dataset, path: Path, scratch: Path) -> Records:
         for index, record in enumerate(table):
             for name in pictures:
                 _keep_files(record[name], undecoded[index][name][0].as_py())
-            yield Record(f"{dataset.source}, row {index}", record, decode, dataset.source)
+            yield Record(f"{source}, row {index}", record, decode, source)
     except Exception as error:
-        problem = f"{dataset.source}: cannot load it: {type(error).__name__}: {error}"
+        problem = f"{source}: cannot load it: {type(error).__name__}: {error}"
         raise classify(error, Reason.INVALID_DATASET, problem) from None
 
 
