@@ -232,7 +232,7 @@ async def test_code_and_a_folder_of_data_come_from_s3(start, s3, s3_server, tmp_
         evaluation={"datasets": [{"name": "t", "source": f"{s3}/data/test.csv"}]},
         rewards=REWARD,
     )
-    assert [row.prompt for row in task.training.rows] == ["train-0", "train-1"]
+    assert [row.prompt for row in task.training[0].rows] == ["train-0", "train-1"]
     assert (task.evaluation_rows("t"), await first_reward(task)) == (1, 7)
     with pytest.raises(JobError, match=r"absent.csv: cannot fetch it"):
         await start(dataset={"source": f"{s3}/absent.csv"})

@@ -110,7 +110,7 @@ async def test_a_task_from_reasoning_gym(start):
         dataset={"transform": "m:make", "promptColumn": "question"},
         rewards=[{"name": "r", "function": "m:score"}],
     )
-    group = await task.rollout(2, Says(task.training.rows[2].answer, "none"))
+    group = await task.rollout(2, Says(task.training[0].rows[2].answer, "none"))
     assert "legs" in group.prompt
     assert rewards(group) == [1, 0]
 

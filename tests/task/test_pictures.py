@@ -394,7 +394,9 @@ async def test_a_turn_after_another_picture_does_not_extend_the_sample(start):
     for follower, samples in ((first, 1), (second, 2)):
         trajectory = Trajectory()
         for prompt in (first, follower + said):
-            trajectory.add(Says().turn(task.training.sampling.request(prompt, 99, 1), "A"), prompt)
+            trajectory.add(
+                Says().turn(task.training[0].sampling.request(prompt, 99, 1), "A"), prompt
+            )
         assert len(trajectory.samples()) == samples
 
 

@@ -66,7 +66,7 @@ def spread(pods, start):
 
 
 def once(task, text):
-    return task.play(task.training.sampled(1), 0, Says(text))
+    return task.play(task.training[0].sampled(1), 0, Says(text))
 
 
 async def twice(task, text):

@@ -70,6 +70,44 @@ def test_rewards_that_tell_nothing_apart_are_warned_of(validate):
     assert "warning: both texts score alike" in result.output
 
 
+MIX = {
+    "mix": [
+        {"name": "sums", "source": "data.csv", "rewards": ["right"]},
+        {"name": "poems", "source": "poems.csv", "rewards": ["rhyme"]},
+    ]
+}
+POEMS = {"poems.csv": "prompt\nSing\nHum\n"}
+RIGHT = {"name": "right", "builtin": "exact"}
+RHYME = {"name": "rhyme", "builtin": "regex", "args": {"pattern": "know"}}
+
+
+def test_each_dataset_of_a_mix_is_tried_with_its_own_rewards(validate):
+    result = validate(POEMS, dataset=MIX, rewards=[RIGHT, RHYME, RHYME | {"name": "spare"}])
+    assert result.exit_code == 0, result.output
+    sums, poems = result.output.split("dataset sums: 1 rows")[1].split("dataset poems: 2 rows")
+    assert "'4' scores 1 (right 1)" in sums
+    assert "'I do not know.' scores 1 (rhyme 1)" in poems
+    assert "reward spare is never used" in poems and result.output.count("warning: reward") == 1
+
+
+def test_a_job_that_only_evaluates_needs_no_training_set(validate):
+    held_out = {"name": "t", "source": "data.csv", "rewards": ["right"], "maxTokens": 50}
+    fields = {"training": {"steps": 0}, "evaluation": {"datasets": [held_out]}}
+    result = validate({}, dataset={}, rewards=[RIGHT, RHYME], **fields)
+    assert result.exit_code == 0, result.output
+    assert "evaluation set t: 1 rows" in result.output and "\ndataset" not in result.output
+    assert "less room than its maxTokens (50)" in result.output
+    assert "would count as a pass" not in result.output  # as it would with rhyme
+
+
+def test_a_teacher_needs_no_reward(validate, tokenizer_folder):
+    teacher, rollout = {"model": str(tokenizer_folder)}, {"samplesPerPrompt": 1, "maxTokens": 8}
+    result = validate({}, rewards=[], teacher=teacher, rollout=rollout)
+    assert result.exit_code == 0, result.output
+    tried = result.output.split("dataset: 1 rows")[1]
+    assert "the teacher will score its samples" in tried and "warning" not in tried
+
+
 BAD = {
     "manifest": ({}, {"training": {"step": 1}}, "spec.training.step: unknown field"),
     "row": ({"data.csv": "prompt,answer\na,1\nb,2,3"}, {}, "data.csv, line 3"),

@@ -5,19 +5,17 @@ import copy
 import shutil
 import tempfile
 import time
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
 from rljob.api.spec import Spec
-from rljob.api.task import Dataset
 from rljob.core.concurrency import together
 from rljob.core.digest import digest
 from rljob.core.errors import JobError, Reason, SkipRow
 from rljob.core.notices import Notices
 from rljob.core.processes.process import Process
-from rljob.core.redact import public_name
 from rljob.core.types import Group, Sampler
 from rljob.core.workspace import Workspace
 from rljob.models.families import Config
@@ -25,39 +23,22 @@ from rljob.models.support import why_blind
 from rljob.task.agents.runner import AgentRunner, SandboxPods
 from rljob.task.code.archive import RecordedCode
 from rljob.task.code.sites import ShareWorkspace, Site, blaming_user_code
-from rljob.task.data.files import SUFFIXES, invalid, suffix
-from rljob.task.data.loader import Answers, DatasetLoader
+from rljob.task.data.loader import DatasetLoader
 from rljob.task.data.parts import for_people
-from rljob.task.data.rows import Rows
 from rljob.task.demonstrations import DemonstrationSet
-from rljob.task.episodes import Sampling
 from rljob.task.images.client import ImagePool
-from rljob.task.rewards.builtin import NEED_ANSWER
 from rljob.task.rewards.runner import RewardRunner
 from rljob.task.rewards.worker import RewardContext
 from rljob.task.runners import runner_for
+from rljob.task.splits import Split, SplitReader
 from rljob.task.text.client import TokenizerPool
-
-TRIAL_ROWS = 32
-PROMPT_FIELDS = {"source", "config", "revision", "split", "transform", "prompt_column"}
-"""The fields of a dataset that say which prompts it has."""
-
-
-@dataclass(frozen=True)
-class Split:
-    """The training set or a held-out one, and how it is sampled."""
-
-    rows: Rows
-    sampling: Sampling
-
-    def sampled(self, n: int) -> "Split":
-        return Split(self.rows, replace(self.sampling, n=n))
 
 
 class Task:
     """A job's datasets, rewards, and environment or agent, and the processes that run them."""
 
-    training: Split
+    training: list[Split]
+    """The dataset, or those of a mix. `rollout` numbers their rows on from one to the next."""
     held_out: dict[str, Split]
     demonstrations: DemonstrationSet | None = None
 
@@ -113,8 +94,8 @@ class Task:
         try:
             loading = task._load(folder, archive, spread, find_kinds)
             await together([task.text.start(task.site), loading])
-            for split in (task.training, *task.held_out.values()):
-                await task._check(split)
+            for split in task.splits:
+                await split.check(task._runner, task._rewards)
             if task.demonstrations:
                 await task.demonstrations.check()
         except BaseException as error:
@@ -127,27 +108,43 @@ class Task:
         return task
 
     @property
+    def splits(self) -> list[Split]:
+        return [*self.training, *self.held_out.values()]
+
+    @property
     def rows(self) -> int:
-        return len(self.training.rows)
+        return sum(len(split.rows) for split in self.training)
+
+    @property
+    def mix(self) -> dict[str, range]:
+        """The rows of each dataset of the mix. It is empty for a job without one."""
+        return {split.name: rows for split, rows in self._numbered() if split.name}
+
+    def rows_like(self, row: int) -> range:
+        """The rows of this row's dataset, which the same rewards score."""
+        return self._find(row)[1]
 
     @property
     def fingerprint(self) -> str:
-        return self.training.rows.summary.fingerprint
+        """Of the rows that are trained on."""
+        each = {split.name: split.rows.summary.fingerprint for split in self.training}
+        return each.get(None) or digest(each)
 
     @property
     def notes(self) -> list[str]:
         """What was guessed or skipped while reading the data."""
-        splits = (self.training, *self.held_out.values())
-        notes = [note for split in splits for note in split.rows.summary.notes]
+        notes = [note for split in self.splits for note in split.notes]
         return [*notes, *(self.demonstrations.notes if self.demonstrations else ())]
 
     async def digests(self) -> dict[str, str]:
         """A digest, by name, of each thing that decides the training and that no setting holds."""
         found = {"the dataset": self.fingerprint} | self.code.digests
-        found["the prompts as the model gets them"] = await self._rendered(self.training)
+        for split in self.training:
+            prompts = f"the prompts of {split.name}" if split.name else "the prompts"
+            found[f"{prompts} as the model gets them"] = await split.rendered(self.text)
         for name, split in self.held_out.items():
             rows = split.rows.summary.fingerprint
-            found[f"the evaluation set {name}"] = digest([rows, await self._rendered(split)])
+            found[f"the evaluation set {name}"] = digest([rows, await split.rendered(self.text)])
         if self.demonstrations:
             found["the demonstrations"] = await self.demonstrations.digest()
         return found
@@ -156,7 +153,8 @@ class Task:
         return len(self.held_out[name].rows)
 
     async def rollout(self, row: int, sampler: Sampler) -> Group:
-        return await self.play(self.training, row, sampler)
+        split, rows = self._find(row)
+        return await self.play(split, rows.index(row), sampler)
 
     async def evaluate(self, name: str, row: int, sampler: Sampler) -> Group:
         return await self.play(self.held_out[name], row, sampler)
@@ -177,14 +175,15 @@ class Task:
             transcripts = [one.transcript for one in whole]
             if extracted:
                 transcripts = [replace(one, extracted=True) for one in transcripts]
-            results = await together(runner.score(row, transcripts) for runner in self._rewards)
-            for runner, scores in zip(self._rewards, results, strict=True):
+            runners = split.scorers(self._rewards)
+            results = await together(runner.score(row, transcripts) for runner in runners)
+            for runner, scores in zip(runners, results, strict=True):
                 for one, score in zip(whole, scores, strict=True):
                     one.scores[runner.reward.name] = score
         episodes = [one.scored(self._weights) for one in played]
         shown = played[0].transcript.prompt
         shown = for_people(prompt if row.text and isinstance(shown, str) else shown)
-        return Group(index, shown, episodes, agent_seconds)
+        return Group(index, shown, episodes, agent_seconds, split.name)
 
     async def close(self) -> None:
         rewards = (runner.close() for runner in self._rewards)
@@ -221,68 +220,27 @@ class Task:
 
     async def _read_all(self, loader: Process[DatasetLoader]) -> None:
         spec = self._spec
-        need = [reward.builtin in NEED_ANSWER for reward in spec.rewards]
-        only = all(need) and not (spec.environment or spec.agent)
-        answers: Answers = "none" if not any(need) else "all" if only else "some"
-
-        async def read(name: str, dataset: Dataset, limit: int | None = None) -> Rows:
-            path = self._scratch / name
-            return Rows(await loader.call(DatasetLoader.read, dataset, path, answers, limit))
-
-        rollout, self.held_out = spec.rollout, {}
-        sampling = Sampling(spec.dataset, rollout, rollout.samples_per_prompt, rollout.temperature)
-        self.training = Split(await read("rows", spec.dataset), sampling)
-        for one in spec.evaluation.datasets if spec.evaluation else []:
-            dataset = one.over(spec.dataset)
-            source = public_name(dataset.source)
-            one_file = dataset.source == spec.dataset.source and suffix(source) in SUFFIXES
-            if one_file and dataset.split != spec.dataset.split:
-                problem = f"{source} is one file, with no split {one.split}; set its source"
-                raise invalid(f"evaluation set {one.name}", problem)
-            rows = await read(f"rows-{one.name}", dataset, one.max_prompts)
-            if all(getattr(dataset, name) == getattr(spec.dataset, name) for name in PROMPT_FIELDS):
-                note = "an evaluation set has the training rows; give it a source or a split"
-                rows.summary = replace(rows.summary, notes=(*rows.summary.notes, note))
-            sampling = Sampling(
-                dataset, spec.rollout_of(one), one.samples_per_prompt, one.temperature
-            )
-            self.held_out[one.name] = Split(rows, sampling)
+        reader = SplitReader(spec, loader, self._scratch)
+        self.training = await reader.training()
+        self.held_out = await reader.held_out(self.training)
         if spec.warm_start:
             path = self._scratch / "demonstrations"
             self.demonstrations = await DemonstrationSet.read(spec, loader, path, self.text)
 
-    async def _rendered(self, split: Split) -> str:
-        """The digest of some rows' tokens, which any change of template would move."""
-        seen: list[object] = []
-        for index in _trial_rows(split):
-            row = split.rows[index]
-            try:
-                prompt = await self.text.first_prompt(split.sampling.wrap(row.prompt))
-                seen.append([*prompt.tokens.tolist(), *(one.image.digest for one in prompt.images)])
-            except SkipRow as skip:
-                seen.append(skip.reason)
-        return digest(seen)
+    def _numbered(self) -> Iterator[tuple[Split, range]]:
+        rows = range(0)
+        for split in self.training:
+            rows = range(rows.stop, rows.stop + len(split.rows))
+            yield split, rows
 
-    async def _check(self, split: Split) -> None:
-        """Refuse now what would fail on every row."""
-        for runner in self._rewards:
-            await runner.check(split.rows.summary.names)
-        for index in _trial_rows(split):
-            row = split.rows[index]
-            try:
-                return await self._runner.check(row, split.sampling)
-            except SkipRow as skip:
-                problem = f"{skip.message}; no other row that was tried works either"
-        raise invalid(row.where, problem)
+    def _find(self, row: int) -> tuple[Split, range]:
+        for split, rows in self._numbered():
+            if row in rows:
+                return split, rows
+        raise IndexError(f"row {row} of {self.rows}")
 
     def only(self, rewards: Collection[str]) -> Self:
         """This task, scored by some of its rewards. The two share their processes: close this."""
         view = copy.copy(self)
         view._rewards = [runner for runner in self._rewards if runner.reward.name in rewards]
         return view
-
-
-def _trial_rows(split: Split) -> range:
-    """Some rows from all over the set."""
-    count = len(split.rows)
-    return range(0, count, max(1, count // TRIAL_ROWS))

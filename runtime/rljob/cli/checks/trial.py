@@ -10,15 +10,15 @@ import numpy as np
 
 from rljob.api.agent import Outcome
 from rljob.api.spec import Spec
-from rljob.api.task import EvaluationSet
 from rljob.cli.checks.report import clip, say
+from rljob.cli.checks.review import WRONG_ANSWER, review_passing, review_scores
 from rljob.core.errors import JobError, Reason, SkipRow
 from rljob.core.types import Episode, Request, Tokens, Transition
 from rljob.models import hub
 from rljob.task.agents.results import AGENT
 from rljob.task.data.parts import image_parts
-from rljob.task.rewards.builtin import NEED_ANSWER
-from rljob.task.task import Split, Task
+from rljob.task.splits import Split
+from rljob.task.task import Task
 from rljob.view.text import conversation, describe_rewards
 
 ROWS_MEASURED = 2000
@@ -28,7 +28,6 @@ ROWS_SCORED = 3
 KINDS_SCORED = 200
 KINDS_GRADED = 8
 """Fewer for a grader or a judge, whose calls may cost money."""
-WRONG_ANSWER = "I do not know."
 
 
 class ScriptedSampler:
@@ -90,11 +89,12 @@ async def try_task(spec: Spec, folder: Path, commit: str | None, scratch: Path) 
         find_kinds=True,
     )
     try:
-        trials = await _try_split(spec, task, task.training, "dataset", ROWS_SCORED)
-        for one in spec.evaluation.datasets if spec.evaluation else []:
-            split = task.held_out[one.name]
-            found = await _try_split(spec, task, split, f"evaluation set {one.name}", 1)
-            _review_passing(spec, one, found)
+        trials = []
+        for split in task.training:
+            trials += await _try_split(spec, task, split, ROWS_SCORED)
+        for one in spec.held_out:
+            found = await _try_split(spec, task, task.held_out[one.name], 1)
+            review_passing(spec, one, [trial.episodes for trial in found])
             trials += found
         for reward in spec.rewards:
             if not any(_applies(reward.name, trial) for trial in trials):
@@ -103,10 +103,10 @@ async def try_task(spec: Spec, folder: Path, commit: str | None, scratch: Path) 
         await task.close()
 
 
-async def _try_split(spec: Spec, task: Task, split: Split, title: str, shown: int) -> list[Trial]:
+async def _try_split(spec: Spec, task: Task, split: Split, shown: int) -> list[Trial]:
     """Show the first rows' scores, and try a row of each other kind without a word."""
     summary = split.rows.summary
-    say(f"\n{title}: {len(split.rows)} rows; {', '.join(summary.names)}")
+    say(f"\n{split.title}: {len(split.rows)} rows; {', '.join(summary.names)}")
     for note in summary.notes:
         say(f"  warning: {note}")
     # An agent writes its own prompts, so the rows' lengths say nothing.
@@ -117,15 +117,23 @@ async def _try_split(spec: Spec, task: Task, split: Split, title: str, shown: in
     others = [(task, index) for index in kinds[:KINDS_GRADED]]
     if not spec.agent:  # whose episodes may take long
         others += [(local, index) for index in kinds[KINDS_GRADED:KINDS_SCORED]]
-    for extracted in (False, True) if any(one.extract for one in spec.rewards) else (False,):
+    extracts = any(one.extract for one in spec.rewards if one.name in split.rewards)
+    for extracted in (False, True) if extracts else (False,):
         if extracted:
             say("  and as if `extract` had found these texts:")
-        trials = [await _show(task, split, index, extracted) for index in first]
+        trials = [await _show(spec, task, split, index, extracted) for index in first]
         trials += [await _play(scorer, split, index, extracted) for scorer, index in others]
         played = [trial for trial in trials if isinstance(trial, Trial)]
         _refuse_faults(played)
-    _review(spec, played)
+    if _is_scored(spec, split):
+        review_scores(spec, [trial.episodes for trial in played])
+    elif spec.teacher:
+        say("  no reward to try; the teacher will score its samples")
     return played
+
+
+def _is_scored(spec: Spec, split: Split) -> bool:
+    return bool(split.rewards or spec.environment or spec.agent)
 
 
 async def _measure(spec: Spec, task: Task, split: Split) -> list[int]:
@@ -143,7 +151,8 @@ async def _measure(spec: Spec, task: Task, split: Split) -> list[int]:
             skipped.append(f"{row.where}: {skip.message}")
     if not lengths:
         raise JobError(Reason.INVALID_DATASET, f"no row that was tried works. {skipped[0]}")
-    limit, wanted = spec.model.max_length, spec.rollout.max_tokens
+    limit, wanted = spec.model.max_length, split.sampling.rollout.max_tokens
+    field = "rollout.maxTokens" if wanted == spec.rollout.max_tokens else "its maxTokens"
     among = "all rows" if len(indices) == count else f"{len(indices)} evenly spread rows"
     say(
         f"  prompt tokens, over {among}: median {statistics.median_low(lengths.values())}, "
@@ -153,7 +162,7 @@ async def _measure(spec: Spec, task: Task, split: Split) -> list[int]:
         say(f"  warning: {len(skipped)} of them will be skipped, such as {skipped[0]}")
     if tight := [index for index, length in lengths.items() if length + wanted > limit]:
         say(
-            f"  warning: {len(tight)} of them leave less room than rollout.maxTokens ({wanted}), "
+            f"  warning: {len(tight)} of them leave less room than {field} ({wanted}), "
             f"such as {split.rows[tight[0]].where}"
         )
     return list(lengths)
@@ -179,7 +188,9 @@ async def _play(
     return trial
 
 
-async def _show(task: Task, split: Split, index: int, extracted: bool) -> Trial | SkipRow:
+async def _show(
+    spec: Spec, task: Task, split: Split, index: int, extracted: bool
+) -> Trial | SkipRow:
     trial = await _play(task, split, index, extracted, sampler := ScriptedSampler())
     if isinstance(trial, SkipRow):
         say(f"  warning: this row will be skipped: {trial.message}")
@@ -189,6 +200,8 @@ async def _show(task: Task, split: Split, index: int, extracted: bool) -> Trial 
         say(textwrap.indent(clip(await task.text.show(sampler.prompts[0]), 800), "    | "))
         if task.agent:
             say(textwrap.indent(clip(conversation(trial.episodes[0].completion), 2000), "    > "))
+    if not _is_scored(spec, split):
+        return trial
     for text, episode in zip(trial.texts, trial.episodes, strict=True):
         if episode.error:
             say(f"    warning: {'from this computer, ' * episode.unreachable}{episode.error}")
@@ -207,11 +220,10 @@ async def _search(spec: Spec, task: Task, reward: str) -> None:
     chosen = next(one for one in spec.rewards if one.name == reward)
     costly = spec.environment or spec.agent or chosen.url or chosen.judge
     alone, most = task.only([reward]), KINDS_GRADED if costly else ROWS_MEASURED
-    rows = [
-        (split, index)
-        for split in (task.training, *task.held_out.values())
-        for index in _spread(len(split.rows), most)
-    ]
+    if not (splits := [split for split in task.splits if reward in split.rewards]):
+        say(f"warning: reward {reward} is never used, as no dataset has it in its rewards")
+        return
+    rows = [(split, index) for split in splits for index in _spread(len(split.rows), most)]
     for split, index in rows:
         trial = await _play(alone, split, index, bool(chosen.extract))
         if isinstance(trial, Trial):
@@ -232,38 +244,3 @@ def _refuse_faults(trials: list[Trial]) -> None:
         raise JobError(Reason.INVALID_REWARD, failed[0].faults[0])
     if failed:
         say(f"  warning: {failed[0].faults[0]}")
-
-
-def _review(spec: Spec, trials: list[Trial]) -> None:
-    scores = [[episode.reward for episode in trial.episodes] for trial in trials]
-    if all(right is None and wrong is None for right, wrong in scores):
-        say("  warning: no reward applied to any of these; such samples are not trained on")
-    elif all(right == wrong for right, wrong in scores):
-        if spec.agent:
-            say("  both texts score alike, perhaps because the agent gets one text for every call")
-        else:
-            say("  warning: both texts score alike; a model learns only where rewards differ")
-
-
-def _review_passing(spec: Spec, settings: EvaluationSet, trials: list[Trial]) -> None:
-    """Warn if a wrong answer passes, or could by earning all the rewards for other things."""
-    pairs = [trial.episodes for trial in trials]
-    remedy = "Name the reward that decides in passOn, or raise passReward"
-    if any(settings.passes(wrong.reward, wrong.rewards) for _, wrong in pairs):
-        say(f"  warning: the wrong answer {WRONG_ANSWER!r} would count as a pass. {remedy}")
-        return
-    weights = {reward.name: reward.weight for reward in spec.rewards if reward.weight > 0}
-    if settings.pass_on or not weights:
-        return
-    deciding = {reward.name for reward in spec.rewards if reward.builtin in NEED_ANSWER} or {
-        name
-        for name in spec.reward_names
-        if any(right.rewards.get(name, 0) > wrong.rewards.get(name, 0) for right, wrong in pairs)
-    }
-    if not deciding:
-        own = spec.reward_names[len(spec.rewards) :]
-        deciding = set(own or [max(weights, key=weights.__getitem__)])
-    bonuses = {name: weight for name, weight in weights.items() if name not in deciding}
-    if bonuses and settings.passes(sum(bonuses.values()), {}):
-        names = " and ".join(bonuses)
-        say(f"  warning: a wrong answer that scores 1 on {names} would count as a pass. {remedy}")
