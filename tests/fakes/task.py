@@ -1,5 +1,7 @@
 """Numbered prompts with no tokenizer. Tests replace `reward` and `before_scoring`."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from rljob.core.bundle import write_tar
@@ -14,16 +16,36 @@ class FakeTask:
         self.rows, self.code = rows, RecordedCode(ARCHIVE, [], {})
         self.stop, self.notes, self.agent = (), [], None
         self.started_with = None
+        self.mix = {}
+
+    def set_mix(self, **sizes):
+        """Give it several datasets. `prompt` and `reward` get a row's number among all of them."""
+        self.mix, self.rows = {}, 0
+        for name, size in sizes.items():
+            self.mix[name] = range(self.rows, self.rows + size)
+            self.rows += size
+
+    def rows_like(self, row):
+        return self._find(row)[1]
+
+    def _find(self, row):
+        found = ((name, rows) for name, rows in self.mix.items() if row in rows)
+        return next(found, (None, range(self.rows)))
 
     @property
     def fingerprint(self):
-        return f"{self.rows} rows"
+        return f"{self.mix or self.rows} rows"
 
     async def digests(self):
         return {"the dataset": self.fingerprint} | self.code.digests
 
     async def start(self, spec, *, archive, **_):
         self.spec, self.started_with = spec, archive
+        names = [part.name for part in spec.dataset.mix or ()]
+        if not names:
+            self.mix = {}
+        elif set(names) != self.mix.keys():
+            self.set_mix(**dict.fromkeys(names, 10))
         return self
 
     def prompt(self, row):
@@ -37,7 +59,9 @@ class FakeTask:
 
     async def rollout(self, row, policy):
         rollout = self.spec.rollout
-        return await self._group(row, policy, rollout.samples_per_prompt, rollout.temperature)
+        group = await self._group(row, policy, rollout.samples_per_prompt, rollout.temperature)
+        name, rows = self._find(row)
+        return replace(group, row=row - rows.start, dataset=name)
 
     def evaluation_rows(self, name):
         return 5

@@ -7,15 +7,17 @@ from typing import NamedTuple, TypeVar
 
 from rljob.api.spec import Spec
 from rljob.coordinator.ledger import Ledger
+from rljob.coordinator.mix import Mix
 from rljob.coordinator.settings import LiveSettings
 from rljob.core.digest import digest
-from rljob.core.errors import Reason, TransientError
+from rljob.core.errors import JobError, Reason, TransientError
 from rljob.core.notices import Notices
 from rljob.core.retry import retrying
 from rljob.learner.weights.stored import read_init_from
 from rljob.models import adapters, cache, families, hub, support
 from rljob.store import layout
 from rljob.store.backends import storage_errors
+from rljob.store.checkpoints import LedgerState
 from rljob.store.folder import RunFolder
 from rljob.store.identity import RunIdentity
 from rljob.store.recipe import summary
@@ -88,9 +90,13 @@ class Admission:
     async def admit_task(self, task: Task) -> AdmittedTask:
         """Compare the task with the run's record, and say what has changed."""
         spec, start, warn = self.settings.spec, self._start, self.notices.warn
-        identity = RunIdentity.of(spec, start.origin, start.weights, task.fingerprint)
+        weights = {part.name: part.weight for part in spec.dataset.mix or ()}
+        mix = Mix(task.mix, weights) if weights else None
+        dataset = mix.fingerprint(task.fingerprint) if mix else task.fingerprint
+        identity = RunIdentity.of(spec, start.origin, start.weights, dataset)
         adaptive = spec.dataset.curriculum == "Adaptive"
-        ledger = Ledger(task.rows, spec.training.seed, start.ledger(identity), adaptive=adaptive)
+        state = self._ledger_state(identity)
+        ledger = Ledger(mix or task.rows, spec.training.seed, state, adaptive=adaptive)
         digests = await task.digests() | {"the model's config.json": self._config}
         if changes := await asyncio.to_thread(start.changes, spec, digests):
             message = f"since step {start.step}, this has changed: {summary(changes)}"
@@ -105,6 +111,16 @@ class Admission:
                 "with checkpoint.resumeFrom",
             )
         return AdmittedTask(task, identity, ledger)
+
+    def _ledger_state(self, identity: RunIdentity) -> LedgerState:
+        """Where to go on in the dataset. A refusal names any settings of the mix that differ."""
+        try:
+            return self._start.ledger(identity)
+        except JobError as error:
+            changes = self._start.recipes.changes(self.settings.spec)
+            if not (mix := [one for one in changes if one.subject.startswith("dataset.mix")]):
+                raise
+            raise JobError(error.reason, f"{error.message}. It differs in {summary(mix)}") from None
 
     async def take_over(self, archive: bytes) -> None:
         """Make the folder this attempt's, with its history cut back to the starting point."""

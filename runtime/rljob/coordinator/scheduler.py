@@ -8,6 +8,7 @@ long completions are trained on as often as short ones, and no generated token i
 import asyncio
 import math
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
@@ -44,6 +45,8 @@ class OpenBatch(Batch):
     waits: Waits = field(default_factory=Waits)
     arrived: asyncio.Queue[Arrival] = field(default_factory=asyncio.Queue)
     observations: dict[Draw, Observation] = field(default_factory=dict)
+    refills: Counter[str | None] = field(default_factory=Counter)
+    """How many more groups without signal it may replace, by dataset."""
 
 
 @dataclass
@@ -104,11 +107,9 @@ class Scheduler:
         # Near the end, sampling stands still for lack of steps, however fast the learner is.
         if not self._filling and batch.step + spec.sync.max_staleness <= spec.training.steps:
             batch.waits.trainer = max(0, updated - self._quiet_since)
-        for draw in (*(one.draw for one in batch.groups), *(draw for draw, _ in batch.skipped)):
-            self.ledger.settle(draw)
+        self.ledger.settle((one.draw for one in batch.groups), (draw for draw, _ in batch.skipped))
         # Only now, so that a checkpoint's curriculum knows of exactly the checkpoint's steps.
-        if self.ledger.curriculum:
-            self.ledger.curriculum.observe(batch.observations)
+        self.ledger.observe(batch.observations)
         del self._batches[batch.step]
         self._done = batch.step
         self._open_batches()
@@ -125,6 +126,7 @@ class Scheduler:
             batch = self._batches[self._opened] = OpenBatch(self._opened)
             for draw in self._draw_batch(batch):
                 batch.size += 1
+                batch.refills[draw.dataset] += REFILLS_PER_PROMPT if spec.rollout.refill else 0
                 self._start(batch, draw)
 
     def _draw_batch(self, batch: Batch) -> list[Draw]:
@@ -132,25 +134,30 @@ class Scheduler:
 
         Like a group without signal, a resting row takes up its place unless `refill` is on. So the
         update stays much the same and costs less. A fuller batch would speed Adam up far less.
+        In a mix, the turn stays with that row's dataset, so a smaller batch has the same ratio.
         """
         spec = self.settings.spec
         prompts = spec.rollout.prompts_per_step
         share = 1 if spec.rollout.refill else LEAST_SAMPLED
         least = max(math.ceil(share * prompts), spec.training.updates_per_step)
-        draws = [draw for _ in range(prompts) if (draw := self._draw(batch))]
-        return draws + [self._replacement(batch) for _ in range(least - len(draws))]
+        draws: list[Draw] = []
+        while len(draws) < least or len(draws) + len(batch.skipped) < prompts:
+            if draw := self._draw(batch):
+                self.ledger.place(draw)
+                draws.append(draw)
+        return draws
 
-    def _draw(self, batch: Batch) -> Draw | None:
+    def _draw(self, batch: Batch, replacing: Draw | None = None) -> Draw | None:
         """Draw the next row, and skip it if it rests."""
-        draw, curriculum = self.ledger.draw(), self.ledger.curriculum
-        if curriculum and curriculum.rests(draw):
+        draw = self.ledger.draw(replacing)
+        if self.ledger.rests(draw):
             batch.skip(draw, Reason.RESTING)
             return None
         return draw
 
-    def _replacement(self, batch: Batch) -> Draw:
+    def _replacement(self, batch: Batch, skipped: Draw) -> Draw:
         while True:
-            if draw := self._draw(batch):
+            if draw := self._draw(batch, skipped):
                 return draw
 
     def _start(self, batch: OpenBatch, draw: Draw) -> None:
@@ -166,7 +173,7 @@ class Scheduler:
                 break
             except SkipRow as skip:
                 self._skip(batch, draw, skip)
-                draw = self._replacement(batch)
+                draw = self._replacement(batch, draw)
         self._filling -= 1
         self._quiet_since = time.monotonic()
 
@@ -178,13 +185,13 @@ class Scheduler:
             newest = self.pool.newest(replica)
             return newest if newest and newest.version >= self._oldest(step) else None
 
-        sampler = self.new_sampler((draw.epoch, draw.row), young_enough, step)
-        group = await self.grading.rollout(draw.row, timer.timed(sampler))
+        key = (draw.dataset, draw.epoch, draw.row) if draw.dataset else (draw.epoch, draw.row)
+        sampler = self.new_sampler(key, young_enough, step)
+        group = await self.grading.rollout(self.ledger.task_row(draw), timer.timed(sampler))
         training = await self.algorithm.prepare(group)
         batch.observations[draw] = Observation.of(group, training)
-        rollout = self.settings.spec.rollout
-        refills = REFILLS_PER_PROMPT * rollout.prompts_per_step if rollout.refill else 0
-        if not training.has_signal and batch.skips[Reason.NO_SIGNAL] < refills:
+        if not training.has_signal and batch.refills[draw.dataset]:
+            batch.refills[draw.dataset] -= 1
             raise SkipRow(Reason.NO_SIGNAL, "none of its trained samples has an advantage")
         return PreparedGroup(draw, group, training), sampler, timer.spent(group)
 
@@ -193,12 +200,13 @@ class Scheduler:
         if skip.reason != Reason.NO_SIGNAL:
             # The fault is the row's own, as `Grading` waits out an outage.
             batch.observations[draw] = Observation()
-            message = f"row {draw.row} is skipped, like any more of its kind: {skip.message}"
+            message = f"{draw} is skipped, like any more of its kind: {skip.message}"
             self.notices.warn(skip.reason, message)
         tried = len(batch.skipped) - batch.skips[Reason.RESTING]
         if tried > SKIPS_PER_PROMPT * self.settings.spec.rollout.prompts_per_step:
+            prompt = f"prompt of the dataset {draw.dataset}" if draw.dataset else "prompt"
             raise JobError(
                 Reason.INVALID_PROMPTS,
-                f"nearly every prompt is skipped ({dict(batch.skips)}). "
+                f"nearly every {prompt} is skipped ({dict(batch.skips)}). "
                 f"Row {draw.row}: {skip.message}",
             )

@@ -194,10 +194,16 @@ class Algorithm(Protocol):
 class Draw:
     """A row, as the ledger hands it out."""
 
+    dataset: str | None = field(default=None, kw_only=True)
+    """Its name in a mix. Draws sort by it first, so that every nth of a batch is a like mix."""
     index: int
-    """The position in the endless sequence of shuffled epochs."""
+    """The position in its dataset's endless sequence of shuffled epochs."""
     epoch: int
     row: int
+    """The number within its dataset."""
+
+    def __str__(self) -> str:
+        return f"row {self.row}" + (f" of the dataset {self.dataset}" if self.dataset else "")
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,10 @@ class LedgerState(Message):
     unsettled: list[int] = Field(default=[])
     curriculum: bytes | None = Field(default=None, exclude_if=lambda levels: levels is None)
     """Each row's level in an adaptive curriculum. It is stored compressed."""
+    trained: int | None = Field(default=None, exclude_if=lambda groups: groups is None)
+    """For a dataset of a mix, the groups that have been trained on."""
+    mix: dict[str, "LedgerState"] = Field(default={}, exclude_if=lambda datasets: not datasets)
+    """The state of each dataset of a mix. The other fields are then unused."""
 
     @field_serializer("curriculum", when_used="json-unless-none")
     def _compress(self, levels: bytes) -> str:

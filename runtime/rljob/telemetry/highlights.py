@@ -1,5 +1,6 @@
 """A few samples of each step, small enough to keep for every run."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from operator import itemgetter
 from typing import Any
@@ -16,17 +17,33 @@ _reward = itemgetter("reward")
 
 
 def extremes(batch: Batch) -> bytes:
-    """The best and the worst samples, each of another prompt, and one whose reward failed."""
+    """The best and the worst samples, each of another prompt, and one whose reward failed.
+
+    The datasets of a mix share the room, as their rewards cannot be compared. Where only a teacher
+    scores, any few samples stand in.
+    """
     groups = [records.samples(batch, one) for one in batch.groups]
-    scored = [[one for one in group if one["reward"] is not None] for group in groups]
-    ranked = [sorted(group, key=_reward) for group in scored if len(group) > 1]
-    best = sorted((group[-1] for group in ranked), key=_reward)[-EACH_END:]
-    worst = sorted((group[0] for group in ranked), key=_reward)[:EACH_END]
+    datasets = defaultdict(list)
+    for group in groups:
+        datasets[group[0].get("dataset")].append(group)
+    ends, unranked = [], []
+    for own in datasets.values():
+        count = max(1, EACH_END // len(datasets))
+        ends += (found := _ends(own, count))
+        unranked += [] if found else [group[0] for group in own if not group[0]["error"]][:count]
     failed = [one for group in groups for one in group if one["error"]][:1]
     return b"".join(
         records.line({key: _fit(value) for key, value in one.items()})
-        for one in (*sorted([*best, *worst], key=_reward, reverse=True), *failed)
+        for one in (*sorted(ends, key=_reward, reverse=True), *unranked, *failed)
     )
+
+
+def _ends(groups: list[list[dict[str, Any]]], count: int) -> list[dict[str, Any]]:
+    scored = [[one for one in group if one["reward"] is not None] for group in groups]
+    ranked = [sorted(group, key=_reward) for group in scored if len(group) > 1]
+    best = sorted((group[-1] for group in ranked), key=_reward)[-count:]
+    worst = sorted((group[0] for group in ranked), key=_reward)[:count]
+    return [*best, *worst]
 
 
 def _fit(value: Any) -> Any:

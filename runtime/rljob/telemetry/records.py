@@ -9,25 +9,24 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from rljob.core.types import Batch, Episode, Group, Logprobs, PreparedGroup, Update
+from rljob.core.types import Batch, Draw, Episode, Group, Logprobs, PreparedGroup, Update
 
 encode = msgspec.json.Encoder(enc_hook=str).encode
 
 
 def metrics(batch: Batch, updates: list[Update]) -> dict[str, Any]:
     episodes = batch.episodes
-    rewards = [episode.reward for episode in episodes if episode.reward is not None]
     ages = [batch.step - 1 - episode.version for episode in episodes]
     tokens = sum(map(generated_tokens, episodes))
     learned = means(update.metrics for update in updates)
     return {
         "step": batch.step,
-        "reward": fmean(rewards) if rewards else None,
-        "rewards": means(episode.rewards for episode in episodes),
+        **_rewards(episodes),
+        **({"datasets": datasets} if (datasets := _datasets(batch)) else {}),
         "staleness": fmean(ages),
         "maxStaleness": max(ages),
         **learned,
-        **({} if (kl := teacher_kl(episodes)) is None else {"teacherKL": kl}),
+        **_teacher(episodes),
         # Only the first update sees the weights that the step began with.
         "mismatchKL": updates[0].metrics.get("mismatchKL"),
         "tokens": tokens,
@@ -41,15 +40,40 @@ def metrics(batch: Batch, updates: list[Update]) -> dict[str, Any]:
     }
 
 
+def _datasets(batch: Batch) -> dict[str, dict[str, Any]]:
+    """The figures of each dataset of a mix that has groups in the batch."""
+    figures = {}
+    for name in sorted({one.draw.dataset for one in batch.groups if one.draw.dataset}):
+        groups = [one for one in batch.groups if one.draw.dataset == name]
+        episodes = [episode for one in groups for episode in one.group.episodes]
+        counts = {"prompts": len(groups), "epoch": max(one.draw.epoch for one in groups)}
+        figures[name] = _rewards(episodes) | counts | _teacher(episodes)
+    return figures
+
+
+def _rewards(episodes: list[Episode]) -> dict[str, Any]:
+    rewards = [episode.reward for episode in episodes if episode.reward is not None]
+    parts = means(episode.rewards for episode in episodes)
+    return {"reward": fmean(rewards) if rewards else None, "rewards": parts}
+
+
+def _teacher(episodes: list[Episode]) -> dict[str, float]:
+    return {} if (kl := teacher_kl(episodes)) is None else {"teacherKL": kl}
+
+
 def outcomes(batch: Batch) -> bytes:
     trained = sorted(one.draw for one in batch.groups)
     return encode(
         {
             "step": batch.step,
-            "trained": [(draw.epoch, draw.row) for draw in trained],
-            "skipped": [(draw.epoch, draw.row, reason) for draw, reason in sorted(batch.skipped)],
+            "trained": [_outcome(draw) for draw in trained],
+            "skipped": [_outcome(draw, reason) for draw, reason in sorted(batch.skipped)],
         }
     )
+
+
+def _outcome(draw: Draw, *reason: str) -> list[int | str]:
+    return [draw.epoch, draw.row, *reason, *([draw.dataset] if draw.dataset else [])]
 
 
 def rollouts(batch: Batch) -> bytes:
@@ -58,7 +82,8 @@ def rollouts(batch: Batch) -> bytes:
 
 
 def samples(batch: Batch, one: PreparedGroup) -> list[dict[str, Any]]:
-    place = {"step": batch.step, "epoch": one.draw.epoch, "row": one.draw.row}
+    dataset = {"dataset": one.draw.dataset} if one.draw.dataset else {}
+    place = {"step": batch.step, **dataset, "epoch": one.draw.epoch, "row": one.draw.row}
     pairs = zip(one.group.episodes, one.training.advantages, strict=True)
     return [place | _sample(one.group, episode, advantage) for episode, advantage in pairs]
 
@@ -101,8 +126,9 @@ def teacher_gaps(episodes: Iterable[Episode]) -> Logprobs:
         for sample in episode.samples
         if sample.teacher_logprobs is not None
     ]
-    joined: Logprobs = np.concatenate([np.empty(0, np.float32), *gaps])
-    return joined[~np.isnan(joined)]
+    joined = np.concatenate([np.empty(0, np.float32), *gaps])
+    scored: Logprobs = joined[~np.isnan(joined)]
+    return scored
 
 
 def teacher_kl(episodes: Iterable[Episode]) -> float | None:
