@@ -34,11 +34,13 @@ class PicturePlacer:
     """The job's code: the copy that it runs, and the user's own folder."""
     blind: str | None
     """Why the model cannot be shown pictures, if it cannot."""
+    field: str = "dataset"
+    """Where the spec has the dataset, for messages."""
 
     def place(self, prompt: Prompt, record: dict[str, Any], folder: str) -> PlacedPrompt:
         """`folder` is where the row's file is: a URL, or a path that may start at a root."""
         raw = self.dataset.format == "Raw"
-        if obstacle := self.blind or ("pictures need dataset.format: Chat" if raw else None):
+        if obstacle := self.blind or (f"pictures need {self.field}.format: Chat" if raw else None):
             return PlacedPrompt(prompt, warning=self._check_unseen(prompt, record, obstacle))
         column = self._column(record, expected=bool(image_parts(prompt)) or _has_mark(prompt))
         value = record[column] if column else None
@@ -52,7 +54,7 @@ class PicturePlacer:
         if len(empty) != len(sources):
             places = f"{len(empty)} place{'s' * (len(empty) != 1)} for a picture"
             held = f"the column {column} has {len(sources)}" if column else "no column has any"
-            raise ValueError(f"the prompt has {places}, but {held} (dataset.imageColumn)")
+            raise ValueError(f"the prompt has {places}, but {held} ({self.field}.imageColumn)")
         waiting = iter(sources)
 
         def filled(part: Part) -> Part:
@@ -84,7 +86,7 @@ class PicturePlacer:
         """Why a row without pictures may be meant to have some."""
         if self.dataset.image_column == "":
             return None
-        remedy = "name the column with the pictures in dataset.imageColumn, or set that to ''"
+        remedy = f"name the column with the pictures in {self.field}.imageColumn, or set that to ''"
         if _has_mark(prompt):
             return f"the prompt has {PLACEHOLDER}, but no picture; {remedy}"
         for name, value in record.items():
