@@ -5,7 +5,6 @@ unique mark in place of every text, which shows whether the template has a place
 it is. If anything is missing, the chat is written another way and tried again.
 """
 
-import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,22 +14,17 @@ from typing import Any
 
 from rljob.api.training import Model
 from rljob.core.errors import JobError, Reason, SkipRow
-from rljob.task.data.parts import image_parts
 from rljob.task.data.rows import Messages
 from rljob.task.text import messages as forms
-from rljob.task.text.messages import Message, calls, is_parts, leaves, texts
+from rljob.task.text import omissions
+from rljob.task.text.messages import calls
+from rljob.task.text.omissions import PRINTED, TAG
 
 ToolSchemas = list[dict[str, Any]] | None
 Rewrite = Callable[[Messages], Messages]
 
 TURN = "RLJobSampledTurn7f3a"
 """Stands for the sampled text while the template renders what follows it."""
-LEAK = "RLJobLeak7f3a"
-"""Shows only if a template prints a list of parts, and not the text in them."""
-PRINTED = "the text of content parts"
-TAG = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")
-SWITCH = re.compile(r"/(no_?)?think\b")
-"""Some templates take these words as settings, and remove them."""
 
 REWRITES: tuple[tuple[Rewrite, ...], ...] = (
     (forms.calls_as_text,),
@@ -56,6 +50,7 @@ class Fit:
 
     messages: Messages
     text: str
+    rewrites: list[Rewrite]
 
 
 class ChatTemplate:
@@ -67,12 +62,13 @@ class ChatTemplate:
 
     def render(self, messages: Messages, tools: ToolSchemas) -> str:
         """The prompt for the assistant's next turn, or for the rest of one that has begun."""
-        fit = self._fit(
-            [[]], _standard(messages), tools, _has_begun(messages), _image_mark(messages)
+        fit = self.fit(
+            [[]], _standard(messages), tools, _has_begun(messages), omissions.image_mark(messages)
         )
+        self.warn_of(fit.rewrites)
         if tools and not self._tools_seen:
             self._tools_seen = True
-            if fit.text == self._apply(fit.messages, None, _has_begun(messages)):
+            if fit.text == self.apply(fit.messages, None, _has_begun(messages)):
                 self._warn("does not show the model its tools; describe them in the prompt")
         return fit.text
 
@@ -83,53 +79,62 @@ class ChatTemplate:
 
         With no reply, a turn that was cut off goes on, and one that `ended` is followed by another.
         """
-        mark = _image_mark(reply)
+        mark = omissions.image_mark(reply)
         history, reply = _standard(history[: -1 if _has_begun(history) else None]), _standard(reply)
         turns: Messages = [{"role": "assistant", "content": TURN}]
         # Some templates show a tool's reply only after a call of that tool.
         if answers := list(takewhile(lambda message: message["role"] == "tool", reply)):
             turns.append({"role": "assistant", "content": "", "tool_calls": _calls_for(answers)})
         begun = _has_begun(reply) if reply else not ended
-        fit = self._fit([[*history, turn] for turn in turns], reply, tools, begun, mark)
+        fit = self.fit([[*history, turn] for turn in turns], reply, tools, begun, mark)
+        self.warn_of(fit.rewrites)
         rest = fit.text.rpartition(TURN)[2]
         at = next(at for at, message in enumerate(fit.messages) if TURN in str(message))
         if not calls(fit.messages[at]):
             return rest
-        closing = self._apply(fit.messages[: at + 1], tools, None).rpartition(TURN)[2]
+        closing = self.apply(fit.messages[: at + 1], tools, None).rpartition(TURN)[2]
         return _without_call(rest, closing)
 
-    def _fit(
-        self, openings: list[Messages], said: Messages, tools: ToolSchemas, begun: bool, mark: str
+    def fit(
+        self,
+        openings: list[Messages],
+        said: Messages,
+        tools: ToolSchemas,
+        begun: bool | None,
+        mark: str = "",
     ) -> Fit:
         """Render `said` after one of the openings, each of which is empty or ends in `TURN`.
 
-        `mark` is what the template must write for each picture.
+        `begun` is as for `apply`. `mark` is what the template must write for each picture.
         """
         if not (self._source or self._tokenizer.chat_template):
             problem = f"{self._model.name} has no chat template: set dataset.format to Raw"
             raise JobError(Reason.INVALID_MODEL, problem)
         marks: dict[str, str] = {}
-        marked = [_marked(message, number, marks) for number, message in enumerate(said, 1)]
+        marked = [
+            omissions.with_marks(message, number, marks) for number, message in enumerate(said, 1)
+        ]
         failure = missing = ""
         for opening, rewrites, probe in _attempts(openings, marked):
             try:
-                shown = _after(opening, self._apply(_with_leaks(probe), tools, begun))
-                if not (lost := _lost_mark(marks, shown) or _lost_image(said, mark, shown)):
+                shown = _after(opening, self.apply(omissions.with_leaks(probe), tools, begun))
+                if not (
+                    lost := omissions.lost_mark(marks, shown)
+                    or omissions.lost_image(said, mark, shown)
+                ):
                     messages = _rewritten(opening + said, rewrites)
-                    text = self._apply(messages, tools, begun)
-                    lost = _lost_text(said, _after(opening, text))
+                    text = self.apply(messages, tools, begun)
+                    lost = omissions.lost_text(said, _after(opening, text))
             except Exception as error:  # a template may raise anything
                 failure = failure or f"failed: {error!s:.200}"
                 continue
             if not lost:
-                for rewrite in WARNINGS.keys() & rewrites:
-                    self._warn(WARNINGS[rewrite])
-                return Fit(messages, text)
+                return Fit(messages, text, rewrites)
             missing = missing if lost == PRINTED and missing else f"leaves out {lost}"
         remedy = "rewrite the messages as the template expects, or use a model with another one"
         raise SkipRow(Reason.TEMPLATE_FAILED, f"the chat template {missing or failure}; {remedy}")
 
-    def _apply(self, messages: Messages, tools: ToolSchemas, begun: bool | None) -> str:
+    def apply(self, messages: Messages, tools: ToolSchemas, begun: bool | None) -> str:
         """Go on with the last turn if it has `begun`, or open a new one. None does neither."""
         return str(
             self._tokenizer.apply_chat_template(
@@ -141,6 +146,10 @@ class ChatTemplate:
                 **{"chat_template": self._source} | self._model.chat_template_args,
             )
         )
+
+    def warn_of(self, rewrites: list[Rewrite]) -> None:
+        for rewrite in WARNINGS.keys() & rewrites:
+            self._warn(WARNINGS[rewrite])
 
     def _warn(self, problem: str) -> None:
         if problem not in self._warned:
@@ -183,83 +192,6 @@ def _after(opening: Messages, text: str) -> str:
     if opening and TURN not in text:
         raise ValueError("it leaves out the assistant's turn")
     return text.rpartition(TURN)[2] if opening else text
-
-
-def _marked(message: Message, number: int, marks: dict[str, str]) -> Message:
-    """The message with a mark for each thing that it says. `marks` learns what they stand for."""
-
-    def mark(what: str) -> str:
-        marks[new := f"RLJobMark{len(marks)}x"] = _named(what, number, message)
-        return new
-
-    def marked_part(part: dict[str, Any]) -> dict[str, Any]:
-        says = part["type"] == "text" and part["text"].strip()
-        return part | ({"text": mark("the text")} if says else {})
-
-    content = message["content"]
-    if is_parts(content):
-        content = list(map(marked_part, content))
-    elif isinstance(content, dict):
-        content = content | {"mark": mark("the content")}
-    elif isinstance(content, list):
-        content = [*content, mark("the content")]
-    elif content.strip():
-        content = mark("the text")
-    made = [forms.with_arguments(call, {"mark": mark("a tool call")}) for call in calls(message)]
-    return message | {"content": content} | ({"tool_calls": made} if made else {})
-
-
-def _with_leaks(messages: Messages) -> Messages:
-    return [
-        m | {"content": [part | {LEAK: LEAK} for part in m["content"]]}
-        if is_parts(m["content"])
-        else m
-        for m in messages
-    ]
-
-
-def _named(what: str, number: int, message: Message) -> str:
-    return f"{what} of message {number}, whose role is {message['role']!r:.40}"
-
-
-def _lost_mark(marks: dict[str, str], text: str) -> str:
-    if LEAK in text:
-        return PRINTED
-    return next((what for mark, what in marks.items() if mark not in text), "")
-
-
-def _image_mark(messages: Messages) -> str:
-    return next((part["expansion"].mark for part in image_parts(messages)), "")
-
-
-def _lost_image(messages: Messages, mark: str, text: str) -> str:
-    return "a picture" if text.count(mark) < len(image_parts(messages)) else ""
-
-
-def _lost_text(messages: Messages, text: str) -> str:
-    """What a template has cut short. It may drop the assistant's earlier thinking by design."""
-    for number, message in enumerate(messages, 1):
-        content = message["content"]
-        data = [call["function"]["arguments"] for call in calls(message)]
-        data += [] if isinstance(content, str) or is_parts(content) else [content]
-        if not all(_has_words(leaf, text) for leaf in leaves(data) if isinstance(leaf, str)):
-            return _named("part of the data", number, message)
-        for said in texts(content):
-            if message["role"] == "assistant":
-                said = TAG.split(said)[-1]
-            if said.strip() not in text and not _has_words(said, text):
-                return _named("part of the text", number, message)
-    return ""
-
-
-def _has_words(said: str, text: str) -> bool:
-    """Whether the words come in order, however a template spaces or quotes them."""
-    at = 0
-    for word in re.finditer(r"\w+", SWITCH.sub(" ", said)):
-        if (at := text.find(word[0], at)) < 0:
-            return False
-        at += len(word[0])
-    return True
 
 
 def _calls_for(answers: Messages) -> list[dict[str, Any]]:
