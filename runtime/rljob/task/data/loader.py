@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
+from rljob.api.datasets import Demonstrations
 from rljob.api.spec import Spec
 from rljob.api.task import Dataset
 from rljob.core.workspace import Workspace
 from rljob.task.code.archive import RecordedCode, prepare
+from rljob.task.data.demonstrations import FIELD, read_demonstrations
 from rljob.task.data.pictures import PicturePlacer
 from rljob.task.data.prompts import Answers as Answers
 from rljob.task.data.prompts import read_prompts
@@ -33,6 +35,14 @@ class DatasetLoader:
     ) -> DatasetSummary:
         placer = self._placer(dataset, "dataset")
         return read_prompts(placer, path, answers, limit, self._find_kinds)
+
+    def read_demonstrations(
+        self, settings: Demonstrations, training: Dataset, path: Path
+    ) -> DatasetSummary:
+        # A table's header is found by the names of its prompt and answer.
+        answer = {"answer_column": settings.completion_column}
+        dataset = settings.over(training).model_copy(update=answer)
+        return read_demonstrations(self._placer(dataset, FIELD), settings, path)
 
     def _placer(self, dataset: Dataset, field: str) -> PicturePlacer:
         assert dataset.source, "a mix is read part by part"

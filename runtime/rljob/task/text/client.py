@@ -17,6 +17,7 @@ from rljob.task.data.parts import image_parts
 from rljob.task.data.rows import Prompt
 from rljob.task.images.client import ImagePool
 from rljob.task.text.messages import characters
+from rljob.task.text.stops import stop_ids
 from rljob.task.text.tokenizer import (
     TAIL,
     Gap,
@@ -55,6 +56,10 @@ class TokenizerPool:
 
     async def close(self) -> None:
         await asyncio.gather(self._gaps.close(), self._pool.close(), self.images.close())
+
+    async def stop_ids(self) -> list[int]:
+        """The tokens at which the model's settings stop the sampling. It needs no process."""
+        return await asyncio.to_thread(stop_ids, self._model, self._commit)
 
     async def render(self, prompt: Prompt, tools: ToolSchemas = None) -> ModelInput:
         """The prompt's tokens. Those of one that is far too long for the model are cut short."""

@@ -63,12 +63,12 @@ class ChatTemplate:
     def render(self, messages: Messages, tools: ToolSchemas) -> str:
         """The prompt for the assistant's next turn, or for the rest of one that has begun."""
         fit = self.fit(
-            [[]], _standard(messages), tools, _has_begun(messages), omissions.image_mark(messages)
+            [[]], _standard(messages), tools, has_begun(messages), omissions.image_mark(messages)
         )
         self.warn_of(fit.rewrites)
         if tools and not self._tools_seen:
             self._tools_seen = True
-            if fit.text == self.apply(fit.messages, None, _has_begun(messages)):
+            if fit.text == self.apply(fit.messages, None, has_begun(messages)):
                 self._warn("does not show the model its tools; describe them in the prompt")
         return fit.text
 
@@ -80,12 +80,12 @@ class ChatTemplate:
         With no reply, a turn that was cut off goes on, and one that `ended` is followed by another.
         """
         mark = omissions.image_mark(reply)
-        history, reply = _standard(history[: -1 if _has_begun(history) else None]), _standard(reply)
+        history, reply = _standard(history[: -1 if has_begun(history) else None]), _standard(reply)
         turns: Messages = [{"role": "assistant", "content": TURN}]
         # Some templates show a tool's reply only after a call of that tool.
         if answers := list(takewhile(lambda message: message["role"] == "tool", reply)):
-            turns.append({"role": "assistant", "content": "", "tool_calls": _calls_for(answers)})
-        begun = _has_begun(reply) if reply else not ended
+            turns.append({"role": "assistant", "content": "", "tool_calls": calls_for(answers)})
+        begun = has_begun(reply) if reply else not ended
         fit = self.fit([[*history, turn] for turn in turns], reply, tools, begun, mark)
         self.warn_of(fit.rewrites)
         rest = fit.text.rpartition(TURN)[2]
@@ -167,7 +167,7 @@ def _standard(messages: Messages) -> Messages:
     return result
 
 
-def _has_begun(messages: Messages) -> bool:
+def has_begun(messages: Messages) -> bool:
     return messages[-1]["role"] == "assistant" and not calls(messages[-1])
 
 
@@ -194,7 +194,7 @@ def _after(opening: Messages, text: str) -> str:
     return text.rpartition(TURN)[2] if opening else text
 
 
-def _calls_for(answers: Messages) -> list[dict[str, Any]]:
+def calls_for(answers: Messages) -> list[dict[str, Any]]:
     """The calls that these replies answer. The last one's argument is `TURN`."""
     return [
         {"type": "function", "function": {"name": m.get("name", "tool"), "arguments": {"x": TURN}}}

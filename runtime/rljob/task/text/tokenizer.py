@@ -15,14 +15,15 @@ from rljob.core.inputs import ModelInput, Tokens
 from rljob.models import hub
 from rljob.task.data.parts import image_parts
 from rljob.task.data.rows import Messages, Prompt
-from rljob.task.text.messages import Message
+from rljob.task.text.messages import THINK, Message, standard
+from rljob.task.text.messages import THOUGHT as THOUGHT
 from rljob.task.text.placeholders import place_images
 from rljob.task.text.template import ChatTemplate
 from rljob.task.text.template import ToolSchemas as ToolSchemas
+from rljob.task.text.turns import TurnWriter
 
 TOOL_MARKS = ("<tool_call>", "</tool_call>")
 """Some tokenizers count these as special, but the text must keep them."""
-THINK, THOUGHT = "<think>", "</think>"
 PIECE = 1 << 15
 """The characters encoded at a time to find that a text is too long. Each takes some 250 bytes."""
 TAIL = 64
@@ -129,6 +130,29 @@ class Tokenizer:
                 return skip
 
         return list(map(between, gaps))
+
+    def write_text(self, text: str, stop: tuple[str, ...]) -> Tokens:
+        """The tokens that a policy would sample to complete a raw prompt with this text."""
+        eos = self._tokenizer.eos_token or ""
+        return self._encode(text if text.endswith((*stop, eos)) else text + eos)
+
+    def write_turn(
+        self, prompt: Messages, last: Messages, turn: Message, tools: ToolSchemas, stops: list[int]
+    ) -> Tokens:
+        """The same for a turn of a chat, which began with `prompt` and so far ends in `last`."""
+        system = [standard(m) for m in prompt[:1] if m["role"] == "system" and not image_parts([m])]
+        special, eos = [self._added[id] for id in self._hidden], self._tokenizer.eos_token or ""
+        ends = [*filter(None, [eos, *map(self._added.get, stops)])]
+        writer = TurnWriter(self._template_for(prompt + last), system, tools, ends, special, eos)
+        written = writer.write(last, turn)
+        # Alone, a text may get a space before it. Together, a token may span the prompt's end.
+        head, both = self._encode(written.head), self._encode(written.head + written.text)
+        apart = len(both) < self._most_tokens and np.array_equal(both[: len(head)], head)
+        return both[len(head) :] if apart else self._encode(written.text)
+
+    def stops(self, token: int, stops: list[int]) -> bool:
+        """Whether sampling stops at this token. `stops` are those of the model's settings."""
+        return token in stops or token == self._tokenizer.eos_token_id
 
     def read(
         self,
