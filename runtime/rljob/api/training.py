@@ -1,5 +1,6 @@
 """The parts of the spec that say what is trained, and how."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -54,6 +55,18 @@ class Lora(Section):
     init_from: Location | None = None
     """A PEFT adapter to start from: a hub id, an absolute path, a URL, or a path in `code` that
     starts with `./`."""
+
+    @property
+    def in_code(self) -> bool:
+        """Whether the adapter to start from is among the job's files."""
+        return (self.init_from or "").startswith("./")
+
+    def within(self, code: Path) -> "Lora":
+        """These settings for a job whose files are in `code`, with `init_from` made absolute."""
+        if not self.in_code:
+            return self
+        # The `/./` stays, and marks where the part that the user wrote begins.
+        return self.model_copy(update={"init_from": f"{code.absolute()}/{self.init_from}"})
 
 
 class Rollout(Section):

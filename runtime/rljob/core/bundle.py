@@ -1,6 +1,7 @@
 """Which of the user's files a spec refers to, and how they are packed as a tar archive."""
 
 import io
+import os
 import tarfile
 from collections.abc import Iterable
 
@@ -27,6 +28,13 @@ def functions(spec: Spec) -> list[str]:
         *(dataset.transform for dataset in datasets(spec)),
     ]
     return [name for name in named if name]
+
+
+def adapter_folder(spec: Spec) -> str | None:
+    """The folder among the job's files with its first adapter, unless a checkpoint replaces it."""
+    if spec.lora.init_from and spec.lora.in_code and not spec.checkpoint.resume_from:
+        return os.path.normpath(spec.lora.init_from)
+    return None
 
 
 def runs_code(spec: Spec) -> bool:

@@ -166,7 +166,7 @@ def test_every_option_that_changes_the_model_is_refused_by_name(dense, foreign):
         edit(foreign[0], **{option: None})
 
 
-@pytest.mark.parametrize("path", ["sft", "./sft", "../runs/sft", "runs/first/adapter", "~/sft"])
+@pytest.mark.parametrize("path", ["sft", ".", "../runs/sft", "runs/first/adapter", "~/sft"])
 def test_a_relative_init_from_is_told_what_it_may_be(dense, path):
     message = refusal(make_spec(dense, lora={"initFrom": path}), "InvalidLora")
     assert "relative path" in message and "Internet" not in message

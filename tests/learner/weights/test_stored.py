@@ -10,7 +10,7 @@ import pytest
 
 from rljob.api.training import Lora, Model
 from rljob.core.errors import JobError, TransientError
-from rljob.learner.weights.stored import WEIGHTS, read_init_from
+from rljob.learner.weights.stored import WEIGHTS, read_init_from, read_start
 from rljob.models import hub
 from rljob.models.adapters import refuse_adapter
 from tests.fakes.hub import COMMIT, serve
@@ -54,8 +54,31 @@ def test_a_server_that_takes_no_connection_may_come_back_and_its_password_is_not
 
 def test_a_hub_that_is_switched_off_is_not_waited_for(monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    with pytest.raises(JobError, match="no relative path"):
+    with pytest.raises(JobError, match=r"the hub did not give.*starts with \./"):
         read_init_from(Lora(init_from="out/adapter"))
+
+
+@pytest.mark.parametrize("path", ["./sft", "./sft/", ".//sft", "./runs/one/adapter", "./"])
+def test_an_adapter_among_the_jobs_files_is_read_once_they_have_a_folder(tmp_path, path):
+    lora, folder = Lora(init_from=path), tmp_path / "code" / path
+    assert read_init_from(lora, weights=False) is None
+    with pytest.raises(AssertionError, match="without the adapter"):
+        read_start(lora, None)
+
+    found = lora.within(tmp_path / "code")
+    assert not found.in_code and found.within(tmp_path) == found
+    with pytest.raises(JobError, match=r"has no adapter_config\.json") as raised:
+        read_start(found, None)
+    assert f"at {path} cannot" in raised.value.message and str(tmp_path) not in raised.value.message
+    folder.mkdir(parents=True)
+    (folder / "adapter_config.json").write_bytes(CONFIG)
+    (folder / "adapter_model.safetensors").write_bytes(b"weights")
+    assert read_start(found, None).files[WEIGHTS] == b"weights"
+
+
+def test_a_path_that_could_leave_the_jobs_files_is_refused():
+    with pytest.raises(JobError, match="outside the job's files"):
+        read_init_from(Lora(init_from="./../sft"), weights=False)
 
 
 def test_a_model_on_the_hub_is_refused_only_if_it_holds_an_adapter(server):

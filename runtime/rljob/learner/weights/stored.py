@@ -14,7 +14,12 @@ from rljob.store.layout import ADAPTER, ADAPTER_FILES, OPTIMIZER, RANDOM
 
 CONFIG, WEIGHTS = (f"{ADAPTER}/{name}" for name in ADAPTER_FILES)
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-PLACES = "lora.initFrom takes a hub id, an absolute path or a URL"
+CODE_FOLDER = re.compile(r"^/.*?/(?=\./)")
+"""The part of a location that `Lora.within` has added. Errors leave it out."""
+PLACES = (
+    "lora.initFrom takes a hub id, a URL, an absolute path, or a path among the job's files that "
+    "starts with ./"
+)
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ class StoredAdapter:
         return f"{self.subject}: the adapter was made for {base}, but model.name is {model}"
 
     def error(self, fault: str) -> JobError:
-        message = f"{self.subject}: the adapter at {self.location} {fault}"
+        message = f"{self.subject}: the adapter at {CODE_FOLDER.sub('', self.location)} {fault}"
         return JobError(self.reason, redact(message))
 
     def fetch(self, path: str) -> None:
@@ -54,8 +59,10 @@ class StoredAdapter:
             raise
         except Exception as error:  # each storage's library has errors of its own
             cause = " ".join(str(error).split()) or type(error).__name__
+            if CODE_FOLDER.match(self.location):
+                cause = getattr(error, "strerror", None) or cause
             if HUB_ID.fullmatch(self.location):
-                hint = "" if may_pass(error) else f". {PLACES}, and no relative path"
+                hint = "" if may_pass(error) else f". {PLACES}"
                 cause = f"the hub did not give its {name}{hint} ({cause})"
             elif isinstance(error, FileNotFoundError):
                 cause = f"it has no {name} ({cause})"
@@ -81,11 +88,18 @@ def read_start(lora: Lora, checkpoint: Path | None) -> StoredAdapter | None:
 def read_init_from(lora: Lora, *, weights: bool = True) -> StoredAdapter | None:
     """Fetch the adapter of `lora.initFrom`, if there is one, and check its config. This blocks.
 
-    Raises a TransientError if it is away for a cause that may pass, and else a JobError.
+    Raises a TransientError if it is away for a cause that may pass, and else a JobError. An
+    adapter among the job's files can be read only after `Lora.within`. Until then, a check without
+    `weights` gives None.
     """
     if not (location := lora.init_from):
         return None
     stored = StoredAdapter(location, Reason.INVALID_LORA, "lora.initFrom")
+    if lora.in_code:
+        if ".." in Path(location).parts:
+            raise stored.error("may lie outside the job's files. Give a path with no `..`")
+        assert not weights, "training would start without the adapter: use Lora.within"
+        return None
     if not ("://" in location or location.startswith("/") or HUB_ID.fullmatch(location)):
         raise stored.error(f"has a relative path, but {PLACES}")
     stored.fetch(CONFIG)

@@ -16,12 +16,13 @@ from typing import NamedTuple
 
 from rljob.api.manifest import ARCHIVE
 from rljob.api.spec import Spec
+from rljob.api.training import Lora
 from rljob.core.bundle import datasets, runs_code, write_tar
 from rljob.core.digest import file_digest
 from rljob.core.errors import ClassifiedError, Reason
 from rljob.core.redact import public_name
 from rljob.core.workspace import Workspace
-from rljob.store.layout import ORIGIN
+from rljob.store.layout import ADAPTER_CONFIG, ORIGIN
 from rljob.task.code import requirements
 from rljob.task.code.unpack import unpack
 from rljob.task.download import download
@@ -54,7 +55,7 @@ def prepare(
     fetched = workspace.code.with_name("fetched")
     if spec.code and spec.code.url:
         try:
-            folder = _fetch(spec.code.url, fetched)
+            folder = fetch(spec.code.url, fetched, spec.lora)
         except ClassifiedError:
             if archive is None:
                 raise
@@ -82,9 +83,12 @@ def prepare(
     return RecordedCode(archive, edited, digests)
 
 
-def _fetch(url: str, target: Path) -> Path:
+def fetch(url: str, target: Path, lora: Lora) -> Path:
+    """Unpack `code.url` into `target`, and return the folder that has the job's files."""
     file = download(url, target.with_suffix(".archive"), Reason.INVALID_CODE)
     unpack(file, target, f"code.url: {public_name(url)}")
+    if lora.in_code and Path(target, lora.init_from or "", ADAPTER_CONFIG).exists():
+        return target  # the adapter's folder may be all that it has
     # A repository's archive wraps everything in one folder. A lone package is not such a wrapper.
     top = [path for path in target.iterdir() if not path.name.startswith((".", "__MACOSX"))]
     wrapped = len(top) == 1 and top[0].is_dir() and not (top[0] / "__init__.py").exists()
@@ -126,7 +130,8 @@ def _worth_recording(files: dict[str, Found]) -> Iterator[tuple[str, bytes, bool
 def _in_use(spec: Spec, files: dict[str, Path]) -> dict[str, Path]:
     """The Python files, and any other whose name or folder's name they or the spec spell out."""
     python = {name: path for name, path in files.items() if name.endswith(".py")}
-    parts = [*datasets(spec), *spec.rewards, *filter(None, [spec.environment, spec.agent])]
+    runners = filter(None, [spec.environment, spec.agent])
+    parts = [*datasets(spec), *spec.rewards, *runners, spec.training.loss]
     fields = "source", "args", "command"
     values = [part.to_dict().get(field) for part in parts for field in fields]
     words = set(QUOTED_NAME.findall(json.dumps(values, ensure_ascii=False)))
