@@ -11,10 +11,13 @@ from aiohttp.test_utils import TestServer as Server
 
 from rljob.api.errors import JobError
 from rljob.api.manifest import ARCHIVE
+from rljob.api.training import Lora
+from rljob.cli.checks.origins import Origins
 from rljob.core.errors import TransientError
+from rljob.learner.weights.stored import WEIGHTS, read_start
 from rljob.task import download as downloads
 from rljob.task.download import download
-from tests.task.helpers import Says, rewards, wheel, write
+from tests.task.helpers import Says, make_spec, rewards, wheel, write
 
 pytestmark = pytest.mark.slow
 
@@ -120,6 +123,43 @@ async def test_code_comes_from_an_archive_and_outlives_it(start, site, tmp_path,
     with pytest.raises(JobError, match=r"cannot fetch it: .*404 Not Found") as caught:
         await start(**fields)
     assert "secret" not in caught.value.message
+
+
+def adapter(folder):
+    """Its weights are too big for a run to record."""
+    config = '{"peft_type": "LORA", "r": 32, "lora_alpha": 32}'
+    files = {"adapter_config.json": config, "adapter_model.safetensors": "w" * 2_000_000}
+    return {f"{folder}/{name}": text for name, text in files.items()}
+
+
+def first_weights(task, path):
+    return read_start(Lora(init_from=path).within(task.site.workspace.code), None).files[WEIGHTS]
+
+
+@pytest.mark.parametrize("path", ["./sft", "./runs/one/adapter"])
+async def test_an_adapter_is_in_the_workspace_and_a_resume_does_without(start, tmp_path, path):
+    fields = {"lora": {"initFrom": path}, "rewards": REWARD}
+    task = await start(adapter(path) | {"m.py": giving(7), "runs/one/run.json": "{}"}, **fields)
+    assert len(first_weights(task, path)) == 2_000_000
+    shutil.rmtree(tmp_path / "job" / path)
+    resumed = await start(**fields, archive=task.code.archive)
+    assert (resumed.code.edited, resumed.code.digests) == ([], task.code.digests)
+
+
+@pytest.mark.parametrize("inside", ["sft", "task-main/sft"])
+async def test_an_archive_may_hold_only_an_adapter(start, site, tmp_path, tokenizer_folder, inside):
+    write(tmp_path / "repo", adapter(inside))
+    write(tmp_path / "site", {"d.csv": "prompt,answer\nHi,4\n"})
+    shutil.make_archive(tmp_path / "site" / "code", "tar", tmp_path / "repo")
+    fields = {
+        "code": {"url": f"{site}/code.tar"},
+        "dataset": {"source": f"{site}/d.csv"},
+        "lora": {"initFrom": "./sft"},
+    }
+    weights = first_weights(await start(**fields), "./sft")
+    validated = Origins(make_spec(tokenizer_folder, **fields), tmp_path / "job", here=True)
+    assert await asyncio.to_thread(validated.check)
+    assert weights == validated.adapter.files[WEIGHTS] == b"w" * 2_000_000
 
 
 async def test_a_config_map_may_hold_a_whole_folder(start, tmp_path):

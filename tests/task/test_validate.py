@@ -212,8 +212,12 @@ SHAPE = json.loads((RELEASED / "stopped/spec.json").read_text())["lora"]
         ({"lora": SHAPE | ADAPTER}, 0, "\nOK\n"),
         ({"lora": SHAPE | ADAPTER | {"rank": 3}}, 2, "lora.initFrom"),
         ({"lora": {"initFrom": "/nowhere"}}, 2, "has no adapter_config.json"),
-        ({"lora": {"initFrom": "sft/adapter"}}, 2, "is a folder beside the manifest"),
-        ({"lora": {"initFrom": "./other"}}, 2, "has a relative path"),
+        ({"lora": {"initFrom": "sft/adapter"}}, 2, "write ./sft/adapter"),
+        ({"lora": {"initFrom": "./other"}, "trainer": {"image": "a"}}, 2, "at ./other cannot be"),
+        ({"lora": SHAPE | {"initFrom": "./good"}}, 0, "\nOK\n"),
+        ({"lora": SHAPE | {"initFrom": "./good", "rank": 3}}, 2, "at ./good has rank"),
+        ({"lora": SHAPE | {"initFrom": "./good", "targetModules": ["o_proj"]}}, 2, "at ./good"),
+        ({"lora": {"initFrom": "./../good"}}, 2, "outside the job's files"),
         ({"lora": {"targetModules": ["q_prj"]}}, 2, "q_prj"),
         ({"lora": {"initFrom": "pvc://a/b"}}, 0, "skipped: lora.initFrom"),
         ({"lora": {"initFrom": "/opt/a"}, "trainer": {"image": "a"}}, 0, "skipped: lora.initFrom"),
@@ -226,8 +230,9 @@ SHAPE = json.loads((RELEASED / "stopped/spec.json").read_text())["lora"]
         ),
     ],
 )
-def test_what_a_job_starts_from_is_checked(validate, fields, code, words):
+def test_what_a_job_starts_from_is_checked(validate, tmp_path, fields, code, words):
     model = {"name": str(RELEASED / "model")}
+    shutil.copytree(ADAPTER["initFrom"], tmp_path / "good")
     result = validate({"sft/adapter/adapter_config.json": "{}"}, model=model, **fields)
     assert (result.exit_code, words in result.output) == (code, True), result.output
 

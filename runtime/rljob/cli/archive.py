@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import os
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,8 +11,9 @@ from rljob.api import limits
 from rljob.api.manifest import ARCHIVE
 from rljob.api.spec import Spec
 from rljob.cli.selection import IGNORE_FILE, Selection
-from rljob.core.bundle import datasets, functions, write_tar
+from rljob.core.bundle import adapter_folder, datasets, functions, write_tar
 from rljob.core.errors import JobError, Reason
+from rljob.store.layout import ADAPTER_FILES, ADAPTER_WEIGHTS
 from rljob.task.data.files import SUFFIXES, suffix
 
 MOST_BYTES = limits.SUBMIT_PACKED_BYTES - len(ARCHIVE)
@@ -30,15 +32,20 @@ class Archive:
 def pack(spec: Spec, manifest: Path) -> Archive | None:
     """Pack the manifest's folder. None means that the job uses nothing in it."""
     folder = manifest.absolute().parent
-    data, modules = _data(spec), _modules(spec, folder)
-    wanted = [name for name in (*data, *_requirements(spec)) if (folder / name).exists()] + modules
+    data, adapter = _data(spec), _adapter(spec)
+    named = (*data, *adapter, *_requirements(spec))
+    wanted = [name for name in named if (folder / name).exists()] + _modules(spec, folder)
     if wanted or not (spec.code and spec.code.config_map):
         for name in data:
             if suffix(name) in SUFFIXES and not (folder / name).exists():
                 raise JobError(Reason.INVALID_DATASET, f"there is no file {name} in {folder}")
+        for name in adapter:
+            if not (folder / name).is_file():
+                message = f"lora.initFrom: there is no file {name} in {folder}"
+                raise JobError(Reason.INVALID_LORA, message)
     if not wanted:
         return None
-    selection = Selection(folder, manifest.name, data)
+    selection = Selection(folder, manifest.name, data + adapter)
     files = selection.files
     for name in wanted:
         if name != "." and not any(f"{file}/".startswith(f"{name}/") for file in files):
@@ -56,8 +63,7 @@ def pack(spec: Spec, manifest: Path) -> Archive | None:
     raise JobError(
         Reason.INVALID_CODE,
         f"{folder} is too big for a ConfigMap, which holds 1 MiB after compression. Its largest "
-        f"files are {largest}. Upload an archive and name it in code.url, or list what the job "
-        f"does not need in {IGNORE_FILE}",
+        f"files are {largest}. {_remedy(spec, manifest, sizes[-1][1])}",
     )
 
 
@@ -69,6 +75,20 @@ def size(count: float) -> str:
     return f"{count:.1f} GiB"
 
 
+def _remedy(spec: Spec, manifest: Path, largest: str) -> str:
+    """What to do about a folder that is too big, given its largest file."""
+    if (adapter := adapter_folder(spec)) and Path(largest) == Path(adapter, ADAPTER_WEIGHTS):
+        upload = f"kubectl rljob upload {shlex.quote(str(manifest.parent / adapter))}"
+        return (
+            f"Put the adapter on a claim with `{upload} pvc://my-adapter/adapter --create`, and "
+            "name that place in lora.initFrom"
+        )
+    return (
+        "Upload an archive and name it in code.url, or list what the job does not need in "
+        f"{IGNORE_FILE}"
+    )
+
+
 def _why_not(name: str, selection: Selection) -> str:
     if name.startswith(".."):
         return "it lies outside the manifest's folder"
@@ -78,8 +98,14 @@ def _why_not(name: str, selection: Selection) -> str:
 
 def _data(spec: Spec) -> list[str]:
     """The sources that could be paths in the folder."""
-    sources = dict.fromkeys(dataset.source for dataset in datasets(spec))
+    sources = dict.fromkeys(dataset.source for dataset in datasets(spec) if dataset.source)
     return [os.path.normpath(one) for one in sources if "://" not in one and one[0] not in "/~"]
+
+
+def _adapter(spec: Spec) -> list[str]:
+    """The files of the adapter that the job starts from, if that is among its own."""
+    folder = adapter_folder(spec)
+    return [str(Path(folder, name)) for name in ADAPTER_FILES] if folder else []
 
 
 def _requirements(spec: Spec) -> list[str]:

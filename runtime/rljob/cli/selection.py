@@ -33,7 +33,7 @@ class Selection:
     """A folder's files, sorted into those to ship, secrets, and others left out."""
 
     def __init__(self, root: Path, manifest: str, data: list[str]) -> None:
-        # `data` lists the spec's datasets, which are always shipped.
+        # `data` lists the spec's datasets and its adapter's files, which are always shipped.
         self.files: dict[str, Path] = {}
         self.secrets: list[str] = []
         self.left_out: list[str] = []  # but for clutter, which nobody would look for

@@ -43,7 +43,7 @@ def submit(manifest: Path, cluster: Cluster, name: str | None) -> None:
     if before:
         _check_change(cluster, before, body)
     else:
-        check_origins(spec, manifest.parent, cluster)
+        check_origins(spec, manifest.parent, cluster, shipped=bool(archive))
     # Nothing is written unless all would be accepted. The job comes before its archive, which so
     # has its owner from the start, and is never left behind.
     if others:
