@@ -8,13 +8,12 @@ from rljob.api.status import Status
 from rljob.api.workload import claim_of, path_in_pod
 from rljob.cli.cluster.kubectl import Cluster, ClusterJob, job_name
 from rljob.cli.cluster.pod_folder import PodFolder, ReadInterrupted
-from rljob.cli.cluster.reader_pod import CONTAINER, MOUNT, reader_pod
+from rljob.cli.cluster.reader_pod import CONTAINER, reader_pod
+from rljob.cli.cluster.temporary_pod import MOUNT, START_SECONDS
 from rljob.core.errors import JobError, Reason, TransientError
 from rljob.store.layout import MARKS, STATUS
 from rljob.store.lock import is_locked
 from rljob.store.reader import FolderReader, open_folder
-
-START_SECONDS = 300
 
 
 class RunSource:
@@ -87,8 +86,7 @@ class ClaimSource(RunSource):
         return self._enter(self._open.enter_context(pod), CONTAINER)
 
     def _enter(self, pod: str, container: str) -> FolderReader:
-        command = self._cluster.command("exec", "--stdin", pod, f"--container={container}", "--")
-        remote = PodFolder(command, path_in_pod(self.location, MOUNT))
+        remote = PodFolder(self._cluster.enter(pod, container), path_in_pod(self.location, MOUNT))
         return self._open.enter_context(contextlib.closing(remote))
 
 

@@ -134,6 +134,10 @@ class Cluster:
     def command(self, *arguments: str) -> list[str]:
         return [*self._kubectl, f"--namespace={self.namespace}", *arguments]
 
+    def enter(self, pod: str, container: str) -> list[str]:
+        """The command that runs its further arguments in a container."""
+        return self.command("exec", "--stdin", pod, f"--container={container}", "--")
+
     def call(self, *arguments: str, body: Object | None = None) -> Object:
         done = _run(self.command(*arguments), json.dumps(body) if body else "")
         if done.returncode:
