@@ -10,7 +10,9 @@ import sys
 import termios
 import time
 
+import numpy as np
 import pyte
+import safetensors.numpy
 from typer.testing import CliRunner
 
 from rljob.cli import app
@@ -30,6 +32,21 @@ def rljob(*arguments, code=0, **environment):
     (line,) = result.stderr.splitlines()
     assert line.startswith("error: ")
     return line
+
+
+def write_peft_adapter(folder, values=800_000, seed=0):
+    """One of rank 8 and alpha 16. By default, its weights are several chunks long."""
+    folder.mkdir(parents=True)
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 8, "lora_alpha": 16}')
+    tensors = {"weight": np.random.default_rng(seed).random(values, np.float32)}
+    safetensors.numpy.save_file(tensors, folder / "adapter_model.safetensors")
+    return folder
+
+
+def entering(volume, before=""):
+    """Runs the receiver here, with `volume` as its claim. `before` begins its line of shell."""
+    line = f'{before} "$0" "$2" "$3" "{volume}${{4#/storage}}" "$5"'
+    return ("sh", "-c", line, sys.executable)
 
 
 class Program:

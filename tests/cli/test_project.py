@@ -9,11 +9,14 @@ import sys
 import tarfile
 
 import pytest
+import yaml
 
 from rljob.api.errors import JobError
 from rljob.api.manifest import ARCHIVE, load
 from rljob.cli.archive import pack
 from rljob.core.workspace import Workspace
+from rljob.learner.weights.stored import WEIGHTS, read_start
+from rljob.store.layout import ADAPTER_FILES
 from rljob.task.code.archive import prepare
 from tests.cli.helpers import NO_CLUSTER, rljob
 from tests.models import tiny_model
@@ -40,6 +43,17 @@ def edit(project, old, new):
 
 def packed(project):
     return pack(load(project / "job.yaml").spec, project / "job.yaml")
+
+
+def change(project, **fields):
+    job = yaml.safe_load((project / "job.yaml").read_text())
+    job["spec"] = {key: value for key, value in (job["spec"] | fields).items() if value}
+    (project / "job.yaml").write_text(yaml.safe_dump(job))
+
+
+def write_adapter(folder, weights="weights"):
+    config = '{"peft_type": "LORA", "r": 32, "lora_alpha": 32}'
+    write(folder, dict(zip(ADAPTER_FILES, (config, weights), strict=True)))
 
 
 def names(archive):
@@ -162,6 +176,60 @@ def test_what_git_ignores_stays_unless_it_is_data_or_taken_in(project):
     assert names(packed(project)) == {"words.txt", "rows/train.csv", "rewards.py", "test.jsonl"}
 
 
+def test_the_files_of_a_mix_a_warm_start_and_an_algorithm_are_shipped(project):
+    files = {"a.csv": "", "b.csv": "", "demos.csv": "", "loss.py": "", "lib/advantage.py": ""}
+    write(project, files | {".gitignore": "*.csv"})
+    own = {"loss": {"function": "loss:f"}, "advantage": {"function": "lib.advantage:f"}}
+    change(
+        project,
+        dataset={"mix": [{"name": name, "source": f"{name}.csv"} for name in "ab"]},
+        warmStart={"dataset": {"source": "demos.csv"}, "steps": 1},
+        training={"steps": 1, **own},
+    )
+    assert names(packed(project)) >= {*files}
+    for name in ("loss.py", "lib/advantage.py"):
+        write(project, {".rljobignore": name})
+        with pytest.raises(JobError, match=f"the job needs {name}"):
+            packed(project)
+
+
+@pytest.mark.parametrize("path", ["./sft", "./runs/one/adapter/", "./.hidden/sft", "./"])
+def test_an_adapter_reaches_the_trainer_from_wherever_it_lies(project, tmp_path, path):
+    write_adapter(project / path)
+    write(project / path, {"optimizer.safetensors": ""})
+    write(project, {"runs/one/run.json": "", ".gitignore": "*.safetensors\nruns/\n*.json"})
+    before = names(packed(project))
+    change(project, lora={"initFrom": path})
+    archive = packed(project)
+    assert names(archive) - before == {os.path.normpath(f"{path}/{one}") for one in ADAPTER_FILES}
+
+    (mount := tmp_path / "mount").mkdir()
+    (mount / ARCHIVE).write_bytes(archive.data)
+    spec, workspace = load(project / "job.yaml").spec, Workspace(tmp_path / "c", tmp_path / "p")
+    prepare(spec, mount, None, workspace)
+    assert read_start(spec.lora.within(workspace.code), None).files[WEIGHTS] == b"weights"
+
+
+def test_an_adapter_is_shipped_if_and_only_if_the_job_needs_it_from_here(project):
+    elsewhere = {"dataset": {"source": "org/rows"}, "rewards": [{"name": "r", "builtin": "exact"}]}
+    change(project, **elsewhere, evaluation=None, lora={"initFrom": "./sft"})
+    with pytest.raises(JobError, match=r"lora\.initFrom: there is no file sft/adapter_config"):
+        packed(project)
+    change(project, code={"configMap": "mine"})
+    assert packed(project) is None
+    write_adapter(project / "sft")
+    assert names(packed(project)) >= {f"sft/{name}" for name in ADAPTER_FILES}
+    change(project, checkpoint={"resumeFrom": "pvc://earlier/run"})
+    assert packed(project) is None
+
+
+def test_an_adapter_that_is_too_big_is_told_where_to_go(project):
+    write_adapter(project / "sft", random.Random(0).randbytes(1_100_000).hex())
+    change(project, lora={"initFrom": "./sft"})
+    with pytest.raises(JobError, match=f"`kubectl rljob upload {project}/sft pvc://.* --create`"):
+        packed(project)
+
+
 def test_a_job_that_uses_nothing_of_its_folder_ships_nothing(project):
     for name in ("train", "test"):
         edit(project, f"{name}.jsonl", f"org/{name}")
@@ -210,7 +278,7 @@ def test_the_cluster_commands_need_none_of_the_trainers_libraries(tmp_path):
     program = """
 import importlib, sys
 sys.modules.update(dict.fromkeys(["torch", "numpy", "fsspec", "huggingface_hub", "aiohttp"]))
-for name in "init submit watch logs wait export".split():
+for name in "init submit upload watch logs wait export".split():
     importlib.import_module(f"rljob.cli.commands.{name}")
 importlib.import_module("rljob.view.report")
 importlib.import_module("rljob.cli").main()

@@ -3,18 +3,22 @@
 import functools
 import json
 import random
+import shlex
+import shutil
 import socket
 
 import pytest
 import yaml
 
 from rljob.api.manifest import ARCHIVE
+from rljob_operator.builders.pod import USER
 from tests.api import samples
-from tests.cli.helpers import Program, rljob
+from tests.cli.helpers import Program, entering, rljob, write_peft_adapter
 from tests.operator.cluster import until
 from tests.operator.kubelet import pod_status, waiting
 
 READERS = {"labelSelector": "rljob.dev/role=reader"}
+UPLOADS = {"labelSelector": "rljob.dev/role=upload"}
 
 
 @pytest.fixture
@@ -200,16 +204,66 @@ def test_a_job_that_could_not_start_from_its_origin_is_not_submitted(apply, plug
     parent = apply()
     parent.running()[1].fields["progress"] = {"step": 7, "checkpoint": {"step": 7}}
     resume = {"resumeFrom": parent.wait(checkpoint__step=7)["output"]["location"]}
-    (tmp_path / "sft").mkdir()
+    write_peft_adapter(tmp_path / "sft", 100)
     for changes, words in [
-        ({"lora": {"initFrom": "sft"}}, "is a folder beside the manifest"),
+        ({"lora": {"initFrom": "sft"}}, "beside the manifest. To start from it, write ./sft"),
+        ({"lora": {"initFrom": "./sft"}}, "at ./sft has rank 8, but lora.rank is 32"),
         ({"checkpoint": {"resumeFrom": "out"}}, "no relative path"),
         ({"checkpoint": resume, "training": {"steps": 7}}, "training.steps must exceed 7"),
         ({"checkpoint": resume, "lora": {"rank": 4}}, "lora.rank is 4"),
-        ({"checkpoint": resume, "suspend": True}, "next created"),
+        ({"checkpoint": resume, "lora": {"initFrom": "./gone"}, "suspend": True}, "next created"),
     ]:
         (tmp_path / "job.yaml").write_text(json.dumps(samples.manifest("next", **changes)))
         assert words in plugin("submit", "job.yaml", code=0 if "suspend" in changes else 2)
+
+
+def test_an_adapter_is_shipped_unless_the_job_brings_its_own_files(plugin, tmp_path):
+    write_peft_adapter(tmp_path / "sft", 100)
+    lora = {"initFrom": "./sft", "rank": 8, "alpha": 16}
+    for name, fields, words in [
+        ("here", {}, "sft/adapter_model.safetensors"),
+        ("there", {"code": {"url": "http://127.0.0.1:1/code.tar"}}, "skipped: lora.initFrom"),
+    ]:
+        job = samples.manifest(name, lora=lora, suspend=True, **fields)
+        (tmp_path / "job.yaml").write_text(json.dumps(job))
+        assert words in plugin("submit", "job.yaml")
+
+
+def test_an_upload_makes_its_claim_and_leaves_no_pod(site, namespace, user, plugin, tmp_path):
+    cluster, sft = site.cluster, write_peft_adapter(tmp_path / "sft")
+    upload = ("upload", sft, "pvc://mine/first/sft")
+    assert "Add --create" in plugin(*upload, code=2)
+    assert "(Forbidden)" in plugin(*upload, "--create", "--context=viewer", code=1)
+
+    # There is no kubelet, so `kubectl exec` runs its program here.
+    real = shutil.which("kubectl", path=user["PATH"])
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/kubectl").write_text(
+        f'#!/bin/sh\n[ "$2" = exec ] || exec {real} "$@"\n'
+        f'shift 6; exec {shlex.join(entering(tmp_path / "volume"))} "$@"\n'
+    )
+    (tmp_path / "bin/kubectl").chmod(0o755)
+    environment = user | {"PATH": f"{tmp_path}/bin:{user['PATH']}"}
+    flags = ("--create", "--storage-class=fast", "--node-selector=pool=gpu")
+    with Program(*upload, *flags, **environment) as program:
+        (pod,) = until(lambda: cluster.list("Pod", namespace, **UPLOADS))
+        site.kubelet.set(pod, pod_status(pod))
+        said = program.ends(0)
+
+    lora = {"initFrom": "pvc://mine/first/sft", "rank": 8, "alpha": 16}
+    assert yaml.safe_load(said.splitlines()[-1]) == {"lora": lora}
+    for file in sft.iterdir():
+        assert (tmp_path / "volume/first/sft" / file.name).read_bytes() == file.read_bytes()
+    assert not cluster.list("Pod", namespace, **UPLOADS)
+    claim = cluster.get("PersistentVolumeClaim", namespace, "mine")["spec"]
+    assert (claim["storageClassName"], claim["resources"]["requests"]) == (
+        "fast",
+        {"storage": "1Gi"},
+    )
+    assert pod["spec"]["nodeSelector"] == {"pool": "gpu"}
+    assert pod["spec"]["volumes"][0]["persistentVolumeClaim"] == {"claimName": "mine"}
+    assert pod["spec"]["securityContext"]["fsGroup"] == USER
+    assert "its class is not slow" in plugin(*upload, "--create", "--storage-class=slow", code=2)
 
 
 @pytest.mark.parametrize("state", ["ended", "suspended"])

@@ -128,6 +128,25 @@ def submit(
 
 
 @command
+def upload(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A PEFT adapter.")],
+    location: Annotated[str, Argument(metavar="pvc://CLAIM/FOLDER", help="Where it goes.")],
+    cluster: "Cluster",
+    create: Annotated[bool, Option("--create", help="Make the claim if there is none.")] = False,
+    storage_class: Annotated[str | None, Option(help="With --create: its class.")] = None,
+    node_selector: options.NodeSelector = None,
+    image: ReaderImage = None,
+) -> None:
+    """Put an adapter that is too big for `submit` on a claim, for lora.initFrom."""
+    if storage_class and not create:
+        raise typer.BadParameter("--storage-class needs --create")
+    from rljob.cli.commands.upload import UploadOptions, upload
+
+    nodes = options.to_labels(node_selector or [])
+    upload(folder, location, cluster, UploadOptions(create, storage_class, nodes, image))
+
+
+@command
 def watch(run: RunName, cluster: "Cluster", image: ReaderImage = None) -> None:
     """Show a run's progress and curves until it ends."""
     from rljob.cli.commands.watch import watch

@@ -24,10 +24,20 @@ CLUSTER_OPTIONS = [
     for name, kind in (("namespace", Namespace), ("context", Context), ("kubeconfig", Kubeconfig))
 ]
 ReaderImage = Annotated[
-    str | None, Option(help="An image with Python, for the reader pod.", rich_help_panel=CLUSTER)
+    str | None, Option(help="An image with Python, for a temporary pod.", rich_help_panel=CLUSTER)
+]
+NodeSelector = Annotated[
+    list[str] | None,
+    Option(metavar="KEY=VALUE", help="A label of the trainer's nodes.", rich_help_panel=CLUSTER),
 ]
 PodRole = StrEnum("PodRole", ["trainer", "worker", "inference", "sandbox"])
 Dtype = StrEnum("Dtype", ["bfloat16", "float16", "float32"])
+
+
+def to_labels(pairs: list[str]) -> dict[str, str]:
+    if not all("=" in pair for pair in pairs):
+        raise typer.BadParameter("--node-selector takes KEY=VALUE")
+    return {key: value for key, _, value in (pair.partition("=") for pair in pairs)}
 
 
 def to_seconds(text: str) -> float:
