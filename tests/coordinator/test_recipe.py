@@ -11,7 +11,9 @@ from pathlib import Path
 import pytest
 from pydantic import ValidationError
 
+from rljob.algorithms.policy_gradient import PolicyGradient
 from rljob.api.spec import Spec
+from rljob.coordinator.algorithm import StartedAlgorithm
 from rljob.store.recipe import HARMLESS
 from tests.api.samples import FULL, able_to_hold, leaves, valid_values, with_value
 from tests.rig import lines, merge, until
@@ -42,6 +44,7 @@ async def finished(rig):
 def pair(rng, base, path, field):
     """Two valid specs that differ in this field."""
     values = [*valid_values(field), field.get("minimum"), 2, 3, 0.25, 0.5, 20, 30]
+    values += [None, ["r"]] if path.endswith("].rewards") else []
     sources = [{"builtin": "exact"}, {"function": "a:b"}, {"url": "http://h"}, {}]
     others = [
         *({"rewards": [{"name": "a"} | one]} for one in sources),
@@ -52,6 +55,9 @@ def pair(rng, base, path, field):
         {"environment": {}},
         {"code": None},
         {"storage": {}},
+        {"dataset": {"mix": [{"name": "a", "source": "a"}]}, "evaluation": None},
+        {"teacher": {"model": "a", "baseURL": "http://h"}},
+        {"training": base["training"] | {"loss": {"function": "a:b"}}},
     ]
     for other in [{}, *others]:
         specs = {}
@@ -74,8 +80,16 @@ def test_the_harmless_fields_are_the_documented_ones():
     assert sorted(DOCUMENTED) == sorted(HARMLESS)
 
 
-async def test_a_change_of_any_field_is_refused_announced_or_documented_as_harmless(rig):
+async def test_a_change_of_any_field_is_refused_announced_or_documented_as_harmless(
+    rig, monkeypatch
+):
     """Each field is changed between the checkpoint of a run and its resume."""
+
+    async def plain_algorithm(_task, admission, *_):
+        """The names of functions and teachers here are made up."""
+        return StartedAlgorithm(PolicyGradient(admission.settings.spec.training), None, {})
+
+    monkeypatch.setattr("rljob.coordinator.attempt.start_algorithm", plain_algorithm)
     rng, verdicts = random.Random(15), {}
     rig.make_moe()
     rig.set(rollout={"promptsPerStep": 3}, sync={"maxStaleness": 0, "verify": False})

@@ -197,5 +197,5 @@ async def test_advantages_scaled_by_the_batch_reach_the_learner_and_the_rollouts
 
 async def test_a_replica_that_does_not_give_its_candidates_fails_the_job(rig):
     rig.set(rollout={"topP": 0.8})
-    await rig.replica()
+    (await rig.replica()).engine.spoil = lambda choice: choice.pop("sampling_mask")
     assert "rollout.topP and topK kept" in await rig.trainer().fails("GenerationFailed")

@@ -176,6 +176,8 @@ class FakeEngine:
             "token_ids": tokens,
             "logprobs": {"content": [{"logprob": -(1 + token % 1000) / 1000} for token in tokens]},
         }
+        if "top_k" in params:
+            choice["sampling_mask"] = [[token, token + 1] for token in tokens]
         positions = range(params.get("routed_experts_prompt_start", 0), len(prompt) + count - 1)
         if self.routing and positions:
             rows = np.array([model.routing(position) for position in positions], np.uint8)

@@ -25,6 +25,9 @@ class FakeLearner:
         options = {"kv-cache-memory-bytes": 4000}
         return GpuSplit(0.3, options, engine_flags(spec)) if self.splits else None
 
+    def use_code(self, workspaces):
+        pass
+
     def start(self, spec, commit, checkpoint):
         if checkpoint:
             self.steps = json.loads((checkpoint / "adapter/adapter_model.safetensors").read_text())

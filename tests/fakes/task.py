@@ -1,11 +1,13 @@
 """Numbered prompts with no tokenizer. Tests replace `reward` and `before_scoring`."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from rljob.core.bundle import write_tar
 from rljob.core.types import Episode, Group, Request, Sample
+from rljob.core.workspace import Workspace
 from rljob.task.code.archive import RecordedCode
 
 ARCHIVE = write_tar([("rewards.py", b"# the user's code\n" * 100, False)])
@@ -15,7 +17,8 @@ class FakeTask:
     def __init__(self, rows=20):
         self.rows, self.code = rows, RecordedCode(ARCHIVE, [], {})
         self.stop, self.notes, self.agent = (), [], None
-        self.started_with = None
+        self.started_with = self.demonstrations = None
+        self.workspaces = [Workspace(Path("/code"), Path("/packages"))]
         self.mix = {}
 
     def set_mix(self, **sizes):

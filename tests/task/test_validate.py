@@ -273,6 +273,8 @@ SCORES = {
     "agent": "agent/calls 1, agent/samples 1, agent/finished 1",
     "multi-node": "scores 1 (correct 1)",
     "custom-reward": "scores 1.2 (",
+    "distillation": "teacher: it has the policy's vocabulary",
+    "warm-start": "'2' scores 1 (correct 1)",
     "gsm8k": "scores 1 (correct 1)",
     "moe-router-replay": "scores 1 (correct 1)",
     "multi-turn": "environment/turns 2",
@@ -307,6 +309,8 @@ def test_an_example_validates_with_just_the_files_that_it_applies(
     if "processorArgs" in spec["model"]:
         model = tiny_model(tmp_path / "vision", "idefics3")
     spec["model"]["name"] = str(model)
+    if "teacher" in spec:
+        spec["teacher"]["model"] = str(tiny_model(tmp_path / "teacher"))
     files = {}
     if row := STAND_INS.get(source := spec["dataset"]["source"]):
         files = {f"{source}/{split}.jsonl": [row] for split in ("train", "test")}
@@ -353,3 +357,27 @@ def test_an_agent_that_needs_its_sandboxs_image_is_not_tried(validate):
     assert (
         "No module named 'nowhere'" in result.output and "as far as it was checked" in result.output
     )
+
+
+ALGORITHM = """
+    def good(log_p, advantages): return -advantages * log_p
+    def mean(log_p): return log_p.mean()
+    def rewards(rewards): return rewards
+"""
+
+
+def test_it_tries_the_users_loss_and_advantage(validate):
+    def result(loss):
+        functions = {"loss": {"function": loss}, "advantage": {"function": "algo:rewards"}}
+        return validate({"algo.py": ALGORITHM}, training={"steps": 1} | functions)
+
+    good, bad = result("algo:good"), result("algo:mean")
+    assert good.exit_code == 0 and "loss: algo:good is finite and has a gradient" in good.output
+    assert "advantage: algo:rewards gives a finite number" in good.output
+    assert bad.exit_code and "algo:mean must return a tensor with a loss for each" in bad.output
+
+
+def test_a_teacher_that_is_out_of_reach_is_said_to_be_unchecked(validate, refusing):
+    result = validate({}, teacher={"baseURL": f"http://{refusing}/v1"}, rewards=[])
+    assert result.exit_code == 0 and "takes no connection" in result.output
+    assert "OK, as far as it was checked" in result.output

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from rljob.api.spec import Spec
+from rljob.api.training import Lora
 from rljob.coordinator.ledger import Ledger
 from rljob.coordinator.mix import Mix
 from rljob.coordinator.settings import LiveSettings
@@ -74,20 +75,20 @@ class Admission:
             )
         if not self._start.state:
             await asyncio.to_thread(adapters.refuse_adapter, model, commit)
-            await self._admit_adapter()
+            await self.admit_adapter(self.settings.spec.lora)
         await cache.fill(model, commit, self.notices)
         template = await self.patiently(lambda: asyncio.to_thread(hub.chat_template, model, commit))
         return config, template
 
-    async def _admit_adapter(self) -> None:
+    async def admit_adapter(self, lora: Lora) -> None:
         spec = self.settings.spec
         stored = await self.patiently(
-            lambda: asyncio.to_thread(read_init_from, spec.lora, weights=False)
+            lambda: asyncio.to_thread(read_init_from, lora, weights=False)
         )
         if stored and (doubt := stored.other_base(spec.model.name)):
             self.notices.warn(Reason.ADAPTER_BASE_DIFFERS, doubt)
 
-    async def admit_task(self, task: Task) -> AdmittedTask:
+    async def admit_task(self, task: Task, more_digests: dict[str, str]) -> AdmittedTask:
         """Compare the task with the run's record, and say what has changed."""
         spec, start, warn = self.settings.spec, self._start, self.notices.warn
         weights = {part.name: part.weight for part in spec.dataset.mix or ()}
@@ -97,7 +98,7 @@ class Admission:
         adaptive = spec.dataset.curriculum == "Adaptive"
         state = self._ledger_state(identity)
         ledger = Ledger(mix or task.rows, spec.training.seed, state, adaptive=adaptive)
-        digests = await task.digests() | {"the model's config.json": self._config}
+        digests = await task.digests() | more_digests | {"the model's config.json": self._config}
         if changes := await asyncio.to_thread(start.changes, spec, digests):
             message = f"since step {start.step}, this has changed: {summary(changes)}"
             warn(Reason.RUN_CHANGED, f"{message}. {layout.RECIPE} records it with the next step")

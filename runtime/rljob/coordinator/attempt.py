@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from rljob.algorithms.policy_gradient import PolicyGradient
 from rljob.api.spec import Spec
 from rljob.api.wire import Settings
 from rljob.coordinator.admission import RETRY_SECONDS, Admission, AdmittedTask
+from rljob.coordinator.algorithm import StartedAlgorithm, start_algorithm
 from rljob.coordinator.engines import Engines
 from rljob.coordinator.evaluation import Evaluator
 from rljob.coordinator.grading import Grading
@@ -33,11 +33,8 @@ from rljob.replicas.sampler import GroupSampler
 from rljob.store.checkpoints import CheckpointState
 from rljob.store.folder import RunFolder
 from rljob.store.resume import StartingPoint
-from rljob.task.advantages.client import AdvantageFunction
 from rljob.task.agents.runner import SandboxPods
 from rljob.task.task import Task
-from rljob.task.teacher.checks import check_files
-from rljob.task.teacher.client import TeacherClient
 from rljob.telemetry.health import Health
 from rljob.telemetry.recorder import Recorder
 from rljob.telemetry.trackers.tracking import check_trackers
@@ -70,8 +67,6 @@ class Attempt(AttemptState):
         self.options = options
         self.folder: RunFolder | None = None
         self._running: WarmStartLoop | TrainingLoop | None = None
-        self._teacher: TeacherClient | None = None
-        self._estimator: AdvantageFunction | None = None
 
     async def run(self, stop: asyncio.Event) -> bool:
         """Train, and say whether the run is complete. After `stop`, its steps are saved first."""
@@ -123,7 +118,7 @@ class Attempt(AttemptState):
 
         started: asyncio.Future[Task] = asyncio.Future()
 
-        async def start_task() -> AdmittedTask:
+        async def start_task() -> tuple[AdmittedTask, StartedAlgorithm]:
             task = await admission.patiently(
                 lambda: options.start_task(
                     spec,
@@ -142,8 +137,10 @@ class Attempt(AttemptState):
             if agent := task.agent:
                 agent.follow(self.settings.spec)
                 self.settings.listeners.append(lambda: agent.follow(self.settings.spec))
-            await self._start_algorithm(task, admission, resources)
-            return await admission.admit_task(task)
+            chosen = await start_algorithm(
+                task, admission, resources, options.teachers, options.token
+            )
+            return await admission.admit_task(task, chosen.digests), chosen
 
         async def start_learner() -> None:
             cache, split, own = StoredCache(folder, options.token), None, spec
@@ -151,6 +148,8 @@ class Attempt(AttemptState):
                 workspaces = (await asyncio.shield(started)).workspaces
                 own = spec.model_copy(update={"lora": spec.lora.within(workspaces[0].code)})
                 await learner.use_code(workspaces)
+            if spec.lora.in_code and not checkpoint:
+                await admission.admit_adapter(own.lora)
             if spec.shared_gpu:
                 split = await admission.patiently(lambda: learner.share_gpu(spec, commit))
             if split:
@@ -162,38 +161,19 @@ class Attempt(AttemptState):
                 engines.open()
 
         self._stage = "loading the dataset, the rewards and the model"
-        admitted, _ = await together([start_task(), start_learner()])
-        assert admitted is not None
+        parts, _ = await together([start_task(), start_learner()])
+        assert parts is not None
         session = await resources.enter_async_context(serving.client(options.token))
         resources.push_async_callback((parser := Parser(self.pool, session)).close)
         new_sampler = functools.partial(GroupSampler, self.pool, session, parser=parser)
-        await self._take_up(admission, start, admitted, learner, new_sampler)
-
-    async def _start_algorithm(
-        self, task: Task, admission: Admission, resources: contextlib.AsyncExitStack
-    ) -> None:
-        """Start and check the user's advantage function and the teacher, if the job has them."""
-        spec, options = self.settings.spec, self.options
-        if function := spec.training.advantage.function:
-            self._estimator = AdvantageFunction(function)
-            resources.push_async_callback(self._estimator.close)
-            await self._estimator.start(task.site, spec.rollout.samples_per_prompt)
-        if not spec.teacher:
-            return
-        teacher = TeacherClient(spec, task.text, self.notices, options.teachers, options.token)
-        resources.push_async_callback(teacher.close)
-        self._teacher = teacher
-        self.settings.listeners.append(lambda: teacher.follow(self.settings.spec))
-        if own := spec.own_teacher:
-            await admission.patiently(lambda: check_files(spec, own, task.text, task.site))
-        else:
-            await teacher.wait_until_up()
+        await self._take_up(admission, start, *parts, learner, new_sampler)
 
     async def _take_up(
         self,
         admission: Admission,
         start: StartingPoint,
         admitted: AdmittedTask,
+        chosen: StartedAlgorithm,
         learner: LearnerClient,
         new_sampler: Callable[..., GroupSampler],
     ) -> None:
@@ -204,7 +184,7 @@ class Attempt(AttemptState):
         held_out = functools.partial(new_sampler, training=False)
         evaluator = Evaluator(
             *(settings, notices, supervisor, self.evaluations, task, self.publisher, folder),
-            *(held_out, self._teacher),
+            *(held_out, chosen.teacher),
         )
         recorder = Recorder(folder, self.history, notices, evaluator.protected)
         if start.state:
@@ -236,11 +216,9 @@ class Attempt(AttemptState):
         outside = any(reward.url or reward.judge for reward in spec.rewards)
         outside |= bool(spec.environment and spec.environment.url)
         trusted = bool(start.own and start.step) or outside
-        grading = Grading(task, notices, self._graded, trusted=trusted, teacher=self._teacher)
-        weight = spec.teacher.weight if spec.teacher else 0
-        algorithm = PolicyGradient(spec.training, weight, self._estimator)
+        grading = Grading(task, notices, self._graded, trusted=trusted, teacher=chosen.teacher)
         scheduler = Scheduler(
-            settings, notices, supervisor, self.pool, ledger, grading, algorithm, new_sampler
+            settings, notices, supervisor, self.pool, ledger, grading, chosen.algorithm, new_sampler
         )
         scheduler.start(start.step)
         self._running = self._loop = TrainingLoop(

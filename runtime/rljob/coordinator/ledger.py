@@ -22,7 +22,7 @@ class Epochs:
         self, name: str | None, rows: int, seed: int, state: LedgerState, adaptive: bool
     ) -> None:
         self._name, self._rows = name, rows
-        self._order = functools.lru_cache(maxsize=2)(functools.partial(_order, name, rows, seed))
+        self._order = functools.lru_cache(maxsize=2)(functools.partial(shuffled, name, rows, seed))
         self._drawn = state.drawn
         self._unsettled = set(state.unsettled)
         self._again = sorted(state.unsettled)
@@ -114,7 +114,8 @@ class Ledger:
         )
 
 
-def _order(name: str | None, rows: int, seed: int, epoch: int) -> NDArray[np.int64]:
+def shuffled(name: str | None, rows: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    """The order of a dataset's rows in one epoch."""
     # Checkpoints depend on this order, and numpy never changes RandomState's stream.
     own = [zlib.crc32(name.encode())] if name else []
     return np.random.RandomState([seed, epoch, *own]).permutation(rows)

@@ -1,6 +1,7 @@
 """The warm start: supervised steps on demonstrations, which need no replica."""
 
 import asyncio
+import functools
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -42,6 +43,8 @@ class WarmStartLoop:
         """The last finished step."""
         self._ending: asyncio.Task[None] | None = None
         self._empty = 0
+        rows, seed = self.demonstrations.rows, self.settings.spec.training.seed
+        self._order = functools.lru_cache(maxsize=2)(functools.partial(shuffled, None, rows, seed))
 
     async def train(self) -> None:
         self.recorder.begin()
@@ -68,10 +71,9 @@ class WarmStartLoop:
 
     async def _batch(self, step: int) -> list[list[Datum]]:
         """The data of each of a step's rows. One that is skipped has none."""
-        size, seed = self.warm_start.batch_size, self.settings.spec.training.seed
-        count = self.demonstrations.rows
+        size, count = self.warm_start.batch_size, self.demonstrations.rows
         places = (divmod(index, count) for index in range((step - 1) * size, step * size))
-        return await together(self._data(shuffled(count, seed, epoch)[at]) for epoch, at in places)
+        return await together(self._data(self._order(epoch)[at]) for epoch, at in places)
 
     async def _data(self, row: int) -> list[Datum]:
         try:

@@ -65,7 +65,7 @@ class StartingPoint:
 
     def ledger(self, identity: RunIdentity) -> LedgerState:
         """Where to go on in the dataset. Another run's place counts only for the same prompts."""
-        if self.state is None:
+        if self.state is None or not self.step:
             return LedgerState()
         if not (changed := self.state.identity.prompts_differ(identity)):
             return self.state.ledger

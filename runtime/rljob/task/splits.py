@@ -12,7 +12,7 @@ from rljob.core.processes.process import Process
 from rljob.core.redact import public_name
 from rljob.task.data.files import SUFFIXES, invalid, suffix
 from rljob.task.data.loader import Answers, DatasetLoader
-from rljob.task.data.rows import Rows
+from rljob.task.data.rows import Row, Rows
 from rljob.task.episodes import EpisodeRunner, Sampling
 from rljob.task.rewards.builtin import NEED_ANSWER
 from rljob.task.rewards.runner import RewardRunner
@@ -51,9 +51,9 @@ class Split:
     async def rendered(self, text: TokenizerPool) -> str:
         """The digest of some rows' tokens, which any change of template would move."""
         seen: list[object] = []
-        for index in self._trial_rows():
+        for row in self.trial_rows():
             try:
-                prompt = await text.first_prompt(self.sampling.wrap(self.rows[index].prompt))
+                prompt = await text.first_prompt(self.sampling.wrap(row.prompt))
                 seen.append([*prompt.tokens.tolist(), *(one.image.digest for one in prompt.images)])
             except SkipRow as skip:
                 seen.append(skip.reason)
@@ -69,17 +69,17 @@ class Split:
                     raise
                 remedy = f"If this reward is not for the {self.title}, set that set's `rewards`"
                 raise JobError(error.reason, f"{error.message}. {remedy}") from None
-        for index in self._trial_rows():
-            row = self.rows[index]
+        for row in self.trial_rows():
             try:
                 return await episodes.check(row, self.sampling)
             except SkipRow as skip:
                 problem = f"{skip.message}; no other row that was tried works either"
         raise invalid(row.where, problem)
 
-    def _trial_rows(self) -> range:
+    def trial_rows(self) -> list[Row]:
         """Some rows from all over the set."""
-        return range(0, len(self.rows), max(1, len(self.rows) // TRIAL_ROWS))
+        count = len(self.rows)
+        return [self.rows[index] for index in range(0, count, max(1, count // TRIAL_ROWS))]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Tries a job's own loss and advantage function, and its teacher, as the start of a run does."""
 
 import os
+from importlib.util import find_spec
 
 from rljob.api.spec import Spec
 from rljob.api.teacher import Teacher
@@ -12,7 +13,7 @@ from rljob.core.workspace import Workspace
 from rljob.task.advantages.client import AdvantageFunction
 from rljob.task.code.sites import blaming_user_code
 from rljob.task.task import Task
-from rljob.task.teacher.checks import check_files
+from rljob.task.teacher.checks import check_files, check_rows
 from rljob.task.teacher.client import TeacherClient
 
 
@@ -27,7 +28,7 @@ class LossTrial:
         LossFunction(loss, [workspace]).try_out(torch.device("cpu"))
 
 
-async def try_algorithm(spec: Spec, task: Task, *, has_torch: bool) -> bool:
+async def try_algorithm(spec: Spec, task: Task) -> bool:
     """Returns whether all could be checked."""
     loss, site, whole = spec.training.loss, task.site, True
     if name := spec.training.advantage.function:
@@ -37,7 +38,7 @@ async def try_algorithm(spec: Spec, task: Task, *, has_torch: bool) -> bool:
         finally:
             await function.close()
         say(f"\nadvantage: {name} gives a finite number for each made-up reward")
-    if loss.function and has_torch:
+    if loss.function and find_spec("torch"):
         with blaming_user_code(Reason.INVALID_ALGORITHM, "trying training.loss.function"):
             await (await site.start(LossTrial, loss, site.workspace)).close()
         say(f"\nloss: {loss.function} is finite and has a gradient, on made-up tensors")
@@ -52,6 +53,7 @@ async def try_algorithm(spec: Spec, task: Task, *, has_torch: bool) -> bool:
 
 async def _try_teacher(spec: Spec, teacher: Teacher, task: Task) -> str | None:
     """Returns why it cannot be checked from here, if it cannot."""
+    check_rows([*task.training, *task.held_out.values()])
     secrets = {item.name for item in spec.env} - os.environ.keys()
     if not teacher.base_url:
         if await check_files(spec, teacher, task.text, task.site) is None:

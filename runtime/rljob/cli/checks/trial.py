@@ -10,6 +10,8 @@ import numpy as np
 
 from rljob.api.agent import Outcome
 from rljob.api.spec import Spec
+from rljob.cli.checks.algorithm import try_algorithm
+from rljob.cli.checks.demonstrations import try_demonstrations
 from rljob.cli.checks.report import clip, say
 from rljob.cli.checks.review import WRONG_ANSWER, review_passing, review_scores
 from rljob.core.errors import JobError, Reason, SkipRow
@@ -77,7 +79,8 @@ def _upset_agent(episode: Episode) -> bool:
     return failed and bool(episode.samples)
 
 
-async def try_task(spec: Spec, folder: Path, commit: str | None, scratch: Path) -> None:
+async def try_task(spec: Spec, folder: Path, commit: str | None, scratch: Path) -> bool:
+    """Returns whether all could be checked."""
     config = hub.read_config(spec.model, commit)
     task = await Task.start(
         spec,
@@ -89,6 +92,8 @@ async def try_task(spec: Spec, folder: Path, commit: str | None, scratch: Path) 
         find_kinds=True,
     )
     try:
+        if task.demonstrations:
+            await try_demonstrations(spec, task)
         trials = []
         for split in task.training:
             trials += await _try_split(spec, task, split, ROWS_SCORED)
@@ -96,9 +101,10 @@ async def try_task(spec: Spec, folder: Path, commit: str | None, scratch: Path) 
             found = await _try_split(spec, task, task.held_out[one.name], 1)
             review_passing(spec, one, [trial.episodes for trial in found])
             trials += found
-        for reward in spec.rewards:
+        for reward in spec.rewards if trials else ():
             if not any(_applies(reward.name, trial) for trial in trials):
                 await _search(spec, task, reward.name)
+        return await try_algorithm(spec, task)
     finally:
         await task.close()
 

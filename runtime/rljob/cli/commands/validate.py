@@ -62,13 +62,13 @@ def _check(spec: Spec, folder: Path) -> bool:
 
     with tempfile.TemporaryDirectory(prefix="rljob-") as scratch:
         try:
-            asyncio.run(try_task(_without_secret_rewards(spec), folder, commit, Path(scratch)))
+            trial = try_task(_without_secret_rewards(spec), folder, commit, Path(scratch))
+            return asyncio.run(trial) and whole
         except JobError as error:
             if error.reason != Reason.INVALID_AGENT or not (spec.agent and spec.agent.sandbox):
                 raise
             skip("the agent", f"it fails here, outside its sandbox's image: {error.message}")
             return False
-    return whole
 
 
 def _can_check(what: str, packages: tuple[str, ...]) -> bool:

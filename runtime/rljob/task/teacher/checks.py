@@ -1,6 +1,7 @@
 """Refuses a teacher whose tokens or context are not the policy's."""
 
 import asyncio
+from collections.abc import Iterable
 from pathlib import Path
 
 from rljob.api.flags import Flags
@@ -9,13 +10,23 @@ from rljob.api.teacher import Teacher
 from rljob.core.errors import JobError
 from rljob.models import hub
 from rljob.task.code.sites import Site
+from rljob.task.data.parts import image_parts
+from rljob.task.splits import Split
 from rljob.task.teacher.server import ServedModel, TeacherServer, invalid
 from rljob.task.text.client import TokenizerPool
 from rljob.task.text.tokenizer import Tokenizer, lean_tokenizer
 
 PROBED = 64
 """A server is asked for so many tokens from each end of the vocabulary, and from all over it."""
+NO_PICTURES = "it cannot be shown pictures, and a prompt has one"
 REMOTE_CODE = Flags("--trust-remote-code")
+
+
+def check_rows(splits: Iterable[Split]) -> None:
+    """Refuse prompts with pictures, as far as some rows from all over each set show any."""
+    for row in (row for split in splits for row in split.trial_rows()):
+        if image_parts(row.prompt):
+            raise invalid(f"{NO_PICTURES} ({row.where})")
 
 
 async def check_files(spec: Spec, teacher: Teacher, text: TokenizerPool, site: Site) -> str | None:

@@ -13,7 +13,7 @@ from rljob.core.notices import Notices
 from rljob.core.retry import retrying
 from rljob.core.types import Group, Logprobs, Sample
 from rljob.task.service import BadStatus, Service, api_key
-from rljob.task.teacher.checks import check_server
+from rljob.task.teacher.checks import NO_PICTURES, check_server
 from rljob.task.teacher.server import TeacherServer, invalid
 from rljob.task.text.client import TokenizerPool
 from rljob.task.trajectory import NO_LOGPROB
@@ -25,7 +25,6 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.25, 8.0
 MOST_OWN_FAULTS = 3
 """A sample on which the teacher fails this often, while it scores others, is to blame."""
 REFUSALS = (400, 413, 422)
-NO_PICTURES = "it cannot be shown pictures, and a prompt has one"
 
 
 class TeacherClient:
