@@ -8,8 +8,8 @@ import msgspec
 
 from rljob.task.agents.turns import Turn
 from rljob.task.data.rows import Messages
-from rljob.task.environments.toolcalls import split_thinking
 from rljob.task.text.messages import Message, calls
+from rljob.task.text.reasoning import split_thinking
 from rljob.task.text.template import ToolSchemas
 
 _canonical = msgspec.json.Encoder(order="sorted").encode

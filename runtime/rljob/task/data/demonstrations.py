@@ -7,12 +7,11 @@ from typing import Any
 
 from rljob.api.datasets import Demonstrations
 from rljob.task.data.files import Record, invalid
-from rljob.task.data.parts import image_parts
+from rljob.task.data.parts import image_parts, is_text
 from rljob.task.data.pictures import PicturePlacer
 from rljob.task.data.prompts import checked, custom_type, doubt, pack, with_pictures
 from rljob.task.data.records import Columns, RowWriter, lookup, missing, value_in
 from rljob.task.data.rows import DatasetSummary, Messages, Prompt, Row
-from rljob.task.text.messages import Message, thought_of, without_thought
 
 FIELD = "warmStart.dataset"
 MAY_BE_NULL = ("default", "const")
@@ -28,7 +27,7 @@ class Completion:
     tools: list[dict[str, Any]] | None = None
 
 
-def is_trained(message: Message) -> bool:
+def is_trained(message: dict[str, Any]) -> bool:
     """Whether it is the assistant's, and not left out by a weight of 0, as in OpenAI's files."""
     return message["role"] == "assistant" and message.get("weight") != 0
 
@@ -121,10 +120,16 @@ def _split(where: str, chat: Messages, given: int) -> tuple[Messages, Messages]:
         message, which = chat[at], f"message {at - given + 1} ({field})"
         if image_parts([message]):
             raise invalid(where, f"{which} has a picture, which the assistant cannot write")
-        calls = message.get("tool_calls") or message.get("function_call")
-        if not (calls or thought_of(message) or without_thought(message)["content"].strip()):
+        if _is_empty(message):
             raise invalid(where, f"{which} is empty; drop such rows in {FIELD}.transform")
     return chat[: trained[0]], chat[trained[0] : trained[-1] + 1]
+
+
+def _is_empty(message: dict[str, Any]) -> bool:
+    """Whether it has neither a tool call nor text. Reasoning alone is no answer."""
+    parts = message["content"] if isinstance(message["content"], list) else [message["content"]]
+    said = any(str(part["text"] if is_text(part) else part).strip() for part in parts)
+    return not (said or message.get("tool_calls") or message.get("function_call"))
 
 
 def _tools(where: str, value: Any) -> list[dict[str, Any]] | None:

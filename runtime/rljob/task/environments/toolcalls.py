@@ -4,6 +4,8 @@ import json
 import re
 from typing import Any
 
+from rljob.task.text.reasoning import split_thinking
+
 Call = dict[str, Any]
 """A tool call, with `name` and `arguments`."""
 Schemas = list[dict[str, Any]]
@@ -11,15 +13,6 @@ Schemas = list[dict[str, Any]]
 TAGGED = re.compile(r"\n?<tool_call>(.*?)(?:</tool_call>\s*|\Z)", re.DOTALL)
 FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
 PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
-
-
-def split_thinking(text: str) -> tuple[str | None, str]:
-    """A turn's thinking, which may have been cut off, and the rest of its text."""
-    thought, end, said = text.partition("</think>")
-    before, start, thought = thought.partition("<think>")
-    if not start:
-        return (before.strip(), said.lstrip()) if end else (None, text)
-    return thought.strip(), before + said.lstrip()
 
 
 def parse(parser: str, text: str, schemas: Schemas) -> tuple[str, list[Call]]:

@@ -11,9 +11,6 @@ from rljob.task.data.rows import Messages
 Message = dict[str, Any]
 
 MEDIA = ("image", "audio", "video", "file")
-THINK, THOUGHT = "<think>", "</think>"
-THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
-"""Where datasets and templates have a message's reasoning."""
 
 
 def is_parts(content: Any) -> TypeGuard[list[Any]]:
@@ -67,26 +64,6 @@ def whole_text(message: Message) -> str:
     """A message's text, after any thinking that was parsed out of it."""
     thought, said = message.get("reasoning_content"), text_of(message.get("content"))
     return f"<think>\n{thought}\n</think>\n\n{said}" if thought else said
-
-
-def thought_of(message: Message) -> str:
-    """A message's reasoning: under one of the usual keys, or in parts of the type `thinking`."""
-    content = message["content"] if isinstance(message["content"], list) else []
-    parts = (part.get("thinking") or part.get("text") for part in filter(_is_thought, content))
-    keyed = next(filter(None, map(message.get, THOUGHT_KEYS)), None)
-    return (text_of(keyed) or "\n".join(map(text_of, parts))).strip()
-
-
-def without_thought(message: Message) -> Message:
-    """The message with no reasoning, and the rest of its content as one text."""
-    if isinstance(content := message["content"], list):
-        content = [part for part in content if not _is_thought(part)] or ""
-    kept = {key: value for key, value in message.items() if key not in THOUGHT_KEYS}
-    return kept | {"content": text_of(content)}
-
-
-def _is_thought(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") == "thinking"
 
 
 def characters(value: Any) -> int:

@@ -15,9 +15,10 @@ from rljob.core.inputs import ModelInput, Tokens
 from rljob.models import hub
 from rljob.task.data.parts import image_parts
 from rljob.task.data.rows import Messages, Prompt
-from rljob.task.text.messages import THINK, Message, standard
-from rljob.task.text.messages import THOUGHT as THOUGHT
+from rljob.task.text.messages import Message, standard
 from rljob.task.text.placeholders import place_images
+from rljob.task.text.reasoning import THINK
+from rljob.task.text.reasoning import THOUGHT as THOUGHT
 from rljob.task.text.template import ChatTemplate
 from rljob.task.text.template import ToolSchemas as ToolSchemas
 from rljob.task.text.turns import TurnWriter

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 
 from rljob.core.errors import Reason, SkipRow
 from rljob.task.data.rows import Messages
-from rljob.task.environments.toolcalls import split_thinking
 from rljob.task.text import messages as forms
-from rljob.task.text.messages import THINK, THOUGHT, Message, calls, leaves
+from rljob.task.text import reasoning
+from rljob.task.text.messages import Message, calls, leaves
 from rljob.task.text.omissions import has_words
+from rljob.task.text.reasoning import THINK, THOUGHT, split_thinking
 from rljob.task.text.template import TURN, ChatTemplate, ToolSchemas, calls_for, has_begun
 
 MARK = "RLJobSaid7f3a"
@@ -24,10 +25,10 @@ REMEDY = "change the row in warmStart.dataset.transform"
 
 @dataclass(frozen=True)
 class Written:
+    """A turn as text, with the end of the prompt that it answers."""
+
     head: str
-    """The end of the prompt."""
     text: str
-    """The turn, up to and with the token that ends it."""
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,15 @@ class TurnWriter:
     eos: str
 
     def write(self, before: Messages, turn: Message) -> Written:
-        """The turn that follows these messages, or finishes the last if that has only begun."""
+        """The turn that follows these messages, up to and with the token that ends it.
+
+        If the last message is a turn that has only begun, this is the rest of it.
+        """
         try:
             turn, before = forms.standard(turn), list(map(forms.standard, before))
         except ValueError as error:
             raise _unfit(f"it {error}") from None
-        thought, turn = forms.thought_of(turn), forms.without_thought(turn)
+        thought, turn = reasoning.thought_of(turn), reasoning.without_thought(turn)
         opening = self._opening(after_tool=bool(before) and before[-1]["role"] == "tool")
         if before and has_begun(before):
             rest = self._render(opening, turn | PLAIN).text.partition(MARK)[2]
@@ -75,7 +79,7 @@ class TurnWriter:
 
     def _render(self, opening: Messages, turn: Message, thought: str = "") -> Written:
         """What follows the opening's last text: in a prompt, and in a chat that has the turn."""
-        turn = turn | dict.fromkeys(forms.THOUGHT_KEYS if thought else (), thought)
+        turn = turn | dict.fromkeys(reasoning.THOUGHT_KEYS if thought else (), thought)
         fit = self.template.fit([opening], [turn], self.tools, None)
         if forms.text_before_calls in fit.rewrites and calls(turn) and turn["content"]:
             raise _unfit(f"the chat template has no place for text beside a tool call; {REMEDY}")
@@ -98,8 +102,8 @@ class TurnWriter:
         given, said = self._render(opening, turn, thought), turn["content"]
         head, inline = given.head, THOUGHT in said and not thought
         if inline:
-            thought, answer = split_thinking(said)[0] or "", split_thinking(said)[1]
-            turn = turn | {"content": answer}
+            within, answer = split_thinking(said)
+            thought, turn = within or "", turn | {"content": answer}
         text = given.text.removeprefix(head)
         doubled = inline and given.text.count(THOUGHT) > said.count(THOUGHT)
         if given.text.startswith(head) and has_words(thought, text) and not doubled:

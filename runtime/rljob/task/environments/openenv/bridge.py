@@ -13,6 +13,7 @@ from rljob.task.environments import toolcalls
 from rljob.task.environments.bridges import ToolLoop, extended
 from rljob.task.environments.openenv.protocol import Refused, Server, Session
 from rljob.task.environments.openenv.texts import ActionFormat, observation_text, tool_text
+from rljob.task.text.reasoning import split_thinking
 
 
 class OpenEnv(Environment):
@@ -68,7 +69,7 @@ class Actions(Environment):
 
     def step(self, text: str) -> Step:
         try:
-            outcome = self._session.step(self._form.read(toolcalls.split_thinking(text)[1]))
+            outcome = self._session.step(self._form.read(split_thinking(text)[1]))
         except Refused as refusal:
             self._refused += 1
             return Step(f"Invalid action: {refusal}", done=refusal.ends_session)
