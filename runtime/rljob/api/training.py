@@ -134,7 +134,7 @@ class Loss(Section):
 
     rules = (
         Rule(
-            "!has(self.args) || has(self.function)",
+            "!has(dyn(self).args) || has(self.function)",  # CEL has no type for a map of anything
             lambda self: self.args is None or self.function is not None,
             "args goes with function",
         ),
