@@ -48,14 +48,30 @@ FULL = merged(
 )
 
 AGENT = {"function": "agent:solve", "sandbox": {"image": "agent"}}
+TEACHER = {"model": "org/teacher"}
+WARM_START = {"dataset": {"source": "org/demonstrations"}, "steps": 50}
 
 
 def able_to_hold(path, spec):
-    """The spec, with an agent in place of any environment if the field at `path` needs one."""
-    if not path.startswith("agent."):
-        return spec
+    """The spec, with whatever else the field at `path` needs, and without what it rules out."""
     program = {"function": None, "command": ["agent"]} if path == "agent.command" else {}
-    return merged(spec, {"environment": None, "agent": merged(AGENT, program)})
+    named = {"name": "a", "builtin": "exact"}  # the name that `valid_values` makes up
+    needs = {
+        "agent.": {"environment": None, "agent": merged(AGENT, program)},
+        "teacher.": {"sharedGPU": None, "teacher": TEACHER},
+        "teacher.apiKeyEnv": {"teacher": {"baseURL": "http://teacher/v1"}},
+        "warmStart.": {"warmStart": WARM_START},
+        "dataset.mix": {
+            "dataset": {"source": None, "mix": [{"name": "part", "source": "org/data"}]},
+            "evaluation": {"datasets": [{"name": "test", "source": "org/data"}]},
+        },
+        "dataset.mix[].rewards": {"rewards": [named]},
+        "evaluation.datasets[].rewards": {"rewards": [named]},
+        "training.loss.args": {"training": {"loss": {"function": "algo:loss"}}},
+    }
+    for start, patch in needs.items():
+        spec = merged(spec, patch) if path.startswith(start) else spec
+    return spec
 
 
 LABELLED = {"metadata": {"labels": {"team": "rl"}}}
@@ -80,6 +96,11 @@ EDITS = {
     "agent.sandbox.image": "other",
     "agent.sandbox.resources": {"limits": {"memory": "1Gi"}},
     "agent.sandbox.podTemplate": LABELLED,
+    "teacher.replicas": 3,
+    "teacher.args": ["--max-num-seqs=8"],
+    "teacher.image": "other",
+    "teacher.resources": {"limits": {"memory": "1Gi"}},
+    "teacher.podTemplate": LABELLED,
     "inference.replicas": 3,
     "inference.gpuMemoryFraction": 0.5,
     "inference.args": ["--max-num-seqs=8"],

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 import pytest
 
 from rljob.api.engine import engine_command
-from rljob.api.flags import BREAK_REPLAY, NEED_VERIFYING, RESERVED
+from rljob.api.flags import BREAK_REPLAY, NEED_VERIFYING, RESERVED, RESERVED_FOR_TEACHER
 from rljob.api.manifest import parse
 from tests.api.samples import manifest
 
@@ -59,7 +59,7 @@ def test_reserved_flags_are_vllms_with_all_their_aliases_and_block_no_other():
     options = json.loads(output.splitlines()[-1])
     # -dc, for diffusion models, is also the start of -dcp. Its long form is not blocked.
     known = {name for names in options for name in names} - {"-dc"}
-    for group in [*RESERVED, BREAK_REPLAY, NEED_VERIFYING]:
+    for group in [*RESERVED, *RESERVED_FOR_TEACHER, BREAK_REPLAY, NEED_VERIFYING]:
         assert set(group.names) <= known
         assert {name for name in known if group.found_in([name])} == set(group.names)
         for names in options:

@@ -34,7 +34,7 @@ def choices():
     found["output.trackers"] += [{"mlflow": {}}, {"mlflow": {"trackingURI": URI["value"]}}, None]
     found["env"] += [[URI], None]
     found["training.steps"] = [10**5, 10**7]
-    elsewhere = (Effect.OPERATOR, Effect.REPLACE_SANDBOXES)
+    elsewhere = (Effect.OPERATOR, Effect.REPLACE_SANDBOXES, Effect.ROLL_TEACHER)
     return {path: values for path, values in found.items() if LIVE[path] not in elsewhere}
 
 

@@ -16,6 +16,8 @@ from tests.api.samples import (
     EDITS,
     FULL,
     SCHEMA,
+    TEACHER,
+    WARM_START,
     able_to_hold,
     edges,
     leaves,
@@ -29,6 +31,16 @@ from tests.operator.cluster import ROOT, until
 
 DRY = {"dryRun": "All", "fieldValidation": "Strict"}
 APART = merged(FULL, {"sharedGPU": None})  # with it, the counts of pods and GPUs are not free
+
+PART = {"name": "part", "source": "org/data"}
+
+
+def mix(*parts):
+    return {"source": None, "mix": list(parts)}
+
+
+def held_out(**fields):
+    return {"datasets": [{"name": "test"} | fields]}
 
 
 def ours(read, source):
@@ -207,6 +219,45 @@ def test_engine_flags(control):
         ),
         ({"training": {"updatesPerStep": 33}}, "updatesPerStep"),
         ({"sync": {"verify": False}, "inference": {"args": ["--lora_target"]}}, "sync.verify"),
+        ({"dataset": None}, "dataset needs a source or a mix"),
+        ({"dataset": {"mix": [PART]}}, "source or mix, not both"),
+        ({"dataset": mix(PART, PART)}, "each of mix needs a name of its own"),
+        ({"dataset": mix(PART), "evaluation": held_out()}, "needs a source, as dataset has none"),
+        ({"dataset": mix(PART | {"rewards": ["other"]})}, "must be names of rewards"),
+        ({"dataset": mix(PART | {"rewards": []})}, "may be empty only"),
+        ({"evaluation": held_out(rewards=["other"])}, "must be names of rewards"),
+        ({"evaluation": held_out(rewards=[])}, "may be empty only"),
+        (
+            {"teacher": TEACHER, "evaluation": held_out(rewards=[], passOn="correct")},
+            "passOn must be one of this set",
+        ),
+        ({"rollout": {"samplesPerPrompt": 1}}, "samplesPerPrompt must be at least 2"),
+        (
+            {"rollout": {"topP": 0.9}, "evaluation": held_out(temperature=1, topP=1)},
+            "with topP: 1 needs a topK",
+        ),
+        ({"training": {"advantage": {"scale": "None", "function": "a:b"}}}, "scale or function"),
+        ({"training": {"loss": {"args": {"a": 1}}}}, "args goes with function"),
+        ({"training": {"loss": {"args": {}}}}, "args goes with function"),
+        (
+            {"rewards": None, "training": {"steps": 0}, "evaluation": held_out(temperature=1)},
+            "rewards is required",
+        ),
+        ({"rewards": None, "teacher": TEACHER, "evaluation": held_out()}, "only teacherKL"),
+        ({"teacher": {}}, "teacher needs model or baseURL"),
+        ({"teacher": TEACHER | {"apiKeyEnv": "KEY"}}, "apiKeyEnv goes with baseURL"),
+        ({"teacher": TEACHER, "sharedGPU": {"mode": "DRA"}}, "no room for a teacher"),
+        *(
+            ({"teacher": TEACHER | {"args": [flag]}}, words)
+            for flag, words in [
+                ("--max_model_len=8", "model.maxLength"),
+                ("--logprobs-mode=raw_logits", "own logprobs"),
+                ("--host=0.0.0.0", "one private server"),
+                ("-tp=2", "use teacher.gpus"),
+                ("--disable-log-stats", "frozen engine"),
+                ("--config=more.yaml", "list them in args"),
+            ]
+        ),
     ],
 )
 def test_both_name_the_cause_of_a_refusal(control, spec, words):
@@ -216,6 +267,33 @@ def test_both_name_the_cause_of_a_refusal(control, spec, words):
     )
     with pytest.raises(JobError, match=words):
         parse(document)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        {"dataset": None, "rewards": None, "training": {"steps": 0}, "warmStart": WARM_START},
+        {"dataset": None, "training": {"steps": 0}, "evaluation": held_out(source="org/test")},
+        {"dataset": mix(PART | {"rewards": ["correct"]}, PART | {"name": "other"})},
+        {"dataset": mix(PART | {"rewards": []}), "teacher": TEACHER},
+        {"evaluation": held_out(rewards=["correct"], passOn="correct")},
+        {"evaluation": held_out(rewards=[], passOn="agent"), "agent": AGENT},
+        {"rewards": None, "teacher": TEACHER, "rollout": {"samplesPerPrompt": 1}},
+        {"rewards": None, "teacher": TEACHER, "evaluation": held_out(temperature=1)},
+        {"rollout": {"samplesPerPrompt": 1}, "training": {"advantage": {"function": "a:b"}}},
+        {"rollout": {"topP": 0.9}, "evaluation": held_out(topP=1)},
+        {"rollout": {"topP": 0.9}, "evaluation": held_out(temperature=1)},
+        {"rollout": {"topP": 0.9}, "evaluation": held_out(temperature=1, topP=1, topK=5)},
+        {"rollout": {"topK": 5}, "evaluation": held_out(temperature=1, topP=1)},
+        {"rollout": {"topP": 1}, "evaluation": held_out(temperature=1, topP=1)},
+        {"training": {"loss": {"function": "a:b", "args": {"beta": [0.1]}}}},
+        {"teacher": {"baseURL": "http://t/v1", "apiKeyEnv": "KEY"}, "sharedGPU": {"mode": "DRA"}},
+        {"teacher": TEACHER | {"gpus": 0}, "sharedGPU": {"mode": "DRA"}},
+        {"teacher": TEACHER | {"args": ["--trust-remote-code", "--dtype=auto", "--model-impl=x"]}},
+    ],
+)
+def test_both_accept_what_a_rule_leaves_open(control, spec):
+    assert theirs(control, manifest(**spec)) == parse(manifest(**spec)).spec.to_dict()
 
 
 HEAD = """\
@@ -323,3 +401,8 @@ def test_every_field_is_either_live_or_refused_as_immutable(control, namespace):
         assert "agent.args is immutable" in answer(agent, "agent.args", other).text, other
     for path in "agent", "agent.sandbox":
         assert f"{path} is immutable" in answer(agent, path, None).text
+    loss = stored(with_value(able_to_hold("training.loss.args", FULL), "training.loss.args", args))
+    for other in args | {"a": [1, {"b": 2}]}, {"a": args["a"], "renamed": "d"}, {}, None:
+        assert "loss is immutable" in answer(loss, "training.loss.args", other).text, other
+    taught = stored(able_to_hold("teacher.model", FULL))
+    assert "teacher is immutable" in answer(taught, "teacher", None).text

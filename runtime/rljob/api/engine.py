@@ -7,6 +7,7 @@ from rljob.api.errors import JobError
 from rljob.api.flags import Flags
 from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
+from rljob.api.teacher import Teacher
 
 BASE_MODEL = "base"
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
@@ -27,6 +28,9 @@ USABLE_FRACTION = 0.95
 """What the trainer and the replicas divide of such a GPU. The rest is for their CUDA contexts."""
 OWN_GRAPHS = Flags("--cudagraph-capture-sizes --max-cudagraph-capture-size --performance-mode")
 SEQUENCES = Flags("--max-num-seqs")
+TEACHER_FRACTION = 0.85
+"""A teacher's share of its GPUs. Prompt logprobs take the logits of 1,024 tokens at a time, up to
+2 GiB with their copies, which vLLM may not count when it sizes its cache."""
 SMALL_GRAPHS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224)
 
 # Constant text: the user's values reach it only as arguments, which the shell does not interpret.
@@ -67,10 +71,7 @@ def _flags(spec: Spec) -> list[str]:
     slots = adapter_slots(spec)
     flags = [
         f"--served-model-name={BASE_MODEL}",
-        f"--dtype={spec.model.dtype}",
-        f"--max-model-len={spec.model.max_length}",
-        # The trainer's files. From a Mistral repository vLLM would fetch a copy in another format.
-        *("--config-format=hf", "--load-format=hf", "--tokenizer-mode=hf"),
+        *_model_flags(spec),
         "--enable-scale-out",
         "--enable-lora",
         "--lora-target-modules",
@@ -102,14 +103,47 @@ def _flags(spec: Spec) -> list[str]:
             # A small model waits for vLLM's Python. This gives scheduler and worker a core each.
             "--distributed-executor-backend=mp",
         ]
+    # Replay takes another model runner, and a prefix cache, which for recurrent layers needs
+    # prompts to be split.
+    return [*flags, *_cpu_flags(spec, splits_prompts=spec.router_replay.enabled)]
+
+
+def teacher_command(spec: Spec, teacher: Teacher, *, vllm: str, listen: list[str]) -> list[str]:
+    """The command line of a teacher, which only scores prompts. The user's flags win."""
+    flags = [
+        f"--served-model-name={teacher.model}",
+        f"--revision={teacher.revision}",
+        *_model_flags(spec),
+        "--language-model-only",
+        "--no-enable-prefix-caching",  # a request for prompt logprobs never reads that cache
+        "--generation-config=vllm",
+        "--disable-uvicorn-access-log",
+    ]
+    if teacher.gpus > 1:
+        flags.append(f"--tensor-parallel-size={teacher.gpus}")
+    if teacher.gpus:  # CUDA graphs are slow to capture, and speed up decoding, which it never does
+        flags += ["--enforce-eager", f"--gpu-memory-utilization={TEACHER_FRACTION}"]
+    else:
+        flags += _cpu_flags(spec)
+    return [vllm, "serve", str(teacher.model), *listen, *flags, *teacher.args]
+
+
+def _model_flags(spec: Spec) -> list[str]:
     return [
-        *flags,
+        f"--dtype={spec.model.dtype}",
+        f"--max-model-len={spec.model.max_length}",
+        # The trainer's files. From a Mistral repository vLLM would fetch a copy in another format.
+        *("--config-format=hf", "--load-format=hf", "--tokenizer-mode=hf"),
+    ]
+
+
+def _cpu_flags(spec: Spec, *, splits_prompts: bool = False) -> list[str]:
+    return [
         "--enforce-eager",
         "--gpu-memory-utilization=0.1",
         "--kv-cache-memory-bytes=500000000",
-        # On a CPU, vLLM dies when it splits the prompt of a request that has a seed. Replay takes
-        # another model runner, and a prefix cache, which for recurrent layers needs such splits.
-        *([] if spec.router_replay.enabled else ["--no-enable-chunked-prefill"]),
+        # On a CPU, vLLM dies when it splits the prompt of a request that has a seed.
+        *([] if splits_prompts else ["--no-enable-chunked-prefill"]),
         f"--max-num-batched-tokens={max(1024, spec.model.max_length)}",
         f"--max-num-seqs={max(64, spec.rollout.samples_per_prompt)}",
         "--block-size=32",
@@ -182,16 +216,26 @@ def engine_environment(spec: Spec) -> dict[str, str]:
     environment = {
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
         "VLLM_MAX_STOP_STRINGS": "32",  # the job's, and an agent's
+        **vllm_environment(spec.inference.gpus),
+    }
+    if spec.inference.gpus == 1:
+        return environment | {"VLLM_LORA_ENABLE_DUAL_STREAM": "1"}  # beside the base's product
+    return environment
+
+
+def vllm_environment(gpus: int) -> dict[str, str]:
+    """The variables of any vLLM that a job starts, and all those of a teacher."""
+    environment = {
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",
         # Else vLLM looks for its address by opening a socket towards a public DNS server.
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
     }
-    if spec.inference.gpus > 1:
+    if gpus > 1:
         return environment | {"NCCL_SOCKET_IFNAME": "lo"}  # its ranks have no password
-    if spec.inference.gpus:
-        return environment | {"VLLM_LORA_ENABLE_DUAL_STREAM": "1"}  # beside the base's product
+    if gpus:
+        return environment
     return environment | {
         "VLLM_TARGET_DEVICE": "cpu",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # replicas may share cores

@@ -1,4 +1,4 @@
-"""The vLLM flags that `inference.args` may not set, in any spelling that vLLM's parser accepts."""
+"""The vLLM flags that a spec may not set, in any spelling that vLLM's parser accepts."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -44,6 +44,23 @@ class Flags:
         return ", ".join(self.names)
 
 
+_ONE_SERVER = {
+    Flags(
+        "--host --port --uds --api-key --ssl-keyfile --ssl-certfile --served-model-name "
+        "--enable-scale-out --no-enable-scale-out --disable-scale-out --tokens-only "
+        "--skip-tokenizer-init --api-server-count -asc --data-parallel-size -dp --headless --grpc"
+    ): "the sidecar needs one private server with its token and text routes",
+}
+_PARALLELISM = Flags(
+    "--tensor-parallel-size -tp --pipeline-parallel-size -pp "
+    "--prefill-context-parallel-size -pcp --distributed-executor-backend"
+)
+_OWN_GPUS = "a replica splits the model over its own GPUs by tensor parallelism"
+_UNCHECKED = {
+    Flags("--disable-log-stats"): "the sidecar tells a frozen engine by its token counters",
+    Flags("--config"): "flags in a file cannot be checked, so list them in args",
+}
+
 RESERVED = {
     Flags(
         "--model --revision --code-revision --tokenizer --tokenizer-revision --hf-config-path "
@@ -61,17 +78,20 @@ RESERVED = {
         "--enable-return-routed-experts --no-enable-return-routed-experts "
         "--disable-return-routed-experts"
     ): "use routerReplay.enabled",
-    Flags(
-        "--host --port --uds --api-key --ssl-keyfile --ssl-certfile --served-model-name "
-        "--enable-scale-out --no-enable-scale-out --disable-scale-out --tokens-only "
-        "--skip-tokenizer-init --api-server-count -asc --data-parallel-size -dp --headless --grpc"
-    ): "the sidecar needs one private server with its token and text routes",
-    Flags(
-        "--tensor-parallel-size -tp --pipeline-parallel-size -pp "
-        "--prefill-context-parallel-size -pcp --distributed-executor-backend"
-    ): "a replica splits the model over its own GPUs by tensor parallelism, so use inference.gpus",
-    Flags("--disable-log-stats"): "the sidecar tells a frozen engine by its token counters",
-    Flags("--config"): "flags in a file cannot be checked, so list them in args",
+    **_ONE_SERVER,
+    _PARALLELISM: f"{_OWN_GPUS}, so use inference.gpus",
+    **_UNCHECKED,
+}
+"""What `inference.args` may not set, and why."""
+
+RESERVED_FOR_TEACHER = {
+    Flags("--model --revision --max-model-len"): (
+        "use teacher.model, teacher.revision and model.maxLength"
+    ),
+    Flags("--logprobs-mode"): "distillation needs the teacher's own logprobs",
+    **_ONE_SERVER,
+    _PARALLELISM: f"{_OWN_GPUS}, so use teacher.gpus",
+    **_UNCHECKED,
 }
 
 BREAK_REPLAY = Flags(

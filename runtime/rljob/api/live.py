@@ -11,6 +11,7 @@ class Effect(Enum):
     RESTART = "restarts the trainer"
     ROLL_AND_RESTART = "rolls the replicas and restarts the trainer"
     REPLACE_SANDBOXES = "replaces the sandbox pods"
+    ROLL_TEACHER = "rolls the teacher's replicas"
 
 
 LIVE = {
@@ -34,6 +35,11 @@ LIVE = {
     "agent.sandbox.image": Effect.REPLACE_SANDBOXES,
     "agent.sandbox.resources": Effect.REPLACE_SANDBOXES,
     "agent.sandbox.podTemplate": Effect.REPLACE_SANDBOXES,
+    "teacher.replicas": Effect.OPERATOR,
+    "teacher.args": Effect.ROLL_TEACHER,
+    "teacher.image": Effect.ROLL_TEACHER,
+    "teacher.resources": Effect.ROLL_TEACHER,
+    "teacher.podTemplate": Effect.ROLL_TEACHER,
     "inference.replicas": Effect.OPERATOR,
     "inference.gpuMemoryFraction": Effect.ROLL,
     "inference.args": Effect.ROLL,

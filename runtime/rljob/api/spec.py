@@ -200,6 +200,13 @@ class Spec(Section):
             "sharedGPU needs inference.gpus and trainer.gpus to be 1",
         ),
         Rule(
+            "!has(self.sharedGPU) || !has(self.teacher) || has(self.teacher.baseURL) || "
+            "self.teacher.gpus == 0",
+            lambda self: not (self.shared_gpu and self.own_teacher and self.own_teacher.gpus),
+            "sharedGPU leaves no room for a teacher: set teacher.gpus to 0, or run the teacher "
+            "elsewhere and give teacher.baseURL",
+        ),
+        Rule(
             "!has(self.sharedGPU) || self.trainer.replicas == 1",
             lambda self: not self.shared_gpu or self.trainer.replicas == 1,
             "sharedGPU needs trainer.replicas to be 1",

@@ -211,6 +211,8 @@ class Images(Message):
     """The trainer's image, unless `trainer.image` is set."""
     vllm: str
     """vLLM's image, unless `inference.image` is set."""
+    teacher: str | None = None
+    """vLLM's image for a teacher that the job runs, unless `teacher.image` is set."""
 
 
 class ChatStatus(Message):

@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from rljob.api.base import Rule, Section
+from rljob.api.flags import RESERVED_FOR_TEACHER
 from rljob.api.task import Address, Variable
 from rljob.api.workload import Image, PodTemplate, Resources
 
@@ -28,7 +29,7 @@ class Teacher(Section):
     gpus: int = Field(default=1, ge=0, le=16)
     """The GPUs of each. Several split the model by tensor parallelism. 0 runs on the CPU."""
     args: list[Annotated[str, Field(max_length=4096)]] = Field(default=[], max_length=128)
-    """More flags for `vllm serve`."""
+    """More flags for `vllm serve`. Those that the job depends on are refused."""
     image: Image | None = None
     """The vLLM image. By default, the operator's when the job first started."""
     resources: Resources = Resources()
@@ -46,5 +47,13 @@ class Teacher(Section):
             "!has(self.apiKeyEnv) || has(self.baseURL)",
             lambda self: self.api_key_env is None or self.base_url is not None,
             "apiKeyEnv goes with baseURL",
+        ),
+        *(
+            Rule(
+                group.absent_from("self.args"),
+                lambda self, group=group: not group.found_in(self.args),  # type: ignore[misc]
+                f"teacher.args must not set {group}: {why}",
+            )
+            for group, why in RESERVED_FOR_TEACHER.items()
         ),
     )
