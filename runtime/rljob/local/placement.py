@@ -23,6 +23,7 @@ class Placement:
     spec: Spec
     trainer: dict[str, str]
     replicas: list[dict[str, str]]
+    teachers: list[dict[str, str]]
 
 
 def visible_gpus() -> list[str]:
@@ -36,34 +37,51 @@ def visible_gpus() -> list[str]:
 
 
 def place(spec: Spec, gpus: list[str], cores: int) -> Placement:
-    if gpus and (spec.shared_gpu or len(gpus) == 1 < sum(_counts(spec))):
+    """Give each process its own GPUs. If the teacher leaves only one, the others share it."""
+    teacher = spec.own_teacher if spec.samples else None
+    teachers = [teacher.gpus] * teacher.replicas if teacher else []
+    left = len(gpus) - sum(teachers)
+    if left > 0 and (spec.shared_gpu or left == 1 < sum(_counts(spec))):
         spec = _on_one_gpu(spec)
-        gpus = gpus[:1] * sum(_counts(spec))
-    counts = _counts(spec)
-    if len(gpus) < sum(counts):
+        gpus = gpus[:1] * sum(_counts(spec)) + gpus[left:]
+    trainer, *replicas = _counts(spec)
+    if len(gpus) < (wanted := trainer + sum(replicas) + sum(teachers)):
+        remedy = (
+            "Lower the replicas or gpus of inference and trainer, or set both gpus to 0 to use the "
+            "CPU"
+        )
+        if any(teachers):
+            remedy += (
+                f". The teacher takes {sum(teachers)} and shares none: set teacher.gpus to 0, or "
+                "run it elsewhere and give teacher.baseURL"
+            )
         raise JobError(
             Reason.INVALID_MANIFEST,
-            f"the job asks for {sum(counts)} GPUs, and this computer has {len(gpus)}. Lower the "
-            "replicas or gpus of inference and trainer, or set both gpus to 0 to use the CPU",
+            f"the job asks for {wanted} GPUs, and this computer has {len(gpus)}. {remedy}",
         )
-    free, replicas, ranks = iter(gpus), spec.inference.replicas, spec.trainer.ranks
+    free, servers, ranks = iter(gpus), len(replicas) + len(teachers), spec.trainer.ranks
     # With no staleness the two sides take turns, and each can have all the cores.
     turns = spec.sync.max_staleness == 0
 
-    def environment(count: int, share: int, *, limit: bool) -> dict[str, str]:
+    def environment(count: int, share: int, *, limit: bool = False) -> dict[str, str]:
         devices = {"CUDA_VISIBLE_DEVICES": ",".join(next(free) for _ in range(count))}
         threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(cores // share or 1))}
         return (devices if count else {}) | (threads if limit or not count else {})
 
-    trainer = environment(counts[0], ranks * (1 if turns else replicas + 1), limit=ranks > 1)
-    share = replicas if turns else replicas + 1
-    return Placement(spec, trainer, [environment(n, share, limit=False) for n in counts[1:]])
+    share = servers if turns else servers + 1
+    return Placement(
+        spec,
+        environment(trainer, ranks * (1 if turns else share), limit=ranks > 1),
+        [environment(count, share) for count in replicas],
+        [environment(count, share) for count in teachers],
+    )
 
 
 def _counts(spec: Spec) -> list[int]:
     """The GPUs of the whole trainer, and then of each replica."""
     trainer, inference = spec.trainer, spec.inference
-    return [trainer.replicas * trainer.gpus, *[inference.gpus] * inference.replicas]
+    replicas = inference.replicas if spec.samples else 0
+    return [trainer.replicas * trainer.gpus, *[inference.gpus] * replicas]
 
 
 def _on_one_gpu(spec: Spec) -> Spec:
@@ -72,11 +90,12 @@ def _on_one_gpu(spec: Spec) -> Spec:
     if trainer.gpus and trainer.ranks > 1:
         log.warning("there is one GPU, so the trainer has 1 rank in place of %d", trainer.ranks)
         trainer = trainer.model_copy(update={"replicas": 1, "gpus": 1})
-    if inference.gpus > 1:
+    if spec.samples and inference.gpus > 1:
         log.warning("there is one GPU, so each replica has 1 in place of %d", inference.gpus)
         inference = inference.model_copy(update={"gpus": 1})
-    shared = SharedGPU(mode="TimeSlicing") if trainer.gpus and inference.gpus else None
-    if inference.gpus:
+    engines = spec.samples and inference.gpus
+    shared = SharedGPU(mode="TimeSlicing") if trainer.gpus and engines else None
+    if engines:
         fraction, room = inference.gpu_memory_fraction, ENGINES_SHARE / inference.replicas
         if fraction and fraction > room and (shared or inference.replicas > 1):
             log.warning("there is one GPU to share, so inference.gpuMemoryFraction is ignored")

@@ -12,8 +12,9 @@ from typing import NoReturn
 
 import aiohttp
 
-from rljob.api.engine import engine_command, engine_environment
+from rljob.api.engine import engine_command, engine_environment, teacher_command, vllm_environment
 from rljob.api.spec import Spec
+from rljob.api.teacher import Teacher
 from rljob.core.concurrency import race
 from rljob.core.errors import JobError, Reason
 from rljob.local.process import Program, loopback, url
@@ -35,47 +36,24 @@ def find_vllm() -> str:
     raise JobError(Reason.NO_ENGINE, message)
 
 
-class LocalReplica:
-    def __init__(
-        self,
-        name: str,
-        spec: Spec,
-        *,
-        coordinator: str,
-        scratch: Path,
-        output: Path,
-        engine_env: dict[str, str],
-        sidecar_env: dict[str, str],
-    ) -> None:
+class LocalServer:
+    """One vLLM on a Unix socket, and the sidecar that serves for it and says how it is."""
+
+    _engine: Program
+    _sidecar: Program
+
+    def __init__(self, name: str, scratch: Path) -> None:
         self.name = name
-        self._sock, self._chat = loopback(), loopback()
-        self.chat_url = f"{url(self._chat)}/v1"
-        folder, self._address = scratch / name, scratch / f"{name}.sock"
-        self._engine = Program(
-            engine_command(
-                spec, vllm=find_vllm(), folder=str(folder), listen=[f"--uds={self._address}"]
-            ),
-            engine_environment(spec) | engine_env,
-            output / log_file(f"{name}-vllm"),
-            grace_seconds=2,
-        )
-        self._sidecar = Program(
-            [
-                *(sys.executable, "-P", "-m", "rljob.sidecar", f"--name={name}"),
-                *(f"--url={url(self._sock)}", f"--coordinator={coordinator}"),
-                *(f"--folder={folder}", f"--engine={self._address}"),
-                *(f"--fd={self._sock.fileno()}", f"--chat-fd={self._chat.fileno()}"),
-                *(["--routing"] if spec.router_replay.enabled else []),
-            ],
-            sidecar_env,
-            output / log_file(f"{name}-sidecar"),
-            sockets=[self._sock, self._chat],
-        )
+        self._sock, self._address = loopback(), scratch / f"{name}.sock"
         self._came_up = False
 
     async def run(self) -> None:
-        with self._sock, self._chat:
+        with contextlib.closing(self):
             await race(self._keep_engine(), self._keep_sidecar())
+
+    def close(self) -> None:
+        for sock in self._sidecar.sockets:
+            sock.close()
 
     async def _keep_engine(self) -> NoReturn:
         tries = 1  # one that has never worked is not tried again
@@ -126,3 +104,75 @@ class LocalReplica:
                     async with session.get(f"{url(self._sock)}/engine/healthz") as response:
                         if response.ok:
                             self._came_up, healthy_at = True, time.monotonic()
+
+
+class LocalReplica(LocalServer):
+    """A replica of the policy."""
+
+    def __init__(
+        self,
+        name: str,
+        spec: Spec,
+        *,
+        coordinator: str,
+        scratch: Path,
+        output: Path,
+        engine_env: dict[str, str],
+        sidecar_env: dict[str, str],
+    ) -> None:
+        vllm, folder = find_vllm(), scratch / name
+        super().__init__(name, scratch)
+        chat = loopback()
+        self.chat_url = f"{url(chat)}/v1"
+        self._engine = Program(
+            engine_command(spec, vllm=vllm, folder=str(folder), listen=[f"--uds={self._address}"]),
+            engine_environment(spec) | engine_env,
+            output / log_file(f"{name}-vllm"),
+            grace_seconds=2,
+        )
+        self._sidecar = Program(
+            [
+                *(sys.executable, "-P", "-m", "rljob.sidecar", f"--name={name}"),
+                *(f"--url={url(self._sock)}", f"--coordinator={coordinator}"),
+                *(f"--folder={folder}", f"--engine={self._address}"),
+                *(f"--fd={self._sock.fileno()}", f"--chat-fd={chat.fileno()}"),
+                *(["--routing"] if spec.router_replay.enabled else []),
+            ],
+            sidecar_env,
+            output / log_file(f"{name}-sidecar"),
+            sockets=[self._sock, chat],
+        )
+
+
+class LocalTeacher(LocalServer):
+    """A replica of the teacher."""
+
+    def __init__(
+        self,
+        name: str,
+        spec: Spec,
+        teacher: Teacher,
+        *,
+        scratch: Path,
+        output: Path,
+        engine_env: dict[str, str],
+        sidecar_env: dict[str, str],
+    ) -> None:
+        vllm = find_vllm()
+        super().__init__(name, scratch)
+        self.url = f"{url(self._sock)}/v1"
+        self._engine = Program(
+            teacher_command(spec, teacher, vllm=vllm, listen=[f"--uds={self._address}"]),
+            vllm_environment(teacher.gpus) | engine_env,
+            output / log_file(f"{name}-vllm"),
+            grace_seconds=2,
+        )
+        self._sidecar = Program(
+            [
+                *(sys.executable, "-P", "-m", "rljob.sidecar.teacher"),
+                *(f"--engine={self._address}", f"--fd={self._sock.fileno()}"),
+            ],
+            sidecar_env,
+            output / log_file(f"{name}-sidecar"),
+            sockets=[self._sock],
+        )

@@ -1,4 +1,4 @@
-"""One local run: the trainer, restarted after a crash, and its replicas."""
+"""One local run: the trainer, restarted after a crash, its replicas and its teacher's."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ from rljob.core.errors import JobError, Reason
 from rljob.learner.compile_cache import local as compile_cache
 from rljob.local.placement import place, visible_gpus
 from rljob.local.process import Program, loopback, url
-from rljob.local.replica import LocalReplica
+from rljob.local.replica import LocalReplica, LocalTeacher
 from rljob.store.backends import open_backend
 from rljob.store.folder import RunFolder, last_attempt
 from rljob.store.layout import ADAPTER, CHECKPOINTS, LOGS, METRICS, ORIGIN, log_file
@@ -56,6 +56,20 @@ class Runner:
             )
             for index, devices in enumerate(placement.replicas)
         ]
+        self.teachers = [
+            LocalTeacher(
+                f"teacher-{index}",
+                placement.spec,
+                spec.own_teacher,
+                scratch=scratch,
+                output=output,
+                engine_env=devices | users,
+                sidecar_env=ours,
+            )
+            for index, devices in enumerate(placement.teachers)
+            if spec.own_teacher
+        ]
+        self._replicas_wanted = asyncio.Event()
         self._ending = scratch / "ending.json"
         self._answering = False
 
@@ -66,7 +80,7 @@ class Runner:
         """
         (self._output / LOGS).mkdir(exist_ok=True)
         earlier, held_run = self._attempt(), self._holds_run()
-        replicas = asyncio.create_task(race(*(replica.run() for replica in self.replicas)))
+        replicas = asyncio.create_task(self._keep_replicas())
 
         async def replica_fails() -> None:
             await asyncio.shield(replicas)  # they outlive the trainer, which stops first
@@ -86,10 +100,18 @@ class Runner:
             raise
         finally:
             await cancel([replicas])
+            for server in (*self.replicas, *self.teachers):  # some may never have run
+                server.close()
             self._sock.close()
             if report := self._last_report():
                 show(report)
         return report
+
+    async def _keep_replicas(self) -> None:
+        """Run the replicas and the teacher's: at once, or from near the end of a warm start."""
+        if self._spec.warm_start:
+            await self._replicas_wanted.wait()
+        await race(*(server.run() for server in (*self.replicas, *self.teachers)))
 
     async def _keep_trainer(self) -> None:
         settings = self._scratch / "settings.json"
@@ -102,6 +124,7 @@ class Runner:
                     *(f"--output={self._output}", f"--attempt={self._attempt() + 1}"),
                     *(f"--code={self._code}", f"--termination-log={self._ending}"),
                     f"--fd={self._sock.fileno()}",
+                    *(f"--teacher={teacher.url}" for teacher in self.teachers),
                 ],
                 self._environment,
                 self._output / log_file("trainer"),
@@ -143,6 +166,8 @@ class Runner:
                     self._answering = False
                 else:
                     self._answering = True
+                    if (warm_start := report.progress.warm_start) and warm_start.replicas_wanted:
+                        self._replicas_wanted.set()
                     show(report)
                 await asyncio.sleep(0.5)
 

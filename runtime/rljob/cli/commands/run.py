@@ -33,9 +33,11 @@ def run(manifest: Path, output: Path) -> None:
     async def train(scratch: Path) -> Report | None:
         runner = Runner(job.spec, manifest.absolute().parent, output, scratch)
         with lock_folder(output):
-            print(f"Training {job.metadata.name} in {output}")
-            chat = f"{runner.replicas[0].chat_url} (model `policy`, key {runner.chat_token})"
-            print(f"OpenAI API while it runs: {chat}", flush=True)
+            print(f"Training {job.metadata.name} in {output}", flush=True)
+            if runner.replicas:
+                chat = f"{runner.replicas[0].chat_url} (model `policy`, key {runner.chat_token})"
+                when = "after the warm start" if job.spec.warm_start else "while it runs"
+                print(f"OpenAI API {when}: {chat}", flush=True)
             with open_screen() as screen:
                 # Only now, so that warnings are printed above a live view.
                 logging.basicConfig(format="%(message)s", handlers=[WarningHandler()])
