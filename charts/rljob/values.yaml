@@ -4,7 +4,7 @@ images:
   operator: localhost/rljob-operator:0.1.0 # also the sidecar
   trainer: localhost/rljob-trainer:0.1.0
   vllm: vllm/vllm-openai:v0.35.0
-  vllmCPU: vllm/vllm-openai-cpu:v0.35.0 # for inference.gpus: 0
+  vllmCPU: vllm/vllm-openai-cpu:v0.35.0 # for inference.gpus: 0, and teacher.gpus: 0
 imagePullPolicy: IfNotPresent
 # Names of Secrets. They must exist in the operator's namespace and in each job's.
 imagePullSecrets: []
@@ -25,12 +25,13 @@ rbac:
 podDefaults:
   all: {}
   inference: {}
+  teacher: {}
   trainer: {}
   sandbox: {}
 
 # Whether each job gets a NetworkPolicy, and another for any sandboxes.
 networkPolicy: true
-# A job that holds a node but lacks its trainer, every replica or every sandbox, releases its pods
+# A job that holds a node but lacks its trainer, or every pod of another role, releases its pods
 # after 1 to 1.5 times this. Keep it above the time that a new node takes to join. 0 never releases.
 placementTimeoutSeconds: 300
 # The wait after a trainer's first crash. It doubles with each, up to five minutes.

@@ -3,8 +3,18 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from rljob_operator.builders import gpu, inference, network, sandbox, settings, storage, trainer
-from rljob_operator.objects import DISRUPTIONS, REVISION, JobObject, Object, Pod, dig
+from rljob_operator.builders import (
+    gpu,
+    inference,
+    network,
+    sandbox,
+    settings,
+    storage,
+    teacher,
+    trainer,
+)
+from rljob_operator.job import ManagedJob
+from rljob_operator.objects import DISRUPTIONS, REVISION, SERVERS, JobObject, Object, Pod, dig
 from rljob_operator.plan import Plan
 from rljob_operator.policies import exits, rolling_update
 from rljob_operator.view import JobView
@@ -31,18 +41,20 @@ def changes(view: JobView, plan: Plan) -> list[Create | Patch]:
     if not plan.runs:
         return []
     job, result = view.job, list[Create | Patch]()
-    if plan.launch or not view.stateful_set or _secret_is_missing(view):
+    if plan.launch or not view.workload("inference") or _secret_is_missing(view):
         result.append(Create(settings.secret(job)))
     # Not watched, as a cluster may lack the kind. It cannot go while a pod has its device, and a
     # pod that lacks it gets no word from the scheduler.
-    if (device := gpu.claim(job)) and not view.model_pods:
+    if (device := gpu.claim(job)) and all(pod.role == "teacher" for pod in view.model_pods):
         result.append(Create(device))
     # Only once: a claim that was deleted and made anew would restart the run without a word.
     if plan.launch and plan.launch.attempt == 1 and (claim := storage.claim(job)):
         result.append(Create(claim))
     for body in [_settings(view, plan), *network.network_policies(job), *network.services(job)]:
         result += _create_or_patch(view, body)
-    return [*result, *_sandboxes(view), *_inference(view), *_trainer(view, plan)]
+    for role in reversed(job.replicas):
+        result += _create_scale_or_roll(view, role)
+    return [*result, *_trainer(view, plan)]
 
 
 def _settings(view: JobView, plan: Plan) -> Object:
@@ -93,42 +105,34 @@ def _covers(actual: Any, wanted: Any) -> bool:
     return bool(actual == wanted)
 
 
-def _inference(view: JobView) -> Iterator[Create | Patch]:
-    """Creates, scales or rolls the replicas' StatefulSet."""
-    job, child = view.job, view.stateful_set
+def _create_scale_or_roll(view: JobView, role: str) -> Iterator[Create | Patch]:
+    """A role's workload. It exists with no pods during a warm start, so its faults show early."""
+    job, child, replicas = view.job, view.workload(role), view.wanted(role)
     if child is None:
         # Replay is the one field of the replicas that a trainer can rule out.
         had_replay = any(settings.accepted_replay(held.data) for held in view.all("ConfigMap"))
         accepted = job.without_replay() if rolling_update.refusal(view) and not had_replay else job
-        yield Create(inference.stateful_set(accepted))
+        body = _workload(accepted, role)
+        body["spec"]["replicas"] = replicas
+        yield Create(body)
         return
-    replicas, revision = job.spec.inference.replicas, inference.revision(job)
     values: Object = {}
     if child.spec["replicas"] != replicas:
         values["/spec/replicas"] = replicas
-    if child.revision != revision and not rolling_update.held(view):
-        values["/spec/template"] = inference.stateful_set(job)["spec"]["template"]
+    revision = rolling_update.revision(job, role)
+    if child.revision != revision and not (role in SERVERS and rolling_update.held(view)):
+        values["/spec/template"] = _workload(job, role)["spec"]["template"]
         values["/metadata/annotations"] = child.annotations | {REVISION: revision}
     if values:
         yield Patch(child, values)
 
 
-def _sandboxes(view: JobView) -> Iterator[Create | Patch]:
-    """Creates, scales or rolls the sandboxes' Deployment."""
-    job, child = view.job, view.deployment
-    if not job.sandbox:
-        return
-    if child is None:
-        yield Create(sandbox.deployment(job, job.sandbox))
-        return
-    values: Object = {}
-    if child.spec["replicas"] != job.sandbox.replicas:
-        values["/spec/replicas"] = job.sandbox.replicas
-    if child.revision != (revision := sandbox.revision(job)):
-        values["/spec/template"] = sandbox.deployment(job, job.sandbox)["spec"]["template"]
-        values["/metadata/annotations"] = child.annotations | {REVISION: revision}
-    if values:
-        yield Patch(child, values)
+def _workload(job: ManagedJob, role: str) -> Object:
+    if role == "sandbox" and job.sandbox:
+        return sandbox.deployment(job, job.sandbox)
+    if role == "teacher" and job.spec.own_teacher:
+        return teacher.stateful_set(job, job.spec.own_teacher)
+    return inference.stateful_set(job)
 
 
 def deletions(view: JobView, plan: Plan) -> list[JobObject]:
@@ -137,7 +141,8 @@ def deletions(view: JobView, plan: Plan) -> list[JobObject]:
     in_use = trains or bool(plan.ending and _is_winding_down(view))
     unwanted = [*_unwanted_jobs(view, plan, "trainer", in_use=in_use), *_workers(view, plan)]
     unwanted += view.all("Service") if plan.ending else []
-    unwanted += _outdated_replicas(view) if plan.runs else view.all("StatefulSet")
+    for role in SERVERS:
+        unwanted += _outdated_replicas(view, role) if plan.runs else view.all("StatefulSet", role)
     unwanted += _evicted_sandboxes(view) if plan.runs else view.all("Deployment")
     unwanted += [pod for pod in view.pods() if pod.orphaned and not pod.over]
     # No kubelet is left to confirm their end. Should they still run, attempts fence them out.
@@ -174,16 +179,17 @@ def _is_winding_down(view: JobView) -> bool:
     return bool(end and end.finished_at and not view.reached(end.finished_at, exits.SETTLE_SECONDS))
 
 
-def _outdated_replicas(view: JobView) -> list[Pod]:
+def _outdated_replicas(view: JobView, role: str) -> list[Pod]:
     """Those that a rolling update would wait for, even when the update is what would mend them."""
-    owner, revision = view.stateful_set, inference.revision(view.job)
+    owner, revision = view.workload(role), rolling_update.revision(view.job, role)
     if not owner or owner.revision != revision:
         return []
     if owner.status.get("observedGeneration") != owner.generation:
         return []  # the pod would come back as it was
     # On a shared GPU, an old replica may hold the very memory that a new one waits for.
-    shared = view.job.spec.shared_gpu
-    return [pod for pod in view.replicas if pod.revision != revision and (shared or not pod.ready)]
+    shared = view.job.spec.shared_gpu and role == "inference"
+    outdated = (pod for pod in view.live(role) if pod.revision != revision)
+    return [pod for pod in outdated if shared or not pod.ready]
 
 
 def _evicted_sandboxes(view: JobView) -> list[Pod]:

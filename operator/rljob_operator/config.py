@@ -16,12 +16,16 @@ class DefaultImages(Section):
     vllm: str
     vllm_cpu: str = Field(alias="vllmCPU")
 
+    def vllm_for(self, gpus: int) -> str:
+        return self.vllm if gpus else self.vllm_cpu
+
 
 class PodDefaults(Section):
     """Templates that lie under every job's own."""
 
     all: PodTemplate = Field(default={})
     inference: PodTemplate = Field(default={})
+    teacher: PodTemplate = Field(default={})
     trainer: PodTemplate = Field(default={})
     sandbox: PodTemplate = Field(default={})
 

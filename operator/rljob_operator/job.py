@@ -6,10 +6,15 @@ from functools import cached_property
 
 from rljob.api.base import ADMITTED
 from rljob.api.spec import Spec
-from rljob.api.status import Images, Status
+from rljob.api.status import Images, Progress, Status
 from rljob.api.training import RouterReplay
 from rljob_operator.config import OperatorConfig
 from rljob_operator.objects import JOB_LABEL, KINDS, ROLE_LABEL, UID_LABEL, JobObject, Object
+
+
+def steps_made(progress: Progress) -> int:
+    """The steps done, with those of a warm start."""
+    return progress.step + (progress.warm_start.step if progress.warm_start else 0)
 
 
 class ManagedJob:
@@ -35,6 +40,13 @@ class ManagedJob:
         return job
 
     @cached_property
+    def replicas(self) -> dict[str, int]:
+        """For each role that the job has beside its trainer, the pods that the spec asks for."""
+        spec = self.spec
+        parts = {"inference": spec.inference, "teacher": spec.own_teacher, "sandbox": self.sandbox}
+        return {role: part.replicas for role, part in parts.items() if part}
+
+    @cached_property
     def given(self) -> Object:
         """The spec without its defaults, of which a later release may have more."""
         return self.spec.model_dump(mode="json", exclude_defaults=True)
@@ -50,10 +62,12 @@ class ManagedJob:
     @property
     def images(self) -> Images:
         """The default images, which the status pins at the first attempt."""
-        defaults = self.config.images
-        vllm = defaults.vllm if self.spec.inference.gpus else defaults.vllm_cpu
+        defaults, teacher = self.config.images, self.spec.own_teacher
         return self.status.images or Images(
-            sidecar=defaults.operator, trainer=defaults.trainer, vllm=vllm
+            sidecar=defaults.operator,
+            trainer=defaults.trainer,
+            vllm=defaults.vllm_for(self.spec.inference.gpus),
+            teacher=defaults.vllm_for(teacher.gpus) if teacher else None,
         )
 
     def labels(self, role: str | None = None) -> dict[str, str]:

@@ -25,8 +25,16 @@ DISRUPTIONS = f"{GROUP}/setbacks"  # as running jobs have it
 FIRST_STEP = f"{GROUP}/first-step"
 LAYOUT = f"{GROUP}/layout"
 """The fields of `trainer` that an attempt's pods were made for, as JSON."""
-NO_SANDBOX = {"matchExpressions": [{"key": ROLE_LABEL, "operator": "NotIn", "values": ["sandbox"]}]}
-"""The part of a label selector that leaves out sandbox pods."""
+SERVERS = ("inference", "teacher")
+"""The roles whose pods run vLLM."""
+
+
+def without_roles(*roles: str) -> Object:
+    """The part of a label selector that leaves out the pods of these roles."""
+    return {"matchExpressions": [{"key": ROLE_LABEL, "operator": "NotIn", "values": list(roles)}]}
+
+
+NO_SANDBOX = without_roles("sandbox")
 
 WATCHED = {
     "RLJob": Kind(f"{GROUP}/{VERSION}", "rljobs"),
@@ -163,7 +171,7 @@ class JobObject(ObjectRef):
 
 
 class Pod(JobObject):
-    """A replica's, leader's, worker's or sandbox's pod, as last seen."""
+    """A replica's, teacher's, leader's, worker's or sandbox's pod, as last seen."""
 
     def __init__(self, body: Object) -> None:
         super().__init__(body)
@@ -208,6 +216,6 @@ class JobCache(Cache[JobObject]):
         elif isinstance(gone, Pod) and self.is_child(gone):
             pods = self.deleted.get(gone.owner, {})
             newest = gone.role == "trainer" and gone.attempt >= pods.get("trainer", gone).attempt
-            if newest or (gone.role == "inference" and gone.reason):
+            if newest or (gone.role in SERVERS and gone.reason):
                 self.deleted[gone.owner] = pods | {str(gone.role): gone}
             self.changed(gone.owner)

@@ -63,13 +63,38 @@ class JobView:
         """The newest attempt. Its Job is created before the status records it."""
         return max([self.job.status.attempt, *(child.attempt for child in self.children)])
 
-    @property
-    def stateful_set(self) -> JobObject | None:
-        return next(iter(self.all("StatefulSet")), None)
+    def workload(self, role: str) -> JobObject | None:
+        """The StatefulSet or Deployment of a role beside the trainer."""
+        return next(iter(self.all("StatefulSet", role) + self.all("Deployment", role)), None)
+
+    def live(self, role: str) -> list[Pod]:
+        return [pod for pod in self.pods(role) if not pod.deleting and not pod.over]
+
+    def ready(self, role: str) -> int:
+        return sum(pod.ready for pod in self.live(role))
+
+    def wanted(self, role: str) -> int:
+        """How many pods a role beside the trainer should have now."""
+        return self.job.replicas[role] if self.wants_replicas else 0
 
     @property
-    def deployment(self) -> JobObject | None:
-        return next(iter(self.all("Deployment")), None)
+    def wants_replicas(self) -> bool:
+        """Whether any warm start is near enough to its end. Once that holds, it always will."""
+        job, inference = self.job, self.workload("inference")
+        if not job.spec.warm_start or (inference and inference.spec["replicas"]):
+            return True
+        known = [job.status, *([self.report.progress] if self.report else [])]
+        return job.spec.samples and any(
+            one.step or (one.warm_start and one.warm_start.replicas_wanted) for one in known
+        )
+
+    @property
+    def needs_replicas(self) -> bool:
+        """Whether the job can make no step without them, as it has no warm start left to do."""
+        reported = self.report.progress.warm_start if self.report else None
+        warm_start = reported or self.job.status.warm_start
+        warming_up = warm_start and not warm_start.done and not self.job.status.step
+        return self.wants_replicas and not warming_up
 
     @property
     def leader_job(self) -> JobObject | None:
@@ -90,20 +115,8 @@ class JobView:
         return [pod for pod in self.pods("worker") if pod.attempt == attempt]
 
     @property
-    def replicas(self) -> list[Pod]:
-        return [pod for pod in self.pods("inference") if not pod.deleting and not pod.over]
-
-    @property
-    def ready_replicas(self) -> int:
-        return sum(pod.ready for pod in self.replicas)
-
-    @property
-    def sandboxes(self) -> list[Pod]:
-        return [pod for pod in self.pods("sandbox") if not pod.deleting and not pod.over]
-
-    @property
     def model_pods(self) -> list[Pod]:
-        """The replicas' and the trainer's pods that hold a node, and so any GPUs."""
+        """The pods of vLLM and of the trainer that hold a node, and so any GPUs."""
         return [pod for pod in self.pods() if pod.role != "sandbox" and pod.placed and not pod.over]
 
     def leader_of(self, attempt: int) -> Pod | None:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.api.samples import TEACHER, WARM_START
 from tests.operator.cluster import until
 
 DRIVER = "gpu.nvidia.com"
@@ -55,6 +56,21 @@ def test_each_job_gets_one_device_for_both_pods_and_frees_it(apply, site, device
     jobs[0].edit(suspend=False)
     jobs[0].running(attempt=2)
     assert device(jobs[0]) == held[1]
+
+
+def test_replicas_join_the_trainers_device_after_a_warm_start_and_a_teacher_does_not(
+    apply, devices
+):
+    job = apply(sharedGPU=SHARED, warmStart=WARM_START, teacher=TEACHER | {"gpus": 0})
+    trainer, coordinator = job.running()
+    assert allocation(job) and len(job.live_pods()) == 1
+    coordinator.fields["progress"] = {
+        "warmStart": {"step": 50, "steps": 50, "replicasWanted": True}
+    }
+    job.wait(inference__ready=1, teacher__ready=1)
+    (claim,) = job.children("ResourceClaim")
+    users = {user["name"] for user in claim["status"]["reservedFor"]}
+    assert users == {trainer["metadata"]["name"], "job-inference-0"}
 
 
 def test_a_cluster_without_dra_or_the_class_or_the_claim(apply, site):

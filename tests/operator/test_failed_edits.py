@@ -5,10 +5,10 @@ from itertools import product
 
 from rljob.api.live import LIVE, Effect
 from rljob_operator.view import PollResult
-from tests.api.samples import AGENT, EDITS, FULL, merged, nested
+from tests.api.samples import AGENT, EDITS, FULL, TEACHER, merged, nested
 from tests.operator.views import at, condition, exited, make_job, make_view, report, status_of
 
-BASE = {"evaluation": FULL["evaluation"], "agent": AGENT}
+BASE = {"evaluation": FULL["evaluation"], "agent": AGENT, "teacher": TEACHER}
 REFUSAL = {"reason": "OutOfMemory", "message": "it does not fit"}
 LOOPING = {
     "name": "vllm",

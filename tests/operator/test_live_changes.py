@@ -2,7 +2,7 @@
 
 from rljob.api.live import LIVE, Effect
 from rljob_operator.objects import dig
-from tests.api.samples import EDITS, FULL, merged, nested
+from tests.api.samples import AGENT, EDITS, FULL, merged, nested
 from tests.operator.kubelet import pod_status, waiting
 from tests.operator.process import NAME, NAMESPACE
 
@@ -20,7 +20,7 @@ def replays(pod):
 
 
 def test_settings_reach_the_trainer_and_restart_nothing(apply):
-    job = apply(evaluation=FULL["evaluation"])
+    job = apply(evaluation=FULL["evaluation"], agent=AGENT)
     _, coordinator = job.running()
     before, edit = uids(job.live_pods()), {}
     paths = [path for path, effect in LIVE.items() if effect in (Effect.SETTINGS, Effect.SLOTS)]

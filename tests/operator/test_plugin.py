@@ -156,6 +156,12 @@ def test_logs_numbers_the_sandboxes_that_are_alive(apply, site, plugin):
     assert "has no sandbox pod 1" in plugin("logs", "job", "--role=sandbox", "--index=1", code=1)
 
 
+def test_logs_numbers_the_teachers_replicas(apply, plugin):
+    apply(teacher=samples.TEACHER | {"replicas": 2}).running()
+    said = plugin("logs", "job", "--role=teacher", "--index=1", "-c", "other", code=2)
+    assert "the pod job-teacher-1 has no container other, but vllm, sidecar" in said
+
+
 def test_a_cluster_that_lacks_the_crd(site, plugin, manifest, monkeypatch):
     """Other tests need ours, so the commands ask for a version that it does not serve."""
     monkeypatch.setattr("rljob.cli.cluster.kubectl.VERSION", "v0")

@@ -107,7 +107,7 @@ def test_a_half_placed_job_lets_go_but_one_that_can_train_does_not():
 def test_on_a_shared_gpu_an_old_replica_makes_room_at_once(shared, replaced):
     old = {"metadata": {"annotations": {REVISION: "old"}}}
     view = make_view(make_job(sharedGPU=shared, inference={"replicas": 2}), 0, replicas=[old, {}])
-    view.stateful_set.status = {"observedGeneration": 1}
+    view.workload("inference").status = {"observedGeneration": 1}
     assert [each.name for each in deletions(view, decide(view))] == replaced
 
 
@@ -172,7 +172,7 @@ def test_a_node_that_keeps_ending_the_trainer_is_named_and_the_waits_grow():
 def test_a_suspended_job_tells_of_a_failed_last_checkpoint():
     last = report(state="Stopped", notice={"reason": "CheckpointFailed", "message": "disk full"})
     view = make_view(make_job(suspend=True), 100, exited(143, last.model_dump_json()), replicas=[])
-    view.children.remove(view.stateful_set)
+    view.children.remove(view.workload("inference"))
     status = status_of(view)
     assert status.phase == "Suspended" and "disk full" in status.message
     later = replace(view, job=make_job(status=status, suspend=True), children=[])

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime, timedelta
 
 from rljob.api.wire import Report
-from rljob_operator.builders import inference, sandbox, trainer
+from rljob_operator.builders import inference, sandbox, teacher, trainer
 from rljob_operator.builders.trainer import Launch
 from rljob_operator.config import OperatorConfig
 from rljob_operator.job import ManagedJob
@@ -98,6 +98,7 @@ def make_view(
     poll=None,
     workers=None,
     sandboxes=({},),
+    teachers=({},),
 ):
     """A healthy first attempt that began at 0, with patches to its pods."""
     owners = inference.stateful_set(job), trainer.leader_job(job, Launch(1, restarts))
@@ -113,6 +114,10 @@ def make_view(
         owner = sandbox.deployment(job, job.sandbox)
         children.append(observed(owner, "sandboxes"))
         children += [_pod(owner, f"sandbox-{i}", patch) for i, patch in enumerate(sandboxes)]
+    if job.spec.own_teacher:
+        owner = teacher.stateful_set(job, job.spec.own_teacher)
+        children.append(observed(owner, "teachers"))
+        children += [_pod(owner, f"teacher-{i}", patch) for i, patch in enumerate(teachers)]
     return JobView(job, children, START + timedelta(seconds=seconds), poll=poll or PollResult())
 
 

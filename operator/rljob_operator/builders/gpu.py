@@ -1,8 +1,9 @@
 """How pods get their GPUs: from the device plugin, or through one claim that they share."""
 
+from rljob.api.teacher import Teacher
 from rljob.api.workload import Inference, TemplateError, Trainer
 from rljob_operator.job import ManagedJob
-from rljob_operator.objects import NO_SANDBOX, UID_LABEL, Object
+from rljob_operator.objects import UID_LABEL, Object, without_roles
 
 RESOURCE = "nvidia.com/gpu"
 KINDS = (RESOURCE, "nvidia.com/mig-")
@@ -30,9 +31,10 @@ def sharing(job: ManagedJob) -> Object:
         return {"resourceClaims": [{"name": REQUEST, "resourceClaimName": name}]}
     if not job.spec.shared_gpu:
         return {}
+    apart = [role for role in job.replicas if role != "inference"]
     together = {
         "labelSelector": {"matchLabels": {UID_LABEL: job.uid}}
-        | (NO_SANDBOX if job.sandbox else {}),
+        | (without_roles(*apart) if apart else {}),
         "topologyKey": "kubernetes.io/hostname",
     }
     return {
@@ -40,11 +42,11 @@ def sharing(job: ManagedJob) -> Object:
     }
 
 
-def resources(job: ManagedJob, side: Inference | Trainer) -> Object:
+def resources(job: ManagedJob, side: Inference | Teacher | Trainer) -> Object:
     """The resources of the container that computes, with its GPUs."""
     result = side.resources.to_dict()
     named = {name: count for name, count in result["limits"].items() if name.startswith(KINDS)}
-    if claim_name(job):
+    if side.gpus and claim_name(job):
         result["claims"] = [{"name": REQUEST}]
     elif side.gpus and not named:
         result["limits"][RESOURCE] = side.gpus

@@ -2,14 +2,13 @@
 
 from rljob.api.engine import adapter_slots, engine_command, engine_environment
 from rljob.api.live import Effect
-from rljob.api.wire import CHAT_PORT, CHAT_TOKEN_VARIABLE, ENGINE_PORT, SIDECAR_PORT, TOKEN_VARIABLE
-from rljob_operator.builders import network, pod
+from rljob.api.wire import CHAT_PORT, CHAT_TOKEN_VARIABLE, SIDECAR_PORT, TOKEN_VARIABLE
+from rljob_operator.builders import network, pod, server
 from rljob_operator.builders.storage import ClaimMounts
 from rljob_operator.job import ManagedJob
-from rljob_operator.objects import REVISION, Object
+from rljob_operator.objects import Object
 
 ADAPTERS = "/adapters"
-START_SECONDS = 6 * 3600  # to wait for the trainer, and then to download the model
 
 
 def revision(job: ManagedJob) -> str:
@@ -21,42 +20,22 @@ def revision(job: ManagedJob) -> str:
 
 
 def stateful_set(job: ManagedJob) -> Object:
-    claims, name, labels = ClaimMounts(job), f"{job.name}-inference", job.labels("inference")
+    claims = ClaimMounts(job)
     pod_spec = {
         "containers": [_vllm(job, claims), _sidecar(job)],
         "volumes": [{"name": "adapters", "emptyDir": {}}, *claims.volumes],
-        "terminationGracePeriodSeconds": 30,
     }
-    own = {"labels": labels, "annotations": {REVISION: revision(job)}}
-    spec = {
-        "replicas": job.spec.inference.replicas,
-        "serviceName": name,
-        "selector": {"matchLabels": labels},
-        "podManagementPolicy": "Parallel",
-        # With a partition, a deleted pod always comes back at the newest revision.
-        "updateStrategy": {"type": "RollingUpdate", "rollingUpdate": {"partition": 0}},
-        "revisionHistoryLimit": 1,
-        "template": pod.template(job, "inference", pod_spec, own),
-    }
-    result = job.child("StatefulSet", name, "inference", spec=spec)
-    result["metadata"]["annotations"] = own["annotations"]
-    return result
+    return server.stateful_set(job, "inference", revision(job), pod_spec)
 
 
 def _vllm(job: ManagedJob, claims: ClaimMounts) -> Object:
-    listen = ["--host=127.0.0.1", f"--port={ENGINE_PORT}"]
-    command = engine_command(job.spec, vllm="vllm", folder=ADAPTERS, listen=listen)
-    return pod.container(
+    return server.vllm(
         job,
-        "vllm",
         job.spec.inference.image or job.images.vllm,
-        pod.variables(engine_environment(job.spec) | claims.environment),
+        engine_command(job.spec, vllm="vllm", folder=ADAPTERS, listen=server.LISTEN),
+        engine_environment(job.spec) | claims.environment,
         [{"name": "adapters", "mountPath": ADAPTERS, "readOnly": True}, *claims.mounts],
-        command=[pod.literal(word) for word in command],
-        # The kubelet cannot reach loopback, so the sidecar answers for vLLM.
-        startupProbe=pod.probe(SIDECAR_PORT, "/engine/healthz", 2, START_SECONDS // 2),
-        livenessProbe=pod.probe(SIDECAR_PORT, "/engine/healthz", 10, 6),
-        lifecycle={"preStop": {"sleep": {"seconds": 5}}},  # while the sidecar drains
+        SIDECAR_PORT,
     )
 
 
@@ -70,18 +49,5 @@ def _sidecar(job: ManagedJob) -> Object:
         f"--folder={ADAPTERS}",
         *(["--routing"] if job.spec.router_replay.enabled else []),
     ]
-    return pod.container(
-        job,
-        "sidecar",
-        job.images.sidecar,
-        env,
-        [{"name": "adapters", "mountPath": ADAPTERS}],
-        command=command,
-        ports=[
-            {"name": "sidecar", "containerPort": SIDECAR_PORT},
-            {"name": "chat", "containerPort": CHAT_PORT},
-        ],
-        resources={"requests": {"cpu": "100m", "memory": "192Mi"}},
-        readinessProbe=pod.probe(SIDECAR_PORT, "/readyz", 2, 2),
-        livenessProbe=pod.probe(SIDECAR_PORT, "/healthz", 10, 12),
-    )
+    mounts = [{"name": "adapters", "mountPath": ADAPTERS}]
+    return server.sidecar(job, command, env, mounts, {"sidecar": SIDECAR_PORT, "chat": CHAT_PORT})

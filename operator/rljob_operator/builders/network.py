@@ -1,7 +1,7 @@
 """A job's Services and its NetworkPolicies."""
 
 from rljob.api.agent import GATEWAY_PORT
-from rljob.api.wire import CHAT_PORT, COORDINATOR_PORT, SIDECAR_PORT
+from rljob.api.wire import CHAT_PORT, COORDINATOR_PORT, SIDECAR_PORT, TEACHER_PORT
 from rljob_operator.job import ManagedJob
 from rljob_operator.objects import NO_SANDBOX, Object
 
@@ -23,10 +23,15 @@ def chat_url(job: ManagedJob) -> str:
     return f"http://{job.name}-chat.{job.namespace}.svc:{CHAT_PORT}/v1"
 
 
+def teacher_url(job: ManagedJob) -> str:
+    return f"http://{job.name}-teacher.{job.namespace}.svc:{TEACHER_PORT}/v1"
+
+
 def services(job: ManagedJob) -> list[Object]:
     headless = {"clusterIP": "None", "publishNotReadyAddresses": True}
     leader = _service(job, "trainer", "trainer", COORDINATOR_PORT, **headless)
-    return [leader, _service(job, "chat", "inference", CHAT_PORT)]
+    teacher = [_service(job, "teacher", "teacher", TEACHER_PORT)] if job.spec.own_teacher else []
+    return [leader, _service(job, "chat", "inference", CHAT_PORT), *teacher]
 
 
 def _service(job: ManagedJob, name: str, role: str, port: int, **more: object) -> Object:
@@ -51,7 +56,7 @@ def network_policy(job: ManagedJob) -> Object:
     private = [{"port": COORDINATOR_PORT}, {"port": SIDECAR_PORT}]
     ingress: list[Object] = [
         {"from": [own, *job.config.metrics_from], "ports": private},
-        {"from": group},  # Ray, NCCL and gloo choose their ports
+        {"from": group},  # Ray, NCCL and gloo choose their ports. No other reaches a teacher
         {"from": [operator], "ports": [{"port": COORDINATOR_PORT}]},
         {"from": [{"podSelector": NO_SANDBOX}], "ports": [{"port": CHAT_PORT}]},
     ]

@@ -4,17 +4,18 @@ from collections.abc import Collection
 from typing import Literal
 
 from rljob.api.live import LIVE, Effect
+from rljob.api.teacher import Teacher
 from rljob.api.workload import Inference, PodTemplate, TemplateError, Trainer, merge
 from rljob.core.digest import digest
 from rljob_operator.builders import gpu
 from rljob_operator.job import ManagedJob
 from rljob_operator.objects import Object, dig
 
-Role = Literal["inference", "trainer"]
-Side = Inference | Trainer
+Role = Literal["inference", "teacher", "trainer"]
+Side = Inference | Teacher | Trainer
 
 USER = 65532
-MAIN = {"inference": "vllm", "trainer": "trainer"}
+MAIN = {"inference": "vllm", "teacher": "vllm", "trainer": "trainer"}
 IDENTITY_FLAGS = ("--name=$(RLJOB_POD_NAME)", "--host=$(RLJOB_POD_IP)")
 QUEUE_LABELS = ("kueue.x-k8s.io/", "volcano.sh/", "scheduling.volcano.sh/", "scheduling.x-k8s.io/")
 
@@ -152,7 +153,7 @@ def _for_model(job: ManagedJob, side: Side) -> Object:
     return {
         "tolerations": [gpu_nodes] if side.gpus else [],
         "volumes": [{"name": "shm", "emptyDir": shm}],
-        **gpu.sharing(job),
+        **(gpu.sharing(job) if side.gpus else {}),
     }
 
 

@@ -33,6 +33,8 @@ def settings(job: ManagedJob) -> Object:
     changes: Object = {"inference": for_pods, "trainer": for_pods, **for_pods}
     if job.sandbox:
         changes["agent"] = {"sandbox": for_pods}
+    if job.spec.teacher:
+        changes["teacher"] = for_pods
     if place := job.spec.checkpoint.resume_from:
         changes["checkpoint"] = {"resumeFrom": path_in_pod(place, RESUME_FROM)}
     if place := job.spec.lora.init_from:

@@ -11,7 +11,7 @@ from rljob.api.wire import COORDINATOR_PORT, TOKEN_VARIABLE
 from rljob.api.workload import path_in_pod
 from rljob_operator import objects
 from rljob_operator.builders import network, pod, settings, storage
-from rljob_operator.job import ManagedJob
+from rljob_operator.job import ManagedJob, steps_made
 from rljob_operator.objects import Object
 
 SETTINGS = "/etc/rljob"
@@ -53,7 +53,8 @@ def _job(job: ManagedJob, role: str, launch: Launch, pod_spec: Object, **spec: o
     labels = job.labels(role) | {objects.ATTEMPT_LABEL: str(launch.attempt)}
     layout = json.dumps(settings.layout_of(job))
     annotations = {objects.REVISION: revision(job), objects.LAYOUT: layout}
-    counts = {objects.DISRUPTIONS: launch.disruptions, objects.FIRST_STEP: job.status.step}
+    first_step = steps_made(job.status)
+    counts = {objects.DISRUPTIONS: launch.disruptions, objects.FIRST_STEP: first_step}
     # The grace is for the leader to write a checkpoint, which the workers stay for.
     pod_spec = pod_spec | {"restartPolicy": "Never", "terminationGracePeriodSeconds": 120}
     own = {"labels": labels, "annotations": annotations}
@@ -77,6 +78,8 @@ def _leader(job: ManagedJob, attempt: int) -> Object:
         f"--attempt={attempt}",
         "--termination-log=/dev/termination-log",
     ]
+    if spec.own_teacher:
+        command.append(f"--teacher={network.teacher_url(job)}")
     maps = [("settings", settings.name(job), SETTINGS)]
     if spec.code and spec.code.config_map:
         maps.append(("code", spec.code.config_map, CODE))

@@ -1,8 +1,9 @@
-"""Fails a job whose replicas cannot start, which a StatefulSet would restart for ever."""
+"""Fails a job whose replicas or teacher cannot start, which a StatefulSet would retry for ever."""
 
 from rljob.api.reasons import Reason
 from rljob.api.wire import Notice
-from rljob_operator.builders import inference
+from rljob_operator.job import steps_made
+from rljob_operator.policies import rolling_update
 from rljob_operator.view import JobView, explain
 
 RESTARTS = 3
@@ -11,10 +12,14 @@ PATIENCE_SECONDS = 600
 
 
 def failure(view: JobView) -> Notice | None:
-    if view.ready_replicas:
+    return _of_role(view, "inference", "replica") or _of_role(view, "teacher", "teacher")
+
+
+def _of_role(view: JobView, role: str, noun: str) -> Notice | None:
+    if view.ready(role):
         return None
-    for pod in view.replicas:
-        if view.job.status.step and not view.reached(pod.since("Ready"), PATIENCE_SECONDS):
+    for pod in view.live(role):
+        if steps_made(view.job.status) and not view.reached(pod.since("Ready"), PATIENCE_SECONDS):
             continue
         for container in pod.containers:
             end = container.last_terminated
@@ -24,10 +29,10 @@ def failure(view: JobView) -> Notice | None:
             started = end.started_at
             never_ready = not started or not started.timestamp() or started >= pod.since("Ready")
             succeeded = end.exit_code == 0 and container.ready  # an init container
-            mended = pod.revision != inference.revision(view.job)
+            mended = pod.revision != rolling_update.revision(view.job, role)
             if never_ready and not (succeeded or container.running or mended):
                 message = (
-                    f"No replica can start. In pod {pod.name}, after {container.restarts} "
+                    f"No {noun} can start. In pod {pod.name}, after {container.restarts} "
                     f"restarts, {end.describe(container.name)}"
                 )
                 return explain(Reason.INFERENCE_CRASHED, message)

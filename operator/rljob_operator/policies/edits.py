@@ -6,10 +6,10 @@ made with an edit, a failure therefore frees the pods and waits for the next edi
 
 from rljob.api.live import Effect
 from rljob.api.reasons import Reason
-from rljob.api.status import EditStatus
+from rljob.api.status import EditStatus, Progress
 from rljob.api.wire import Notice
-from rljob_operator.builders import inference, pod, sandbox, trainer
-from rljob_operator.job import ManagedJob
+from rljob_operator.builders import inference, pod, trainer
+from rljob_operator.job import ManagedJob, steps_made
 from rljob_operator.policies import restart, rolling_update
 from rljob_operator.view import JobView, explain
 
@@ -17,7 +17,7 @@ from rljob_operator.view import JobView, explain
 def revision(job: ManagedJob) -> str:
     """A digest of the live fields that reach a pod."""
     pods = [inference.revision(job), trainer.revision(job)]
-    pods += [sandbox.revision(job)] if job.sandbox else []
+    pods += [rolling_update.revision(job, role) for role in job.replicas if role != "inference"]
     return pod.revision(job, Effect.SETTINGS, *pods, job.spec.sync.max_staleness)
 
 
@@ -45,14 +45,14 @@ def standing_failure(view: JobView) -> Notice | None:
     return explain(Reason.EDIT_FAILED, status.message) if waits else None
 
 
-def next_status(view: JobView, step: int, *, has_failed: bool) -> EditStatus | None:
+def next_status(view: JobView, progress: Progress, *, has_failed: bool) -> EditStatus | None:
     job, status, now = view.job, view.job.status, revision(view.job)
     proof = EditStatus(proven=now, restarts=restart.restarts(view))
     seen = status.observed_generation == job.generation
     if not (old := status.edits):
         if status.step and not seen:  # it trained under an older operator, with unknown settings
             proof.proven = ""
-        return proof if step else None
+        return proof if steps_made(progress) else None
     if has_failed:
         undone = now == old.proven  # if so, the next attempt starts at once, and counts
         failure = {
@@ -62,6 +62,9 @@ def next_status(view: JobView, step: int, *, has_failed: bool) -> EditStatus | N
         return old.model_copy(update=failure | {"untried": not undone})
     # The step must be later than all that the status knew of when the edit was in use.
     settled = seen and status.phase == "Running" and status.attempt == view.attempt
-    if step > status.step and settled and rolling_update.is_in_use(view):
+    # A supervised step tries no replica, so it counts only in a job that will have none.
+    went_on = progress.step > status.step
+    went_on |= not job.spec.samples and steps_made(progress) > steps_made(status)
+    if went_on and settled and rolling_update.is_in_use(view):
         return proof
     return old.model_copy(update={"untried": old.untried or now != old.proven})

@@ -3,15 +3,21 @@
 import zlib
 from datetime import datetime, timedelta
 
+from rljob_operator.objects import SERVERS
 from rljob_operator.view import JobView
 
 
 def scheduled(view: JobView) -> bool:
-    """Whether enough pods have a node to train: the trainer's, a replica and any sandbox."""
+    """Whether enough pods have a node to train: the trainer's, and one of each other role."""
     leader, workers = view.leader, sum(pod.placed for pod in view.workers)
     whole = leader is not None and leader.placed and workers >= leader.worker_count
-    plays = not view.job.sandbox or any(pod.placed for pod in view.sandboxes)
-    return whole and plays and any(pod.placed for pod in view.pods("inference"))
+    return whole and all(_has_node(view, role) for role in view.job.replicas if view.needs_replicas)
+
+
+def _has_node(view: JobView, role: str) -> bool:
+    # A StatefulSet replaces a pod only once it has gone, so one that is going still counts.
+    pods = view.pods(role) if role in SERVERS else view.live(role)
+    return any(pod.placed for pod in pods)
 
 
 def retry_time(view: JobView) -> datetime | None:

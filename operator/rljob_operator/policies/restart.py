@@ -2,6 +2,7 @@
 
 from rljob.api.reasons import Reason
 from rljob.api.wire import Notice
+from rljob_operator.job import steps_made
 from rljob_operator.objects import DISRUPTIONS, FIRST_STEP, RESTARTS
 from rljob_operator.policies.exits import ExitKind, TrainerExit
 from rljob_operator.view import JobView, explain
@@ -22,7 +23,7 @@ def disruptions(view: JobView, end: TrainerExit | None) -> int:
     job = view.leader_job or view.worker_job
     if not (job and end and end.kind is ExitKind.DISRUPTED and end.time):
         return 0
-    return job.count(DISRUPTIONS) + 1 if view.job.status.step <= job.count(FIRST_STEP) else 0
+    return job.count(DISRUPTIONS) + 1 if steps_made(view.job.status) <= job.count(FIRST_STEP) else 0
 
 
 def failure(view: JobView, end: TrainerExit) -> Notice | None:

@@ -2,10 +2,22 @@
 
 from rljob.api.reasons import Reason
 from rljob.api.wire import Notice
-from rljob_operator.builders import inference, sandbox, trainer
+from rljob_operator.builders import inference, sandbox, teacher, trainer
 from rljob_operator.job import ManagedJob
-from rljob_operator.objects import Pod
+from rljob_operator.objects import SERVERS
 from rljob_operator.view import JobView, explain
+
+NOUNS = {"inference": "replicas", "teacher": "replicas of the teacher", "sandbox": "sandboxes"}
+_REVISIONS = {
+    "inference": inference.revision,
+    "teacher": teacher.revision,
+    "sandbox": sandbox.revision,
+}
+
+
+def revision(job: ManagedJob, role: str) -> str:
+    """What the spec, as it is now, makes of the pods of a role beside the trainer."""
+    return _REVISIONS[role](job)
 
 
 def refusal(view: JobView) -> Notice | None:
@@ -44,40 +56,38 @@ def is_in_use(view: JobView) -> bool:
     """Whether all the pods that run follow the spec as it is now, however few they are."""
     job, report, leader = view.job, view.report, view.leader_job
     taken = report and report.state == "Running" and report.generation >= job.generation
-    rolled = {pod.revision for pod in view.replicas} == {inference.revision(job)}
-    if job.sandbox:
-        rolled &= {pod.revision for pod in view.sandboxes} == {sandbox.revision(job)}
+    rolled = all(
+        {pod.revision for pod in view.live(role)} == {revision(job, role)}
+        for role in job.replicas
+        if job.spec.samples
+    )
     return bool(taken and rolled and leader and leader.revision == trainer.revision(job))
 
 
 def unapplied(view: JobView) -> Notice | None:
     """Why the spec, as it is now, is not yet what runs."""
     job, report = view.job, view.poll.report
-    replicas, wanted = view.pods("inference"), job.spec.inference.replicas
-    notice = _updating(view, "replicas", replicas, inference.revision(job), wanted)
-    if job.sandbox and not notice:
-        wanted = job.sandbox.replicas
-        notice = _updating(view, "sandboxes", view.sandboxes, sandbox.revision(job), wanted)
-    if notice:
-        return notice
+    for role in job.replicas:
+        if notice := _updating(view, role):
+            return notice
     if view.leader_job and view.leader_job.revision != trainer.revision(job):
         return explain(Reason.RESTARTING_TRAINER, "The trainer restarts with a new pod.")
     if was_applied(view):
         return None
     if not view.leader_job or not report or report.generation < job.generation:
         return explain(Reason.DELIVERING, "The trainer has yet to take the settings.")
-    return report.applying
+    return report.applying if view.wants_replicas else None
 
 
-def _updating(
-    view: JobView, noun: str, pods: list[Pod], revision: str, wanted: int
-) -> Notice | None:
+def _updating(view: JobView, role: str) -> Notice | None:
     """How far the update of one role's pods has got, unless it is over."""
-    done = sum(pod.ready and pod.revision == revision for pod in pods)
-    outdated = any(pod.revision != revision for pod in pods)
+    pods = view.pods(role) if role in SERVERS else view.live(role)
+    newest, wanted = revision(view.job, role), view.wanted(role)
+    done = sum(pod.ready and pod.revision == newest for pod in pods)
+    outdated = any(pod.revision != newest for pod in pods)
     # Once they are applied, the loss of a pod is no news about the settings.
     if outdated or not (was_applied(view) or done == len(pods) == wanted):
-        message = f"{done} of {wanted} {noun} are ready with the new settings."
+        message = f"{done} of {wanted} {NOUNS[role]} are ready with the new settings."
         return explain(Reason.UPDATING_REPLICAS, message)
     return None
 

@@ -1,32 +1,23 @@
-"""What holds a job up, and what to do about it.
+"""What keeps a job's pods from running, and what to do about it.
 
 A message must not change while its cause stands still, or the status would be written for ever.
 """
 
 import re
 
-from rljob.api.reasons import Reason, Severity
-from rljob.api.wire import COORDINATOR_PORT, Notice, Report
+from rljob.api.reasons import Reason
+from rljob.api.wire import Notice
 from rljob_operator.builders import gpu
-from rljob_operator.objects import ContainerStatus, JobObject, Pod
+from rljob_operator.objects import SERVERS, ContainerStatus, JobObject, Pod
 from rljob_operator.view import JobView, explain
 
-SILENCE_SECONDS = 10
 BIND_SECONDS = 60
-START_PATIENCE = 3  # times a stall, since a download may be long
 PULL_ERRORS = (
     "ErrImagePull",
     "ImagePullBackOff",
     "InvalidImageName",
     "ErrImageNeverPull",
     "RegistryUnavailable",
-)
-HOLD_A_START_UP = (
-    Reason.ADAPTER_LOAD_FAILING,
-    Reason.LEARNER_STUCK,
-    Reason.MODEL_DOWNLOAD_FAILING,
-    Reason.SOURCE_UNAVAILABLE,
-    Reason.STORAGE_FAILING,
 )
 NOISE = ("FailedScheduling", "Unhealthy", "BackOff", "Failed", "DNSConfigForming")
 EVENT_SELECTOR = ",reason!=".join(["type=Warning,involvedObject.kind!=RLJob", *NOISE])
@@ -41,47 +32,33 @@ def of_trainer(view: JobView) -> Notice | None:
     return leader or _of_pods(view, view.workers) or refusal
 
 
-def of_inference(view: JobView) -> Notice | None:
-    """What keeps a replica from running."""
-    pods = view.pods("inference")
-    refusal = _refusal(view, view.stateful_set, pods) if _lacks_replicas(view) else None
-    return _of_pods(view, view.replicas) or refusal or _eviction(view)
+def of_roles(view: JobView) -> dict[str, Notice]:
+    """For each role beside the trainer, what keeps one of its pods from running, if anything."""
+    found = {
+        role: _of_servers(view, role) if role in SERVERS else _of_sandboxes(view)
+        for role in view.job.replicas
+    }
+    return {role: problem for role, problem in found.items() if problem}
 
 
-def of_sandboxes(view: JobView) -> Notice | None:
-    """What keeps a sandbox from running."""
-    failure = view.deployment and view.deployment.condition("ReplicaFailure")
+def _of_servers(view: JobView, role: str) -> Notice | None:
+    lacking = _lacks_replicas(view, role)
+    refusal = _refusal(view, view.workload(role), view.pods(role)) if lacking else None
+    return _of_pods(view, view.live(role)) or refusal or _eviction(view, role)
+
+
+def _of_sandboxes(view: JobView) -> Notice | None:
+    deployment = view.workload("sandbox")
+    failure = deployment and deployment.condition("ReplicaFailure")
     refused = failure and failure.reason == "FailedCreate" and _refused("sandbox", failure.message)
-    return _of_pods(view, view.sandboxes) or refused or None
-
-
-def warning(view: JobView) -> Notice | None:
-    """What is wrong with a run that still makes steps."""
-    return view.notice if view.notice and view.notice.severity is Severity.WARNING else None
-
-
-def of_run(view: JobView) -> Notice | None:
-    """What keeps a running trainer from making steps."""
-    poll, pod, report = view.poll, view.leader, view.report
-    if pod and poll.silent_since and (pod.ready or poll.report):
-        since = max(poll.silent_since, pod.since("Ready")) if pod.ready else poll.silent_since
-        if view.reached(since, SILENCE_SECONDS):
-            message = (
-                f"The operator gets no report from pod {pod.name} ({poll.error}), so this "
-                f"status may be old. Check that it can reach the pod's port {COORDINATOR_PORT}."
-            )
-            return explain(Reason.TRAINER_UNREACHABLE, message)
-    if pod and report and report.state == "Starting":
-        return _slow_start(view, pod, report.notice)
-    if report and report.state == "Running":
-        return _stall(view, report) if warning(view) or not report.notice else report.notice
-    return None
+    return _of_pods(view, view.live("sandbox")) or refused or None
 
 
 def needs_events(view: JobView) -> bool:
     """Whether something waits for a cause that only an event would give."""
     lacks_leader = view.leader_job is not None and not view.leader_of(view.attempt)
-    lacks_pods = lacks_leader or _lacks_workers(view) or _lacks_replicas(view)
+    lacks_replicas = any(_lacks_replicas(view, role) for role in SERVERS)
+    lacks_pods = lacks_leader or _lacks_workers(view) or lacks_replicas
     return lacks_pods or any(map(_being_set_up, view.pods()))
 
 
@@ -89,45 +66,19 @@ def _lacks_workers(view: JobView) -> bool:
     return view.worker_job is not None and len(view.workers) < view.worker_job.worker_count
 
 
-def _lacks_replicas(view: JobView) -> bool:
-    wanted = view.job.spec.inference.replicas
-    return view.stateful_set is not None and len(view.pods("inference")) < wanted
+def _lacks_replicas(view: JobView, role: str) -> bool:
+    return view.workload(role) is not None and len(view.pods(role)) < view.wanted(role)
 
 
-def _slow_start(view: JobView, pod: Pod, notice: Notice | None) -> Notice | None:
-    if notice and notice.reason in HOLD_A_START_UP:
-        return notice
-    if notice and notice.reason == Reason.DOWNLOADING_MODEL:
-        return None  # it shows its own progress, and may take hours
-    if not view.reached(pod.since("Ready"), START_PATIENCE * view.job.config.stall_seconds):
-        return None
-    doing = notice.message if notice else "the trainer gives no reason"
-    message = f"The job is slow to start: {doing}. See the trainer's and replicas' logs."
-    return explain(Reason.STALLED, message)
-
-
-def _stall(view: JobView, report: Report) -> Notice | None:
-    job, pace = view.job, report.progress.throughput
-    same_step = job.status.phase == "Running" and report.progress.step == job.status.step
-    last = (same_step and job.status.last_step_time) or view.now
-    if not view.reached(last, max(job.config.stall_seconds, 10 * pace.step_seconds if pace else 0)):
-        return None
-    message = (
-        f"No step has finished since {last:%Y-%m-%d %H:%M:%S} UTC. Look for slow rewards "
-        f"or a stuck learner with `kubectl logs job/{job.name}-trainer-{view.attempt}`."
-    )
-    return explain(Reason.STALLED, message)
-
-
-def _eviction(view: JobView) -> Notice | None:
+def _eviction(view: JobView, role: str) -> Notice | None:
     """Tells of an evicted replica, which its StatefulSet deletes, until the next is ready."""
-    gone = view.deleted.get("inference")
-    unready = [(pod.name, pod.revision) for pod in view.replicas if not pod.ready]
+    gone = view.deleted.get(role)
+    unready = [(pod.name, pod.revision) for pod in view.live(role) if not pod.ready]
     if not gone or (gone.name, gone.revision) not in unready:
         return None
     message = (
         f"Its node ended pod {gone.name}: {gone.message or gone.reason} "
-        "If that recurs, request memory and ephemeral-storage in inference.resources."
+        f"If that recurs, request memory and ephemeral-storage in {role}.resources."
     )
     return explain(Reason.REPLICA_EVICTED, message)
 
@@ -182,7 +133,7 @@ def _unplaced(view: JobView, pod: Pod) -> Notice | None:
     binding = "unbound immediate" in why or f'"{view.job.run}" not found' in why
     if binding and not view.reached(pod.created, BIND_SECONDS):
         return None  # a new claim takes a moment to get its volume
-    shares_claim = gpu.claim_name(view.job)
+    shares_claim = pod.role != "teacher" and gpu.claim_name(view.job)
     if "persistentvolumeclaim" in why.lower():
         remedy = "Create the claim, or see with `kubectl describe pvc` why it has no volume."
     elif pod.role == "sandbox":
@@ -194,6 +145,8 @@ def _unplaced(view: JobView, pod: Pod) -> Notice | None:
             "The job needs one free device of sharedGPU.deviceClassName, on a node with room for "
             "all its pods: see `kubectl get resourceslices,resourceclaims -A`."
         )
+    elif "nvidia.com/" in why and pod.role == "teacher":
+        remedy = "Free or add GPUs, or lower teacher.replicas."
     elif "nvidia.com/" in why:
         side = "inference" if pod.role == "inference" else "trainer"
         remedy = f"Free or add GPUs, or lower {side}.replicas. For one GPU, set sharedGPU."
@@ -243,7 +196,7 @@ def _of_containers(view: JobView, pod: Pod) -> Notice | None:
                 "Create what is missing, or mend env or podTemplate."
             )
             return explain(Reason.CONTAINER_CONFIG_ERROR, message)
-        if end and end.exit_code and not container.ready and pod.role == "inference":
+        if end and end.exit_code and not container.ready and pod.role in SERVERS:
             reason = Reason.OOM_KILLED if end.reason == "OOMKilled" else Reason.REPLICA_CRASHED
             return explain(reason, f"In pod {pod.name}, {end.describe(name)}")
     message = f"The node of pod {pod.name} does not answer. The pod will be replaced."

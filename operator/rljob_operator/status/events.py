@@ -23,7 +23,8 @@ def transitions(view: JobView, plan: Plan, state: Assessment, new: Status) -> It
         yield event(view, started, new.restarts > old.restarts, version)
     if new.phase != old.phase and new.phase not in ("Pending", "Starting"):
         failed = new.phase == "Failed"
-        reached = explain(new.phase, f"{new.phase} at step {new.progress}.")
+        where = f"step {new.progress}" if new.progress[:1].isdigit() else new.progress
+        reached = explain(new.phase, f"{new.phase} at {where}.")
         yield event(view, notice if failed else reached, failed, version)
     if state.trouble and view.job.condition("Ready").reason != notice.reason:
         yield event(view, notice, True, version)

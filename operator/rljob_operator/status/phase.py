@@ -7,7 +7,7 @@ from rljob.api.status import Phase
 from rljob.api.wire import Notice
 from rljob_operator.plan import Plan
 from rljob_operator.policies import placement, restart, rolling_update
-from rljob_operator.status import diagnosis
+from rljob_operator.status import diagnosis, stalls
 from rljob_operator.view import JobView, explain
 
 
@@ -25,7 +25,7 @@ def assess(view: JobView, plan: Plan) -> Assessment:
     old = view.job.status
     if plan.ending:
         return Assessment("Succeeded" if plan.succeeded else "Failed", plan.ending)
-    if plan.suspended and (view.stateful_set or any(not pod.over for pod in view.pods())):
+    if plan.suspended and (view.all("StatefulSet") or any(not pod.over for pod in view.pods())):
         message = "Saving a checkpoint and freeing the pods."
         return Assessment(old.phase, explain(Reason.SUSPENDING, message))
     if plan.suspended:
@@ -48,8 +48,7 @@ def _stop_message(view: JobView) -> str:
 
 
 def _release_message(view: JobView, plan: Plan) -> str:
-    cause = diagnosis.of_trainer(view) or diagnosis.of_inference(view)
-    cause = cause or diagnosis.of_sandboxes(view)
+    cause = diagnosis.of_trainer(view) or next(iter(diagnosis.of_roles(view).values()), None)
     return (
         f"Only some of the job's pods could be placed, so it released them all until "
         f"{plan.retry_time:%Y-%m-%d %H:%M:%S} UTC. {(cause or view.job.status).message}"
@@ -64,23 +63,23 @@ def _active(view: JobView, plan: Plan) -> Assessment:
     running = not end and (report.state != "Starting" if report else unchanged)
     phase: Phase = "Running" if running else "Starting" if placement.scheduled(view) else "Pending"
 
-    replicas, sandboxes = diagnosis.of_inference(view), diagnosis.of_sandboxes(view)
+    problems = diagnosis.of_roles(view)
+    outages = (why for role, why in problems.items() if not view.ready(role))
     alarming = end and (end.may_be_crash or restart.disruptions(view, end) > 1)
     blocker = (
         (None if running else refusal)
         or (end.notice if end and alarming else None)
         or (None if end else diagnosis.of_trainer(view))
-        or (None if view.ready_replicas else replicas)
-        or (None if any(pod.ready for pod in view.sandboxes) else sandboxes)
-        or (None if end else diagnosis.of_run(view))
+        or (next(outages, None) if view.needs_replicas else None)
+        or (None if end else stalls.of_run(view))
     )
     if blocker:
         return Assessment(phase, blocker, trouble=True)
-    pods = replicas or sandboxes
-    if hindrance := refusal or rolling_update.refusal(view) or pods or diagnosis.warning(view):
+    pods = next(iter(problems.values()), None)
+    if hindrance := refusal or rolling_update.refusal(view) or pods or stalls.warning(view):
         return Assessment(phase, hindrance, trouble=True, progressing=True)
     if running:
-        notice = explain(Reason.TRAINING)
+        notice = stalls.before_first_step(view) or explain(Reason.TRAINING)
     elif end:
         message = f"{end.notice.message} {_stop_message(view)}Another will follow."
         notice = explain(Reason.RESTARTING, message)

@@ -30,7 +30,7 @@ NodeSelector = Annotated[
     list[str] | None,
     Option(metavar="KEY=VALUE", help="A label of the trainer's nodes.", rich_help_panel=CLUSTER),
 ]
-PodRole = StrEnum("PodRole", ["trainer", "worker", "inference", "sandbox"])
+PodRole = StrEnum("PodRole", ["trainer", "worker", "inference", "teacher", "sandbox"])
 Dtype = StrEnum("Dtype", ["bfloat16", "float16", "float32"])
 
 

@@ -15,7 +15,13 @@ from rljob.cli.cluster.kubectl import Cluster, ClusterJob, Object, explain
 from rljob.core.errors import ClassifiedError, JobError, Reason, TransientError
 from rljob.core.text import plain
 
-CONTAINERS = {"trainer": "trainer", "worker": "trainer", "inference": "vllm", "sandbox": "sandbox"}
+CONTAINERS = {
+    "trainer": "trainer",
+    "worker": "trainer",
+    "inference": "vllm",
+    "teacher": "vllm",
+    "sandbox": "sandbox",
+}
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 STAMP = re.compile(r"(\d{4}-\d\d-\d\dT\S+) (.*)", re.DOTALL)
 NOT_YET = (Reason.NO_LOGS, Reason.NOT_FOUND)
@@ -135,6 +141,6 @@ def _by_index(role: str, pods: list[Object]) -> dict[int, Object]:
 
 def _index(pod: Object) -> int:
     metadata = pod["metadata"]
-    if metadata["labels"].get(f"{GROUP}/role") == "inference":
+    if metadata["labels"].get(f"{GROUP}/role") in ("inference", "teacher"):
         return int(metadata["name"].rpartition("-")[2])
     return int(metadata.get("annotations", {}).get("batch.kubernetes.io/job-completion-index", 0))
