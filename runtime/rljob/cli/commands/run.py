@@ -15,7 +15,7 @@ from rljob.core.concurrency import stop_on_signals
 from rljob.core.errors import JobError, Reason
 from rljob.core.text import plain
 from rljob.local.runner import Runner
-from rljob.store.layout import ADAPTER, EVALUATION_FILES, METRICS
+from rljob.store.layout import ADAPTER, EVALUATION_FILES, METRICS, WARM_START
 from rljob.store.lock import lock_folder
 from rljob.store.mirror import Mirror
 from rljob.store.reader import FolderReader
@@ -68,7 +68,7 @@ class RunView:
 
     def __init__(self, name: str, output: Path, screen: Screen) -> None:
         self._name, self._folder, self._screen = name, FolderReader(str(output)), screen
-        self._mirror, self._status = Mirror([METRICS, EVALUATION_FILES]), Status()
+        self._mirror, self._status = Mirror([METRICS, WARM_START, EVALUATION_FILES]), Status()
         self._history = History()
         self._warned: set[str] = set()
         if earlier := self._load():
