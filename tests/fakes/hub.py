@@ -23,7 +23,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.files = {"config.json": b'{"model_type": "qwen3"}'}
+        self.files = {"config.json": b'{"model_type": "qwen3"}', "tokenizer.json": b"{}"}
         self.refused = {}
         """By file, a key of REFUSALS."""
         self.asked = []

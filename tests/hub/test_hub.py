@@ -254,4 +254,5 @@ async def test_without_a_shared_cache_nobody_waits_for_the_trainers_download(rig
     rig.settings["model"].pop("cache")
     await rig.replica()
     await rig.trainer().succeeds()
-    assert set(server.asked) == {"config.json", "adapter_config.json"}
+    tokenizer = {*hub.TOKENIZER_SETTINGS, "tokenizer.json"}  # the template chooses vLLM's parsers
+    assert set(server.asked) == {"config.json", "adapter_config.json", *tokenizer}

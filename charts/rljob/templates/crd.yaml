@@ -104,8 +104,8 @@ spec:
                 || has(self.agent)) || has(self.training.advantage.__function__)
               message: rollout.samplesPerPrompt must be at least 2, as a reward is measured against the
                 others of its group
-            - rule: (size(self.rewards) > 0 || has(self.environment) || has(self.agent)) || !has(self.evaluation)
-                || self.evaluation.datasets.all(d, d.temperature > 0.0)
+            - rule: '!has(self.evaluation) || has(self.environment) || has(self.agent) || self.evaluation.datasets.all(d,
+                d.temperature > 0.0 || (has(d.rewards) ? size(d.rewards) : size(self.rewards)) > 0)'
               message: with no rewards, evaluation measures only teacherKL, which needs a temperature
                 over 0 in each of evaluation.datasets
             - rule: has(self.rollout.topK) || !has(self.rollout.topP) || self.rollout.topP == 1.0 || !has(self.evaluation)
@@ -141,6 +141,10 @@ spec:
               message: inference.args may set --lora-target-modules only with sync.verify
             - rule: '!has(self.sharedGPU) || (self.inference.gpus == 1 && self.trainer.gpus == 1)'
               message: sharedGPU needs inference.gpus and trainer.gpus to be 1
+            - rule: '!has(self.sharedGPU) || !has(self.teacher) || has(self.teacher.baseURL) || self.teacher.gpus
+                == 0'
+              message: 'sharedGPU leaves no room for a teacher: set teacher.gpus to 0, or run the teacher
+                elsewhere and give teacher.baseURL'
             - rule: '!has(self.sharedGPU) || self.trainer.replicas == 1'
               message: sharedGPU needs trainer.replicas to be 1
             - rule: '!has(self.sharedGPU) || !has(self.inference.gpuMemoryFraction) || self.inference.gpuMemoryFraction
@@ -173,8 +177,7 @@ spec:
                 == oldSelf.warmStart)
               message: 'warmStart is immutable: create a new RLJob'
               fieldPath: .warmStart
-            - rule: has(self.teacher) == has(oldSelf.teacher) && (!has(self.teacher) || self.teacher ==
-                oldSelf.teacher)
+            - rule: has(self.teacher) == has(oldSelf.teacher)
               message: 'teacher is immutable: create a new RLJob'
               fieldPath: .teacher
             - rule: self.rollout == oldSelf.rollout
@@ -824,7 +827,8 @@ spec:
                             type: object
                             maxProperties: 32
                             default: {}
-                            description: What the container may not exceed. `gpus` adds `nvidia.com/gpu`.
+                            description: What the container may not exceed. Its part's `gpus`, if any,
+                              adds `nvidia.com/gpu`.
                             additionalProperties:
                               x-kubernetes-int-or-string: true
                               minimum: 0
@@ -943,6 +947,61 @@ spec:
                   message: teacher needs model or baseURL
                 - rule: '!has(self.apiKeyEnv) || has(self.baseURL)'
                   message: apiKeyEnv goes with baseURL
+                - rule: self.args.all(arg, !arg.matches('^-[-_A-Za-z]') || ' --model --revision --max-model-len'.indexOf('
+                    ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_', '-')) < 0)
+                  message: 'teacher.args must not set --model, --revision, --max-model-len: use teacher.model,
+                    teacher.revision and model.maxLength'
+                - rule: self.args.all(arg, !arg.matches('^-[-_A-Za-z]') || ' --logprobs-mode'.indexOf('
+                    ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_', '-')) < 0)
+                  message: 'teacher.args must not set --logprobs-mode: distillation needs the teacher''s
+                    own logprobs'
+                - rule: self.args.all(arg, !arg.matches('^-[-_A-Za-z]') || ' --host --port --uds --api-key
+                    --ssl-keyfile --ssl-certfile --served-model-name --enable-scale-out --no-enable-scale-out
+                    --disable-scale-out --tokens-only --skip-tokenizer-init --api-server-count -asc --data-parallel-size
+                    -dp --headless --grpc'.indexOf(' ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_',
+                    '-')) < 0)
+                  message: 'teacher.args must not set --host, --port, --uds, --api-key, --ssl-keyfile,
+                    --ssl-certfile, --served-model-name, --enable-scale-out, --no-enable-scale-out, --disable-scale-out,
+                    --tokens-only, --skip-tokenizer-init, --api-server-count, -asc, --data-parallel-size,
+                    -dp, --headless, --grpc: the sidecar needs one private server with its token and text
+                    routes'
+                - rule: self.args.all(arg, !arg.matches('^-[-_A-Za-z]') || ' --tensor-parallel-size -tp
+                    --pipeline-parallel-size -pp --prefill-context-parallel-size -pcp --distributed-executor-backend'.indexOf('
+                    ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_', '-')) < 0)
+                  message: 'teacher.args must not set --tensor-parallel-size, -tp, --pipeline-parallel-size,
+                    -pp, --prefill-context-parallel-size, -pcp, --distributed-executor-backend: a replica
+                    splits the model over its own GPUs by tensor parallelism, so use teacher.gpus'
+                - rule: self.args.all(arg, !arg.matches('^-[-_A-Za-z]') || ' --disable-log-stats'.indexOf('
+                    ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_', '-')) < 0)
+                  message: 'teacher.args must not set --disable-log-stats: the sidecar tells a frozen
+                    engine by its token counters'
+                - rule: self.args.all(arg, !arg.matches('^-[-_A-Za-z]') || ' --config'.indexOf(' ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_',
+                    '-')) < 0)
+                  message: 'teacher.args must not set --config: flags in a file cannot be checked, so
+                    list them in args'
+                - rule: has(self.model) == has(oldSelf.model) && (!has(self.model) || self.model == oldSelf.model)
+                  message: 'teacher.model is immutable: create a new RLJob'
+                  fieldPath: .model
+                - rule: self.revision == oldSelf.revision
+                  message: 'teacher.revision is immutable: create a new RLJob'
+                  fieldPath: .revision
+                - rule: self.weight == oldSelf.weight
+                  message: 'teacher.weight is immutable: create a new RLJob'
+                  fieldPath: .weight
+                - rule: has(self.baseURL) == has(oldSelf.baseURL) && (!has(self.baseURL) || self.baseURL
+                    == oldSelf.baseURL)
+                  message: 'teacher.baseURL is immutable: create a new RLJob'
+                  fieldPath: .baseURL
+                - rule: has(self.apiKeyEnv) == has(oldSelf.apiKeyEnv) && (!has(self.apiKeyEnv) || self.apiKeyEnv
+                    == oldSelf.apiKeyEnv)
+                  message: 'teacher.apiKeyEnv is immutable: create a new RLJob'
+                  fieldPath: .apiKeyEnv
+                - rule: self.concurrency == oldSelf.concurrency
+                  message: 'teacher.concurrency is immutable: create a new RLJob'
+                  fieldPath: .concurrency
+                - rule: self.gpus == oldSelf.gpus
+                  message: 'teacher.gpus is immutable: create a new RLJob'
+                  fieldPath: .gpus
                 description: A model that scores each sampled token, for on-policy distillation.
                 properties:
                   model:
@@ -1005,7 +1064,7 @@ spec:
                       maxLength: 4096
                     maxItems: 128
                     default: []
-                    description: More flags for `vllm serve`.
+                    description: More flags for `vllm serve`. Those that the job depends on are refused.
                   image:
                     type: string
                     maxLength: 512
@@ -1032,7 +1091,8 @@ spec:
                         type: object
                         maxProperties: 32
                         default: {}
-                        description: What the container may not exceed. `gpus` adds `nvidia.com/gpu`.
+                        description: What the container may not exceed. Its part's `gpus`, if any, adds
+                          `nvidia.com/gpu`.
                         additionalProperties:
                           x-kubernetes-int-or-string: true
                           minimum: 0
@@ -1187,7 +1247,7 @@ spec:
                   loss:
                     type: object
                     x-kubernetes-validations:
-                    - rule: '!has(self.args) || has(self.__function__)'
+                    - rule: '!has(dyn(self).args) || has(self.__function__)'
                       message: args goes with function
                     default:
                       name: MaskedRatio
@@ -1739,7 +1799,8 @@ spec:
                         type: object
                         maxProperties: 32
                         default: {}
-                        description: What the container may not exceed. `gpus` adds `nvidia.com/gpu`.
+                        description: What the container may not exceed. Its part's `gpus`, if any, adds
+                          `nvidia.com/gpu`.
                         additionalProperties:
                           x-kubernetes-int-or-string: true
                           minimum: 0
@@ -1806,7 +1867,8 @@ spec:
                         type: object
                         maxProperties: 32
                         default: {}
-                        description: What the container may not exceed. `gpus` adds `nvidia.com/gpu`.
+                        description: What the container may not exceed. Its part's `gpus`, if any, adds
+                          `nvidia.com/gpu`.
                         additionalProperties:
                           x-kubernetes-int-or-string: true
                           minimum: 0
@@ -2235,6 +2297,10 @@ spec:
                   vllm:
                     type: string
                     description: vLLM's image, unless `inference.image` is set.
+                  teacher:
+                    type: string
+                    description: vLLM's image for a teacher that the job runs, unless `teacher.image`
+                      is set.
               edits:
                 type: object
                 description: What the operator needs to keep an edit from failing the job.

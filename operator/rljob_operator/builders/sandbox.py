@@ -1,6 +1,6 @@
 """The sandbox Deployment: the user's image, which plays episodes and is trusted with no more."""
 
-from rljob.api.agent import GATEWAY_PORT, SANDBOX_TOKEN_VARIABLE, Sandbox, sandbox_command
+from rljob.api.agent import GATEWAY_PORT, IS_READY, SANDBOX_TOKEN_VARIABLE, Sandbox, sandbox_command
 from rljob.api.live import Effect
 from rljob.core.digest import digest
 from rljob_operator.builders import network, pod
@@ -27,7 +27,6 @@ def deployment(job: ManagedJob, sandbox: Sandbox) -> Object:
         "selector": {"matchLabels": labels},
         # Extra pods might never fit a quota.
         "strategy": {"rollingUpdate": {"maxSurge": 0, "maxUnavailable": "25%"}},
-        "minReadySeconds": 3,  # so that an image which dies at once replaces few good pods
         "revisionHistoryLimit": 1,
         "template": _template(job, sandbox, own),
     }
@@ -45,8 +44,10 @@ def _template(job: ManagedJob, sandbox: Sandbox, own: Object) -> Object:
         "whenUnsatisfiable": "ScheduleAnyway",
         "labelSelector": {"matchLabels": own["labels"]},
     }
+    ready = {"exec": {"command": ["python3", "-c", IS_READY]}, "timeoutSeconds": 10}
+    container = pod.container(job, "sandbox", sandbox.image, env, [], command=command)
     spec = pod.common(job) | {
-        "containers": [pod.container(job, "sandbox", sandbox.image, env, [], command=command)],
+        "containers": [container | {"readinessProbe": ready | {"periodSeconds": 5}}],
         "topologySpreadConstraints": [spread],
         "terminationGracePeriodSeconds": 10,
     }

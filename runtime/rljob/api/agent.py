@@ -34,6 +34,11 @@ with open(os.path.join(tempfile.gettempdir(), "rljob-sandbox.pyz"), "wb") as fil
     file.write(program)
 os.execv(sys.executable, [sys.executable, file.name, *sys.argv[1:]])
 """
+IS_READY = (
+    "import os, sys, tempfile; "
+    "sys.exit(not os.path.exists(os.path.join(tempfile.gettempdir(), 'rljob-agent', 'ready')))"
+)
+"""A program that succeeds once a sandbox has loaded the agent."""
 
 
 class Sandbox(Section):

@@ -71,6 +71,7 @@ class Reason(StrEnum):
 
     # Something is wrong, and training goes on.
     ADAPTER_BASE_DIFFERS = "AdapterBaseDiffers", WARNING
+    AGENT_CUT_OFF = "AgentCutOff", WARNING
     AGENT_OVERRULED = "AgentOverruled", WARNING
     CHECKPOINT_DAMAGED = "CheckpointDamaged", WARNING
     CHECKPOINT_FAILED = "CheckpointFailed", WARNING

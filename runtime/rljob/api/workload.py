@@ -88,7 +88,7 @@ class Resources(Section):
     requests: dict[str, Quantity] = Field(default={}, max_length=32)
     """What the scheduler reserves, such as `cpu` and `memory`."""
     limits: dict[str, Quantity] = Field(default={}, max_length=32)
-    """What the container may not exceed. `gpus` adds `nvidia.com/gpu`."""
+    """What the container may not exceed. Its part's `gpus`, if any, adds `nvidia.com/gpu`."""
 
 
 class Storage(Section):

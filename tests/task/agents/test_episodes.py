@@ -55,10 +55,15 @@ async def test_a_function_gets_what_it_takes_and_rewards_add_to_its_own(start_ag
     ("last", "reward"),
     [('{"score": 3, "log": "\' + "x" * 99999 + \'"}', 3), ("{}", None), ("5", None)],
 )
-async def test_a_command_reads_the_row_and_may_print_its_score(start_agent, last, reward):
+async def test_a_command_reads_the_row_and_may_print_its_score(
+    start_agent, monkeypatch, last, reward
+):
+    monkeypatch.delenv("OPENAI_AGENTS_DISABLE_TRACING", raising=False)
     source = f"""
         import json, os, sys
         from client import ask
+        assert "input" not in os.listdir("..")  # the row, with its answer
+        assert os.environ["OPENAI_AGENTS_DISABLE_TRACING"] == "1"
         ask(json.load(sys.stdin)["answer"] + os.environ["OPENAI_MODEL"])
         print('{{"score": 9}}\\n{last}\\n')
     """
@@ -108,6 +113,7 @@ async def test_a_client_that_is_made_at_import_has_the_episodes_key(
     """Only then does an episode import the agent's modules again, and never its packages."""
     models = f"""
         import openai
+        import huggingface_hub.hf_api  # which copies the whole environment
         openai.imports = getattr(openai, "imports", 0) + 1
         with open({str(tmp_path / "imports")!r}, "a") as file:
             file.write("!")
@@ -147,6 +153,7 @@ ENDINGS = """
         if prompt == "exits":
             sys.exit(0)
         if prompt == "killed":
+            ask("Hi", max_tokens=2)
             os.kill(os.getpid(), 9)
         if prompt == "hangs":
             time.sleep(1000)
@@ -188,11 +195,13 @@ async def test_every_ending_has_a_counted_outcome_and_keeps_the_last_words(start
         episode = group.episodes[0]
         assert (episode.details["outcome"], episode.reward) == (outcome, reward)
         assert error in episode.error if error else episode.error is None
-        assert episode.rewards[f"agent/{outcome}"] == 1 and episode.truncated == (not error)
+        assert episode.rewards[f"agent/{outcome}"] == 1
+        assert episode.truncated == (error in (None, "signal 9"))
         assert episode.details["lastWords"].startswith("at work")
     assert len(groups[-1].episodes[0].samples) == 3
     counted = {"noCalls": 2, "crashed": 12, "timedOut": 2, "contextFull": 2, "maxCalls": 4}
     assert task.agent.outcomes == counted | {"cutOff": 2, "finished": 0, "lost": 0}
+    assert "ValueError" in task.agent._notices.warnings["AgentCutOff"].message
 
 
 async def test_neither_the_model_nor_the_queue_uses_up_the_agents_time(start_agent):

@@ -9,7 +9,7 @@ import sys
 import httpx
 import pytest
 
-from rljob.api.agent import SANDBOX_TOKEN_VARIABLE, sandbox_command
+from rljob.api.agent import IS_READY, SANDBOX_TOKEN_VARIABLE, sandbox_command
 from rljob.core.errors import Reason
 from rljob.local.process import loopback, url
 from rljob.task.agents import sandboxes
@@ -62,6 +62,12 @@ class Pods:
         self._processes.append(subprocess.Popen(command, env=environment, cwd=home))
         return self._processes[-1]
 
+    def is_ready(self, name):
+        """As the pod's probe finds it."""
+        (home := self._rig.folder / name).mkdir(exist_ok=True)
+        probe = subprocess.run([sys.executable, "-c", IS_READY], env={"TMPDIR": str(home)})
+        return not probe.returncode
+
     def close(self):
         for process in self._processes:
             process.kill()
@@ -93,8 +99,10 @@ async def test_episodes_wait_for_a_sandbox_which_gets_the_code_but_not_the_data(
     trainer = pods.trainer()
     await trainer.says(Reason.NO_SANDBOXES, "none has called in")
     await until(lambda: agent_status(trainer) == {"running": 0, "waiting": 26, "sandboxes": 0})
+    assert not pods.is_ready("a")
     pods.start("a")
     report = await trainer.succeeds()
+    assert pods.is_ready("a")
     assert_each_prompt_once(rig, 4)
     assert report.progress.agent is None and report.progress.evaluation[0].prompts == 2
     for name in ("rollouts/step-000001.jsonl", "evaluation/step-000004-test.jsonl"):

@@ -51,7 +51,8 @@ def judge(episode: AgentEpisode, exit: Exit, *, command: bool, timed_out: bool =
         return Ending(outcome, score if score and not score.error else Score(0.0), exit.words)
     if timed_out:
         return failed(Outcome.TIMED_OUT, "it used up agent.timeoutSeconds")
-    if (not score or score.error) and any(turn.cut_off for turn in episode.tree.turns[-1:]):
+    cut_off = any(turn.cut_off for turn in episode.tree.turns[-1:])
+    if cut_off and (not score or score.error) and exit.code >= 0:  # no answer causes a kill
         return Ending(Outcome.CUT_OFF, Score(0.0), exit.words)
     if not score:
         return failed(Outcome.CRASHED, f"it {_describe(exit.code, command)}")

@@ -126,6 +126,13 @@ class AgentRunner(EpisodeRunner):
         ended = await together(map(play, range(sampling.n)))
         for _, ending in ended:
             self.outcomes[ending.outcome] += 1
+            if ending.outcome is Outcome.CUT_OFF:
+                self._notices.warn(
+                    Reason.AGENT_CUT_OFF,
+                    "the agent failed after an answer that ran out of tokens. Such episodes get "
+                    "a reward of 0, so mend any other cause. Its last words: "
+                    + ending.words.strip().rpartition("\n")[2][:400],
+                )
         turns = [turn for episode, _ in ended for turn in episode.tree.turns]
         if not turns and all(ending.outcome is Outcome.CONTEXT_FULL for _, ending in ended):
             limit = f"model.maxLength ({self.text.max_length})"

@@ -14,6 +14,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from functools import reduce
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -31,8 +32,8 @@ class Unusable(Exception):
 class Agent:
     """A function is imported once, here. Each episode then begins as a copy of this process.
 
-    If that import reads the key, as one that makes a client does, each episode imports the user's
-    own modules again. The packages that those use stay loaded.
+    If the user's own modules read the key on import, as one that makes a client does, each episode
+    imports them again. The packages that they use stay loaded.
     """
 
     def __init__(self, setup: dict[str, Any], gateway: str) -> None:
@@ -51,9 +52,10 @@ class Agent:
         os.chdir(setup["folder"])
         folder = Path.cwd()
         if not self.command:
-            with _environment_reads() as values:
+            with _key_readers() as readers:
                 self._function = _load(self._reference, self._args)
-            self._keyless = _own_modules(self._reference, folder) if NO_KEY in values else []
+            own = _own_modules(self._reference, folder)
+            self._keyless = own if readers.intersection(own) else []
         elif not shutil.which(self.command[0]):
             raise Unusable(f"agent.command: there is no program {self.command[0]} to run")
 
@@ -62,6 +64,7 @@ class Agent:
         os.environ["OPENAI_API_KEY"] = key
         (files / INPUT).write_text(json.dumps(given["row"]) + "\n" if self.command else "")
         os.dup2(os.open(files / INPUT, os.O_RDONLY), 0)
+        (files / INPUT).unlink()  # or the model's code could find the row's answer there
         if self.command:
             for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
                 signal.signal(number, signal.SIG_DFL)
@@ -106,18 +109,21 @@ def _find(reference: str) -> Callable[..., Any]:
 
 
 @contextlib.contextmanager
-def _environment_reads() -> Iterator[set[str]]:
-    """Collect the values that are read from the environment."""
-    values: set[str] = set()
+def _key_readers() -> Iterator[set[str]]:
+    """Collect the names of the modules whose own top level leads to a read of the key."""
+    readers: set[str] = set()
     decode = os.environ.decodevalue
 
     def noting(raw: str) -> str:
-        values.add(value := decode(raw))
+        if (value := decode(raw)) == NO_KEY:
+            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+            importing = (frame for frame in frames if frame.f_code.co_name == "<module>")
+            readers.update(frame.f_globals.get("__name__", "") for frame in islice(importing, 1))
         return value
 
     os.environ.decodevalue = noting
     try:
-        yield values
+        yield readers
     finally:
         os.environ.decodevalue = decode
 

@@ -39,6 +39,7 @@ def main() -> None:
         agent = Agent(setup, url)
     except Unusable as problem:
         _give_up(link, setup, str(problem))
+    Path(home[0], "ready").touch()  # for the pod's readiness probe
     gc.freeze()  # so that the episodes share more of this process's memory
     _serve(link, setup["digest"], Episodes(agent, Path(setup["folder"]), Path(home[0], "episodes")))
 
