@@ -57,7 +57,7 @@ def test_a_warm_start_alone_has_transformers_loss_and_survives_a_kill_bit_for_bi
             rewards=[],
             warmStart=settings | {"learningRate": 0.003},
             training={"steps": 0},
-            inference={"gpus": 8},
+            inference={"gpus": 1},
         )
         write(manifest.parent, {"demos.jsonl": DEMOS})
         return manifest

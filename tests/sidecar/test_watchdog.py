@@ -29,8 +29,8 @@ async def test_a_large_adapter_earns_time_for_its_load(rig, monkeypatch, tmp_pat
     size = load_seconds * watchdog.SLOWEST_LOAD
     adapter = Adapter(name="a", version=1, digest="0" * 64, size=size, config={})
     async with contextlib.AsyncExitStack() as stack:
-        engine, store = Engine(server.address), SimpleNamespace(loaded={})
+        engine = Engine(server.address)
         stack.push_async_callback(engine.close)
         with pytest.raises(EngineDown, match="no progress"):
-            await race(engine.load(adapter, tmp_path), watchdog.watch(engine, store, STALL_SECONDS))
+            await race(engine.load(adapter, tmp_path), watchdog.watch(engine, tuple, STALL_SECONDS))
     assert now == STALL_SECONDS + load_seconds + TICK

@@ -104,7 +104,8 @@ class Sidecar:
         while True:
             try:
                 await race(
-                    watch(self.engine, self.store, self.options.stall_seconds), self._serve_engine()
+                    watch(self.engine, lambda: self.store.loaded, self.options.stall_seconds),
+                    self._serve_engine(),
                 )
             except EngineDown as down:
                 if self.engine_up:

@@ -16,7 +16,6 @@ from rljob.api.wire import ENGINE_PORT, TEACHER_PORT
 from rljob.core import serving
 from rljob.core.concurrency import race, stop_on_signals
 from rljob.core.errors import JobError
-from rljob.sidecar.adapters import AdapterStore
 from rljob.sidecar.engine import Engine, EngineDown
 from rljob.sidecar.replica import DRAIN_SECONDS, STALL_SECONDS
 from rljob.sidecar.watchdog import watch
@@ -43,11 +42,6 @@ class TeacherEngine(Engine):
             raise EngineDown("vLLM is not answering") from problem
 
 
-class _NoAdapters(AdapterStore):
-    def __init__(self) -> None:
-        self.loaded = {}
-
-
 class TeacherSidecar:
     """Knows whether its vLLM works, and passes requests on while it does."""
 
@@ -68,7 +62,7 @@ class TeacherSidecar:
         """Follow one vLLM process after another. A frozen one fails its probe, and is restarted."""
         while True:
             try:
-                await race(watch(self._engine, _NoAdapters(), self._stall_seconds), self._warm_up())
+                await race(watch(self._engine, tuple, self._stall_seconds), self._warm_up())
             except EngineDown as down:
                 if not self._fault:
                     log.warning("%s: %s", down.reason, down.message)
