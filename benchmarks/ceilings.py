@@ -25,8 +25,8 @@ from aiohttp import web
 from rljob.api.spec import Spec
 from rljob.api.wire import TOKEN_VARIABLE, Settings
 from rljob.coordinator.main import main as coordinator_main
+from rljob.core.learner import Update
 from rljob.core.processes.process import Process
-from rljob.core.types import Update
 from rljob.learner.weights.export import Export
 from rljob.local.process import Program, loopback, url
 from tests.fakes.engine import FakeEngine

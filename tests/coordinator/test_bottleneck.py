@@ -6,7 +6,8 @@ import time
 import pytest
 
 from rljob.api.status import ADVICE
-from rljob.core.types import Group, Learner, Request
+from rljob.core.learner import Learner
+from rljob.core.types import Group, Request
 from rljob.store.folder import RunFolder
 from rljob.task import task as real
 from rljob.telemetry.bottleneck import BottleneckDetector, Waits

@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 
 from rljob.core import serving
-from rljob.core.types import Learner
+from rljob.core.learner import Learner
 from rljob.local.process import loopback, url
 from tests.rig import TOKEN, until
 

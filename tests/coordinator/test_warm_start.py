@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from rljob.core.errors import Reason, SkipRow
-from rljob.core.types import Datum, Update
+from rljob.core.learner import Update
+from rljob.core.types import Datum
 from tests.fakes.learner import FakeLearner
 from tests.rig import lines, until
 

@@ -5,7 +5,7 @@ import json
 
 from rljob.api.engine import engine_flags
 from rljob.api.wire import Probe
-from rljob.core.types import GpuSplit, Update
+from rljob.core.learner import GpuSplit, Update
 from rljob.learner.weights.export import Export
 from tests.fakes import model
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.distributed.tensor import DTensor
 
+from rljob.core.learner import Learner
 from rljob.core.processes.process import Process
-from rljob.core.types import Learner
 from rljob.learner.distributed.driver import Driver
 from rljob.learner.distributed.local import LocalLauncher
 from tests.learner.helpers import (

@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from rljob.core.types import Learner
+from rljob.core.learner import Learner
 from rljob.learner.client import start_local
 from tests.learner.helpers import (
     as_sampled,

@@ -5,8 +5,8 @@ from typing import Any
 
 from rljob.api.engine import engine_flags
 from rljob.coordinator.settings import LiveSettings
+from rljob.core.learner import GpuSplit
 from rljob.core.sampling import SAMPLING_MASK
-from rljob.core.types import GpuSplit
 from rljob.models import parsers, support
 from rljob.models.families import Config
 from rljob.replicas.pool import ReplicaPool

@@ -12,7 +12,8 @@ from rljob.coordinator.ledger import Ledger
 from rljob.coordinator.scheduler import OpenBatch, Scheduler
 from rljob.coordinator.settings import LiveSettings
 from rljob.core.concurrency import Supervisor
-from rljob.core.types import Batch, PreparedGroup, Update
+from rljob.core.learner import Update
+from rljob.core.types import Batch, PreparedGroup
 from rljob.learner.client import LearnerClient
 from rljob.replicas.pool import ReplicaPool
 from rljob.replicas.publisher import Publisher

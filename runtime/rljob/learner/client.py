@@ -12,10 +12,11 @@ from rljob.api.spec import Spec
 from rljob.api.training import Training
 from rljob.core.concurrency import cancel, race
 from rljob.core.errors import Crash, Reason, TransientError
+from rljob.core.learner import GpuSplit, Learner, Probes, Update, Weights
 from rljob.core.notices import Notices
 from rljob.core.processes.process import Process
 from rljob.core.processes.rpc import P, ProcessLost, R
-from rljob.core.types import Datum, GpuSplit, Learner, Probes, Update, Weights
+from rljob.core.types import Datum
 from rljob.core.workspace import Workspace
 from rljob.learner.compile_cache.stored import StoredCache
 from rljob.learner.distributed.driver import Driver

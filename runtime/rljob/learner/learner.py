@@ -14,7 +14,8 @@ from rljob.api.engine import trainer_memory_fraction
 from rljob.api.spec import Spec
 from rljob.api.training import Training
 from rljob.core.errors import JobError, Reason
-from rljob.core.types import PEAK_MEMORY, Datum, GpuSplit, Probes, Update, Weights
+from rljob.core.learner import PEAK_MEMORY, GpuSplit, Probes, Update, Weights
+from rljob.core.types import Datum
 from rljob.core.workspace import Workspace
 from rljob.learner.backlog import Backlog
 from rljob.learner.collectives import Collectives

@@ -15,9 +15,9 @@ from rljob.api.workload import Trainer
 from rljob.core import serving
 from rljob.core.concurrency import Changes, Supervisor
 from rljob.core.errors import Reason, Superseded, TransientError
+from rljob.core.learner import Learner
 from rljob.core.notices import Notices
 from rljob.core.processes.process import Process
-from rljob.core.types import Learner
 from rljob.core.workspace import Workspace
 from rljob.learner.distributed.links import listen
 from rljob.ray import link

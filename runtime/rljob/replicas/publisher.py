@@ -4,7 +4,7 @@ import asyncio
 
 from rljob.api.wire import Adapter, Probe, Verification
 from rljob.core.concurrency import Changes
-from rljob.core.types import Weights, WeightsFile
+from rljob.core.learner import Weights, WeightsFile
 
 REMEMBERED = 32
 """More than the largest staleness: a replica that lags may still serve a recent version."""

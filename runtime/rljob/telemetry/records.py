@@ -9,7 +9,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from rljob.core.types import Batch, Draw, Episode, Group, Logprobs, PreparedGroup, Update
+from rljob.core.learner import Update
+from rljob.core.types import Batch, Draw, Episode, Group, Logprobs, PreparedGroup
 
 encode = msgspec.json.Encoder(enc_hook=str).encode
 

@@ -4,16 +4,8 @@ import json
 
 import numpy as np
 
-from rljob.core.types import (
-    Batch,
-    Draw,
-    Episode,
-    Group,
-    PreparedGroup,
-    Sample,
-    TrainingData,
-    Update,
-)
+from rljob.core.learner import Update
+from rljob.core.types import Batch, Draw, Episode, Group, PreparedGroup, Sample, TrainingData
 from rljob.telemetry import highlights, records
 
 

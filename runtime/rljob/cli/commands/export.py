@@ -11,12 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rljob.api.status import Status
+from rljob.cli.adapter import is_whole
 from rljob.cli.archive import size
 from rljob.cli.sources import RunSource
 from rljob.core.errors import JobError, Reason, TransientError, fail_as
 from rljob.core.retry import retrying
 from rljob.store import layout
-from rljob.store.layout import ADAPTER, ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS
+from rljob.store.layout import ADAPTER, ADAPTER_FILES, ADAPTER_WEIGHTS
 from rljob.store.reader import FolderReader
 
 
@@ -152,13 +153,5 @@ def _copy(folder: FolderReader, choice: ChosenAdapter, target: Path) -> None:
 
 
 def _check(adapter: Path) -> None:
-    """Check that the weights are as long as their safetensors header says, and the config valid."""
-    length = (adapter / ADAPTER_WEIGHTS).stat().st_size
-    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
-        with (adapter / ADAPTER_WEIGHTS).open("rb") as file:
-            table = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), length)))
-            table.pop("__metadata__", None)
-            end = file.tell() + max(tensor["data_offsets"][1] for tensor in table.values())
-        if end == length and json.loads((adapter / ADAPTER_CONFIG).read_bytes())["peft_type"]:
-            return
-    raise JobError(Reason.DAMAGED, "the adapter's files are damaged. Try --checkpoint")
+    if not is_whole(adapter):
+        raise JobError(Reason.DAMAGED, "the adapter's files are damaged. Try --checkpoint")

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from rljob.api.spec import Spec
 from rljob.api.training import Training
+from rljob.core.learner import PEAK_MEMORY, Probes, Update, Weights
 from rljob.core.processes.child import abort
-from rljob.core.types import PEAK_MEMORY, Datum, Probes, Update, Weights
+from rljob.core.types import Datum
 from rljob.core.workspace import Workspace
 from rljob.learner.backlog import Backlog
 from rljob.learner.compile_cache import local as compile_cache

@@ -14,9 +14,10 @@ from rljob.api.spec import Spec
 from rljob.api.training import Model, Training
 from rljob.api.wire import Probe
 from rljob.core.errors import TransientError
+from rljob.core.learner import Update
 from rljob.core.processes.rpc import answer
 from rljob.core.startup import configure_logging, uncollected
-from rljob.core.types import Datum, Update
+from rljob.core.types import Datum
 from rljob.core.workspace import Workspace
 from rljob.learner.compile_cache import local as compile_cache
 from rljob.learner.distributed.links import SILENT_SECONDS, RankLink, Rendezvous

@@ -9,7 +9,7 @@ from rljob.api.engine import (
 )
 from rljob.api.flags import Flags
 from rljob.api.spec import Spec
-from rljob.core.types import GpuSplit
+from rljob.core.learner import GpuSplit
 from rljob.learner.memory.estimate import Estimate
 from rljob.learner.weights.dry_run import try_lora
 from rljob.models import hub

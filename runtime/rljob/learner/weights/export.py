@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rljob.api.wire import Probe
-from rljob.core.types import Weights, WeightsFile
+from rljob.core.learner import Weights, WeightsFile
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,9 @@ from rljob.api.agent import PROGRAM_ROUTE
 from rljob.api.limits import MIB
 from rljob.api.spec import Spec
 from rljob.core import serving
-from rljob.core.bundle import datasets
+from rljob.core.bundle import adapter_folder, datasets
 from rljob.core.digest import digest, file_digest
+from rljob.store.layout import ADAPTER_FILES
 from rljob.task.agents.gateway import BODY_LIMIT
 from rljob.task.agents.sandbox import link
 from rljob.task.agents.sandboxes import Sandboxes, SandboxState
@@ -47,6 +48,8 @@ def prepare(spec: Spec, code: Path, scratch: Path) -> Supplies:
     program, archive = scratch / "sandbox.pyz", scratch / "code.tar"
     program.write_bytes(_program())
     data = {code / dataset.source for dataset in datasets(spec) if dataset.source}
+    if adapter := adapter_folder(spec):
+        data |= {code / adapter / name for name in ADAPTER_FILES}
     left_out = _pack(code, data, archive)
     setup = spec.agent.model_dump(include={"function", "command", "args"})
     setup["requirements"] = spec.agent.requirements or (spec.code.requirements if spec.code else [])
