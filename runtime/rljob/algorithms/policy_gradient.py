@@ -83,7 +83,7 @@ def datum(sample: Sample, advantage: float, teacher_weight: float = 0, divisor: 
     if sample.teacher_logprobs is not None:
         gain = np.nan_to_num(sample.teacher_logprobs - sample.logprobs) * sample.trained
         each += np.float32(teacher_weight) * gain
-    weights = sample.trained if divisor == 1 else sample.trained / np.float32(divisor)
+    weights = sample.trained if divisor == 1 else (sample.trained / divisor).astype(np.float32)
     rest = sample.routing, sample.images, sample.candidates
     return Datum(sample.tokens, weights, each, sample.logprobs, *rest)
 

@@ -41,7 +41,7 @@ class LossFunction:
             raise
         except Exception as error:
             raise self._invalid(f"failed: {explain(error)}") from None
-        parts = result if isinstance(result, tuple) and len(result) == 2 else (result,)
+        parts = [*result] if isinstance(result, tuple) and len(result) == 2 else [result]
         log_p = tensors["log_p"]
         assert log_p is not None
         for part in parts:

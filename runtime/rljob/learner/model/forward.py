@@ -161,9 +161,8 @@ class Forward:
 
     def _own_logits(self, tokens: Tensor, sources: Tensor) -> Tensor:
         """Use the model's own head, which suits any family but holds all logits at once."""
-        logits: Tensor
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
             logits = self.model(tokens[None], use_cache=False, logits_to_keep=sources).logits[0]
         else:
             logits = self.model(tokens[None], use_cache=False).logits[0, sources]
-        return logits
+        return cast(Tensor, logits)
