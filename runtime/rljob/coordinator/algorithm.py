@@ -43,7 +43,7 @@ async def start_algorithm(
     settings.listeners.append(lambda: teacher.follow(settings.spec))
     if own := spec.own_teacher:
         version = await admission.patiently(lambda: check_files(spec, own, task.text, task.site))
-    else:
+    elif spec.samples:
         await teacher.wait_until_up()
     algorithm = PolicyGradient(spec.training, spec.teacher.weight, estimator)
     return StartedAlgorithm(

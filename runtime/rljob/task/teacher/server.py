@@ -46,7 +46,7 @@ class TeacherServer:
 
     def __init__(self, urls: Sequence[str], service: Service) -> None:
         self._urls, self._service = itertools.cycle(url.rstrip("/") for url in urls), service
-        self.name = public_name(urls[0])
+        self.name = ", ".join(map(public_name, urls))
 
     async def close(self) -> None:
         await self._service.close()
