@@ -100,3 +100,5 @@ async def test_the_users_function_gets_the_scored_episodes_and_is_not_scaled():
     chosen = algorithm(estimator=per_token, loss={"name": "GRPO"})
     prepared = await prepare(chosen, episode(6.0, sample(1), sample(2)), None, 8.0)
     assert prepared.training.advantages == [2, None, 4]
+    assert (await prepare(chosen, 8.0)).training.advantages == [4]
+    assert (await prepare(chosen, 8.0, None)).training.advantages == [0, None]  # it has no baseline

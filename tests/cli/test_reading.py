@@ -268,4 +268,5 @@ def test_a_run_in_an_object_store(finished, s3, s3_server, tmp_path):
     with contextlib.closing(PodFolder(IN_PLACE_OF_EXEC, f"{s3}/run")) as remote:
         assert remote.read("metrics.jsonl", 2).startswith(b'step":1,')
         assert remote.read("metrics.jsonl", 10**9) == b"" and remote.read("absent") is None
-        assert len(remote.stamps("evaluation")) == 4
+        kinds = sorted(name.rpartition(".")[2] for name in remote.stamps("evaluation"))
+        assert kinds == ["json"] * 4 + ["jsonl"] * 4

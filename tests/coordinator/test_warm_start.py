@@ -168,6 +168,25 @@ async def test_alone_it_needs_no_replica_and_other_runs_can_go_on_from_it(rig):
     assert supervised_steps(rig.folder / "more") == [*range(1, STEPS + 3)]
 
 
+async def test_a_longer_warm_start_in_a_finished_folder_is_evaluated_anew(rig):
+    rig.set(training={"steps": 0}, evaluation={"datasets": [{"name": "test"}]})
+    engine, counts = (await rig.replica()).engine, []
+    for steps in (4, 4, 6):
+        rig.set(warmStart={"steps": steps})
+        await rig.trainer(learner=Pupil()).succeeds()
+        counts.append(len(engine.rollouts))
+    assert counts == [5, 5, 10]
+
+
+async def test_a_job_that_gets_no_replica_can_be_edited_to_end_with_its_warm_start(rig):
+    trainer = rig.trainer(learner=Pupil())
+    await trainer.says("NoReplicas")
+    await asyncio.sleep(5)
+    await rig.edit(training={"steps": 0})
+    await trainer.succeeds()
+    assert (rig.output / "adapter/adapter_config.json").exists()
+
+
 async def test_a_job_can_be_only_an_evaluation_of_another_runs_checkpoint(rig):
     del rig.settings["warmStart"]
     await rig.replica()

@@ -236,6 +236,8 @@ def test_engine_flags(control):
             {"rollout": {"topP": 0.9}, "evaluation": held_out(temperature=1, topP=1)},
             "with topP: 1 needs a topK",
         ),
+        ({"teacher": TEACHER, "rollout": {"refill": True}}, "would do nothing"),
+        ({"teacher": TEACHER, "dataset": {"curriculum": "Adaptive"}}, "would do nothing"),
         ({"training": {"advantage": {"scale": "None", "function": "a:b"}}}, "scale or function"),
         ({"training": {"loss": {"args": {"a": 1}}}}, "args goes with function"),
         ({"training": {"loss": {"args": {}}}}, "args goes with function"),

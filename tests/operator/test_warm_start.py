@@ -129,6 +129,27 @@ def test_the_wait_for_the_first_replica_is_timed_from_the_end_of_the_warm_start(
     assert reason(status, "Progressing") == ("False", "Stalled")
 
 
+@pytest.mark.parametrize("cause", ["RewardsFailing", "TeacherUnavailable"])
+def test_trouble_in_the_first_step_after_it_is_trouble(cause):
+    done = supervised(50, wanted=True) | {"notice": {"reason": cause, "message": ""}}
+    status = follow((10, supervised(1)), (20, done), replicas=[{}])
+    assert reason(status, "Progressing") == ("False", cause)
+
+
+def test_a_job_that_only_evaluates_or_skips_its_warm_start_is_not_stalled():
+    evaluates = ONLY | {"evaluation": {"datasets": [{"name": "test"}]}}
+    slow = supervised(0, wanted=True) | {"notice": None}
+    pace = {"tokensPerSecond": 1, "stepSeconds": 900, "secondsRemaining": 1}
+    slow["progress"] |= {"step": 4, "throughput": pace}
+    status = follow((10, slow), (1000, slow), replicas=[{}])
+    assert reason(status, "Progressing") == ("True", "Training")
+
+    status, job = None, lambda status: make_job(status=status, **evaluates)
+    for seconds in (10, 1000):
+        status = status_of(make_view(job(status), seconds, poll=PollResult(report())))
+    assert reason(status, "Progressing") == ("True", "Training")
+
+
 def test_replicas_that_fit_nowhere_release_the_job_only_after_the_warm_start():
     moments = [(10 + 500 * n, supervised(40 + n, wanted=True)) for n in range(3)]
     status = follow(*moments, replicas=[UNPLACED])

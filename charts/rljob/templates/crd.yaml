@@ -108,6 +108,9 @@ spec:
                 d.temperature > 0.0 || (has(d.rewards) ? size(d.rewards) : size(self.rewards)) > 0)'
               message: with no rewards, evaluation measures only teacherKL, which needs a temperature
                 over 0 in each of evaluation.datasets
+            - rule: '!has(self.teacher) || (!self.rollout.refill && self.dataset.curriculum == ''Uniform'')'
+              message: with a teacher every group teaches something, so rollout.refill and an Adaptive
+                dataset.curriculum would do nothing
             - rule: has(self.rollout.topK) || !has(self.rollout.topP) || self.rollout.topP == 1.0 || !has(self.evaluation)
                 || self.evaluation.datasets.all(d, d.temperature == 0.0 || has(d.topK) || !has(d.topP)
                 || d.topP < 1.0)

@@ -1,7 +1,7 @@
 """What holds up a trainer that runs, going by its reports."""
 
 from rljob.api.reasons import Reason, Severity
-from rljob.api.status import Progress
+from rljob.api.status import Progress, WarmStartStatus
 from rljob.api.wire import COORDINATOR_PORT, Notice, Report
 from rljob_operator.job import steps_made
 from rljob_operator.objects import Pod
@@ -16,6 +16,8 @@ HOLD_A_START_UP = (
     Reason.SOURCE_UNAVAILABLE,
     Reason.STORAGE_FAILING,
 )
+AWAITED: dict[str, str] = {Reason.NO_SANDBOXES: "sandbox", Reason.TEACHER_UNAVAILABLE: "teacher"}
+"""The role whose pods a trainer waits for, by the reason that it then gives."""
 
 
 def warning(view: JobView) -> Notice | None:
@@ -31,9 +33,13 @@ def before_first_step(view: JobView) -> Notice | None:
 
 def _starts_up(view: JobView) -> bool:
     """Whether the job is between its warm start and step 1, and so waits as others do at first."""
-    report = view.report
-    stepped = not report or report.progress.step
-    return bool(view.job.spec.warm_start and view.needs_replicas and not stepped)
+    report, notice = view.report, view.notice
+    if not (view.job.spec.warm_start and view.needs_replicas and report) or report.progress.step:
+        return False
+    if not notice or notice.severity is not Severity.ERROR or notice.reason == Reason.NO_REPLICAS:
+        return True
+    pods = view.pods(role) if (role := AWAITED.get(notice.reason)) else []
+    return bool(pods) and not any(pod.ready for pod in pods)
 
 
 def of_run(view: JobView) -> Notice | None:
@@ -72,6 +78,8 @@ def _slow_start(view: JobView, pod: Pod, notice: Notice | None) -> Notice | None
 
 def _stall(view: JobView, report: Report) -> Notice | None:
     job, progress = view.job, report.progress
+    if not (job.spec.training.steps or _supervising(progress)):
+        return None  # it only evaluates
     same_step = job.status.phase == "Running" and steps_made(progress) == steps_made(job.status)
     last = (same_step and job.status.last_step_time) or view.now
     if not view.reached(last, max(job.config.stall_seconds, 10 * _step_seconds(progress))):
@@ -83,8 +91,14 @@ def _stall(view: JobView, report: Report) -> Notice | None:
     return explain(Reason.STALLED, message)
 
 
+def _supervising(progress: Progress) -> WarmStartStatus | None:
+    """The warm start, if it is under way. A run that continues another's RL leaves it out."""
+    warm_start = progress.warm_start
+    return warm_start if warm_start and not (warm_start.done or progress.step) else None
+
+
 def _step_seconds(progress: Progress) -> float:
     """The present pace, or 0 if it is not known."""
-    if (warm_start := progress.warm_start) and not warm_start.done:
+    if warm_start := _supervising(progress):
         return (warm_start.seconds_remaining or 0) / (warm_start.steps - warm_start.step)
     return progress.throughput.step_seconds if progress.throughput else 0

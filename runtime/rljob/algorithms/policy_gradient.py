@@ -40,7 +40,7 @@ class PolicyGradient:
     async def prepare(self, group: Group) -> TrainingData:
         scored = [episode for episode in group.episodes if episode.reward is not None]
         rewards = _rewards(scored)
-        if self.estimator and scored:
+        if self.estimator and len(scored) >= min(2, len(group.episodes)):
             values = await self.estimator(rewards, [episode.length for episode in scored])
         else:
             values = advantages.centred(rewards, normalise=self._scale == "Group")

@@ -139,6 +139,15 @@ class Spec(Section):
             "over 0 in each of evaluation.datasets",
         ),
         Rule(
+            "!has(self.teacher) || (!self.rollout.refill && self.dataset.curriculum == 'Uniform')",
+            lambda self: (
+                not self.teacher
+                or (not self.rollout.refill and self.dataset.curriculum == "Uniform")
+            ),
+            "with a teacher every group teaches something, so rollout.refill and an Adaptive "
+            "dataset.curriculum would do nothing",
+        ),
+        Rule(
             "has(self.rollout.topK) || !has(self.rollout.topP) || self.rollout.topP == 1.0 || "
             "!has(self.evaluation) || self.evaluation.datasets.all(d, d.temperature == 0.0 || "
             "has(d.topK) || !has(d.topP) || d.topP < 1.0)",

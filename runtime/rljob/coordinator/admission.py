@@ -130,7 +130,7 @@ class Admission:
         def write() -> None:
             self._claim(spec)
             folder.write(layout.CODE, archive)
-            folder.rewind(start.step, start.recipes)
+            folder.rewind(start.step, start.recipes, start.is_warm(spec))
 
         await self._in_thread(write)
 

@@ -59,13 +59,16 @@ class TrainingLoop:
         self.learner_status: LearnerStatus | None = None
         self._detector = BottleneckDetector(sandboxes=self.sandboxes)
 
+    @property
+    def _done(self) -> bool:
+        return self.step >= self.settings.spec.training.steps
+
     async def train(self) -> None:
         self.evaluator.consider(self.adapter)
-        if self.step < self.settings.spec.training.steps:
-            await self.pool.changes.until(lambda: self.pool.ready)
+        await self.pool.changes.until(lambda: self.pool.ready or self._done)
         self.recorder.begin()
         self._clock = time.monotonic()
-        while self.step < self.settings.spec.training.steps:
+        while not self._done:
             await offer_probes(self.settings, self.publisher, self.learner)
             batch = self.scheduler.batch(self.step + 1)
             await self.recorder.keep_up(batch.waits)

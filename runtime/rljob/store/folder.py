@@ -59,8 +59,11 @@ class RunFolder:
             self.storage.remove(layout.DRAFTS)
             self.claimed = True
 
-    def rewind(self, step: int, recipes: RecipeLog) -> None:
-        """Make the history that of the restored checkpoint: later steps will happen again."""
+    def rewind(self, step: int, recipes: RecipeLog, warm: bool) -> None:
+        """Make the history that of the restored checkpoint: later steps will happen again.
+
+        `warm` says that no supervised steps are to come, which would change the policy of step 0.
+        """
         for name in (*HISTORY, layout.WARM_START):
             file = self.restored / name
             text = file.read_bytes() if file.exists() else b""
@@ -72,7 +75,7 @@ class RunFolder:
         self.recipes = recipes
         self.storage.write(layout.RECIPE, bytes(recipes))
         self.local_evaluations.write_bytes(b"")
-        kept = step if step or self.keeps_result else -1
+        kept = step if step or (self.keeps_result and warm) else -1
         for folder in (ROLLOUTS, EVALUATION):
             for name in self.storage.names(folder):
                 if (written := layout.step_of(name)) is not None and written > kept:

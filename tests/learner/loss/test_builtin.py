@@ -113,3 +113,11 @@ def test_an_extreme_ratio_stays_finite(name, advantage, ours, theirs):
     loss.backward()
     assert math.isfinite(loss.item())
     assert math.isfinite(log_p.grad.item())
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_each_token_is_moved_by_its_own_advantage(name):
+    log_p, advantages = torch.full([4], -2.0, requires_grad=True), torch.tensor([2.0, -3, 0, 1])
+    given = {"log_q": log_p.detach(), "advantages": advantages, "owners": torch.zeros(4).long()}
+    LossFunction(Loss(name=name))(log_p=log_p, **given)[0].sum().backward()
+    assert torch.equal(log_p.grad, -advantages)

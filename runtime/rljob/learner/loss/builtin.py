@@ -59,7 +59,8 @@ def gspo(
         return torch.zeros_like(values).index_add(0, owners, values)[owners]
 
     mean = per_sequence(log_p - log_q) / per_sequence(torch.ones_like(log_q))
-    return _clipped(ratio(mean), advantages, clip_low, clip_high)
+    # The gradient goes through each token by itself, whose advantage a teacher may have changed.
+    return _clipped(ratio(mean.detach() + log_p - log_p.detach()), advantages, clip_low, clip_high)
 
 
 def _clipped(ratios: Tensor, advantages: Tensor, low: float, high: float) -> TokenLosses:
