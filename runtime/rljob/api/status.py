@@ -16,7 +16,8 @@ ADVICE: dict[Bottleneck, str] = {
         "or lower rollout.maxTokens."
     ),
     "Rewards": (
-        "Speed up the rewards or the environment, or raise their concurrency or sync.maxStaleness."
+        "Speed up the rewards, the environment or the teacher, "
+        "or raise their concurrency or sync.maxStaleness."
     ),
     "Trainer": "Raise trainer.gpus or trainer.replicas.",
     "Storage": "Raise checkpoint.everySteps, or use faster storage.",
