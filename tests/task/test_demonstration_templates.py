@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from rljob.core.errors import SkipRow
+from rljob.task.text import tokenizer as text
 from tests.models import CHAT_TEMPLATE, byte_tokenizer
 from tests.task.helpers import Says
 from tests.task.test_templates import ASKED, TEMPLATES, TOOLS, answer, calling, message, words
@@ -197,6 +198,8 @@ async def test_a_turn_is_what_follows_the_generation_prompt(
         ("llama3_1", calling({"city": "a"}, {"city": "b"}), "so many in one turn"),
         ("gptoss", calling({"city": "a"}, {"city": "b"}), "so many in one turn"),
         ("llama3_1", calling({"city": "a"}, content="b"), "no place for text beside a tool call"),
+        ("qwen3", message("assistant", "<think>\ncut off"), "reasoning, but no answer"),
+        ("qwen3", message("assistant", IN_PARTS[:1]), "reasoning, but no answer"),
         ("qwen2_5", calling("{city"), "write a JSON object"),
         ("qwen2_5", message("assistant", "a<|im_end|>!"), "would end it too early"),
         (CHAT_TEMPLATE.replace("content", "content[:25]"), SAID | {"content": "ab " * 9}, "part"),
@@ -235,3 +238,32 @@ async def test_a_turn_gets_no_space_from_a_tokenizer_that_puts_one_before_a_text
     assert made.tokenize("WORD2")[0] == "▁"
     job = await under(CHAT_TEMPLATE, [ASKED, SAID], made=made)
     assert (await job.texts())[1] == "WORD2<|im_end|>"
+    raw = await job.task.demonstrations._text.call(text.Tokenizer.write_text, "WORD2", ())
+    assert made.decode(raw) == "WORD2<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    ("family", "between"),
+    [
+        ("cohere2", "<|END_RESPONSE|><|END_OF_TURN_TOKEN|><|START_OF_TURN_TOKEN|>"),
+        ("gptoss", "<|return|><|start|>user"),
+        ("olmo3_instruct", "<|endoftext|>\n<|im_start|>user"),
+        ("qwen2_5", "<|im_end|>\n<|im_start|>user"),
+        ("phi3", "<|end|>\n<|user|>"),
+    ],
+)
+async def test_a_turn_is_ended_once(under, family, between):
+    made = byte_tokenizer()
+    made.eos_token = "<|endoftext|>" if "olmo" in family else made.eos_token
+    job = await under(family, [ASKED, SAID, AGAIN, SAID], made=made)
+    assert "".join(await job.texts()).partition("WORD2")[2].startswith(between)
+
+
+@pytest.mark.parametrize("family", ["gptoss", "gemma4_v10"])
+async def test_a_tools_reply_has_the_name_of_its_call(under, family):
+    call = CALL | {"tool_calls": [CALL["tool_calls"][0] | {"id": "one"}]}
+    unnamed = message("tool", "WORD3")
+    replies = answer("WORD3"), unnamed, unnamed | {"tool_call_id": "one"}
+    job = await under(family, *([ASKED, call, reply, SAID] for reply in replies))
+    named, *others = [await job.texts(row) for row in range(3)]
+    assert "weather" in named[2] and others == [named, named]

@@ -19,7 +19,7 @@ from rljob.task.data.parts import image_parts
 from rljob.task.data.rows import Messages, Row, Rows
 from rljob.task.episodes import Sampling
 from rljob.task.text.client import TokenizerPool, too_many_bytes
-from rljob.task.text.messages import Message, characters
+from rljob.task.text.messages import Message, characters, standard, with_tool_names
 from rljob.task.text.tokenizer import Tokenizer
 
 TRIAL_ROWS = 32
@@ -116,7 +116,8 @@ class DemonstrationSet:
                 yield ModelInput(tokens), is_trained(turn)
                 if number < len(exchanges):
                     place = f"after {place}"
-                    yield await text.between_turns(prompt, tokens, reply, tools), False
+                    named = with_tool_names([standard(turn), *reply])[1:]
+                    yield await text.between_turns(prompt, tokens, named, tools), False
             except SkipRow as skip:
                 raise SkipRow(skip.reason, f"{place}: {skip.message}") from None
             before = reply

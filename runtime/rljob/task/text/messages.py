@@ -142,6 +142,22 @@ def _from_json(text: Any, kind: type, what: str) -> Any:
     raise ValueError(f"has {text!r:.80} as {what}; write a JSON {wanted} there")
 
 
+def with_tool_names(messages: Messages) -> Messages:
+    """Give each tool's reply the name of its call, found by id or else by order."""
+    unanswered: list[dict[str, Any]] = []
+    result = []
+    for message in messages:
+        if made := calls(message):
+            unanswered = list(made)
+        elif message["role"] == "tool" and unanswered:
+            given = message.get("tool_call_id")
+            call = next((one for one in unanswered if one.get("id") == given), unanswered[0])
+            unanswered.remove(call)
+            message = message | {"name": message.get("name") or call["function"]["name"]}
+        result.append(message)
+    return result
+
+
 def with_arguments(call: dict[str, Any], arguments: Any) -> dict[str, Any]:
     return call | {"function": call["function"] | {"arguments": arguments}}
 

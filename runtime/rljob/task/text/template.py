@@ -95,6 +95,22 @@ class ChatTemplate:
         closing = self.apply(fit.messages[: at + 1], tools, None).rpartition(TURN)[2]
         return _without_call(rest, closing)
 
+    def other_ending(self, mark: str) -> str:
+        """What a history has at the end of a turn whose sampling stopped at `mark`.
+
+        Cohere ends a turn with two tags. gpt-oss ends the last turn with a tag of its own, and the
+        earlier ones as it ends the user's.
+        """
+        asked, said = ({"role": role, "content": TURN} for role in ("user", "assistant"))
+        after_user, after_last = (
+            _after(chat, self.fit([chat], [], None, None).text).lstrip()
+            for chat in ([asked], [asked, said])
+        )
+        before, found, _ = after_last.partition(mark)
+        if found and not before and (tag := TAG.match(after_user)):
+            return tag[0]
+        return before + mark if found else mark
+
     def fit(
         self,
         openings: list[Messages],

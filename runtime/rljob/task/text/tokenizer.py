@@ -117,8 +117,10 @@ class Tokenizer:
         ending = tail[at] if at < len(tail) and not space.strip() else -1
         template = self._template_for(history + reply)
         text = template.after_turn(history, reply, tools, ended=ending in self._hidden)
-        if (mark := self._added.get(ending, "").strip()) and text.lstrip().startswith(mark):
-            text = text.lstrip().removeprefix(mark).removeprefix(space)
+        if mark := self._added.get(ending, "").strip():
+            sampled = mark if text.lstrip().startswith(mark) else template.other_ending(mark)
+            if text.lstrip().startswith(sampled):
+                text = text.lstrip().removeprefix(sampled).removeprefix(space)
         return self._input(text, reply)
 
     def between_all(self, gaps: list[Gap]) -> list[ModelInput | Exception]:
@@ -135,7 +137,7 @@ class Tokenizer:
     def write_text(self, text: str, stop: tuple[str, ...]) -> Tokens:
         """The tokens that a policy would sample to complete a raw prompt with this text."""
         eos = self._tokenizer.eos_token or ""
-        return self._encode(text if text.endswith((*stop, eos)) else text + eos)
+        return self._encode_after("", text if text.endswith((*stop, eos)) else text + eos)
 
     def write_turn(
         self, prompt: Messages, last: Messages, turn: Message, tools: ToolSchemas, stops: list[int]
@@ -146,10 +148,7 @@ class Tokenizer:
         ends = [*filter(None, [eos, *map(self._added.get, stops)])]
         writer = TurnWriter(self._template_for(prompt + last), system, tools, ends, special, eos)
         written = writer.write(last, turn)
-        # Alone, a text may get a space before it. Together, a token may span the prompt's end.
-        head, both = self._encode(written.head), self._encode(written.head + written.text)
-        apart = len(both) < self._most_tokens and np.array_equal(both[: len(head)], head)
-        return both[len(head) :] if apart else self._encode(written.text)
+        return self._encode_after(written.head, written.text)
 
     def stops(self, token: int, stops: list[int]) -> bool:
         """Whether sampling stops at this token. `stops` are those of the model's settings."""
@@ -220,6 +219,16 @@ class Tokenizer:
     @property
     def _most_tokens(self) -> int:
         return most_tokens(self._model.max_length)
+
+    def _encode_after(self, before: str, text: str) -> Tokens:
+        """Encode a text that goes on from another, or else from a line break.
+
+        Alone, it may get a space before it. Together, a token may span the two.
+        """
+        before = before or "\n"
+        head, both = self._encode(before), self._encode(before + text)
+        apart = len(both) < self._most_tokens and np.array_equal(both[: len(head)], head)
+        return both[len(head) :] if apart else self._encode(text)
 
     def _encode(self, text: str, special: bool = False) -> Tokens:
         most = self._most_tokens

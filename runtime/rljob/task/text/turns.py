@@ -54,6 +54,9 @@ class TurnWriter:
         except ValueError as error:
             raise _unfit(f"it {error}") from None
         thought, turn = reasoning.thought_of(turn), reasoning.without_thought(turn)
+        inline, answer = split_thinking(turn["content"])
+        if (thought or inline is not None) and not (answer.strip() or calls(turn)):
+            raise _unfit(f"it has reasoning, but no answer after it; {REMEDY}")
         opening = self._opening(after_tool=bool(before) and before[-1]["role"] == "tool")
         if before and has_begun(before):
             rest = self._render(opening, turn | PLAIN).text.partition(MARK)[2]

@@ -20,7 +20,7 @@ from rljob.task.agents.apis.base import (
     stop_strings,
 )
 from rljob.task.data.rows import Messages
-from rljob.task.text.messages import Message
+from rljob.task.text.messages import Message, with_tool_names
 
 TEXT_PARTS = ("text", "input_text", "output_text")
 IMAGE_PARTS = ("image_url", "input_image")
@@ -117,21 +117,19 @@ def _choice(index: int, choice: Choice) -> Json:
 def _messages(given: list[ChatMessage]) -> Messages:
     """The messages as chat templates take them. Some of those need a tool's name in its reply."""
     messages: Messages = []
-    names: dict[str | None, str] = {}
     for one in given:
         role = "system" if one.role == "developer" else one.role
         message: Message = {"role": role, "content": _content(one.content)}
         if thought := one.reasoning_content or one.reasoning:
             message["reasoning_content"] = thought
         if one.tool_calls:
-            names |= {call.id: call.function.name for call in one.tool_calls}
             message["tool_calls"] = list(map(_tool_call, one.tool_calls))
         if one.tool_call_id:
             message["tool_call_id"] = one.tool_call_id
-        if name := one.name or (one.tool_call_id and names.get(one.tool_call_id)):
-            message["name"] = name
+        if one.name:
+            message["name"] = one.name
         messages.append(message)
-    return messages
+    return with_tool_names(messages)
 
 
 def _tool_call(call: ToolCall) -> Json:
