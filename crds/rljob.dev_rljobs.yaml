@@ -432,11 +432,6 @@ spec:
                           minLength: 1
                           maxLength: 256
                           description: As in `dataset`.
-                        answerColumn:
-                          type: string
-                          minLength: 1
-                          maxLength: 256
-                          description: As in `dataset`.
                         imageColumn:
                           type: string
                           maxLength: 256
@@ -455,6 +450,11 @@ spec:
                           type: string
                           maxLength: 256
                           pattern: ^[A-Za-z_][\w.]*:[A-Za-z_][\w.]*$
+                          description: As in `dataset`.
+                        answerColumn:
+                          type: string
+                          minLength: 1
+                          maxLength: 256
                           description: As in `dataset`.
                         name:
                           type: string
@@ -875,11 +875,6 @@ spec:
                         maxLength: 256
                         description: As in `dataset`.
                       promptColumn:
-                        type: string
-                        minLength: 1
-                        maxLength: 256
-                        description: As in `dataset`.
-                      answerColumn:
                         type: string
                         minLength: 1
                         maxLength: 256
@@ -1448,11 +1443,6 @@ spec:
                           minLength: 1
                           maxLength: 256
                           description: As in `dataset`.
-                        answerColumn:
-                          type: string
-                          minLength: 1
-                          maxLength: 256
-                          description: As in `dataset`.
                         imageColumn:
                           type: string
                           maxLength: 256
@@ -1471,6 +1461,11 @@ spec:
                           type: string
                           maxLength: 256
                           pattern: ^[A-Za-z_][\w.]*:[A-Za-z_][\w.]*$
+                          description: As in `dataset`.
+                        answerColumn:
+                          type: string
+                          minLength: 1
+                          maxLength: 256
                           description: As in `dataset`.
                         name:
                           type: string

@@ -435,11 +435,6 @@ spec:
                           minLength: 1
                           maxLength: 256
                           description: As in `dataset`.
-                        answerColumn:
-                          type: string
-                          minLength: 1
-                          maxLength: 256
-                          description: As in `dataset`.
                         imageColumn:
                           type: string
                           maxLength: 256
@@ -458,6 +453,11 @@ spec:
                           type: string
                           maxLength: 256
                           pattern: ^[A-Za-z_][\w.]*:[A-Za-z_][\w.]*$
+                          description: As in `dataset`.
+                        answerColumn:
+                          type: string
+                          minLength: 1
+                          maxLength: 256
                           description: As in `dataset`.
                         name:
                           type: string
@@ -878,11 +878,6 @@ spec:
                         maxLength: 256
                         description: As in `dataset`.
                       promptColumn:
-                        type: string
-                        minLength: 1
-                        maxLength: 256
-                        description: As in `dataset`.
-                      answerColumn:
                         type: string
                         minLength: 1
                         maxLength: 256
@@ -1451,11 +1446,6 @@ spec:
                           minLength: 1
                           maxLength: 256
                           description: As in `dataset`.
-                        answerColumn:
-                          type: string
-                          minLength: 1
-                          maxLength: 256
-                          description: As in `dataset`.
                         imageColumn:
                           type: string
                           maxLength: 256
@@ -1474,6 +1464,11 @@ spec:
                           type: string
                           maxLength: 256
                           pattern: ^[A-Za-z_][\w.]*:[A-Za-z_][\w.]*$
+                          description: As in `dataset`.
+                        answerColumn:
+                          type: string
+                          minLength: 1
+                          maxLength: 256
                           description: As in `dataset`.
                         name:
                           type: string

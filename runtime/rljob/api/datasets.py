@@ -25,8 +25,6 @@ class DatasetOverrides(Section):
     """As in `dataset`."""
     prompt_column: Label | None = None
     """As in `dataset`."""
-    answer_column: Label | None = None
-    """As in `dataset`."""
     image_column: str | None = Field(default=None, max_length=256)
     """As in `dataset`."""
     format: Literal["Chat", "Raw"] | None = None
@@ -38,14 +36,19 @@ class DatasetOverrides(Section):
 
     def over(self, training: "Dataset") -> "Dataset":
         """This set, with what it leaves out taken from the training set."""
-        shared = set(DatasetOverrides.model_fields)
+        shared = set(PromptOverrides.model_fields)
         own = self.model_dump(include=shared, exclude_none=True, by_alias=False)
         if training.source and self.source not in (None, training.source):
             own = {"config": None, "revision": None} | own
         return training.model_copy(update=own | {"mix": None})
 
 
-class MixPart(DatasetOverrides):
+class PromptOverrides(DatasetOverrides):
+    answer_column: Label | None = None
+    """As in `dataset`."""
+
+
+class MixPart(PromptOverrides):
     name: Name
     """The name of this dataset in metrics and records."""
     source: Source
@@ -122,7 +125,7 @@ class Demonstrations(DatasetOverrides):
         return dataset.model_copy(update=self.model_dump(include=SOURCE_FIELDS, by_alias=False))
 
 
-class EvaluationSet(DatasetOverrides):
+class EvaluationSet(PromptOverrides):
     name: Name
     """The name of this set in the status and in metrics."""
     max_prompts: int | None = Field(default=None, ge=1, le=10_000_000)
