@@ -1,6 +1,7 @@
 """`rljob` as a user calls it, and never with this computer's own kubeconfig."""
 
 import fcntl
+import json
 import os
 import pty
 import select
@@ -37,7 +38,8 @@ def rljob(*arguments, code=0, **environment):
 def write_peft_adapter(folder, values=800_000, seed=0):
     """One of rank 8 and alpha 16. By default, its weights are several chunks long."""
     folder.mkdir(parents=True)
-    (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 8, "lora_alpha": 16}')
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 16, "target_modules": ["v_proj", "q_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
     tensors = {"weight": np.random.default_rng(seed).random(values, np.float32)}
     safetensors.numpy.save_file(tensors, folder / "adapter_model.safetensors")
     return folder

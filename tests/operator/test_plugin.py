@@ -257,6 +257,7 @@ def test_an_upload_makes_its_claim_and_leaves_no_pod(site, namespace, user, plug
         said = program.ends(0)
 
     lora = {"initFrom": "pvc://mine/first/sft", "rank": 8, "alpha": 16}
+    lora["targetModules"] = ["q_proj", "v_proj"]
     assert yaml.safe_load(said.splitlines()[-1]) == {"lora": lora}
     for file in sft.iterdir():
         assert (tmp_path / "volume/first/sft" / file.name).read_bytes() == file.read_bytes()

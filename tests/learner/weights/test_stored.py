@@ -67,7 +67,7 @@ def test_an_adapter_among_the_jobs_files_is_read_once_they_have_a_folder(tmp_pat
 
     found = lora.within(tmp_path / "code")
     assert not found.in_code and found.within(tmp_path) == found
-    with pytest.raises(JobError, match=r"has no adapter_config\.json") as raised:
+    with pytest.raises(JobError, match=r"has no adapter_config\.json.* submit` ships") as raised:
         read_start(found, None)
     assert f"at {path} cannot" in raised.value.message and str(tmp_path) not in raised.value.message
     folder.mkdir(parents=True)

@@ -1,5 +1,6 @@
 """`rljob upload`: puts an adapter on a volume claim, whole and checked, or not at all."""
 
+import contextlib
 import json
 import math
 import re
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import typer
+import yaml
 
 from rljob.api.manifest import GROUP
 from rljob.api.training import Lora
@@ -58,12 +60,16 @@ def upload(folder: Path, location: str, cluster: Cluster, options: UploadOptions
         typer.progressbar(length=sender.size, label=label) as bar,
     ):
         is_new = sender.send(cluster.enter(name, ROLE), location, bar.update)
+    settings = {"initFrom": location} | lora.model_dump(by_alias=True, exclude_unset=True)
+    line = yaml.dump(settings, default_flow_style=True, sort_keys=False, width=math.inf).strip()
+    if "targetModules" not in settings:
+        print("The adapter's config does not list its modules, so name them in lora.targetModules.")
     print(f"The adapter is {'now' if is_new else 'already'} on the claim. Start from it with:")
-    print(f'lora: {{initFrom: "{location}", rank: {lora.rank}, alpha: {lora.alpha}}}')
+    print(f"lora: {line}")
 
 
 def _read_settings(folder: Path) -> Lora:
-    """The rank and alpha that a job needs for the adapter. Refuse one that no job would take."""
+    """The settings that a job needs for the adapter. Refuse one that no job would take."""
 
     def invalid(fault: str) -> JobError:
         return JobError(Reason.INVALID_LORA, f"the adapter at {folder} {fault}")
@@ -80,6 +86,12 @@ def _read_settings(folder: Path) -> Lora:
         raise invalid("is not a LoRA adapter with a rank and alpha that a job can have") from None
     if fault := difference(config, lora):
         raise invalid(fault)
+    if config.get("target_parameters"):
+        lora = lora.model_copy(update={"experts": True})
+    if isinstance(modules := config.get("target_modules"), list):  # else it is a pattern
+        with contextlib.suppress(ValueError):  # there are too many to name
+            given = lora.model_dump(by_alias=True, exclude_unset=True)
+            lora = Lora.model_validate(given | {"targetModules": sorted(modules)})
     return lora
 
 

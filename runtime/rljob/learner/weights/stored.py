@@ -20,6 +20,7 @@ PLACES = (
     "lora.initFrom takes a hub id, a URL, an absolute path, or a path among the job's files that "
     "starts with ./"
 )
+SHIPPED = "`kubectl rljob submit` ships one beside the manifest, but `kubectl apply` does not"
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,8 @@ class StoredAdapter:
                 cause = f"the hub did not give its {name}{hint} ({cause})"
             elif isinstance(error, FileNotFoundError):
                 cause = f"it has no {name} ({cause})"
+                if CODE_FOLDER.match(self.location):
+                    cause += f". {SHIPPED}"
             message = self.error(f"cannot be read: {cause}").message
             if may_pass(error):
                 raise classify(error, self.reason, message) from error
