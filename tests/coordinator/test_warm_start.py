@@ -109,6 +109,8 @@ async def test_replicas_are_wanted_only_near_its_end(rig, more, first):
     assert trainer.report.progress.warm_start.step == first
     await reaches(trainer, STEPS)
     await trainer.says("NoReplicas")
+    assert trainer.report.state == "Running"
+    assert trainer.attempt.metrics.get_sample_value("rljob_last_step_timestamp_seconds") is None
 
 
 @pytest.mark.parametrize("end", ["kill", "stop"])

@@ -76,6 +76,12 @@ tests:
       - {series: 'rljob_warm_start_step{namespace="ml", rljob="evaluating-after-it"}', values: 50+0x40}
       - {series: 'rljob_warm_start_target_steps{namespace="ml", rljob="evaluating-after-it"}', values: 50+0x40}
       - {series: 'rljob_warm_start_remaining_seconds{namespace="ml", rljob="evaluating-after-it"}', values: 0+0x40}
+
+      - {series: 'rljob_last_step_timestamp_seconds{namespace="ml", rljob="left-it-out"}', values: 0+0x40}
+      - {series: 'rljob_step{namespace="ml", rljob="left-it-out"}', values: 100+0x40}
+      - {series: 'rljob_target_steps{namespace="ml", rljob="left-it-out"}', values: 100+0x40}
+      - {series: 'rljob_warm_start_step{namespace="ml", rljob="left-it-out"}', values: 0+0x40}
+      - {series: 'rljob_warm_start_target_steps{namespace="ml", rljob="left-it-out"}', values: 50+0x40}
     alert_rule_test:
       - eval_time: 31m
         alertname: RLJobStalled

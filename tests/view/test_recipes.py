@@ -7,7 +7,7 @@ import pytest
 
 from rljob.view import charts, facts, report, terminal
 from tests.view import recipes
-from tests.view.runs import made, sample
+from tests.view.runs import made, sample, steps
 from tests.view.test_terminal import screen
 
 
@@ -115,3 +115,18 @@ def test_a_dataset_that_only_a_teacher_judges_has_only_that_curve():
         "Reward by dataset": {"b": [(1, 1)]},
         "Teacher KL by dataset": {"b": [(1, 2)], "lines": [(1, 0.5)]},
     }
+
+
+def test_a_mixs_samples_are_best_or_worst_within_their_dataset():
+    rewards = {"small": (0, 1), "large": (4, 10)}
+    samples = [sample(1, one, dataset=name) for name, own in rewards.items() for one in own]
+    found = made(samples=samples).extremes(9)
+    assert {title: [one.reward for one in found[title]] for title in found} == {
+        "Best": [1, 10],
+        "Worst": [0, 4],
+    }
+
+
+def test_a_warm_start_that_a_resume_left_out_is_not_the_progress():
+    status = {"step": 7, "progress": "7/8", "warmStart": {"step": 0, "steps": 50}}
+    assert "Step 7/8" in report.page(recipes.load(status, metrics=steps([0.5] * 7)))

@@ -32,10 +32,13 @@ rows:
         queries: {step: "max(rljob_step{JOB})"}
       - title: Progress
         unit: percentunit
-        queries: {done: "max(rljob_step{JOB} / (rljob_target_steps{JOB} > 0))"}
+        queries:
+          done: >-
+            max(rljob_warm_start_step{JOB} / rljob_warm_start_target_steps{JOB} and rljob_step{JOB} == 0
+            or rljob_step{JOB} / (rljob_target_steps{JOB} > 0))
       - title: Time left
         unit: s
-        queries: {left: "max(rljob_remaining_seconds{JOB})"}
+        queries: {left: "max(rljob_remaining_seconds{JOB} or rljob_warm_start_remaining_seconds{JOB})"}
       - title: Since the last step
         unit: s
         queries: {since: "time() - max(rljob_last_step_timestamp_seconds{JOB})"}

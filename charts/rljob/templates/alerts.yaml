@@ -20,7 +20,7 @@ spec:
                 time() - rljob_last_step_timestamp_seconds{ {{- $ours -}} } > {{ .Values.stallSeconds }}
                 and (
                   rljob_step < rljob_target_steps
-                  or rljob_warm_start_step < rljob_warm_start_target_steps
+                  or rljob_warm_start_step < rljob_warm_start_target_steps and rljob_step == 0
                 )
                 unless time() - rljob_last_step_timestamp_seconds < 10 * (
                   rljob_step_duration_seconds

@@ -75,7 +75,7 @@ class AttemptState:
             attempt=self.pool.attempt,
             generation=self.settings.generation,
             applying=self.settings.refused or (self.pool.applying() if needs_replicas else None),
-            state="Running" if self.history.stepped_at else "Starting",
+            state="Running" if self.history.has_begun else "Starting",
             progress=progress,
             notice=notice,
             warnings=list(self.notices.warnings.values()),

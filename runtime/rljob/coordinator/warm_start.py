@@ -59,6 +59,7 @@ class WarmStartLoop:
             # From the update until its record is made, a stop must wait.
             self._ending = self.supervisor.spawn(self._end_step(rows))
             await asyncio.shield(self._ending)
+        self.recorder.end_warm_start()
 
     async def stop(self) -> None:
         """Save all whole steps, once `train` has been cancelled."""

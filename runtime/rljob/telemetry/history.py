@@ -25,7 +25,9 @@ class StepHistory:
         """The sum of each numeric column."""
         self.skipped: Counter[str] = Counter()
         self.stepped_at: float | None = None
-        """The Unix time of the last step, or of when training could first go on."""
+        """The Unix time of the last step, or of when training could go on. It is None while the
+        first replica is awaited."""
+        self.has_begun = False
         self.checkpoint: int | None = None
         """The step of the newest checkpoint."""
         self.supervised: deque[dict[str, Any]] = deque(maxlen=WINDOW)

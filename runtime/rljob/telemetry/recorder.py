@@ -97,7 +97,11 @@ class Recorder:
 
     def begin(self) -> None:
         """Note that training can go on from now."""
-        self._history.stepped_at = self._history.stepped_at or time.time()
+        self._history.has_begun, self._history.stepped_at = True, time.time()
+
+    def end_warm_start(self) -> None:
+        """Note that no step is due until the next `begin`."""
+        self._history.stepped_at = None
 
     def add(self, item: StepRecord | SupervisedRecord | Snapshot) -> None:
         if isinstance(item, StepRecord):

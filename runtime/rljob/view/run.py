@@ -1,5 +1,6 @@
 """A run, as read from the files of its folder."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
@@ -133,7 +134,9 @@ class Run:
     def current_warm_start(self) -> WarmStartStatus | None:
         """The warm start, while it lasts or if no steps follow it. It is then the progress."""
         warm = self.status.warm_start
-        return warm if warm and (not warm.done or self.total_steps == 0) else None
+        if not warm or self.status.step:  # a run that is resumed after a step leaves it out
+            return None
+        return warm if not warm.done or self.total_steps == 0 else None
 
     @property
     def only_evaluates(self) -> bool:
@@ -142,18 +145,27 @@ class Run:
     def extremes(self, count: int) -> dict[str, list[SavedSample]]:
         """The best, the worst and the other samples: at most `count` each, the newer among equals.
 
-        The best lie in the upper half of the rewards' range, so equal rewards make none the worst.
+        The best lie in the upper half of their dataset's range of rewards, so equal rewards make
+        none the worst.
         """
         distinct = {repr((one.prompt, one.completion, one.reward)): one for one in self.samples}
         newest = sorted(distinct.values(), key=lambda sample: -sample.step)
         scored = [sample for sample in newest if sample.reward is not None]
-        scored.sort(key=lambda sample: -(sample.reward or 0))
-        rewards = [sample.reward or 0 for sample in scored] or [0]
-        split = sum(2 * reward >= rewards[0] + rewards[-1] for reward in rewards)
+        rewards = defaultdict(list)
+        for sample in scored:
+            rewards[sample.dataset].append(sample.reward or 0)
+        ranges = {dataset: (min(own), max(own)) for dataset, own in rewards.items()}
+
+        def height(sample: SavedSample) -> float:
+            least, most = ranges[sample.dataset]
+            return ((sample.reward or 0) - least) / (most - least) if most > least else 1
+
+        best = sorted((one for one in scored if height(one) >= 0.5), key=height, reverse=True)
+        worst = sorted((one for one in scored if height(one) < 0.5), key=height)
         others = [sample for sample in newest if sample.reward is None]
         groups = {
-            "Best": scored[:split][:count],
-            "Worst": sorted(scored[split:], key=lambda sample: sample.reward or 0)[:count],
+            "Best": best[:count],
+            "Worst": worst[:count],
             "Without a reward": [sample for sample in others if not sample.error][:count],
             "Not scored": [sample for sample in others if sample.error][:count],
         }

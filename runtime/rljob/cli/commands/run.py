@@ -15,7 +15,7 @@ from rljob.core.concurrency import stop_on_signals
 from rljob.core.errors import JobError, Reason
 from rljob.core.text import plain
 from rljob.local.runner import Runner
-from rljob.store.layout import ADAPTER, EVALUATION_FILES, METRICS, WARM_START
+from rljob.store.layout import ADAPTER, EVALUATION_FILES, METRICS, SPEC, WARM_START
 from rljob.store.lock import lock_folder
 from rljob.store.mirror import Mirror
 from rljob.store.reader import FolderReader
@@ -68,8 +68,8 @@ class RunView:
 
     def __init__(self, name: str, output: Path, screen: Screen) -> None:
         self._name, self._folder, self._screen = name, FolderReader(str(output)), screen
-        self._mirror, self._status = Mirror([METRICS, WARM_START, EVALUATION_FILES]), Status()
-        self._history = History()
+        self._mirror = Mirror([SPEC, METRICS, WARM_START, EVALUATION_FILES])
+        self._status, self._history = Status(), History()
         self._warned: set[str] = set()
         if earlier := self._load():
             screen.log.new_lines(earlier)  # which are not printed again
