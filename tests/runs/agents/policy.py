@@ -19,7 +19,14 @@ MARKS = (
 )
 """Qwen3 has a token for each, and vLLM's parsers look for them."""
 THOUGHT = "Hm"
-STEPS = 400
+SCHEMA = {
+    "additionalProperties": False,
+    "properties": {"n": {"title": "N", "type": "integer"}},
+    "required": ["n"],
+    "title": "arguments",
+    "type": "object",
+}
+STEPS = 500
 TEMPERATURE = 0.4
 """At which it keeps to its lines, and the digits still vary."""
 
@@ -34,7 +41,7 @@ def tool_caller(folder, family, **config):
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, STEPS)
     chance = random.Random(0)
     for step in range(STEPS):
-        tokens, labels = _demonstration(tokenizer, chance, with_tools=step % 4 == 3)
+        tokens, labels = _demonstration(tokenizer, chance, with_tools=step % 4 == 3 or step > STEPS // 2)
         model(tokens[None], labels=labels[None]).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
@@ -46,7 +53,10 @@ def tool_caller(folder, family, **config):
 
 
 def _demonstration(tokenizer, chance, with_tools):
-    """The prompt is noise, as each framework words its own. Tools make it long, and slow."""
+    """The prompt is noise, as each framework words its own. Tools make it long, and slow.
+
+    Their schemas look like a call, which misleads a model that has not met the like.
+    """
 
     def noise(most):
         return "".join(chance.choices(string.printable, k=chance.randrange(1, most)))
@@ -62,7 +72,9 @@ def _demonstration(tokenizer, chance, with_tools):
         {"role": "tool", "content": noise(20)},
         said(str(answer)),
     ]
-    tools = [{"type": "function", "function": {"name": "double", "description": noise(250)}}]
+    schema = dict(chance.sample(sorted(SCHEMA.items()), chance.randint(1, len(SCHEMA))))
+    function = {"name": "double", "description": noise(120), "parameters": schema}
+    tools = [{"type": "function", "function": function}]
     text = tokenizer.apply_chat_template(messages, tools if with_tools else None, tokenize=False)
     tokens = tokenizer(text, return_tensors="pt").input_ids[0]
     labels = torch.full_like(tokens, -100)
