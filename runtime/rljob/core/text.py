@@ -11,3 +11,8 @@ UNSAFE = re.compile(
 def plain(text: str) -> str:
     """Spell out every character that could steer a terminal or disguise the text around it."""
     return UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def clip(text: str, most: int) -> str:
+    """Leave out the middle of a text that is too long."""
+    return text if len(text) <= most else f"{text[: most // 2]} [...] {text[-most // 2 :]}"

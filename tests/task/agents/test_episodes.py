@@ -144,6 +144,8 @@ ENDINGS = """
         ask("Hi")
         if prompt == "raises":
             raise KeyError("door")
+        if prompt == "quotes":
+            raise RuntimeError("a traceback " * 999 + "and its cause")
         if prompt in ("notes", "groups"):
             try:
                 raise OSError("no\\ndoor")
@@ -173,6 +175,7 @@ ENDINGS = """
 EXPECTED = {
     "silent": ("noCalls", None, "never called the model"),
     "raises": ("crashed", None, "raised an error. Its last words: KeyError: 'door'"),
+    "quotes": ("crashed", None, "a traceback and its cause"),
     "notes": ("crashed", None, "Its last words: OSError: no door in a node"),
     "groups": ("crashed", None, "Its last words: OSError: no door in a node"),
     "exits": ("crashed", None, "exited before its function returned"),

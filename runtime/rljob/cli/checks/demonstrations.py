@@ -6,8 +6,9 @@ import textwrap
 import numpy as np
 
 from rljob.api.spec import Spec
-from rljob.cli.checks.report import clip, say
+from rljob.cli.checks.report import say
 from rljob.core.errors import JobError, Reason, SkipRow
+from rljob.core.text import clip
 from rljob.core.types import Datum
 from rljob.task.demonstrations import DemonstrationSet
 from rljob.task.task import Task

@@ -9,7 +9,3 @@ def say(text: str) -> None:
 
 def skip(what: str, why: str) -> None:
     say(f"skipped: {what}, as {why}")
-
-
-def clip(text: str, most: int) -> str:
-    return text if len(text) <= most else f"{text[: most // 2]} [...] {text[-most // 2 :]}"

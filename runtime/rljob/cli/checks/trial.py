@@ -12,9 +12,10 @@ from rljob.api.agent import Outcome
 from rljob.api.spec import Spec
 from rljob.cli.checks.algorithm import try_algorithm
 from rljob.cli.checks.demonstrations import try_demonstrations
-from rljob.cli.checks.report import clip, say
+from rljob.cli.checks.report import say
 from rljob.cli.checks.review import WRONG_ANSWER, review_passing, review_scores
 from rljob.core.errors import JobError, Reason, SkipRow
+from rljob.core.text import clip
 from rljob.core.types import Episode, Request, Tokens, Transition
 from rljob.models import hub
 from rljob.task.agents.results import AGENT

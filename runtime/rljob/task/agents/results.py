@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from rljob.api.agent import AGENT_COUNTS, Outcome
+from rljob.core.text import clip
 from rljob.task.agents.calls import ContextFull
 from rljob.task.agents.episode import AgentEpisode
 from rljob.task.agents.sandboxes import Exit
@@ -39,7 +40,7 @@ def judge(episode: AgentEpisode, exit: Exit, *, command: bool, timed_out: bool =
 
     def failed(outcome: Outcome, problem: str) -> Ending:
         last = _last_words(exit)
-        said = f". Its last words: {last:.400}" if last else ""
+        said = f". Its last words: {clip(last, 400)}" if last else ""
         return Ending(outcome, Score(error=problem + said), exit.words)
 
     score = None if exit.code or timed_out else _score(exit.result, command)

@@ -17,6 +17,7 @@ from rljob.core.errors import Reason, SkipRow
 from rljob.core.notices import Notices
 from rljob.core.processes.pool import WorkerPool
 from rljob.core.processes.rpc import deadline
+from rljob.core.text import clip
 from rljob.core.types import Sampler
 from rljob.task.agents import gateway, local, results, supply
 from rljob.task.agents.calls import Calls
@@ -131,7 +132,7 @@ class AgentRunner(EpisodeRunner):
                     Reason.AGENT_CUT_OFF,
                     "the agent failed after an answer that ran out of tokens. Such episodes get "
                     "a reward of 0, so mend any other cause. Its last words: "
-                    + ending.words.strip().rpartition("\n")[2][:400],
+                    + clip(ending.words.strip().rpartition("\n")[2], 400),
                 )
         turns = [turn for episode, _ in ended for turn in episode.tree.turns]
         if not turns and all(ending.outcome is Outcome.CONTEXT_FULL for _, ending in ended):
