@@ -9,7 +9,8 @@ from collections.abc import Iterator
 def configure_logging(role: str = "") -> None:
     """Log to standard error. `role` tells apart the processes that share a container's log."""
     logging.basicConfig(format=f"%(asctime)s {role and f'{role} '}%(levelname)s %(message)s")
-    logging.getLogger("rljob").setLevel(logging.INFO)
+    for ours in ("rljob", "__main__"):
+        logging.getLogger(ours).setLevel(logging.INFO)
 
 
 @contextlib.contextmanager
