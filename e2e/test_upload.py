@@ -16,7 +16,9 @@ WEIGHTS = "adapter_model.safetensors"
 
 
 @pytest.mark.usefixtures("tiny_task")
-@pytest.mark.parametrize(("way", "rank"), [("shipped", 8), ("uploaded", 512)])
+@pytest.mark.parametrize(
+    ("way", "rank"), [pytest.param("shipped", 8, marks=pytest.mark.soak), ("uploaded", 512)]
+)
 def test_a_job_starts_from_an_adapter(namespace, plugin, tiny_model_folder, tmp_path, way, rank):
     project = shutil.copytree(ROOT / "e2e/task", tmp_path / "project")
     config = LoraConfig(r=rank, lora_alpha=8, target_modules="all-linear", init_lora_weights=False)

@@ -26,10 +26,10 @@ from tests.fakes.task import FakeTask
 TOKEN, CHAT_TOKEN = "job-token", "chat-token"
 
 
-async def until(condition, seconds=120):
+async def until(condition, seconds=120, every=0.005):
     async with asyncio.timeout(seconds):
         while not (value := condition()):
-            await asyncio.sleep(0.005)
+            await asyncio.sleep(every)
     return value
 
 

@@ -21,9 +21,9 @@ spec:
     batchSize: 6
     learningRate: 0.002
   rollout: {promptsPerStep: 4, samplesPerPrompt: 8, maxTokens: 10}
-  training: {steps: 10, learningRate: 0.0005}
+  training: {steps: 20, learningRate: 0.0005}
   evaluation:
-    everySteps: 10
+    everySteps: 20
     datasets: [{name: test, source: test.jsonl, temperature: 1}]
   sync: {maxStaleness: 0}
   inference: {gpus: 0}

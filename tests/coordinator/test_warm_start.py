@@ -72,9 +72,13 @@ def paced(rig, seconds, **options):
     return trainer
 
 
-async def reaches(trainer, step):
-    await until(lambda: (warm := trainer.report.progress.warm_start) and warm.step >= step, 1e4)
+async def shows(trainer, condition):
+    await until(lambda: (warm := trainer.report.progress.warm_start) and condition(warm), 1e4, 0.1)
     return trainer.report
+
+
+async def reaches(trainer, step):
+    return await shows(trainer, lambda warm: warm.step >= step)
 
 
 def supervised_steps(output):
@@ -105,7 +109,7 @@ async def test_it_comes_before_step_1_and_every_epoch_has_every_row(rig):
 async def test_replicas_are_wanted_only_near_its_end(rig, more, first):
     rig.set(**more)
     trainer = paced(rig, 55)
-    await until(lambda: (warm := trainer.report.progress.warm_start) and warm.replicas_wanted, 1e4)
+    await shows(trainer, lambda warm: warm.replicas_wanted)
     assert trainer.report.progress.warm_start.step == first
     await reaches(trainer, STEPS)
     await trainer.says("NoReplicas")

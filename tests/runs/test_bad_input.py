@@ -42,7 +42,8 @@ def run(tmp_path, model):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"training": {"steps": 0}}, "spec.training.steps"),
+        ({"training": {"steps": -1}}, "spec.training.steps"),
+        ({"training": {"steps": 0}}, "training.steps must be at least 1, unless"),
         ({"trainer": {"gpus": 1}}, "this computer has 0"),
         ({"lora": {"targetModules": ["qproj"]}}, "qproj"),
         ({"dataset": {"source": "absent.jsonl"}}, "absent.jsonl"),

@@ -41,7 +41,9 @@ def tool_caller(folder, family, **config):
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, STEPS)
     chance = random.Random(0)
     for step in range(STEPS):
-        tokens, labels = _demonstration(tokenizer, chance, with_tools=step % 4 == 3 or step > STEPS // 2)
+        tokens, labels = _demonstration(
+            tokenizer, chance, with_tools=step % 4 == 3 or step > STEPS // 2
+        )
         model(tokens[None], labels=labels[None]).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()

@@ -1,4 +1,4 @@
-"""`rljob run` with an agent, on a mixture of experts."""
+"""`rljob run` with an agent, on a dense model and on a mixture of experts."""
 
 import pytest
 
@@ -18,15 +18,16 @@ from tests.runs.helpers import Run, write_job
 pytestmark = pytest.mark.vllm
 
 
-def test_an_agent_is_trained_with_router_replay_and_evaluated(tmp_path):
+@pytest.mark.parametrize("replay", [False, pytest.param(True, marks=pytest.mark.soak)])
+def test_an_agent_is_trained_and_evaluated(tmp_path, replay):
     require_vllm()
-    model = tool_caller(tmp_path / "model", "qwen3_moe", num_hidden_layers=2)
+    model = tool_caller(tmp_path / "model", "qwen3_moe" if replay else "qwen3", num_hidden_layers=2)
     job = write_job(
         tmp_path / "job",
         model,
         **job_settings(model),
         agent={"function": "tool_loop:solve"},
-        routerReplay={"enabled": True},
+        routerReplay={"enabled": replay},
         evaluation={"everySteps": STEPS, "datasets": [{"name": "all"}]},
     )
     write_code(job.parent)
@@ -34,9 +35,10 @@ def test_an_agent_is_trained_with_router_replay_and_evaluated(tmp_path):
         run.ends(0)
 
     assert_trained(run.output)
-    for line in lines(run.output / "metrics.jsonl"):
-        assert line["routingUnrecorded"] == 0
-        assert line["routingAgreement"] > 0.99
+    if replay:
+        for line in lines(run.output / "metrics.jsonl"):
+            assert line["routingUnrecorded"] == 0
+            assert line["routingAgreement"] > 0.99
     for step in (0, STEPS):
         samples = lines(run.output / f"evaluation/step-{step:06}-all.jsonl")
         assert [(one["row"], one["version"]) for one in samples] == [

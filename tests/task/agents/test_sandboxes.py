@@ -185,7 +185,8 @@ async def test_the_sandboxes_token_opens_nothing_but_their_own_routes(rig, pods)
 
 async def test_parsing_outlasts_a_busy_replica_and_a_refusal_leaves_text(rig, pods):
     replica = await pods.replica()
-    replica.engine.parse_errors = [(503, "busy"), (500, "a parser's bug")]
+    # Turns travel together, so a busy answer takes with it those that come next.
+    replica.engine.parse_errors = [(503, "busy"), *[(500, "a parser's bug")] * 1000]
     pods.start("a")
     report = await pods.trainer().succeeds()
     (warning,) = (one for one in report.warnings if one.reason == Reason.PARSER_FAILED)
