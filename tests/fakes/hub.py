@@ -14,6 +14,7 @@ REFUSALS = {
     "bad-token": (401, {"X-Error-Message": "Invalid credentials in Authorization header"}),
     "no-branch": (404, {"X-Error-Code": "RevisionNotFound"}),
     "no-config": (404, {"X-Error-Code": "EntryNotFound"}),
+    "mirror": (404, {}),
     "down": (503, {}),
 }
 """By the model's name. Any other model has the hub's `files`."""

@@ -134,6 +134,14 @@ def test_a_refusal_is_final_and_says_what_to_do(name, words):
     assert (type(raised.value), raised.value.reason) == (JobError, "InvalidModel")
 
 
+def test_a_mirrors_plain_404_means_that_a_file_is_absent(server, cache):
+    weights = server.shard(2, 10)
+    server.refused = dict.fromkeys(("chat_template.jinja", "model.safetensors"), "mirror")
+    hub.fetch_tokenizer(model := Model(name="org/good"), COMMIT)
+    assert_cached(cache, server, ["tokenizer.json"])
+    assert hub.find_weights(model, COMMIT).files == weights
+
+
 def test_an_outage_is_told_from_a_refusal():
     with pytest.raises(TransientError, match="503"):
         hub.resolve(Model(name="org/down"))

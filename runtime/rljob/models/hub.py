@@ -166,7 +166,14 @@ def _size(model: Model, commit: str | None, path: Path) -> int | None:
     if model.name.startswith("/"):
         return None
     with _explained(model, commit, path.name), contextlib.suppress(errors.RemoteEntryNotFoundError):
-        return hf_hub_download(model.name, path.name, revision=commit, dry_run=True).file_size or 0
+        try:
+            found = hf_hub_download(model.name, path.name, revision=commit, dry_run=True)
+            return found.file_size or 0
+        except errors.LocalEntryNotFoundError as problem:
+            # A mirror's 404 may lack the header by which the client knows an absent file.
+            cause = problem.__cause__
+            if not isinstance(cause, errors.HfHubHTTPError) or cause.response.status_code != 404:
+                raise
     return None
 
 
