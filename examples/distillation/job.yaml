@@ -10,15 +10,15 @@ spec:
     name: HuggingFaceTB/SmolLM2-135M-Instruct
     dtype: float32
     maxLength: 96
-  lora: {rank: 8, alpha: 16, targetModules: [q_proj, k_proj, v_proj, o_proj]}
+  lora: {rank: 8, alpha: 16}
   code: {configMap: distillation}
   dataset: {source: train.jsonl, systemPrompt: Be helpful.}  # {"prompt": "What is 7 times 3?"}
   teacher: {model: HuggingFaceTB/SmolLM2-360M-Instruct, gpus: 0}
   rollout: {promptsPerStep: 16, samplesPerPrompt: 1, maxTokens: 16}
-  training: {steps: 16, learningRate: 0.001}
+  training: {steps: 32, learningRate: 0.001, schedule: Linear}
   evaluation:
-    everySteps: 16
-    datasets: [{name: test, source: test.jsonl, temperature: 1, samplesPerPrompt: 2}]
+    everySteps: 32
+    datasets: [{name: test, source: test.jsonl, temperature: 1, samplesPerPrompt: 4}]
   sync: {maxStaleness: 0}
   inference: {gpus: 0}
   trainer: {gpus: 0}

@@ -170,7 +170,7 @@ def test_the_warm_start_example_learns_only_after_its_warm_start(tmp_path):
 
 @pytest.mark.soak
 @pytest.mark.vllm
-@pytest.mark.timeout(1800)
+@pytest.mark.timeout(3600)
 def test_the_distillation_example_comes_a_third_nearer_to_its_teacher(tmp_path):
     output, (before, after) = example("distillation", tmp_path)
     assert 0 < after["teacherKL"] < 2 / 3 * before["teacherKL"]
