@@ -23,7 +23,7 @@ STARTING = (BEFORE_START, "start")
 
 
 @dataclass(eq=False)
-class Call:
+class WatchedCall:
     name: str
     began: float
 
@@ -33,13 +33,13 @@ class Watchdog:
 
     def __init__(self, notices: Notices) -> None:
         self._notices = notices
-        self._calls: list[Call] = []
+        self._calls: list[WatchedCall] = []
         self._slowest = 0.0
         self._started = False
 
     @contextlib.contextmanager
     def timing(self, name: str) -> Iterator[None]:
-        self._calls.append(call := Call(name, time.monotonic()))
+        self._calls.append(call := WatchedCall(name, time.monotonic()))
         try:
             yield
         finally:

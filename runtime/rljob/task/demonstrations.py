@@ -12,7 +12,7 @@ from rljob.core.errors import Reason, SkipRow
 from rljob.core.inputs import ModelInput
 from rljob.core.processes.process import Process
 from rljob.core.types import Datum
-from rljob.task.data.demonstrations import Completion, is_trained
+from rljob.task.data.demonstrations import Continuation, is_trained
 from rljob.task.data.files import invalid
 from rljob.task.data.loader import DatasetLoader
 from rljob.task.data.parts import image_parts
@@ -97,7 +97,7 @@ class DemonstrationSet:
     async def _pieces(self, row: Row) -> AsyncIterator[Piece]:
         """The prompt, and then each turn with what lies between it and the next."""
         text, completion = self._text, row.answer
-        assert isinstance(completion, Completion)
+        assert isinstance(completion, Continuation)
         if text.is_huge(completion.said):
             raise self._too_long(f"{characters(completion.said)} characters")
         prompt, said = await text.images.load(self._sampling.wrap(row.prompt), completion.said)

@@ -16,7 +16,7 @@ class BrokenTurn(Exception):
 
 
 @dataclass
-class Run:
+class Chain:
     """Turns of which each prompt extends all before it, so that one copy of the tokens serves."""
 
     whole: ModelInput
@@ -48,13 +48,13 @@ class Trajectory:
     """An episode's turns so far, merged for as long as each prompt extends all before it."""
 
     def __init__(self) -> None:
-        self._runs: list[Run] = []
+        self._chains: list[Chain] = []
         self.whole = ModelInput(np.zeros(0, np.int32))
         """The last turn's prompt and completion."""
 
     def routing_from(self, prompt: ModelInput) -> int:
         """How many of this prompt's tokens have their routing already."""
-        return sum(map(len, self._runs[-1].routing)) if self._extends(prompt) else 0
+        return sum(map(len, self._chains[-1].routing)) if self._extends(prompt) else 0
 
     def add(self, turn: Transition, prompt: ModelInput | None = None) -> None:
         """Add a turn, which must answer a request that had `routing_from(prompt)`.
@@ -70,16 +70,16 @@ class Trajectory:
             raise BrokenTurn(f"{len(routing)} rows of routing came for {rows} tokens")
         whole = prompt + ModelInput(turn.tokens)
         if not self._extends(prompt):
-            self._runs.append(Run(whole))
-        run = self._runs[-1]
-        self.whole = run.whole = whole
-        run.logprobs.append((len(turn.prompt), turn.logprobs))
-        run.candidates.append(turn.candidates)
+            self._chains.append(Chain(whole))
+        chain = self._chains[-1]
+        self.whole = chain.whole = whole
+        chain.logprobs.append((len(turn.prompt), turn.logprobs))
+        chain.candidates.append(turn.candidates)
         if routing is not None:
-            run.routing.append(routing)
+            chain.routing.append(routing)
 
     def samples(self) -> list[Sample]:
-        return [sample for run in self._runs if (sample := run.sample()) is not None]
+        return [sample for chain in self._chains if (sample := chain.sample()) is not None]
 
     def _extends(self, prompt: ModelInput) -> bool:
-        return bool(self._runs) and prompt.extends(self.whole)
+        return bool(self._chains) and prompt.extends(self.whole)

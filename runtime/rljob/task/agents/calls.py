@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from rljob.core.errors import Reason, SkipRow
 from rljob.core.notices import Notices
 from rljob.core.types import Sampler, Transition
-from rljob.task.agents.apis.base import Answer, Call, Choice, Refused
+from rljob.task.agents.apis.base import ApiAnswer, ApiChoice, Call, Refused
 from rljob.task.agents.history import ChatHistory, TextHistory
 from rljob.task.agents.turns import Start, Turn, TurnTree
 from rljob.task.data.parts import map_parts, source_of
@@ -32,7 +32,7 @@ class ContextFull(Refused):
 class Sampled:
     """A call's answer, which becomes part of the episode only once the agent gets it."""
 
-    answer: Answer
+    answer: ApiAnswer
     keep: Callable[[], None]
 
 
@@ -167,6 +167,6 @@ class Calls:
         )
 
 
-def _answer(start: Start, turns: list[Turn]) -> Answer:
-    choices = [Choice(turn.said, len(turn.tokens), turn.cut_off) for turn in turns]
-    return Answer(choices, start.length)
+def _answer(start: Start, turns: list[Turn]) -> ApiAnswer:
+    choices = [ApiChoice(turn.said, len(turn.tokens), turn.cut_off) for turn in turns]
+    return ApiAnswer(choices, start.length)

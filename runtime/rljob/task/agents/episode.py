@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from rljob.api.agent import Agent
 from rljob.core.concurrency import Supervisor
-from rljob.task.agents.apis.base import Answer, Call, Refused
+from rljob.task.agents.apis.base import ApiAnswer, Call, Refused
 from rljob.task.agents.calls import Calls, ContextFull, Sampled
 
 LEAST_SLEEP_SECONDS = 0.1
@@ -54,7 +54,7 @@ class AgentEpisode:
     def at_limit(self) -> bool:
         return isinstance(self.refusal, LIMITS)
 
-    async def answer(self, call: Call, identity: bytes, *, retry: bool) -> Answer:
+    async def answer(self, call: Call, identity: bytes, *, retry: bool) -> ApiAnswer:
         """Answer a call. A `retry`, or a repeat of an abandoned call, gets that one's answer."""
         pending = self._repeated(identity, retry) or self._begin(call, identity)
         pending.listeners += 1

@@ -9,7 +9,7 @@ from aiohttp import web
 
 from rljob.api.limits import MIB, PROMPT_IMAGE_BYTES
 from rljob.core.concurrency import cancel
-from rljob.task.agents.apis.base import MODEL, Answer, Body, Json, Refused, event
+from rljob.task.agents.apis.base import MODEL, ApiAnswer, Body, Json, Refused, event
 from rljob.task.agents.apis.chat import ChatBody
 from rljob.task.agents.apis.completions import CompletionBody
 from rljob.task.agents.apis.responses import ResponseBody
@@ -69,7 +69,7 @@ def build(episodes: dict[str, AgentEpisode]) -> web.Application:
 
 
 async def _stream(
-    request: web.Request, body: Body, answering: asyncio.Task[Answer]
+    request: web.Request, body: Body, answering: asyncio.Task[ApiAnswer]
 ) -> web.StreamResponse:
     """Send the answer as events once it is whole. A refusal that comes soon keeps its status."""
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})

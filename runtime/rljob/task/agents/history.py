@@ -16,15 +16,15 @@ _canonical = msgspec.json.Encoder(order="sorted").encode
 
 
 @dataclass
-class Node:
+class HistoryNode:
     """A conversation up to some message."""
 
-    children: dict[Hashable, "Node"] = field(default_factory=dict)
+    children: dict[Hashable, "HistoryNode"] = field(default_factory=dict)
     turns: list[Turn] = field(default_factory=list)
     """Those that said its last message."""
 
-    def after(self, key: Hashable) -> "Node":
-        return self.children.get(key) or self.children.setdefault(key, Node())
+    def after(self, key: Hashable) -> "HistoryNode":
+        return self.children.get(key) or self.children.setdefault(key, HistoryNode())
 
     def record(self, turn: Turn) -> None:
         self.after(_key(turn.said)).turns.append(turn)
@@ -34,9 +34,11 @@ class ChatHistory:
     """An episode's chats, as a trie of what their messages mean."""
 
     def __init__(self) -> None:
-        self._root = Node()
+        self._root = HistoryNode()
 
-    def find(self, messages: Messages, tools: ToolSchemas) -> tuple[Turn | None, Messages, Node]:
+    def find(
+        self, messages: Messages, tools: ToolSchemas
+    ) -> tuple[Turn | None, Messages, HistoryNode]:
         """The last of our turns in a chat, the messages after it, and where its answer belongs."""
         node, found, known = self._root.after(_canonical(tools)), None, 0
         for count, message in enumerate(messages, 1):

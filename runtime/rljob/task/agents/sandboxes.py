@@ -70,14 +70,14 @@ class Assignment:
     alone: bool
     """Whether it gets a sandbox to itself, to show if it is what kills them."""
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
-    sandbox: "Sandbox | None" = None
+    sandbox: "ConnectedSandbox | None" = None
     wanted: bool = True
     sent: asyncio.Event = field(default_factory=asyncio.Event)
     exit: asyncio.Future[Exit] = field(default_factory=asyncio.Future)
 
 
 @dataclass(eq=False)
-class Sandbox:
+class ConnectedSandbox:
     name: str
     instance: str
     heard: float = 0
@@ -90,7 +90,7 @@ class Sandbox:
 class Sandboxes:
     def __init__(self, concurrency: int, digest: str, notices: Notices) -> None:
         self._concurrency, self._digest, self._notices = concurrency, digest, notices
-        self._sandboxes: dict[str, Sandbox] = {}
+        self._sandboxes: dict[str, ConnectedSandbox] = {}
         self._queue: deque[Assignment] = deque()
         self._changes = Changes()
         self._problem: ClassifiedError | None = None
@@ -167,7 +167,7 @@ class Sandboxes:
                 cause = self._problem.message if self._problem else "none has called in"
                 self._notices.hold(Reason.NO_SANDBOXES, f"waiting for a sandbox ({cause})")
 
-    def _hear(self, state: SandboxState) -> Sandbox | None:
+    def _hear(self, state: SandboxState) -> ConnectedSandbox | None:
         sandbox = self._sandboxes.get(state.name)
         if sandbox and sandbox.instance != state.instance:
             self._drop(sandbox)
@@ -177,7 +177,7 @@ class Sandboxes:
             self._changes.notify()
             return None
         if not sandbox:
-            sandbox = self._sandboxes[state.name] = Sandbox(state.name, state.instance)
+            sandbox = self._sandboxes[state.name] = ConnectedSandbox(state.name, state.instance)
             self._problem, self.has_worked = None, True
             self._changes.notify()
         sandbox.heard = time.monotonic()
@@ -202,7 +202,7 @@ class Sandboxes:
                 sandbox.changes.notify()
             self._queue.popleft()
 
-    def _drop(self, sandbox: Sandbox, *, warned: bool = False) -> None:
+    def _drop(self, sandbox: ConnectedSandbox, *, warned: bool = False) -> None:
         del self._sandboxes[sandbox.name]
         message = f"{sandbox.name} is gone, and its {len(sandbox.assigned)} episodes begin again"
         if warned:
@@ -215,7 +215,7 @@ class Sandboxes:
         sandbox.assigned.clear()
 
 
-def _load(sandbox: Sandbox) -> float:
+def _load(sandbox: ConnectedSandbox) -> float:
     first = next(iter(sandbox.assigned.values()), None)
     return math.inf if first and first.alone else len(sandbox.assigned)
 

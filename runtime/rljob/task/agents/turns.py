@@ -11,7 +11,7 @@ from rljob.core.inputs import Candidates, ModelInput
 from rljob.core.types import Logprobs, Routing, Sample, Tokens, Transition
 from rljob.task.data.rows import Messages
 from rljob.task.text.messages import Message
-from rljob.task.trajectory import Run
+from rljob.task.trajectory import Chain
 
 
 @dataclass(frozen=True)
@@ -114,9 +114,9 @@ class TurnTree:
         return messages
 
 
-def _branch(leaf: Turn) -> Run:
+def _branch(leaf: Turn) -> Chain:
     path = leaf.path()
     own = [turn for turn in path if turn.branch == leaf.branch]
     logprobs = [(turn.start.length, turn.logprobs) for turn in own]
     routing = [turn.routing for turn in path if turn.routing is not None]
-    return Run(_joined(path), logprobs, routing, [turn.candidates for turn in own])
+    return Chain(_joined(path), logprobs, routing, [turn.candidates for turn in own])

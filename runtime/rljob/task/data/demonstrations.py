@@ -1,4 +1,4 @@
-"""Makes checked rows of a warm start's dataset: each a prompt, with its `Completion` as answer."""
+"""Makes checked rows of demonstrations: each a prompt, with its `Continuation` as answer."""
 
 import json
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ MAY_BE_NULL = ("default", "const")
 
 
 @dataclass(frozen=True)
-class Completion:
+class Continuation:
     """What a demonstration has after its prompt."""
 
     said: Prompt
@@ -60,7 +60,7 @@ class RowMaker:
         self.writer.warn(where, doubt("prompt", prompt, FIELD), doubt("completion", said, FIELD))
         if self.placer.dataset.format == "Raw":
             placed = with_pictures(prompt, found, record, self.placer)
-            completion = Completion(said)
+            completion = Continuation(said)
             if tools:
                 unseen = f"the model does not see the column {self.settings.tools_column}"
                 self.writer.warn(where, f"{unseen}: tools need {FIELD}.format: Chat")
@@ -70,7 +70,7 @@ class RowMaker:
             placed = with_pictures(chat, found, record, self.placer)
             assert not isinstance(placed.prompt, str)
             prompt, turns = _split(where, placed.prompt, len(given))
-            completion = Completion(turns, tools)
+            completion = Continuation(turns, tools)
         self.writer.warn(where, placed.warning)
         pack(where, (prompt, completion))
         return Row(where, prompt, completion, b"")

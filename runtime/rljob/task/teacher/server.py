@@ -29,12 +29,12 @@ class Scored(msgspec.Struct, gc=False):
     decoded_token: str | None = None
 
 
-class Choice(msgspec.Struct):
+class ScoredPrompt(msgspec.Struct):
     prompt_logprobs: list[dict[int, Scored] | None]
 
 
-class Completion(msgspec.Struct):
-    choices: tuple[Choice]
+class ScoringAnswer(msgspec.Struct):
+    choices: tuple[ScoredPrompt]
 
 
 def invalid(problem: str) -> JobError:
@@ -60,7 +60,7 @@ class TeacherServer:
         body = {"model": model, "prompt": tokens, "max_tokens": 1, "prompt_logprobs": 0}
         url, most = f"{next(self._urls)}/completions", MOST_BYTES + BYTES_A_TOKEN * len(tokens)
         text = await self._service.ask(url, msgspec.json.encode(body), seconds, most)
-        rows = self._parse(text, Completion).choices[0].prompt_logprobs
+        rows = self._parse(text, ScoringAnswer).choices[0].prompt_logprobs
         pairs = zip(tokens[1:], rows[1:], strict=False)
         scores = [row[token] for token, row in pairs if row and token in row]
         if not len(scores) + 1 == len(rows) == len(tokens):

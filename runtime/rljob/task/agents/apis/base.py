@@ -39,7 +39,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Choice:
+class ApiChoice:
     message: Message
     """With `content`, and any `reasoning_content` and `tool_calls`."""
     tokens: int
@@ -47,8 +47,8 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Answer:
-    choices: list[Choice]
+class ApiAnswer:
+    choices: list[ApiChoice]
     prompt_tokens: int
 
     @property
@@ -69,9 +69,9 @@ class Body(Protocol):
 
     def call(self) -> Call: ...
 
-    def whole(self, answer: Answer) -> Json: ...
+    def whole(self, answer: ApiAnswer) -> Json: ...
 
-    def events(self, answer: Answer) -> Iterator[bytes]:
+    def events(self, answer: ApiAnswer) -> Iterator[bytes]:
         """The same answer as server-sent events."""
 
 

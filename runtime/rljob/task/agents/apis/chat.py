@@ -8,9 +8,9 @@ import msgspec
 
 from rljob.task.agents.apis.base import (
     MODEL,
-    Answer,
+    ApiAnswer,
+    ApiChoice,
     Call,
-    Choice,
     Count,
     Json,
     Refused,
@@ -83,7 +83,7 @@ class ChatBody(msgspec.Struct):
             next(filter(constraints.get, constraints), None),
         )
 
-    def whole(self, answer: Answer) -> Json:
+    def whole(self, answer: ApiAnswer) -> Json:
         return {
             "id": new_id("chatcmpl-"),
             "object": "chat.completion",
@@ -93,7 +93,7 @@ class ChatBody(msgspec.Struct):
             "usage": answer.usage,
         }
 
-    def events(self, answer: Answer) -> Iterator[bytes]:
+    def events(self, answer: ApiAnswer) -> Iterator[bytes]:
         whole: Json = self.whole(answer) | {"object": "chat.completion.chunk"}
         parts: list[Json] = []
         for choice in whole["choices"]:
@@ -104,7 +104,7 @@ class ChatBody(msgspec.Struct):
         return chunks(whole, parts, self.stream_options)
 
 
-def _choice(index: int, choice: Choice) -> Json:
+def _choice(index: int, choice: ApiChoice) -> Json:
     message = dict(choice.message)
     if thought := message.get("reasoning_content"):
         message["reasoning"] = thought  # clients know it by either name

@@ -8,7 +8,7 @@ import msgspec
 
 from rljob.task.agents.apis.base import (
     MODEL,
-    Answer,
+    ApiAnswer,
     Call,
     Count,
     Json,
@@ -39,7 +39,7 @@ class CompletionBody(msgspec.Struct):
                 return Call(text, n=self.n or 1, max_tokens=self.max_tokens, stop=stop)
         raise Refused("the prompt must be one text")
 
-    def whole(self, answer: Answer) -> Json:
+    def whole(self, answer: ApiAnswer) -> Json:
         choices = [
             {
                 "index": index,
@@ -58,6 +58,6 @@ class CompletionBody(msgspec.Struct):
             "usage": answer.usage,
         }
 
-    def events(self, answer: Answer) -> Iterator[bytes]:
+    def events(self, answer: ApiAnswer) -> Iterator[bytes]:
         whole = self.whole(answer)
         return chunks(whole, whole["choices"], self.stream_options)

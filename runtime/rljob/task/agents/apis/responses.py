@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from rljob.task.agents.apis.base import MODEL, Answer, Call, Count, Json, Refused, event, new_id
+from rljob.task.agents.apis.base import MODEL, ApiAnswer, Call, Count, Json, Refused, event, new_id
 from rljob.task.agents.apis.chat import ChatBody, ChatMessage, Content, Function, ToolCall
 from rljob.task.text.messages import Message, calls
 
@@ -55,7 +55,7 @@ class ResponseBody(msgspec.Struct):
             max_tokens=self.max_output_tokens,
         ).call()
 
-    def whole(self, answer: Answer) -> Json:
+    def whole(self, answer: ApiAnswer) -> Json:
         (choice,) = answer.choices
         return {
             "id": new_id("resp_"),
@@ -79,7 +79,7 @@ class ResponseBody(msgspec.Struct):
             },
         }
 
-    def events(self, answer: Answer) -> Iterator[bytes]:
+    def events(self, answer: ApiAnswer) -> Iterator[bytes]:
         for number, (name, data) in enumerate(_events(self.whole(answer))):
             kind = f"response.{name}"
             yield event({"type": kind, "sequence_number": number} | data, kind)

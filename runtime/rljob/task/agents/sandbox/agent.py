@@ -29,7 +29,7 @@ class Unusable(Exception):
     """The agent cannot be run at all."""
 
 
-class Agent:
+class LoadedAgent:
     """A function is imported once, here. Each episode then begins as a copy of this process.
 
     If the user's own modules read the key on import, as one that makes a client does, each episode

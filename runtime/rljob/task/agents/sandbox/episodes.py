@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from rljob.core.processes.keeper import END, fork_worker
-from rljob.task.agents.sandbox.agent import RESULT, Agent
+from rljob.task.agents.sandbox.agent import RESULT, LoadedAgent
 
 WORDS_BYTES = 2000
 OUTPUT_BYTES = 16 << 20
@@ -21,7 +21,7 @@ STREAMS = {1: "stdout", 2: "stderr"}
 
 
 class Episodes:
-    def __init__(self, agent: Agent, code: Path, home: Path) -> None:
+    def __init__(self, agent: LoadedAgent, code: Path, home: Path) -> None:
         self._agent, self._code, self._home = agent, code, home
         self.running: dict[int, str] = {}
         """Their ids, by the process ids of their keepers."""

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from rljob.task.agents.sandbox import install
-from rljob.task.agents.sandbox.agent import Agent, Unusable
+from rljob.task.agents.sandbox.agent import LoadedAgent, Unusable
 from rljob.task.agents.sandbox.episodes import Episodes
 from rljob.task.agents.sandbox.link import FAULTS, POLL, SILENT_SECONDS, TOKEN_VARIABLE, Link
 
@@ -36,7 +36,7 @@ def main() -> None:
     _forget_our_package(program)
     setup = json.loads(Path(home[0], SETUP_FILE).read_bytes())
     try:
-        agent = Agent(setup, url)
+        agent = LoadedAgent(setup, url)
     except Unusable as problem:
         _give_up(link, setup, str(problem))
     Path(home[0], "ready").touch()  # for the pod's readiness probe

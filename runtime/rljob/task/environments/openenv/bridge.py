@@ -11,7 +11,7 @@ from rljob.task.data.rows import Prompt, Row
 from rljob.task.environment import Environment, Step
 from rljob.task.environments import toolcalls
 from rljob.task.environments.bridges import ToolLoop, extended
-from rljob.task.environments.openenv.protocol import Refused, Server, Session
+from rljob.task.environments.openenv.protocol import InvalidMessage, Server, Session
 from rljob.task.environments.openenv.texts import ActionFormat, observation_text, tool_text
 from rljob.task.text.reasoning import split_thinking
 
@@ -54,7 +54,7 @@ class OpenEnv(Environment):
             return []
         try:
             listed = session.step({"type": "list_tools"}).observation
-        except Refused:
+        except InvalidMessage:
             return []
         if "tools" in listed and not listed["tools"]:
             raise self._server.failure(f"lists no tools: {listed}")
@@ -70,7 +70,7 @@ class Actions(Environment):
     def step(self, text: str) -> Step:
         try:
             outcome = self._session.step(self._form.read(split_thinking(text)[1]))
-        except Refused as refusal:
+        except InvalidMessage as refusal:
             self._refused += 1
             return Step(f"Invalid action: {refusal}", done=refusal.ends_session)
         return Step(observation_text(outcome.observation), outcome.reward, outcome.done)
@@ -99,7 +99,7 @@ class ToolCalls(ToolLoop):
         action = {"type": "call_tool", "tool_name": call["name"], "arguments": call["arguments"]}
         try:
             outcome = self._session.step(action)
-        except Refused as refusal:
+        except InvalidMessage as refusal:
             self._done = refusal.ends_session
             return self._failed(str(refusal))
         self._reward += outcome.reward or 0

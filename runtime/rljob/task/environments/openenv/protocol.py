@@ -26,7 +26,7 @@ UNSENDABLE_REFUSAL = "Unable to serialize unknown type"
 _certificates = functools.cache(ssl.create_default_context)  # the system's, or SSL_CERT_FILE
 
 
-class Outcome(msgspec.Struct):
+class StepResult(msgspec.Struct):
     """The server's answer to a reset or an action."""
 
     observation: dict[str, Any]
@@ -34,7 +34,7 @@ class Outcome(msgspec.Struct):
     done: bool = False
 
 
-class Refused(EnvironmentFailed):
+class InvalidMessage(EnvironmentFailed):
     """A message is not valid. The text says why, in words for the policy."""
 
     ends_session = False
@@ -122,13 +122,13 @@ class Session:
     def __init__(self, server: Server, socket: ClientConnection) -> None:
         self._server, self._socket = server, socket
 
-    def reset(self, arguments: dict[str, Any]) -> Outcome:
+    def reset(self, arguments: dict[str, Any]) -> StepResult:
         try:
             return self._ask("reset", arguments)
-        except Refused as refusal:
+        except InvalidMessage as refusal:
             raise self._server.failure(f"refuses the reset: {refusal}") from None
 
-    def step(self, action: dict[str, Any]) -> Outcome:
+    def step(self, action: dict[str, Any]) -> StepResult:
         return self._ask("step", action)
 
     def end(self) -> None:
@@ -137,7 +137,7 @@ class Session:
             self._socket.send('{"type": "close"}')
             self._socket.recv(CLOSE_SECONDS)
 
-    def _ask(self, kind: str, data: dict[str, Any]) -> Outcome:
+    def _ask(self, kind: str, data: dict[str, Any]) -> StepResult:
         with contextlib.suppress(ConnectionClosed):  # it may have said why
             self._socket.send(json.dumps({"type": kind, "data": data}, default=str))
         try:
@@ -148,7 +148,7 @@ class Session:
             reply = json.loads(text)
             if reply["type"] == "error":
                 raise self._error(kind, reply["data"])
-            return msgspec.convert(reply["data"], Outcome)
+            return msgspec.convert(reply["data"], StepResult)
         except (ValueError, LookupError, TypeError):
             problem = f"answers {kind} with {text!r:.200}, which is not an observation"
             raise self._server.failure(problem) from None
@@ -160,9 +160,9 @@ class Session:
         if code == "VALIDATION_ERROR":
             faults = error.get("errors") or []
             reasons = [f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in faults]
-            return Refused("; ".join(reasons) or message)
+            return InvalidMessage("; ".join(reasons) or message)
         if code == "SESSION_ERROR" and UNSENDABLE_REFUSAL in message:
-            refusal = Refused("a value is not allowed")
+            refusal = InvalidMessage("a value is not allowed")
             refusal.ends_session = True
             return refusal
         return self._server.failure(f"fails in {kind}: {message} ({code})")

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from rljob.task.environments.openenv.protocol import Refused
+from rljob.task.environments.openenv.protocol import InvalidMessage
 
 METADATA = "metadata"
 """A field of every action and observation, which is meant for programs."""
@@ -80,5 +80,5 @@ def _last_object(text: str) -> dict[str, Any]:
         except (ValueError, RecursionError):
             end = start + 1
     if found is None:
-        raise Refused("it holds no JSON object")
+        raise InvalidMessage("it holds no JSON object")
     return found
