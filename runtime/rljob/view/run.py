@@ -145,8 +145,8 @@ class Run:
     def extremes(self, count: int) -> dict[str, list[SavedSample]]:
         """The best, the worst and the other samples: at most `count` each, the newer among equals.
 
-        The best lie in the upper half of their dataset's range of rewards, so equal rewards make
-        none the worst.
+        The best lie in the upper half of their dataset's range of rewards, or of the whole run's if
+        that dataset's are all equal. If the run's are too, none is the worst.
         """
         distinct = {repr((one.prompt, one.completion, one.reward)): one for one in self.samples}
         newest = sorted(distinct.values(), key=lambda sample: -sample.step)
@@ -154,7 +154,9 @@ class Run:
         rewards = defaultdict(list)
         for sample in scored:
             rewards[sample.dataset].append(sample.reward or 0)
-        ranges = {dataset: (min(own), max(own)) for dataset, own in rewards.items()}
+        every = [sample.reward or 0 for sample in scored]
+        among = {dataset: own if len(set(own)) > 1 else every for dataset, own in rewards.items()}
+        ranges = {dataset: (min(some), max(some)) for dataset, some in among.items()}
 
         def height(sample: SavedSample) -> float:
             least, most = ranges[sample.dataset]
