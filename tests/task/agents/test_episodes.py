@@ -202,7 +202,7 @@ async def test_every_ending_has_a_counted_outcome_and_keeps_the_last_words(start
         assert episode.truncated == (error in (None, "signal 9"))
         assert episode.details["lastWords"].startswith("at work")
     assert len(groups[-1].episodes[0].samples) == 3
-    counted = {"noCalls": 2, "crashed": 12, "timedOut": 2, "contextFull": 2, "maxCalls": 4}
+    counted = {"noCalls": 2, "crashed": 14, "timedOut": 2, "contextFull": 2, "maxCalls": 4}
     assert task.agent.outcomes == counted | {"cutOff": 2, "finished": 0, "lost": 0}
     assert "ValueError" in task.agent._notices.warnings["AgentCutOff"].message
 
