@@ -55,7 +55,14 @@ def test_the_spec_wins():
 
 
 def test_every_familys_format_has_a_mark():
-    assert {one.tool_parser for one in FAMILIES.values()} <= {parsers.DEFAULT, *parsers.MARKS}
+    known = {parsers.DEFAULT, parsers.HARMONY, *parsers.MARKS}
+    assert {one.tool_parser for one in FAMILIES.values()} <= known
+
+
+def test_gpt_oss_gets_the_only_parser_that_vllm_starts_it_with():
+    environment = {"factory": "a:b", "toolParser": "qwen3_xml"}
+    assert chosen("gpt_oss", "qwen2_5") == ("openai", None)
+    assert chosen("gpt_oss", "gptoss", environment=environment) == ("openai", None)
 
 
 @pytest.mark.parametrize("own_file", [True, False])

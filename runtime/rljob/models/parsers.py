@@ -10,6 +10,8 @@ from rljob.api.spec import Spec
 from rljob.models.families import Config, Family, family_of
 
 DEFAULT = "hermes"
+HARMONY = "openai"
+"""vLLM starts gpt-oss with no other parser, whatever its template."""
 MARKS = {
     "deepseek_v3": "tool▁calls▁begin",
     "gemma4": "<|tool_call>",
@@ -18,7 +20,6 @@ MARKS = {
     "llama3_json": "ipython",
     "mistral": "[TOOL_CALLS]",
     "olmo3": "<function_calls>",
-    "openai": "<|channel|>",
     "qwen3_xml": "<function=",
 }
 """What a template has if its model calls tools in that format."""
@@ -35,6 +36,8 @@ def engine_options(spec: Spec, config: Config, template: str) -> dict[str, Any]:
 
 
 def _tools(spec: Spec, family: Family, template: str) -> str:
+    if family.tool_parser == HARMONY:
+        return spec.model.tool_parser or HARMONY
     of_environment = spec.environment.tool_parser if spec.environment else DEFAULT
     if spec.model.tool_parser or of_environment != DEFAULT:
         return spec.model.tool_parser or of_environment
