@@ -144,6 +144,33 @@ def test_every_part_of_a_recipe_in_one_job(tmp_path):
     assert greedy["prompts"] == 11 and greedy["teacherKL"] is None
 
 
+@pytest.mark.soak
+@pytest.mark.vllm
+def test_a_mix_keeps_its_ratio_through_a_kill_and_a_resume(tmp_path):
+    require_vllm()
+    weights, steps = {"often": 3, "seldom": 1}, 40
+    mix = [{"name": name, "source": "rows.jsonl", "weight": n} for name, n in weights.items()]
+    manifest = write_job(
+        tmp_path / "job",
+        tiny_model(tmp_path / "model"),
+        dataset={"source": None, "mix": mix},
+        rollout={"promptsPerStep": 4},
+        training={"steps": steps},
+        checkpoint={"everySteps": 3},
+    )
+    with Run(manifest, tmp_path / "run") as run:
+        run.reaches(7)
+        run.kill()
+    assert run.step < steps
+    with Run(manifest, run.output) as run:
+        run.ends(0)
+    history = lines(run.output / "metrics.jsonl")
+    drawn = [{name: one["prompts"] for name, one in line["datasets"].items()} for line in history]
+    assert drawn == [weights] * steps
+    trained = [one for line in lines(run.output / "outcomes.jsonl") for one in line["trained"]]
+    assert len(set(map(tuple, trained))) == len(trained) == 4 * steps
+
+
 def example(name, folder, edit=lambda text: text):
     require_vllm()
     manifest = shutil.copytree(EXAMPLES / name, folder / "job") / "job.yaml"
