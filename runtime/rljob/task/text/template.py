@@ -8,7 +8,7 @@ it is. If anything is missing, the chat is written another way and tried again.
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from itertools import product, takewhile
 from typing import Any
 
@@ -101,11 +101,7 @@ class ChatTemplate:
         Cohere ends a turn with two tags. gpt-oss ends the last turn with a tag of its own, and the
         earlier ones as it ends the user's.
         """
-        asked, said = ({"role": role, "content": TURN} for role in ("user", "assistant"))
-        after_user, after_last = (
-            _after(chat, self.fit([chat], [], None, None).text).lstrip()
-            for chat in ([asked], [asked, said])
-        )
+        after_user, after_last = self._closings
         before, found, _ = after_last.partition(mark)
         if found and not before and (tag := TAG.match(after_user)):
             return tag[0]
@@ -162,6 +158,13 @@ class ChatTemplate:
                 **{"chat_template": self._source} | self._model.chat_template_args,
             )
         )
+
+    @cached_property
+    def _closings(self) -> list[str]:
+        """What follows the text of a chat's last message: the user's, and the assistant's."""
+        asked, said = ({"role": role, "content": TURN} for role in ("user", "assistant"))
+        chats = [asked], [asked, said]
+        return [_after(chat, self.fit([chat], [], None, None).text).lstrip() for chat in chats]
 
     def warn_of(self, rewrites: list[Rewrite]) -> None:
         for rewrite in WARNINGS.keys() & rewrites:
