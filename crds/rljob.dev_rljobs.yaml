@@ -124,6 +124,9 @@ spec:
                 == ''agent'' && has(self.agent)))'
               message: evaluation.datasets[].passOn must be the name of one of rewards, or `environment`
                 or `agent` if there is one
+            - rule: self.training.weights != 'Full' || !has(self.lora.initFrom)
+              message: 'lora.initFrom does nothing with training.weights: Full. Merge the adapter into
+                its base model, and name the result in model.name'
             - rule: self.training.updatesPerStep <= self.rollout.promptsPerStep
               message: training.updatesPerStep must not exceed rollout.promptsPerStep
             - rule: (oldSelf.hasValue() && oldSelf.value().routerReplay.enabled == self.routerReplay.enabled
@@ -198,7 +201,7 @@ spec:
                 type: object
                 required:
                 - name
-                description: The base model. It stays frozen.
+                description: The base model.
                 properties:
                   name:
                     type: string
@@ -275,7 +278,7 @@ spec:
                   targetModules:
                   - all-linear
                   experts: false
-                description: The adapter that is trained.
+                description: The adapter that is trained, unless `training.weights` is `Full`.
                 properties:
                   rank:
                     type: integer
@@ -1168,20 +1171,28 @@ spec:
                 type: object
                 required:
                 - steps
-                description: How the adapter is updated.
+                description: How the policy is updated.
                 properties:
                   steps:
                     type: integer
                     maximum: 10000000
                     minimum: 0
-                    description: The steps to train. One step is one batch and one new adapter version.
-                      With 0, the job is only its `warmStart` or its `evaluation`.
+                    description: The steps to train. One step is one batch and one new version of the
+                      policy. With 0, the job is only its `warmStart` or its `evaluation`.
+                  weights:
+                    enum:
+                    - LoRA
+                    - Full
+                    type: string
+                    default: LoRA
+                    description: 'What is trained: the adapter of `lora`, or all weights of the language
+                      model.'
                   learningRate:
                     type: number
                     maximum: 1
                     exclusiveMinimum: true
                     default: 1.0e-05
-                    description: AdamW's peak learning rate.
+                    description: AdamW's peak learning rate. Full weights want about 1e-6.
                     minimum: 0
                   warmupSteps:
                     type: integer
@@ -1328,6 +1339,9 @@ spec:
                     default: 0
                     description: Seeds the order of prompts, the sampling and the adapter's first values.
                 x-kubernetes-validations:
+                - rule: self.weights == oldSelf.weights
+                  message: 'training.weights is immutable: create a new RLJob'
+                  fieldPath: .weights
                 - rule: self.updatesPerStep == oldSelf.updatesPerStep
                   message: 'training.updatesPerStep is immutable: create a new RLJob'
                   fieldPath: .updatesPerStep
@@ -1371,7 +1385,7 @@ spec:
                     type: string
                     default: Finish
                     description: Whether running rollouts finish under their adapter, or resume under
-                      each new one.
+                      each new one. With full weights they always resume.
                   verify:
                     type: boolean
                     default: true
@@ -1569,7 +1583,7 @@ spec:
                   message: name a claim in storage.claimName, not in storage.url
                 default:
                   size: 20Gi
-                description: Where checkpoints, metrics and the final adapter go.
+                description: Where checkpoints, metrics and the final adapter or model go.
                 properties:
                   size:
                     x-kubernetes-int-or-string: true
@@ -1835,7 +1849,7 @@ spec:
                     type: boolean
                     default: false
                     description: Whether each rank holds only its share of the base model (FSDP2), and
-                      not a whole copy.
+                      not a whole copy. Full weights are always sharded over several ranks.
                   image:
                     type: string
                     maxLength: 512

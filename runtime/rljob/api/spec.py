@@ -28,9 +28,9 @@ SAMPLES = "(self.training.steps > 0 || has(self.evaluation))"
 
 class Spec(Section):
     model: Model
-    """The base model. It stays frozen."""
+    """The base model."""
     lora: Lora = Lora()
-    """The adapter that is trained."""
+    """The adapter that is trained, unless `training.weights` is `Full`."""
     dataset: Dataset = Dataset()
     """The prompts."""
     code: Code | None = None
@@ -49,7 +49,7 @@ class Spec(Section):
     rollout: Rollout = Rollout()
     """How completions are sampled."""
     training: Training
-    """How the adapter is updated."""
+    """How the policy is updated."""
     sync: Sync = Sync()
     """How replicas follow the learner."""
     router_replay: RouterReplay = RouterReplay()
@@ -59,7 +59,7 @@ class Spec(Section):
     checkpoint: Checkpoint = Checkpoint()
     """When the run's state is saved."""
     storage: Storage = Storage()
-    """Where checkpoints, metrics and the final adapter go."""
+    """Where checkpoints, metrics and the final adapter or model go."""
     output: Output = Output()
     """What else is recorded."""
     inference: Inference = Inference()
@@ -183,6 +183,12 @@ class Spec(Section):
             lambda self: all(one.pass_on in (None, *self.reward_names) for one in self.held_out),
             "evaluation.datasets[].passOn must be the name of one of rewards, "
             "or `environment` or `agent` if there is one",
+        ),
+        Rule(
+            "self.training.weights != 'Full' || !has(self.lora.initFrom)",
+            lambda self: not (self.training.full_weights and self.lora.init_from),
+            "lora.initFrom does nothing with training.weights: Full. Merge the adapter into its "
+            "base model, and name the result in model.name",
         ),
         Rule(
             "self.training.updatesPerStep <= self.rollout.promptsPerStep",

@@ -159,10 +159,12 @@ class WarmStart(Section):
 
 class Training(Section):
     steps: int = Field(ge=0, le=10_000_000)
-    """The steps to train. One step is one batch and one new adapter version. With 0, the job is
-    only its `warmStart` or its `evaluation`."""
+    """The steps to train. One step is one batch and one new version of the policy. With 0, the job
+    is only its `warmStart` or its `evaluation`."""
+    weights: Literal["LoRA", "Full"] = "LoRA"
+    """What is trained: the adapter of `lora`, or all weights of the language model."""
     learning_rate: float = Field(default=1e-5, gt=0, le=1)
-    """AdamW's peak learning rate."""
+    """AdamW's peak learning rate. Full weights want about 1e-6."""
     warmup_steps: int = Field(default=0, ge=0, le=10_000_000)
     """The steps over which the learning rate rises to its peak."""
     schedule: Literal["Constant", "Linear", "Cosine"] = "Constant"
@@ -186,12 +188,17 @@ class Training(Section):
     seed: int = Field(default=0, ge=0, le=2**31 - 1)
     """Seeds the order of prompts, the sampling and the adapter's first values."""
 
+    @property
+    def full_weights(self) -> bool:
+        return self.weights == "Full"
+
 
 class Sync(Section):
     max_staleness: int = Field(default=2, ge=0, le=16)
     """How many versions older than the learner's a trained sample may be. 0 is on-policy."""
     in_flight: Literal["Finish", "Resume"] = "Finish"
-    """Whether running rollouts finish under their adapter, or resume under each new one."""
+    """Whether running rollouts finish under their adapter, or resume under each new one. With
+    full weights they always resume."""
     verify: bool = True
     """Whether each replica must prove that it reproduces the learner's logprobs."""
 

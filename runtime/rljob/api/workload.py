@@ -150,7 +150,8 @@ class Trainer(Section):
     gpus: int = Field(default=1, ge=0, le=16)
     """The GPUs of each pod, with a rank of the learner on each. 0 runs one rank on the CPU."""
     shard_model: bool = False
-    """Whether each rank holds only its share of the base model (FSDP2), and not a whole copy."""
+    """Whether each rank holds only its share of the base model (FSDP2), and not a whole copy.
+    Full weights are always sharded over several ranks."""
     image: Image | None = None
     """The trainer image. By default, the operator's when the job first started."""
     resources: Resources = Resources()

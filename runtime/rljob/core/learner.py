@@ -39,22 +39,39 @@ class WeightsFile:
 
 
 @dataclass(frozen=True)
+class Patch:
+    """Turns the file with the digest `source` into the one with the digest `target`."""
+
+    file: WeightsFile
+    source: str
+    target: str
+
+
+@dataclass(frozen=True)
 class Weights:
     """A version of the policy, as files on the leader's disk. Whoever gets it must remove them."""
 
     files: tuple[WeightsFile, ...]
-    config: dict[str, Any]
-    """What vLLM needs to load them: PEFT's `adapter_config.json`."""
+    """An adapter's one file, or the safetensors shards of a whole model, always in one order."""
+    config: dict[str, Any] | None
+    """PEFT's `adapter_config.json`, or None for a whole model."""
     probe: Probe | None = None
+    patches: tuple[Patch, ...] = ()
+    """From the model that the learner wrote last, for each changed shard where that saves bytes."""
 
 
 class Probes(NamedTuple):
     """What replicas are verified with."""
 
     base: Probe
+    """Of the base weights, or of `model` if there is one. So is `picture`."""
     adapters: list[Weights]
-    """One for each kind of target module."""
+    """With LoRA, one for each kind of target module."""
     picture: Probe | None = None
+    model: Weights | None = None
+    """With full weights, the policy with noise in every kind of tensor."""
+    without: tuple[Probe, ...] = ()
+    """For each kind, which is its subject: what `base` would be if that kind lacked its noise."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +99,7 @@ class Learner(Protocol):
         """Load the model at `commit`, and the state in a checkpoint's folder if there is one."""
 
     def verification(self, folder: Path) -> Probes:
-        """Probe the base weights, and write an adapter that tests each kind of target module."""
+        """Write weights that test each kind of tensor that is trained, and probe them."""
 
     def accumulate(self, data: list[Datum]) -> None:
         """Add data to the next update."""
@@ -94,7 +111,10 @@ class Learner(Protocol):
         """
 
     def export(self, folder: Path, check: list[int] | None) -> Weights:
-        """Write the weights to serve, with a probe on the end of `check` if that is given."""
+        """Write the weights to serve, with a probe on the end of `check` unless that is None."""
 
     def save(self, folder: Path) -> None:
-        """Write the learner's files of a checkpoint, as of the last whole step."""
+        """Write the learner's files of a checkpoint, as of the last whole step.
+
+        Full weights are written in the background: see `learner/unfinished.py`.
+        """

@@ -95,7 +95,7 @@ class LearnerClient:
         return await self._call(Learner.export, self._scratch, check)
 
     async def save(self) -> Path:
-        """Return a new folder with the learner's files of a checkpoint."""
+        """Return a new folder for the learner's files of a checkpoint: see `unfinished.wait`."""
         folder = Path(tempfile.mkdtemp(prefix="checkpoint-", dir=self._scratch))
         await self._call(Learner.save, folder)
         return folder

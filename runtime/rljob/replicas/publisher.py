@@ -39,7 +39,7 @@ class Publisher:
         return adapter
 
     def publish_probes(
-        self, base: Probe, probes: list[Weights], picture: Probe | None = None
+        self, base: Probe, probes: list[Weights], picture: Probe | None = None, *_: object
     ) -> None:
         adapters = [self._add("probe", 0, weights) for weights in probes]
         self.verification = Verification(base=base, adapters=adapters, picture=picture)
@@ -68,7 +68,7 @@ class Publisher:
             version=version,
             digest=file.digest,
             size=file.size,
-            config=weights.config,
+            config=weights.config or {},
             probe=weights.probe,
         )
 

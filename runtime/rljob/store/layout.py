@@ -24,7 +24,8 @@ METRICS, OUTCOMES, SAMPLES = HISTORY = ("metrics.jsonl", "outcomes.jsonl", "samp
 """The history. Each checkpoint has a copy, as it was at its step."""
 WARM_START = "warmstart.jsonl"
 """A line for each supervised step, in a run that has any. Each checkpoint has a copy too."""
-ADAPTER = "adapter"
+ADAPTER, MODEL = "adapter", "model"
+"""The result: one or the other, as `training.weights` says. Each checkpoint has it too."""
 ATTEMPTS = "attempts"
 """An empty file for each attempt. The highest number fences the others off."""
 CHECKPOINTS = "checkpoints"
@@ -43,9 +44,14 @@ ADAPTER_CONFIG, ADAPTER_WEIGHTS = ADAPTER_FILES = (
     "adapter_model.safetensors",
 )
 
-# In a checkpoint, beside the adapter and the history:
+# In a model's folder, as transformers names them:
+MODEL_CONFIG, MODEL_INDEX = "config.json", "model.safetensors.index.json"
+
+# In a checkpoint, beside the result and the history:
 MANIFEST, STATE = "manifest.json", "state.json"
 OPTIMIZER, RANDOM = "optimizer.safetensors", "random.safetensors"
+TRAINING_STATE = "training"
+"""With full weights, in place of `OPTIMIZER`: shards of the master weights and their moments."""
 
 EVALUATION_FILES = f"{EVALUATION}/*.json"
 EVALUATION_JSON = TypeAdapter(list[EvaluationStatus])
@@ -62,6 +68,11 @@ def evaluated_samples_file(step: int, name: str) -> str:
 
 def rollouts_file(step: int) -> str:
     return f"{ROLLOUTS}/step-{step:06}.jsonl"
+
+
+def shard_file(number: int, count: int) -> str:
+    """The name of a shard in a model's folder or in `TRAINING_STATE`. They count from 1."""
+    return f"model-{number:05}-of-{count:05}.safetensors"
 
 
 def log_file(process: str) -> str:
