@@ -99,6 +99,7 @@ async def test_a_change_of_any_field_is_refused_announced_or_documented_as_harml
         "model.name": [str(rig.model), str(shutil.copytree(rig.model, rig.folder / "other"))],
         "model.maxLength": [48, 64],
         "training.steps": [1000, 2000],
+        "training.weights": ["LoRA", "Full"],
         "lora.initFrom": [None, str(rig.folder / "elsewhere")],
         "checkpoint.resumeFrom": [None, str(rig.folder / "elsewhere")],
     }

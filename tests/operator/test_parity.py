@@ -217,6 +217,7 @@ def test_engine_flags(control):
             {"env": [{"name": "A", "value": "", "valueFrom": {"fieldRef": {"fieldPath": "x"}}}]},
             "both",
         ),
+        ({"training": {"weights": "Full"}, "lora": {"initFrom": "a"}}, "initFrom does nothing"),
         ({"training": {"updatesPerStep": 33}}, "updatesPerStep"),
         ({"sync": {"verify": False}, "inference": {"args": ["--lora_target"]}}, "sync.verify"),
         ({"dataset": None}, "dataset needs a source or a mix"),

@@ -186,6 +186,7 @@ class Reason(StrEnum):
     CHECKPOINTS_DAMAGED = "CheckpointsDamaged"
     COMPILE_FAILED = "CompileFailed"
     DEADLINE_EXCEEDED = "DeadlineExceeded"
+    DISK_TOO_SMALL = "DiskTooSmall"
     ENGINE_FAILED = "EngineFailed"
     ENGINE_REFUSED = "EngineRefused"
     GENERATION_FAILED = "GenerationFailed"
