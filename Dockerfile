@@ -37,7 +37,7 @@ CMD ["rljob", "--help"]
 FROM ${BASE} AS operator
 COPY pyproject.toml constraints.txt /opt/rljob/
 COPY hack/requirements.py /opt/rljob/hack/
-RUN python /opt/rljob/hack/requirements.py operator > /opt/rljob/requirements.txt \
+RUN python /opt/rljob/hack/requirements.py operator patches > /opt/rljob/requirements.txt \
     && python -m pip install --no-cache-dir -c /opt/rljob/constraints.txt -r /opt/rljob/requirements.txt \
     && echo "rljob:x:65532:65532::/tmp:/bin/sh" >> /etc/passwd
 COPY --from=wheel /dist /opt/rljob/dist

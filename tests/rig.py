@@ -54,7 +54,8 @@ def assert_one_outcome_each(output, steps, rows, seed=0):
     drawn = [ledger.draw() for _ in range(seen.total())]
     assert seen == Counter((draw.epoch, draw.row) for draw in drawn)
     # The fake learner's weights are the rows that it has trained on.
-    weights = json.loads((output / "adapter/adapter_model.safetensors").read_text())
+    (file,) = [*output.glob("adapter/adapter_model.*"), *output.glob("model/*.safetensors")]
+    weights = json.loads(file.read_text())
     assert [set(step) for step in weights] == [{row for _, row in h["trained"]} for h in history]
 
 
@@ -155,8 +156,13 @@ class Rig:
         config = {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 2}
         (self.model / "config.json").write_text(json.dumps(config))
 
+    @property
+    def full(self):
+        return self.settings["training"].get("weights") == "Full"
+
     async def engine(self, **options):
         self._replicas += 1
+        options = {"full": self.full} | options
         engine = await FakeEngine(self.folder / f"e{self._replicas}.sock", **options).start()
         self._stack.push_async_callback(engine.stop)
         return engine
@@ -166,7 +172,9 @@ class Rig:
         self._replicas += 1
         name = name or f"replica-{self._replicas}"
         sock, chat, stop = loopback(), loopback(), asyncio.Event()
-        options = SidecarOptions(name, url(sock), self.folder / name, bool(routing), stall_seconds)
+        options = SidecarOptions(
+            name, url(sock), self.folder / name, bool(routing), stall_seconds, self.full
+        )
         addresses = url(sock), url(chat)
         task = self._spawn(
             sidecar.run(

@@ -1,12 +1,13 @@
 """A stand-in for vLLM, for faults and load. tests/sidecar/contract.py holds it to the real one.
 
-Every token that it samples is 1000 times its adapter's version, plus a seeded number below 1000.
+Every token that it samples is 1000 times its weights' version, plus a seeded number below 1000.
 """
 
 import asyncio
 import base64
 import contextlib
 import io
+import itertools
 import json
 import random
 import sys
@@ -18,13 +19,17 @@ from aiohttp import web
 from rljob.core.serving import error
 from tests.fakes import model
 
+TORN = 999_999
+
 
 class FakeEngine:
-    def __init__(self, address, *, max_length=64, routing=False):
+    def __init__(self, address, *, max_length=64, routing=False, full=False):
+        """With `full`, it has vLLM's development routes in place of those for adapters."""
+        self.full = full
         self.address, self.max_length, self.routing = str(address), max_length, routing
         self.base = "right"
         self.ignored = set()
-        """Kinds of module on which adapters do nothing."""
+        """Kinds of module on which adapters, or reloads, do nothing."""
         self.zero_routing = False
         self.token_seconds = lambda prompt: 0
         self.errors = []
@@ -40,15 +45,27 @@ class FakeEngine:
         self.adapters, self.running, self.aborted = {}, {}, set()
         self.loads, self.rollouts, self.priorities = [], [], []
         self.tokens = 0
+        self.unpaused, self.reloading = asyncio.Event(), asyncio.Event()
+        """Clear the second to hold a reload up after its first shard."""
+        self.reloading.set()
+        self._core = asyncio.Lock()
         self._runner = None
 
     async def start(self):
-        self.adapters = {}
+        self.adapters, self.tensors, self.label = {}, model.tensors(), "default"
+        self.unpaused.set()
         app = web.Application()
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/metrics", self._metrics)
-        app.router.add_post("/v1/load_lora_adapter", self._load)
-        app.router.add_post("/v1/unload_lora_adapter", self._unload)
+        if self.full:
+            app.router.add_get("/weight_info", self._weight_info)
+            app.router.add_post("/pause", self._pause)
+            app.router.add_post("/resume", self._resume)
+            app.router.add_post("/collective_rpc", self._reload)
+            app.router.add_post("/update_weight_version", self._relabel)
+        else:
+            app.router.add_post("/v1/load_lora_adapter", self._load)
+            app.router.add_post("/v1/unload_lora_adapter", self._unload)
         app.router.add_post("/inference/v1/generate", self._generate)
         app.router.add_post("/inference/v1/abort_requests", self._abort)
         app.router.add_post("/v1/chat/completions/derender", self._derender)
@@ -98,6 +115,45 @@ class FakeEngine:
             return error(404, "The lora adapter cannot be found.")
         return web.Response(text="Success")
 
+    async def _weight_info(self, _):
+        await self.awake.wait()
+        async with self._core:
+            return web.json_response({"weight_version": self.label})
+
+    async def _pause(self, request):
+        await self.awake.wait()
+        async with self._core:
+            if request.query["mode"] == "abort":
+                self.aborted |= set(self.running)
+                self.unpaused.set()  # for them to notice
+                await asyncio.sleep(0)
+            self.unpaused.clear()
+        return web.json_response({"status": "paused"})
+
+    async def _resume(self, _):
+        self.unpaused.set()
+        return web.json_response({"status": "resumed"})
+
+    async def _reload(self, request):
+        folder = Path((await request.json())["kwargs"]["weights_path"])
+        if not (shards := sorted(folder.glob("*.safetensors"))):
+            return error(500, f"Cannot find any model weights with `{folder}`")
+        async with self._core:
+            for shard in shards:
+                with shard.open("rb") as file:
+                    read = json.loads(file.readline())
+                self.tensors = self.tensors | {k: read[k] for k in read.keys() - self.ignored}
+                await self.reloading.wait()
+                if self.load_errors:
+                    return error(*self.load_errors.pop(0))
+            await asyncio.sleep(self.load_seconds)
+        return web.json_response({"results": [None]})
+
+    async def _relabel(self, request):
+        self.label = (await request.json())["new_version"]
+        self.loads.append(self.label)
+        return web.json_response({"success": True})
+
     async def _abort(self, request):
         self.aborted |= set((await request.json())["request_ids"]) & set(self.running)
         return web.Response()
@@ -134,9 +190,11 @@ class FakeEngine:
             self.priorities.append((prompt[0], body.get("priority")))
         wanted = min(params["max_tokens"], self.max_length - len(prompt))
         with self._tracked(f"generate-tokens-{body.get('request_id', id(body))}", prompt) as key:
-            count = await self._decode(key, wanted, self.token_seconds(prompt) * is_rollout)
+            held = await self._decode(key, wanted, self.token_seconds(prompt) * is_rollout)
+        if self.full:
+            adapter = held[0][1] if held else self.tensors
         choices = [
-            self._choice(index, prompt, params, adapter, count, count < wanted)
+            self._choice(index, prompt, params, adapter, held, len(held) < wanted)
             for index in range(params.get("n", 1))
         ]
         reply = {"choices": choices}
@@ -157,25 +215,36 @@ class FakeEngine:
             self.aborted.discard(key)
 
     async def _decode(self, key, wanted, seconds):
-        for count in range(wanted):
+        """The label and the full weights that it has at each token."""
+        held = []
+        for _ in range(wanted):
             await self.awake.wait()
+            await self.unpaused.wait()
             if key in self.aborted:
-                return count
+                break
+            held.append((self.label, self.tensors))
             if seconds:
                 await asyncio.sleep(seconds)
             self.tokens += 1
-        return wanted
+        return held
 
-    def _choice(self, index, prompt, params, adapter, count, aborted):
-        rng = random.Random(params.get("seed", 0) + index)
-        offset = 1000 * (adapter or {}).get("version", 0)
-        tokens = [offset + rng.randrange(1000) for _ in range(count)]
+    def _choice(self, index, prompt, params, adapter, held, aborted):
+        rng, count = random.Random(params.get("seed", 0) + index), len(held)
+        versions = [(adapter or {}).get("version", 0)] * count
+        if self.full:  # half a swap gives tokens that no version does
+            versions = [{tensor["version"] for tensor in one.values()} for _, one in held]
+            versions = [min(one) if len(one) == 1 else TORN for one in versions]
+        tokens = [1000 * version + rng.randrange(1000) for version in versions]
         choice = {
             "index": index,
             "finish_reason": "abort" if aborted else "length",
             "token_ids": tokens,
             "logprobs": {"content": [{"logprob": -(1 + token % 1000) / 1000} for token in tokens]},
         }
+        choice["weight_versions"], end = [], 0
+        for label, run in itertools.groupby(label for label, _ in held):
+            start, end = end, end + len(list(run))
+            choice["weight_versions"].append({"version": label, "start": start, "end": end})
         if "top_k" in params:
             choice["sampling_mask"] = [[token, token + 1] for token in tokens]
         positions = range(params.get("routed_experts_prompt_start", 0), len(prompt) + count - 1)

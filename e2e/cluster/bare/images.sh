@@ -65,7 +65,7 @@ build_bases() {
 
 download_wheels() {
   log "downloading the operator image's wheels"
-  "$ROOT/.venv/bin/python" "$ROOT/hack/requirements.py" operator |
+  "$ROOT/.venv/bin/python" "$ROOT/hack/requirements.py" operator patches |
     quietly "$ROOT/.venv/bin/pip" wheel -w "$IMAGES/wheels" -c "$ROOT/constraints.txt" \
       -r /dev/stdin hatchling
 }

@@ -9,6 +9,8 @@ from rljob_operator.job import ManagedJob
 from rljob_operator.objects import Object
 
 ADAPTERS = "/adapters"
+PATCHING = {"cpu": "1", "memory": "512Mi"}
+"""What a sidecar asks for to patch a GPU's model at every step. It takes more cores if it can."""
 
 
 def revision(job: ManagedJob) -> str:
@@ -48,6 +50,11 @@ def _sidecar(job: ManagedJob) -> Object:
         f"--coordinator={network.leader_url(job)}",
         f"--folder={ADAPTERS}",
         *(["--routing"] if job.spec.router_replay.enabled else []),
+        *(["--full-weights"] if job.spec.training.full_weights else []),
     ]
     mounts = [{"name": "adapters", "mountPath": ADAPTERS}]
-    return server.sidecar(job, command, env, mounts, {"sidecar": SIDECAR_PORT, "chat": CHAT_PORT})
+    ports = {"sidecar": SIDECAR_PORT, "chat": CHAT_PORT}
+    container = server.sidecar(job, command, env, mounts, ports)
+    if job.spec.training.full_weights and job.spec.inference.gpus:
+        container["resources"] = {"requests": PATCHING}
+    return container

@@ -9,7 +9,7 @@ from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
 from rljob.api.teacher import Teacher
 
-BASE_MODEL = "base"
+BASE_MODEL, POLICY_MODEL = "base", "policy"
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 LINEAR_MODULES = (
     *("q_proj", "k_proj", "v_proj", "qkv_proj", "o_proj", "out_proj"),
@@ -56,7 +56,8 @@ def samples_in_flight(spec: Spec) -> int:
 
 def engine_command(spec: Spec, *, vllm: str, folder: str, listen: list[str]) -> list[str]:
     """The whole command line. `folder` is shared with the sidecar; `listen` are address flags."""
-    tuned = spec.inference.gpus and not OWN_REDUCTION.found_in(spec.inference.args)
+    lora = not spec.training.full_weights
+    tuned = lora and spec.inference.gpus and not OWN_REDUCTION.found_in(spec.inference.args)
     script = TUNED_KERNELS + WAIT_THEN_EXEC if tuned else WAIT_THEN_EXEC
     wait = ["sh", "-c", script, f"{folder}/{ENGINE_CONFIG}"]
     return [*wait, vllm, "serve", spec.model.name, *listen, *engine_flags(spec)]
@@ -68,18 +69,14 @@ def engine_flags(spec: Spec) -> list[str]:
 
 
 def _flags(spec: Spec) -> list[str]:
-    slots = adapter_slots(spec)
+    full = spec.training.full_weights
+    # vLLM takes requests for either name, and answers with the first.
+    names = ["--served-model-name", POLICY_MODEL, BASE_MODEL]
     flags = [
-        f"--served-model-name={BASE_MODEL}",
+        *(names if full else [f"--served-model-name={BASE_MODEL}"]),
         *_model_flags(spec),
         "--enable-scale-out",
-        "--enable-lora",
-        "--lora-target-modules",
-        *adapted_modules(spec),
-        f"--max-lora-rank={min(rank for rank in LORA_RANKS if rank >= spec.lora.rank)}",
-        f"--max-loras={slots}",
-        # Room for retired adapters too, so that a live one is never evicted and read again.
-        f"--max-cpu-loras={2 * slots}",
+        *([] if full else _lora_flags(spec)),
         "--logprobs-mode=processed_logprobs",
         "--generation-config=vllm",
         "--disable-uvicorn-access-log",
@@ -91,7 +88,7 @@ def _flags(spec: Spec) -> list[str]:
         flags.append(f"--mm-processor-kwargs={json.dumps(spec.model.processor_args)}")
     if spec.router_replay.enabled:
         flags.append("--enable-return-routed-experts")
-    if spec.lora.experts:
+    if spec.lora.experts and not full:
         flags.append("--enable-mixed-moe-lora-format")
     if spec.inference.gpus > 1:
         flags.append(f"--tensor-parallel-size={spec.inference.gpus}")
@@ -106,6 +103,19 @@ def _flags(spec: Spec) -> list[str]:
     # Replay takes another model runner, and a prefix cache, which for recurrent layers needs
     # prompts to be split.
     return [*flags, *_cpu_flags(spec, splits_prompts=spec.router_replay.enabled)]
+
+
+def _lora_flags(spec: Spec) -> list[str]:
+    slots = adapter_slots(spec)
+    return [
+        "--enable-lora",
+        "--lora-target-modules",
+        *adapted_modules(spec),
+        f"--max-lora-rank={min(rank for rank in LORA_RANKS if rank >= spec.lora.rank)}",
+        f"--max-loras={slots}",
+        # Room for retired adapters too, so that a live one is never evicted and read again.
+        f"--max-cpu-loras={2 * slots}",
+    ]
 
 
 def teacher_command(spec: Spec, teacher: Teacher, *, vllm: str, listen: list[str]) -> list[str]:
@@ -213,12 +223,13 @@ def _indivisible(config: dict[str, Any], ways: int) -> str | None:
 
 
 def engine_environment(spec: Spec) -> dict[str, str]:
+    full = spec.training.full_weights
     environment = {
-        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+        "VLLM_SERVER_DEV_MODE" if full else "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
         "VLLM_MAX_STOP_STRINGS": "32",  # the job's, and an agent's
         **vllm_environment(spec.inference.gpus),
     }
-    if spec.inference.gpus == 1:
+    if spec.inference.gpus == 1 and not full:
         return environment | {"VLLM_LORA_ENABLE_DUAL_STREAM": "1"}  # beside the base's product
     return environment
 

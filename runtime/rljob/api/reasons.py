@@ -198,6 +198,7 @@ class Reason(StrEnum):
     OUT_OF_MEMORY = "OutOfMemory"
     PICTURES_DIFFER = "PicturesDiffer"
     POLICY_DIFFERS = "PolicyDiffers"
+    WEIGHTS_NOT_APPLIED = "WeightsNotApplied"
     REPLAY_NOT_APPLIED = "ReplayNotApplied"
     ROUTING_MISSING = "RoutingMissing"
     SIDECAR_FAILED = "SidecarFailed"

@@ -109,16 +109,44 @@ class Probe(Message):
     """With one token for the picture, as vLLM takes it."""
 
 
-class Adapter(Message):
-    """An immutable LoRA adapter. Its weights travel apart, by digest."""
+class Blob(Message):
+    """An immutable file, which travels apart from the messages, by its SHA-256."""
+
+    digest: str = Field(pattern=r"^[0-9a-f]{64}$")
+    size: int
+
+
+class ShardPatch(Blob):
+    """Turns the shard with the digest `source` into the one with the digest `target`."""
+
+    source: str
+    target: str
+
+
+class Shard(Blob):
+    """One safetensors file of a whole model."""
+
+    patches: list[ShardPatch]
+    """The chain that ends in it, oldest first."""
+
+
+class Adapter(Blob):
+    """An immutable version of the policy: a LoRA adapter, or with `shards` a whole model."""
 
     name: str = Field(pattern=r"^[a-z0-9][a-z0-9-]*$")
     version: int
-    digest: str = Field(pattern=r"^[0-9a-f]{64}$")
-    size: int
     config: dict[str, Any]
     """PEFT's `adapter_config.json`."""
     probe: Probe | None = None
+    shards: list[Shard] | None = None
+    """With them, `digest` is that of their digests, and `size` their sum."""
+
+    @property
+    def files(self) -> list[str]:
+        """The digests of all that a replica may fetch for it."""
+        if not self.shards:
+            return [self.digest]
+        return [blob.digest for shard in self.shards for blob in (shard, *shard.patches)]
 
 
 class Referral(Message):
@@ -138,6 +166,14 @@ class Verification(Message):
     """One non-zero adapter for each kind of target module, each with its probe."""
     picture: Probe | None = None
     """The base weights on a picture, if the model can be shown any."""
+    model: Adapter | None = None
+    """With full weights, noise in every kind of tensor. `base` and `picture` are then of this."""
+    without: list[Probe] | None = None
+    """For each kind, what `base` would be if that kind lacked its noise."""
+
+    @property
+    def versions(self) -> list[Adapter]:
+        return [self.model] if self.model else self.adapters
 
 
 class Desired(Message):
@@ -152,14 +188,16 @@ class Desired(Message):
     engine: dict[str, Any] = Field(default={})
     """The flags of vLLM that follow from the model, as its config file takes them."""
     adapters: list[Adapter] = Field(default=[])
-    """Oldest first."""
+    """Oldest first. With full weights, only the one that this replica is to serve."""
     verification: Verification | None = None
     interrupt_before: int = 0
     """Training rollouts under versions older than this are to be interrupted."""
+    turn: str | None = None
+    """The staged version for whose swap the replica may pause now."""
 
     @property
     def with_probes(self) -> list[Adapter]:
-        return [*self.adapters, *(self.verification.adapters if self.verification else ())]
+        return [*self.adapters, *(self.verification.versions if self.verification else ())]
 
 
 class ReplicaState(Message):
@@ -178,6 +216,10 @@ class ReplicaState(Message):
     """Whether responses are proven to carry routed experts."""
     follows_model: bool = False
     """Whether it passes `Desired.engine` and pictures on to vLLM, as release 0.1.0 did not."""
+    staged: str | None = None
+    """The version of full weights that it has on disk, and wants a turn for."""
+    pause_seconds: float | None = None
+    """How long its vLLM stood still for the last swap."""
     attempt: int = 0
     revision: int = 0
     generation: int = 0

@@ -16,7 +16,7 @@ from rljob.coordinator.algorithm import StartedAlgorithm, start_algorithm
 from rljob.coordinator.engines import Engines
 from rljob.coordinator.evaluation import Evaluator
 from rljob.coordinator.grading import Grading
-from rljob.coordinator.loop import TrainingLoop, offer_probes
+from rljob.coordinator.loop import TrainingLoop, default_check, offer_probes
 from rljob.coordinator.scheduler import Scheduler
 from rljob.coordinator.state import AttemptState
 from rljob.coordinator.warm_start import WarmStartLoop
@@ -212,7 +212,7 @@ class Attempt(AttemptState):
             await self._running.train()
             self._warm, supervised = True, self._running.step
 
-        adapter = self.publisher.publish(start.step, await learner.export())
+        adapter = self.publisher.publish(start.step, await learner.export(default_check(spec)))
         outside = any(reward.url or reward.judge for reward in spec.rewards)
         outside |= bool(spec.environment and spec.environment.url)
         trusted = bool(start.own and start.step) or outside

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from rljob.api.spec import Spec
 from rljob.api.status import LearnerStatus
 from rljob.api.wire import Adapter
 from rljob.coordinator.evaluation import Evaluator
@@ -16,7 +17,7 @@ from rljob.core.learner import Update
 from rljob.core.types import Batch, PreparedGroup
 from rljob.learner.client import LearnerClient
 from rljob.replicas.pool import ReplicaPool
-from rljob.replicas.publisher import Publisher
+from rljob.replicas.publisher import Publisher, patch_bytes
 from rljob.store.checkpoints import CheckpointState
 from rljob.store.identity import RunIdentity
 from rljob.telemetry import records
@@ -123,9 +124,12 @@ class TrainingLoop:
         self.scheduler.settle(batch, updated)
         self.step, self.learner_status = batch.step, updates[-1].learner
         check = spec.sync.verify and self.step % CHECK_EVERY_STEPS == 0
-        weights = await self.learner.export(_check_tokens(batch) if check else None)
-        self.adapter = self.publisher.publish(self.step, weights)
+        tokens = _check_tokens(batch) if check else None
+        weights = await self.learner.export(tokens or default_check(spec))
+        before, self.adapter = self.adapter, self.publisher.publish(self.step, weights)
         line = records.metrics(batch, updates)
+        if self.adapter.shards:
+            line |= {"patchBytes": patch_bytes(before, self.adapter), "pauseSeconds": None}
         synced = self.supervisor.spawn(self._time_sync(self.adapter, updated, line))
         evaluated = self.evaluator.consider(self.adapter)
 
@@ -147,6 +151,8 @@ class TrainingLoop:
     async def _time_sync(self, adapter: Adapter, since: float, line: dict[str, Any]) -> None:
         served = await self.pool.served(adapter, SYNC_PATIENCE + adapter.size / SLOW_LINK)
         line["syncSeconds"] = time.monotonic() - since if served else None
+        if adapter.shards:
+            line["pauseSeconds"] = self.pool.pause(adapter)
 
     async def _snapshot(self, *, final: bool = False) -> None:
         state = CheckpointState(step=self.step, ledger=self.ledger.state(), identity=self.identity)
@@ -162,6 +168,11 @@ async def offer_probes(
     """Publish what replicas are verified with, once `sync.verify` is on."""
     if settings.spec.sync.verify and settings.spec.samples and not publisher.verification:
         publisher.publish_probes(*await learner.verification())
+
+
+def default_check(spec: Spec) -> list[int] | None:
+    """What a version is probed on, if not a sample. Every swap of full weights is checked."""
+    return [] if spec.training.full_weights and spec.sync.verify and spec.samples else None
 
 
 def _check_tokens(batch: Batch) -> list[int] | None:

@@ -187,6 +187,10 @@ class Scheduler:
 
         key = (draw.dataset, draw.epoch, draw.row) if draw.dataset else (draw.epoch, draw.row)
         sampler = self.new_sampler(key, young_enough, step)
+        if self.settings.spec.training.full_weights:
+            # Else its episodes would take up the places that an evaluation needs, and wait for
+            # the replica which that holds back.
+            await self.pool.changes.until(lambda: any(map(young_enough, self.pool.ready)))
         group = await self.grading.rollout(self.ledger.task_row(draw), timer.timed(sampler))
         training = await self.algorithm.prepare(group)
         batch.observations[draw] = Observation.of(group, training)

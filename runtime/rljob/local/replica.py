@@ -137,6 +137,7 @@ class LocalReplica(LocalServer):
                 *(f"--folder={folder}", f"--engine={self._address}"),
                 *(f"--fd={self._sock.fileno()}", f"--chat-fd={chat.fileno()}"),
                 *(["--routing"] if spec.router_replay.enabled else []),
+                *(["--full-weights"] if spec.training.full_weights else []),
             ],
             sidecar_env,
             output / log_file(f"{name}-sidecar"),

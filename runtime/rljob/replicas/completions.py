@@ -23,6 +23,12 @@ class ChoiceLogprobs(msgspec.Struct, gc=False):
     content: list[TokenLogprob] | None = None
 
 
+class VersionSpan(msgspec.Struct, gc=False):
+    """Names the weights that sampled a run of tokens."""
+
+    version: str
+
+
 class Choice(msgspec.Struct, gc=False):
     index: int
     finish_reason: str
@@ -30,6 +36,7 @@ class Choice(msgspec.Struct, gc=False):
     logprobs: ChoiceLogprobs | None = None
     routed_experts: bytes | None = None  # msgspec undoes the base64
     sampling_mask: list[list[int]] | None = None
+    weight_versions: list[VersionSpan] | None = None
 
 
 class Answer(msgspec.Struct, gc=False):

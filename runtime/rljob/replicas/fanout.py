@@ -141,6 +141,9 @@ class Fanout:
 
     def _shun(self, transfer: Transfer) -> None:
         peer, now = transfer.peer, time.monotonic()
+        holder = self._replicas.get(peer)
+        if self._publisher.full_weights and holder and transfer.digest not in holder.state.digests:
+            return  # it has patched that shard since
         self._shunned_until[peer] = now + SHUNNED * (now - transfer.began)
         # Once an adapter is unwanted, its holders are right to have removed it.
         if self._publisher.file(transfer.digest) is None:

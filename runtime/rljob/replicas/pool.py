@@ -15,6 +15,7 @@ from rljob.api.wire import POLL_SECONDS, Adapter, Desired, Notice, ReplicaState
 from rljob.core.errors import JobError, Reason
 from rljob.core.notices import Notices
 from rljob.replicas.publisher import Publisher
+from rljob.replicas.swaps import SwapPlanner
 
 log = logging.getLogger(__name__)
 LOST_SECONDS = 20.0
@@ -81,6 +82,7 @@ class ReplicaPool:
         self._publisher, self._notices = publisher, notices
         self.changes = publisher.changes
         """Announces new settings, new adapters and changes among the replicas."""
+        self.named, self.swaps = publisher.named, SwapPlanner(publisher)
         self._revision = 0
         self._model: tuple[str | None, EngineOptions] | None = None
         self.replicas: dict[str, Replica] = {}
@@ -105,7 +107,7 @@ class ReplicaPool:
 
     def newest(self, replica: Replica) -> Adapter | None:
         """The newest of our adapters that it serves. Those of earlier attempts never count."""
-        ours = filter(None, map(self._publisher.recent.get, replica.state.adapters))
+        ours = filter(None, map(self.named, replica.state.adapters))
         return max(ours, key=lambda adapter: adapter.version, default=None)
 
     async def poll(self, state: ReplicaState) -> Desired | None:
@@ -130,7 +132,7 @@ class ReplicaPool:
                     del self.replicas[name]
                     replica.give_up_requests()
                     self.changes.notify()
-            states = [replica.state for replica in self.replicas.values()]
+            self.swaps.update(states := [replica.state for replica in self.replicas.values()])
             wrong = [state.problem for state in states if state.state == "Wrong" and state.problem]
             if len(wrong) == len(states) >= self.config.replicas:
                 raise JobError(Reason(wrong[0].reason), f"no replica is right: {wrong[0].message}")
@@ -171,13 +173,21 @@ class ReplicaPool:
             self.changes.notify()
 
     async def served(self, adapter: Adapter, seconds: float) -> bool:
-        """Wait until all ready replicas serve `adapter` or a later one. Say whether any do."""
+        """Wait until all that are to serve `adapter` do, or a later one. Say whether any do."""
+
+        def due() -> list[Replica]:
+            held = self.swaps.holds_back
+            return [one for one in self.ready if not held(one.state.name, adapter.version)]
 
         def done() -> bool:
-            newest = [self.newest(replica) for replica in self.ready]
-            return all(one and one.version >= adapter.version for one in newest)
+            return all(one and one.version >= adapter.version for one in map(self.newest, due()))
 
-        return await self.changes.within(seconds, done) and bool(self.ready)
+        return await self.changes.within(seconds, done) and bool(due())
+
+    def pause(self, model: Adapter) -> float | None:
+        """The longest that a replica which serves these full weights stood still for them."""
+        states = [one.state for one in self.ready if model.name in one.state.adapters]
+        return max((state.pause_seconds or 0 for state in states), default=None)
 
     def statuses(self) -> list[PodStatus]:
         return [
@@ -232,6 +242,7 @@ class ReplicaPool:
         rollout = self.config.rollout
         in_flight = (self.config.sync.max_staleness + 1) * rollout.prompts_per_step
         states = [one.state for one in self.replicas.values() if not one.failures]
+        states = [state for state in states if not self.swaps.holds_back(state.name)]
         coming = [state for state in states if state.state in ("Starting", "Ready")]
         running = [state for state in coming if not state.problem]
         # An engine that is still starting may take minutes, so only work that would
@@ -251,6 +262,7 @@ class ReplicaPool:
             message = f"{state.name} is out of service: {state.problem.message}"
             self._notices.warn(Reason(state.problem.reason), message)
         if not known or state != before:
+            self.swaps.update([one.state for one in self.replicas.values()])
             self.changes.notify()
         return replica
 
@@ -258,16 +270,19 @@ class ReplicaPool:
         if self._model is None:
             return None
         sync, newest = self.config.sync, self.newest(replica)
+        name, full = replica.state.name, self._publisher.full_weights
+        resumes = sync.in_flight == "Resume" and not full
         desired = Desired.model_construct(
             attempt=self.attempt,
             revision=replica.desired.revision if replica.desired else 0,
             generation=self.config.generation,
             commit=self._model[0],
             engine=self._model[1](),
-            adapters=self._publisher.wanted,
+            adapters=[self.swaps.target(name)] if full else self._publisher.wanted,
             verification=self._publisher.verification if sync.verify else None,
             # Only once we know that it has the version, so that the rollouts resume under it.
-            interrupt_before=newest.version if newest and sync.in_flight == "Resume" else 0,
+            interrupt_before=newest.version if newest and resumes else 0,
+            turn=self.swaps.turn(name),
         )
         if desired.engine and not replica.state.follows_model:
             self._notices.warn(

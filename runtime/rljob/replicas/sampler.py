@@ -1,5 +1,6 @@
 """Generation for one group: picks a replica, retries passing faults, resumes interruptions."""
 
+import contextlib
 import hashlib
 from typing import Any
 
@@ -79,10 +80,11 @@ class GroupSampler:
 
     async def _complete(self, alike: list[Completion], seed: int, routing: bool = True) -> None:
         """Finish completions that have the same context. vLLM seeds the i-th with seed + i."""
-        choices, adapter, routed = await self._ask(alike[0], len(alike), seed, routing)
+        with contextlib.nullcontext() if self._training else self._pool.swaps.evaluating():
+            choices, routed = await self._ask(alike[0], len(alike), seed, routing)
         unfinished, truncated = [], self._training and self._pool.config.rollout.truncates
-        for completion, choice in zip(alike, choices, strict=True):
-            completion.extend(choice, adapter.version, routing=routed, candidates=truncated)
+        for completion, (choice, version) in zip(alike, choices, strict=True):
+            completion.extend(choice, version, routing=routed, candidates=truncated)
             if not completion.finish:
                 done = len(completion.context) - len(completion.request.prompt)
                 fresh = _hash(seed + choice.index, done) if done else seed + choice.index
@@ -96,8 +98,8 @@ class GroupSampler:
 
     async def _ask(
         self, completion: Completion, n: int, seed: int, routing: bool
-    ) -> tuple[list[Choice], Adapter, bool]:
-        """Send one request, failing over from replica to replica until one answers."""
+    ) -> tuple[list[tuple[Choice, int]], bool]:
+        """Send one request, from replica to replica until one answers. Choices get a version."""
         server_errors = 0
         expanded = completion.context if completion.request.images else None
         while True:
@@ -113,8 +115,9 @@ class GroupSampler:
                 posted = self._generate(replica, adapter, body, expanded)
                 choices = await race(posted, replica.cut.wait())
                 if isinstance(choices, list):
+                    dated = [(choice, self._version(choice, adapter)) for choice in choices]
                     replica.failures = 0
-                    return choices, adapter, routed
+                    return dated, routed
             except ReplicaUnavailable as fault:
                 server_errors += fault.crashed
                 if server_errors == MOST_SERVER_ERRORS:
@@ -124,6 +127,17 @@ class GroupSampler:
                 self._pool.rest(replica, str(fault))
             finally:
                 self._pool.release(replica, self, self._training)
+
+    def _version(self, choice: Choice, asked: Adapter) -> int:
+        """The oldest version that sampled. Full weights may be swapped under a running request."""
+        if not asked.shards or not choice.token_ids:
+            return asked.version
+        names = {span.version for span in choice.weight_versions or ()}
+        known = list(filter(None, map(self._pool.named, names)))
+        right = 0 < len(known) == len(names) if self._training else names == {asked.name}
+        if not right:
+            raise ReplicaUnavailable(f"answers with the weights {sorted(names)} for {asked.name}")
+        return min(model.version for model in known)
 
     def _body(self, completion: Completion, n: int, seed: int, routed: bool) -> dict[str, Any]:
         request, context = completion.request, completion.context

@@ -57,6 +57,10 @@ class AdapterStore:
     def unused(self) -> list[str]:
         return [name for name, entry in self.loaded.items() if entry.retired and not entry.users]
 
+    @property
+    def digests(self) -> set[str]:
+        return {adapter.digest for adapter in self.on_disk.values()}
+
     def path(self, digest: str) -> Path | None:
         """Where the weights with this digest are. No file is ever written twice."""
         names = (name for name, adapter in self.on_disk.items() if adapter.digest == digest)

@@ -14,16 +14,21 @@ from rljob.api.wire import Adapter, Probe, Verification
 from rljob.core.concurrency import T, together
 from rljob.core.errors import JobError, Reason
 from rljob.sidecar.adapters import AdapterStore
-from rljob.sidecar.engine import Engine
+from rljob.sidecar.engine import Engine, served_as
 
 AT_ONCE = 4
 """The probe adapters in one of vLLM's batches. No job has fewer `adapter_slots`, and vLLM keeps
 twice as many in memory, so these evict no adapter that it serves meanwhile."""
 
 
-async def warm_up(engine: Engine, *, routing: bool) -> None:
-    """Generate a token, which a frozen engine cannot. With `routing`, its experts must come too."""
+async def warm_up(engine: Engine, *, routing: bool, labels: bool = False) -> None:
+    """Generate a token, which a frozen engine cannot. Its experts or its label may be needed."""
     reply = await engine.generate(BASE_MODEL, list(range(1, 9)), max_tokens=1)
+    if labels and not reply["choices"][0].get("weight_versions"):
+        raise JobError(
+            Reason.WEIGHTS_NOT_APPLIED,
+            "vLLM does not say which weights sampled a token; full weights need 0.35 or later",
+        )
     if not routing:
         return
     if not (record := reply["choices"][0].get("routed_experts")):
@@ -54,6 +59,22 @@ async def verify(engine: Engine, store: AdapterStore, verification: Verification
         )
 
 
+async def verify_model(engine: Engine, verification: Verification) -> None:
+    """Prove that the swap to `verification.model` has reached every kind of tensor."""
+    probe = verification.base
+    _, scores = await engine.score(BASE_MODEL, probe.tokens)
+    if (gap := _gap(scores, probe)) > probe.tolerance:
+        nearest = min([probe, *(verification.without or ())], key=lambda one: _gap(scores, one))
+        blame = "" if nearest is probe else f", and is nearest to missing {nearest.subject}"
+        raise JobError(
+            Reason.WEIGHTS_NOT_APPLIED,
+            f"after a swap, vLLM does not compute what the trainer does{blame} "
+            f"({_describe(gap, probe)}). Check that inference.args does not quantise or alter "
+            "the weights. If it does not, vLLM cannot reload this model: train it with LoRA",
+        )
+    await _verify_picture(engine, verification)
+
+
 async def _verify_base(engine: Engine, verification: Verification) -> None:
     if gap := await _mismatch(engine, BASE_MODEL, verification.base):
         raise JobError(
@@ -61,6 +82,10 @@ async def _verify_base(engine: Engine, verification: Verification) -> None:
             f"vLLM's base model is not the trainer's ({gap}). Check that both read the same "
             "weights, and that inference.args does not quantise or alter them",
         )
+    await _verify_picture(engine, verification)
+
+
+async def _verify_picture(engine: Engine, verification: Verification) -> None:
     if verification.picture and (gap := await _mismatch(engine, BASE_MODEL, verification.picture)):
         raise JobError(
             Reason.PICTURES_DIFFER,
@@ -91,11 +116,10 @@ async def _each_to_its_end(calls: Iterable[Awaitable[T]]) -> list[T]:
     return results
 
 
-async def spot_check(engine: Engine, name: str, probe: Probe) -> None:
-    if gap := await _mismatch(engine, name, probe):
-        raise JobError(
-            Reason.POLICY_DIFFERS, f"vLLM no longer agrees with the trainer on {name} ({gap})"
-        )
+async def spot_check(engine: Engine, adapter: Adapter, probe: Probe) -> None:
+    if gap := await _mismatch(engine, served_as(adapter), probe):
+        message = f"vLLM no longer agrees with the trainer on {adapter.name} ({gap})"
+        raise JobError(Reason.POLICY_DIFFERS, message)
 
 
 async def _mismatch(engine: Engine, model: str, probe: Probe) -> str | None:
@@ -103,9 +127,15 @@ async def _mismatch(engine: Engine, model: str, probe: Probe) -> str | None:
     tokens, scores = await engine.score(model, probe.unexpanded or probe.tokens, probe.image)
     if tokens != probe.tokens:
         return f"it becomes other tokens: {len(tokens)} there, and {len(probe.tokens)} here"
+    gap = _gap(scores, probe)
+    return None if gap <= probe.tolerance else _describe(gap, probe)
+
+
+def _gap(scores: list[float], probe: Probe) -> float:
     scores = scores[-len(probe.logprobs) :]
     gaps = [abs(ours - theirs) for ours, theirs in zip(scores, probe.logprobs, strict=True)]
-    gap = statistics.median(gaps) if all(map(math.isfinite, gaps)) else math.inf
-    if gap <= probe.tolerance:
-        return None
+    return statistics.median(gaps) if all(map(math.isfinite, gaps)) else math.inf
+
+
+def _describe(gap: float, probe: Probe) -> str:
     return f"logprobs differ by {gap:.2g}, at most {probe.tolerance:.2g} is allowed"

@@ -1,4 +1,4 @@
-"""Fetches an adapter's weights from where the coordinator says: from itself, or from a peer."""
+"""Fetches a file of weights from where the coordinator says: from itself, or from a peer."""
 
 import hashlib
 import logging
@@ -10,7 +10,7 @@ import aiohttp
 from pydantic import ValidationError
 
 from rljob.api.limits import MIB
-from rljob.api.wire import POLL_SECONDS, REFERRED, Adapter, Referral
+from rljob.api.wire import POLL_SECONDS, REFERRED, Blob, Referral
 from rljob.core.concurrency import together, whole_in_thread
 from rljob.core.errors import Reason, TransientError
 from rljob.core.serving import SILENT_SECONDS, error_message
@@ -39,46 +39,46 @@ class Downloader:
         self._session, self._coordinator = session, coordinator
         self._name, self.metrics = name, metrics
 
-    async def fetch(self, adapter: Adapter, path: Path) -> None:
+    async def fetch(self, blob: Blob, path: Path) -> None:
         """Write the weights to `path`. It fails only if the coordinator or the disk does."""
         began, failed = time.monotonic(), ""
-        while referral := await self._ask_coordinator(adapter, path, failed):
+        while referral := await self._ask_coordinator(blob, path, failed):
             try:
-                await self._ask_peer(adapter, path, referral)
+                await self._ask_peer(blob, path, referral)
                 break
             except FAULTS as fault:
-                log.info("%s did not give us %s: %s", referral.peer, adapter.name, _describe(fault))
+                log.info("%s did not give us %s: %s", referral.peer, path, _describe(fault))
                 self.metrics.fetch_failures.labels("peer").inc()
                 failed = referral.peer
         self.metrics.fetch_seconds.observe(time.monotonic() - began)
 
-    async def _ask_coordinator(self, adapter: Adapter, path: Path, failed: str) -> Referral | None:
+    async def _ask_coordinator(self, blob: Blob, path: Path, failed: str) -> Referral | None:
         """Get the weights from the coordinator, or else return the peer that it names."""
         query = {"replica": self._name, "failed": failed}
         status = None
         try:
             while True:
-                async with self._get(self._coordinator, adapter, SILENT_SECONDS, query) as response:
+                async with self._get(self._coordinator, blob, SILENT_SECONDS, query) as response:
                     if (status := response.status) == REFERRED:
                         return Referral.model_validate_json(await response.read())
                     if status != 204:
-                        await self._receive(response, adapter, path, "coordinator")
+                        await self._receive(response, blob, path, "coordinator")
                         return None
                 query["failed"] = ""
         except FAULTS as fault:
-            if status != 404:  # a newer adapter has taken its place
+            if status != 404:  # a newer version has taken its place
                 self.metrics.fetch_failures.labels("coordinator").inc()
             raise DownloadFailed(_describe(fault)) from fault
 
-    async def _ask_peer(self, adapter: Adapter, path: Path, referral: Referral) -> None:
-        async with self._get(referral.url, adapter, PEER_SILENT_SECONDS, {}) as response:
-            await self._receive(response, adapter, path, "peer", referral.seconds)
+    async def _ask_peer(self, blob: Blob, path: Path, referral: Referral) -> None:
+        async with self._get(referral.url, blob, PEER_SILENT_SECONDS, {}) as response:
+            await self._receive(response, blob, path, "peer", referral.seconds)
 
     def _get(
-        self, server: str, adapter: Adapter, silent_seconds: float, query: dict[str, str]
+        self, server: str, blob: Blob, silent_seconds: float, query: dict[str, str]
     ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         return self._session.get(
-            f"{server}/v1/adapters/{adapter.digest}",
+            f"{server}/v1/adapters/{blob.digest}",
             params=query,
             timeout=aiohttp.ClientTimeout(sock_connect=POLL_SECONDS, sock_read=silent_seconds),
             read_bufsize=4 * MIB,
@@ -88,7 +88,7 @@ class Downloader:
     async def _receive(
         self,
         response: aiohttp.ClientResponse,
-        adapter: Adapter,
+        blob: Blob,
         path: Path,
         source: str,
         seconds: float = float("inf"),
@@ -109,18 +109,18 @@ class Downloader:
                 waited += time.monotonic() - since
                 size += len(chunk)
                 self.metrics.received_bytes.labels(source).inc(len(chunk))
-                if size > adapter.size:
-                    raise DownloadFailed(f"it sends more than the adapter's {adapter.size} bytes")
-                if waited > seconds and size < adapter.size:
-                    raise DownloadFailed(f"only {size / adapter.size:.0%} came in {waited:.0f} s")
+                if size > blob.size:
+                    raise DownloadFailed(f"it sends more than the adapter's {blob.size} bytes")
+                if waited > seconds and size < blob.size:
+                    raise DownloadFailed(f"only {size / blob.size:.0%} came in {waited:.0f} s")
                 batch.append(chunk)
-                if len(batch) == BATCH or size == adapter.size:
+                if len(batch) == BATCH or size == blob.size:
                     await together(
                         whole_in_thread(use, batch) for use in (hash_all, file.writelines)
                     )
                     batch = []
                 since = time.monotonic()
-        if digest.hexdigest() != adapter.digest:
+        if digest.hexdigest() != blob.digest:
             raise DownloadFailed("what arrived does not match its digest")
 
 

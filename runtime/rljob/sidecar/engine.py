@@ -28,6 +28,11 @@ class EngineDown(TransientError):
         super().__init__(Reason.ENGINE_DOWN, message)
 
 
+def served_as(adapter: Adapter) -> str:
+    """The model that a request to vLLM names. Full weights take the base model's place."""
+    return BASE_MODEL if adapter.shards else adapter.name
+
+
 def with_images(urls: list[str]) -> dict[str, Any]:
     """The part of a request that shows pictures. vLLM then answers with the expanded prompt too."""
     parts = [{"type": "image_url", "url": url} for url in urls]
@@ -140,16 +145,18 @@ class Engine:
         finally:
             self.running -= 1
 
-    async def _call(self, method: str, path: str, body: object = None) -> bytes:
+    async def _call(
+        self, method: str, path: str, body: object = None, *, once: bool = False
+    ) -> bytes:
         """Make a request. Raise EngineDown if vLLM is away, and a JobError if it refuses."""
         try:
-            return await self._request(method, path, body)
+            request = retrying(pause=2, tries=1 if once else 3)(self._request)
+            return await request(method, path, body)
         except TransientError as error:
             raise error.permanent() from None
         except (aiohttp.ClientError, OSError) as problem:
             raise EngineDown("vLLM is not answering") from problem
 
-    @retrying(pause=2, tries=3)
     async def _request(self, method: str, path: str, body: object) -> bytes:
         async with self._control.request(method, path, json=body) as response:
             if response.ok:

@@ -13,6 +13,7 @@ from rljob.core.concurrency import race, stop_on_signals
 from rljob.sidecar import chat, server
 from rljob.sidecar.download import Downloader
 from rljob.sidecar.engine import Engine
+from rljob.sidecar.full.engine import SwappingEngine
 from rljob.sidecar.link import follow_coordinator
 from rljob.sidecar.metrics import SidecarMetrics
 from rljob.sidecar.replica import STALL_SECONDS, Sidecar, SidecarOptions
@@ -34,7 +35,8 @@ async def run(
     async with contextlib.AsyncExitStack() as stack:
         session = await stack.enter_async_context(serving.client(token))
         downloader = Downloader(session, coordinator, options.name, SidecarMetrics())
-        replica = Sidecar(options, Engine(engine), downloader)
+        client = SwappingEngine(engine) if options.full_weights else Engine(engine)
+        replica = Sidecar(options, client, downloader)
         stack.push_async_callback(replica.engine.close)
         await stack.enter_async_context(serving.serve(server.build(replica, token), sock))
         if chat_listener:
@@ -58,9 +60,10 @@ def main() -> None:
     address.add_argument("--url", help="where the coordinator reaches us")
     address.add_argument("--host", help="the same, as an IP address")
     add("--coordinator", required=True, help="the coordinator's URL")
-    add("--folder", type=Path, required=True, help="for adapters; vLLM sees it at the same path")
+    add("--folder", type=Path, required=True, help="for weights; vLLM sees it at the same path")
     add("--engine", default=f"http://127.0.0.1:{ENGINE_PORT}", help="vLLM's URL or Unix socket")
     add("--routing", action="store_true", help="vLLM must return routed experts")
+    add("--full-weights", action="store_true", help="versions are whole models, not adapters")
     add("--stall-seconds", type=float, default=STALL_SECONDS, help="until vLLM is frozen")
     add("--port", type=int, default=SIDECAR_PORT)
     add("--fd", type=int, help="an inherited listening socket, in place of --port")
@@ -70,7 +73,7 @@ def main() -> None:
     token, chat_token = serving.prepare_process(), os.environ.get(CHAT_TOKEN_VARIABLE)
     url = args.url or serving.url(args.host, args.port)
     options = SidecarOptions(
-        args.name, url, args.folder.absolute(), args.routing, args.stall_seconds
+        args.name, url, args.folder.absolute(), args.routing, args.stall_seconds, args.full_weights
     )
 
     async def start() -> None:

@@ -29,6 +29,13 @@ class SidecarMetrics:
         self.load_seconds = histogram(
             "adapter_load_seconds", "The time that vLLM took to load an adapter."
         )
+        self.stage_seconds = histogram(
+            "model_stage_seconds", "The time to fetch and patch a version of full weights."
+        )
+        self.pause_seconds = histogram(
+            "model_pause_seconds", "The time that vLLM stood still for a swap of full weights."
+        )
+        self.bad_patches = counter("bad_patches_total", "Patches that gave a wrong shard.")
         self.received_bytes = counter(
             "adapter_received_bytes_total", "Adapter weights downloaded.", ["source"]
         )

@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import NoReturn
 
 from rljob.api.engine import ENGINE_CONFIG
-from rljob.api.wire import Desired, Notice, ReplicaState
+from rljob.api.wire import Adapter, Desired, Notice, ReplicaState
 from rljob.core.concurrency import Changes, race
 from rljob.core.errors import JobError, Reason
 from rljob.sidecar import checks, lora_kernels
 from rljob.sidecar.adapters import AdapterStore, LoadFailed
 from rljob.sidecar.download import Downloader, DownloadFailed
 from rljob.sidecar.engine import Engine, EngineDown
+from rljob.sidecar.full.engine import SwappingEngine
+from rljob.sidecar.full.store import ModelStore
 from rljob.sidecar.watchdog import watch
 
 log = logging.getLogger(__name__)
@@ -35,6 +37,7 @@ class SidecarOptions:
     routing: bool = False
     """Whether vLLM must return routed experts."""
     stall_seconds: float = STALL_SECONDS
+    full_weights: bool = False
 
 
 class Sidecar:
@@ -43,7 +46,11 @@ class Sidecar:
     def __init__(self, options: SidecarOptions, engine: Engine, downloader: Downloader) -> None:
         self.options, self.engine, self.metrics = options, engine, downloader.metrics
         self.changes = Changes()
-        self.store = AdapterStore(options.folder, downloader, engine, self.changes)
+        self.store: AdapterStore | ModelStore = (
+            ModelStore(options.folder, downloader, engine, self.changes)
+            if isinstance(engine, SwappingEngine)
+            else AdapterStore(options.folder, downloader, engine, self.changes)
+        )
         self.desired = Desired(attempt=0, revision=0, generation=0)
         self.rollouts: dict[str, int | None] = {}
         """Running requests by id, each with its version if a new adapter may interrupt it."""
@@ -67,7 +74,9 @@ class Sidecar:
         return self._serving and not self._draining
 
     def state(self) -> ReplicaState:
-        whole = {adapter.digest for adapter in self.store.on_disk.values()}
+        whole = self.store.digests
+        wanted = (digest for one in self.desired.with_probes for digest in one.files)
+        full = self.store if isinstance(self.store, ModelStore) else None
         return ReplicaState(
             name=self.options.name,
             url=self.options.url,
@@ -79,10 +88,12 @@ class Sidecar:
             ),
             problem=self._problem,
             adapters=list(self.store.serving),
-            digests=[one.digest for one in self.desired.with_probes if one.digest in whole],
+            digests=[digest for digest in wanted if digest in whole],
             verified=self._verified,
             routing=self.options.routing and self._serving,
             follows_model=True,
+            staged=full.staged if full else None,
+            pause_seconds=full.pause_seconds if full else None,
             attempt=self.desired.attempt,
             revision=self.desired.revision,
             generation=self._applied_generation,
@@ -131,7 +142,8 @@ class Sidecar:
     async def _serve_engine(self) -> None:
         try:
             await self.store.clear()
-            await checks.warm_up(self.engine, routing=self.options.routing)
+            routing, labels = self.options.routing, self.options.full_weights
+            await checks.warm_up(self.engine, routing=routing, labels=labels)
             self.engine_up = True
             self._report(None)
             await race(self._reconcile(), self._interrupt(), self._spot_check())
@@ -157,7 +169,10 @@ class Sidecar:
         while True:
             desired = self.desired
             try:
-                await self._apply(desired)
+                if isinstance(self.store, ModelStore):
+                    await self._apply_model(self.store, desired)
+                else:
+                    await self._apply_adapters(self.store, desired)
             except LoadFailed as failure:
                 if (failures := failures + 1) == LOAD_TRIES:
                     raise JobError(Reason.ENGINE_REFUSED, failure.message) from None
@@ -169,26 +184,58 @@ class Sidecar:
                 if not await self.changes.within(0.5, changed):
                     self._report(Notice.of(failure))
                 continue
-            failures = 0
+            failures, self._applied_generation = 0, desired.generation
             self._report(None)
             await self.store.sweep(keep=desired.with_probes)
             await self.changes.until(lambda: changed() or self.store.unused)
 
-    async def _apply(self, desired: Desired) -> None:
+    async def _apply_adapters(self, store: AdapterStore, desired: Desired) -> None:
         if desired.verification and not self._verified:
-            await checks.verify(self.engine, self.store, desired.verification)
+            await checks.verify(self.engine, store, desired.verification)
             self._verified = True
         for adapter in reversed(desired.adapters):
-            if adapter.name not in self.store.serving:
-                await self.store.add(adapter)
+            if adapter.name not in store.serving:
+                await store.add(adapter)
                 if adapter.probe:
                     self._unchecked.put_nowait(adapter.name)
         # A coordinator that is still starting names no adapters: keep serving what we have.
         if desired.adapters:
-            for name in self.store.serving.keys() - {adapter.name for adapter in desired.adapters}:
-                self.store.retire(name)
+            for name in store.serving.keys() - {adapter.name for adapter in desired.adapters}:
+                store.retire(name)
             self._serving = True
-        self._applied_generation = desired.generation
+
+    async def _apply_model(self, store: ModelStore, desired: Desired) -> None:
+        if (verification := desired.verification) and verification.model and not self._verified:
+            await store.stage(verification.model)
+            await self._unchecked.join()
+            self._serving = False  # it may be, if sync.verify has just been turned on
+            self.changes.notify()
+            await store.clear()
+            await store.swap(verification.model)
+            await checks.verify_model(self.engine, verification)
+            self._verified = True
+        for model in desired.adapters:
+            if model.name not in store.serving:
+                await store.stage(model)
+                await self._unchecked.join()  # each version is checked before the next replaces it
+                if self._serving and not await self._gets_turn(store, model):
+                    return
+                await store.swap(model)
+                self._unchecked.put_nowait(model.name)
+            self._serving = True
+
+    async def _gets_turn(self, store: ModelStore, model: Adapter) -> bool:
+        """Wait for leave to pause, or else until another version is wanted."""
+
+        def decided() -> bool:
+            wanted = [one.name for one in self.desired.adapters]
+            return self.desired.turn == model.name or model.name not in wanted
+
+        store.offer(model)
+        await self.changes.until(decided)
+        if not (granted := self.desired.turn == model.name):
+            store.offer(None)
+        return granted
 
     async def _interrupt(self) -> NoReturn:
         def changed() -> bool:
@@ -210,7 +257,8 @@ class Sidecar:
             name = await self._unchecked.get()
             if (adapter := self.store.serving.get(name)) and adapter.probe:
                 with self.store.lease(name):
-                    await checks.spot_check(self.engine, name, adapter.probe)
+                    await checks.spot_check(self.engine, adapter, adapter.probe)
+            self._unchecked.task_done()
 
     def _version(self) -> float:
         return max((adapter.version for adapter in self.store.serving.values()), default=math.nan)

@@ -15,7 +15,7 @@ from rljob.api.wire import ATTEMPT_HEADER
 from rljob.core.concurrency import together
 from rljob.core.errors import JobError
 from rljob.core.serving import application, error, exposition, send_file
-from rljob.sidecar.engine import GENERATE, Engine, EngineDown, with_images
+from rljob.sidecar.engine import GENERATE, Engine, EngineDown, served_as, with_images
 from rljob.sidecar.metrics import bounded
 from rljob.sidecar.replica import Sidecar
 
@@ -75,7 +75,7 @@ def build(replica: Sidecar, token: str) -> web.Application:
             return error(409, "this replica does not serve that adapter")
         request_id = uuid.uuid4().hex
         body = {
-            "model": adapter.name,
+            "model": served_as(adapter),
             "request_id": request_id,
             "token_ids": rollout.token_ids,
             "sampling_params": rollout.sampling_params,
