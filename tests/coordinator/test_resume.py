@@ -113,7 +113,7 @@ async def test_with_no_good_checkpoint_nothing_is_overwritten(rig, engine):
 
 async def test_a_newer_format_is_refused(rig, engine):
     await kill_at(rig, 6)
-    (rig.output / "checkpoints/step-000005-attempt-1/manifest.json").write_text('{"format": 2}')
+    (rig.output / "checkpoints/step-000005-attempt-1/manifest.json").write_text('{"format": 3}')
     assert "newer release" in await rig.trainer().fails("InvalidResume")
 
 

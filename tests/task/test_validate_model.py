@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from rljob.cli.archive import size
 from rljob.cli.commands import validate as command
+from rljob.core.text import size
 from tests.models import tiny_model
 from tests.quantized import quantize
 from tests.task.test_validate import validate  # noqa: F401

@@ -56,7 +56,8 @@ def _job(job: ManagedJob, role: str, launch: Launch, pod_spec: Object, **spec: o
     first_step = steps_made(job.status)
     counts = {objects.DISRUPTIONS: launch.disruptions, objects.FIRST_STEP: first_step}
     # The grace is for the leader to write a checkpoint, which the workers stay for.
-    pod_spec = pod_spec | {"restartPolicy": "Never", "terminationGracePeriodSeconds": 120}
+    grace = job.spec.training.grace_seconds
+    pod_spec = pod_spec | {"restartPolicy": "Never", "terminationGracePeriodSeconds": grace}
     own = {"labels": labels, "annotations": annotations}
     spec["template"] = pod.template(job, "trainer", pod_spec, own)
     result = job.child("Job", f"{job.name}-{role}-{launch.attempt}", spec=spec)

@@ -85,6 +85,7 @@ class Reason(StrEnum):
     EVALUATION_PARTIAL = "EvaluationPartial", WARNING
     FILE_DAMAGED = "FileDamaged", WARNING
     FILES_LEFT_OUT = "FilesLeftOut", WARNING
+    LORA_IGNORED = "LoraIgnored", WARNING
     MLFLOW_FAILING = "MLflowFailing", WARNING
     MLFLOW_INCOMPLETE = "MLflowIncomplete", WARNING
     NO_SIGNAL = "NoSignal", WARNING

@@ -192,6 +192,11 @@ class Training(Section):
     def full_weights(self) -> bool:
         return self.weights == "Full"
 
+    @property
+    def grace_seconds(self) -> int:
+        """How long a trainer that is told to stop has to save its steps."""
+        return 600 if self.full_weights else 120
+
 
 class Sync(Section):
     max_staleness: int = Field(default=2, ge=0, le=16)

@@ -1,5 +1,6 @@
 """The parts of the spec that say where a job runs, and how their claims and templates are read."""
 
+import string
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, WithJsonSchema
@@ -221,3 +222,11 @@ def _merge_items(name: str, base: list[Any], patch: Any, path: str) -> list[Any]
         old = items.get(identity(item), {}) if name in CONTAINER_LISTS else {}
         items[identity(item)] = merge(old, item, f"{path}[{identity(item)}]")
     return list(items.values())
+
+
+def bytes_in(quantity: int | str) -> int:
+    """The number that a Kubernetes quantity such as `20Gi` stands for."""
+    number = str(quantity).rstrip(string.ascii_letters)
+    unit = str(quantity).removeprefix(number)
+    power = "m kMGTPE".index(unit[:1].replace("K", "k") or " ") - 1
+    return int(float(number) * (1024 if unit.endswith("i") else 1000) ** power)

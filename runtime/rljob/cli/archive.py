@@ -13,6 +13,7 @@ from rljob.api.spec import Spec
 from rljob.cli.selection import IGNORE_FILE, Selection
 from rljob.core.bundle import adapter_folder, datasets, functions, write_tar
 from rljob.core.errors import JobError, Reason
+from rljob.core.text import size
 from rljob.store.layout import ADAPTER_FILES, ADAPTER_WEIGHTS
 from rljob.task.data.files import SUFFIXES, suffix
 
@@ -65,14 +66,6 @@ def pack(spec: Spec, manifest: Path) -> Archive | None:
         f"{folder} is too big for a ConfigMap, which holds 1 MiB after compression. Its largest "
         f"files are {largest}. {_remedy(spec, manifest, sizes[-1][1])}",
     )
-
-
-def size(count: float) -> str:
-    for unit in ("bytes", "KiB", "MiB"):
-        if count < 1024:
-            return f"{count:.{0 if unit == 'bytes' else 1}f} {unit}"
-        count /= 1024
-    return f"{count:.1f} GiB"
 
 
 def _remedy(spec: Spec, manifest: Path, largest: str) -> str:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from rljob.api.spec import Spec
@@ -23,6 +23,7 @@ from rljob.store.folder import RunFolder
 from rljob.store.identity import RunIdentity
 from rljob.store.recipe import summary
 from rljob.store.resume import StartingPoint, find_start
+from rljob.store.room import Room
 from rljob.task.task import Task
 
 RETRY_SECONDS, LONGEST_SECONDS = 5, 60
@@ -43,10 +44,15 @@ class Admission:
     settings: LiveSettings
     notices: Notices
     folder: RunFolder
+    location: str
+    """How the status names the folder."""
+    _has_room: bool = field(default=False, init=False)
 
     async def find_start(self) -> StartingPoint:
         spec = self.settings.spec
-        start = self._start = await self._in_thread(lambda: find_start(self.folder, spec))
+        start = self._start = await self._in_thread(
+            lambda: find_start(self.folder, spec, self._check_room)
+        )
         self.folder.keeps_result = start.finished
         if start.blank:  # it has nothing to lose, and shows how far the start has got
             await self._in_thread(lambda: self._claim(spec))
@@ -73,6 +79,9 @@ class Admission:
                 "this is a mixture-of-experts model: sampler and trainer may choose different "
                 "experts, which can destabilise training. Set routerReplay.enabled",
             )
+        if idle := support.idle_lora_fields(self.settings.spec):
+            self.notices.warn(Reason.LORA_IGNORED, idle)
+        await self._in_thread(lambda: self._check_room(commit))
         if not self._start.state:
             await asyncio.to_thread(adapters.refuse_adapter, model, commit)
             await self.admit_adapter(self.settings.spec.lora)
@@ -162,6 +171,13 @@ class Admission:
 
     async def _in_thread(self, call: Callable[[], T]) -> T:
         return await self.patiently_stored(lambda: asyncio.to_thread(call))
+
+    def _check_room(self, commit: str | None) -> None:
+        """Refuse disks too small for full weights: once, before anything large is fetched."""
+        if self.settings.spec.training.full_weights and not self._has_room:
+            room = Room.of(self.settings.spec, commit)
+            room.check_disks(self.folder.storage, self.location, self.folder.restored.parent)
+            self._has_room = True
 
     def _claim(self, spec: Spec) -> None:
         self.folder.claim()

@@ -25,6 +25,7 @@ from rljob.core.concurrency import Changes, Supervisor, race, together
 from rljob.core.errors import JobError
 from rljob.core.notices import Notices
 from rljob.core.redact import redact_spec
+from rljob.learner import unfinished
 from rljob.learner.client import LearnerClient, StartLearner
 from rljob.learner.compile_cache.stored import StoredCache
 from rljob.models.support import why_blind
@@ -40,7 +41,8 @@ from rljob.telemetry.recorder import Recorder
 from rljob.telemetry.trackers.tracking import check_trackers
 
 log = logging.getLogger(__name__)
-LAST_SAVE_SECONDS = 100
+CLOSING_SECONDS = 20
+"""The part of the grace period that a failing trainer does not spend on its last save."""
 
 
 @dataclass(frozen=True)
@@ -88,8 +90,9 @@ class Attempt(AttemptState):
                 return complete
             except JobError:
                 if self._running:  # keep the steps so far, for checkpoint.resumeFrom
+                    seconds = self.settings.spec.training.grace_seconds - CLOSING_SECONDS
                     with contextlib.suppress(Exception):
-                        await asyncio.wait_for(self._running.stop(), LAST_SAVE_SECONDS)
+                        await asyncio.wait_for(self._running.stop(), seconds)
                 await self.tracking.finish("Failed")
                 raise
             finally:
@@ -99,7 +102,7 @@ class Attempt(AttemptState):
         options = self.options
         self.supervisor.spawn(self.pool.watch())
         folder = self.folder = RunFolder(options.output, options.number, options.scratch)
-        admission = Admission(self.settings, self.notices, folder)
+        admission = Admission(self.settings, self.notices, folder, options.location)
         start = await admission.find_start()
         self._warm = start.is_warm(self.settings.spec)
         self.settings.require(lambda spec, names: check_trackers(spec.output.trackers, names))
@@ -155,6 +158,7 @@ class Attempt(AttemptState):
             if split:
                 engines.open(split)
             await admission.patiently(lambda: learner.start(own, commit, checkpoint, cache))
+            await asyncio.to_thread(folder.drop_restored_weights)
             await offer_probes(self.settings, self.publisher, learner)
             # A vLLM that sizes its own cache takes what anyone allocates meanwhile out of it.
             if spec.shared_gpu and not split:
@@ -186,7 +190,7 @@ class Attempt(AttemptState):
             *(settings, notices, supervisor, self.evaluations, task, self.publisher, folder),
             *(held_out, chosen.teacher),
         )
-        recorder = Recorder(folder, self.history, notices, evaluator.protected)
+        recorder = Recorder(folder, self.history, notices, evaluator.protected, unfinished.wait)
         if start.state:
             log.info("resuming from step %d", start.step)
             await recorder.resume(start.state, own=start.own)

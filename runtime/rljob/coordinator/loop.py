@@ -23,7 +23,7 @@ from rljob.store.identity import RunIdentity
 from rljob.telemetry import records
 from rljob.telemetry.bottleneck import BottleneckDetector
 from rljob.telemetry.health import Health
-from rljob.telemetry.recorder import Recorder, Snapshot, StepRecord
+from rljob.telemetry.recorder import Recorder, StepRecord
 
 CHECK_EVERY_STEPS = 10
 CHECK_TOKENS = 256
@@ -157,8 +157,8 @@ class TrainingLoop:
     async def _snapshot(self, *, final: bool = False) -> None:
         state = CheckpointState(step=self.step, ledger=self.ledger.state(), identity=self.identity)
         state.supervised = 0 if self.step else self.supervised
-        folder = await self.learner.save()
-        self.recorder.add(Snapshot(folder, state, self.settings.spec.checkpoint.keep, final))
+        keep = self.settings.spec.checkpoint.keep
+        await self.recorder.checkpoint(self.learner.save, state, keep, final=final)
         self._saved = state.step
 
 

@@ -18,7 +18,7 @@ from rljob.store.checkpoints import CheckpointState
 from rljob.task.demonstrations import DemonstrationSet
 from rljob.telemetry.bottleneck import Waits
 from rljob.telemetry.health import Health
-from rljob.telemetry.recorder import Recorder, Snapshot, SupervisedRecord
+from rljob.telemetry.recorder import Recorder, SupervisedRecord
 
 MOST_EMPTY_STEPS = 20
 """In a row. Demonstrations that are skipped so often are of no use."""
@@ -118,6 +118,5 @@ class WarmStartLoop:
 
     async def _snapshot(self) -> None:
         state = self.start.model_copy(update={"supervised": self.step})
-        folder = await self.learner.save()
-        self.recorder.add(Snapshot(folder, state, self.settings.spec.checkpoint.keep))
+        await self.recorder.checkpoint(self.learner.save, state, self.settings.spec.checkpoint.keep)
         self._saved = state.supervised

@@ -1,4 +1,4 @@
-"""Makes untrusted text safe to show."""
+"""Makes text to show: untrusted text safe, and sizes short."""
 
 import re
 
@@ -16,3 +16,11 @@ def plain(text: str) -> str:
 def clip(text: str, most: int) -> str:
     """Leave out the middle of a text that is too long."""
     return text if len(text) <= most else f"{text[: most // 2]} [...] {text[-most // 2 :]}"
+
+
+def size(count: float) -> str:
+    for unit in ("bytes", "KiB", "MiB"):
+        if count < 1024:
+            return f"{count:.{0 if unit == 'bytes' else 1}f} {unit}"
+        count /= 1024
+    return f"{count:.1f} GiB"

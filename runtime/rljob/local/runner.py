@@ -24,10 +24,9 @@ from rljob.local.process import Program, loopback, url
 from rljob.local.replica import LocalReplica, LocalTeacher
 from rljob.store.backends import open_backend
 from rljob.store.folder import RunFolder, last_attempt
-from rljob.store.layout import ADAPTER, CHECKPOINTS, LOGS, METRICS, ORIGIN, log_file
+from rljob.store.layout import ADAPTER, CHECKPOINTS, LOGS, METRICS, MODEL, ORIGIN, log_file
 
 log = logging.getLogger(__name__)
-GRACE_SECONDS = 120
 ECHO_SECONDS = 0.1
 """A signal that follows the first this closely is the same one, passed on by a wrapper."""
 SILENT_SECONDS = 30
@@ -91,7 +90,8 @@ class Runner:
         try:
             # A trainer that is cancelled gets its grace, which a second cancel cuts short.
             with compile_cache.held():
-                await race(train(), self._follow(show), _second_request(stop))
+                grace = self._spec.training.grace_seconds
+                await race(train(), self._follow(show), _second_request(stop, grace))
         except JobError as error:
             # The trainer cannot know of some failures, such as an engine that never started.
             # A run that it has not taken up is as it was, whatever became of this command.
@@ -129,7 +129,7 @@ class Runner:
                 self._environment,
                 self._output / log_file("trainer"),
                 sockets=[self._sock],
-                grace_seconds=GRACE_SECONDS,
+                grace_seconds=self._spec.training.grace_seconds,
             )
             async with trainer.running() as process:
                 code = await process.wait()
@@ -172,7 +172,7 @@ class Runner:
                 await asyncio.sleep(0.5)
 
     def _holds_run(self) -> bool:
-        parts = (ORIGIN, CHECKPOINTS, METRICS, ADAPTER)
+        parts = (ORIGIN, CHECKPOINTS, METRICS, ADAPTER, MODEL)
         return any((self._output / part).exists() for part in parts)
 
     def _attempt(self) -> int:
@@ -184,12 +184,12 @@ class Runner:
         return None
 
 
-async def _second_request(stop: asyncio.Event) -> None:
+async def _second_request(stop: asyncio.Event, grace_seconds: int) -> None:
     """Answer the first request to stop, and return at the second."""
     await stop.wait()
     log.warning(
         "stopping: the trainer has %g s to save its steps. Press Ctrl-C again to quit at once",
-        GRACE_SECONDS,
+        grace_seconds,
     )
     await asyncio.sleep(ECHO_SECONDS)
     stop.clear()

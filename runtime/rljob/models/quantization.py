@@ -7,11 +7,13 @@ vLLM can run it weight-only too.
 from dataclasses import dataclass
 from typing import Any
 
+from rljob.api.flags import Flags
 from rljob.api.spec import Spec
 from rljob.core.errors import JobError, Reason
 from rljob.models.families import Config, is_moe, text_config
 
 FP8, MXFP4, COMPRESSED = "fp8", "mxfp4", "compressed-tensors"
+QUANTIZE = Flags("--quantization --quantization-config -q")
 BLOCK = 128
 """The side of the only FP8 block that vLLM's weight-only kernels take."""
 MARLIN_GROUPS = (None, -1, 32, 64, 128)
@@ -44,8 +46,7 @@ class Quantization:
 
 def quantization_of(config: Config) -> Quantization | None:
     """The model's quantisation, if it has any. Raise a JobError for one that does not train."""
-    settings = config.get("quantization_config") or text_config(config).get("quantization_config")
-    if not settings:
+    if not (settings := _settings(config)):
         return None
     method = str(settings.get("quant_method") or _unnamed_method(settings)).lower()
     if settings.get("kv_cache_scheme"):
@@ -61,6 +62,8 @@ def quantization_of(config: Config) -> Quantization | None:
 
 def check(spec: Spec, config: Config) -> None:
     """Raise a JobError if this job's vLLM cannot compute with the trainer's weights."""
+    if spec.training.full_weights:
+        _refuse_with_full_weights(spec, config)
     if not (quantization := quantization_of(config)):
         return
     gpus, title = spec.inference.gpus, quantization.title
@@ -87,6 +90,25 @@ def engine_options(spec: Spec, config: Config) -> dict[str, Any]:
     if quantization and spec.inference.gpus and any(map(_suits_marlin, quantization.schemes)):
         return {"linear-backend": "marlin", "moe-backend": "marlin"}
     return {}
+
+
+def _settings(config: Config) -> Config | None:
+    return config.get("quantization_config") or text_config(config).get("quantization_config")
+
+
+def _refuse_with_full_weights(spec: Spec, config: Config) -> None:
+    if _settings(config):
+        raise JobError(
+            Reason.INVALID_MODEL,
+            f"model.name: {spec.model.name} is quantised, and training.weights: Full cannot train "
+            "that. Use the model's bfloat16 weights, or training.weights: LoRA.",
+        )
+    if QUANTIZE.found_in(spec.inference.args):
+        raise JobError(
+            Reason.INVALID_MODEL,
+            "inference.args: with training.weights: Full, replicas must serve the weights as they "
+            "are trained. Remove --quantization.",
+        )
 
 
 def _suits_marlin(scheme: Config) -> bool:

@@ -32,14 +32,24 @@ def invalid(problem: str) -> JobError:
 
 def check(spec: Spec, config: Config) -> None:
     """Raise a JobError if the spec asks for something that this model cannot do."""
-    if (kind := config.get("model_type")) in WITHOUT_LORA:
+    lora = not spec.training.full_weights
+    if lora and (kind := config.get("model_type")) in WITHOUT_LORA:
         raise invalid(f"model.name: vLLM cannot serve LoRA adapters for the family {kind}.")
     check_split(spec, config)
     if spec.router_replay.enabled:
         require_mixture("routerReplay.enabled", config)
-    if spec.lora.experts:
+    if lora and spec.lora.experts:
         require_mixture("lora.experts", config)
     quantization.check(spec, config)
+
+
+def idle_lora_fields(spec: Spec) -> str | None:
+    """A warning of the `lora` fields that a job with full weights sets, if there are any."""
+    given = spec.lora.model_dump(exclude_defaults=True)
+    if not (spec.training.full_weights and given):
+        return None
+    names = ", ".join(f"lora.{name}" for name in given)
+    return f"with training.weights: Full there is no adapter, so these do nothing: {names}"
 
 
 def require_mixture(field: str, config: Config) -> Mixture:

@@ -1,13 +1,15 @@
 """A run's folder, on a disk or in an object store. Every call blocks: use a thread."""
 
 import contextlib
+import hashlib
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -17,6 +19,9 @@ from rljob.core.redact import redact
 from rljob.store.layout import DRAFTS
 
 ALLOWANCE_BYTES = 32 << 10
+STREAMS = 4
+"""How many files are copied or hashed at once."""
+T = TypeVar("T")
 
 
 @dataclass
@@ -55,6 +60,17 @@ class Backend:
         except FileNotFoundError:
             return None
 
+    def digest(self, name: str) -> str | None:
+        """A file's SHA-256, or None if there is no such file."""
+        try:
+            with _os_errors(), self._fs.open(self._path(name), "rb") as file:
+                digest = hashlib.sha256()
+                while chunk := file.read(1 << 20):
+                    digest.update(chunk)
+                return digest.hexdigest()
+        except FileNotFoundError:
+            return None
+
     def download(self, name: str, target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         self._call("get_file", self._path(name), str(target))
@@ -78,8 +94,12 @@ class Backend:
     def put_folder(self, name: str, source: Path, *, last: str) -> None:
         """Upload a folder, which counts as present once it has the file `last`."""
         self.remove_folder(name, first=last)
-        for file in sorted(files(source), key=lambda file: file == last):
+
+        def put(file: str) -> None:
             self._call("put_file", str(source / file), self._path(f"{name}/{file}"))
+
+        side_by_side(put, (file for file in files(source) if file != last))
+        put(last)
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -90,16 +110,8 @@ class Backend:
         self.remove(name)
 
     def _call(self, method: str, *args: object, **options: object) -> Any:
-        """Call fsspec, and turn each store's own exceptions into OSErrors."""
-        try:
+        with _os_errors():
             return getattr(self._fs, method)(*args, **options)
-        except OSError:
-            raise
-        except Exception as problem:
-            named = any(word in type(problem).__name__ for word in ("Credential", "Validation"))
-            if named or type(problem) in (ValueError, TypeError):
-                raise PermissionError(str(problem)) from problem
-            raise ConnectionError(f"the storage does not answer: {problem}") from problem
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}"
@@ -114,6 +126,7 @@ class DiskBackend(Backend):
         super().__init__(fs, root)
         self._stamps: dict[str, tuple[int, ...] | None] = {}
         """Each growing file, as we left it."""
+        self.root = Path(root).absolute()
 
     def write(self, name: str, data: bytes) -> None:
         draft = self._draft(name)
@@ -144,10 +157,13 @@ class DiskBackend(Backend):
 
     def put_folder(self, name: str, source: Path, *, last: str) -> None:
         draft = self._draft(name)
+
+        def put(file: str) -> None:
+            (draft / file).parent.mkdir(parents=True, exist_ok=True)
+            _sync(shutil.copyfile(source / file, draft / file))
+
         try:
-            for file in files(source):
-                (draft / file).parent.mkdir(parents=True, exist_ok=True)
-                _sync(shutil.copyfile(source / file, draft / file))
+            side_by_side(put, files(source))
             for folder, _, _ in os.walk(draft):
                 _sync(Path(folder))
             self.remove_folder(name, first=last)
@@ -195,6 +211,31 @@ def storage_errors(reason: Reason, prefix: str) -> Iterator[None]:
 def files(folder: Path) -> list[str]:
     paths = (path for path in folder.rglob("*") if path.is_file())
     return sorted(path.relative_to(folder).as_posix() for path in paths)
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def side_by_side(call: Callable[[str], T], names: Iterable[str]) -> list[T]:
+    """The call's result for each file. After an error, those that have not begun are left out."""
+    with ThreadPoolExecutor(STREAMS) as threads:
+        return list(threads.map(call, names))
+
+
+@contextlib.contextmanager
+def _os_errors() -> Iterator[None]:
+    """Turn each store's own exceptions into OSErrors."""
+    try:
+        yield
+    except OSError:
+        raise
+    except Exception as problem:
+        named = any(word in type(problem).__name__ for word in ("Credential", "Validation"))
+        if named or type(problem) in (ValueError, TypeError):
+            raise PermissionError(str(problem)) from problem
+        raise ConnectionError(f"the storage does not answer: {problem}") from problem
 
 
 def _stamp(path: Path) -> tuple[int, ...] | None:

@@ -1,10 +1,9 @@
 """Checkpoints in a run's storage: whole or absent, and checked file by file when read."""
 
 import base64
-import hashlib
 import shutil
 import zlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
@@ -13,7 +12,7 @@ from pydantic import Field, ValidationError, field_serializer, field_validator
 from rljob.api.base import Message
 from rljob.core.errors import JobError, Reason
 from rljob.store import layout
-from rljob.store.backends import Backend, files
+from rljob.store.backends import Backend, files, sha256, side_by_side
 from rljob.store.identity import RunIdentity
 from rljob.store.layout import MANIFEST, STATE, CheckpointId, CheckpointManifest
 
@@ -50,6 +49,10 @@ class CheckpointState(Message):
     """At step 0, the steps of the warm start so far."""
 
 
+Admit = Callable[[CheckpointState], None]
+"""May refuse a checkpoint by its state, before its large files are fetched."""
+
+
 class CheckpointDamaged(Exception):
     """A checkpoint that cannot be used. An older one may do."""
 
@@ -63,24 +66,33 @@ class Checkpoints:
 
     def save(self, folder: Path, state: CheckpointState, attempt: int) -> None:
         (folder / STATE).write_text(state.model_dump_json(indent=1))
-        digests = {name: _digest(folder / name) for name in files(folder) if name != MANIFEST}
-        manifest = CheckpointManifest(format=layout.FORMAT, files=digests)
+        names = [name for name in files(folder) if name != MANIFEST]
+        digests = side_by_side(lambda name: sha256(folder / name), names)
+        manifest = CheckpointManifest(
+            format=layout.FULL_FORMAT if state.identity.full_weights else layout.FORMAT,
+            files=dict(zip(names, digests, strict=True)),
+        )
         (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1))
         path = CheckpointId(attempt, state.step, state.supervised).path
         self.storage.put_folder(path, folder, last=MANIFEST)
 
-    def restore(self, folder: Path, *, state_only: bool = False) -> CheckpointState | None:
-        """Fetch the newest good checkpoint into `folder`. Worse ones are noted in `damaged`."""
+    def restore(
+        self, folder: Path, admit: Admit = lambda _: None, *, state_only: bool = False
+    ) -> CheckpointState | None:
+        """Fetch the newest good checkpoint into `folder`. Worse ones are noted in `damaged`.
+
+        A whole model is left out, as the learner makes it from its master weights.
+        """
         for entry in reversed(entries := self._entries()):
             try:
-                if state := self._fetch(entry, folder, state_only):
+                if state := self._fetch(entry, folder, admit, state_only):
                     return state
             except CheckpointDamaged as damage:
                 self.damaged[entry] = f"{entry.path}: {damage}"
                 shutil.rmtree(folder, ignore_errors=True)
             if self._entries() != entries:  # a trainer that still runs has pruned it
                 self.damaged.clear()
-                return self.restore(folder, state_only=state_only)
+                return self.restore(folder, admit, state_only=state_only)
         if self.damaged:
             raise JobError(
                 Reason.CHECKPOINTS_DAMAGED,
@@ -105,13 +117,15 @@ class Checkpoints:
     def _entries(self) -> list[CheckpointId]:
         return CheckpointId.among(self.storage.names(layout.CHECKPOINTS))
 
-    def _fetch(self, entry: CheckpointId, folder: Path, state_only: bool) -> CheckpointState | None:
+    def _fetch(
+        self, entry: CheckpointId, folder: Path, admit: Admit, state_only: bool
+    ) -> CheckpointState | None:
         if (text := self.storage.read(entry.manifest)) is None:
             if self.storage.whole_folders:
                 raise CheckpointDamaged(f"{MANIFEST} is missing")
             return None  # an upload that never ended
         try:
-            if (found := layout.FormatHeader.model_validate_json(text).format) > layout.FORMAT:
+            if (found := layout.FormatHeader.model_validate_json(text).format) > layout.FULL_FORMAT:
                 message = f"{entry.path} has format {found}, which needs a newer release of RLJob"
                 raise JobError(Reason.INVALID_RESUME, message)
             manifest = CheckpointManifest.model_validate_json(text)
@@ -119,18 +133,20 @@ class Checkpoints:
             raise CheckpointDamaged(f"{MANIFEST} cannot be read") from None
         if STATE not in manifest.files:
             raise CheckpointDamaged(f"{MANIFEST} does not list {STATE}")
-        for name in [STATE] if state_only else manifest.files:
+
+        def fetch(name: str) -> None:
             if (path := PurePosixPath(name)).is_absolute() or ".." in path.parts:
                 raise CheckpointDamaged(f"{name} lies outside the checkpoint")
             try:
                 self.storage.download(f"{entry.path}/{name}", folder / name)
             except FileNotFoundError:
                 raise CheckpointDamaged(f"{name} is missing") from None
-            if _digest(folder / name) != manifest.files[name]:
+            if sha256(folder / name) != manifest.files[name]:
                 raise CheckpointDamaged(f"{name} does not match its digest")
-        return CheckpointState.model_validate_json((folder / STATE).read_bytes())
 
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        fetch(STATE)
+        admit(state := CheckpointState.model_validate_json((folder / STATE).read_bytes()))
+        if not state_only:
+            rest = (name for name in manifest.files if name != STATE)
+            side_by_side(fetch, (name for name in rest if not name.startswith(f"{layout.MODEL}/")))
+        return state

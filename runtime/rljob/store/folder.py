@@ -12,7 +12,7 @@ from rljob.api.wire import Notice
 from rljob.core.errors import Reason, Superseded
 from rljob.core.redact import redact_spec
 from rljob.store import layout
-from rljob.store.backends import Backend, open_backend
+from rljob.store.backends import Backend, files, open_backend, sha256, side_by_side
 from rljob.store.checkpoints import Checkpoints, CheckpointState
 from rljob.store.layout import EVALUATION, HISTORY, METRICS, OUTCOMES, ROLLOUTS, SAMPLES
 from rljob.store.recipe import RecipeLog
@@ -171,12 +171,19 @@ class RunFolder:
         self.write(layout.SPEC, _spec_text(spec))
         self._wrote_spec = True
 
-    def save(self, folder: Path, state: CheckpointState) -> None:
-        """Complete the learner's files in `folder` to a checkpoint, and store it."""
-        self._check_fence()
+    def drop_restored_weights(self) -> None:
+        """Free our own disk of the full weights that the learner has started from."""
+        shutil.rmtree(self.restored / layout.TRAINING_STATE, ignore_errors=True)
+
+    def copy_history(self, folder: Path) -> None:
+        """Add the history, as it is now, to the learner's files of a checkpoint."""
         for name in (*HISTORY, *self._warm_start_file()):
             shutil.copyfile(self._scratch / name, folder / name)
         (folder / layout.RECIPE).write_bytes(bytes(self.recipes))
+
+    def save(self, folder: Path, state: CheckpointState) -> None:
+        """Store a checkpoint that has its history. Later steps may be added meanwhile."""
+        self._check_fence()
         self.checkpoints.save(folder, state, self._attempt)
 
     def prune(self, keep: int, also_steps: Collection[int]) -> None:
@@ -184,14 +191,16 @@ class RunFolder:
         if not self.keeps_result:
             self.checkpoints.prune(keep, also_steps, self._attempt)
 
-    def finish(self, folder: Path) -> None:
-        """Publish the adapter among the learner's files as the run's result."""
+    def finish(self, folder: Path, *, full_weights: bool) -> None:
+        """Publish the adapter or model among the learner's files as the run's result."""
         self.flush(urgent=True, rollouts=False)
-        names = (f"{layout.ADAPTER}/{name}" for name in layout.ADAPTER_FILES)
-        whole = (self.storage.read(name) == (folder / name).read_bytes() for name in names)
-        if not (self.keeps_result and all(whole)):
-            adapter = folder / layout.ADAPTER
-            self.storage.put_folder(layout.ADAPTER, adapter, last=layout.ADAPTER_CONFIG)
+        result, last = layout.result(full_weights=full_weights)
+
+        def is_stored(name: str) -> bool:
+            return self.storage.digest(f"{result}/{name}") == sha256(folder / result / name)
+
+        if not (self.keeps_result and all(side_by_side(is_stored, files(folder / result)))):
+            self.storage.put_folder(result, folder / result, last=last)
         self._finished = True
         with contextlib.suppress(OSError):
             self.storage.remove(layout.COMPILE_CACHE)

@@ -2,12 +2,14 @@
 
 from typing import Any, Self
 
+from pydantic import Field
+
 from rljob.api.base import Message
 from rljob.api.spec import Spec
 from rljob.core.errors import JobError, Reason
 from rljob.store.layout import FORMAT
 
-OTHER_REMEDY = "checkpoint.resumeFrom needs the same model and LoRA shape"
+OTHER_REMEDY = "checkpoint.resumeFrom needs the same model and LoRA shape, and training.weights"
 
 
 class ModelOrigin(Message):
@@ -31,16 +33,32 @@ class RunIdentity(Message):
     seed: int
     weights: str | None = None
     """The digest of the base weights, for a model in a folder. Older checkpoints have none."""
+    full_weights: bool = Field(default=False, exclude_if=lambda full: not full)
+    """Whether all weights are trained. Then `lora` is empty."""
 
     @classmethod
     def of(cls, spec: Spec, origin: ModelOrigin, weights: str | None, dataset: str) -> Self:
-        seed = spec.training.seed
-        return cls(origin=origin, lora=_shape(spec), dataset=dataset, seed=seed, weights=weights)
+        return cls(
+            origin=origin,
+            lora=_shape(spec),
+            dataset=dataset,
+            seed=spec.training.seed,
+            weights=weights,
+            full_weights=spec.training.full_weights,
+        )
+
+    def check_kind(self, spec: Spec, remedy: str) -> None:
+        """Refuse to continue an adapter with full weights, or the reverse."""
+        if self.full_weights != spec.training.full_weights:
+            saved = "Full" if self.full_weights else "LoRA"
+            fault = f"training.weights is {spec.training.weights}, but the checkpoint has {saved}"
+            raise JobError(Reason.INVALID_RESUME, f"{fault}. {remedy}")
 
     def check_weights(
         self, spec: Spec, origin: ModelOrigin, weights: str | None, remedy: str
     ) -> None:
-        """Refuse a base model or a LoRA shape that the checkpoint's adapter was not made for."""
+        """Refuse a base model or a LoRA shape that the checkpoint was not made for."""
+        self.check_kind(spec, remedy)
         saved = {"model.name": self.origin.model, "model.revision": self.origin.commit, **self.lora}
         wanted = {"model.name": origin.model, "model.revision": origin.commit, **_shape(spec)}
         differences = [
@@ -65,7 +83,7 @@ def check_steps(spec: Spec, reached: int, supervised: int = 0) -> None:
         raise JobError(
             Reason.INVALID_RESUME,
             f"warmStart.steps must be at least {supervised}, which checkpoint.resumeFrom has "
-            "reached. For a new warm start from its adapter, use lora.initFrom",
+            f"reached. For a new warm start from its result, use {result_field(spec)}",
         )
     only_evaluates = not spec.training.steps and spec.evaluation and not spec.warm_start
     if reached and reached >= spec.training.steps and not only_evaluates:
@@ -80,7 +98,14 @@ def check_continues(spec: Spec, parent: Spec, reached: int) -> None:
     RunIdentity.of(parent, old, None, "").check_weights(spec, new, None, OTHER_REMEDY)
 
 
+def result_field(spec: Spec) -> str:
+    """The field with which a new job starts from the result of one like this."""
+    return "model.name" if spec.training.full_weights else "lora.initFrom"
+
+
 def _shape(spec: Spec) -> dict[str, Any]:
+    if spec.training.full_weights:
+        return {}
     return {
         "lora.rank": spec.lora.rank,
         "lora.alpha": spec.lora.alpha,

@@ -11,6 +11,8 @@ from rljob.api.base import Message
 from rljob.api.status import EvaluationStatus
 
 FORMAT = 1
+FULL_FORMAT = 2
+"""That of a checkpoint with full weights, which a release that knows only `FORMAT` refuses."""
 
 ORIGIN = "run.json"
 SPEC = "spec.json"
@@ -56,6 +58,11 @@ TRAINING_STATE = "training"
 EVALUATION_FILES = f"{EVALUATION}/*.json"
 EVALUATION_JSON = TypeAdapter(list[EvaluationStatus])
 """The content of an evaluation file."""
+
+
+def result(*, full_weights: bool) -> tuple[str, str]:
+    """The result's folder, and its file that is written last."""
+    return (MODEL, MODEL_CONFIG) if full_weights else (ADAPTER, ADAPTER_CONFIG)
 
 
 def evaluation_file(step: int) -> str:

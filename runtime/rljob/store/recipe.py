@@ -122,7 +122,10 @@ class RecipeLog:
 
 def settings_of(spec: dict[str, Any]) -> dict[str, Any]:
     """The values of a spec that are part of its recipe, by path."""
-    return {path: value for path, value in _leaves(spec) if not is_harmless(path)}
+    settings = {path: value for path, value in _leaves(spec) if not is_harmless(path)}
+    if settings.get("training.weights") == "Full":
+        return {path: value for path, value in settings.items() if not path.startswith("lora.")}
+    return settings
 
 
 def is_harmless(path: str) -> bool:

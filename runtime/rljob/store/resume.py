@@ -3,6 +3,7 @@
 Nothing here writes to a run's folder, so a refused attempt leaves it as it was. Every call blocks.
 """
 
+import functools
 import io
 import json
 import tarfile
@@ -18,9 +19,9 @@ from rljob.core.errors import JobError, Reason, Unreadable
 from rljob.models import hub
 from rljob.store import layout
 from rljob.store.backends import Backend, open_backend, storage_errors
-from rljob.store.checkpoints import Checkpoints, CheckpointState, LedgerState
+from rljob.store.checkpoints import Admit, Checkpoints, CheckpointState, LedgerState
 from rljob.store.folder import RunFolder
-from rljob.store.identity import OTHER_REMEDY, ModelOrigin, RunIdentity, check_steps
+from rljob.store.identity import OTHER_REMEDY, ModelOrigin, RunIdentity, check_steps, result_field
 from rljob.store.recipe import Change, Recipe, RecipeLog, settings_of, summary
 
 OWN_REMEDY = "Undo the change, or start a new run in another place"
@@ -114,17 +115,31 @@ class RunFiles:
             return None
 
 
-def find_start(folder: RunFolder, spec: Spec) -> StartingPoint:
-    """Fetch the checkpoint to start from, and refuse one of another model or LoRA shape."""
+def find_start(
+    folder: RunFolder, spec: Spec, check_room: Callable[[str | None], None]
+) -> StartingPoint:
+    """Fetch the checkpoint to start from, and refuse one of another model or LoRA shape.
+
+    `check_room` is given the model's commit before a checkpoint's large files are fetched.
+    """
+
+    def admit(remedy: str, state: CheckpointState) -> None:
+        state.identity.check_kind(spec, remedy)
+        if state.identity.origin.matches(spec):
+            check_room(state.identity.origin.commit)
+
     files = parent = RunFiles(folder.storage)
     source = folder.checkpoints
-    state = source.restore(folder.restored)
+    state = source.restore(folder.restored, functools.partial(admit, OWN_REMEDY))
     own = state is not None
     status = files.read(layout.STATUS, Status.model_validate_json) or Status()
-    finished = layout.ADAPTER_CONFIG in folder.storage.names(layout.ADAPTER)
-    lost = _lost_checkpoint(state, status, has_adapter=finished)
+    result, last = layout.result(full_weights=spec.training.full_weights)
+    finished = last in folder.storage.names(result)
+    lost = _lost_checkpoint(spec, state, status, has_result=finished)
     if not own and (other := spec.checkpoint.resume_from):
-        source, state = _continue(other, folder.restored, spec)
+        source, state = _continue(
+            other, folder.restored, spec, functools.partial(admit, OTHER_REMEDY)
+        )
         parent = RunFiles(source.storage)
     origin = _origin(spec, state, files.read(layout.ORIGIN, ModelOrigin.model_validate_json))
     weights = hub.weights_digest(spec.model)
@@ -150,18 +165,18 @@ def check_resume(spec: Spec) -> None:
     """Raise the JobError with which a new run would refuse its `checkpoint.resumeFrom`."""
     if location := spec.checkpoint.resume_from:
         with tempfile.TemporaryDirectory() as scratch:
-            _, state = _continue(location, Path(scratch), spec, state_only=True)
+            _, state = _continue(location, Path(scratch), spec, lambda _: None, state_only=True)
         here = Path(spec.model.name).is_dir()  # else only the pods may have it
         weights = hub.weights_digest(spec.model) if here else state.identity.weights
         state.identity.check_weights(spec, _origin(spec, state, None), weights, OTHER_REMEDY)
 
 
 def _lost_checkpoint(
-    state: CheckpointState | None, status: Status, *, has_adapter: bool
+    spec: Spec, state: CheckpointState | None, status: Status, *, has_result: bool
 ) -> list[str]:
     """Say that the newest checkpoint is gone. Refuse if going on would replace results."""
     saved = status.checkpoint.step if status.checkpoint else 0
-    if not state and (has_adapter or saved):
+    if not state and (has_result or saved):
         problem = f"this folder holds a run, but {layout.CHECKPOINTS}/ has no checkpoint of it"
     elif not state or state.step >= saved:
         return []
@@ -169,10 +184,11 @@ def _lost_checkpoint(
         return [f"the checkpoint of step {saved} is gone"]
     else:
         problem = f"this run has finished, but its checkpoint of step {saved} is gone or damaged"
+    result, _ = layout.result(full_weights=spec.training.full_weights)
     raise JobError(
         Reason.INVALID_RESUME,
         f"{problem}. Training would replace its results, so start a new run in another place. "
-        "lora.initFrom takes its adapter, if it has one",
+        f"{result_field(spec)} takes its {result}, if it has one",
     )
 
 
@@ -186,11 +202,11 @@ def _origin(spec: Spec, state: CheckpointState | None, recorded: ModelOrigin | N
 
 
 def _continue(
-    location: str, target: Path, spec: Spec, *, state_only: bool = False
+    location: str, target: Path, spec: Spec, admit: Admit, *, state_only: bool = False
 ) -> tuple[Checkpoints, CheckpointState]:
     source = Checkpoints(open_backend(location, "checkpoint.resumeFrom"))
     with storage_errors(Reason.INVALID_RESUME, f"checkpoint.resumeFrom: cannot read {location}"):
-        state = source.restore(target, state_only=state_only)
+        state = source.restore(target, admit, state_only=state_only)
     if state is None:
         fault = f"checkpoint.resumeFrom: {location} is not a run folder with a checkpoint"
         raise Unreadable(Reason.INVALID_RESUME, fault)

@@ -4,15 +4,15 @@ import asyncio
 import contextlib
 import json
 import logging
-import shutil
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
 from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
+from rljob.core.concurrency import race
 from rljob.core.notices import Notices
 from rljob.core.types import Batch
 from rljob.store.checkpoints import CheckpointState
@@ -20,12 +20,16 @@ from rljob.store.folder import RunFolder
 from rljob.store.layout import METRICS, WARM_START
 from rljob.telemetry import highlights, records
 from rljob.telemetry.bottleneck import Waits
+from rljob.telemetry.checkpointer import Checkpointer, Snapshot
 from rljob.telemetry.history import StepHistory
+from rljob.telemetry.staging import Save, Staging, Written
 
 log = logging.getLogger(__name__)
 BACKLOG = 4
 PATIENCE_SECONDS = 12
 RETRY_SECONDS = 5
+SLOW = "waiting for the storage to take what was written"
+CROWDED = "a checkpoint is due while the last is still being stored. Raise checkpoint.everySteps"
 
 
 @dataclass(frozen=True)
@@ -42,17 +46,6 @@ class StepRecord:
 class SupervisedRecord:
     line: dict[str, Any]
     spec: Spec
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """A checkpoint to be stored, whose learner's files are in `folder`."""
-
-    folder: Path
-    state: CheckpointState
-    keep: int
-    """How many of the newest checkpoints are to stay."""
-    final: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,18 +67,25 @@ class Recorder:
         history: StepHistory,
         notices: Notices,
         protected: Callable[[], Collection[int]],
+        written: Written,
     ) -> None:
         """`protected` gives the steps whose checkpoints must be kept, however old."""
         self._folder, self._history, self._notices = folder, history, notices
-        self._protected = protected
+        self._staging = Staging(written)
+        self._checkpointer = Checkpointer(folder, history, notices, protected, self._staging)
         self._queue: asyncio.Queue[Item] = asyncio.Queue()
+        self._background: asyncio.Queue[Snapshot] = asyncio.Queue()
+        """A checkpoint of full weights, which is stored while later steps are recorded."""
+        self._background_idle = asyncio.Event()
+        self._background_idle.set()
+        self._finishing = False
+        self._held_seconds = 0.0
+        """How long checkpoints have waited for earlier ones since the last `keep_up`."""
         self._hurried_at = 0
         self._hurried: asyncio.Future[None] = asyncio.Future()
         self._writing, self._writing_seconds = False, 0.0
         self._behind = False
         """Whether the storage lacks some of the records."""
-        self._stored: tuple[int, int] | None = None
-        """The step and the supervised step of the newest checkpoint."""
 
     async def resume(self, state: CheckpointState, *, own: bool) -> None:
         """Show the restored checkpoint's last step. `own` says that it is one of this run's."""
@@ -93,7 +93,7 @@ class Recorder:
         history.lines += await asyncio.to_thread(_last_line, restored / METRICS)
         history.supervised += await asyncio.to_thread(_last_line, restored / WARM_START)
         if own:
-            history.checkpoint, self._stored = state.step, (state.step, state.supervised)
+            self._checkpointer.note_stored(state)
 
     def begin(self) -> None:
         """Note that training can go on from now."""
@@ -103,21 +103,44 @@ class Recorder:
         """Note that no step is due until the next `begin`."""
         self._history.stepped_at = None
 
-    def add(self, item: StepRecord | SupervisedRecord | Snapshot) -> None:
+    def add(self, item: StepRecord | SupervisedRecord) -> None:
         if isinstance(item, StepRecord):
             self._history.add(item.metrics)  # the status does not wait for storage
-        elif isinstance(item, SupervisedRecord):
+        else:
             self._history.add_supervised(item.line)
         self._queue.put_nowait(item)
 
+    async def checkpoint(
+        self, save: Save, state: CheckpointState, keep: int, *, final: bool = False
+    ) -> None:
+        """Have the learner `save`, and queue a checkpoint of the steps so far.
+
+        One of full weights first waits for the last, so the trainer's disk never holds two.
+        """
+        if not state.identity.full_weights:
+            folder = await save()
+        elif self._finishing:  # the final one has these steps, and is tried until a stop
+            return
+        else:
+            since = time.monotonic()
+            await self._wait(self._background_idle.wait, CROWDED)
+            self._held_seconds += time.monotonic() - since
+            stage = self._staging.complete if final else self._staging.begin
+            folder = await stage(save, state)
+            if not final:
+                self._background_idle.clear()
+        self._finishing = final
+        self._queue.put_nowait(Snapshot(folder, state, keep, final))
+
     async def keep_up(self, waits: Waits) -> None:
-        """Hold training back while storage is far behind."""
+        """Hold training back while storage is far behind with the steps' records."""
         if self._queue.qsize() > BACKLOG:
             since, before = time.monotonic(), self._writing_seconds
-            await self.flush()
+            await self._wait(self._queue.join, SLOW)
             seconds = time.monotonic() - since
             waits.storage = min(seconds, self._writing_seconds - before)
             waits.inference += seconds - waits.storage  # records wait for `synced` too
+        waits.storage, self._held_seconds = waits.storage + self._held_seconds, 0.0
 
     @property
     def failed_to_save(self) -> bool:
@@ -130,16 +153,22 @@ class Recorder:
         self._queue.put_nowait(CatchUp(urgent=True))
 
     async def flush(self) -> None:
+        await self._wait(self._background_idle.wait, SLOW)
+        await self._wait(self._queue.join, SLOW)
+
+    async def run(self) -> None:
+        await race(self._write_in_order(), self._write_in_background())
+
+    async def _wait(self, done: Callable[[], Awaitable[object]], message: str) -> None:
         while True:
             try:
-                await asyncio.wait_for(self._queue.join(), PATIENCE_SECONDS)
+                await asyncio.wait_for(done(), PATIENCE_SECONDS)
                 return self._notices.release(Reason.STORAGE_SLOW)
             except TimeoutError:
-                if self._writing:
-                    message = "waiting for the storage to take what was written"
+                if self._writing or not self._background_idle.is_set():
                     self._notices.hold(Reason.STORAGE_SLOW, message)
 
-    async def run(self) -> NoReturn:
+    async def _write_in_order(self) -> NoReturn:
         while True:
             item = await self._next()
             if isinstance(item, StepRecord):
@@ -151,6 +180,8 @@ class Recorder:
                     await self._step(item)
                 case SupervisedRecord():
                     await self._supervised_step(item)
+                case Snapshot(full_weights=True, final=False):
+                    await self._hand_over(item)
                 case Snapshot():
                     await self._checkpoint(item)
                 case CatchUp() if self._behind:
@@ -158,6 +189,18 @@ class Recorder:
             self._writing = False
             self._writing_seconds += time.monotonic() - since
             self._queue.task_done()
+
+    async def _hand_over(self, snapshot: Snapshot) -> None:
+        if await self._checkpointer.add_history(snapshot):
+            self._background.put_nowait(snapshot)
+        else:
+            self._background_idle.set()
+
+    async def _write_in_background(self) -> NoReturn:
+        while True:
+            if await self._checkpointer.store(await self._background.get()):
+                self._queue.put_nowait(CatchUp(urgent=True))
+            self._background_idle.set()
 
     async def _next(self) -> Item:
         while True:
@@ -203,31 +246,20 @@ class Recorder:
 
     async def _checkpoint(self, snapshot: Snapshot) -> None:
         """Store a checkpoint. The last one has no successor, so it is tried until it is stored."""
-        step = snapshot.state.step
+        step, checkpointer = snapshot.state.step, self._checkpointer
         try:
-            if step < self._hurried_at and step not in self._protected():
+            if step < self._hurried_at and step not in checkpointer.protected():
                 return
             while not await self._saved(snapshot) and snapshot.final and not self._hurried.done():
                 self._writing = False
                 await asyncio.wait([self._hurried], timeout=RETRY_SECONDS)
         finally:
-            await asyncio.to_thread(shutil.rmtree, snapshot.folder)
+            await checkpointer.release(snapshot)
 
     async def _saved(self, snapshot: Snapshot) -> bool:
-        step, supervised = snapshot.state.step, snapshot.state.supervised
-        try:
-            if self._stored != (step, supervised):
-                await asyncio.to_thread(self._folder.save, snapshot.folder, snapshot.state)
-                self._history.checkpoint, self._stored = step, (step, supervised)
-            await asyncio.to_thread(self._folder.prune, snapshot.keep, self._protected())
-            if snapshot.final:
-                await asyncio.to_thread(self._folder.finish, snapshot.folder)
-        except OSError as problem:
-            name = f"supervised step {supervised}" if supervised else f"step {step}"
-            message = f"{name} was not saved: {problem}. Check the storage's space and health"
-            self._notices.hold(Reason.CHECKPOINT_FAILED, message)
+        checkpointer = self._checkpointer
+        if not (await checkpointer.add_history(snapshot) and await checkpointer.store(snapshot)):
             return False
-        self._notices.release(Reason.CHECKPOINT_FAILED)
         if self._behind:
             await self._send(urgent=True)
         if snapshot.final and (lost := len(self._folder.outbox)):

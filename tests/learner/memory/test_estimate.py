@@ -6,7 +6,7 @@ from transformers import AutoConfig
 
 from rljob.learner.memory.estimate import Estimate
 from rljob.learner.model.loading import decoder_layers, load_model
-from rljob.learner.weights.dry_run import try_lora
+from rljob.learner.weights.dry_run import try_model
 from rljob.models import hub
 from rljob.models.families import FAMILIES
 from rljob.models.quantization import quantization_of
@@ -27,7 +27,7 @@ QWEN3_8B = {
 
 def estimate(spec):
     quantization = quantization_of(hub.read_config(spec.model, None))
-    return Estimate(spec, try_lora(spec, None, None), quantization, 0)
+    return Estimate(spec, try_model(spec, None, None), quantization, 0)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "gemma3", "qwen3_5"])
@@ -40,8 +40,8 @@ def test_weights_adapter_and_checkpoint_are_the_learners(tmp_path, family):
     master, served = learner.adapter.master, learner.adapter.served
     learner._optimizer.step(torch.ones_like(master), 1, spec.training, 0.1)
     moments = sum(t.nbytes for t in learner._optimizer.state().values() if t.ndim)
-    assert found.trainer().adapter == 2 * (master.nbytes + served.nbytes) + moments
-    assert found.replica().adapters == 4 * served.nbytes
+    assert found.trainer().trained == 2 * (master.nbytes + served.nbytes) + moments
+    assert found.replica().updates == 4 * served.nbytes
     assert found.checkpoint == pytest.approx(sum(map(len, learner.files().values())), rel=0.05)
 
 
@@ -94,12 +94,12 @@ def test_qwen3_8b_is_near_its_measured_peak_and_shrinks_when_spread(tmp_path):
     settings = {"dtype": "bfloat16", "max_length": 8192, "lora": {"rank": 32}}
     whole = estimate(make_spec(tmp_path, **settings))
     trainer = whole.trainer()
-    peak = trainer.weights + trainer.adapter + trainer.recomputed
+    peak = trainer.weights + trainer.trained + trainer.recomputed
     assert peak == pytest.approx(25 * GIB, rel=0.1)  # docs/reference/performance.md
 
     spread = {"trainer": {"gpus": 4, "shardModel": True}, "inference": {"gpus": 16, "replicas": 2}}
     spec = make_spec(tmp_path, **settings, **spread)
-    layer = decoder_layers(try_lora(spec, None, None))[0]
+    layer = decoder_layers(try_model(spec, None, None))[0]
     each = sum(w.nbytes for w in layer.parameters() if w.ndim > 1 and not w.requires_grad)
     assert estimate(spec).trainer().weights == trainer.weights - (36 - 9 - 4) * each
     replica = estimate(spec).replica()

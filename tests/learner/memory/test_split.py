@@ -33,7 +33,7 @@ def test_the_caches_get_what_efficient_micro_batches_leave(spec_of, replicas):
     spec = spec_of(SMALL, inference={"replicas": replicas})
     trainer, cache, options = split(spec)
     needs, replica = estimate(spec).trainer(EFFICIENT_TOKENS), estimate(spec).replica()
-    assert trainer == pytest.approx(needs.weights + needs.adapter + needs.activations + 2 * GIB)
+    assert trainer == pytest.approx(needs.weights + needs.trained + needs.activations + 2 * GIB)
     assert 60 * GIB < trainer + replicas * (replica.weights + cache) < 72 * GIB
     assert len(options) == 1
 
@@ -51,7 +51,7 @@ def test_a_trainer_that_recomputes_leaves_more_but_keeps_a_margin(spec_of):
     trainer, cache, _ = split(spec, 96)
     needs = estimate(spec).trainer(EFFICIENT_TOKENS)
     assert cache > 2 * least
-    assert trainer > needs.weights + needs.adapter + 2 * needs.recomputed
+    assert trainer > needs.weights + needs.trained + 2 * needs.recomputed
 
 
 def test_a_cache_of_the_users_own_size_is_counted_for_each_replica(spec_of):

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from rljob.api.status import Status
 from rljob.cli.adapter import is_whole
-from rljob.cli.archive import size
 from rljob.cli.sources import RunSource
 from rljob.core.errors import JobError, Reason, TransientError, fail_as
 from rljob.core.retry import retrying
+from rljob.core.text import size
 from rljob.store import layout
 from rljob.store.layout import ADAPTER, ADAPTER_FILES, ADAPTER_WEIGHTS
 from rljob.store.reader import FolderReader

@@ -15,7 +15,7 @@ from rljob.core.concurrency import stop_on_signals
 from rljob.core.errors import JobError, Reason
 from rljob.core.text import plain
 from rljob.local.runner import Runner
-from rljob.store.layout import ADAPTER, EVALUATION_FILES, METRICS, SPEC, WARM_START
+from rljob.store.layout import EVALUATION_FILES, METRICS, SPEC, WARM_START, result
 from rljob.store.lock import lock_folder
 from rljob.store.mirror import Mirror
 from rljob.store.reader import FolderReader
@@ -55,7 +55,8 @@ def run(manifest: Path, output: Path) -> None:
         report = asyncio.run(train(Path(scratch)))
     if not report or report.state != "Succeeded":
         raise JobError(Reason.STOPPED, "stopped; the same command resumes from the last checkpoint")
-    print(f"The adapter is in {output / ADAPTER}")
+    name, _ = result(full_weights=job.spec.training.full_weights)
+    print(f"The {name} is in {output / name}")
 
 
 class WarningHandler(logging.StreamHandler[TextIO]):

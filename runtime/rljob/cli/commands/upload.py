@@ -14,7 +14,6 @@ import yaml
 from rljob.api.manifest import GROUP
 from rljob.api.training import Lora
 from rljob.cli.adapter import is_whole
-from rljob.cli.archive import size
 from rljob.cli.cluster.kubectl import Cluster, Object
 from rljob.cli.cluster.sender import Sender
 from rljob.cli.cluster.temporary_pod import (
@@ -26,6 +25,7 @@ from rljob.cli.cluster.temporary_pod import (
     running,
 )
 from rljob.core.errors import JobError, Reason
+from rljob.core.text import size
 from rljob.learner.weights.peft_config import difference
 from rljob.store.layout import ADAPTER_CONFIG, ADAPTER_FILES
 

@@ -38,7 +38,7 @@ def _check(spec: Spec, folder: Path) -> bool:
     if not _can_check("the model, the data and the code", FOR_THE_MODEL):
         origins.check()
         return False
-    from rljob.cli.checks.model import say_family, say_needs
+    from rljob.cli.checks.model import check_full_weights, say_family, say_needs
     from rljob.models import adapters, hub, support
 
     commit = hub.resolve(spec.model)
@@ -47,15 +47,17 @@ def _check(spec: Spec, folder: Path) -> bool:
     adapters.refuse_adapter(spec.model, commit)
     whole, model = origins.check(), None
     if _can_check("the model's layers, the adapter's modules and memory", FOR_THE_ADAPTER):
-        from rljob.learner.weights.dry_run import try_lora
+        from rljob.learner.weights.dry_run import try_model
 
-        model = try_lora(spec, commit, origins.adapter)
+        model = try_model(spec, commit, origins.adapter)
     say(f"model: {spec.model.name}" + (f" at {commit[:12]}" if commit else ""))
     say_family(spec, config)
     if model is None:
         whole = False
     else:
         say_needs(spec, config, commit, model)
+    if spec.training.full_weights:
+        whole &= check_full_weights(spec, commit)
     if not _can_check("the data and the code", FOR_THE_TASK):
         return False
     from rljob.cli.checks.trial import try_task

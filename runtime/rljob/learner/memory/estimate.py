@@ -1,4 +1,4 @@
-"""Estimates the bytes that a job needs, from its adapted model on the meta device."""
+"""Estimates the bytes that a job needs, from its model on the meta device."""
 
 import math
 from collections.abc import Iterable
@@ -31,8 +31,9 @@ class TrainerMemory:
     """The bytes on each of the trainer's GPUs."""
 
     weights: int
-    adapter: int
-    """With its gradients and the optimiser's state."""
+    """Those that are frozen, and the whole ones that a rank gathers to compute with."""
+    trained: int
+    """The adapter or the full weights, with their gradients and the optimiser's state."""
     tokens: int
     """Of the largest micro-batch."""
     activations: int
@@ -45,7 +46,8 @@ class ReplicaMemory:
     """The bytes on each of a replica's GPUs."""
 
     weights: int
-    adapters: int
+    updates: int
+    """The adapters' slots, or the room that a reload of full weights takes."""
     sample: int
     """The KV cache of one sample of `model.maxLength`."""
     state: int
@@ -65,24 +67,24 @@ class Estimate:
         self._hidden: int = model.get_input_embeddings().embedding_dim
         self._number: int = model.dtype.itemsize
         self._layers = decoder_layers(model)
-        self._matrices = [_bytes(w for w in x.parameters() if w.ndim > 1) for x in self._layers]
-        self._weights = _bytes(model.parameters())
-        self._adapter = sum(w.numel() for w in model.parameters() if w.requires_grad)
+        self._full = spec.training.full_weights
+        self._matrices = [
+            self._bytes(w for w in x.parameters() if w.ndim > 1) for x in self._layers
+        ]
+        self._weights = self._bytes(model.parameters())
+        self._trained = sum(w.numel() for w in model.parameters() if w.requires_grad)
         self._samples = spec.rollout.prompts_per_step * spec.rollout.samples_per_prompt
         self.download = stored or self._stored_size()
 
     @property
     def checkpoint(self) -> int:
-        """The adapter, and the optimiser's two moments."""
-        return 3 * FLOAT32 * self._adapter
+        """What is trained, the optimiser's two moments, and with full weights the model."""
+        return 3 * FLOAT32 * self._trained + (self._weights if self._full else 0)
 
     def trainer(self, most_tokens: float = math.inf) -> TrainerMemory:
         """What it takes with micro-batches of up to `most_tokens`, or of one longer sample."""
-        spec, weights = self._spec, self._weights
-        if spec.trainer.shard_model:
-            layers = sum(self._matrices)
-            gathered = min(GATHERED_LAYERS * max(self._matrices), layers)
-            weights += layers // spec.trainer.ranks - layers + gathered
+        spec = self._spec
+        weights, trained = self._full_state() if self._full else self._lora_state()
         tokens = scored = spec.model.max_length
         if not why_unpacked(self._model.config.to_dict()):
             packed = min(spec.training.micro_batch_tokens, self._samples * tokens, most_tokens)
@@ -91,22 +93,18 @@ class Estimate:
         logits = LOGIT * scored * self._model.get_output_embeddings().out_features
         layer, count = self._number * tokens * self._layer_width(), len(self._layers)
         inputs = self._number * tokens * self._hidden * count
-        # Weights, their summed gradient and two moments; then the model's copy, and its gradient.
-        adapter = self._adapter * (4 * FLOAT32 + 2 * self._number)
         # The logits are freed before the backward pass recomputes a layer.
         recomputed = inputs + max(2 * layer, logits)
-        return TrainerMemory(weights, adapter, tokens, count * layer + logits, recomputed)
+        return TrainerMemory(weights, trained, tokens, count * layer + logits, recomputed)
 
     def replica(self) -> ReplicaMemory:
         spec, gpus = self._spec, max(self._spec.inference.gpus, 1)
         weights = self.download if self._quantization else self._weights
-        padded = min(rank for rank in LORA_RANKS if rank >= spec.lora.rank)
-        slots = adapter_slots(spec) * self._adapter * self._number * padded // spec.lora.rank
         caches = [self._cache(index, gpus) for index in range(len(self._layers))]
         kinds = zip(self._config.get("layer_types") or (), caches, strict=False)
         return ReplicaMemory(
             weights // gpus,
-            (slots + slots // gpus) // 2,  # of A and B, one is split and one is copied
+            self._reload(gpus) if self._full else self._slots(gpus),
             sum(caches),
             sum(size for kind, size in kinds if kind == "linear_attention"),
             -(-self._samples // spec.inference.replicas),
@@ -117,6 +115,54 @@ class Estimate:
         logits: int = SAMPLED_LOGIT * sequences * self._model.get_output_embeddings().out_features
         tower = 0 if why_blind(self._spec, self._model.config.to_dict()) else TOWER
         return ENGINE_BASE + logits + self._number * tokens * self._layer_width() + tower
+
+    @property
+    def recomputes(self) -> bool:
+        """Whether every layer is recomputed, however much memory there is."""
+        spec = self._spec
+        sharded = spec.trainer.ranks > 1 if self._full else spec.trainer.shard_model
+        return spec.training.gradient_checkpointing or sharded
+
+    @property
+    def _per_trained(self) -> int:
+        """A weight, its summed gradient and two moments; then the model's copy and its gradient."""
+        return 4 * FLOAT32 + 2 * self._number
+
+    @property
+    def _gathered(self) -> int:
+        return min(GATHERED_LAYERS * max(self._matrices), sum(self._matrices))
+
+    def _lora_state(self) -> tuple[int, int]:
+        """`TrainerMemory.weights` and `trained`."""
+        trainer, weights, layers = self._spec.trainer, self._weights, sum(self._matrices)
+        if trainer.shard_model:
+            weights += layers // trainer.ranks - layers + self._gathered
+        return weights, self._trained * self._per_trained
+
+    def _full_state(self) -> tuple[int, int]:
+        """The same for full weights. A KL term keeps the base weights too."""
+        spec, own = self._spec, self._trained * self._number
+        state = self._trained * self._per_trained + (
+            own if spec.training.loss.kl_coefficient else 0
+        )
+        whole = self._weights - own
+        if spec.trainer.ranks > 1:  # what is outside the layers, a few of them, and the gradients
+            whole += 2 * (own - sum(self._matrices) + self._gathered)
+        return whole, state // spec.trainer.ranks
+
+    def _slots(self, gpus: int) -> int:
+        rank = self._spec.lora.rank
+        padded = min(one for one in LORA_RANKS if one >= rank)
+        slots = adapter_slots(self._spec) * self._trained * self._number * padded // rank
+        return (slots + slots // gpus) // 2  # of A and B, one is split and one is copied
+
+    def _reload(self, gpus: int) -> int:
+        """vLLM's largest module, once more: the embeddings, or at most a layer."""
+        return max(self._model.get_input_embeddings().weight.nbytes, *self._matrices) // gpus
+
+    def _bytes(self, weights: Iterable[nn.Parameter]) -> int:
+        """Of those that are not an adapter's."""
+        return sum(weight.nbytes for weight in weights if self._full or not weight.requires_grad)
 
     def _stored_size(self) -> int:
         """The size of the files, if the layers' matrices are all that is quantised."""
@@ -157,8 +203,3 @@ class Estimate:
         projections = (m for name, m in self._layers[index].named_modules() if "k_proj" in name)
         width = getattr(next(projections, None), "out_features", heads * size)
         return int(2 * self._number * tokens * width // min(gpus, heads))
-
-
-def _bytes(weights: Iterable[nn.Parameter]) -> int:
-    """Of those that are frozen."""
-    return sum(weight.nbytes for weight in weights if not weight.requires_grad)

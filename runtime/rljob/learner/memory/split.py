@@ -11,7 +11,7 @@ from rljob.api.flags import Flags
 from rljob.api.spec import Spec
 from rljob.core.learner import GpuSplit
 from rljob.learner.memory.estimate import Estimate
-from rljob.learner.weights.dry_run import try_lora
+from rljob.learner.weights.dry_run import try_model
 from rljob.models import hub
 from rljob.models.families import why_unpacked
 from rljob.models.quantization import quantization_of
@@ -31,18 +31,18 @@ def split_gpu(spec: Spec, commit: str | None, total: int) -> GpuSplit | None:
     config = hub.read_config(spec.model, commit)
     if spec.inference.gpu_memory_fraction or OWN_SHARE.found_in(args) or why_unpacked(config):
         return None
-    estimate = Estimate(spec, try_lora(spec, commit, None), quantization_of(config), stored=0)
+    estimate = Estimate(spec, try_model(spec, commit, None), quantization_of(config), stored=0)
     replica = estimate.replica()
     sequences, tokens = (1024, 8192) if total >= LARGE_GPU else (256, 2048)
     sequences = SEQUENCES.size_in(args) or sequences
     working = estimate.engine_working_memory(sequences, BATCHED_TOKENS.size_in(args) or tokens)
-    fixed = replica.weights + replica.adapters + working
+    fixed = replica.weights + replica.updates + working
 
     # vLLM does not start unless the share that the operator told it of is free.
     least = int(SHARED_FRACTION * total) // replicas
     if not (cache := CACHE_BYTES.size_in(args)):
         full = min(-(-samples_in_flight(spec) // replicas), sequences) * replica.sample
-        spare = int(USABLE_FRACTION * total - _trainer_bytes(spec, estimate)) // replicas
+        spare = int(USABLE_FRACTION * total - _trainer_bytes(estimate)) // replicas
         cache = max(min(full, spare - fixed), least - fixed)
         # The working memory is guessed generously, which a small cache could not afford.
         if cache < min(full, max(2 * working, replica.sample)):
@@ -54,9 +54,8 @@ def split_gpu(spec: Spec, commit: str | None, total: int) -> GpuSplit | None:
     return GpuSplit(trainer, options, engine_flags(spec)) if trainer > 0 else None
 
 
-def _trainer_bytes(spec: Spec, estimate: Estimate) -> int:
+def _trainer_bytes(estimate: Estimate) -> int:
     """What the trainer keeps. It has nothing to fall back on once all layers are recomputed."""
     needs = estimate.trainer(EFFICIENT_TOKENS)
-    recomputes = spec.training.gradient_checkpointing or spec.trainer.shard_model
-    activations = max(2 * needs.recomputed, 0 if recomputes else needs.activations)
-    return needs.weights + needs.adapter + activations + HEADROOM
+    activations = max(2 * needs.recomputed, 0 if estimate.recomputes else needs.activations)
+    return needs.weights + needs.trained + activations + HEADROOM

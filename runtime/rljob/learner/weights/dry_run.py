@@ -1,4 +1,4 @@
-"""Tries a job's LoRA settings on its model's shape, with no weights and no GPU."""
+"""Tries what a job trains on its model's shape, with no weights and no GPU."""
 
 from transformers import CONFIG_MAPPING
 
@@ -13,8 +13,8 @@ from rljob.models.families import Config
 from rljob.models.support import invalid
 
 
-def try_lora(spec: Spec, commit: str | None, stored: StoredAdapter | None) -> CausalLM:
-    """The adapted model on the meta device.
+def try_model(spec: Spec, commit: str | None, stored: StoredAdapter | None) -> CausalLM:
+    """The model on the meta device, in which only what is trained requires a gradient.
 
     Raise the JobError that the learner would, for the family, the modules to adapt or `stored`.
     """
@@ -23,6 +23,8 @@ def try_lora(spec: Spec, commit: str | None, stored: StoredAdapter | None) -> Ca
         model = empty_model(spec.model, commit)
     except (OSError, ValueError, ImportError) as error:
         raise invalid(f"Cannot load the model {spec.model.name}: {error}") from error
+    if spec.training.full_weights:
+        return model.requires_grad_(True)
     config = add_lora(model, spec.lora, commit)
     if stored:
         load_adapter(LoraWeights(model, config, spec.training.seed), stored)
