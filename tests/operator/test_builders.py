@@ -297,3 +297,13 @@ def test_an_edit_replaces_just_the_pods_that_it_changes(path, value, base):
     ]
     rolls = LIVE[path] in (Effect.ROLL, Effect.ROLL_AND_RESTART) or value != EDITS[path]
     assert replaced == [rolls, LIVE[path] in (Effect.RESTART, Effect.ROLL_AND_RESTART)]
+
+
+@pytest.mark.parametrize("weights", ["LoRA", "Full"])
+def test_only_full_weights_turn_on_the_development_mode_and_they_have_no_lora(weights):
+    full = weights == "Full"
+    made = containers(make_job(training={"weights": weights}, lora={"experts": True}))
+    variables = environment(made["vllm"])
+    assert ("VLLM_SERVER_DEV_MODE" in variables) == full
+    assert ("--full-weights" in made["sidecar"]["command"]) == full
+    assert ("lora" in " ".join([*made["vllm"]["command"], *variables]).lower()) != full

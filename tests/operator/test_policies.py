@@ -194,6 +194,7 @@ def test_an_edit_ends_the_wait_of_a_released_job():
         ("Starting", "ModelDownloadFailing", 1, ("False", "ModelDownloadFailing")),
         ("Running", "NoSignal", 599, ("True", "NoSignal")),
         ("Running", "NoSignal", 600, ("False", "Stalled")),
+        ("Running", "Evaluating", 9999, ("True", "Evaluating")),
         ("Running", "RewardsFailing", 600, ("False", "RewardsFailing")),
     ],
 )

@@ -1,6 +1,7 @@
 """What we rely on in an engine. The fake and real vLLM both pass these."""
 
 import asyncio
+import json
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from rljob.core.types import Transition
 from rljob.replicas import derender
 from rljob.replicas.completions import parse
 from rljob.sidecar.engine import DERENDER, GENERATE, Engine
+from rljob.sidecar.full.engine import SwappingEngine
 from rljob.sidecar.metrics import bounded
 
 PROMPT = list(range(10, 20))
@@ -90,3 +92,66 @@ class Contract:
         assert [choice.finish_reason for choice in choices] == ["abort"] * 3
         for choice in choices:
             assert 0 < len(choice.token_ids) == len(choice.logprobs.content)
+
+
+async def sample(engine, prompt=PROMPT, **params):
+    """The choices of a rollout, as vLLM sends them."""
+    params = {"seed": 1, "logprobs": 0, "ignore_eos": True} | params
+    body = {"model": "base", "token_ids": prompt, "sampling_params": params}
+    async with engine.forward(GENERATE, body) as response:
+        assert response.ok, await response.text()
+        return json.loads(await response.read())["choices"]
+
+
+async def under_way(engine, prompt=PROMPT, **params):
+    """Start a rollout, and return its task once it has sampled some tokens."""
+    before = await engine.tokens_done()
+    running = asyncio.create_task(sample(engine, prompt, **params))
+    while await engine.tokens_done() < before + params["n"] * (len(prompt) + 3):
+        assert not running.done(), running.result()
+        await asyncio.sleep(0.01)
+    return running
+
+
+class SwapContract:
+    """A subclass gives the fixtures `server` (with `address`) and `folders`: two whole models."""
+
+    adapter = staticmethod(Contract.adapter)
+
+    @pytest.fixture
+    async def engine(self, server, folders):
+        engine = SwappingEngine(server.address)
+        await engine.reset()
+        await engine.swap(self.adapter("a"), folders[0])
+        yield engine
+        await engine.close()
+
+    async def test_a_swap_changes_weights_and_label_and_can_be_undone(self, engine, folders):
+        first = await engine.score("base", PROMPT)
+        await engine.swap(self.adapter("b"), folders[1])
+        assert await engine.adapters() == {"b"}
+        assert await engine.score("base", PROMPT) != first
+        await engine.swap(self.adapter("a"), folders[0])
+        await engine.relabel(self.adapter("c"))
+        assert await engine.score("base", PROMPT) == first
+        (choice,) = await sample(engine, max_tokens=3)
+        assert choice["weight_versions"] == [{"version": "c", "start": 0, "end": 3}]
+
+    async def test_every_choice_goes_on_through_a_swap_and_says_where(self, engine, folders):
+        running = await under_way(engine, n=3, max_tokens=400)
+        await engine.swap(self.adapter("b"), folders[1])
+        for choice in await running:
+            before, after = choice["weight_versions"]
+            assert (before["version"], after["version"]) == ("a", "b")
+            assert 0 == before["start"] < before["end"] == after["start"] < after["end"] == 400
+
+    async def test_a_failed_swap_stays_paused_and_a_reset_ends_its_requests(self, engine, tmp_path):
+        running = await under_way(engine, n=2, max_tokens=1000)
+        (empty := tmp_path / "empty").mkdir()
+        with pytest.raises(JobError, match="cannot load b"):
+            await engine.swap(self.adapter("b"), empty)
+        assert await engine.adapters() == {"a"}
+        await engine.reset()
+        for choice in await running:
+            assert choice["finish_reason"] == "abort"
+            assert [span["version"] for span in choice["weight_versions"]] == ["a"]

@@ -2,6 +2,8 @@
 
 import asyncio
 import io
+import subprocess
+import sys
 
 import aiohttp
 import pytest
@@ -143,3 +145,8 @@ async def test_chat_requests_take_turns_once_they_fill_their_share(replica, monk
 async def test_a_picture_must_come_with_its_rollout_and_not_by_address(replica):
     body = ROLLOUT | {"images": [f"{replica.url}/healthz"]}
     assert await call("POST", replica.generate, TOKEN, json=body) == 400
+
+
+def test_a_sidecar_loads_no_numpy_until_it_patches():
+    script = "import sys, rljob.sidecar.main; sys.exit('numpy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

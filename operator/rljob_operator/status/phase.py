@@ -79,7 +79,9 @@ def _active(view: JobView, plan: Plan) -> Assessment:
     if hindrance := refusal or rolling_update.refusal(view) or pods or stalls.warning(view):
         return Assessment(phase, hindrance, trouble=True, progressing=True)
     if running:
-        notice = stalls.before_first_step(view) or explain(Reason.TRAINING)
+        notice = (
+            stalls.before_first_step(view) or stalls.evaluating(view) or explain(Reason.TRAINING)
+        )
     elif end:
         message = f"{end.notice.message} {_stop_message(view)}Another will follow."
         notice = explain(Reason.RESTARTING, message)

@@ -25,6 +25,11 @@ def warning(view: JobView) -> Notice | None:
     return view.notice if view.notice and view.notice.severity is Severity.WARNING else None
 
 
+def evaluating(view: JobView) -> Notice | None:
+    """The trainer's word that an evaluation has the only replica. It is no trouble."""
+    return view.notice if view.notice and view.notice.reason == Reason.EVALUATING else None
+
+
 def before_first_step(view: JobView) -> Notice | None:
     """The trainer's word on a warm start, or on the start-up that follows one. It is no trouble."""
     notice = view.notice
@@ -55,7 +60,7 @@ def of_run(view: JobView) -> Notice | None:
             return explain(Reason.TRAINER_UNREACHABLE, message)
     if pod and report and (report.state == "Starting" or _starts_up(view)):
         return _slow_start(view, pod, report.notice)
-    if report and report.state == "Running":
+    if report and report.state == "Running" and not evaluating(view):
         goes_on = before_first_step(view) or warning(view) or not report.notice
         return _stall(view, report) if goes_on else report.notice
     return None

@@ -51,6 +51,7 @@ class Reason(StrEnum):
     DELIVERING = "Delivering", INFO
     DOWNLOADING_MODEL = "DownloadingModel", INFO
     ENGINE_STARTING = "EngineStarting", INFO
+    EVALUATING = "Evaluating", INFO
     FINISHED = "Finished", INFO
     NOT_RUNNING = "NotRunning", INFO
     PROPAGATING = "Propagating", INFO

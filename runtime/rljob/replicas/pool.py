@@ -205,7 +205,7 @@ class ReplicaPool:
             for state in (replica.state for replica in self.ready):
                 if problem := state.problem:  # it cannot fetch or load a newer adapter
                     return Notice(reason=problem.reason, message=f"{state.name}: {problem.message}")
-            return None
+            return self.swaps.holdup([replica.state.name for replica in self.ready])
         causes = [
             f"{name}: {problem.message if (problem := replica.state.problem) else replica.trouble}"
             for name, replica in sorted(self.replicas.items())

@@ -5,7 +5,8 @@ import time
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from rljob.api.wire import Adapter, ReplicaState
+from rljob.api.reasons import Reason
+from rljob.api.wire import Adapter, Notice, ReplicaState
 from rljob.replicas.publisher import Publisher
 
 TURN_SECONDS = 10.0
@@ -44,6 +45,13 @@ class SwapPlanner:
             return False
         version = self._publisher.wanted[-1].version if version is None else version
         return self.target(name).version < version
+
+    def holdup(self, ready: list[str]) -> Notice | None:
+        """Say so if an evaluation holds back all these replicas, of which there are some."""
+        if not all(map(self.holds_back, ready)):
+            return None
+        message = f"the only replica stays on step {self.target(ready[0]).version} to evaluate it"
+        return Notice(reason=Reason.EVALUATING, message=message)
 
     def turn(self, name: str) -> str | None:
         return turn.version if (turn := self._turns.get(name)) else None
