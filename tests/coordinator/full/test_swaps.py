@@ -100,6 +100,19 @@ async def test_a_long_reload_is_not_a_frozen_engine(rig, monkeypatch):
     assert [name.partition("-")[0] for name in engine.loads] == ["probe", "v0", "v1"]
 
 
+async def test_a_reload_that_hangs_takes_the_replica_out_until_it_is_done_again(rig):
+    replica, trainer = await rig.replica(stall_seconds=5), stepped(rig)
+    await advance(trainer, 0, [0])
+    replica.engine.reloading.clear()
+    trainer.limit = 1
+    await trainer.says("NoReplicas", "no progress")
+    assert await call("GET", f"{replica.url}/engine/healthz") == 503
+    replica.engine.reloading.set()
+    await finish(trainer)
+    assert [name.partition("-")[0] for name in replica.engine.loads[:3]] == ["probe", "v0", "probe"]
+    assert_no_stray_token(trainer.learner, 2)
+
+
 async def test_after_a_failed_reload_the_engine_stays_paused_until_it_is_restarted(rig):
     replica, trainer = await rig.replica(), stepped(rig)
     engine = replica.engine

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 THREADS = 8
 """The shards that are patched side by side."""
 MOST_KEPT = 64
-"""The patches of one shard that stay, for peers and for going back. Together they are smaller
+"""The patches of one shard that stay, for peers and for going back. Together they are no larger
 than the shard."""
 
 
@@ -97,7 +97,9 @@ class LocalShard:
         if all(other.digest != patch.digest for other in self.kept):
             await whole_in_thread(self.patch_path(patch).unlink, True)
 
-    async def trim(self, size: int) -> None:
+    async def tidy(self, size: int) -> None:
+        """Remove any draft, and the oldest patches until they are no more than `size`."""
+        await whole_in_thread(self.draft.unlink, True)
         while len(self.kept) > MOST_KEPT or sum(patch.size for patch in self.kept) > size:
             await self.drop(self.kept[0])
 
@@ -169,23 +171,26 @@ class ModelCopy:
         """Follow the cheapest route, if there is one, as far as it gives the right results."""
         async with self._threads:
             while route := local.route(goal):
-                hop = route[0]
-                if hop.patch in local.kept:
-                    local.kept.remove(hop.patch)
-                else:
-                    await self._fetch_patch(local, hop.patch)
-                local.kept.append(hop.patch)
-                self._changes.notify()
-                if await whole_in_thread(_apply, local, hop) == hop.result:
-                    await local.adopt_draft(hop.result)
-                else:
-                    log.warning("a patch spoils %s, which is fetched whole", local.path.name)
-                    self._downloader.metrics.bad_patches.inc()
-                    local.digest = None  # the fault may be this file's
-                    await local.drop(hop.patch)
-                    await whole_in_thread(local.draft.unlink, True)
-                await local.trim(goal.size)
-                self._changes.notify()
+                try:
+                    await self._take(local, route[0])
+                finally:
+                    await local.tidy(goal.size)
+                    self._changes.notify()
+
+    async def _take(self, local: LocalShard, hop: Hop) -> None:
+        if hop.patch in local.kept:
+            local.kept.remove(hop.patch)
+        else:
+            await self._fetch_patch(local, hop.patch)
+        local.kept.append(hop.patch)
+        self._changes.notify()
+        if await whole_in_thread(_apply, local, hop) == hop.result:
+            await local.adopt_draft(hop.result)
+            return
+        log.warning("a patch spoils %s, which is fetched whole", local.path.name)
+        self._downloader.metrics.bad_patches.inc()
+        local.digest = None  # the fault may be this file's
+        await local.drop(hop.patch)
 
     async def _fetch_patch(self, local: LocalShard, patch: ShardPatch) -> None:
         if any(other.digest == patch.digest for other in local.kept):
