@@ -103,7 +103,7 @@ def measure(workload: Workload, options: argparse.Namespace) -> dict[str, Any]:
         if spec.trainer.gpus:
             torch.cuda.synchronize()
         updated = time.perf_counter()
-        export = learner.serialise(None)
+        export = learner.policy.serialise(None)
         exported = time.perf_counter()
         (file,) = export.write(options.models).files
         updates.append(updated - began)

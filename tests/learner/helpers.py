@@ -1,16 +1,19 @@
 """Specs, data and a plain reference for the learner's tests."""
 
+import asyncio
 import functools
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 
 from rljob.algorithms.policy_gradient import datum
 from rljob.api.spec import Spec
 from rljob.core.errors import JobError
 from rljob.core.types import Sample
+from rljob.learner import unfinished
 from rljob.learner.learner import TorchLearner
 from rljob.learner.model.loading import decoder_layers
 from rljob.task.images.worker import read_image
@@ -32,6 +35,21 @@ def make_spec(
         }
         | sections
     )
+
+
+def full_spec(model, *, training=None, **settings):
+    full = {"weights": "Full", "learningRate": 1e-3} | (training or {})
+    return make_spec(model, training=full, **settings)
+
+
+def saved(learner, folder):
+    learner.save(folder)
+    asyncio.run(unfinished.wait(folder))
+    return folder
+
+
+def tensors_of(paths):
+    return {name: one for path in paths for name, one in safetensors.torch.load_file(path).items()}
 
 
 def soak(*values):
@@ -56,9 +74,9 @@ def refusal(spec, reason, **options):
 def trained(spec, **options):
     """A learner whose adapter is not zero, and is the same for equal specs."""
     learner = start(spec, **options)
-    master = learner.adapter.master
+    master = learner.weights.master
     master.copy_(torch.randn(len(master), generator=torch.Generator().manual_seed(1)) * 0.05)
-    learner.adapter.refresh()
+    learner.weights.refresh()
     return learner
 
 

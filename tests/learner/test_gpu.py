@@ -117,13 +117,13 @@ def test_the_fused_optimiser_moves_the_weights_as_the_plain_one_does(dense, tmp_
     for gpus in (0, 1):
         spec = make_spec(dense, gpus=gpus, training={"weightDecay": 0.1})
         learner = trained(spec, mode="packed")
-        before = learner.adapter.master.clone()
+        before = learner.weights.master.clone()
         for step in (1, 2):
             learner.accumulate(groups(seed=step))
             learner.update(spec.training, step, last=True)
             learner.save(tmp_path)
             learner.start(spec, None, tmp_path)
-        moves.append((learner.adapter.master - before).cpu())
+        moves.append((learner.weights.master - before).cpu())
     assert_same(*moves, 1e-2)
 
 
@@ -146,7 +146,7 @@ def test_a_sharded_model_gives_the_plain_gradient_and_probes(model_of, family):
     assert all(weight.is_cuda for weight in weights)
     assert any(isinstance(weight, DTensor) for weight in weights)
     for ours, theirs in zip(
-        sharded.probes.verification()[1], plain.probes.verification()[1], strict=True
+        sharded.policy.probes.verification()[1], plain.policy.probes.verification()[1], strict=True
     ):
         assert ours.probe.logprobs == pytest.approx(theirs.probe.logprobs, abs=1e-3)
 

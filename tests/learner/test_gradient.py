@@ -167,6 +167,6 @@ def test_each_token_has_a_weight_and_an_advantage_of_its_own(dense):
         log_p = plain_logprobs(learner.forward.model, datum.tokens)
         total -= (torch.from_numpy(datum.weights * datum.advantages)[1:] * log_p).sum()
     parts = torch.autograd.grad(
-        total / sum(datum.weights.sum() for datum in data), learner.adapter.parameters
+        total / sum(datum.weights.sum() for datum in data), learner.weights.parameters
     )
     assert_same(gradient_of(learner, data)[0], torch.cat([part.flatten() for part in parts]))

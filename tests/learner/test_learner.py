@@ -45,7 +45,7 @@ def test_training_favours_the_sequence_with_the_advantage(dense, dtype):
 
 def spoilt_update(learner, spec, fault, value):
     data = groups()
-    hook = learner.adapter.parameters[0].register_hook(
+    hook = learner.weights.parameters[0].register_hook(
         lambda gradient: gradient * value if fault == "gradient" else gradient
     )
     if fault == "advantage":
@@ -91,7 +91,7 @@ def test_a_restored_learner_goes_on_bit_for_bit(dense, tmp_path, dtype, stop):
         take_step(learner, spec, step)
     learner.save(tmp_path / "stop")
     restored = start(spec, checkpoint=tmp_path / "stop")
-    assert restored.serialise(None) == learner.serialise(None)
+    assert restored.policy.serialise(None) == learner.policy.serialise(None)
     for step in (stop + 1, stop + 2):
         assert take_step(restored, spec, step) == take_step(learner, spec, step)
     assert saved(restored, tmp_path / "a") == saved(learner, tmp_path / "b")
@@ -112,7 +112,7 @@ def test_saving_in_the_middle_of_a_step_gives_the_end_of_the_last(dense, tmp_pat
 
 def test_the_seed_alone_decides_the_first_weights(dense):
     first, again, other = (
-        start(make_spec(dense, training={"seed": seed})).serialise(None).weights
+        start(make_spec(dense, training={"seed": seed})).policy.serialise(None).weights
         for seed in (1, 1, 2)
     )
     assert first == again != other
@@ -120,7 +120,7 @@ def test_the_seed_alone_decides_the_first_weights(dense):
 
 def test_exports_are_in_the_serving_dtype_and_checkpoints_in_float32(dense, tmp_path):
     learner = trained(make_spec(dense, dtype="bfloat16"))
-    served = safetensors.torch.load(learner.serialise(None).weights)
+    served = safetensors.torch.load(learner.policy.serialise(None).weights)
     kept = safetensors.torch.load(saved(learner, tmp_path)["adapter/adapter_model.safetensors"])
     assert served.keys() == kept.keys()
     for name, tensor in kept.items():

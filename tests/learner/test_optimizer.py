@@ -30,7 +30,7 @@ def test_the_rate_warms_up_and_then_follows_the_schedule(schedule, rates):
 def test_updates_are_adamw_on_the_clipped_gradient_under_live_settings(dense):
     spec = make_spec(dense)
     learner = trained(spec)
-    weights = torch.nn.Parameter(learner.adapter.master.clone())
+    weights = torch.nn.Parameter(learner.weights.master.clone())
     reference = torch.optim.AdamW([weights])
     for step, (rate, decay, limit) in enumerate([(1e-2, 0, 1e3), (1e-3, 0.5, 0.01)], start=1):
         weights.grad, _ = gradient_of(learner, groups(seed=step))
@@ -41,4 +41,4 @@ def test_updates_are_adamw_on_the_clipped_gradient_under_live_settings(dense):
         learner.accumulate(groups(seed=step))
         metrics = learner.update(training, step, True).metrics
         assert (metrics["gradNorm"], metrics["learningRate"]) == pytest.approx((norm.item(), rate))
-        torch.testing.assert_close(learner.adapter.master, weights.data, atol=1e-6, rtol=0)
+        torch.testing.assert_close(learner.weights.master, weights.data, atol=1e-6, rtol=0)

@@ -10,7 +10,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from rljob.learner.model.loading import decoder_layers
-from rljob.learner.probes import STRENGTHS
+from rljob.learner.probes.lora import STRENGTHS
 from rljob.models.families import FAMILIES
 from tests.learner.engine import engine_for
 from tests.learner.helpers import groups, make_spec, plain_logprobs, soak, start, trained
@@ -54,7 +54,7 @@ def passes(model, probe):
 )
 def test_each_kind_of_module_is_checked_on_its_own(model_of, tmp_path, family, dtype, others):
     spec = make_spec(model_of(family), dtype=dtype, lora={"experts": family != "qwen3"})
-    _, adapters = trained(spec).probes.verification()
+    _, adapters = trained(spec).policy.probes.verification()
     subjects = [export.probe.subject for export in adapters]
     assert sorted(subjects) == sorted(ATTENTION + others)
     base = replica(spec)
@@ -70,7 +70,7 @@ def test_each_kind_of_module_is_checked_on_its_own(model_of, tmp_path, family, d
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
 def test_the_base_probe_tells_a_fine_tune_from_the_base_model(model_of, family, dtype, change):
     spec = make_spec(model_of(family), dtype=dtype, lora={"targetModules": ["q_proj"]})
-    base, _ = trained(spec).probes.verification()
+    base, _ = trained(spec).policy.probes.verification()
     model = replica(spec)
     assert passes(model, base)
     torch.manual_seed(0)
@@ -82,7 +82,7 @@ def test_the_base_probe_tells_a_fine_tune_from_the_base_model(model_of, family, 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_an_export_is_scored_under_its_own_weights(dense, tmp_path, dtype):
     spec = make_spec(dense, dtype=dtype)
-    export = trained(spec).serialise([*range(250)] * 2)
+    export = trained(spec).policy.serialise([*range(250)] * 2)
     assert passes(loaded(spec, export, tmp_path), export.probe)
     assert not passes(replica(spec), export.probe)
 
@@ -92,10 +92,10 @@ def test_an_export_is_scored_under_its_own_weights(dense, tmp_path, dtype):
 )
 def test_probes_fit_the_context_with_a_token_to_spare(dense, max_length, short, long):
     learner = start(make_spec(dense, max_length=max_length, lora={"targetModules": ["q_proj"]}))
-    base, (adapter,) = learner.probes.verification()
+    base, (adapter,) = learner.policy.probes.verification()
     assert len(base.tokens) == len(adapter.probe.tokens) == short
-    assert len(learner.serialise([1, 2]).probe.tokens) == short
-    assert len(learner.serialise([1] * max_length).probe.tokens) == long
+    assert len(learner.policy.serialise([1, 2]).probe.tokens) == short
+    assert len(learner.policy.serialise([1] * max_length).probe.tokens) == long
 
 
 def test_probing_leaves_training_alone(dense):
@@ -104,11 +104,11 @@ def test_probing_leaves_training_alone(dense):
     for learner in (probed, untouched):
         learner.accumulate(groups())
     random_state = torch.get_rng_state()
-    assert probed.probes.verification() == start(spec).probes.verification()
-    probed.serialise([1, 2, 3])
+    assert probed.policy.probes.verification() == start(spec).policy.probes.verification()
+    probed.policy.serialise([1, 2, 3])
     assert torch.equal(torch.get_rng_state(), random_state)
     assert probed.update(spec.training, 1, True) == untouched.update(spec.training, 1, True)
-    assert probed.serialise(None) == untouched.serialise(None)
+    assert probed.policy.serialise(None) == untouched.policy.serialise(None)
 
 
 def counting_passes(learner):
@@ -122,8 +122,8 @@ def assert_each_is_of_its_own_adapter(learner, base, adapters):
     """With nothing but a probe's file in it, transformers' own forward pass gives the probe."""
     assert len(adapters) > 1
     for export in adapters:
-        with learner.adapter.zeroed():
-            views = learner.adapter.split(learner.adapter.served)
+        with learner.weights.reference():
+            views = learner.weights.split(learner.weights.served)
             for name, tensor in safetensors.torch.load(export.weights).items():
                 views[name].copy_(tensor)
             assert passes(learner.forward.model, export.probe), export.probe.subject
@@ -141,7 +141,7 @@ QUICK = ["qwen3", "qwen3_5_text", "qwen2_moe", "gemma4", "gpt2"]
 def test_all_kinds_of_module_share_their_passes(model_of, family):
     learner = trained(make_spec(model_of(family)))
     sizes = counting_passes(learner)
-    base, adapters = learner.probes.verification()
+    base, adapters = learner.policy.probes.verification()
     assert sizes[:2] == [63, 63 * (1 + len(adapters))]
     assert len(sizes) <= 1 + len(STRENGTHS)
     assert_each_is_of_its_own_adapter(learner, base, adapters)
@@ -151,7 +151,7 @@ def test_all_kinds_of_module_share_their_passes(model_of, family):
 def test_the_passes_that_measure_rounding_are_shared_too(dense, mode, most):
     learner = trained(make_spec(dense, dtype="bfloat16"), mode=mode)
     sizes = counting_passes(learner)
-    base, adapters = learner.probes.verification()
+    base, adapters = learner.policy.probes.verification()
     assert 63 * 3 * (1 + 7) in sizes
     assert len(sizes) <= most
     assert_each_is_of_its_own_adapter(learner, base, adapters)
@@ -161,7 +161,7 @@ def test_a_compiled_learner_shares_its_passes_too(dense, compiling_with):
     compiling_with("eager")
     learner = trained(make_spec(dense, training={"microBatchTokens": 512}), mode="compiled")
     sizes = counting_passes(learner)
-    base, adapters = learner.probes.verification()
+    base, adapters = learner.policy.probes.verification()
     assert (learner.forward.mode, sizes) == ("compiled", [63, 8 * 63])
     assert_each_is_of_its_own_adapter(learner, base, adapters)
 
@@ -169,7 +169,7 @@ def test_a_compiled_learner_shares_its_passes_too(dense, compiling_with):
 def test_kinds_that_overfill_a_micro_batch_take_more_passes(dense):
     learner = trained(make_spec(dense, training={"microBatchTokens": 256}))
     sizes = counting_passes(learner)
-    base, adapters = learner.probes.verification()
+    base, adapters = learner.policy.probes.verification()
     assert sizes == [63, 4 * 63, 4 * 63, 63]
     assert_each_is_of_its_own_adapter(learner, base, adapters)
 
@@ -179,7 +179,7 @@ def test_a_model_that_puts_the_batch_second_is_probed_one_kind_at_a_time(dense):
     for layer in decoder_layers(learner.forward.model):
         layer.mlp.register_forward_pre_hook(lambda _, inputs: inputs[0].transpose(0, 1))
         layer.mlp.register_forward_hook(lambda _, inputs, output: output.transpose(0, 1))
-    assert_each_is_of_its_own_adapter(learner, *learner.probes.verification())
+    assert_each_is_of_its_own_adapter(learner, *learner.policy.probes.verification())
 
 
 needs_gpu = [
@@ -198,10 +198,10 @@ def test_real_vllm_in_bfloat16_passes_only_with_the_right_adapter(model_of, fami
     spec = make_spec(model_of(family), dtype="bfloat16", gpus=gpus, lora=lora, inference=inference)
     with engine_for(spec) as engine:
         learner = trained(spec)
-        base, adapters = learner.probes.verification()
+        base, adapters = learner.policy.probes.verification()
         engine.wait()
         assert engine.gap(base) < 1
-        for export in [*adapters, learner.serialise(base.tokens)]:
+        for export in [*adapters, learner.policy.serialise(base.tokens)]:
             probe = export.probe
             assert engine.gap(probe, engine.load(export)) < 1, probe.subject
             assert engine.gap(probe) > 1, probe.subject

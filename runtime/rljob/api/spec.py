@@ -254,6 +254,11 @@ class Spec(Section):
         return bool(self.training.steps or self.evaluation)
 
     @property
+    def shards_model(self) -> bool:
+        """Whether the trainer's ranks hold shards of the model."""
+        return self.trainer.shard_model or (self.training.full_weights and self.trainer.ranks > 1)
+
+    @property
     def own_teacher(self) -> Teacher | None:
         """The teacher, if the job has to run it."""
         return self.teacher if self.teacher and not self.teacher.base_url else None

@@ -43,17 +43,18 @@ class GradientAccumulator:
     ) -> None:
         """`truncated` says that sampled tokens will come with their candidates."""
         self._objective, self._collectives, self._truncated = objective, collectives, truncated
-        self._adapter, self._forward = objective.adapter, objective.forward
+        self._weights, self._forward = objective.weights, objective.forward
         self.activations = activations
         self.sharded = False
         """Whether each pass is a collective, of which all ranks must make equally many. A sharded
         rank cannot retry a micro-batch, as the others have gone on. So gradient checkpointing is
         always on, and running out of memory is final."""
-        self._reset()
-
-    def _reset(self) -> None:
-        self._sum = torch.zeros_like(self._adapter.master)
         self._totals: Totals = defaultdict(int)
+
+    @cached_property
+    def _sum(self) -> Tensor:
+        """This update's gradient. It is made on demand, once the last one's has been let go."""
+        return torch.zeros_like(self._weights.master)
 
     @cached_property
     def _replay(self) -> RoutingReplay:
@@ -78,7 +79,7 @@ class GradientAccumulator:
             else:
                 packs = self._plan(packing.data_of(packs))
         for _ in range(spare):
-            self._try(self._forward_backward, self._filler(supervised=supervised))
+            self._try(self._take_part, self._filler(supervised=supervised))
 
     def _filler(self, *, supervised: bool) -> list[Branch]:
         """A pack whose result is not used, but which makes the same passes as a real one."""
@@ -115,13 +116,15 @@ class GradientAccumulator:
     def mean(self, weight: float) -> MeanGradient:
         """End the update: reduce over all ranks, and divide by the weight of all their tokens."""
         gradient, weight = self._sum, weight or 1
-        self._collectives.all_reduce(gradient)
+        if not self._weights.partial:  # else each pass has been reduced
+            self._collectives.all_reduce(gradient)
         own = {name: float(total) for name, total in self._totals.items()}
         totals: dict[str, float] = defaultdict(float)
         for part in self._collectives.all_gather(own):
             for name, total in part.items():
                 totals[name] += total
-        self._reset()
+        del self._sum
+        self._totals.clear()
         return gradient.div_(weight), int(totals["tokens"]), _means(totals, weight)
 
     def _try(self, run: Callable[[Pack], object], branches: list[Branch], width: int = 0) -> bool:
@@ -159,17 +162,25 @@ class GradientAccumulator:
         gc.collect()  # The failed pass's activations hang on its traceback.
         return False
 
-    def _forward_backward(self, pack: Pack) -> tuple[tuple[Tensor, ...], Totals]:
+    def _forward_backward(self, pack: Pack) -> tuple[list[Tensor], Totals]:
         with self._forward.running(), contextlib.ExitStack() as stack:
             if pack.routing is not None:
                 stack.enter_context(self._replay.replaying(self._forward.tensor(pack.routing)))
             loss, totals = self._loss(pack)
-            parts = torch.autograd.grad(loss, self._adapter.parameters, materialize_grads=True)
-        return parts, totals
+            return self._weights.gradient(loss), totals
+
+    def _add_gradient(self, parts: list[Tensor]) -> None:
+        for total, part in zip(self._sum.split([len(one) for one in parts]), parts, strict=True):
+            total += part
+
+    def _take_part(self, filler: Pack) -> None:
+        """Add nothing to a pass, but take this rank's part of what the others add."""
+        parts, _ = self._forward_backward(replace(filler, weights=0 * filler.weights))
+        self._add_gradient(parts)
 
     def _accumulate(self, pack: Pack) -> None:
         parts, totals = self._forward_backward(pack)
-        self._sum += torch.cat([part.flatten() for part in parts])
+        self._add_gradient(parts)
 
         # A shared token counts for each of its sequences, so that packing makes no difference.
         totals["read"] = int(pack.readers.sum())

@@ -1,11 +1,10 @@
-"""Puts together the model, its adapter and its optimiser."""
+"""Puts together the model, the policy and its optimiser."""
 
 import logging
 import math
 from collections.abc import Sequence
 from pathlib import Path
 
-import safetensors.torch
 import torch
 from torch import Tensor
 from transformers.utils.logging import disable_progress_bar
@@ -28,23 +27,20 @@ from rljob.learner.model.forward import Forward, ForwardMode, fastest_mode
 from rljob.learner.model.loading import choose_device, load_model
 from rljob.learner.model.sharding import Shards, gathered_bytes
 from rljob.learner.model.vision import ImageEncoder
-from rljob.learner.optimizer import Optimizer, learning_rate
-from rljob.learner.probes import Prober
-from rljob.learner.weights.export import Export
-from rljob.learner.weights.lora import LoraWeights
-from rljob.learner.weights.lora_files import ServedFile, adapter_files, load_adapter, serialise
-from rljob.learner.weights.lora_targets import add_lora
-from rljob.learner.weights.stored import StoredAdapter, read_start, write_files
+from rljob.learner.optimizer import MASTER, Optimizer, State, learning_rate
+from rljob.learner.policy.full import FullPolicy
+from rljob.learner.policy.lora import LoraPolicy
+from rljob.learner.weights.stored import read_start
+from rljob.learner.weights.trainable import Trainable
 from rljob.models import hub
+from rljob.models.companions import fetch_companions
 from rljob.models.processor import Processor
 from rljob.models.support import served_vision
-from rljob.store.layout import OPTIMIZER, RANDOM
 
 log = logging.getLogger(__name__)
 
-ADAPTER_COPIES = 4
-"""Memory is kept free for so many: the optimiser's moments, and a pass's gradient twice."""
 NCCL_BYTES = 2 * 2**30
+NORM_CHUNK = 1 << 26
 
 
 class TorchLearner:
@@ -67,19 +63,25 @@ class TorchLearner:
         return self._split
 
     def start(self, spec: Spec, commit: str | None, checkpoint: Path | None) -> None:
-        stored = read_start(spec.lora, checkpoint)
+        full = spec.training.full_weights
+        stored = None if full else read_start(spec.lora, checkpoint)
         hub.fetch_weights(spec.model, commit)
+        if full:
+            fetch_companions(spec.model, commit)
         self.load(spec, commit)
         self._backlog = Backlog(spec.training, ranks=1, share=self.forward.shares_prefixes)
-        if stored:
-            self.restore(stored)
+        if isinstance(self.policy, FullPolicy):
+            self.optimizer.restore(self.policy.open(0, checkpoint))
+        elif stored:
+            self.optimizer.restore(self.policy.restore(stored))
 
     def load(self, spec: Spec, commit: str | None) -> None:
-        """Get the model ready, with a fresh adapter. This needs no other rank."""
+        """Get the model ready, with a fresh policy. This needs no other rank."""
         try:
             self._load(spec, commit)
         except torch.OutOfMemoryError as error:
-            remedy = "Raise" if spec.trainer.shard_model else "Set trainer.shardModel, and raise"
+            shards = spec.trainer.shard_model or spec.training.full_weights
+            remedy = "Raise" if shards else "Set trainer.shardModel, and raise"
             raise JobError(
                 Reason.OUT_OF_MEMORY,
                 f"{spec.model.name} does not fit on the trainer's GPU. "
@@ -95,11 +97,16 @@ class TorchLearner:
         loss = LossFunction(training.loss, self._workspaces)
         if training.loss.function:
             loss.try_out(device)
-        shards = Shards() if spec.trainer.shard_model else None
+        shards = Shards() if spec.shards_model else None
         vision = served_vision(spec, hub.read_config(spec.model, commit))
         processor = vision and Processor(spec.model, commit)
         model = (shards.load if shards else load_model)(spec.model, commit, device)
-        self.adapter = LoraWeights(model, add_lora(model, spec.lora, commit), training.seed)
+        self.policy = (
+            FullPolicy(model, spec, commit, self._collectives)
+            if training.full_weights
+            else LoraPolicy(model, spec, commit)
+        )
+        self.weights: Trainable = self.policy.weights
         encoder = ImageEncoder(model, vision, processor) if vision and processor else None
         mode = self._requested_mode or fastest_mode(model)
         self.forward = Forward(model, training.micro_batch_tokens, mode, encoder)
@@ -107,46 +114,37 @@ class TorchLearner:
         must = shards is not None and model.supports_gradient_checkpointing
         always = training.gradient_checkpointing or must
         activations = Activations(model, self.forward.budget, recompute_all=always)
-        objective = Objective(training.loss, loss, rollout.temperature, self.adapter, self.forward)
+        objective = Objective(training.loss, loss, rollout.temperature, self.weights, self.forward)
         self.gradient = GradientAccumulator(
             objective, activations, self._collectives, truncated=rollout.truncates
         )
-        spare = ADAPTER_COPIES * self.adapter.master.nbytes + NCCL_BYTES * (spec.trainer.ranks > 1)
-        spare += gathered_bytes(model) if shards else 0
+        spare = self.policy.spare_bytes + NCCL_BYTES * (spec.trainer.ranks > 1)
+        spare += gathered_bytes(model, training.full_weights) if shards else 0
         self.gradient.warm_up(spare, supervised=bool(spec.warm_start))
         if shards:
             shards.apply_fsdp(model)
             self.gradient.sharded = True
-        shard_group = self._collectives if shards else Collectives()
-        self.probes = Prober(self.forward, self.adapter, spec.model.max_length, shard_group)
-        self._optimizer = Optimizer(self.adapter)
-        self._served_file = ServedFile(self.adapter)
-        self._step_start: tuple[Tensor, dict[str, Tensor]] | None = None
+        self.policy.prepare(self.forward, self._collectives if shards else Collectives())
+        self.optimizer = Optimizer(self.weights)
+        self._step_start: State | None = None
         packs = f", up to {self.gradient.budget} tokens a pass" if self.gradient.budget else ""
         log.info(
             "Training %d weights on %s, %s%s",
-            len(self.adapter.master),
+            sum(shape.numel() for shape in self.policy.weights.shapes.values()),
             device,
             self.forward.mode,
             packs,
         )
 
-    def restore(self, stored: StoredAdapter) -> None:
-        load_adapter(self.adapter, stored)
-        if OPTIMIZER in stored.files:
-            self._optimizer.restore(safetensors.torch.load(stored.files[OPTIMIZER]))
-            torch.set_rng_state(safetensors.torch.load(stored.files[RANDOM])["cpu"])
-
     def broadcast_state(self) -> None:
-        """Take rank 0's state, from device to device. Files would fill every rank's memory."""
-        self._collectives.broadcast(self.adapter.master)
-        self.adapter.refresh()
-        self._optimizer.broadcast_state(self._collectives)
+        """Take rank 0's adapter, from device to device. Files would fill every rank's memory."""
+        self._collectives.broadcast(self.weights.master)
+        self.weights.refresh()
+        self.optimizer.broadcast_state(self._collectives)
         torch.set_rng_state(self._collectives.broadcast_object(torch.get_rng_state()))
 
     def verification(self, folder: Path) -> Probes:
-        base, adapters = self.probes.verification()
-        return Probes(base, [adapter.write(folder) for adapter in adapters], self.probes.picture())
+        return self.policy.verification(folder)
 
     def accumulate(self, data: list[Datum]) -> None:
         self._backlog.add(data)
@@ -163,18 +161,18 @@ class TorchLearner:
     def apply(self, mean: MeanGradient, training: Training, step: int, last: bool) -> Update:
         if step == 1 and self._step_start is None:
             # The moments of a warm start are of another loss, and would shrink the first steps.
-            self._optimizer = Optimizer(self.adapter)
+            self.optimizer = Optimizer(self.weights)
         if not last and self._step_start is None:
-            self._step_start = self._state()
+            self._step_start = {name: one.to("cpu", copy=True) for name, one in self.state.items()}
         gradient, tokens, metrics = mean
-        # Ranks with unequal threads would round the norm differently, and so drift apart.
-        norm = self._collectives.broadcast_object(float(gradient.square().sum().sqrt()))
+        norm = self._norm(gradient)
         rate = learning_rate(training, step)
         metrics |= {"gradNorm": norm, "learningRate": rate}
         finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
         applied = len(finite) == len(metrics)
         if applied and tokens:
-            self._optimizer.step(gradient, norm, training, rate)
+            self.policy.release_state()
+            self.optimizer.step(gradient, norm, training, rate)
         if last:
             self._step_start = None
         if gradient.is_cuda:
@@ -183,23 +181,18 @@ class TorchLearner:
         return Update(applied, tokens, finite, self.forward.status)
 
     def export(self, folder: Path, check: list[int] | None) -> Weights:
-        return self.serialise(check).write(folder)
-
-    def serialise(self, check: list[int] | None) -> Export:
-        """What `export` writes: the adapter in the serving dtype."""
-        weights = self._served_file.read()
-        return Export(self.adapter.config, weights, self.probes.check(check) if check else None)
+        return self.policy.export(folder, check)
 
     def save(self, folder: Path) -> None:
-        write_files(folder, self.files())
+        self.policy.save(folder, self.state)
 
-    def files(self) -> dict[str, bytes]:
-        """What `save` writes, which is the same on any number of ranks."""
-        weights, optimizer = self._step_start or self._state()
-        return adapter_files(self.adapter, weights) | {
-            OPTIMIZER: serialise(optimizer),
-            RANDOM: serialise({"cpu": torch.get_rng_state()}),
-        }
+    @property
+    def state(self) -> State:
+        """The master weights and the optimiser's state, as of the last whole step."""
+        return dict(self._step_start or self.optimizer.state() | {MASTER: self.weights.master})
 
-    def _state(self) -> tuple[Tensor, dict[str, Tensor]]:
-        return self.adapter.master.to("cpu", copy=True), self._optimizer.state()
+    def _norm(self, gradient: Tensor) -> float:
+        """The same on all ranks. With unequal threads they would round it apart, and drift."""
+        squares = float(sum(chunk.square().sum() for chunk in gradient.split(NORM_CHUNK)))
+        of_ranks = self._collectives.all_gather(squares)
+        return math.sqrt(sum(of_ranks) if self.weights.partial else of_ranks[0])

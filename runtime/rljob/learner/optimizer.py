@@ -1,4 +1,4 @@
-"""AdamW on the adapter, with gradient clipping and a schedule."""
+"""AdamW on the master weights, with gradient clipping and a schedule."""
 
 import math
 
@@ -7,7 +7,11 @@ from torch import Tensor
 
 from rljob.api.training import Training
 from rljob.learner.collectives import Collectives
-from rljob.learner.weights.lora import LoraWeights
+from rljob.learner.weights.trainable import Trainable
+
+MASTER, STEP, MOMENTS = "master", "step", ("exp_avg", "exp_avg_sq")
+State = dict[str, Tensor]
+"""Tensors under those names: the optimiser's state, with or without the master weights."""
 
 
 def learning_rate(training: Training, step: int) -> float:
@@ -25,35 +29,33 @@ def learning_rate(training: Training, step: int) -> float:
 
 
 class Optimizer:
-    def __init__(self, adapter: LoraWeights) -> None:
-        self._adapter = adapter
-        self._adamw = torch.optim.AdamW([adapter.master], fused=adapter.master.is_cuda)
+    def __init__(self, weights: Trainable) -> None:
+        self._weights = weights
+        self._adamw = torch.optim.AdamW([weights.master], fused=weights.master.is_cuda)
 
     def step(self, gradient: Tensor, norm: float, training: Training, rate: float) -> None:
         if norm > training.max_grad_norm:
             gradient.mul_(training.max_grad_norm / norm)
         self._adamw.param_groups[0].update(lr=rate, weight_decay=training.weight_decay)
-        self._adapter.master.grad = gradient
+        self._weights.master.grad = gradient
         self._adamw.step()
         self._adamw.zero_grad()
-        self._adapter.refresh()
+        self._weights.refresh()
 
-    def state(self) -> dict[str, Tensor]:
-        """Copy the state to the CPU. The moments are laid out like `master`."""
-        state = self._adamw.state.get(self._adapter.master, {})
-        return {name: value.to("cpu", copy=True) for name, value in state.items()}
+    def state(self) -> State:
+        """The state itself, which the next step changes. Its moments are laid out like `master`."""
+        return dict(self._adamw.state.get(self._weights.master, {}))
 
-    def restore(self, state: dict[str, Tensor]) -> None:
+    def restore(self, state: State) -> None:
         if state:
             self._adamw.load_state_dict(self._adamw.state_dict() | {"state": {0: state}})
 
     def broadcast_state(self, collectives: Collectives) -> None:
         """Take rank 0's state. Only that rank may have any so far."""
-        master = self._adapter.master
+        master = self._weights.master
         own = self._adamw.state.get(master)
-        if step := collectives.broadcast_object(float(own["step"]) if own else 0.0):
-            moments = ("exp_avg", "exp_avg_sq")
-            state = own or {name: torch.empty_like(master) for name in moments}
-            for name in moments:
+        if step := collectives.broadcast_object(float(own[STEP]) if own else 0.0):
+            state = own or {name: torch.empty_like(master) for name in MOMENTS}
+            for name in MOMENTS:
                 collectives.broadcast(state[name])
-            self.restore({**state, "step": torch.tensor(step)})
+            self.restore({**state, STEP: torch.tensor(step)})

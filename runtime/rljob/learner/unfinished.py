@@ -15,14 +15,13 @@ def begin(folder: Path) -> None:
     (folder / MARK).touch()
 
 
-def finish(folder: Path) -> None:
-    (folder / MARK).unlink()
-
-
-def fail(folder: Path, error: Exception) -> None:
-    for file in list(folder.rglob("*.safetensors")):
-        file.unlink()  # a full disk must have room for the words
-    (folder / MARK).write_text(str(error) or type(error).__name__)
+def end(folder: Path, error: Exception | None = None) -> None:
+    if error:
+        for file in list(folder.rglob("*.safetensors")):
+            file.unlink()  # a full disk must have room for the words
+        (folder / MARK).write_text(str(error) or type(error).__name__)
+    else:
+        (folder / MARK).unlink()
 
 
 async def wait(folder: Path) -> None:

@@ -155,7 +155,7 @@ def download(model: Model, revision: str | None, name: str) -> Path:
         if not (path := Path(model.name, name)).is_file():
             raise invalid(f"model.name: there is no file {path}")
         return path
-    with _explained(model, revision, name):
+    with explained(model, revision, name):
         return Path(hf_hub_download(model.name, name, revision=revision))
 
 
@@ -165,7 +165,7 @@ def _size(model: Model, commit: str | None, path: Path) -> int | None:
         return path.stat().st_size
     if model.name.startswith("/"):
         return None
-    with _explained(model, commit, path.name), contextlib.suppress(errors.RemoteEntryNotFoundError):
+    with explained(model, commit, path.name), contextlib.suppress(errors.RemoteEntryNotFoundError):
         try:
             found = hf_hub_download(model.name, path.name, revision=commit, dry_run=True)
             return found.file_size or 0
@@ -178,7 +178,7 @@ def _size(model: Model, commit: str | None, path: Path) -> int | None:
 
 
 @contextlib.contextmanager
-def _explained(model: Model, revision: str | None, name: str) -> Iterator[None]:
+def explained(model: Model, revision: str | None, name: str) -> Iterator[None]:
     """Turn the hub client's errors into ours, which name the remedy."""
     subject = f"model.name: {model.name}"
     try:

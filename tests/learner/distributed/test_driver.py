@@ -1,8 +1,6 @@
 """Real rank processes over gloo, against one learner on its own."""
 
-import contextlib
 import hashlib
-import queue
 import shutil
 import tempfile
 import time
@@ -11,18 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 import safetensors.torch
 import torch
 
 from rljob.api.errors import JobError
 from rljob.learner.compile_cache import local as compile_cache
-from rljob.learner.distributed.driver import Driver
 from rljob.learner.distributed.group import RankLost
-from rljob.learner.distributed.local import LocalLauncher
-from rljob.learner.learner import TorchLearner
 from rljob.learner.weights.export import Export
+from tests.learner.distributed.ranks import Ranks, assert_same_updates, batches, run
 from tests.learner.helpers import (
     as_demonstration,
     assert_same,
@@ -39,49 +34,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 TRAINING = {"microBatchTokens": 48, "maxGradNorm": 0.5}
 ATTENTION = {"targetModules": ["k_proj", "o_proj"]}
 REPLAY = {"routerReplay": {"enabled": True}, "lora": ATTENTION}
-
-
-class Ranks(LocalLauncher):
-    """A driver in this process, and its ranks' processes."""
-
-    def __init__(self):
-        self.losses, self.processes = queue.Queue(), []
-        self.driver = Driver(self, self.losses.put)
-
-    def launch(self, *args):
-        before = set(psutil.Process().children())
-        super().launch(*args)
-        self.processes = sorted(set(psutil.Process().children()) - before, key=lambda p: p.pid)
-
-    def kill(self):
-        for process in self.processes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-
-    def wait_until_gone(self):
-        while any(process.is_running() for process in self.processes):
-            time.sleep(0.02)
-
-
-@pytest.fixture(scope="module")
-def pool(own_group):
-    """Groups by their size. Starting one takes seconds, so each serves many jobs in turn."""
-    started = {}
-    yield started
-    for ranks in started.values():
-        ranks.kill()
-
-
-@pytest.fixture
-def begin(pool):
-    def begin(spec, size=1, sharded=False, checkpoint=None, code=()):
-        trainer = spec.trainer.model_copy(update={"replicas": size, "shard_model": sharded})
-        learner = pool.setdefault(size, Ranks()).driver if size > 1 else TorchLearner()
-        learner.use_code(code)
-        learner.start(spec.model_copy(update={"trainer": trainer}), None, checkpoint)
-        return learner
-
-    return begin
 
 
 def read(weights):
@@ -105,37 +57,6 @@ def verification(learner):
 def flat(weights):
     tensors = safetensors.torch.load(weights)
     return torch.cat([tensors[name].flatten().float() for name in sorted(tensors)])
-
-
-def batches(routed=False):
-    """Each a list of calls. Plenty; one sequence, so ranks go empty; no signal; uneven; nothing."""
-    idle = [with_advantage(datum, 0.0) for datum in groups(count=4, seed=3)]
-    steps = [
-        [groups(count=3, seed=0), idle, groups(count=4, seed=1)],
-        [groups(count=1, size=1, seed=2)],
-        [idle],
-        [groups(count=1, size=1, completion=90, seed=4), groups(count=3, seed=5)],
-        [],
-    ]
-    if routed:
-        return [[with_random_routing(call, layers=3) for call in calls] for calls in steps]
-    return steps
-
-
-def run(learner, spec, steps, first=1):
-    updates = []
-    for step, calls in enumerate(steps, first):
-        for data in calls:
-            learner.accumulate(data)
-        updates.append(learner.update(spec.training, step, True))
-    return updates
-
-
-def assert_same_updates(found, expected):
-    """Adam would hide a gradient of the wrong scale. `gradNorm` does not."""
-    assert [(u.applied, u.tokens) for u in found] == [(u.applied, u.tokens) for u in expected]
-    for ours, theirs in zip(found, expected, strict=True):
-        assert ours.metrics == pytest.approx(theirs.metrics, rel=1e-3, abs=1e-6)
 
 
 CASES = {
@@ -292,7 +213,7 @@ def test_resuming_gives_the_other_ranks_no_copy_of_the_files(begin, pool, model_
     begin(make_spec(model_of("qwen3")), 3)
     growth = growth_of(pool[3].processes[1:], begin, spec, 3, False, tmp_path)
     # A rank keeps 20 bytes a weight. The files are 12.
-    assert growth.max() < 28 * len(source.adapter.master)
+    assert growth.max() < 28 * len(source.weights.master)
 
 
 def test_a_job_error_and_then_a_death_reach_past_ranks_that_wait_in_a_collective(

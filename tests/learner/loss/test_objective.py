@@ -105,5 +105,5 @@ def test_rl_does_not_inherit_the_warm_starts_moments(dense, tmp_path):
         for last in (False, True):
             learner.accumulate(groups())
             learner.update(spec.training, 1, last)
-    assert torch.equal(warm.adapter.master, fresh.adapter.master)
-    assert warm._optimizer.state()["step"] == 2
+    assert torch.equal(warm.weights.master, fresh.weights.master)
+    assert warm.optimizer.state()["step"] == 2

@@ -37,12 +37,14 @@ def test_weights_adapter_and_checkpoint_are_the_learners(tmp_path, family):
     found, learner = estimate(spec), start(spec, mode="alone")
     frozen = [w for w in learner.forward.model.parameters() if not w.requires_grad]
     assert found.trainer().weights == found.replica().weights == 2 * sum(w.numel() for w in frozen)
-    master, served = learner.adapter.master, learner.adapter.served
-    learner._optimizer.step(torch.ones_like(master), 1, spec.training, 0.1)
-    moments = sum(t.nbytes for t in learner._optimizer.state().values() if t.ndim)
+    master, served = learner.weights.master, learner.weights.served
+    learner.optimizer.step(torch.ones_like(master), 1, spec.training, 0.1)
+    moments = sum(t.nbytes for t in learner.optimizer.state().values() if t.ndim)
     assert found.trainer().trained == 2 * (master.nbytes + served.nbytes) + moments
     assert found.replica().updates == 4 * served.nbytes
-    assert found.checkpoint == pytest.approx(sum(map(len, learner.files().values())), rel=0.05)
+    assert found.checkpoint == pytest.approx(
+        sum(map(len, learner.policy.files(learner.state).values())), rel=0.05
+    )
 
 
 @pytest.mark.parametrize("form", ["fp8-block", "ct-w8a16", "ct-mxfp4a16"])

@@ -141,7 +141,7 @@ def test_the_gradient_is_that_of_the_plain_weights(tmp_path, family, form, shard
     learner = trained(spec, mode="alone")
     expected, _ = gradient_of(trained(make_spec(plain, lora=lora), mode="alone"), groups())
     assert_same(gradient_of(learner, groups())[0], expected, 1e-5)
-    assert learner.adapter.config["base_model_name_or_path"] == str(model)
+    assert learner.weights.config["base_model_name_or_path"] == str(model)
 
 
 def test_a_sharded_rank_never_holds_many_dequantised_matrices(tmp_path, monkeypatch):

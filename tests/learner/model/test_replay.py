@@ -90,7 +90,7 @@ def test_a_models_own_routing_changes_nothing_and_another_does(model_of, family,
     assert_same(gradient, gradient_of(learner, data)[0])
     assert metrics["mismatchKL"] < 1e-9
     assert metrics["routingAgreement"] == 1
-    assert all(part.any() for part in learner.adapter.split(gradient).values())
+    assert all(part.any() for part in learner.weights.split(gradient).values())
 
     layers = len(decoder_layers(learner.forward.model))
     _, metrics = gradient_of(learner, with_random_routing(data, layers))

@@ -93,7 +93,7 @@ def test_each_picture_is_encoded_once_and_the_tower_stays_frozen(model_of, famil
     gradient, _ = gradient_of(learner, [datum for datum, _ in picture_groups(learner)])
     assert calls == [False] * 3
     assert gradient.any()
-    assert all(".language_model." in name for name in learner.adapter.shapes)
+    assert all(".language_model." in name for name in learner.weights.shapes)
 
 
 def test_the_cache_of_pictures_is_bounded(model_of, monkeypatch):
@@ -119,11 +119,11 @@ def test_a_sampled_placeholder_is_only_a_token(learner):
 
 def test_the_probe_shows_a_picture_unless_vllm_is_told_to_take_none(model_of):
     model = model_of("idefics3")
-    probe = start(make_spec(model)).probes.picture()
+    probe = start(make_spec(model)).policy.probes.picture()
     assert probe.image.startswith("data:image/png;base64,")
     assert probe.tokens[-len(probe.logprobs) :] == probe.unexpanded[1:]
     for args in (["--language-model-only"], ["--limit-mm-per-prompt", '{"image": 0}']):
-        assert start(make_spec(model, inference={"args": args})).probes.picture() is None
+        assert start(make_spec(model, inference={"args": args})).policy.probes.picture() is None
 
 
 def test_a_misspelt_argument_of_the_processor_is_refused(model_of):

@@ -32,7 +32,7 @@ def test_init_from_continues_a_peft_adapter(dense, foreign, remote):
     if remote:
         fsspec.filesystem("memory").put(str(location), "/init", recursive=True)
     spec = make_spec(dense, lora={"initFrom": "memory://init/" if remote else str(location)})
-    assert start(spec).serialise(TOKENS).probe.logprobs == pytest.approx(logprobs, abs=1e-4)
+    assert start(spec).policy.serialise(TOKENS).probe.logprobs == pytest.approx(logprobs, abs=1e-4)
 
 
 def test_mixtrals_experts_are_read_by_pefts_name_and_written_by_vllms(model_of, tmp_path):
@@ -48,9 +48,9 @@ def test_mixtrals_experts_are_read_by_pefts_name_and_written_by_vllms(model_of, 
     model.save_pretrained(tmp_path)
     lora = {"experts": True, "targetModules": ["q_proj"], "initFrom": str(tmp_path)}
     learner = start(make_spec(model_of("mixtral"), lora=lora))
-    export = learner.serialise(TOKENS)
+    export = learner.policy.serialise(TOKENS)
     assert export.probe.logprobs == pytest.approx(plain_logprobs(model, TOKENS).tolist(), abs=1e-4)
-    for one in (export, *learner.probes.verification()[1]):
+    for one in (export, *learner.policy.probes.verification()[1]):
         names = safetensors.torch.load(one.weights)
         assert {name.split(".")[5] for name in names} <= {"self_attn", "block_sparse_moe"}
 
@@ -59,7 +59,7 @@ def test_a_checkpoint_needs_its_init_from_no_more(dense, tmp_path):
     learner = trained(make_spec(dense))
     learner.save(tmp_path)
     resumed = start(make_spec(dense, lora={"initFrom": "/gone"}), checkpoint=tmp_path)
-    assert resumed.serialise(None) == learner.serialise(None)
+    assert resumed.policy.serialise(None) == learner.policy.serialise(None)
 
 
 @pytest.mark.parametrize(
@@ -104,10 +104,10 @@ def test_an_unusable_init_from_is_refused(dense, foreign, fault):
 def test_every_export_is_the_file_that_safetensors_would_write(model_of, dtype):
     """With more than ten layers, the order of names is not that of the layers."""
     learner = start(make_spec(model_of(num_hidden_layers=11), dtype=dtype))
-    adapter, exports, files = learner.adapter, [], []
+    adapter, exports, files = learner.weights, [], []
     for _ in range(2):
         adapter.served.normal_()
-        exports.append(learner.serialise(None).weights)
+        exports.append(learner.policy.serialise(None).weights)
         files.append(serialise(adapter.split(adapter.served)))
     assert exports == files
 
@@ -125,7 +125,7 @@ def test_an_adapter_on_changed_base_weights_is_refused_until_converted(dense, tm
     edit(tmp_path / "plain", init_lora_weights=True)
     model.save_pretrained(tmp_path, path_initial_model_for_weight_conversion=tmp_path / "plain")
     learner = start(make_spec(dense, lora={"initFrom": str(tmp_path)}))
-    assert learner.serialise(TOKENS).probe.logprobs == pytest.approx(logprobs, abs=1e-4)
+    assert learner.policy.serialise(TOKENS).probe.logprobs == pytest.approx(logprobs, abs=1e-4)
 
 
 def edit(adapter, **options):
@@ -140,7 +140,7 @@ def test_an_adapter_that_is_taken_gives_the_model_that_peft_gives(dense, foreign
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(dense), foreign[0])
     learner = start(make_spec(dense, lora={"initFrom": str(foreign[0])}))
     expected = plain_logprobs(model, TOKENS).tolist()
-    assert learner.serialise(TOKENS).probe.logprobs == pytest.approx(expected, abs=1e-4)
+    assert learner.policy.serialise(TOKENS).probe.logprobs == pytest.approx(expected, abs=1e-4)
 
 
 VARIANTS = {
@@ -195,4 +195,4 @@ def test_a_checkpoint_of_a_wrappers_text_model_alone_resumes(model_of, tmp_path)
     for learner in learners:
         learner.accumulate(groups(seed=1))
         learner.update(spec.training, 2, last=True)
-    assert learners[0].adapter.master.equal(learners[1].adapter.master)
+    assert learners[0].weights.master.equal(learners[1].weights.master)

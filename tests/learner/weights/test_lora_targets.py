@@ -23,21 +23,21 @@ def test_all_linear_spares_routers_and_head_and_plain_peft_loads_it(
     model_of, tmp_path, family, experts
 ):
     learner = trained(make_spec(model_of(family), lora={"experts": experts}))
-    parts = {part for name in learner.adapter.shapes for part in name.split(".")}
+    parts = {part for name in learner.weights.shapes for part in name.split(".")}
     assert parts.isdisjoint({"gate", "router", "shared_expert_gate", "lm_head", "kv_b_proj"})
     assert ("experts" in parts) == experts
-    linear = {name.split(".")[-3] for name in learner.adapter.shapes if ".experts." not in name}
+    linear = {name.split(".")[-3] for name in learner.weights.shapes if ".experts." not in name}
     assert linear <= set(LINEAR_MODULES)  # or vLLM would not wrap them
     learner.save(tmp_path)
     loaded = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
     expected = plain_logprobs(loaded, TOKENS).tolist()
-    assert learner.serialise(TOKENS).probe.logprobs == pytest.approx(expected, abs=1e-4)
-    assert sum("lora_" in name for name in loaded.state_dict()) == len(learner.adapter.shapes)
+    assert learner.policy.serialise(TOKENS).probe.logprobs == pytest.approx(expected, abs=1e-4)
+    assert sum("lora_" in name for name in loaded.state_dict()) == len(learner.weights.shapes)
 
 
 def test_a_router_that_is_a_linear_module_is_spared_too(model_of):
     model = model_of("phimoe", num_local_experts=4)
-    parts = {part for name in start(make_spec(model)).adapter.shapes for part in name.split(".")}
+    parts = {part for name in start(make_spec(model)).weights.shapes for part in name.split(".")}
     assert "q_proj" in parts
     assert "router" not in parts
 
@@ -52,7 +52,7 @@ def test_a_router_that_is_a_linear_module_is_spared_too(model_of):
 )
 def test_only_the_named_modules_are_adapted(model_of, targets, modules):
     model = model_of("qwen3_moe", num_hidden_layers=2)
-    names = start(make_spec(model, lora={"targetModules": targets})).adapter.shapes
+    names = start(make_spec(model, lora={"targetModules": targets})).weights.shapes
     assert sorted({name.split("layers.")[1].split(".lora_")[0] for name in names}) == modules
 
 

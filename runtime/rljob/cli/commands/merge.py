@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import constants, snapshot_download
 from peft import PeftConfig, PeftModel
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
@@ -20,16 +19,12 @@ from rljob.learner.model.dequantize import LazyTensor, StoredTensors
 from rljob.learner.model.loading import CausalLM, from_pretrained
 from rljob.learner.weights.lora_files import WRAPPED_LAYERS, in_wrapper
 from rljob.models import hub
-from rljob.models.families import Config, family_of, text_config
+from rljob.models.companions import companions, fetch_companions, plain_config
+from rljob.models.families import family_of
 from rljob.models.quantization import quantization_of
 from rljob.store.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 CPU = torch.device("cpu")
-COMPANIONS = ["*.jinja", "*.json", "*.model", "*.py", "*.tiktoken", "*.txt", "LICENSE*"]
-"""Tokenizer, processor, chat templates, generation config and the model's own code."""
-NOT_COMPANIONS = ["config.json", "params.json", "*.index.json", "*quant*.json"]
-"""They describe the base's weights. With `params.json`, vLLM would look for Mistral's format."""
-TEMPLATES = "additional_chat_templates"
 WEIGHTS, INDEX = hub.WEIGHTS[:2]
 
 
@@ -51,7 +46,10 @@ def merge(
         if find_adapter_config_file(name, revision=commit):  # transformers would apply it too
             raise ValueError(f"it holds an adapter ({ADAPTER_CONFIG}). Move that out")
         model = from_pretrained(settings, commit, CPU)
-        companions = _companions(settings, commit)
+        fetch_companions(settings, commit)
+        files = companions(settings, commit)
+        if not any(path.name.startswith(("tokenizer", "vocab")) for path in files):
+            raise ValueError("it has no tokenizer")
     except (OSError, ValueError, RuntimeError, SafetensorError, TransientError) as problem:
         cause = " ".join(str(problem).split())
         if "trust_remote_code" in cause:
@@ -65,7 +63,7 @@ def merge(
         raise JobError(Reason.INVALID_MODEL, f"the adapter does not fit {name}: {cause}") from None
     merged.save_pretrained(target)
     _restore_layout(target, settings, commit, merged.dtype)
-    for relative, path in companions.items():
+    for relative, path in files.items():
         (target / relative).parent.mkdir(exist_ok=True)
         shutil.copyfile(path, target / relative)
 
@@ -90,20 +88,6 @@ def _fold(model: CausalLM, adapter: Path) -> CausalLM:
     return adapted.merge_and_unload(safe_merge=True)
 
 
-def _companions(base: Model, commit: str | None) -> dict[Path, Path]:
-    """The base's files that do not depend on its weights, by their paths within it."""
-    folder = hub.download(base, commit, "config.json").parent
-    if not base.name.startswith("/") and not constants.HF_HUB_OFFLINE:
-        snapshot_download(
-            base.name, revision=commit, allow_patterns=COMPANIONS, ignore_patterns=NOT_COMPANIONS
-        )
-    found = {path for pattern in (*COMPANIONS, f"{TEMPLATES}/*") for path in folder.glob(pattern)}
-    found -= {path for pattern in NOT_COMPANIONS for path in folder.glob(pattern)}
-    if not any(path.name.startswith(("tokenizer", "vocab")) for path in found):
-        raise ValueError(f"{folder} has no tokenizer")
-    return {path.relative_to(folder): path for path in found if path.is_file()}
-
-
 def _restore_layout(target: Path, base: Model, commit: str | None, dtype: torch.dtype) -> None:
     """Give the saved model the base's config, and the tensors that transformers did not load.
 
@@ -116,7 +100,8 @@ def _restore_layout(target: Path, base: Model, commit: str | None, dtype: torch.
         _transpose_experts(target)
     ours = StoredTensors(Model.model_construct(name=str(target.resolve())), None, CPU).files
     if ours.keys() <= theirs.keys():
-        (target / "config.json").write_text(json.dumps(_plain(config, dtype), indent=2) + "\n")
+        config = plain_config(config, str(dtype).removeprefix("torch."))
+        (target / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         if extra := {name: tensor for name, tensor in theirs.items() if name not in ours}:
             _add_shard(target, ours, extra)
 
@@ -128,16 +113,6 @@ def _transpose_experts(target: Path) -> None:
             for name, tensor in load_file(path).items()
         }
         save_file(tensors, path, metadata={"format": "pt"})
-
-
-def _plain(config: Config, dtype: torch.dtype) -> Config:
-    """The config of the same model, stored unquantised in `dtype`."""
-    name = str(dtype).removeprefix("torch.")
-    for part in (config, text_config(config)):
-        part.pop("quantization_config", None)
-    for part in (config, *(value for value in config.values() if isinstance(value, dict))):
-        part.update({key: name for key in ("dtype", "torch_dtype") if part.get(key)})
-    return config | {"dtype": name}
 
 
 def _add_shard(target: Path, files: dict[str, str], tensors: dict[str, LazyTensor]) -> None:

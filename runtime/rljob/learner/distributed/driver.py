@@ -1,6 +1,7 @@
 """The learner of several ranks. Free of torch."""
 
 import contextlib
+import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +20,10 @@ from rljob.learner.weights.stored import read_start, write_files
 
 
 class Driver:
-    """Spreads a `Learner`'s calls over ranks. It alone touches files, as ranks may be remote."""
+    """Spreads a `Learner`'s calls over ranks, which may be remote.
+
+    It writes an adapter's files itself. Those of full weights are left to a rank on its own pod.
+    """
 
     def __init__(self, launcher: Launcher, on_loss: OnLoss = abort) -> None:
         self._launcher, self._on_loss = launcher, on_loss
@@ -32,23 +36,31 @@ class Driver:
         """Several ranks never share their GPUs with replicas."""
 
     def start(self, spec: Spec, commit: str | None, checkpoint: Path | None) -> None:
-        stored = read_start(spec.lora, checkpoint)
+        self._full = spec.training.full_weights
+        stored = None if self._full else read_start(spec.lora, checkpoint)
         if not hasattr(self, "_group"):
             self._group = RankGroup(self._launcher, spec.trainer, self._on_loss)
         group = self._group
-        if outage := next(filter(None, group.all(Rank.fetch, spec.model, commit)), None):
+        if outage := next(filter(None, group.all(Rank.fetch, spec, commit)), None):
             raise outage
         if spec.trainer.replicas > 1:
             self._share_compiled()
         # Loading runs no collective, which would time out waiting for one rank's slow download.
         self._budget = min(group.all(Rank.load, spec, commit, self._workspaces))
         self._backlog = Backlog(spec.training, group.size, share=group.one(Rank.shares_prefixes))
-        if stored:
-            group.one(Rank.restore, stored)
-        group.all(Rank.synchronize)
+        if self._full:
+            with tempfile.NamedTemporaryFile() as file:
+                self._writer = group.all(Rank.sees, Path(file.name)).index(True)
+            group.all(Rank.open, self._writer, checkpoint)
+        else:
+            if stored:
+                group.one(Rank.restore, stored)
+            group.all(Rank.synchronize)
 
     def verification(self, folder: Path) -> Probes:
-        base, adapters, picture = next(filter(None, self._group.all(Rank.verification)))
+        if self._full:
+            return self._group.all(Rank.verification, folder)[self._writer]
+        base, adapters, picture = next(filter(None, self._group.all(Rank.probe_adapters)))
         return Probes(base, [adapter.write(folder) for adapter in adapters], picture)
 
     def accumulate(self, data: list[Datum]) -> None:
@@ -66,10 +78,15 @@ class Driver:
         return first
 
     def export(self, folder: Path, check: list[int] | None) -> Weights:
-        return next(filter(None, self._group.all(Rank.export, check))).write(folder)
+        if self._full:
+            return self._group.all(Rank.export, folder, check)[self._writer]
+        return next(filter(None, self._group.all(Rank.serialise, check))).write(folder)
 
     def save(self, folder: Path) -> None:
-        write_files(folder, self._group.one(Rank.files))
+        if self._full:
+            self._group.all(Rank.save, folder)
+        else:
+            write_files(folder, self._group.one(Rank.files))
 
     def _share_compiled(self) -> None:
         """Send this pod's compilation cache to one rank of each pod. Workers have no storage."""

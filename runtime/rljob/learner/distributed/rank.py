@@ -8,13 +8,14 @@ import queue
 import socket
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from rljob.api.spec import Spec
-from rljob.api.training import Model, Training
+from rljob.api.training import Training
 from rljob.api.wire import Probe
 from rljob.core.errors import TransientError
-from rljob.core.learner import Update
+from rljob.core.learner import Probes, Update, Weights
 from rljob.core.processes.rpc import answer
 from rljob.core.startup import configure_logging, uncollected
 from rljob.core.types import Datum
@@ -24,19 +25,19 @@ from rljob.learner.distributed.links import SILENT_SECONDS, RankLink, Rendezvous
 from rljob.learner.weights.export import Export
 from rljob.learner.weights.stored import StoredAdapter
 from rljob.models import hub
+from rljob.models.companions import fetch_companions
 from rljob.models.families import vision_of
 
 if TYPE_CHECKING:
     from rljob.learner.learner import TorchLearner
+    from rljob.learner.policy.full import FullPolicy
+    from rljob.learner.policy.lora import LoraPolicy
 
 log = logging.getLogger(__name__)
 
 
 class Rank:
-    """What the driver calls. Each rank holds the whole adapter, and makes the same update to it.
-
-    Rank 0 gives the results. The others help it to run the model only if that is sharded.
-    """
+    """What the driver calls: the same for any policy, and then what only one kind has."""
 
     def __init__(self, learner: "TorchLearner", *, first: bool, local_rank: int = 0) -> None:
         self._learner, self._first, self._local_rank = learner, first, local_rank
@@ -52,10 +53,12 @@ class Rank:
         except OSError as problem:
             log.warning("Going on without the compilation cache: %s", problem)
 
-    def fetch(self, model: Model, commit: str | None) -> TransientError | None:
+    def fetch(self, spec: Spec, commit: str | None) -> TransientError | None:
         """Download the weights. An outage is returned, since raising it would end the group."""
         try:
-            hub.fetch_weights(model, commit)
+            hub.fetch_weights(model := spec.model, commit)
+            if spec.training.full_weights:
+                fetch_companions(model, commit)
             if vision_of(hub.read_config(model, commit)):
                 hub.fetch_processor(model, commit)
         except TransientError as outage:
@@ -71,20 +74,6 @@ class Rank:
     def shares_prefixes(self) -> bool:
         return self._learner.forward.shares_prefixes
 
-    def restore(self, stored: StoredAdapter) -> None:
-        self._learner.restore(stored)
-
-    def synchronize(self) -> None:
-        self._learner.broadcast_state()
-        # NCCL takes memory for a collective at its first use, and torch's cache may leave it none
-        # after a pass. So the update's are used now, on nothing.
-        self._learner.gradient.mean(0)
-
-    def verification(self) -> tuple[Probe, list[Export], Probe | None] | None:
-        probes = self._learner.probes
-        result = (*probes.verification(), probes.picture()) if self._runs_probes else None
-        return result if self._first else None
-
     def accumulate(self, data: list[Datum]) -> int:
         self._learner.gradient.add(data)
         return self._learner.gradient.budget
@@ -92,15 +81,55 @@ class Rank:
     def update(self, training: Training, step: int, last: bool, weight: float) -> Update:
         return self._learner.apply(self._learner.gradient.mean(weight), training, step, last)
 
-    def export(self, check: list[int] | None) -> Export | None:
+    # LoRA. Each rank holds the whole adapter, and makes the same update to it. Rank 0 gives the
+    # results, as bytes. The others help it to run the model only if that is sharded.
+
+    @property
+    def _lora(self) -> "LoraPolicy":
+        return cast("LoraPolicy", self._learner.policy)
+
+    def restore(self, stored: StoredAdapter) -> None:
+        self._learner.optimizer.restore(self._lora.restore(stored))
+
+    def synchronize(self) -> None:
+        self._learner.broadcast_state()
+        # NCCL takes memory for a collective at its first use, and torch's cache may leave it none
+        # after a pass. So the update's are used now, on nothing.
+        self._learner.gradient.mean(0)
+
+    def probe_adapters(self) -> tuple[Probe, list[Export], Probe | None] | None:
+        probes = self._lora.probes
+        result = (*probes.verification(), probes.picture()) if self._runs_probes else None
+        return result if self._first else None
+
+    def serialise(self, check: list[int] | None) -> Export | None:
         if self._first:
-            return self._learner.serialise(check)
-        if check and self._runs_probes:
-            self._learner.probes.check(check)
+            return self._lora.serialise(check)
+        if check is not None and self._runs_probes:
+            self._lora.probes.check(check)
         return None
 
     def files(self) -> dict[str, bytes]:
-        return self._learner.files()
+        return self._lora.files(self._learner.state)
+
+    # Full weights. All ranks take part in every call, and one that has the driver's disk writes.
+
+    def sees(self, path: Path) -> bool:
+        return path.exists()
+
+    def open(self, writer: int, checkpoint: Path | None) -> None:
+        policy = cast("FullPolicy", self._learner.policy)
+        self._learner.optimizer.restore(policy.open(writer, checkpoint))
+        policy.weights.refresh()  # for NCCL's memory, as above
+
+    def verification(self, folder: Path) -> Probes:
+        return self._learner.verification(folder)
+
+    def export(self, folder: Path, check: list[int] | None) -> Weights:
+        return self._learner.export(folder, check)
+
+    def save(self, folder: Path) -> None:
+        self._learner.save(folder)
 
 
 def new_learner(role: str, *, distributed: bool = False) -> "TorchLearner":

@@ -10,7 +10,7 @@ from rljob.learner.loss.builtin import divergence, ratio
 from rljob.learner.loss.function import LossFunction
 from rljob.learner.model.forward import Forward
 from rljob.learner.model.packing import Pack
-from rljob.learner.weights.lora import LoraWeights
+from rljob.learner.weights.trainable import Trainable
 
 TOKEN_METRICS = ("mismatchKL", "meanRatio", "clippedFraction", "kl", "entropy")
 
@@ -22,7 +22,7 @@ class Objective:
     settings: Loss
     function: LossFunction
     temperature: float
-    adapter: LoraWeights
+    weights: Trainable
     forward: Forward
 
     def __call__(self, pack: Pack) -> tuple[Tensor, dict[str, Tensor]]:
@@ -31,10 +31,12 @@ class Objective:
         if pack.supervised:
             return -forward.logprobs(pack, 1.0), {}
         if settings.kl_coefficient:
-            with torch.no_grad(), self.adapter.zeroed():
+            with torch.no_grad(), self.weights.reference():
                 base = forward.logprobs(pack, self.temperature)
         wanted = bool(settings.entropy_coefficient) or "entropy" in self.function.inputs
         log_p, entropy = forward.scores(pack, self.temperature, entropy=wanted)
+        if not pack.weights.any():  # A filler, of which the user's loss might make a NaN.
+            return log_p, {}
         log_q = forward.tensor(pack.logprobs)
         values = {"mismatchKL": divergence(log_p - log_q), "meanRatio": ratio(log_p - log_q)}
         loss, clipped = self.function(

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from rljob.core.inputs import Candidates
 from rljob.learner.model.loading import CausalLM
@@ -47,8 +48,9 @@ class Scores(NamedTuple):
 class OutputHead:
     """The model's output layer, with its family's scaling and cap.
 
-    The layer is frozen, so the gradient of a logprob or an entropy is one vector. We work it out
-    while the chunk's logits exist, and need neither keep them nor compute them again.
+    If the layer is frozen, the gradient of a logprob or an entropy is one vector. We work it out
+    while the chunk's logits exist, and need neither keep them nor compute them again. The layer's
+    own gradient depends on the loss, so for that the backward pass computes each chunk again.
     """
 
     def __init__(self, model: CausalLM) -> None:
@@ -66,7 +68,9 @@ class OutputHead:
         # Uncompiled, a chunk takes several times the memory, which probes must not need.
         chunk = CHUNK if hidden.is_cuda and (compiled or with_grad) else SMALL_CHUNK
         score, chunks = self._compiled if compiled else self._score, []
-        with torch.no_grad():
+        if trained := with_grad and self._layer.weight.requires_grad:
+            score, with_grad = partial(checkpoint, score, use_reentrant=False), False
+        with torch.set_grad_enabled(trained):
             padding = -count % chunk if compiled else 0
             states = functional.pad(hidden, (0, 0, 0, padding)).split(chunk)
             for number, ids in enumerate(functional.pad(targets.ids, (0, padding)).split(chunk)):

@@ -1,4 +1,4 @@
-"""Loads the frozen base model."""
+"""Loads the base model."""
 
 import os
 import sys

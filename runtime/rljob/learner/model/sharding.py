@@ -1,4 +1,4 @@
-"""Spreads the frozen weights of the decoder layers over the ranks, with FSDP2.
+"""Spreads the matrices of the decoder layers over the ranks, with FSDP2.
 
 Everything else is whole on every rank. The adapter is small. Embeddings and head would be gathered
 for the length of every pass anyway, and whole they may be tied, and be used outside the model.
@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.modules import module as modules
 from transformers import PreTrainedModel
@@ -24,6 +24,8 @@ from rljob.models.support import invalid
 
 GATHERED_LAYERS = 4
 """The whole layers that a rank holds while it computes."""
+GRADIENT_LAYERS = 5
+"""The same for their gradients: one layer's, and two in float32 while they are reduced."""
 
 
 class Shards:
@@ -78,13 +80,14 @@ class Shards:
         """Give FSDP the parts. Every later pass through the model is a collective."""
         mesh = DeviceMesh.from_group(cast(dist.ProcessGroup, dist.group.WORLD), model.device.type)
         ignored = {weight for weight in model.parameters() if weight not in self._parts}
-        options: dict[str, Any] = {"mesh": mesh, "ignored_params": ignored}
+        policy = MixedPrecisionPolicy(reduce_dtype=torch.float32, cast_forward_inputs=False)
+        options: dict[str, Any] = {"mesh": mesh, "ignored_params": ignored, "mp_policy": policy}
         layers = decoder_layers(model)
         found = sum(weight not in ignored for layer in layers for weight in layer.parameters())
         if not 0 < found == len(self._parts):
             raise invalid(
-                f"trainer.shardModel cannot shard {type(model).__name__}, whose layers share "
-                "weights or replace them after loading. Turn it off."
+                f"Cannot shard {type(model).__name__}, whose layers share weights or replace them "
+                "after loading. Turn trainer.shardModel off, and give full weights one GPU."
             )
         for layer in layers:
             for weight in layer.parameters():
@@ -92,7 +95,9 @@ class Shards:
                     # FSDP takes these same rows from what it believes is the whole matrix.
                     weight.data = torch.empty_like(weight)
                     _own_rows(weight.data).copy_(self._parts.pop(weight))
-            fully_shard(layer, reshard_after_forward=True, **options)
+            sharded = fully_shard(layer, reshard_after_forward=True, **options)
+            sharded.set_gradient_divide_factor(1)  # The mean is over tokens, and comes later.
+            sharded.set_force_sum_reduction_for_comms(True)
             _trim_heap()
         fully_shard(model.get_decoder(), **options)  # It has no shard, and leads the prefetching.
         # We compile only inside FSDP's hooks. With its mark, torch.compile would take a layer's
@@ -101,10 +106,10 @@ class Shards:
             vars(module).pop("_is_fsdp_managed_module", None)
 
 
-def gathered_bytes(model: CausalLM) -> int:
-    """What a rank will hold beyond its shards."""
+def gathered_bytes(model: CausalLM, trained: bool) -> int:
+    """What a rank will hold beyond its shards. `trained` layers have whole gradients too."""
     sizes = (sum(weight.nbytes for weight in one.parameters()) for one in decoder_layers(model))
-    return GATHERED_LAYERS * max(sizes)
+    return (GATHERED_LAYERS + trained * GRADIENT_LAYERS) * max(sizes)
 
 
 def full_tensor(weight: Tensor) -> Tensor:

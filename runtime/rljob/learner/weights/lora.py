@@ -16,11 +16,13 @@ PEFT_PREFIX = "base_model.model."
 
 
 class LoraWeights:
-    """The LoRA weights of `model`, which become views of `served`.
+    """The `Trainable` of LoRA: the adapter weights of `model`, which become views of `served`.
 
     `master` holds the float32 weights that the optimiser moves. The model computes with `served`,
     their copy in its own dtype: the very numbers that the replicas get.
     """
+
+    partial = False
 
     def __init__(self, model: CausalLM, config: LoraConfig, seed: int) -> None:
         self.config: dict[str, Any] = json.loads(json.dumps(config.to_dict(), default=sorted))
@@ -64,11 +66,14 @@ class LoraWeights:
         }
 
     def refresh(self) -> None:
-        """Make the model compute with `master`."""
         self.served.copy_(self.master)
 
+    def gradient(self, loss: Tensor) -> list[Tensor]:
+        parts = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+        return [torch.cat([part.flatten() for part in parts])]
+
     @contextlib.contextmanager
-    def zeroed(self) -> Iterator[None]:
+    def reference(self) -> Iterator[None]:
         """Make the model the base model in this block, in which `served` may be written."""
         self.served.zero_()
         try:

@@ -1,0 +1,1 @@
+"""Logprobs that only a replica with the right weights can reproduce."""
