@@ -27,11 +27,11 @@ from rljob.learner.model.forward import Forward, ForwardMode, fastest_mode
 from rljob.learner.model.loading import choose_device, load_model
 from rljob.learner.model.sharding import Shards, gathered_bytes
 from rljob.learner.model.vision import ImageEncoder
-from rljob.learner.optimizer import MASTER, Optimizer, State, learning_rate
+from rljob.learner.optimizer import Optimizer, learning_rate
 from rljob.learner.policy.full import FullPolicy
 from rljob.learner.policy.lora import LoraPolicy
 from rljob.learner.weights.stored import read_start
-from rljob.learner.weights.trainable import Trainable
+from rljob.learner.weights.trainable import MASTER, State, Trainable
 from rljob.models import hub
 from rljob.models.companions import fetch_companions
 from rljob.models.processor import Processor

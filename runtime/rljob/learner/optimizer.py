@@ -7,11 +7,7 @@ from torch import Tensor
 
 from rljob.api.training import Training
 from rljob.learner.collectives import Collectives
-from rljob.learner.weights.trainable import Trainable
-
-MASTER, STEP, MOMENTS = "master", "step", ("exp_avg", "exp_avg_sq")
-State = dict[str, Tensor]
-"""Tensors under those names: the optimiser's state, with or without the master weights."""
+from rljob.learner.weights.trainable import MOMENTS, STEP, State, Trainable
 
 
 def learning_rate(training: Training, step: int) -> float:

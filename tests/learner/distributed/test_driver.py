@@ -50,7 +50,7 @@ def export(learner, check):
 
 def verification(learner):
     with tempfile.TemporaryDirectory() as folder:
-        base, adapters, picture = learner.verification(Path(folder))
+        base, adapters, picture, *_ = learner.verification(Path(folder))
         return base, list(map(read, adapters)), picture
 
 

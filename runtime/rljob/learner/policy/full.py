@@ -9,12 +9,12 @@ from rljob.core.learner import Probes, Weights
 from rljob.learner.collectives import Collectives
 from rljob.learner.model.forward import Forward
 from rljob.learner.model.loading import CausalLM
-from rljob.learner.optimizer import State
 from rljob.learner.probes.full import FullProber
 from rljob.learner.weights.full import FullWeights
 from rljob.learner.weights.full_checkpoint import FullCheckpoints
 from rljob.learner.weights.full_export import ModelExporter
 from rljob.learner.weights.full_files import ModelShards
+from rljob.learner.weights.trainable import State
 
 FLOAT32_COPIES = 4
 """The master weights, the gradient, and the optimiser's two moments."""

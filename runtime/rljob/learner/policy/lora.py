@@ -10,13 +10,13 @@ from rljob.core.learner import Probes, Weights
 from rljob.learner.collectives import Collectives
 from rljob.learner.model.forward import Forward
 from rljob.learner.model.loading import CausalLM
-from rljob.learner.optimizer import MASTER, State
 from rljob.learner.probes.lora import LoraProber
 from rljob.learner.weights.export import Export
 from rljob.learner.weights.lora import LoraWeights
 from rljob.learner.weights.lora_files import ServedFile, adapter_files, load_adapter, serialise
 from rljob.learner.weights.lora_targets import add_lora
 from rljob.learner.weights.stored import StoredAdapter, write_files
+from rljob.learner.weights.trainable import MASTER, State
 from rljob.store.layout import OPTIMIZER, RANDOM
 
 SPARE_COPIES = 5

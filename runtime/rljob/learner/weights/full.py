@@ -32,7 +32,8 @@ class FullWeights:
     partial = True
 
     def __init__(self, model: CausalLM, collectives: Collectives) -> None:
-        self._model, self._collectives, self.dtype = model, collectives, model.dtype
+        self._model, self._collectives = model, collectives
+        self.dtype: torch.dtype = model.dtype
         self._parameters = trained_parameters(model)
         self.shapes = {name: parameter.shape for name, parameter in self._parameters.items()}
         self.sizes = {name: len(range(s.numel())[self._own(s)]) for name, s in self.shapes.items()}

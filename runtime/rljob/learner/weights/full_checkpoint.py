@@ -19,9 +19,9 @@ from torch import Tensor
 from rljob.core.errors import JobError, Reason
 from rljob.learner import unfinished
 from rljob.learner.collectives import Collectives
-from rljob.learner.optimizer import MASTER, MOMENTS, STEP, State
 from rljob.learner.weights.full import FullWeights
 from rljob.learner.weights.full_files import ModelShards, write_shard
+from rljob.learner.weights.trainable import MASTER, MOMENTS, STEP, State
 from rljob.store.layout import MODEL, RANDOM, TRAINING_STATE
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,8 @@ class FullCheckpoints:
 
     def restore(self, folder: Path) -> State:
         """Load the master weights, and return the optimiser's state."""
-        weights, files, problem, step = self._weights, {}, None, 0.0
+        weights, problem, step = self._weights, None, 0.0
+        files: dict[str, Any] = {}
         if self._writes:
             for path in (folder / TRAINING_STATE).glob("*.safetensors"):
                 file: Any = safetensors.safe_open(path, "pt")

@@ -59,7 +59,8 @@ class ModelShards:
         """Add all else to a folder with the trained shards, which `path` has named."""
         for number, tensors in enumerate(self.fixed, len(self.trained)):
             write_shard(tensors, self.path(folder, number))
-        shards, files = sorted(folder.glob("*.safetensors")), {}
+        shards = sorted(folder.glob("*.safetensors"))
+        files: dict[str, str] = {}
         for shard in shards:
             with safetensors.safe_open(shard, "pt") as file:
                 files |= dict.fromkeys(file.keys(), shard.name)

@@ -5,6 +5,10 @@ from typing import Protocol
 
 from torch import Tensor
 
+MASTER, STEP, MOMENTS = "master", "step", ("exp_avg", "exp_avg_sq")
+State = dict[str, Tensor]
+"""Tensors under those names: the optimiser's state, with or without the master weights."""
+
 
 class Trainable(Protocol):
     """Flat float32 weights, and the model's own copy of them, which is what replicas get."""
