@@ -83,3 +83,25 @@ def test_it_warns_of_a_module_that_vllm_cannot_adapt(verdict):
 
 def test_it_refuses_a_family_that_vllm_gives_no_adapter(verdict):
     assert "LoRA adapters for the family gemma3n" in verdict({"model_type": "gemma3n"}, code=2)
+
+
+def test_it_advises_on_full_weights(verdict):
+    full = {"weights": "Full", "steps": 1}
+    said = verdict({"model_type": "phi3"}, training=full, lora={"experts": True})
+    for words in (
+        "weights, gradients and optimiser",
+        "room to reload",
+        "do nothing: lora.experts",
+        "learningRate is 1e-05, which suits LoRA",
+    ):
+        assert words in said
+    assert "qkv_proj" not in said and "adapter slots" not in said
+    said = verdict({"model_type": "phi3"}, training=full | {"learningRate": 1e-6})
+    assert "LoRA" not in said and "lora." not in said
+
+
+def test_it_refuses_a_claim_that_is_too_small_for_full_weights(validate, tmp_path):  # noqa: F811
+    model = {"name": str(tiny_model(tmp_path / "model")), "maxLength": 64}
+    full = {"weights": "Full", "steps": 1}
+    result = validate({}, model=model, training=full, storage={"size": "100Ki"})
+    assert result.exit_code == 1 and "Set storage.size to 1Gi" in result.output

@@ -41,9 +41,9 @@ class Throughput(Message):
 
 class PolicyStatus(Message):
     version: int
-    """The newest adapter. The untrained policy is 0."""
+    """The newest version. The untrained policy is 0."""
     sync_seconds: float | None = None
-    """The time from the last optimiser step until the replicas served its adapter."""
+    """The time from the last optimiser step until the replicas served its version."""
     staleness: float | None = None
     """The mean age of the last batch's samples, in versions."""
     mismatch_kl: float | None = Field(default=None, alias="mismatchKL")
@@ -86,7 +86,7 @@ class PodStatus(Message):
     name: str
     """The replica's pod."""
     version: int | None = None
-    """The newest adapter that it serves."""
+    """The newest version that it serves."""
     verified: bool = False
     """Whether it has reproduced the learner's logprobs."""
 
@@ -126,7 +126,7 @@ class EvaluationStatus(Message):
     name: str
     """The held-out set."""
     step: int
-    """The adapter version that was evaluated."""
+    """The version that was evaluated."""
     reward: float | None = None
     """The mean reward."""
     pass_at_k: float | None = None
@@ -154,7 +154,7 @@ class CheckpointStatus(Message):
 
 class OutputStatus(Message):
     location: str
-    """Where the adapter, checkpoints and metrics are."""
+    """Where the result, checkpoints and metrics are."""
 
 
 class Progress(Message):
@@ -173,7 +173,7 @@ class Progress(Message):
     throughput: Throughput | None = None
     """How fast the run goes."""
     policy: PolicyStatus | None = None
-    """The adapter, and how closely the replicas follow it."""
+    """The policy, and how closely the replicas follow it."""
     learner: LearnerStatus | None = None
     """The way in which the last update was computed."""
     inference: InferenceStatus = InferenceStatus()

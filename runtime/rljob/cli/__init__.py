@@ -220,10 +220,11 @@ def export(
     run: RunName,
     cluster: "Cluster",
     output: Annotated[
-        Path | None, Option("--output", "-o", help="By default NAME-adapter, or NAME-merged.")
+        Path | None,
+        Option("--output", "-o", help="By default NAME-adapter, NAME-model or NAME-merged."),
     ] = None,
     checkpoint: Annotated[
-        str | None, Option(help="newest, best or a step, in place of the final adapter.")
+        str | None, Option(help="newest, best or a step, in place of the result.")
     ] = None,
     merge: Annotated[bool, Option("--merge", help="Write a whole model, with tokenizer.")] = False,
     base: Annotated[str | None, Option(help="With --merge: a copy of the base model.")] = None,
@@ -235,7 +236,7 @@ def export(
     ] = False,
     image: ReaderImage = None,
 ) -> None:
-    """Fetch a run's adapter, while it trains or after it has ended."""
+    """Fetch a run's adapter or model, while it trains or after it has ended."""
     if not merge and (base or dtype or trust_remote_code):
         raise typer.BadParameter("--base, --dtype and --trust-remote-code need --merge")
     from rljob.cli.commands.export import MergeOptions, export

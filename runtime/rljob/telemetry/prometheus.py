@@ -85,7 +85,7 @@ def _progress(run: RunState) -> Iterator[Metric]:
     yield _gauge("remaining_seconds", "The time left, at this pace.", remaining)
     yield _gauge(
         "sync_duration_seconds",
-        "From the last update until the replicas served its adapter.",
+        "From the last update until the replicas served its version.",
         progress.policy.sync_seconds if progress.policy else None,
     )
     named = {part: int(part == pace.bottleneck) for part in get_args(Bottleneck) if pace}

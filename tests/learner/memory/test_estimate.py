@@ -47,6 +47,22 @@ def test_weights_adapter_and_checkpoint_are_the_learners(tmp_path, family):
     )
 
 
+def test_full_weights_take_twenty_bytes_each_and_are_shared_among_ranks(tmp_path):
+    AutoConfig.for_model("qwen3", **QWEN3_8B).save_pretrained(tmp_path)
+    count, embeddings = 8_190_735_360, 151936 * 4096
+
+    def of(gpus=1, **training):
+        training |= {"weights": "Full"}
+        return estimate(make_spec(tmp_path, dtype="bfloat16", gpus=gpus, training=training))
+
+    one, four = of(), of(gpus=4)
+    assert (one.trainer().weights, one.trainer().trained) == (0, 20 * count)
+    assert of(loss={"klCoefficient": 0.1}).trainer().trained == 22 * count
+    assert four.trainer().trained == 5 * count and four.recomputes and not one.recomputes
+    assert 8 * embeddings < four.trainer().weights < count
+    assert (one.replica().weights, one.replica().updates) == (2 * count, 2 * embeddings)
+
+
 @pytest.mark.parametrize("form", ["fp8-block", "ct-w8a16", "ct-mxfp4a16"])
 def test_a_replica_holds_quantised_weights_as_stored_and_the_trainer_plain(tmp_path, form):
     model = tiny_model(tmp_path / "model", hidden_size=128, intermediate_size=512)

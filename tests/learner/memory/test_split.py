@@ -3,6 +3,7 @@
 import pytest
 from transformers import AutoConfig
 
+from rljob.api.engine import USABLE_FRACTION
 from rljob.learner.memory.split import EFFICIENT_TOKENS, split_gpu
 from tests.learner.helpers import make_spec
 from tests.learner.memory.test_estimate import GIB, QWEN3_8B, estimate
@@ -36,6 +37,17 @@ def test_the_caches_get_what_efficient_micro_batches_leave(spec_of, replicas):
     assert trainer == pytest.approx(needs.weights + needs.trained + needs.activations + 2 * GIB)
     assert 60 * GIB < trainer + replicas * (replica.weights + cache) < 72 * GIB
     assert len(options) == 1
+
+
+def test_full_weights_leave_the_cache_less_and_vllm_room_to_reload(spec_of):
+    spec = spec_of(SMALL, training={"weights": "Full"})
+    trainer, cache, _ = split(spec)
+    found = estimate(spec)
+    needs, replica = found.trainer(EFFICIENT_TOKENS), found.replica()
+    assert trainer == pytest.approx(10 * replica.weights + needs.activations + 2 * GIB)
+    engine = replica.weights + 2 * 151936 * 1024 + found.engine_working_memory(1024, 8192)
+    assert trainer + engine + cache == pytest.approx(USABLE_FRACTION * 80 * GIB)
+    assert cache < split(spec_of(SMALL))[1]
 
 
 def test_the_cache_gets_no_more_than_all_samples_in_flight_can_fill(spec_of):

@@ -1,4 +1,4 @@
-"""`rljob export`: fetches an adapter whole and checked, or not at all."""
+"""`rljob export`: fetches an adapter or a model whole and checked, or not at all."""
 
 import contextlib
 import hashlib
@@ -8,16 +8,16 @@ import re
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from rljob.api.status import Status
-from rljob.cli.adapter import is_whole
+from rljob.cli.adapter import is_whole, is_whole_model
 from rljob.cli.sources import RunSource
 from rljob.core.errors import JobError, Reason, TransientError, fail_as
 from rljob.core.retry import retrying
 from rljob.core.text import size
 from rljob.store import layout
-from rljob.store.layout import ADAPTER, ADAPTER_FILES, ADAPTER_WEIGHTS
+from rljob.store.layout import ADAPTER, ADAPTER_FILES, MODEL, MODEL_CONFIG
 from rljob.store.reader import FolderReader
 
 
@@ -30,14 +30,19 @@ class MergeOptions:
 
 
 @dataclass(frozen=True)
-class ChosenAdapter:
-    """The adapter to export, with each file's SHA-256 as the trainer recorded it."""
+class Choice:
+    """The adapter or model to export."""
 
     step: int
     folder: str
-    digests: dict[str, str]
+    digests: dict[str, str | None]
+    """Its files, each with its SHA-256 as the trainer recorded it, if that is to be checked."""
     supervised: int = 0
     """The steps of the warm start, if it has had no others."""
+
+    @property
+    def kind(self) -> str:
+        return self.folder.rpartition("/")[2]
 
     @property
     def origin(self) -> str:
@@ -51,21 +56,28 @@ def export(
 ) -> None:
     if checkpoint and not re.fullmatch(r"newest|best|[0-9]+", checkpoint):
         raise JobError(Reason.INVALID_CHECKPOINT, "--checkpoint takes newest, best or a step")
+    kind = _kind(source, checkpoint)
+    if merging and kind == MODEL:
+        if merging.base or merging.dtype:
+            message = f"{source.name} trained full weights, which take no --base or --dtype"
+            raise JobError(Reason.INVALID_RUN, f"{message}. Export it without them")
+        print(f"{source.name} trained full weights, so there is nothing to merge")
+        merging = None
     for library in ("torch", "transformers", "peft") if merging else ():
         if not importlib.util.find_spec(library):
             raise ModuleNotFoundError(f"--merge needs {library}")
-    output = output or Path(f"{source.name}-{'merged' if merging else 'adapter'}")
+    output = output or Path(f"{source.name}-{'merged' if merging else kind}")
     with _draft_folder(output) as draft:
-        adapter = draft.with_name(ADAPTER) if merging else draft
-        choice, spec = _fetch(source, checkpoint, adapter)
+        fetched = draft.with_name(ADAPTER) if merging else draft
+        choice, spec = _fetch(source, checkpoint, fetched)
         source.close()  # merging takes long, and needs no pod
         if merging:
             from rljob.cli.commands.merge import merge
 
             dtype = merging.dtype or json.loads(spec or "{}").get("model", {}).get("dtype", "auto")
-            merge(adapter, draft, merging.base, dtype, trust_remote_code=merging.trust_remote_code)
-        total = size(sum(path.stat().st_size for path in draft.iterdir()))
-    result = "merged model" if merging else "adapter"
+            merge(fetched, draft, merging.base, dtype, trust_remote_code=merging.trust_remote_code)
+        total = size(sum(path.stat().st_size for path in draft.rglob("*")))
+    result = "merged model" if merging else kind
     print(f"Wrote the {result} of {choice.origin} to {output} ({total})")
 
 
@@ -84,27 +96,35 @@ def _draft_folder(output: Path) -> Iterator[Path]:
         draft.rename(output)
 
 
+@retrying(tries=3)
+def _kind(source: RunSource, checkpoint: str | None) -> str:
+    return _find(source, checkpoint).kind
+
+
 @retrying(tries=3)  # a live trainer may end, or prune, as we read
-def _fetch(
-    source: RunSource, checkpoint: str | None, target: Path
-) -> tuple[ChosenAdapter, bytes | None]:
-    """Copy the adapter to `target`. Return which it is, and the run's spec."""
-    target.mkdir(exist_ok=True)
-    status = source.status()
-    if not checkpoint and status.phase != "Succeeded":
-        hint = status.checkpoint and "--checkpoint newest takes a checkpoint's"
-        message = f"{source.name} has no final adapter: it is {status.phase}. "
-        raise JobError(Reason.NO_RESULTS, message + (hint or "Nor a checkpoint"))
+def _fetch(source: RunSource, checkpoint: str | None, target: Path) -> tuple[Choice, bytes | None]:
+    """Copy the adapter or model to `target`. Return which it is, and the run's spec."""
+    choice = _find(source, checkpoint)
     with source.reading() as folder:
-        choice = _choose(folder, checkpoint, status)
-        for name in ADAPTER_FILES:
-            _copy(folder, choice, target / name)
+        for name in choice.digests:
+            _copy(folder, choice, name, target / name)
         spec = folder.read(layout.SPEC)
-    _check(target)
+    if not (is_whole_model if choice.kind == MODEL else is_whole)(target):
+        raise JobError(Reason.DAMAGED, f"the {choice.kind}'s files are damaged. Try --checkpoint")
     return choice, spec
 
 
-def _choose(folder: FolderReader, checkpoint: str | None, status: Status) -> ChosenAdapter:
+def _find(source: RunSource, checkpoint: str | None) -> Choice:
+    status = source.status()
+    if not checkpoint and status.phase != "Succeeded":
+        hint = status.checkpoint and "--checkpoint newest takes a checkpoint's"
+        message = f"{source.name} has no final adapter or model: it is {status.phase}. "
+        raise JobError(Reason.NO_RESULTS, message + (hint or "Nor a checkpoint"))
+    with source.reading() as folder:
+        return _choose(folder, checkpoint, status)
+
+
+def _choose(folder: FolderReader, checkpoint: str | None, status: Status) -> Choice:
     entries = layout.CheckpointId.among(folder.stamps(layout.CHECKPOINTS))
     if checkpoint == "best":
         if (wanted := status.checkpoint.best_step if status.checkpoint else None) is None:
@@ -118,18 +138,18 @@ def _choose(folder: FolderReader, checkpoint: str | None, status: Status) -> Cho
     for entry in reversed(entries):
         if wanted in (None, entry.step) and (manifest := folder.read(entry.manifest)):
             try:
-                files = layout.CheckpointManifest.model_validate_json(manifest).files
-                digests = {name: files[f"{ADAPTER}/{name}"] for name in ADAPTER_FILES}
+                kind, digests = _listed(layout.CheckpointManifest.model_validate_json(manifest))
             except (ValueError, LookupError):
                 raise JobError(Reason.DAMAGED, f"{entry.manifest} is damaged") from None
             if checkpoint:
-                return ChosenAdapter(
-                    entry.step, f"{entry.path}/{ADAPTER}", digests, entry.supervised
-                )
-            weights = {ADAPTER_WEIGHTS: digests[ADAPTER_WEIGHTS]}
-            return ChosenAdapter(entry.step, ADAPTER, weights, entry.supervised)
+                return Choice(entry.step, f"{entry.path}/{kind}", digests, entry.supervised)
+            # The result's other files may have been edited on purpose.
+            digests |= {name: None for name in digests if not name.endswith(".safetensors")}
+            return Choice(entry.step, kind, digests, entry.supervised)
     if not checkpoint:
-        return ChosenAdapter(status.step, ADAPTER, {})
+        if MODEL_CONFIG in (names := folder.stamps(MODEL)) and not folder.stamps(ADAPTER):
+            return Choice(status.step, MODEL, {name: None for name in names if Path(name).suffix})
+        return Choice(status.step, ADAPTER, dict.fromkeys(ADAPTER_FILES))
     if not entries or wanted is None:
         raise JobError(Reason.NO_RESULTS, "there is no checkpoint yet")
     steps = ", ".join(map(str, sorted({entry.step for entry in entries})))
@@ -137,9 +157,29 @@ def _choose(folder: FolderReader, checkpoint: str | None, status: Status) -> Cho
     raise JobError(Reason.INVALID_CHECKPOINT, message)
 
 
-def _copy(folder: FolderReader, choice: ChosenAdapter, target: Path) -> None:
-    name, digest = f"{choice.folder}/{target.name}", hashlib.sha256()
+def _listed(manifest: layout.CheckpointManifest) -> tuple[str, dict[str, str | None]]:
+    """Whether a checkpoint has an adapter or a model, and the digests of that one's files."""
+    if manifest.format == layout.FORMAT:
+        return ADAPTER, {name: manifest.files[f"{ADAPTER}/{name}"] for name in ADAPTER_FILES}
+    if manifest.format > layout.FULL_FORMAT:
+        message = f"the checkpoint has format {manifest.format}, which needs a newer release"
+        raise JobError(Reason.INVALID_CHECKPOINT, f"{message} of RLJob")
+    paths = {PurePosixPath(name): digest for name, digest in manifest.files.items()}
+    own = [path for path in paths if path.is_relative_to(MODEL)]
+    if any(".." in path.parts for path in own):
+        raise ValueError("a file lies outside the model")
+    return MODEL, {str(path.relative_to(MODEL)): paths[path] for path in own}
+
+
+def _copy(folder: FolderReader, choice: Choice, file_name: str, target: Path) -> None:
+    name, wanted = f"{choice.folder}/{file_name}", choice.digests[file_name]
+    digest = hashlib.sha256()
     try:
+        if wanted and target.exists():  # from a try that broke off
+            with target.open("rb") as earlier:
+                if hashlib.file_digest(earlier, "sha256").hexdigest() == wanted:
+                    return
+        target.parent.mkdir(parents=True, exist_ok=True)
         with target.open("wb") as file:
             for chunk in folder.chunks(name):
                 digest.update(chunk)
@@ -148,10 +188,5 @@ def _copy(folder: FolderReader, choice: ChosenAdapter, target: Path) -> None:
         raise TransientError(Reason.MISSING, f"the run has no {name}") from None
     except OSError as problem:  # of the storage, or of this computer's disk
         raise JobError(Reason.STORAGE_FAILING, f"cannot copy {name}: {problem}") from None
-    if choice.digests.get(target.name) not in (None, digest.hexdigest()):
+    if wanted not in (None, digest.hexdigest()):
         raise JobError(Reason.DAMAGED, f"{name} is damaged: it does not match the trainer's digest")
-
-
-def _check(adapter: Path) -> None:
-    if not is_whole(adapter):
-        raise JobError(Reason.DAMAGED, "the adapter's files are damaged. Try --checkpoint")

@@ -78,8 +78,8 @@ class Estimate:
 
     @property
     def checkpoint(self) -> int:
-        """What is trained, the optimiser's two moments, and with full weights the model."""
-        return 3 * FLOAT32 * self._trained + (self._weights if self._full else 0)
+        """The adapter, and the optimiser's two moments. For full weights, see `store/room.py`."""
+        return 3 * FLOAT32 * self._trained
 
     def trainer(self, most_tokens: float = math.inf) -> TrainerMemory:
         """What it takes with micro-batches of up to `most_tokens`, or of one longer sample."""
