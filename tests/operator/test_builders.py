@@ -42,6 +42,15 @@ def test_every_pod_is_locked_down():
     assert not any(name.startswith("RLJOB_") for name in environment(vllm))
 
 
+def test_full_weights_get_longer_to_save_and_a_template_can_give_more():
+    def grace(**spec):
+        return templates(make_job(**spec))[1]["spec"]["terminationGracePeriodSeconds"]
+
+    full, longer = {"weights": "Full"}, {"spec": {"terminationGracePeriodSeconds": 1800}}
+    assert (grace(), grace(training=full)) == (120, 600)
+    assert grace(training=full, trainer={"podTemplate": longer}) == 1800
+
+
 def test_the_defaults_suit_a_gpu_cluster():
     found = containers(make_job())
     assert found["vllm"]["image"] == "gpu" and "--enforce-eager" not in found["vllm"]["command"]

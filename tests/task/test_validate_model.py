@@ -91,6 +91,7 @@ def test_it_advises_on_full_weights(verdict):
     for words in (
         "weights, gradients and optimiser",
         "room to reload",
+        "skipped: the room on disk",
         "do nothing: lora.experts",
         "learningRate is 1e-05, which suits LoRA",
     ):

@@ -2092,14 +2092,14 @@ spec:
                       environment and the teacher.
               policy:
                 type: object
-                description: The adapter, and how closely the replicas follow it.
+                description: The policy, and how closely the replicas follow it.
                 properties:
                   version:
                     type: integer
-                    description: The newest adapter. The untrained policy is 0.
+                    description: The newest version. The untrained policy is 0.
                   syncSeconds:
                     type: number
-                    description: The time from the last optimiser step until the replicas served its adapter.
+                    description: The time from the last optimiser step until the replicas served its version.
                   staleness:
                     type: number
                     description: The mean age of the last batch's samples, in versions.
@@ -2149,7 +2149,7 @@ spec:
                           description: The replica's pod.
                         version:
                           type: integer
-                          description: The newest adapter that it serves.
+                          description: The newest version that it serves.
                         verified:
                           type: boolean
                           description: Whether it has reproduced the learner's logprobs.
@@ -2192,7 +2192,7 @@ spec:
                       description: The held-out set.
                     step:
                       type: integer
-                      description: The adapter version that was evaluated.
+                      description: The version that was evaluated.
                     reward:
                       type: number
                       description: The mean reward.
@@ -2238,7 +2238,7 @@ spec:
                 properties:
                   location:
                     type: string
-                    description: Where the adapter, checkpoints and metrics are.
+                    description: Where the result, checkpoints and metrics are.
               observedGeneration:
                 type: integer
                 description: The generation of the spec that this status describes.

@@ -90,10 +90,11 @@ def check_full_weights(spec: Spec, commit: str | None) -> bool:
             f"  warning: training.learningRate is {rate:g}, which suits LoRA. Full weights usually "
             "want about 1e-6: more can destabilise training, and makes each update larger to send"
         )
-    try:
+    room = Room(spec, 0)
+    with contextlib.suppress(JobError, TransientError):
         room = Room.of(spec, commit)
-    except (JobError, TransientError) as error:
-        skip("the size of the storage and the trainer's disk", error.message)
+    if not room.parameters:
+        skip("the room on disk", "the size of the model's weights is not known here")
         return False
     say(
         f"  disk: about {size(room.storage)} of storage for the result and {room.checkpoints} "
