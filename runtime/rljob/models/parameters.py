@@ -17,7 +17,7 @@ def count_parameters(model: Model, commit: str | None) -> int:
     """By the files' headers if they are here, and else by their size. Zero if neither is known."""
     weights, config = hub.find_weights(model, commit), hub.read_config(model, commit)
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-        counts = {}
+        counts: dict[str, int] = {}
         for name in weights.files:
             counts |= _tensors(weights.snapshot / name)
         if config.get("tie_word_embeddings") and any("embed" in name for name in counts):

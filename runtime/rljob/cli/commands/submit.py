@@ -11,7 +11,7 @@ from rljob.cli import archive as archives
 from rljob.cli.checks.origins import check_origins
 from rljob.cli.cluster.kubectl import IMMUTABLE, Cluster, ClusterJob, ImmutableChange, Object
 from rljob.core.errors import JobError, Reason
-from rljob.core.text import plain
+from rljob.core.text import plain, size
 
 APPLY = ("apply", "--filename=-", "--output=json")
 # A client-side apply would also copy the archive into an annotation, which holds only 256 KiB.
@@ -58,7 +58,7 @@ def submit(manifest: Path, cluster: Cluster, name: str | None) -> None:
     if archive and config_map:
         config_map["metadata"]["ownerReferences"] = [after.reference]
         cluster.call(*SHIP, body=config_map)
-        _list(f"Shipped ({archives.size(len(archive.data))})", [*archive.selection.files])
+        _list(f"Shipped ({size(len(archive.data))})", [*archive.selection.files])
         _list("Left out", archive.selection.left_out)
         _list("Left out, as likely secrets", archive.selection.secrets)
 

@@ -158,7 +158,8 @@ class Estimate:
 
     def _reload(self, gpus: int) -> int:
         """vLLM's largest module, once more: the embeddings, or at most a layer."""
-        return max(self._model.get_input_embeddings().weight.nbytes, *self._matrices) // gpus
+        embeddings: int = self._model.get_input_embeddings().weight.nbytes
+        return max(embeddings, *self._matrices) // gpus
 
     def _bytes(self, weights: Iterable[nn.Parameter]) -> int:
         """Of those that are not an adapter's."""
