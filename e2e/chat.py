@@ -26,7 +26,11 @@ def chat_client(job):
 def check_chat(job):
     """It answers with weights that are as new as the job's staleness allows."""
     step = job.status["step"]
-    staleness = job.namespace.get("rljob", job.name)["spec"]["sync"]["maxStaleness"]
+    spec = job.namespace.get("rljob", job.name)["spec"]
+    staleness = spec["sync"]["maxStaleness"]
     with chat_client(job) as client:
         reply = client.completions.create(model="policy", prompt="Hello", max_tokens=2)
-    assert int(reply.model.split("-")[0].removeprefix("v")) >= step - 1 - staleness
+    if spec["training"]["weights"] == "Full":  # vLLM has one model, whose name is fixed
+        assert reply.model == "policy" and reply.usage.completion_tokens
+    else:
+        assert int(reply.model.split("-")[0].removeprefix("v")) >= step - 1 - staleness

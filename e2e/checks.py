@@ -1,6 +1,7 @@
 """What a disturbed run must still do."""
 
 import re
+import statistics
 from collections import Counter
 
 from e2e.kube import ROOT, condition, read_lines
@@ -26,7 +27,7 @@ def steps_go_on(job, replicas=None):
 
 def check_history(folder, steps):
     assert [line["step"] for line in read_lines(folder / "metrics.jsonl")] == [*range(1, steps + 1)]
-    assert (folder / "adapter/adapter_model.safetensors").exists()
+    assert len([*folder.glob("adapter/*.safetensors"), *folder.glob("model/*.safetensors")]) == 1
 
     outcomes = read_lines(folder / "outcomes.jsonl")
     draws = Counter(
@@ -49,3 +50,26 @@ def follow(plugin, job):
         assert "step 1: reward" in logged() and f"step {steps}: reward" in logged()
 
     return check
+
+
+def share_solved(model_name, folder, adapter=None):
+    """With plain transformers and peft, and none of our code."""
+    import torch
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    unseen = read_lines(folder / "test.jsonl")
+    trained = {row["prompt"] for row in read_lines(folder / "train.jsonl")}
+    assert trained.isdisjoint(row["prompt"] for row in unseen)
+
+    tokenizer = AutoTokenizer.from_pretrained(model_name, local_files_only=True)
+    base = AutoModelForCausalLM.from_pretrained(
+        model_name, dtype=torch.float32, local_files_only=True
+    )
+    model = PeftModel.from_pretrained(base, adapter) if adapter else base
+    prompts = tokenizer([row["prompt"] for row in unseen], return_tensors="pt")
+    tokens = model.generate(**prompts, max_new_tokens=2, do_sample=False)
+    answers = tokenizer.batch_decode(tokens[:, prompts.input_ids.shape[1] :])
+    return statistics.mean(
+        answer.strip() == row["answer"] for answer, row in zip(answers, unseen, strict=True)
+    )

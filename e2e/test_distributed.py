@@ -21,15 +21,24 @@ for program in pathlib.Path("/proc").glob("[0-9]*/comm"):
 
 @pytest.mark.timeout(1800)
 @pytest.mark.usefixtures("tiny_task")
-@pytest.mark.parametrize("evicted", ["trainer", pytest.param("worker", marks=pytest.mark.soak)])
-def test_two_trainer_pods_learn_through_the_loss_of_pods(namespace, plugin, tmp_path, evicted):
+@pytest.mark.parametrize(
+    ("evicted", "weights"),
+    [
+        ("trainer", "LoRA"),
+        pytest.param("worker", "LoRA", marks=pytest.mark.soak),
+        pytest.param("worker", "Full", marks=pytest.mark.soak),
+    ],
+)
+def test_two_trainer_pods_learn_through_the_loss_of_pods(
+    namespace, plugin, tmp_path, evicted, weights
+):
     manifest = jobs.tiny("pair")
     spec = manifest["spec"]
     spec["rewards"] = [
         {"name": "high", "function": "placed:high_bytes", "spread": True, "concurrency": 2}
     ]
     spec["rollout"] |= {"promptsPerStep": 4, "samplesPerPrompt": 8}
-    spec["training"]["learningRate"] = 0.012
+    spec["training"] |= {"weights": weights, "learningRate": 0.012 if weights == "LoRA" else 0.005}
     spec["trainer"] |= {"replicas": 2, "podTemplate": apart()}
     # More than its neighbours get, since Ray gives a node only 30 seconds to start.
     spec["trainer"]["resources"] = {"requests": {"cpu": "500m"}}

@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from e2e import jobs
+from e2e.checks import share_solved
 from e2e.kube import ROOT, Job, light_image, read_lines, wait_for
 
 LONGEST_NAME = "the-longest-name-that-a-job-may-have-is-42"
@@ -157,27 +158,3 @@ def status_lags(log, shown_at):
         for step, done in done_at.items()
         if step > min(shown_at)
     ]
-
-
-def share_solved(model_name, folder, adapter):
-    """With plain peft, and none of our code."""
-    import torch
-    from peft import PeftModel
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    unseen = read_lines(folder / "test.jsonl")
-    trained = {row["prompt"] for row in read_lines(folder / "train.jsonl")}
-    assert trained.isdisjoint(row["prompt"] for row in unseen)
-
-    tokenizer = AutoTokenizer.from_pretrained(model_name, local_files_only=True)
-    base = AutoModelForCausalLM.from_pretrained(
-        model_name, dtype=torch.float32, local_files_only=True
-    )
-    prompts = tokenizer([row["prompt"] for row in unseen], return_tensors="pt")
-    tokens = PeftModel.from_pretrained(base, adapter).generate(
-        **prompts, max_new_tokens=2, do_sample=False
-    )
-    answers = tokenizer.batch_decode(tokens[:, prompts.input_ids.shape[1] :])
-    return statistics.mean(
-        answer.strip() == row["answer"] for answer, row in zip(answers, unseen, strict=True)
-    )

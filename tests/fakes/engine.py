@@ -255,11 +255,11 @@ class FakeEngine:
         return choice
 
 
-async def _main(address):
-    engine = await FakeEngine(address).start()
+async def _main(address, *flags):
+    engine = await FakeEngine(address, full="--full-weights" in flags).start()
     engine.token_seconds = lambda prompt: 0.002 * (1 + prompt[0] % 7) ** 2
     await asyncio.Event().wait()
 
 
 if __name__ == "__main__":
-    asyncio.run(_main(sys.argv[1]))
+    asyncio.run(_main(*sys.argv[1:]))

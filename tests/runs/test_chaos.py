@@ -22,10 +22,14 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.slow
 @pytest.mark.parametrize("at_least", [6, pytest.param(50, marks=pytest.mark.soak)])
-async def test_kills_of_every_kind_of_process_leave_one_outcome_for_each_prompt(rig, at_least):
+@pytest.mark.parametrize("weights", ["LoRA", "Full"])
+async def test_kills_of_every_kind_of_process_leave_one_outcome_for_each_prompt(
+    rig, at_least, weights
+):
     rng, running, attempts = random.Random(0), {}, iter(range(1, 1000))
     settings, metrics = rig.folder / "settings.json", rig.output / "metrics.jsonl"
-    rig.set(training={"steps": 1_000_000}, checkpoint={"everySteps": 2})
+    rig.set(training={"steps": 1_000_000, "weights": weights}, checkpoint={"everySteps": 2})
+    full = ["--full-weights"] * rig.full
     settings.write_text(rig.set().model_dump_json())
 
     async def keep(name, module, arguments, sockets=()):
@@ -54,8 +58,8 @@ async def test_kills_of_every_kind_of_process_leave_one_outcome_for_each_prompt(
             f"--engine={address}",
             f"--folder={rig.folder}/{index}",
         ]
-        yield keep(f"engine{index}", "tests.fakes.engine", lambda: [address])
-        yield keep(f"sidecar{index}", "rljob.sidecar", lambda: flags, [sock])
+        yield keep(f"engine{index}", "tests.fakes.engine", lambda: [address, *full])
+        yield keep(f"sidecar{index}", "rljob.sidecar", lambda: [*flags, *full], [sock])
 
     def learner():
         children = psutil.Process(running["coordinator"].pid).children()

@@ -275,6 +275,7 @@ SCORES = {
     "custom-reward": "scores 1.2 (",
     "distillation": "teacher: it has the policy's vocabulary",
     "warm-start": "'3' scores 1 (correct 1)",
+    "full-weights": "scores 1 (correct 1)",
     "gsm8k": "scores 1 (correct 1)",
     "moe-router-replay": "scores 1 (correct 1)",
     "multi-turn": "environment/turns 2",
