@@ -45,9 +45,9 @@ class Saver(FakeLearner):
             (folder / name).write_text(json.dumps(self.steps))
         if step in self.failing:
             self.failing.remove(step)
-            unfinished.fail(folder, NO_SPACE)
+            unfinished.end(folder, NO_SPACE)
         elif step not in self.slow:
-            unfinished.finish(folder)
+            unfinished.end(folder)
 
 
 @pytest.fixture(autouse=True)
@@ -149,7 +149,7 @@ async def test_only_the_next_checkpoint_waits_for_a_slow_one(rig, monkeypatch, h
     finally:
         freed.set()
     if learner.slow:
-        unfinished.finish(learner.folder)
+        unfinished.end(learner.folder)
     await trainer.succeeds()
     assert learner.saves == [10, 20, 21] and learner.most_folders == 1
     assert len(lines(rig.output / "checkpoints/step-000010-attempt-1/metrics.jsonl")) == 10
@@ -162,7 +162,7 @@ async def test_a_stop_waits_for_the_checkpoint_under_way_and_for_its_own(rig):
     await trainer.reaches(12)
     trainer.stop.set()
     await asyncio.wait([trainer.task], timeout=0.1)
-    unfinished.finish(learner.folder)
+    unfinished.end(learner.folder)
     _, report = await trainer.ends()
     assert (report.state, report.notice) == ("Stopped", None)
     assert checkpoints(rig) == [f"step-{n:06}-attempt-1" for n in (10, len(learner.steps))]
@@ -172,7 +172,7 @@ async def test_training_goes_on_after_a_checkpoint_that_the_learner_could_not_wr
     trainer = rig.trainer(learner=(learner := Saver(slow=[4], failing=[2])))
     await trainer.says("CheckpointFailed", "step 2 was not saved: the trainer cannot write it")
     await until(lambda: learner.saves == [2, 4])
-    unfinished.finish(learner.folder)
+    unfinished.end(learner.folder)
     assert (await trainer.succeeds()).notice is None
     assert checkpoints(rig) == ["step-000004-attempt-1"] and learner.most_folders == 1
 

@@ -4,12 +4,16 @@ import pytest
 import torch
 from transformers import AutoConfig
 
+from rljob.cli.adapter import is_whole_model
+from rljob.learner import unfinished
 from rljob.learner.memory.estimate import Estimate
 from rljob.learner.model.loading import decoder_layers, load_model
+from rljob.learner.model.sharding import GATHERED_LAYERS, GRADIENT_LAYERS
 from rljob.learner.weights.dry_run import try_model
 from rljob.models import hub
 from rljob.models.families import FAMILIES
 from rljob.models.quantization import quantization_of
+from rljob.store.room import Room
 from tests.learner.helpers import make_spec, start
 from tests.models import RECURRENT_FAMILIES, SHAPES, tiny_model
 from tests.quantized import quantize
@@ -47,6 +51,22 @@ def test_weights_adapter_and_checkpoint_are_the_learners(tmp_path, family):
     )
 
 
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_vl"])
+async def test_full_weights_and_their_checkpoint_are_the_learners(tmp_path, family):
+    model, folder = tiny_model(tmp_path / "model", family), tmp_path / "checkpoint"
+    spec = make_spec(model, dtype="bfloat16", training={"weights": "Full"})
+    needs, learner = estimate(spec).trainer(), start(spec, mode="alone")
+    master = learner.weights.master
+    assert needs.trained == 20 * len(master) and bool(needs.weights) == (family == "qwen3_vl")
+    learner.optimizer.step(torch.ones_like(master), 1, spec.training, 0.1)
+    learner.save(folder)
+    await unfinished.wait(folder)
+    assert is_whole_model(folder / "model")
+    written = sum(file.stat().st_size for file in folder.glob("*/*.safetensors"))
+    counted = Room.of(spec, None).checkpoint - 6 * needs.weights  # which counts a tower as trained
+    assert written == pytest.approx(counted, rel=0.05)
+
+
 def test_full_weights_take_twenty_bytes_each_and_are_shared_among_ranks(tmp_path):
     AutoConfig.for_model("qwen3", **QWEN3_8B).save_pretrained(tmp_path)
     count, embeddings = 8_190_735_360, 151936 * 4096
@@ -59,7 +79,8 @@ def test_full_weights_take_twenty_bytes_each_and_are_shared_among_ranks(tmp_path
     assert (one.trainer().weights, one.trainer().trained) == (0, 20 * count)
     assert of(loss={"klCoefficient": 0.1}).trainer().trained == 22 * count
     assert four.trainer().trained == 5 * count and four.recomputes and not one.recomputes
-    assert 8 * embeddings < four.trainer().weights < count
+    whole = 8 * embeddings + (GATHERED_LAYERS + GRADIENT_LAYERS) * 2 * (count - 2 * embeddings) / 36
+    assert four.trainer().weights == pytest.approx(whole, rel=1e-3)
     assert (one.replica().weights, one.replica().updates) == (2 * count, 2 * embeddings)
 
 

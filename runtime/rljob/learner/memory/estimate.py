@@ -10,7 +10,7 @@ from rljob.api.engine import LORA_RANKS, adapter_slots
 from rljob.api.spec import Spec
 from rljob.learner.model.head import CHUNK
 from rljob.learner.model.loading import CausalLM, decoder_layers
-from rljob.learner.model.sharding import GATHERED_LAYERS
+from rljob.learner.model.sharding import GATHERED_LAYERS, gathered_bytes
 from rljob.models.families import Config, why_unpacked
 from rljob.models.quantization import Quantization
 from rljob.models.support import why_blind
@@ -119,24 +119,19 @@ class Estimate:
     @property
     def recomputes(self) -> bool:
         """Whether every layer is recomputed, however much memory there is."""
-        spec = self._spec
-        sharded = spec.trainer.ranks > 1 if self._full else spec.trainer.shard_model
-        return spec.training.gradient_checkpointing or sharded
+        return self._spec.training.gradient_checkpointing or self._spec.shards_model
 
     @property
     def _per_trained(self) -> int:
         """A weight, its summed gradient and two moments; then the model's copy and its gradient."""
         return 4 * FLOAT32 + 2 * self._number
 
-    @property
-    def _gathered(self) -> int:
-        return min(GATHERED_LAYERS * max(self._matrices), sum(self._matrices))
-
     def _lora_state(self) -> tuple[int, int]:
         """`TrainerMemory.weights` and `trained`."""
         trainer, weights, layers = self._spec.trainer, self._weights, sum(self._matrices)
         if trainer.shard_model:
-            weights += layers // trainer.ranks - layers + self._gathered
+            gathered = min(GATHERED_LAYERS * max(self._matrices), layers)
+            weights += layers // trainer.ranks - layers + gathered
         return weights, self._trained * self._per_trained
 
     def _full_state(self) -> tuple[int, int]:
@@ -146,8 +141,8 @@ class Estimate:
             own if spec.training.loss.kl_coefficient else 0
         )
         whole = self._weights - own
-        if spec.trainer.ranks > 1:  # what is outside the layers, a few of them, and the gradients
-            whole += 2 * (own - sum(self._matrices) + self._gathered)
+        if spec.shards_model:  # and all that is outside the layers, with its gradient
+            whole += gathered_bytes(self._model, trained=True) + 2 * (own - sum(self._matrices))
         return whole, state // spec.trainer.ranks
 
     def _slots(self, gpus: int) -> int:

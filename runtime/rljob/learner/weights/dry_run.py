@@ -4,6 +4,7 @@ from transformers import CONFIG_MAPPING
 
 from rljob.api.spec import Spec
 from rljob.learner.model.loading import CausalLM, auto_class, empty_model
+from rljob.learner.weights.full import trained_parameters
 from rljob.learner.weights.lora import LoraWeights
 from rljob.learner.weights.lora_files import load_adapter
 from rljob.learner.weights.lora_targets import add_lora
@@ -24,7 +25,10 @@ def try_model(spec: Spec, commit: str | None, stored: StoredAdapter | None) -> C
     except (OSError, ValueError, ImportError) as error:
         raise invalid(f"Cannot load the model {spec.model.name}: {error}") from error
     if spec.training.full_weights:
-        return model.requires_grad_(True)
+        model.requires_grad_(False)
+        for parameter in trained_parameters(model).values():
+            parameter.requires_grad_()
+        return model
     config = add_lora(model, spec.lora, commit)
     if stored:
         load_adapter(LoraWeights(model, config, spec.training.seed), stored)
