@@ -24,6 +24,7 @@ _REFERENCE = {
 }
 SHAPES: dict[str, dict[str, Any]] = {
     "reference": _REFERENCE,  # Qwen3-0.6B
+    "1.7b": _REFERENCE | {"hidden_size": 2048, "intermediate_size": 6144},  # Qwen3-1.7B
     "4b": _REFERENCE  # Qwen3-4B
     | {
         "num_hidden_layers": 36,

@@ -26,7 +26,6 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "experts": ON_POLICY | {"lora": {"experts": True}},
     "replay-experts": REPLAY | {"lora": {"experts": True}},
 }
-TRL_SERVER_ENVIRONMENT = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
 
 
 def engine_settings(cache_gib: float) -> dict[str, Any]:
@@ -53,7 +52,11 @@ def rljob_command(options: argparse.Namespace, variant: str, steps: int, output:
             "samplesPerPrompt": workload.samples,
             "maxTokens": workload.max_tokens,
         },
-        "training": {"steps": steps, "learningRate": workload.learning_rate},
+        "training": {
+            "steps": steps,
+            "learningRate": workload.learning_rate,
+            "weights": "Full" if workload.full_weights else "LoRA",
+        },
         "inference": {"replicas": options.engines, "args": flags},
         "sharedGPU": {"mode": "TimeSlicing"},
         "backoffLimit": 0,
@@ -67,9 +70,13 @@ def rljob_command(options: argparse.Namespace, variant: str, steps: int, output:
 def trl_command(options: argparse.Namespace, steps: int, output: Path) -> list[str]:
     workload = WORKLOADS[options.workload]
     engine = json.dumps(_trl_engine(options, workload.prompts * workload.samples))
-    batch = options.trl_batch or workload.trl_micro_batch
-    arguments = options.workload, options.folder / options.workload, output, steps, batch, engine
-    return [sys.executable, "-m", "benchmarks.trl_grpo", *map(str, arguments)]
+    return [
+        *(sys.executable, "-m", "benchmarks.trl_grpo", options.workload),
+        *(f"--folder={options.folder / options.workload}", f"--output={output}"),
+        *(f"--steps={steps}", f"--batch={options.trl_batch or workload.trl_micro_batch}"),
+        f"--engine={engine}",
+        *(["--eager"] if options.trl_eager else []),
+    ]
 
 
 def trl_async_command(
@@ -85,22 +92,27 @@ def trl_async_command(
 
 
 def trl_server_command(options: argparse.Namespace, port: int) -> list[str]:
+    workload = WORKLOADS[options.workload]
     slots = STALENESS + 2  # the fewest that TRL accepts
-    adapters = {
-        "max_lora_rank": 32,
-        "max_loras": slots,
-        # TRL deletes old adapters' files, and vLLM dies if it must read one of them again.
-        "max_cpu_loras": 2 * slots,
-    }
+    # TRL deletes old adapters' files, and vLLM dies if it must read one of them again.
+    lora = {"max_lora_rank": 32, "max_loras": slots, "max_cpu_loras": 2 * slots}
+    ipc = {"weight_transfer_config": {"backend": "ipc"}}
     return [
         *(find_vllm(), "serve", str(options.folder / options.workload / "model")),
         *("--host=127.0.0.1", f"--port={port}", "--disable-uvicorn-access-log"),
-        f"--max-model-len={WORKLOADS[options.workload].max_length}",
+        f"--max-model-len={workload.max_length}",
         "--skip-tokenizer-init",  # TRL sends and reads token ids, so this saves detokenising
-        "--enable-lora",
-        *_flags(adapters | _trl_engine(options, _trl_concurrency(options))),
+        *(_flags(ipc) if workload.full_weights else ["--enable-lora", *_flags(lora)]),
+        *_flags(_trl_engine(options, _trl_concurrency(options))),
         *options.trl_engine_arg,
     ]
+
+
+def trl_server_environment(options: argparse.Namespace) -> dict[str, str]:
+    """CUDA IPC handles travel pickled, so with full weights any local user can run code in it."""
+    full = WORKLOADS[options.workload].full_weights
+    updates = "VLLM_ALLOW_INSECURE_SERIALIZATION" if full else "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
+    return {"VLLM_SERVER_DEV_MODE": "1", updates: "1"}
 
 
 def _trl_concurrency(options: argparse.Namespace) -> int:

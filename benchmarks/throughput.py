@@ -2,6 +2,7 @@
 
 python -m benchmarks.throughput 4b
 python -m benchmarks.throughput reference --run trl trl-async default on-policy
+python -m benchmarks.throughput full --run trl trl-async default
 python -m benchmarks.throughput moe --run on-policy replay replay-experts
 """
 
@@ -12,9 +13,9 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 import torch
@@ -23,18 +24,28 @@ from benchmarks import systems, usage
 from benchmarks.systems import STALENESS, VARIANTS, rljob_command
 from benchmarks.workloads import WORKLOADS, prepare
 from rljob.local.process import Program, loopback
+from rljob.store.layout import CHECKPOINTS
 
 OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
 LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 MANY_ENDS = {"VLLM_MAX_STOP_TOKEN_IDS": "512"}
 AVERAGED = (
     *("tokens", "staleness", "mismatchKL", "syncSeconds", "waitSeconds", "routingAgreement"),
-    *("logprobGap", "staleSamples", "concurrencyCap", "compilations"),
+    *("logprobGap", "staleSamples", "concurrencyCap", "compilations", "gradNorm"),
+)
+SHOWN = (
+    *("stepSeconds", "tokens", "reward", "staleSamples", "concurrencyCap"),
+    *("patchBytes", "pauseSeconds"),
 )
 LEARNT = 0.9
 SETTLING_STEPS = 12
 """The most further steps that TRL's concurrency gets to settle."""
-GRACE_SECONDS = 20
+CHECKPOINT_STEP = 10
+"""The first that is saved, by default."""
+BEFORE_CHECKPOINT, WITH_CHECKPOINT = slice(3, 9), slice(9, 15)
+"""Steps 4 to 9, and 10 to 15. Steps come in threes, so only such sums can be compared."""
+GRACE_SECONDS = 5
+"""Too short for a last checkpoint of full weights, which nobody needs."""
 
 Line = dict[str, Any]
 
@@ -44,16 +55,16 @@ def run(
     log: Path,
     *,
     server: list[str] | None = None,
+    environment: Mapping[str, str] = {},
     done: Callable[[], bool] = lambda: False,
 ) -> list[usage.Reading]:
     """Run a command, beside TRL's vLLM if `server` is given, until it ends or is `done`."""
-    host = OFFLINE | LOOPBACK | MANY_ENDS | {"PYTHONUNBUFFERED": "1"}
+    host = OFFLINE | LOOPBACK | MANY_ENDS | {"PYTHONUNBUFFERED": "1", **environment}
     programs = []
     if server:
-        environment = host | systems.TRL_SERVER_ENVIRONMENT
-        programs.append(Program(server, environment, log.with_suffix(".vllm.log"), grace_seconds=2))
-    environment = host | {"MASTER_PORT": str(free_port())}
-    programs.append(Program(command, environment, log, grace_seconds=GRACE_SECONDS))
+        programs.append(Program(server, host, log.with_suffix(".vllm.log"), grace_seconds=2))
+    own = host | {"MASTER_PORT": str(free_port())}
+    programs.append(Program(command, own, log, grace_seconds=GRACE_SECONDS))
     for program in programs:
         program.log.unlink(missing_ok=True)
     return asyncio.run(usage.watch(programs, done))
@@ -94,24 +105,28 @@ def read_history(output: Path) -> list[Line]:
     return list(map(json.loads, path.read_text().split("\n")[:-1])) if path.exists() else []
 
 
-def measure(options: argparse.Namespace, variant: str) -> dict[str, float]:
+def measure(options: argparse.Namespace, variant: str, scratch: Path) -> dict[str, float]:
     # The first batches are generated side by side, and over a run's last steps generation runs out.
     # Both would flatter a system. So a run is given more steps, and stopped once the rest is timed.
     ahead = STALENESS if variant in ("default", "trl-async") else 0
-    warm_up, count = 1 + ahead, options.steps or WORKLOADS[options.workload].steps
-    steps = warm_up + count + ahead
+    workload = WORKLOADS[options.workload]
+    warm_up, count = 1 + ahead, options.steps or workload.steps
+    delivers = workload.full_weights and variant in VARIANTS  # it goes on through a checkpoint
+    steps = max(warm_up + count, WITH_CHECKPOINT.stop if delivers else 0) + ahead
     output = options.folder / "runs" / f"{options.workload}-{variant}"
     shutil.rmtree(output, ignore_errors=True)
     output.parent.mkdir(exist_ok=True)
-    log, server, shown = output.with_suffix(".log"), None, 0
+    log, server, environment, shown = output.with_suffix(".log"), None, {}, 0
     if variant == "trl-async":
         port = free_port()
         command = systems.trl_async_command(options, steps + SETTLING_STEPS, output, port)
         server = systems.trl_server_command(options, port)
+        environment = systems.trl_server_environment(options)
     elif variant == "trl":
         command = systems.trl_command(options, steps, output)
     else:
         command = rljob_command(options, variant, steps, output)
+        environment = {"TMPDIR": str(scratch)}  # a run that is killed leaves its files there
 
     def done() -> bool:
         nonlocal shown
@@ -119,16 +134,51 @@ def measure(options: argparse.Namespace, variant: str) -> dict[str, float]:
             raise SystemExit(usage.ending(log))
         history = read_history(output)
         for step, line in enumerate(history[shown:], shown + 1):
-            keys = ("stepSeconds", "tokens", "reward", "staleSamples", "concurrencyCap")
-            show(f"  {variant} step {step}", {key: line[key] for key in keys if key in line})
+            figures = {key: line[key] for key in SHOWN if line.get(key) is not None}
+            show(f"  {variant} step {step}", figures)
         shown = len(history)
+        if delivers and (shown < WITH_CHECKPOINT.stop or not stored_at(output)):
+            return False
         return timed_steps(history, warm_up, count) is not None
 
-    readings = run(command, log, server=server, done=done)
+    readings = run(command, log, server=server, environment=environment, done=done)
     history = read_history(output)
     if not (timed := timed_steps(history, warm_up, count)):
         raise SystemExit(f"{variant} did not settle in {len(history)} steps: see {log}")
-    return summarise(history, timed, readings)
+    result = summarise(history, timed, readings)
+    if delivers:
+        shards = (options.folder / options.workload / "model").glob("*.safetensors")
+        size = sum(shard.stat().st_size for shard in shards)
+        result |= delivery(history, size) | checkpoint_cost(history, stored_at(output))
+    return result
+
+
+def stored_at(output: Path) -> float:
+    """When a run's first checkpoint was moved into place, or 0."""
+    return min((one.stat().st_ctime for one in (output / CHECKPOINTS).glob("*")), default=0)
+
+
+def delivery(history: list[Line], model_bytes: int) -> dict[str, float]:
+    """The patches and pauses of all steps, as the first change the most weights."""
+    shares = [line["patchBytes"] / model_bytes for line in history]
+    # A replica skips a version if the next is ready first.
+    pauses = [line["pauseSeconds"] for line in history if line["pauseSeconds"] is not None]
+    result = {"medianPatchShare": median(shares), "largestPatchShare": max(shares)}
+    if pauses:
+        result |= {"medianPauseSeconds": median(pauses), "largestPauseSeconds": max(pauses)}
+    return result | {"steps": len(history), "swaps": len(pauses)}
+
+
+def checkpoint_cost(history: list[Line], stored: float) -> dict[str, float]:
+    """The time that a checkpoint adds to the steps around it, and takes to reach the storage."""
+    before, around = (
+        sum(line["stepSeconds"] for line in history[steps])
+        for steps in (BEFORE_CHECKPOINT, WITH_CHECKPOINT)
+    )
+    return {
+        "checkpointAddedSeconds": around - before,
+        "checkpointStoredSeconds": stored - history[CHECKPOINT_STEP - 1]["time"],
+    }
 
 
 def summarise(history: list[Line], timed: slice, readings: list[usage.Reading]) -> dict[str, float]:
@@ -173,7 +223,7 @@ def main() -> None:
     add("--engine-arg", action="append", default=[], help="a further flag for our replicas")
     add("--trl-batch", type=int, help="the samples in a micro-batch of trl")
     add("--trl-concurrency", type=int, help="the most rollouts that trl-async runs at once")
-    add("--trl-eager", action="store_true", help="do not compile the layers of trl-async")
+    add("--trl-eager", action="store_true", help="do not compile the layers of TRL's model")
     add("--trl-engine-arg", action="append", default=[], help="a further flag for trl-async's vLLM")
     add("--folder", type=Path, default=Path(tempfile.gettempdir(), "rljob-benchmarks"))
     options = parser.parse_args()
@@ -182,7 +232,8 @@ def main() -> None:
     prepare(WORKLOADS[options.workload], options.folder / options.workload)
     first = None
     for variant in options.run:
-        result = measure(options, variant)
+        with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
+            result = measure(options, variant, Path(scratch))
         first = first or result
         result[f"speedOver:{options.run[0]}"] = result["tokensPerSecond"] / first["tokensPerSecond"]
         show(f"{options.workload} {variant}", result)

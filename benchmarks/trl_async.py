@@ -22,6 +22,7 @@ from peft import LoraConfig, get_peft_model
 from peft.helpers import disable_input_dtype_casting
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from trl.generation.weight_transfer import WeightTransferClient
 from trl.trainer import async_grpo_trainer as grpo
 from trl.trainer.async_grpo_config import AsyncGRPOConfig
 
@@ -60,6 +61,26 @@ class WarmTrainer(grpo.AsyncGRPOTrainer):
         rollouts.lookahead_tokens = rollouts.token_allowance.value = self.args.max_staleness * step
         rollouts.step_tokens = -step // self.args.gradient_accumulation_steps
         return loader
+
+
+class IpcTransfer(WeightTransferClient):
+    """Sends full weights by vLLM's CUDA IPC. TRL has only NCCL, which needs a second GPU."""
+
+    def __init__(self, trainer: grpo.AsyncGRPOTrainer) -> None:
+        super().__init__(trainer.vllm_client, {})
+        self._model = trainer.model
+
+    def init_weight_transfer(self) -> None:
+        from vllm.distributed.weight_transfer import base, clients, ipc_engine
+
+        self._engine = ipc_engine.IPCTrainerWeightTransferEngine.trainer_init(
+            ipc_engine.IPCTrainerInitInfo(rank=0),
+            client=clients.HTTPVLLMWeightSyncClient(self.vllm.server_url),
+            source=base.ModuleSource(self._model),
+        )
+
+    def send_weights(self, iterator: Any) -> None:
+        self._engine.send_weights()
 
 
 class Metrics(TrainerCallback):
@@ -213,12 +234,13 @@ def train(options: argparse.Namespace) -> None:
     torch.manual_seed(config.seed)
     base = AutoModelForCausalLM.from_pretrained(
         folder / "model",
-        dtype=torch.bfloat16,
+        # TRL's default, and its master weights: in bfloat16, most steps of 1e-6 are rounded away.
+        dtype=torch.float32 if workload.full_weights else torch.bfloat16,
         attn_implementation=grpo.TREE_ATTENTION,
         device_map=config.device,
     )
     lora = LoraConfig(r=32, lora_alpha=32, target_modules="all-linear")
-    model = get_peft_model(base, lora).train()
+    model = (base if workload.full_weights else get_peft_model(base, lora)).train()
     tokenizer = AutoTokenizer.from_pretrained(folder / "model")
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
     rows = map(json.loads, (folder / "rows.jsonl").read_text().splitlines())
@@ -228,7 +250,7 @@ def train(options: argparse.Namespace) -> None:
         if base.config.model_type == "qwen3" and not options.eager:  # only attention sees the tree
             compile_layers(base.model)
             warm_up(base.model, config)
-        trainer = WarmTrainer(  # which waits for vLLM
+        trainer = WarmTrainer(
             model=model,
             args=config,
             train_dataset=Dataset.from_list(chats),
@@ -236,6 +258,9 @@ def train(options: argparse.Namespace) -> None:
             reward_funcs=importlib.import_module("rewards").even,
             callbacks=[Metrics(options.output / "metrics.jsonl", options.concurrency)],
         )
+        if workload.full_weights:
+            trainer.weight_transfer = IpcTransfer(trainer)
+        trainer.vllm_client.wait_for_server_ready()
         take_rest_of_gpu()
         trainer.train()
 

@@ -25,6 +25,7 @@ class Workload:
     max_tokens: int = 256
     end_tokens: int = 1
     """How many token ids end a completion. A random model draws all ids about equally."""
+    full_weights: bool = False
     learning_rate: float = 1e-5
     steps: int = 6
     """Timed ones. A multiple of three, as batches finish in threes at the default staleness."""
@@ -69,6 +70,9 @@ WORKLOADS = {
         cache_gib=50,
         trl_micro_batch=2,
         trl_token_budget=8192,
+    ),
+    "full": Workload(
+        "1.7b", full_weights=True, learning_rate=1e-6, trl_micro_batch=16, trl_token_budget=16_384
     ),
     "hybrid": Workload("hybrid", cache_gib=12),
     "moe": Workload("moe", prompts=16, cache_gib=4),

@@ -12,7 +12,7 @@ import pytest
 from trl.trainer.async_grpo_trainer import TokenBudgetBatcher
 
 from benchmarks.models import SHAPES
-from benchmarks.throughput import read_history, run, timed_steps
+from benchmarks.throughput import checkpoint_cost, delivery, read_history, run, timed_steps
 from benchmarks.trl_async import micro_batches
 from benchmarks.workloads import WORKLOADS
 
@@ -56,7 +56,23 @@ def test_a_line_that_is_being_written_is_not_read(tmp_path):
     assert read_history(tmp_path) == [{"tokens": 1}]
 
 
-@pytest.mark.parametrize("name", ["reference", "uneven", "4b", "learning"])
+def test_a_version_that_no_replica_served_has_a_patch_and_no_pause():
+    steps = [(90, 3.0), (20, None), (30, 1.0), (10, 1.5), (10, None)]
+    history = [{"patchBytes": size, "pauseSeconds": pause} for size, pause in steps]
+    assert delivery(history, model_bytes=1000) == {
+        **{"medianPatchShare": 0.02, "largestPatchShare": 0.09, "steps": 5},
+        **{"medianPauseSeconds": 1.5, "largestPauseSeconds": 3.0, "swaps": 3},
+    }
+
+
+def test_a_checkpoint_is_not_charged_for_the_waves_or_the_start():
+    seconds = [60, 1, 1, *[9, 1, 1] * 2, 9, 4, 2, 9, 1, 1, 9]
+    history = [{"stepSeconds": one, "time": step} for step, one in enumerate(seconds, 1)]
+    cost = checkpoint_cost(history, stored=17)
+    assert cost == {"checkpointAddedSeconds": 4, "checkpointStoredSeconds": 7}
+
+
+@pytest.mark.parametrize("name", ["reference", "uneven", "4b", "full", "learning"])
 def test_a_step_of_trl_holds_as_many_samples_as_ours(name):
     workload, rng = WORKLOADS[name], np.random.default_rng(0)
     ends = workload.end_tokens / (SHAPES[workload.shape] | workload.config)["vocab_size"]
