@@ -1,8 +1,9 @@
 """Puts together the model, the policy and its optimiser."""
 
+import contextlib
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -21,7 +22,7 @@ from rljob.learner.collectives import Collectives
 from rljob.learner.gradient import GradientAccumulator, MeanGradient
 from rljob.learner.loss.function import LossFunction
 from rljob.learner.loss.objective import Objective
-from rljob.learner.memory.activations import Activations
+from rljob.learner.memory.activations import Activations, usable_bytes
 from rljob.learner.memory.split import split_gpu
 from rljob.learner.model.forward import Forward, ForwardMode, fastest_mode
 from rljob.learner.model.loading import choose_device, load_model
@@ -71,15 +72,28 @@ class TorchLearner:
         self.load(spec, commit)
         self._backlog = Backlog(spec.training, ranks=1, share=self.forward.shares_prefixes)
         if isinstance(self.policy, FullPolicy):
-            self.optimizer.restore(self.policy.open(0, checkpoint))
+            self.open(0, checkpoint)
         elif stored:
             self.optimizer.restore(self.policy.restore(stored))
 
     def load(self, spec: Spec, commit: str | None) -> None:
         """Get the model ready, with a fresh policy. This needs no other rank."""
-        try:
+        self._spec = spec
+        with self._fitting():
             self._load(spec, commit)
+
+    def open(self, writer: int, checkpoint: Path | None) -> None:
+        """With full weights, say which rank has the disk, and load any checkpoint from it."""
+        assert isinstance(self.policy, FullPolicy)
+        with self._fitting():
+            self.optimizer.restore(self.policy.open(writer, checkpoint))
+
+    @contextlib.contextmanager
+    def _fitting(self) -> Iterator[None]:
+        try:
+            yield
         except torch.OutOfMemoryError as error:
+            spec = self._spec
             shards = spec.trainer.shard_model or spec.training.full_weights
             remedy = "Raise" if shards else "Set trainer.shardModel, and raise"
             raise JobError(
@@ -120,6 +134,10 @@ class TorchLearner:
         )
         spare = self.policy.spare_bytes + NCCL_BYTES * (spec.trainer.ranks > 1)
         spare += gathered_bytes(model, training.full_weights) if shards else 0
+        # The optimiser takes its memory only after the first step has been sampled.
+        tight = device.type == "cuda" and torch.cuda.memory_allocated() + spare > usable_bytes()
+        if tight and training.full_weights:
+            raise torch.OutOfMemoryError(f"training needs {spare} bytes beside the model")
         self.gradient.warm_up(spare, supervised=bool(spec.warm_start))
         if shards:
             shards.apply_fsdp(model)
@@ -172,7 +190,8 @@ class TorchLearner:
         applied = len(finite) == len(metrics)
         if applied and tokens:
             self.policy.release_state()
-            self.optimizer.step(gradient, norm, training, rate)
+            with self._fitting():
+                self.optimizer.step(gradient, norm, training, rate)
         if last:
             self._step_start = None
         if gradient.is_cuda:

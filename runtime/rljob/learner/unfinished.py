@@ -30,5 +30,7 @@ async def wait(folder: Path) -> None:
         while not (problem := (folder / MARK).read_text()):
             await asyncio.sleep(POLL_SECONDS)
     except FileNotFoundError:
-        return
+        if folder.is_dir():
+            return
+        raise
     raise OSError(f"the trainer cannot write it to its own disk: {problem}")

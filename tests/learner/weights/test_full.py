@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+from unittest.mock import Mock
 
 import pytest
 import safetensors.torch
@@ -227,6 +228,21 @@ def test_a_checkpoint_that_cannot_be_written_says_why_and_the_next_one_is(dense,
     with pytest.raises(OSError, match=r"cannot write it to its own disk: .*File exists"):
         saved(learner, tmp_path / "bad")
     assert (saved(learner, tmp_path / "good") / "model/config.json").exists()
+
+
+def test_a_checkpoint_that_finds_no_memory_does_not_spoil_the_next(dense, tmp_path, monkeypatch):
+    learner = start(full_spec(dense))
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="MemoryError"):
+        patch.setattr(learner.weights, "split", Mock(side_effect=MemoryError))
+        saved(learner, tmp_path / "bad")
+    assert (saved(learner, tmp_path / "good") / "model/config.json").exists()
+
+
+def test_an_optimiser_that_does_not_fit_names_the_remedy(dense, monkeypatch):
+    learner = start(spec := full_spec(dense))
+    monkeypatch.setattr(torch.optim.AdamW, "step", Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(JobError, match=r"does not fit .* Raise trainer\.gpus"):
+        step(learner, spec, 1)
 
 
 def test_a_checkpoint_of_another_shape_is_refused_by_name(dense, model_of, tmp_path):

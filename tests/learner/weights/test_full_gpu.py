@@ -1,15 +1,18 @@
 """Full weights on a GPU, against the plain way."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from rljob.api.errors import JobError
 from rljob.learner.optimizer import Optimizer
 from tests.learner.distributed.ranks import Ranks
 from tests.learner.helpers import assert_same, full_spec, gradient_of, saved, start, tensors_of
 from tests.learner.test_gpu import TRAINING, long_groups, pytestmark  # noqa: F401
 
+WEIGHTS = "model.safetensors"
 LOSS = {"loss": {"klCoefficient": 0.1, "entropyCoefficient": 0.1}}
 
 
@@ -23,6 +26,19 @@ def test_compiled_passes_give_every_parameter_the_plain_gradient(model_of):
     assert fast.forward.mode == "compiled"
     for name, part in expected.items():
         assert_same(found[name], part, 5e-3)
+
+
+def test_a_model_whose_optimiser_would_not_fit_is_refused_before_it_is_compiled(model_of):
+    spec = full_spec(model_of("qwen3", num_hidden_layers=8, intermediate_size=16384), gpus=1)
+    torch.cuda.empty_cache()
+    allowed = torch.cuda.memory_reserved() + 3 * (Path(spec.model.name) / WEIGHTS).stat().st_size
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    try:
+        with pytest.raises(JobError, match="does not fit") as raised:
+            start(spec)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "beside the model" in str(raised.value.__cause__)
 
 
 def test_sharded_ranks_train_save_and_resume_over_nccl(dense, tmp_path):

@@ -30,7 +30,6 @@ from rljob.models.families import vision_of
 
 if TYPE_CHECKING:
     from rljob.learner.learner import TorchLearner
-    from rljob.learner.policy.full import FullPolicy
     from rljob.learner.policy.lora import LoraPolicy
 
 log = logging.getLogger(__name__)
@@ -118,9 +117,8 @@ class Rank:
         return path.exists()
 
     def open(self, writer: int, checkpoint: Path | None) -> None:
-        policy = cast("FullPolicy", self._learner.policy)
-        self._learner.optimizer.restore(policy.open(writer, checkpoint))
-        policy.weights.refresh()  # for NCCL's memory, as above
+        self._learner.open(writer, checkpoint)
+        self._learner.weights.refresh()  # for NCCL's memory, as above
 
     def verification(self, folder: Path) -> Probes:
         return self._learner.verification(folder)

@@ -22,6 +22,13 @@ BACK_OFF = 0.8
 """After running out of memory, the next try keeps this share of the activations."""
 
 
+def usable_bytes() -> float:
+    """All that this process may hold of its GPU."""
+    free, total = torch.cuda.mem_get_info()
+    allowed: float = total * torch.cuda.get_per_process_memory_fraction()
+    return min(free + torch.cuda.memory_reserved(), allowed)
+
+
 class Activations:
     """How many tokens' activations fit, and so how many layers a pass must recompute."""
 
@@ -77,9 +84,7 @@ class Activations:
         torch.cuda.reset_peak_memory_stats()
         run()
         taken = torch.cuda.max_memory_allocated() - before
-        free, total = torch.cuda.mem_get_info()
-        allowed = total * torch.cuda.get_per_process_memory_fraction()
-        room = min(free + torch.cuda.memory_reserved(), allowed) - before - spare
+        room = usable_bytes() - before - spare
         self._limit(max(1, size * MEASURED_MARGIN * room / taken))
 
     def back_off(self, size: int, *, divisible: bool) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, Literal, cast
 import numpy as np
 import torch
 from torch import Tensor
+from torch._inductor import config as inductor
 from torch.fx.experimental import _config as shapes
 
 from rljob.api.status import LearnerStatus
@@ -71,6 +72,8 @@ class Forward:
         torch._dynamo.config.recompile_limit = COMPILED_VARIANTS
         # Only the width varies: not a layer's constants, nor a size that happens to equal it.
         torch._dynamo.config.specialize_float, shapes.use_duck_shape = True, False
+        # This fusion, which the gradient of a trained norm sets off, is compiled again by width.
+        inductor.triton.mix_order_reduction = False
         # So the first layer shares the others' code.
         self.model.get_decoder().enable_input_require_grads()
         fuse_lora(self.model)

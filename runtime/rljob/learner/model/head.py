@@ -67,21 +67,25 @@ class OutputHead:
         count, with_grad = len(hidden), hidden.requires_grad
         # Uncompiled, a chunk takes several times the memory, which probes must not need.
         chunk = CHUNK if hidden.is_cuda and (compiled or with_grad) else SMALL_CHUNK
-        score, chunks = self._compiled if compiled else self._score, []
-        if trained := with_grad and self._layer.weight.requires_grad:
-            score, with_grad = partial(checkpoint, score, use_reentrant=False), False
+        trained = with_grad and self._layer.weight.requires_grad
+        known = with_grad and not trained
+
+        def score(number: int, states: Tensor, ids: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+            kept = targets.kept(number * chunk, len(ids), self._layer.out_features)
+            given = states, ids, kept, targets.temperature, entropy, known
+            return (self._compiled if compiled else self._score)(*given)
+
+        run = partial(checkpoint, score, use_reentrant=False) if trained else score
         with torch.set_grad_enabled(trained):
             padding = -count % chunk if compiled else 0
             states = functional.pad(hidden, (0, 0, 0, padding)).split(chunk)
-            for number, ids in enumerate(functional.pad(targets.ids, (0, padding)).split(chunk)):
-                kept = targets.kept(number * chunk, len(ids), self._layer.out_features)
-                given = states[number], ids, kept, targets.temperature
-                chunks.append(score(*given, entropy, with_grad))
+            pairs = zip(states, functional.pad(targets.ids, (0, padding)).split(chunk), strict=True)
+            chunks = [run(number, *pair) for number, pair in enumerate(pairs)]
         values, gradients = (
             [torch.cat(parts)[:count] for parts in zip(*side, strict=True)]
             for side in zip(*chunks, strict=True)
         )
-        if with_grad:
+        if known:
             attach: Any = _KnownGradient.apply
             values = [attach(hidden, *pair) for pair in zip(values, gradients, strict=True)]
         return Scores(*values)

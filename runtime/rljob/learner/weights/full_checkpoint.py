@@ -3,7 +3,6 @@
 A tensor is named `master/NAME`, `exp_avg/NAME` or `exp_avg_sq/NAME`. The metadata has Adam's step.
 """
 
-import contextlib
 import logging
 import threading
 from collections.abc import Callable
@@ -43,8 +42,9 @@ class FullCheckpoints:
 
     def save(self, folder: Path, state: State) -> None:
         """Start to save. `state` must not change until `wait_for_copy` has returned."""
-        if self._saving:
-            self._saving.result()  # The host holds one copy at a time.
+        # The host holds one copy at a time. A rank that has failed is out of step with the others.
+        if self._saving and (error := self._saving.exception()) and self._collectives.size > 1:
+            raise error
         if self._writes:
             folder.mkdir(exist_ok=True)
             unfinished.begin(folder)
@@ -123,11 +123,11 @@ class FullCheckpoints:
 
     def _copy(self, state: State) -> State:
         """Copy the state to the host, beside the next step's passes. The device's is let go."""
-        device = state[MASTER].device
-        beside = torch.cuda.Stream(device) if device.type == "cuda" else contextlib.nullcontext()
         try:
-            with beside:
-                return {name: state.pop(name).to("cpu", copy=True) for name in list(state)}
+            if state[MASTER].is_cuda:  # Both settings are this thread's own.
+                torch.cuda.set_device(state[MASTER].device)
+                torch.cuda.set_stream(torch.cuda.Stream())
+            return {name: state.pop(name).to("cpu", copy=True) for name in list(state)}
         finally:
             self._copied.set()
 
