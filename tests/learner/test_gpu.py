@@ -10,7 +10,6 @@ from rljob.learner.distributed.driver import Driver
 from rljob.learner.distributed.local import LocalLauncher
 from tests.learner.helpers import (
     assert_same,
-    full_spec,
     gradient_of,
     groups,
     make_spec,
@@ -49,17 +48,6 @@ def test_the_compiled_mode_gives_the_plain_gradient(model_of, family, config, tr
     gradient, _ = gradient_of(fast, long_groups())
     assert fast.forward.mode == "compiled"
     assert_same(gradient, gradient_of(trained(spec, mode="alone"), long_groups())[0], 2e-3)
-
-
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-3), ("bfloat16", 0.05)])
-def test_full_weights_give_the_plain_gradient_when_compiled(model_of, dtype, tolerance):
-    """The reference is on the CPU and in float32, one sequence at a time."""
-    model = model_of("qwen3", tie_word_embeddings=True)
-    fast = start(full_spec(model, dtype=dtype, gpus=1, training=TRAINING))
-    gradient, _ = gradient_of(fast, long_groups())
-    assert fast.forward.mode == "compiled"
-    plain = start(full_spec(model), mode="alone")
-    assert_same(gradient.cpu(), gradient_of(plain, long_groups())[0], tolerance)
 
 
 def test_micro_batches_fit_the_memory_that_there_is_without_running_out(model_of, caplog):

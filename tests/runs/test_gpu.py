@@ -83,6 +83,13 @@ def test_a_dense_model_trains_on_pictures(tmp_path, family):
     train(tmp_path, family)
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "qwen3_vl"])
+def test_full_weights_are_swapped_and_verified(tmp_path, family):
+    training, replay = {"weights": "Full", "learningRate": 0.001}, family in MOE_FAMILIES
+    for line in train(tmp_path, family, training=training, routerReplay={"enabled": replay}):
+        assert line.get("routingAgreement", 1) > 0.8 and line["patchBytes"]
+
+
 def test_a_shared_gpu_is_split_and_both_sides_start_at_once(tmp_path):
     """It needs 40% of the GPU to be free, unlike the tests above, of which many can run at once."""
     train(tmp_path, "gemma4_unified", share=None, sharedGPU={"mode": "TimeSlicing"})

@@ -28,6 +28,17 @@ def test_compiled_passes_give_every_parameter_the_plain_gradient(model_of):
         assert_same(found[name], part, 5e-3)
 
 
+def test_bfloat16_stays_compiled_at_any_width(model_of):
+    """The reference is on the CPU and in float32, one sequence at a time."""
+    model = model_of("qwen3", tie_word_embeddings=True)
+    fast = start(full_spec(model, dtype="bfloat16", gpus=1))
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        gradient, _ = gradient_of(fast, long_groups())
+        gradient_of(fast, groups(count=6, size=4, prompt=300, completion=700))
+    assert fast.forward.mode == "compiled"
+    assert_same(gradient.cpu(), gradient_of(start(full_spec(model)), long_groups())[0], 0.05)
+
+
 def test_a_model_whose_optimiser_would_not_fit_is_refused_before_it_is_compiled(model_of):
     spec = full_spec(model_of("qwen3", num_hidden_layers=8, intermediate_size=16384), gpus=1)
     torch.cuda.empty_cache()
