@@ -111,8 +111,9 @@ def measure(options: argparse.Namespace, variant: str, scratch: Path) -> dict[st
     ahead = STALENESS if variant in ("default", "trl-async") else 0
     workload = WORKLOADS[options.workload]
     warm_up, count = 1 + ahead, options.steps or workload.steps
-    delivers = workload.full_weights and variant in VARIANTS  # it goes on through a checkpoint
-    steps = max(warm_up + count, WITH_CHECKPOINT.stop if delivers else 0) + ahead
+    delivers = workload.full_weights and variant in VARIANTS
+    saves = delivers and options.checkpoint
+    steps = max(warm_up + count, WITH_CHECKPOINT.stop if saves else 0) + ahead
     output = options.folder / "runs" / f"{options.workload}-{variant}"
     shutil.rmtree(output, ignore_errors=True)
     output.parent.mkdir(exist_ok=True)
@@ -137,7 +138,7 @@ def measure(options: argparse.Namespace, variant: str, scratch: Path) -> dict[st
             figures = {key: line[key] for key in SHOWN if line.get(key) is not None}
             show(f"  {variant} step {step}", figures)
         shown = len(history)
-        if delivers and (shown < WITH_CHECKPOINT.stop or not stored_at(output)):
+        if saves and (shown < WITH_CHECKPOINT.stop or not stored_at(output)):
             return False
         return timed_steps(history, warm_up, count) is not None
 
@@ -149,7 +150,9 @@ def measure(options: argparse.Namespace, variant: str, scratch: Path) -> dict[st
     if delivers:
         shards = (options.folder / options.workload / "model").glob("*.safetensors")
         size = sum(shard.stat().st_size for shard in shards)
-        result |= delivery(history, size) | checkpoint_cost(history, stored_at(output))
+        result |= delivery(history, size)
+    if saves:
+        result |= checkpoint_cost(history, stored_at(output))
     return result
 
 
@@ -218,6 +221,7 @@ def main() -> None:
         default=["trl-async", "default"],
     )
     add("--steps", type=int, help="timed steps")
+    add("--checkpoint", action="store_true", help="with full weights, go on through a checkpoint")
     add("--cache-gib", type=float, help="the size of vLLM's KV cache; by default the workload's")
     add("--engines", type=int, default=1, help="our replicas, which share the cache's size")
     add("--engine-arg", action="append", default=[], help="a further flag for our replicas")

@@ -74,6 +74,18 @@ WORKLOADS = {
     "full": Workload(
         "1.7b", full_weights=True, learning_rate=1e-6, trl_micro_batch=16, trl_token_budget=16_384
     ),
+    "full-long": Workload(
+        "1.7b",
+        prompts=16,
+        prompt_tokens=(128, 640),
+        max_tokens=2048,
+        end_tokens=120,
+        full_weights=True,
+        learning_rate=1e-6,
+        cache_gib=40,
+        trl_micro_batch=4,
+        trl_token_budget=16_384,
+    ),
     "hybrid": Workload("hybrid", cache_gib=12),
     "moe": Workload("moe", prompts=16, cache_gib=4),
     "moe-large": Workload("moe-large", prompts=16, steps=3, cache_gib=8),

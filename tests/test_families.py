@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from rljob.api.errors import JobError
 from rljob.models.families import FAMILIES, family_of, is_moe
-from rljob.models.support import engine_options
-from tests.learner.helpers import make_spec
+from rljob.models.support import check, engine_options
+from tests.learner.helpers import full_spec, make_spec
 
 GUIDE = Path(__file__).parents[1] / "docs/guides/models.md"
 
@@ -52,3 +53,14 @@ def test_vllm_is_told_of_ministrals_scaling_where_it_looks_for_it():
     overrides = json.loads(engine_options(make_spec("/model"), config)["hf-overrides"])
     scaling = {"beta": 0.1, "original_max_position_embeddings": 16384}
     assert overrides == {"text_config": {"llama_4_scaling": scaling}}
+
+
+def test_full_weights_of_a_mixture_are_never_swapped_unverified_on_a_cpu():
+    def spec(gpus, verify):
+        return full_spec("/model", inference={"gpus": gpus}, sync={"verify": verify})
+
+    config = {"model_type": "qwen3_moe"}
+    with pytest.raises(JobError, match="scrambles a mixture's experts"):
+        check(spec(0, False), config)
+    for allowed in spec(1, False), spec(0, True):
+        check(allowed, config)

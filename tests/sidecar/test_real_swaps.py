@@ -212,7 +212,6 @@ async def test_the_sampling_mask_survives_a_swap(folders):
 
 @pytest.mark.soak
 async def test_routed_experts_survive_a_swap(tmp_path):
-    """Only in the first layer that has any: on a CPU, vLLM's reload scrambles experts' weights."""
     folders = [tiny_model(tmp_path / str(seed), "qwen3_moe", seed=seed) for seed in range(2)]
     for choice in await through_a_swap(
         folders, {"routerReplay": {"enabled": True}}, {}, max_tokens=30

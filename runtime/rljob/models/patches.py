@@ -6,8 +6,9 @@ then the differences: all their low bytes, and all their high bytes. It also wor
 """
 
 import hashlib
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import zstandard
@@ -47,10 +48,12 @@ def apply_patch(source: Path, patch: Path, target: Path, *, backwards: bool = Fa
     The caller must compare it: a patch for other content applies without an error.
     """
     digest = hashlib.sha256()
+    behind: list[Future[Any]] = []
     with (
         source.open("rb") as before,
         target.open("wb") as after,
         zstandard.ZstdDecompressor().stream_reader(patch.open("rb")) as stream,
+        ThreadPoolExecutor(2) as threads,  # hash and write a block while the next is patched
     ):
         while block := before.read(BLOCK_BYTES):
             words = _words(block).copy()
@@ -60,9 +63,16 @@ def apply_patch(source: Path, patch: Path, target: Path, *, backwards: bool = Fa
             zigzag = low | high << 8
             steps = ((zigzag >> 1) ^ -(zigzag & 1)).view(np.int16)
             words[places] += -steps if backwards else steps
-            digest.update(patched := words.view(np.uint8)[: len(block)].data)
-            after.write(patched)
+            patched = words.view(np.uint8)[: len(block)].data
+            _finish(behind)
+            behind = [threads.submit(use, patched) for use in (digest.update, after.write)]
+        _finish(behind)
     return digest.hexdigest()
+
+
+def _finish(jobs: list[Future[Any]]) -> None:
+    for job in jobs:
+        job.result()
 
 
 def _words(block: bytes) -> NDArray[np.int16]:

@@ -40,6 +40,11 @@ def check(spec: Spec, config: Config) -> None:
         require_mixture("routerReplay.enabled", config)
     if lora and spec.lora.experts:
         require_mixture("lora.experts", config)
+    if not lora and is_moe(config) and not (spec.inference.gpus or spec.sync.verify):
+        raise invalid(
+            "training.weights: on a CPU, stock vLLM 0.35 scrambles a mixture's experts when it "
+            "swaps full weights, which only sync.verify would notice. Give inference.gpus a GPU."
+        )
     quantization.check(spec, config)
 
 

@@ -9,7 +9,15 @@ import torch
 from rljob.api.errors import JobError
 from rljob.learner.optimizer import Optimizer
 from tests.learner.distributed.ranks import Ranks
-from tests.learner.helpers import assert_same, full_spec, gradient_of, saved, start, tensors_of
+from tests.learner.helpers import (
+    assert_same,
+    full_spec,
+    gradient_of,
+    groups,
+    saved,
+    start,
+    tensors_of,
+)
 from tests.learner.test_gpu import TRAINING, long_groups, pytestmark  # noqa: F401
 
 WEIGHTS = "model.safetensors"

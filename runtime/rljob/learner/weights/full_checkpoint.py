@@ -39,6 +39,8 @@ class FullCheckpoints:
         self._saving: Future[None] | None = None
         self._copied = threading.Event()
         self._copied.set()
+        self._host: State = {}
+        self._thread.submit(self._reserve)
 
     def save(self, folder: Path, state: State) -> None:
         """Start to save. `state` must not change until `wait_for_copy` has returned."""
@@ -121,13 +123,20 @@ class FullCheckpoints:
             if self._writes:
                 unfinished.end(folder, *problems[:1])
 
+    def _reserve(self) -> None:
+        """Take the memory for the state's copy, and keep it. Fresh pages are slow to fill."""
+        for name in {MASTER, *MOMENTS} - self._host.keys():
+            self._host[name] = torch.zeros(len(self._weights.master))
+
     def _copy(self, state: State) -> State:
         """Copy the state to the host, beside the next step's passes. The device's is let go."""
         try:
             if state[MASTER].is_cuda:  # Both settings are this thread's own.
                 torch.cuda.set_device(state[MASTER].device)
                 torch.cuda.set_stream(torch.cuda.Stream())
-            return {name: state.pop(name).to("cpu", copy=True) for name in list(state)}
+            self._reserve()
+            host = self._host | {STEP: torch.zeros(())}
+            return {name: host[name].copy_(state.pop(name)) for name in list(state)}
         finally:
             self._copied.set()
 

@@ -52,21 +52,17 @@ class ModelExporter:
 
     def _write(self, number: int, tensors: dict[str, Tensor], folder: Path) -> Patch | None:
         write_shard(tensors, path := _new_path(folder))
-        old, new = self._last.get(number), _described(path)
-        self._last[number] = new
-        if not old:
-            return None
-        patch = _patch(old, new) if old.digest != new.digest else None
-        old.path.unlink()
-        return patch
-
-
-def _patch(old: WeightsFile, new: WeightsFile) -> Patch | None:
-    write_patch(old.path, new.path, path := _new_path(new.path.parent))
-    if path.stat().st_size < new.size:
-        return Patch(_described(path), old.digest, new.digest)
-    path.unlink()
-    return None
+        old, patch = self._last.get(number), _new_path(folder)
+        with ThreadPoolExecutor(1) as thread:
+            hashing = thread.submit(_described, path)
+            if old:
+                write_patch(old.path, path, patch)
+                old.path.unlink()
+        new = self._last[number] = hashing.result()
+        if old and old.digest != new.digest and patch.stat().st_size < new.size:
+            return Patch(_described(patch), old.digest, new.digest)
+        patch.unlink(missing_ok=True)
+        return None
 
 
 def _on_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

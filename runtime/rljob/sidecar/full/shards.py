@@ -9,6 +9,7 @@ import functools
 import heapq
 import logging
 import shutil
+import uuid
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -85,12 +86,16 @@ class LocalShard:
         return cheapest_route(self.digest, goal, offered, self.kept) if self.digest else None
 
     async def adopt_draft(self, digest: str) -> None:
-        def adopt() -> None:
-            self.draft.replace(self.path)  # which takes a while, to free the old file's blocks
-            self.digest = digest
+        """Put the draft in the file's place, with no wait for the disk.
 
+        ext4 would write it out if it were renamed over the old file, which is slow to free too.
+        """
         self.digest = None
-        await whole_in_thread(adopt)
+        with contextlib.suppress(FileNotFoundError):
+            old = self.path.rename(self.draft.with_suffix(f".{uuid.uuid4().hex}"))
+            asyncio.get_running_loop().run_in_executor(None, old.unlink, True)
+        self.draft.rename(self.path)
+        self.digest = digest
 
     async def drop(self, patch: ShardPatch) -> None:
         self.kept.remove(patch)
