@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shutil
+import sys
 
 import fsspec
 import pytest
@@ -10,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rljob.cli.cluster.pod_folder import PodFolder, ReadInterrupted
-from rljob.cli.commands.export import export
+from rljob.cli.commands.export import MergeOptions, export
 from rljob.cli.sources import RunSource
 from rljob.store.backends import files
 from tests.cli.helpers import rljob
@@ -78,6 +79,12 @@ def test_there_is_nothing_to_merge(run, tmp_path):
     assert "no --base or --dtype" in rljob("export", run, "--merge", "--dtype=float32", code=2)
     assert "nothing to merge" in rljob("export", run, "--merge")
     assert step_of(tmp_path / "run-model") == 8
+
+
+def test_nothing_to_merge_needs_no_torch(run, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    export(RunSource("run", str(run)), tmp_path / "out", None, MergeOptions(None, None, False))
+    assert (tmp_path / "out/config.json").exists()
 
 
 def test_from_a_bucket(run, tmp_path):

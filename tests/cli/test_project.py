@@ -7,6 +7,7 @@ import runpy
 import subprocess
 import sys
 import tarfile
+from pathlib import Path
 
 import pytest
 import yaml
@@ -283,7 +284,8 @@ for name in "init submit upload watch logs wait export".split():
 importlib.import_module("rljob.view.report")
 importlib.import_module("rljob.cli").main()
 """
-    command = [sys.executable, "-c", program, "export", tmp_path, "--merge"]
+    run = Path(__file__).parents[1] / "compatibility/released/finished"
+    command = [sys.executable, "-c", program, "export", run, "--merge", "-o", tmp_path / "merged"]
     done = subprocess.run(command, env=os.environ | NO_CLUSTER, capture_output=True, text=True)
     said = "error: --merge needs torch. Install rljob with its `trainer` extra\n"
     assert (done.returncode, done.stderr) == (1, said)

@@ -56,9 +56,6 @@ def export(
 ) -> None:
     if checkpoint and not re.fullmatch(r"newest|best|[0-9]+", checkpoint):
         raise JobError(Reason.INVALID_CHECKPOINT, "--checkpoint takes newest, best or a step")
-    for library in ("torch", "transformers", "peft") if merging else ():
-        if not importlib.util.find_spec(library):
-            raise ModuleNotFoundError(f"--merge needs {library}")
     kind = _kind(source, checkpoint)
     if merging and kind == MODEL:
         if merging.base or merging.dtype:
@@ -66,6 +63,9 @@ def export(
             raise JobError(Reason.INVALID_RUN, f"{message}. Export it without them")
         print(f"{source.name} trained full weights, so there is nothing to merge")
         merging = None
+    for library in ("torch", "transformers", "peft") if merging else ():
+        if not importlib.util.find_spec(library):
+            raise ModuleNotFoundError(f"--merge needs {library}")
     output = output or Path(f"{source.name}-{'merged' if merging else kind}")
     with _draft_folder(output) as draft:
         fetched = draft.with_name(ADAPTER) if merging else draft
