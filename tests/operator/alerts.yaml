@@ -14,6 +14,17 @@ tests:
       - {series: 'rljob_last_step_timestamp_seconds{namespace="ml", rljob="stuck"}', values: 0+0x40}
       - {series: 'rljob_step{namespace="ml", rljob="stuck"}', values: 0+0x40}
       - {series: 'rljob_target_steps{namespace="ml", rljob="stuck"}', values: 100+0x40}
+      - {series: 'rljob_evaluation_hold{namespace="ml", rljob="stuck"}', values: 1+0x5 0+0x34}
+
+      - {series: 'rljob_last_step_timestamp_seconds{namespace="ml", rljob="evaluating"}', values: 0+0x40}
+      - {series: 'rljob_step{namespace="ml", rljob="evaluating"}', values: 3+0x40}
+      - {series: 'rljob_target_steps{namespace="ml", rljob="evaluating"}', values: 100+0x40}
+      - {series: 'rljob_evaluation_hold{namespace="ml", rljob="evaluating"}', values: 1+0x40}
+
+      - {series: 'rljob_last_step_timestamp_seconds{namespace="ml", rljob="has-evaluated"}', values: 0+0x40}
+      - {series: 'rljob_step{namespace="ml", rljob="has-evaluated"}', values: 3+0x40}
+      - {series: 'rljob_target_steps{namespace="ml", rljob="has-evaluated"}', values: 100+0x40}
+      - {series: 'rljob_evaluation_hold{namespace="ml", rljob="has-evaluated"}', values: 1+0x22 0+0x17}
 
       - {series: 'rljob_last_step_timestamp_seconds{namespace="ml", rljob="long-steps"}', values: 0+0x40}
       - {series: 'rljob_step{namespace="ml", rljob="long-steps"}', values: 3+0x40}

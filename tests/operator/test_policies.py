@@ -205,6 +205,16 @@ def test_which_notices_mean_no_progress(state, reason, seconds, expected):
     assert [(c.status, c.reason) for c in conditions if c.type == "Progressing"] == [expected]
 
 
+@pytest.mark.parametrize(("seconds", "reason"), [(1499, "Training"), (1500, "Stalled")])
+def test_a_stall_counts_from_the_end_of_an_evaluations_hold(seconds, reason):
+    held = PollResult(report(state="Running", notice={"reason": "Evaluating", "message": "why"}))
+    job = make_job()
+    for now in 0, 900:
+        job = make_job(status=status_of(make_view(job, now, poll=held)))
+    status = status_of(make_view(job, seconds, poll=PollResult(report(state="Running"))))
+    assert [c.reason for c in status.conditions if c.type == "Progressing"] == [reason]
+
+
 def test_a_claim_that_another_node_holds_is_named():
     pending = {"status": {"phase": "Pending", "conditions": [], "containerStatuses": None}}
     view = make_view(make_job(), 5, replicas=[pending])

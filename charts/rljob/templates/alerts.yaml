@@ -27,6 +27,7 @@ spec:
                   or rljob_warm_start_remaining_seconds
                     / (rljob_warm_start_target_steps - rljob_warm_start_step > 0)
                 )
+                unless max_over_time(rljob_evaluation_hold[{{ .Values.stallSeconds | ceil | int }}s]) == 1
               )
             )
           for: 5m

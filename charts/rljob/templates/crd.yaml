@@ -2350,7 +2350,7 @@ spec:
               lastStepTime:
                 type: string
                 format: date-time
-                description: When `step` last changed, or the trainer began to run.
+                description: When `step` last changed, the trainer began to run, or it was `Evaluating`.
               retryTime:
                 type: string
                 format: date-time

@@ -18,6 +18,7 @@ from rljob_operator.job import steps_made
 from rljob_operator.objects import SERVERS
 from rljob_operator.plan import Plan
 from rljob_operator.policies import edits, placement, restart, rolling_update
+from rljob_operator.status import stalls
 from rljob_operator.status.phase import Assessment
 from rljob_operator.view import JobView, explain
 
@@ -53,7 +54,8 @@ def next_status(view: JobView, plan: Plan, state: Assessment) -> Status:
         new.completion_time = old.completion_time or now
     elif not plan.runs:
         new.throughput = None
-    if steps_made(new) != steps_made(old) or new.phase == "Running" != old.phase:
+    began = new.phase == "Running" != old.phase
+    if steps_made(new) != steps_made(old) or began or stalls.clock_restarts(view):
         new.last_step_time = now
 
     new.conditions = []

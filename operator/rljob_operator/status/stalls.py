@@ -30,6 +30,15 @@ def evaluating(view: JobView) -> Notice | None:
     return view.notice if view.notice and view.notice.reason == Reason.EVALUATING else None
 
 
+def clock_restarts(view: JobView) -> bool:
+    """Whether `lastStepTime` is to move up, so that a stall counts from the end of an evaluation.
+
+    It does so only now and then, as each time is a write of the status.
+    """
+    last, seconds = view.job.status.last_step_time, view.job.config.stall_seconds / 10
+    return bool(last and evaluating(view) and view.reached(last, seconds))
+
+
 def before_first_step(view: JobView) -> Notice | None:
     """The trainer's word on a warm start, or on the start-up that follows one. It is no trouble."""
     notice = view.notice

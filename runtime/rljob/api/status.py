@@ -258,7 +258,7 @@ class Status(Progress):
     start_time: datetime | None = None
     """When the job started, or was last resumed."""
     last_step_time: datetime | None = None
-    """When `step` last changed, or the trainer began to run."""
+    """When `step` last changed, the trainer began to run, or it was `Evaluating`."""
     retry_time: datetime | None = None
     """When a job that released its pods, because only some of them fitted, tries again."""
     completion_time: datetime | None = None

@@ -8,6 +8,7 @@ from typing import get_args
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from rljob.api.reasons import Reason
 from rljob.api.status import Bottleneck
 from rljob.api.wire import Report
 from rljob.telemetry.history import StepHistory
@@ -77,6 +78,11 @@ def _progress(run: RunState) -> Iterator[Metric]:
         "last_step_timestamp_seconds",
         "When the last step ended, or this attempt's first replica was ready.",
         run.history.stepped_at,
+    )
+    yield _gauge(
+        "evaluation_hold",
+        "Whether an evaluation has the only replica, so that training may wait.",
+        report.notice is not None and report.notice.reason == Reason.EVALUATING,
     )
     yield _gauge("checkpoint_step", "The newest checkpoint's step.", run.history.checkpoint)
     speed = pace.tokens_per_second if pace else None
