@@ -93,6 +93,7 @@ class Reason(StrEnum):
     PARSER_FAILED = "ParserFailed", WARNING
     PEERS_FAILING = "PeersFailing", WARNING
     PROTOCOL_MISMATCH = "ProtocolMismatch", WARNING
+    REPLICA_OUTRUN = "ReplicaOutrun", WARNING
     ROLLOUTS_LOST = "RolloutsLost", WARNING
     ROUTER_REPLAY_OFF = "RouterReplayOff", WARNING
     RUN_CHANGED = "RunChanged", WARNING

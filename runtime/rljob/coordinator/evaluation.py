@@ -17,8 +17,9 @@ from rljob.core.errors import Reason, SkipRow, TransientError
 from rljob.core.notices import Notices
 from rljob.core.retry import retrying
 from rljob.core.types import Sampler
-from rljob.replicas.pool import Choose, Replica
+from rljob.replicas.pool import Choose
 from rljob.replicas.publisher import Publisher
+from rljob.replicas.replica import Replica
 from rljob.store.evaluations import read_evaluations
 from rljob.store.folder import RunFolder
 from rljob.store.layout import EVALUATION_JSON, evaluated_samples_file, evaluation_file

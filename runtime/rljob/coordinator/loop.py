@@ -30,7 +30,11 @@ CHECK_TOKENS = 256
 SYNC_PATIENCE = 10
 """Seconds that a step's record waits to learn how long its adapter took to be served."""
 SLOW_LINK = 50e6
-"""Bytes a second. The time that the adapter takes over such a link is added."""
+"""Bytes a second. The time that the adapter, or the patches, take over such a link is added."""
+SLOW_PATCHING = 500e6
+"""Bytes of the model a second. With full weights that time is added too, and that of PAUSES."""
+PAUSES = 4
+"""Replicas swap in up to three rounds, and some swaps take longer than others."""
 
 
 @dataclass
@@ -86,6 +90,7 @@ class TrainingLoop:
 
     async def stop(self) -> None:
         """Save all whole steps, once `train` has been cancelled."""
+        self.recorder.stop_waiting()
         if self._ending:
             await asyncio.wait([self._ending])
         if self.step > self._saved or self.recorder.failed_to_save:
@@ -149,10 +154,15 @@ class TrainingLoop:
             await self._snapshot()
 
     async def _time_sync(self, adapter: Adapter, since: float, line: dict[str, Any]) -> None:
-        served = await self.pool.served(adapter, SYNC_PATIENCE + adapter.size / SLOW_LINK)
-        line["syncSeconds"] = time.monotonic() - since if served else None
+        patience = SYNC_PATIENCE + line.get("patchBytes", adapter.size) / SLOW_LINK
         if adapter.shards:
-            line["pauseSeconds"] = self.pool.pause(adapter)
+            patience += adapter.size / SLOW_PATCHING + PAUSES * self.pool.swaps.usual_pause
+        try:
+            served = await self.pool.served(adapter, patience)
+            line["syncSeconds"] = time.monotonic() - since if served else None
+        finally:
+            if adapter.shards:
+                line["pauseSeconds"] = self.pool.pause(adapter)
 
     async def _snapshot(self, *, final: bool = False) -> None:
         state = CheckpointState(step=self.step, ledger=self.ledger.state(), identity=self.identity)

@@ -21,7 +21,8 @@ from rljob.core.concurrency import Supervisor
 from rljob.core.errors import JobError, Reason, SkipRow
 from rljob.core.notices import Notices
 from rljob.core.types import Algorithm, Batch, Draw, PreparedGroup
-from rljob.replicas.pool import Choose, Replica, ReplicaPool
+from rljob.replicas.pool import Choose, ReplicaPool
+from rljob.replicas.replica import Replica
 from rljob.replicas.sampler import GroupSampler
 from rljob.telemetry.bottleneck import Waits
 from rljob.telemetry.timing import GroupTimer, Spent, WaitSplitter

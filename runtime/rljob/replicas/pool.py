@@ -4,7 +4,6 @@ import asyncio
 import logging
 import math
 import time
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -15,7 +14,8 @@ from rljob.api.wire import POLL_SECONDS, Adapter, Desired, Notice, ReplicaState
 from rljob.core.errors import JobError, Reason
 from rljob.core.notices import Notices
 from rljob.replicas.publisher import Publisher
-from rljob.replicas.swaps import SwapPlanner
+from rljob.replicas.replica import Replica
+from rljob.replicas.swaps import SwapPlanner, is_outrun
 
 log = logging.getLogger(__name__)
 LOST_SECONDS = 20.0
@@ -36,36 +36,6 @@ class ServingConfig:
     rollout: Rollout
     sync: Sync
     template_args: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass(eq=False)
-class Replica:
-    """One vLLM and its sidecar, as the coordinator knows them."""
-
-    state: ReplicaState
-    heard: float = 0
-    desired: Desired | None = None
-    groups: Counter[object] = field(default_factory=Counter)
-    """The training groups that have requests here, and how many each."""
-    held_out: Counter[object] = field(default_factory=Counter)
-    """The same for evaluation, which limits itself."""
-    cut: asyncio.Event = field(default_factory=asyncio.Event)
-    """Set, and replaced, when the requests running here are to be given up."""
-    times_wrong: int = 0
-    failures: int = 0
-    resting: bool = False
-    trouble: str = ""
-
-    @property
-    def ready(self) -> bool:
-        return self.state.state == "Ready"
-
-    def load(self, training: bool) -> Counter[object]:
-        return self.groups if training else self.held_out
-
-    def give_up_requests(self) -> None:
-        self.cut.set()
-        self.cut = asyncio.Event()
 
 
 EngineOptions = Callable[[], dict[str, Any]]
@@ -132,7 +102,8 @@ class ReplicaPool:
                     del self.replicas[name]
                     replica.give_up_requests()
                     self.changes.notify()
-            self.swaps.update(states := [replica.state for replica in self.replicas.values()])
+            self.swaps.update(self.replicas.values())
+            states = [replica.state for replica in self.replicas.values()]
             wrong = [state.problem for state in states if state.state == "Wrong" and state.problem]
             if len(wrong) == len(states) >= self.config.replicas:
                 raise JobError(Reason(wrong[0].reason), f"no replica is right: {wrong[0].message}")
@@ -220,7 +191,7 @@ class ReplicaPool:
         verified = any(replica.state.verified for replica in self.replicas.values())
         if self.config.sync.verify and not verified:
             return "they are being checked against the trainer"
-        return "they are loading the adapter"
+        return f"they are loading the {'weights' if self._publisher.full_weights else 'adapter'}"
 
     def applying(self) -> Notice | None:
         """Why the settings are not yet in effect everywhere, if so."""
@@ -261,8 +232,10 @@ class ReplicaPool:
             replica.times_wrong += 1
             message = f"{state.name} is out of service: {state.problem.message}"
             self._notices.warn(Reason(state.problem.reason), message)
+        if state.problem and is_outrun(state):
+            self._notices.warn(Reason.REPLICA_OUTRUN, f"{state.name}: {state.problem.message}")
         if not known or state != before:
-            self.swaps.update([one.state for one in self.replicas.values()])
+            self.swaps.update(self.replicas.values())
             self.changes.notify()
         return replica
 

@@ -23,6 +23,8 @@ class Publisher:
         self.recent: dict[str, Adapter] = {}
         """By name, oldest first."""
         self._pinned: dict[str, Adapter] = {}
+        self.kept: Adapter | None = None
+        """A version whose files stay for the replicas that training outruns."""
         self._files: dict[str, WeightsFile] = {}
         self._chains: dict[str, list[ShardPatch]] = {}
         """What leads to each shard of the model that the learner wrote last."""
@@ -39,7 +41,9 @@ class Publisher:
         return any(adapter.shards for adapter in self.wanted)
 
     def named(self, name: str) -> Adapter | None:
-        """A recent or pinned version. Those of earlier attempts are not known."""
+        """A recent, pinned or kept version. Those of earlier attempts are not known."""
+        if self.kept and self.kept.name == name:
+            return self.kept
         return self.recent.get(name) or self._pinned.get(name)
 
     def file(self, digest: str) -> WeightsFile | None:
@@ -84,6 +88,12 @@ class Publisher:
         del self._pinned[adapter.name]
         self._tidy()
 
+    def keep(self, model: Adapter | None) -> None:
+        """Keep the files of this wanted version, in place of those of the last that was kept."""
+        if model is not self.kept:
+            self.kept = model
+            self._tidy()
+
     def _add(self, prefix: str, version: int, weights: Weights) -> Adapter:
         for file in (*weights.files, *(patch.file for patch in weights.patches)):
             if self._files.setdefault(file.digest, file).path != file.path:
@@ -118,8 +128,9 @@ class Publisher:
 
     def _tidy(self) -> None:
         probes = self.verification.versions if self.verification else []
-        kept = {digest for adapter in (*probes, *self.wanted) for digest in adapter.files}
-        for digest in self._files.keys() - kept:
+        versions = filter(None, (*probes, *self.wanted, self.kept))
+        needed = {digest for adapter in versions for digest in adapter.files}
+        for digest in self._files.keys() - needed:
             _remove(self._files.pop(digest))
         self.changes.notify()
 

@@ -8,7 +8,7 @@ import msgspec
 from rljob.api.wire import ATTEMPT_HEADER
 from rljob.core.errors import TRANSIENT_STATUSES, Reason, Superseded, TransientError
 from rljob.core.serving import error_message
-from rljob.replicas.pool import Replica
+from rljob.replicas.replica import Replica
 
 
 class ReplicaUnavailable(TransientError):

@@ -18,7 +18,8 @@ from rljob.core.sampling import with_mask
 from rljob.core.types import Request, Transition
 from rljob.replicas.completions import Choice, Completion, parse
 from rljob.replicas.derender import Parser
-from rljob.replicas.pool import Choose, Replica, ReplicaPool
+from rljob.replicas.pool import Choose, ReplicaPool
+from rljob.replicas.replica import Replica
 from rljob.replicas.requests import Refusal, ReplicaUnavailable, post
 
 MOST_SERVER_ERRORS = 6

@@ -28,6 +28,10 @@ class DownloadFailed(TransientError):
         super().__init__(Reason.DOWNLOAD_FAILED, message)
 
 
+class Withdrawn(DownloadFailed):
+    """The coordinator has removed the file, as a newer version has taken its place."""
+
+
 FAULTS = (DownloadFailed, aiohttp.ClientError, TimeoutError, ValidationError)
 """The errors of a source. Any other OSError is our own disk's."""
 
@@ -66,8 +70,9 @@ class Downloader:
                         return None
                 query["failed"] = ""
         except FAULTS as fault:
-            if status != 404:  # a newer version has taken its place
-                self.metrics.fetch_failures.labels("coordinator").inc()
+            if status == 404:
+                raise Withdrawn(_describe(fault)) from fault
+            self.metrics.fetch_failures.labels("coordinator").inc()
             raise DownloadFailed(_describe(fault)) from fault
 
     async def _ask_peer(self, blob: Blob, path: Path, referral: Referral) -> None:

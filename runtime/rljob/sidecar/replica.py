@@ -18,7 +18,7 @@ from rljob.sidecar.adapters import AdapterStore, LoadFailed
 from rljob.sidecar.download import Downloader, DownloadFailed
 from rljob.sidecar.engine import Engine, EngineDown
 from rljob.sidecar.full.engine import SwappingEngine
-from rljob.sidecar.full.store import ModelStore
+from rljob.sidecar.full.store import OUTRUN, ModelStore
 from rljob.sidecar.watchdog import watch
 
 log = logging.getLogger(__name__)
@@ -183,6 +183,8 @@ class Sidecar:
                 # Most often a newer adapter has taken its place, and we are about to hear of it.
                 if not await self.changes.within(0.5, changed):
                     self._report(Notice.of(failure))
+                elif isinstance(self.store, ModelStore) and self.store.outrun:
+                    self._report(OUTRUN)
                 continue
             failures, self._applied_generation = 0, desired.generation
             self._report(None)
@@ -208,7 +210,10 @@ class Sidecar:
         if (verification := desired.verification) and verification.model and not self._verified:
             await store.stage(verification.model)
             await self._unchecked.join()
-            self._serving = False  # it may be, if sync.verify has just been turned on
+            # It is serving if sync.verify has just been turned on.
+            if self._serving and not await self._gets_turn(store, verification.model):
+                return
+            self._serving = False
             self.changes.notify()
             await store.clear()
             await store.swap(verification.model)
@@ -228,7 +233,7 @@ class Sidecar:
         """Wait for leave to pause, or else until another version is wanted."""
 
         def decided() -> bool:
-            wanted = [one.name for one in self.desired.adapters]
+            wanted = [one.name for one in self.desired.with_probes]
             return self.desired.turn == model.name or model.name not in wanted
 
         store.offer(model)

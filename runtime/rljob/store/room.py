@@ -17,7 +17,7 @@ from rljob.store.backends import Backend, DiskBackend
 STATE_BYTES = 12
 """Of each parameter in a checkpoint: its float32 master, and Adam's two moments."""
 PINNED = 3
-"""The versions that evaluations can hold: one that runs, and two that wait."""
+"""The steps that evaluations can hold: one that runs, and two that wait."""
 CLAIM_MARGIN = 1.1
 """A claim's file system keeps some of it for itself."""
 EPHEMERAL = "ephemeral-storage"
@@ -44,12 +44,12 @@ class Room:
 
     @property
     def checkpoints(self) -> int:
-        """The most in the storage at once: those kept, the best, and one on its way."""
+        """The most in the storage at once: those kept, the best, the pinned and one on its way."""
         spec, every = self.spec, self.spec.checkpoint.every_steps
         due = math.ceil(spec.training.steps / every)
         due += math.ceil(spec.warm_start.steps / every) if spec.warm_start else 0
         due += spec.training.steps // spec.evaluation.every_steps if spec.evaluation else 0
-        return min(due, spec.checkpoint.keep + bool(spec.evaluation)) + 1
+        return min(due, spec.checkpoint.keep + bool(spec.evaluation) + self._pinned) + 1
 
     @property
     def storage(self) -> int:
@@ -57,12 +57,8 @@ class Room:
 
     @property
     def versions(self) -> int:
-        """The newest, the next, their patches, the one that verifies, and those being evaluated."""
-        spec = self.spec
-        earlier = (
-            math.ceil(spec.training.steps / spec.evaluation.every_steps) if spec.evaluation else 0
-        )
-        return 3 + spec.sync.verify + min(earlier, PINNED)
+        """The newest, the next, their patches, a slow replica's, the noisy one and the pinned."""
+        return 4 + self.spec.sync.verify + self._pinned
 
     @property
     def trainer(self) -> int:
@@ -103,6 +99,12 @@ class Room:
                 f"Raise it to {_quantity(self.trainer)}, and by the base model if it is downloaded"
             )
             raise _refusal(self._on_trainer, fault, remedy)
+
+    @property
+    def _pinned(self) -> int:
+        if not (evaluation := self.spec.evaluation):
+            return 0
+        return min(math.ceil(self.spec.training.steps / evaluation.every_steps), PINNED)
 
     @property
     def _claim(self) -> float:

@@ -58,10 +58,12 @@ class Checkpointer:
         try:
             if self._stored != (state.step, state.supervised):
                 await self.staging.wait()
+                if snapshot.full_weights:  # it may need the room of those evaluated since the last
+                    await self._prune(snapshot)
                 await asyncio.to_thread(folder.save, snapshot.folder, state)
                 self.note_stored(state)
             await self.staging.trim()
-            await asyncio.to_thread(folder.prune, snapshot.keep, self.protected())
+            await self._prune(snapshot)
             if snapshot.final:
                 full = snapshot.full_weights
                 await asyncio.to_thread(folder.finish, snapshot.folder, full_weights=full)
@@ -74,6 +76,9 @@ class Checkpointer:
         """Remove its folder, unless that is for `staging` to do."""
         if not snapshot.full_weights:
             await asyncio.to_thread(shutil.rmtree, snapshot.folder)
+
+    async def _prune(self, snapshot: Snapshot) -> None:
+        await asyncio.to_thread(self.folder.prune, snapshot.keep, self.protected())
 
     def _failed(self, snapshot: Snapshot, problem: OSError) -> bool:
         step, supervised = snapshot.state.step, snapshot.state.supervised

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
@@ -78,6 +79,9 @@ class Recorder:
         """A checkpoint of full weights, which is stored while later steps are recorded."""
         self._background_idle = asyncio.Event()
         self._background_idle.set()
+        self._background_step, self._storing = 0, False
+        self._syncing: dict[int, asyncio.Future[None]] = {}
+        """By step, what the queued records of full weights wait for."""
         self._finishing = False
         self._held_seconds = 0.0
         """How long checkpoints have waited for earlier ones since the last `keep_up`."""
@@ -106,6 +110,8 @@ class Recorder:
     def add(self, item: StepRecord | SupervisedRecord) -> None:
         if isinstance(item, StepRecord):
             self._history.add(item.metrics)  # the status does not wait for storage
+            if item.spec.training.full_weights:
+                self._syncing[item.batch.step] = item.synced
         else:
             self._history.add_supervised(item.line)
         self._queue.put_nowait(item)
@@ -123,6 +129,9 @@ class Recorder:
             return
         else:
             since = time.monotonic()
+            if self._background_step < state.step:
+                self._give_up_syncs(self._background_step)
+            self._background_step = state.step
             await self._wait(self._background_idle.wait, CROWDED)
             self._held_seconds += time.monotonic() - since
             stage = self._staging.complete if final else self._staging.begin
@@ -136,6 +145,7 @@ class Recorder:
         """Hold training back while storage is far behind with the steps' records."""
         if self._queue.qsize() > BACKLOG:
             since, before = time.monotonic(), self._writing_seconds
+            self._give_up_syncs()
             await self._wait(self._queue.join, SLOW)
             seconds = time.monotonic() - since
             waits.storage = min(seconds, self._writing_seconds - before)
@@ -146,10 +156,14 @@ class Recorder:
     def failed_to_save(self) -> bool:
         return Reason.CHECKPOINT_FAILED in self._notices.holdups
 
+    def stop_waiting(self) -> None:
+        """From now on no record waits for `synced`, and no checkpoint is tried again."""
+        self._hurried.cancel()
+
     def hurry(self, step: int) -> None:
         """Leave out the waiting checkpoints that the one of `step` makes needless."""
         self._hurried_at = step
-        self._hurried.cancel()  # nor does any record wait for `synced`
+        self.stop_waiting()
         self._queue.put_nowait(CatchUp(urgent=True))
 
     async def flush(self) -> None:
@@ -159,13 +173,19 @@ class Recorder:
     async def run(self) -> None:
         await race(self._write_in_order(), self._write_in_background())
 
+    def _give_up_syncs(self, last_step: float = math.inf) -> None:
+        """Let these records go without `syncSeconds`, so that no slow replica holds training up."""
+        for step, synced in self._syncing.items():
+            if step <= last_step:
+                synced.cancel()
+
     async def _wait(self, done: Callable[[], Awaitable[object]], message: str) -> None:
         while True:
             try:
                 await asyncio.wait_for(done(), PATIENCE_SECONDS)
                 return self._notices.release(Reason.STORAGE_SLOW)
             except TimeoutError:
-                if self._writing or not self._background_idle.is_set():
+                if self._writing or self._storing:
                     self._notices.hold(Reason.STORAGE_SLOW, message)
 
     async def _write_in_order(self) -> NoReturn:
@@ -173,6 +193,7 @@ class Recorder:
             item = await self._next()
             if isinstance(item, StepRecord):
                 await asyncio.wait([item.synced, self._hurried], return_when="FIRST_COMPLETED")
+                self._syncing.pop(item.batch.step, None)
                 item.metrics.setdefault("syncSeconds", None)
             self._writing, since = True, time.monotonic()
             match item:
@@ -198,8 +219,10 @@ class Recorder:
 
     async def _write_in_background(self) -> NoReturn:
         while True:
-            if await self._checkpointer.store(await self._background.get()):
+            snapshot, self._storing = await self._background.get(), True
+            if await self._checkpointer.store(snapshot):
                 self._queue.put_nowait(CatchUp(urgent=True))
+            self._storing = False
             self._background_idle.set()
 
     async def _next(self) -> Item:

@@ -51,10 +51,10 @@ def test_parameters_are_counted_by_header_or_else_by_size(rig):
 @pytest.mark.parametrize(
     ("changes", "storage", "trainer"),
     [
-        ({}, 4 * 14 + 2, 4 * 2 + 14),
-        ({"model": {"dtype": "float32"}}, 4 * 16 + 4, 4 * 4 + 16),
-        (EVALUATED, 5 * 14 + 2, 7 * 2 + 14),
-        ({"training": {"steps": 2}, "sync": {"verify": False}}, 2 * 14 + 2, 3 * 2 + 14),
+        ({}, 4 * 14 + 2, 5 * 2 + 14),
+        ({"model": {"dtype": "float32"}}, 4 * 16 + 4, 5 * 4 + 16),
+        (EVALUATED, 8 * 14 + 2, 8 * 2 + 14),
+        ({"training": {"steps": 2}, "sync": {"verify": False}}, 2 * 14 + 2, 4 * 2 + 14),
     ],
 )
 def test_the_bytes_needed_for_each_parameter(rig, changes, storage, trainer):
@@ -68,8 +68,8 @@ def test_the_sizes_that_a_refusal_names_are_enough(rig):
         Room(rig.set().spec, GIB).check_manifest()
     spec = rig.set(storage={"size": "49Gi"}, trainer={"resources": {"limits": {}}}).spec
     Room(spec, GIB).check_manifest()
-    spec = rig.set(trainer={"resources": {"limits": {"ephemeral-storage": "22G"}}}).spec
-    with pytest.raises(JobError, match=r"ephemeral-storage is 22G. Raise it to 22Gi"):
+    spec = rig.set(trainer={"resources": {"limits": {"ephemeral-storage": "24G"}}}).spec
+    with pytest.raises(JobError, match=r"ephemeral-storage is 24G. Raise it to 24Gi"):
         Room(spec, GIB).check_manifest()
 
 
@@ -89,7 +89,7 @@ def test_a_full_claim_names_its_field(rig, disk, storage, words):
 
 async def test_the_trainers_own_disk_is_checked_and_a_bucket_is_not(rig, disk):
     await rig.replica()
-    output, disk.free = f"memory://{rig.folder.name}", 22 * COUNT - 1
+    output, disk.free = f"memory://{rig.folder.name}", 24 * COUNT - 1
     trainer = rig.trainer(output=output)
     assert "requests.ephemeral-storage" in await trainer.fails("DiskTooSmall")
     disk.free += 1
@@ -98,7 +98,7 @@ async def test_the_trainers_own_disk_is_checked_and_a_bucket_is_not(rig, disk):
 
 async def test_a_resume_counts_what_it_holds_and_is_refused_before_it_downloads(rig, disk):
     await rig.replica()
-    disk.free = (44 + 22) * COUNT - 1
+    disk.free = (44 + 24) * COUNT - 1
     assert "on the same disk" in await rig.trainer().fails("DiskTooSmall")
     disk.free += 1
     await rig.trainer().succeeds()

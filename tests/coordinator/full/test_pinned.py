@@ -6,6 +6,8 @@ import json
 import pytest
 
 from rljob.replicas import swaps
+from rljob.store.folder import RunFolder
+from rljob.store.room import Room
 from tests.coordinator.full.helpers import advance, assert_no_stray_token, finish, stepped, versions
 from tests.rig import lines, until
 
@@ -104,6 +106,7 @@ async def test_training_waits_for_the_only_replica_and_the_status_says_why(rig):
     await asyncio.sleep(2 * swaps.IDLE_SECONDS)
     assert versions(trainer) == [0]
     assert "step 0" in await trainer.says("Evaluating")
+    assert trainer.attempt.metrics.get_sample_value("rljob_evaluation_hold") == 1
     engine.token_seconds = lambda prompt: 0
     assert not (await finish(trainer)).warnings
 
@@ -121,3 +124,44 @@ async def test_an_evaluation_that_waits_for_trainings_place_is_no_deadlock(rig, 
     gate.set()
     await finish(trainer)
     assert_one_version_each(rig, [0, 3, 6, 8])
+
+
+@pytest.mark.parametrize("others", [1, 2])
+async def test_when_the_holder_fails_every_request_another_goes_back(rig, gate, others):
+    gate.clear()
+    replicas, trainer = [await rig.replica() for _ in range(1 + others)], stepped(rig)
+    await advance(trainer, 0, [0] + [0] * others)
+    await advance(trainer, 2, [0] + [2] * others)
+    (holder,) = [one for one in replicas if one.engine.label.startswith("v0-")]
+    holder.engine.errors = [(503, "busy")] * 100_000
+    gate.set()
+    await finish(trainer)
+    assert_one_version_each(rig, [0, 3, 6, 8])
+
+
+async def test_the_documented_storage_is_enough_and_is_pruned_before_a_save(rig, gate, monkeypatch):
+    spec = rig.set(training={"steps": 15}, checkpoint={"everySteps": 1, "keep": 1}).spec
+    found, save = {}, RunFolder.save
+
+    def counted(self, folder, state):
+        found[state.step] = {int(path.name[5:11]) for path in rig.output.glob("checkpoints/*")}
+        return save(self, folder, state)
+
+    async def evaluated(count):
+        await until(lambda: len(list(rig.output.glob("evaluation/*.json"))) == count)
+
+    monkeypatch.setattr(RunFolder, "save", counted)
+    for _ in range(2):
+        await rig.replica()
+    trainer = stepped(rig)
+    await evaluated(1)
+    gate.clear()
+    trainer.limit = 11
+    await until(lambda: trainer.attempt.history.checkpoint == 11)
+    await until(lambda: not list(rig.output.glob("checkpoints/step-000010-*")))
+    assert found[11] == {3, 6, 9, 10} and len(found[11]) < Room(spec, 1).checkpoints
+    gate.set()
+    await evaluated(4)
+    best = trainer.report.progress.checkpoint.best_step
+    await finish(trainer)
+    assert found[12] == {11, best} - {0}

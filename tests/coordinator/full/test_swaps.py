@@ -208,3 +208,28 @@ async def test_vllms_development_routes_cannot_be_reached(rig):
         for path in paths:
             assert await call("POST", url + path, token, json={"new_version": "other"}) == 404
     assert replica.engine.label.startswith("v0-") and not paused([replica])
+
+
+async def test_verification_that_is_turned_on_later_takes_half_the_replicas_at_a_time(rig):
+    rig.set(sync={"verify": False})
+    replicas, trainer = [await rig.replica() for _ in range(4)], stepped(rig)
+    await advance(trainer, 0, [0] * 4)
+    await rig.edit(sync={"verify": True})
+    for one in replicas:
+        one.engine.load_seconds = 0.8 * swaps.TURN_SECONDS
+    trainer.limit, pool, serving = 1, trainer.attempt.pool, set()
+
+    def verified():
+        serving.add(len(pool.ready))
+        return sum(one.state.verified for one in pool.ready) == 4
+
+    await until(verified, every=0.05)
+    assert min(serving) == 2
+    await finish(trainer)
+    assert_no_stray_token(trainer.learner, 2)
+
+
+async def test_the_status_speaks_of_weights_while_the_first_load(rig):
+    rig.set(sync={"verify": False})
+    (await rig.replica()).engine.reloading.clear()
+    await rig.trainer().says("NoReplicas", "loading the weights")

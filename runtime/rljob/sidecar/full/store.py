@@ -7,14 +7,22 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from rljob.api.wire import Adapter
+from rljob.api.wire import Adapter, Notice
 from rljob.core.concurrency import Changes
-from rljob.core.errors import JobError
-from rljob.sidecar.download import Downloader, DownloadFailed
+from rljob.core.errors import JobError, Reason
+from rljob.sidecar.download import Downloader, DownloadFailed, Withdrawn
 from rljob.sidecar.full.engine import SwappingEngine
 from rljob.sidecar.full.shards import ModelCopy
 
 log = logging.getLogger(__name__)
+MOST_SETBACKS = 3
+"""Versions in a row that are withdrawn with no more of their shards here than of an earlier one."""
+OUTRUN = Notice(
+    reason=Reason.REPLICA_OUTRUN,
+    message="new versions come faster than it fetches them, so it gets only some, and late. "
+    "Give it a faster network or disk, or shrink the patches with bfloat16 or a lower "
+    "training.learningRate",
+)
 
 
 class ModelStore:
@@ -33,6 +41,12 @@ class ModelStore:
         """The version that is whole on disk, and waits for its swap."""
         self.pause_seconds: float | None = None
         """Of the last swap."""
+        self._most_shards = self._setbacks = 0
+
+    @property
+    def outrun(self) -> bool:
+        """Whether it gets no nearer to the newest version, and needs one to be kept for it."""
+        return self._setbacks >= MOST_SETBACKS
 
     @property
     def serving(self) -> dict[str, Adapter]:
@@ -63,6 +77,10 @@ class ModelStore:
         try:
             await self._copy.become(model.shards or [])
         except DownloadFailed as problem:
+            if isinstance(problem, Withdrawn):
+                here = len(self.digests & {shard.digest for shard in model.shards or ()})
+                self._setbacks = 0 if here > self._most_shards else self._setbacks + 1
+                self._most_shards = max(here, self._most_shards)
             raise DownloadFailed(f"cannot fetch {model.name}: {problem}") from problem
         seconds = time.monotonic() - began
         self._metrics.stage_seconds.observe(seconds)
@@ -87,4 +105,5 @@ class ModelStore:
             self._metrics.pause_seconds.observe(self.pause_seconds)
             log.info("%s: pause %.2f s", model.name, self.pause_seconds)
         self.loaded = {model.name: model}
+        self._most_shards = self._setbacks = 0
         self.offer(None)
