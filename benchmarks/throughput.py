@@ -2,7 +2,7 @@
 
 python -m benchmarks.throughput 4b
 python -m benchmarks.throughput reference --run trl trl-async default on-policy
-python -m benchmarks.throughput full --run trl trl-async default
+python -m benchmarks.throughput full-long --run trl default
 python -m benchmarks.throughput moe --run on-policy replay replay-experts
 """
 
