@@ -64,3 +64,9 @@ def test_full_weights_of_a_mixture_are_never_swapped_unverified_on_a_cpu():
         check(spec(0, False), config)
     for allowed in spec(1, False), spec(0, True):
         check(allowed, config)
+
+
+def test_full_weights_are_refused_where_vllm_would_swap_only_some():
+    check(make_spec("/model"), config := {"model_type": "gpt_oss"})
+    with pytest.raises(JobError, match="cannot swap all the weights of gpt-oss"):
+        check(full_spec("/model"), config)

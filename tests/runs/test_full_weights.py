@@ -115,7 +115,7 @@ def test_a_much_killed_run_on_changing_ranks_ends_where_a_calm_one_does(tmp_path
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name in FAMILIES if FAMILIES[name].reloads])
 def test_every_family_is_swapped_and_verified(tmp_path, family):
     """Mixtures have replay, and vision models see pictures."""
     rounded, model = family in RECURRENT_FAMILIES, tiny_model(tmp_path / "model", family)

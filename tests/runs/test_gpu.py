@@ -83,7 +83,7 @@ def test_a_dense_model_trains_on_pictures(tmp_path, family):
     train(tmp_path, family)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "qwen3_vl"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_vl"])
 def test_full_weights_are_swapped_and_verified(tmp_path, family):
     training, replay = {"weights": "Full", "learningRate": 0.001}, family in MOE_FAMILIES
     for line in train(tmp_path, family, training=training, routerReplay={"enabled": replay}):

@@ -57,6 +57,8 @@ class Family:
     """Whether `sliding_window` applies to every layer. Others have `layer_types`."""
     unserved: str | None = None
     """A linear module that vLLM 0.35 cannot give an adapter, so that it fails to start."""
+    reloads: bool = True
+    """Whether vLLM 0.35 can swap its full weights. It leaves gpt-oss's experts as they were."""
     tool_parser: str = "hermes"
     """vLLM's name for the format of its tool calls."""
     reasoning_parser: str | None = None
@@ -86,7 +88,7 @@ FAMILIES = {
     ),
     "gemma4_unified": Family("Gemma 4 12B", vision=_GEMMA4_VISION),
     "glm4_moe": Family("GLM-4.5", _SIGMOID, tool_parser="glm45", reasoning_parser="glm45"),
-    "gpt_oss": Family("gpt-oss", Mixture("mlp.router"), tool_parser="openai"),
+    "gpt_oss": Family("gpt-oss", Mixture("mlp.router"), reloads=False, tool_parser="openai"),
     "granite": Family("Granite 3", tool_parser="granite"),
     "granitemoe": Family("Granite 3 MoE", _GRANITE, tool_parser="granite"),
     "idefics3": Family("SmolVLM, Idefics3", vision=Vision("llama")),

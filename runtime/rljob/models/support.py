@@ -40,6 +40,10 @@ def check(spec: Spec, config: Config) -> None:
         require_mixture("routerReplay.enabled", config)
     if lora and spec.lora.experts:
         require_mixture("lora.experts", config)
+    if not lora and (family := family_of(config)) and not family.reloads:
+        raise invalid(
+            f"training.weights: vLLM cannot swap all the weights of {family.title}. Use LoRA."
+        )
     if not lora and is_moe(config) and not (spec.inference.gpus or spec.sync.verify):
         raise invalid(
             "training.weights: on a CPU, stock vLLM 0.35 scrambles a mixture's experts when it "
