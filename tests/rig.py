@@ -11,7 +11,7 @@ from rljob.api.spec import Spec
 from rljob.api.wire import Settings
 from rljob.coordinator import main as coordinator
 from rljob.coordinator.attempt import Attempt, AttemptOptions
-from rljob.coordinator.ledger import Ledger
+from rljob.coordinator.prompts.ledger import Ledger
 from rljob.core import serving
 from rljob.core.concurrency import Supervisor, cancel
 from rljob.core.notices import Notices

@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeVar
 
 from rljob.api.spec import Spec
 from rljob.api.training import Lora
-from rljob.coordinator.ledger import Ledger
-from rljob.coordinator.mix import Mix
+from rljob.coordinator.prompts.ledger import Ledger
+from rljob.coordinator.prompts.mix import Mix
 from rljob.coordinator.settings import LiveSettings
 from rljob.core.digest import digest
 from rljob.core.errors import JobError, Reason, TransientError

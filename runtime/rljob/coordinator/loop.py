@@ -9,7 +9,7 @@ from rljob.api.spec import Spec
 from rljob.api.status import LearnerStatus
 from rljob.api.wire import Adapter
 from rljob.coordinator.evaluation import Evaluator
-from rljob.coordinator.ledger import Ledger
+from rljob.coordinator.prompts.ledger import Ledger
 from rljob.coordinator.scheduler import OpenBatch, Scheduler
 from rljob.coordinator.settings import LiveSettings
 from rljob.core.concurrency import Supervisor

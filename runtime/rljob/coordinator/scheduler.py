@@ -13,9 +13,9 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
 from rljob.api.wire import Adapter
-from rljob.coordinator.curriculum import Observation
 from rljob.coordinator.grading import Grading
-from rljob.coordinator.ledger import Ledger
+from rljob.coordinator.prompts.curriculum import Observation
+from rljob.coordinator.prompts.ledger import Ledger
 from rljob.coordinator.settings import LiveSettings
 from rljob.core.concurrency import Supervisor
 from rljob.core.errors import JobError, Reason, SkipRow

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rljob.api.training import WarmStart
-from rljob.coordinator.ledger import shuffled
+from rljob.coordinator.prompts.ledger import shuffled
 from rljob.coordinator.settings import LiveSettings
 from rljob.core.concurrency import Supervisor, together
 from rljob.core.errors import JobError, Reason, SkipRow

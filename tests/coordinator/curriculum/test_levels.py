@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from rljob.coordinator.curriculum import Curriculum, Observation
-from rljob.coordinator.ledger import Ledger
+from rljob.coordinator.prompts.curriculum import Curriculum, Observation
+from rljob.coordinator.prompts.ledger import Ledger
 from rljob.core.types import Draw
 from rljob.store.checkpoints import LedgerState
 

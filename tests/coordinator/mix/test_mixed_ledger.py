@@ -8,9 +8,9 @@ from fractions import Fraction
 
 import pytest
 
-from rljob.coordinator.curriculum import Observation
-from rljob.coordinator.ledger import Ledger
-from rljob.coordinator.mix import Mix
+from rljob.coordinator.prompts.curriculum import Observation
+from rljob.coordinator.prompts.ledger import Ledger
+from rljob.coordinator.prompts.mix import Mix
 from rljob.store.checkpoints import LedgerState
 
 

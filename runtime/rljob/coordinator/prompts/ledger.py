@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from rljob.coordinator.curriculum import Curriculum, Observation
-from rljob.coordinator.mix import Mix
+from rljob.coordinator.prompts.curriculum import Curriculum, Observation
+from rljob.coordinator.prompts.mix import Mix
 from rljob.core.types import Draw
 from rljob.store.checkpoints import LedgerState
 

@@ -1,0 +1,1 @@
+"""Which rows are drawn next: the ledger, the curriculum and the mix."""
