@@ -23,7 +23,7 @@ IDLE_SECONDS = 30.0
 That may be waiting for an agent's or an environment's place, which a training episode holds."""
 
 
-class Turn(NamedTuple):
+class SwapTurn(NamedTuple):
     """A replica's leave to swap."""
 
     version: str
@@ -40,7 +40,7 @@ class SwapPlanner:
         self._publisher = publisher
         self._holders: set[str] = set()
         """Who stays behind. They are chosen before a pin, so that none overshoots it."""
-        self._turns: dict[str, Turn] = {}
+        self._turns: dict[str, SwapTurn] = {}
         self._outrun: set[str] = set()
         """Who is to fetch the version that the publisher keeps."""
         self._failing: set[str] = set()
@@ -125,7 +125,7 @@ class SwapPlanner:
 
         return {state.name for state in sorted(states, key=unfit)[: _half(states)]}
 
-    def _grant_turns(self, ready: list[ReplicaState]) -> dict[str, Turn]:
+    def _grant_turns(self, ready: list[ReplicaState]) -> dict[str, SwapTurn]:
         now = time.monotonic()
         turns = {
             state.name: turn
@@ -140,14 +140,19 @@ class SwapPlanner:
                 turns[state.name], free = turn, free - 1
         return turns
 
-    def _turn_for(self, state: ReplicaState, now: float) -> Turn | None:
-        """A turn for what it has staged, if that is wanted."""
+    def _turn_for(self, state: ReplicaState, now: float) -> SwapTurn | None:
+        """A turn for what it has staged, if that is wanted or lies on the way there."""
         model, verification = self.target(state.name), self._publisher.verification
         seconds = TURN_SECONDS + model.size / SLOW_RELOAD
         if verification and verification.model and state.staged == verification.model.name:
-            return Turn(verification.model.name, now + VERIFYING_TURNS * seconds, verifying=True)
-        if state.staged == model.name:
-            return Turn(model.name, now + seconds, verifying=False)
+            return SwapTurn(
+                verification.model.name, now + VERIFYING_TURNS * seconds, verifying=True
+            )
+        staged = self._publisher.named(state.staged or "")
+        if staged and (
+            staged.name == model.name or self._version(state) < staged.version < model.version
+        ):
+            return SwapTurn(staged.name, now + seconds, verifying=False)
         return None
 
     def _version(self, state: ReplicaState) -> int:

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 DRAIN_SECONDS = 4
 STALL_SECONDS = 180
 LOAD_TRIES = 5
+SPARE_TURN_SECONDS = 0.25
 WRONG_SECONDS = 120
 """Until a wrong vLLM is restarted. It doubles, so that the job sees it if all are wrong."""
 
@@ -238,7 +239,11 @@ class Sidecar:
 
         store.offer(model)
         await self.changes.until(decided)
-        if not (granted := self.desired.turn == model.name):
+        # Even then this one is better than what it serves, if a turn is free.
+        granted = await self.changes.within(
+            SPARE_TURN_SECONDS, lambda: self.desired.turn == model.name
+        )
+        if not granted:
             store.offer(None)
         return granted
 

@@ -1,12 +1,14 @@
 """Replicas that fetch full weights more slowly than training makes them."""
 
 import asyncio
+import math
 
 import pytest
 
 from rljob.api.wire import Shard
 from rljob.replicas.publisher import Publisher
 from rljob.sidecar.download import Downloader, DownloadFailed
+from rljob.sidecar.full.store import ModelStore
 from tests.coordinator.full.helpers import MODEL_BYTES, advance, finish, stepped, versions
 from tests.rig import until
 
@@ -89,3 +91,27 @@ async def test_without_patches_a_version_is_kept_for_a_slow_joiner(rig, monkeypa
     assert trainer.attempt.publisher.kept is None
     (warning,) = (await finish(trainer)).warnings
     assert warning.reason == "ReplicaOutrun" and warning.message.startswith("late: ")
+
+
+async def test_a_version_that_is_overtaken_while_it_is_staged_is_still_served(rig, monkeypatch):
+    """Else a replica would stand idle on an old one for as long as steps come that fast."""
+
+    async def overtaken(self, model, stage=ModelStore.stage):
+        await stage(self, model)
+        if model.version == 1:
+            trainer.limit = 2
+            await until(lambda: trainer.attempt.pool.replicas["only"].state.revision > revision())
+        elif model.version == 2:
+            await asyncio.Event().wait()
+
+    def revision():
+        desired = trainer.attempt.pool.replicas["only"].desired
+        return desired.revision - 1 if desired.adapters[0].version == 2 else math.inf
+
+    rig.set(training={"steps": 100})
+    await rig.replica(name="only")
+    trainer = stepped(rig)
+    await advance(trainer, 0, [0])
+    monkeypatch.setattr(ModelStore, "stage", overtaken)
+    await advance(trainer, 1, [1])
+    assert trainer.report.progress.step == 2

@@ -30,7 +30,7 @@ class MergeOptions:
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChosenWeights:
     """The adapter or model to export."""
 
     step: int
@@ -102,7 +102,9 @@ def _kind(source: RunSource, checkpoint: str | None) -> str:
 
 
 @retrying(tries=3)  # a live trainer may end, or prune, as we read
-def _fetch(source: RunSource, checkpoint: str | None, target: Path) -> tuple[Choice, bytes | None]:
+def _fetch(
+    source: RunSource, checkpoint: str | None, target: Path
+) -> tuple[ChosenWeights, bytes | None]:
     """Copy the adapter or model to `target`. Return which it is, and the run's spec."""
     choice = _find(source, checkpoint)
     with source.reading() as folder:
@@ -114,7 +116,7 @@ def _fetch(source: RunSource, checkpoint: str | None, target: Path) -> tuple[Cho
     return choice, spec
 
 
-def _find(source: RunSource, checkpoint: str | None) -> Choice:
+def _find(source: RunSource, checkpoint: str | None) -> ChosenWeights:
     status = source.status()
     if not checkpoint and status.phase != "Succeeded":
         hint = status.checkpoint and "--checkpoint newest takes a checkpoint's"
@@ -124,7 +126,7 @@ def _find(source: RunSource, checkpoint: str | None) -> Choice:
         return _choose(folder, checkpoint, status)
 
 
-def _choose(folder: FolderReader, checkpoint: str | None, status: Status) -> Choice:
+def _choose(folder: FolderReader, checkpoint: str | None, status: Status) -> ChosenWeights:
     entries = layout.CheckpointId.among(folder.stamps(layout.CHECKPOINTS))
     if checkpoint == "best":
         if (wanted := status.checkpoint.best_step if status.checkpoint else None) is None:
@@ -142,14 +144,16 @@ def _choose(folder: FolderReader, checkpoint: str | None, status: Status) -> Cho
             except (ValueError, LookupError):
                 raise JobError(Reason.DAMAGED, f"{entry.manifest} is damaged") from None
             if checkpoint:
-                return Choice(entry.step, f"{entry.path}/{kind}", digests, entry.supervised)
+                return ChosenWeights(entry.step, f"{entry.path}/{kind}", digests, entry.supervised)
             # The result's other files may have been edited on purpose.
             digests |= {name: None for name in digests if not name.endswith(".safetensors")}
-            return Choice(entry.step, kind, digests, entry.supervised)
+            return ChosenWeights(entry.step, kind, digests, entry.supervised)
     if not checkpoint:
         if MODEL_CONFIG in (names := folder.stamps(MODEL)) and not folder.stamps(ADAPTER):
-            return Choice(status.step, MODEL, {name: None for name in names if Path(name).suffix})
-        return Choice(status.step, ADAPTER, dict.fromkeys(ADAPTER_FILES))
+            return ChosenWeights(
+                status.step, MODEL, {name: None for name in names if Path(name).suffix}
+            )
+        return ChosenWeights(status.step, ADAPTER, dict.fromkeys(ADAPTER_FILES))
     if not entries or wanted is None:
         raise JobError(Reason.NO_RESULTS, "there is no checkpoint yet")
     steps = ", ".join(map(str, sorted({entry.step for entry in entries})))
@@ -171,7 +175,7 @@ def _listed(manifest: layout.CheckpointManifest) -> tuple[str, dict[str, str | N
     return MODEL, {str(path.relative_to(MODEL)): paths[path] for path in own}
 
 
-def _copy(folder: FolderReader, choice: Choice, file_name: str, target: Path) -> None:
+def _copy(folder: FolderReader, choice: ChosenWeights, file_name: str, target: Path) -> None:
     name, wanted = f"{choice.folder}/{file_name}", choice.digests[file_name]
     digest = hashlib.sha256()
     try:
