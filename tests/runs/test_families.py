@@ -75,7 +75,7 @@ class Screen(Environment):
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        ("qwen3_vl", {"size": {"shortest_edge": 1024, "longest_edge": 4096}}),
+        soak("qwen3_vl", {"size": {"shortest_edge": 1024, "longest_edge": 4096}}),
         soak("qwen2_5_vl", {"min_pixels": 1024, "max_pixels": 4096}),
         soak("qwen2_5_vl", {"size": {"shortest_edge": 1024, "longest_edge": 4096}}),
         soak("gemma3", {}),

@@ -11,7 +11,7 @@ from tests.openenv.server import OpenEnvServer
 from tests.rig import lines
 from tests.runs.helpers import Run, write_job
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.soak]
 
 
 def test_a_model_trains_against_an_openenv_server(tmp_path):

@@ -45,6 +45,7 @@ def plain_loss(model, tokenizer, rows):
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_a_warm_start_alone_has_transformers_loss_and_survives_a_kill_bit_for_bit(tmp_path):
     model, steps = tiny_model(tmp_path / "model"), 120
 

@@ -170,6 +170,7 @@ def pinned_verifiers(tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(value))
 
 
+@pytest.mark.soak
 async def test_a_verifiers_task_set_is_trained_on_with_packages_of_its_own(train, pinned_verifiers):
     player = {"harness": {"id": "null"}, "runtime": {"type": "subprocess"}}
     agent = {
