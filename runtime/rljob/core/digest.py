@@ -1,4 +1,4 @@
-"""Short digests, which tell whether something has changed."""
+"""Digests, which tell whether something has changed."""
 
 import hashlib
 import json
@@ -22,3 +22,9 @@ def file_digest(path: Path) -> str:
                 file.seek((size - WINDOW_BYTES) * window // (WINDOWS - 1))
             result.update(file.read(WINDOW_BYTES))
     return result.hexdigest()[:16]
+
+
+def sha256(path: Path) -> str:
+    """The SHA-256 of a whole file."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -213,11 +213,6 @@ def files(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in paths)
 
 
-def sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def side_by_side(call: Callable[[str], T], names: Iterable[str]) -> list[T]:
     """The call's result for each file. After an error, those that have not begun are left out."""
     with ThreadPoolExecutor(STREAMS) as threads:

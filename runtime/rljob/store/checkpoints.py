@@ -10,9 +10,10 @@ from pathlib import Path, PurePosixPath
 from pydantic import Field, ValidationError, field_serializer, field_validator
 
 from rljob.api.base import Message
+from rljob.core.digest import sha256
 from rljob.core.errors import JobError, Reason
 from rljob.store import layout
-from rljob.store.backends import Backend, files, sha256, side_by_side
+from rljob.store.backends import Backend, files, side_by_side
 from rljob.store.identity import RunIdentity
 from rljob.store.layout import MANIFEST, STATE, CheckpointId, CheckpointManifest
 

@@ -9,10 +9,11 @@ from pathlib import Path
 from rljob.api.spec import Spec
 from rljob.api.status import Status
 from rljob.api.wire import Notice
+from rljob.core.digest import sha256
 from rljob.core.errors import Reason, Superseded
 from rljob.core.redact import redact_spec
 from rljob.store import layout
-from rljob.store.backends import Backend, files, open_backend, sha256, side_by_side
+from rljob.store.backends import Backend, files, open_backend, side_by_side
 from rljob.store.checkpoints import Checkpoints, CheckpointState
 from rljob.store.layout import EVALUATION, HISTORY, METRICS, OUTCOMES, ROLLOUTS, SAMPLES
 from rljob.store.recipe import RecipeLog

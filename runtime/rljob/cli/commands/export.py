@@ -13,6 +13,7 @@ from pathlib import Path, PurePosixPath
 from rljob.api.status import Status
 from rljob.cli.adapter import is_whole, is_whole_model
 from rljob.cli.sources import RunSource
+from rljob.core.digest import sha256
 from rljob.core.errors import JobError, Reason, TransientError, fail_as
 from rljob.core.retry import retrying
 from rljob.core.text import size
@@ -179,10 +180,8 @@ def _copy(folder: FolderReader, choice: ChosenWeights, file_name: str, target: P
     name, wanted = f"{choice.folder}/{file_name}", choice.digests[file_name]
     digest = hashlib.sha256()
     try:
-        if wanted and target.exists():  # from a try that broke off
-            with target.open("rb") as earlier:
-                if hashlib.file_digest(earlier, "sha256").hexdigest() == wanted:
-                    return
+        if wanted and target.exists() and sha256(target) == wanted:  # from a try that broke off
+            return
         target.parent.mkdir(parents=True, exist_ok=True)
         with target.open("wb") as file:
             for chunk in folder.chunks(name):

@@ -1,6 +1,5 @@
 """Writes each version of full weights for the replicas, with patches from the one before."""
 
-import hashlib
 import os
 import uuid
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from rljob.core.digest import sha256
 from rljob.core.learner import Patch, Weights, WeightsFile
 from rljob.learner.weights.full import FullWeights
 from rljob.learner.weights.full_files import ModelShards, write_shard
@@ -78,8 +78,7 @@ def _new_path(folder: Path) -> Path:
 
 
 def _described(path: Path) -> WeightsFile:
-    with path.open("rb") as file:
-        return WeightsFile(path, hashlib.file_digest(file, "sha256").hexdigest(), file.tell())
+    return WeightsFile(path, sha256(path), path.stat().st_size)
 
 
 def _linked(file: WeightsFile, folder: Path) -> WeightsFile:
