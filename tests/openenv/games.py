@@ -3,6 +3,7 @@
 usage: games.py SOCKET_NUMBER FOLDER [CERTIFICATE KEY]. FOLDER holds what `openenv init echo` wrote.
 """
 
+import asyncio
 import base64
 import socket
 import sys
@@ -139,6 +140,17 @@ def counted(inner):
     return app
 
 
+def tracked(app):
+    async def tracking(scope, receive, send):
+        counts["sessions"] += (is_session := scope["type"] == "websocket")
+        try:
+            await app(scope, receive, send)
+        finally:
+            counts["sessions"] -= is_session
+
+    return tracking
+
+
 def locked(inner):
     login = (b"authorization", b"Basic " + base64.b64encode(b"me:p@ss"))
 
@@ -154,6 +166,7 @@ def main():
     from echo.server.app import app as echo
 
     app = FastAPI()
+    app.add_middleware(tracked)
     app.mount("/echo", echo)
     app.mount("/guess1", counted(guessing(1)))
     app.mount("/guess3", counted(guessing(3)))
@@ -167,8 +180,10 @@ def main():
     app.get("/other/schema")(lambda: "Welcome!")
 
     @app.post("/seen")
-    def seen():
-        """What has happened since the last such request."""
+    async def seen():
+        """What has happened since the last such request, once every session has ended."""
+        while counts["sessions"]:
+            await asyncio.sleep(0.01)
         found = counts | Counter()
         counts["most"] = counts["connections"] = 0
         taken, resets[:] = list(resets), []

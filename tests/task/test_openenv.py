@@ -25,9 +25,16 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def shared_server(tmp_path_factory):
     with OpenEnvServer(tmp_path_factory.mktemp("openenv")) as server:
         yield server
+
+
+@pytest.fixture
+def server(shared_server):
+    """The server with all its places free. A session may outlast the test that began it."""
+    shared_server.seen()
+    return shared_server
 
 
 @pytest.fixture
@@ -36,7 +43,6 @@ def play(start, server):
 
     async def play(path, files=None, fields=None, **environment):
         url = path if "://" in path else server.url(path)
-        server.seen()
         return await start(files, environment={"url": url} | environment, **fields or {})
 
     return play
