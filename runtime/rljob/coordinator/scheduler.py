@@ -191,7 +191,8 @@ class Scheduler:
         if self.settings.spec.training.full_weights:
             # Else its episodes would take up the places that an evaluation needs, and wait for
             # the replica which that holds back.
-            await self.pool.changes.until(lambda: any(map(young_enough, self.pool.ready)))
+            with timer.awaiting_weights():
+                await self.pool.changes.until(lambda: any(map(young_enough, self.pool.ready)))
         group = await self.grading.rollout(self.ledger.task_row(draw), timer.timed(sampler))
         training = await self.algorithm.prepare(group)
         batch.observations[draw] = Observation.of(group, training)

@@ -1,8 +1,10 @@
 """How a group's time is shared between inference, an agent and the rewards."""
 
+import contextlib
 import math
 import time
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from rljob.core.types import Group, Request, Sampler, Transition
@@ -91,6 +93,14 @@ class GroupTimer:
     def __init__(self) -> None:
         self._since = time.monotonic()
         self._samplers: list[TimedSampler] = []
+        self._awaiting_weights = 0.0
+
+    @contextlib.contextmanager
+    def awaiting_weights(self) -> Iterator[None]:
+        """Count as inference a wait for the replicas that comes before any request."""
+        since = time.monotonic()
+        yield
+        self._awaiting_weights += time.monotonic() - since
 
     def timed(self, sampler: Sampler) -> Sampler:
         self._samplers.append(TimedSampler(sampler))
@@ -98,6 +108,7 @@ class GroupTimer:
 
     def spent(self, group: Group) -> Spent:
         elapsed = time.monotonic() - self._since
-        inference = min(elapsed, sum(sampler.seconds for sampler in self._samplers))
+        sampling = sum(sampler.seconds for sampler in self._samplers)
+        inference = min(elapsed, self._awaiting_weights + sampling)
         agents = min(max(0, group.agent_seconds - self._samplers[-1].seconds), elapsed - inference)
         return Spent(inference, elapsed - inference - agents, agents)

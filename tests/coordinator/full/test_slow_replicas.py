@@ -115,3 +115,17 @@ async def test_a_version_that_is_overtaken_while_it_is_staged_is_still_served(ri
     monkeypatch.setattr(ModelStore, "stage", overtaken)
     await advance(trainer, 1, [1])
     assert trainer.report.progress.step == 2
+
+
+async def test_the_wait_for_a_version_counts_as_inference(rig, monkeypatch):
+    async def slowly(self, model, stage=ModelStore.stage):
+        await asyncio.sleep(2)
+        await stage(self, model)
+
+    monkeypatch.setattr(ModelStore, "stage", slowly)
+    rig.set(training={"steps": 3}, sync={"maxStaleness": 0, "verify": False})
+    await rig.replica()
+    await rig.trainer().succeeds()
+    for line in rig.metrics()[1:]:
+        assert line["inferenceWaitSeconds"] > line["rewardWaitSeconds"]
+        assert line["bottleneck"] == "Inference"
