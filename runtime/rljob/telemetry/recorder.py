@@ -20,6 +20,7 @@ from rljob.store.checkpoints import CheckpointState
 from rljob.store.folder import RunFolder
 from rljob.store.layout import METRICS, WARM_START
 from rljob.telemetry import highlights, records
+from rljob.telemetry.background import BackgroundCheckpoints
 from rljob.telemetry.bottleneck import Waits
 from rljob.telemetry.checkpointer import Checkpointer, Snapshot
 from rljob.telemetry.history import StepHistory
@@ -75,11 +76,8 @@ class Recorder:
         self._staging = Staging(written)
         self._checkpointer = Checkpointer(folder, history, notices, protected, self._staging)
         self._queue: asyncio.Queue[Item] = asyncio.Queue()
-        self._background: asyncio.Queue[Snapshot] = asyncio.Queue()
-        """A checkpoint of full weights, which is stored while later steps are recorded."""
-        self._background_idle = asyncio.Event()
-        self._background_idle.set()
-        self._background_step, self._storing = 0, False
+        self._background = BackgroundCheckpoints(self._checkpointer, on_stored=self._catch_up)
+        self._background_step = 0
         self._syncing: dict[int, asyncio.Future[None]] = {}
         """By step, what the queued records of full weights wait for."""
         self._finishing = False
@@ -132,12 +130,12 @@ class Recorder:
             if self._background_step < state.step:
                 self._give_up_syncs(self._background_step)
             self._background_step = state.step
-            await self._wait(self._background_idle.wait, CROWDED)
+            await self._wait(self._background.until_free, CROWDED)
             self._held_seconds += time.monotonic() - since
             stage = self._staging.complete if final else self._staging.begin
             folder = await stage(save, state)
             if not final:
-                self._background_idle.clear()
+                self._background.reserve()
         self._finishing = final
         self._queue.put_nowait(Snapshot(folder, state, keep, final))
 
@@ -164,14 +162,14 @@ class Recorder:
         """Leave out the waiting checkpoints that the one of `step` makes needless."""
         self._hurried_at = step
         self.stop_waiting()
-        self._queue.put_nowait(CatchUp(urgent=True))
+        self._catch_up()
 
     async def flush(self) -> None:
-        await self._wait(self._background_idle.wait, SLOW)
+        await self._wait(self._background.until_free, SLOW)
         await self._wait(self._queue.join, SLOW)
 
     async def run(self) -> None:
-        await race(self._write_in_order(), self._write_in_background())
+        await race(self._write_in_order(), self._background.run())
 
     def _give_up_syncs(self, last_step: float = math.inf) -> None:
         """Let these records go without `syncSeconds`, so that no slow replica holds training up."""
@@ -185,7 +183,7 @@ class Recorder:
                 await asyncio.wait_for(done(), PATIENCE_SECONDS)
                 return self._notices.release(Reason.STORAGE_SLOW)
             except TimeoutError:
-                if self._writing or self._storing:
+                if self._writing or self._background.storing:
                     self._notices.hold(Reason.STORAGE_SLOW, message)
 
     async def _write_in_order(self) -> NoReturn:
@@ -202,7 +200,7 @@ class Recorder:
                 case SupervisedRecord():
                     await self._supervised_step(item)
                 case Snapshot(full_weights=True, final=False):
-                    await self._hand_over(item)
+                    await self._background.put(item)
                 case Snapshot():
                     await self._checkpoint(item)
                 case CatchUp() if self._behind:
@@ -211,19 +209,8 @@ class Recorder:
             self._writing_seconds += time.monotonic() - since
             self._queue.task_done()
 
-    async def _hand_over(self, snapshot: Snapshot) -> None:
-        if await self._checkpointer.add_history(snapshot):
-            self._background.put_nowait(snapshot)
-        else:
-            self._background_idle.set()
-
-    async def _write_in_background(self) -> NoReturn:
-        while True:
-            snapshot, self._storing = await self._background.get(), True
-            if await self._checkpointer.store(snapshot):
-                self._queue.put_nowait(CatchUp(urgent=True))
-            self._storing = False
-            self._background_idle.set()
+    def _catch_up(self) -> None:
+        self._queue.put_nowait(CatchUp(urgent=True))
 
     async def _next(self) -> Item:
         while True:
