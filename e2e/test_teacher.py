@@ -9,6 +9,7 @@ from e2e.kube import condition, read_lines, wait_for
 SUPERVISED_STEPS = 6
 
 
+@pytest.mark.soak
 @pytest.mark.usefixtures("tiny_task")
 def test_a_warm_start_and_then_a_teacher_whose_pod_is_deleted(namespace, plugin, tmp_path):
     manifest = jobs.tiny("taught")

@@ -71,7 +71,7 @@ class Compiles(FakeLearner):
         return super().update(training, step, last)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 async def test_a_trainer_in_a_new_pod_compiles_nothing_again(rig, monkeypatch):
     pytest.importorskip("triton")
     from tests.learner.compiling import CompilingLearner

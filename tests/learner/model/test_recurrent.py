@@ -33,8 +33,8 @@ def test_waiting_data_leaves_in_packs_that_are_full_without_sharing(model_of):
     assert len(sizes) == 5  # 24 sequences of 44 to 48 tokens
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3_5_text", soak("qwen3_next"), soak("gemma4")])
+@pytest.mark.soak
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next", "gemma4"])
 def test_compiled_layers_agree_and_are_compiled_once(model_of, compiling_with, family):
     compiling_with("aot_eager")
     spec = make_spec(model_of(family), training={"microBatchTokens": 512})

@@ -47,7 +47,7 @@ def test_running_out_of_memory_is_not_tried_again(dense):
     assert len(passes) == 1
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_compiled_layers_work_under_fsdp(dense, compiling_with):
     compiling_with("aot_eager")
     learner = trained(make_spec(dense, **NARROW, **SHARDED), mode="compiled")
