@@ -9,6 +9,8 @@ from e2e import jobs
 from e2e.checks import check_history, follow, name_of, steps_go_on
 from e2e.kube import CHART, call, idle_container, install_chart, wait_for
 
+LOST_NODE_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
+
 
 @pytest.mark.soak
 @pytest.mark.alone
@@ -24,7 +26,7 @@ def test_a_run_survives_every_disruption(system, namespace, plugin, tmp_path):
     pod["terminationGracePeriodSeconds"] = 15
     pod["tolerations"] = [
         {"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 0}
-        for key in ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
+        for key in LOST_NODE_TAINTS
     ]
     job = jobs.submit(namespace, manifest)
     check_followed = follow(plugin, job)
@@ -131,6 +133,13 @@ def lose_a_node(job):
     # It may be Ready before its heartbeat is back, and would then be given up once more.
     last = heartbeat()
     wait_for(f"the heartbeat of {node}", lambda: heartbeat() != last)
+
+    def is_tainted():
+        taints = job.namespace.get("node", node)["spec"].get("taints", [])
+        return any(taint["key"] in LOST_NODE_TAINTS for taint in taints)
+
+    # Its NoExecute taint goes last. Until then our pods may be placed there, and are evicted.
+    wait_for(f"{node} to lose its taints", lambda: not is_tainted())
 
 
 def suspend_and_resume(job):
