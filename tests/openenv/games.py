@@ -134,21 +134,15 @@ def guessing(capacity):
 
 def counted(inner):
     async def app(scope, receive, send):
-        counts["connections"] += scope["type"] == "websocket"
-        await inner(scope, receive, send)
-
-    return app
-
-
-def tracked(app):
-    async def tracking(scope, receive, send):
-        counts["sessions"] += (is_session := scope["type"] == "websocket")
+        is_session = scope["type"] == "websocket"
+        counts["connections"] += is_session
+        counts["sessions"] += is_session
         try:
-            await app(scope, receive, send)
+            await inner(scope, receive, send)
         finally:
             counts["sessions"] -= is_session
 
-    return tracking
+    return app
 
 
 def locked(inner):
@@ -166,10 +160,10 @@ def main():
     from echo.server.app import app as echo
 
     app = FastAPI()
-    app.add_middleware(tracked)
+    app.add_middleware(counted)
     app.mount("/echo", echo)
-    app.mount("/guess1", counted(guessing(1)))
-    app.mount("/guess3", counted(guessing(3)))
+    app.mount("/guess1", guessing(1))
+    app.mount("/guess3", guessing(3))
     app.mount("/locked", locked(guessing(1)))
     app.mount("/walk", create_app(Walking, Move, Place))
     for capacity in (1, 4):
