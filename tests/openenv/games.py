@@ -29,6 +29,8 @@ from pydantic import field_validator
 
 counts = Counter()
 resets = []
+playing = set()
+"""The unfinished games. OpenEnv frees a place before it calls `close`, so a win must end one."""
 
 
 class Guess(Action):
@@ -45,12 +47,9 @@ class Guessing(Environment):
     SUPPORTS_CONCURRENT_SESSIONS = True
     state = State()
 
-    def __init__(self):
-        super().__init__()
-        counts["open"] += 1
-        counts["most"] = max(counts["most"], counts["open"])
-
     def reset(self, secret=4, seconds=0, over=False, **more):
+        playing.add(self)
+        counts["most"] = max(counts["most"], len(playing))
         resets.append({"secret": secret} | more)
         time.sleep(seconds)
         self.secret = int(secret)
@@ -60,11 +59,12 @@ class Guessing(Environment):
         if action.number == 13:
             raise RuntimeError("unlucky")
         time.sleep(2 * (action.number == 99))
-        right = action.number == self.secret
+        if right := action.number == self.secret:
+            playing.discard(self)
         return Hint(hint="Yes." if right else "No.", reward=1 if right else -0.25, done=right)
 
     def close(self):
-        counts["open"] -= 1
+        playing.discard(self)
 
 
 class Move(Action):
