@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rljob.cli.cluster.pod_folder import PodFolder, ReadInterrupted
-from rljob.cli.commands.export import MergeOptions, export
+from rljob.cli.results.export import MergeOptions, export
 from rljob.cli.sources import RunSource
 from rljob.store.backends import files
 from tests.cli.helpers import rljob

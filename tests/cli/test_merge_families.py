@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
 from rljob.api.errors import JobError
-from rljob.cli.commands.merge import merge
+from rljob.cli.results.merge import merge
 from tests.cli.helpers import rljob
 from tests.cli.test_merge import finished_run
 from tests.models import MOE_FAMILIES, VISION_FAMILIES, tiny_model

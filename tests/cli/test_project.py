@@ -279,8 +279,13 @@ def test_the_cluster_commands_need_none_of_the_trainers_libraries(tmp_path):
     program = """
 import importlib, sys
 sys.modules.update(dict.fromkeys(["torch", "numpy", "fsspec", "huggingface_hub", "aiohttp"]))
-for name in "init submit upload watch logs wait export".split():
-    importlib.import_module(f"rljob.cli.commands.{name}")
+for group, names in {
+    "train": "init submit upload",
+    "look": "watch samples logs wait report",
+    "results": "export",
+}.items():
+    for name in names.split():
+        importlib.import_module(f"rljob.cli.{group}.{name}")
 importlib.import_module("rljob.view.report")
 importlib.import_module("rljob.cli").main()
 """

@@ -16,7 +16,7 @@ import pytest
 import safetensors.numpy
 
 from rljob.cli.cluster.pod_folder import PodFolder, ReadInterrupted
-from rljob.cli.commands.export import export
+from rljob.cli.results.export import export
 from rljob.cli.sources import RunSource
 from rljob.core.errors import JobError
 from rljob.store.layout import ADAPTER_WEIGHTS as WEIGHTS

@@ -5,7 +5,7 @@ import pytest
 from rljob.api.errors import JobError
 from rljob.api.status import Progress
 from rljob.api.wire import Notice, Report
-from rljob.cli.commands.run import run
+from rljob.cli.train.run import run
 from rljob.local.runner import Runner
 from tests.runs.helpers import write_job
 

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from rljob.cli.commands import validate as command
+from rljob.cli.train import validate as command
 from rljob.core.text import size
 from tests.models import tiny_model
 from tests.quantized import quantize

@@ -2220,7 +2220,40 @@ spec:
                       type: number
                       description: The KL divergence from the teacher, in nats a sampled token. It needs
                         a temperature.
+                    standardError:
+                      type: number
+                      description: Of `reward`, over its prompts. It needs at least two.
+                    rewards:
+                      type: object
+                      description: Each reward's own mean, unweighted, by name.
+                      additionalProperties:
+                        type: number
+                    completionLength:
+                      type: number
+                      description: The mean length of a completion, in tokens.
+                    maxCompletionLength:
+                      type: integer
+                      description: The length of the longest.
+                    truncated:
+                      type: number
+                      description: The share of samples that ran out of tokens.
                 description: The newest result on each held-out set.
+              warnings:
+                type: array
+                items:
+                  type: object
+                  properties:
+                    reason:
+                      type: string
+                      description: What is going wrong, in one word.
+                    step:
+                      type: integer
+                      description: The step at which it was found.
+                    message:
+                      type: string
+                      description: The evidence, and what to try.
+                description: The signs that learning has gone wrong, oldest first. Each stays for the
+                  rest of the run.
               checkpoint:
                 type: object
                 description: The newest checkpoint.

@@ -106,6 +106,14 @@ class Reason(StrEnum):
     WANDB_FAILING = "WandbFailing", WARNING
     WANDB_INCOMPLETE = "WandbIncomplete", WARNING
 
+    # Learning is going wrong.
+    ENTROPY_COLLAPSED = "EntropyCollapsed", WARNING
+    GRADIENT_EXPLODING = "GradientExploding", WARNING
+    HELD_OUT_NOT_RISING = "HeldOutNotRising", WARNING
+    LENGTH_LIMIT_REACHED = "LengthLimitReached", WARNING
+    MISMATCH_EXPLODING = "MismatchExploding", WARNING
+    REWARD_GAMED = "RewardGamed", WARNING
+
     # A row is skipped.
     EMPTY_PROMPT = "EmptyPrompt", WARNING
     IMAGE_FAILED = "ImageFailed", WARNING

@@ -143,6 +143,25 @@ class EvaluationStatus(Message):
     """The prompts that were to be evaluated."""
     teacher_kl: float | None = Field(default=None, alias="teacherKL")
     """The KL divergence from the teacher, in nats a sampled token. It needs a temperature."""
+    standard_error: float | None = None
+    """Of `reward`, over its prompts. It needs at least two."""
+    rewards: dict[str, float] | None = None
+    """Each reward's own mean, unweighted, by name."""
+    completion_length: float | None = None
+    """The mean length of a completion, in tokens."""
+    max_completion_length: int | None = None
+    """The length of the longest."""
+    truncated: float | None = None
+    """The share of samples that ran out of tokens."""
+
+
+class LearningWarning(Message):
+    reason: str
+    """What is going wrong, in one word."""
+    step: int
+    """The step at which it was found."""
+    message: str
+    """The evidence, and what to try."""
 
 
 class CheckpointStatus(Message):
@@ -184,6 +203,8 @@ class Progress(Message):
     """Routing replay, once it has been asked for."""
     evaluation: list[EvaluationStatus] | None = None
     """The newest result on each held-out set."""
+    warnings: list[LearningWarning] | None = None
+    """The signs that learning has gone wrong, oldest first. Each stays for the rest of the run."""
     checkpoint: CheckpointStatus | None = None
     """The newest checkpoint."""
     output: OutputStatus | None = None

@@ -11,9 +11,12 @@ from rljob.cli.cluster.pod_folder import PodFolder, ReadInterrupted
 from rljob.cli.cluster.reader_pod import CONTAINER, reader_pod
 from rljob.cli.cluster.temporary_pod import MOUNT, START_SECONDS
 from rljob.core.errors import JobError, Reason, TransientError
+from rljob.core.retry import retrying
 from rljob.store.layout import MARKS, STATUS
 from rljob.store.lock import is_locked
+from rljob.store.mirror import Mirror
 from rljob.store.reader import FolderReader, open_folder
+from rljob.view.run import Run
 
 
 class RunSource:
@@ -141,3 +144,12 @@ def find_run(text: str, cluster: Cluster, image: str | None) -> RunSource:
     if job_name(text) == text and ("/" in text or text in (".", "..") or is_here):
         return RunSource(path.resolve().name, str(path.absolute()))
     return JobSource(cluster.job(text), cluster, image)
+
+
+@retrying(tries=2)  # the trainer may have ended just now
+def load_run(source: RunSource, *patterns: str) -> Run:
+    """Read the status, and those of the run's files that match the patterns."""
+    status, mirror = source.status(), Mirror(patterns)
+    with source.reading() as folder:
+        mirror.update(folder)
+    return Run.load(source.name, mirror.files, status)

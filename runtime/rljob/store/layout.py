@@ -33,6 +33,8 @@ ATTEMPTS = "attempts"
 CHECKPOINTS = "checkpoints"
 EVALUATION = "evaluation"
 ROLLOUTS = "rollouts"
+GROUPS = "groups"
+"""A few whole groups of each step that has no rollouts. Those of old steps are thinned out."""
 TENSORBOARD, WANDB = "tensorboard", "wandb"
 DRAFTS = ".drafts"
 LOCK, LOGS = ".lock", "logs"
@@ -77,6 +79,10 @@ def rollouts_file(step: int) -> str:
     return f"{ROLLOUTS}/step-{step:06}.jsonl"
 
 
+def groups_file(step: int) -> str:
+    return f"{GROUPS}/step-{step:06}.jsonl"
+
+
 def shard_file(number: int, count: int) -> str:
     """The name of a shard in a model's folder or in `TRAINING_STATE`. They count from 1."""
     return f"model-{number:05}-of-{count:05}.safetensors"
@@ -91,9 +97,15 @@ def is_evaluation_file(path: str) -> bool:
 
 
 def step_of(name: str) -> int | None:
-    """The step of a file in `evaluation/` or `rollouts/`."""
+    """The step of a file in `evaluation/`, `rollouts/` or `groups/`."""
     match = re.fullmatch(r"step-(\d+)(\.json|(-[\w-]+)?\.jsonl)", name)
     return int(match[1]) if match else None
+
+
+def evaluated_set_of(name: str) -> str | None:
+    """The held-out set whose samples a file in `evaluation/` has."""
+    match = re.fullmatch(r"step-\d+-([\w-]+)\.jsonl", name)
+    return match[1] if match else None
 
 
 class FormatHeader(Message):

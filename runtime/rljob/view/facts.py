@@ -5,7 +5,8 @@ from typing import Any
 
 from rljob.api.status import ADVICE, Bottleneck, EvaluationStatus, PodStatus
 from rljob.core.text import plain
-from rljob.view.run import Run, SavedSample
+from rljob.store.samples import SavedSample
+from rljob.view.run import Run
 from rljob.view.text import describe_rewards, duration, number
 
 NAMED_REPLICAS = 4

@@ -19,27 +19,11 @@ from rljob.store.layout import (
     WARM_START,
     is_evaluation_file,
 )
+from rljob.store.samples import SavedSample
 
 FILES = (STATUS, SPEC, METRICS, WARM_START, SAMPLES, EVALUATION_FILES)
 """The files that a view is made from."""
 T = TypeVar("T")
-
-
-class SavedSample(msgspec.Struct, frozen=True):
-    """A line of the run's samples."""
-
-    step: int
-    row: int
-    prompt: Any
-    completion: Any
-    reward: float | None
-    rewards: dict[str, float] = {}
-    dataset: str | None = None
-    """Its name in the mix."""
-    advantage: float | None = None
-    error: str | None = None
-    last_words: str = msgspec.field(default="", name="lastWords")
-    """What an agent printed, if its episode did not end well."""
 
 
 class StepLines:

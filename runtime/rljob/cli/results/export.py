@@ -73,7 +73,7 @@ def export(
         choice, spec = _fetch(source, checkpoint, fetched)
         source.close()  # merging takes long, and needs no pod
         if merging:
-            from rljob.cli.commands.merge import merge
+            from rljob.cli.results.merge import merge
 
             dtype = merging.dtype or json.loads(spec or "{}").get("model", {}).get("dtype", "auto")
             merge(fetched, draft, merging.base, dtype, trust_remote_code=merging.trust_remote_code)

@@ -1,20 +1,13 @@
-"""`rljob watch`, `samples` and `report`: the commands that look at a run."""
+"""`rljob watch`: follows a run until it ends."""
 
 import time
-from pathlib import Path
-
-from rich.console import Console
 
 from rljob.api.status import Status
-from rljob.cli.commands.wait import follow
+from rljob.cli.look.wait import follow
 from rljob.cli.screen import open_screen
-from rljob.cli.selection import REPORT
 from rljob.cli.sources import RunSource
-from rljob.core.errors import ClassifiedError, JobError, Reason, fail_as
-from rljob.core.retry import retrying
-from rljob.store.layout import SAMPLES, SPEC
+from rljob.core.errors import ClassifiedError, Reason
 from rljob.store.mirror import Mirror
-from rljob.view import terminal
 from rljob.view.run import FILES, History, Run
 
 START_SECONDS = 60
@@ -70,31 +63,3 @@ class WatchedFiles:
                 self._next_try = time.monotonic() + RETRY_SECONDS
         if at_rest:
             self._source.close()
-
-
-def samples(source: RunSource, count: int) -> None:
-    Console(highlight=False).print(terminal.samples(_load(source, SAMPLES, SPEC), count))
-
-
-def report(source: RunSource, output: Path | None) -> None:
-    from rljob.view.report import page
-
-    output = output or Path(f"{source.name}.html")
-    if output.is_file() and output.stat().st_size:
-        with output.open("rb") as file:
-            if REPORT not in file.read(4096):
-                message = f"{output} exists, and is not an earlier report"
-                raise JobError(Reason.INVALID_OUTPUT, message)
-    text = page(_load(source, *FILES))
-    with fail_as(Reason.INVALID_OUTPUT, f"cannot write {output}", OSError):
-        output.parent.mkdir(parents=True, exist_ok=True)
-        output.write_text(text, encoding="utf-8")
-    print(f"Wrote {output}")
-
-
-@retrying(tries=2)  # the trainer may have ended just now
-def _load(source: RunSource, *patterns: str) -> Run:
-    status, mirror = source.status(), Mirror(patterns)
-    with source.reading() as folder:
-        mirror.update(folder)
-    return Run.load(source.name, mirror.files, status)

@@ -1,1 +1,0 @@
-"""What each command does, with a file for each."""

@@ -1,0 +1,11 @@
+"""`rljob samples`: shows what the model wrote."""
+
+from rich.console import Console
+
+from rljob.cli.sources import RunSource, load_run
+from rljob.store.layout import SAMPLES, SPEC
+from rljob.view import terminal
+
+
+def samples(source: RunSource, count: int) -> None:
+    Console(highlight=False).print(terminal.samples(load_run(source, SAMPLES, SPEC), count))

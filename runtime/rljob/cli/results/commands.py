@@ -1,0 +1,45 @@
+"""The arguments of the commands that take a run's results away."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from rljob.cli import options
+from rljob.cli.options import ReaderImage, RunName
+from rljob.cli.program import command, open_run
+
+if TYPE_CHECKING:
+    from rljob.cli.cluster.kubectl import Cluster
+
+
+@command
+def export(
+    run: RunName,
+    cluster: "Cluster",
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", help="By default NAME-adapter, NAME-model or NAME-merged."),
+    ] = None,
+    checkpoint: Annotated[
+        str | None, Option(help="newest, best or a step, in place of the result.")
+    ] = None,
+    merge: Annotated[bool, Option("--merge", help="Write a whole model, with tokenizer.")] = False,
+    base: Annotated[str | None, Option(help="With --merge: a copy of the base model.")] = None,
+    dtype: Annotated[
+        options.Dtype | None, Option(help="With --merge: by default the run's.")
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="With --merge: run the model's own code here.")
+    ] = False,
+    image: ReaderImage = None,
+) -> None:
+    """Fetch a run's adapter or model, while it trains or after it has ended."""
+    if not merge and (base or dtype or trust_remote_code):
+        raise typer.BadParameter("--base, --dtype and --trust-remote-code need --merge")
+    from rljob.cli.results.export import MergeOptions, export
+
+    with open_run(run, cluster, image) as source:
+        merging = MergeOptions(base, dtype and dtype.value, trust_remote_code) if merge else None
+        export(source, output, checkpoint, merging)

@@ -1,0 +1,72 @@
+"""The arguments of the commands that start a run."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from rljob.cli import options
+from rljob.cli.options import ManifestPath, ReaderImage
+from rljob.cli.program import command
+
+if TYPE_CHECKING:
+    from rljob.cli.cluster.kubectl import Cluster
+
+
+@command
+def init(folder: Annotated[Path, Argument(metavar="DIR", help="Where.")] = Path()) -> None:
+    """Write a small working project: a manifest, data and a reward function."""
+    from rljob.cli.train.init import init
+
+    init(folder)
+
+
+@command
+def validate(manifest: ManifestPath) -> None:
+    """Check the manifest, the dataset and the reward code, with no GPU."""
+    from rljob.cli.train.validate import validate
+
+    validate(manifest)
+
+
+@command
+def run(
+    manifest: ManifestPath,
+    output: Annotated[Path, Option("--output", "-o", help="The run's folder.")],
+) -> None:
+    """Train on this computer, with no cluster. Run again, it resumes."""
+    from rljob.cli.train.run import run
+
+    run(manifest, output)
+
+
+@command
+def submit(
+    manifest: ManifestPath,
+    cluster: "Cluster",
+    name: Annotated[str | None, Option(help="In place of metadata.name.")] = None,
+) -> None:
+    """Ship the manifest's folder to the cluster, and apply the job."""
+    from rljob.cli.train.submit import submit
+
+    submit(manifest, cluster, name)
+
+
+@command
+def upload(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A PEFT adapter.")],
+    location: Annotated[str, Argument(metavar="pvc://CLAIM/FOLDER", help="Where it goes.")],
+    cluster: "Cluster",
+    create: Annotated[bool, Option("--create", help="Make the claim if there is none.")] = False,
+    storage_class: Annotated[str | None, Option(help="With --create: its class.")] = None,
+    node_selector: options.NodeSelector = None,
+    image: ReaderImage = None,
+) -> None:
+    """Put an adapter that is too big for `submit` on a claim, for lora.initFrom."""
+    if storage_class and not create:
+        raise typer.BadParameter("--storage-class needs --create")
+    from rljob.cli.train.upload import UploadOptions, upload
+
+    nodes = options.to_labels(node_selector or [])
+    upload(folder, location, cluster, UploadOptions(create, storage_class, nodes, image))
