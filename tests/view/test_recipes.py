@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from rljob.view import charts, facts, report, terminal
+from rljob.view import charts, facts, report, terminal, transcript
 from tests.view import recipes
 from tests.view.runs import made, sample, steps
 from tests.view.test_terminal import screen
@@ -65,7 +65,7 @@ def test_a_run_of_no_steps_shows_what_it_did_instead(make, progress):
     assert progress in shown and progress.capitalize() in page
     assert "test at step 0: reward" in shown and "Reward" not in curves(run)
     assert "No step has been made" not in page
-    assert "in its evaluation/" in screen(terminal.samples(run, 1), width=200)
+    assert "in its evaluation/" in screen(transcript.samples(run, 1), width=200)
 
 
 def test_with_no_reward_the_teachers_kl_comes_first():
@@ -105,7 +105,7 @@ def test_each_dataset_of_a_mix_has_its_own_curves():
     assert list(found["Each reward on math"]) == ["correct", "format"]
     assert "Each reward on code" not in found and "Entropy" in found
     assert "Reward by dataset code 0.25 math 1" in watched(run)
-    assert "step 9, row 0 of code: reward 0" in screen(terminal.samples(run, 1))
+    assert "step 9, row 0 of code: reward 0" in screen(transcript.samples(run, 1))
 
 
 def test_a_dataset_that_only_a_teacher_judges_has_only_that_curve():

@@ -8,7 +8,7 @@ from rich.console import Console
 
 from rljob.api.status import ADVICE
 from rljob.core.text import UNSAFE, plain
-from rljob.view import report, terminal
+from rljob.view import report, terminal, transcript
 from tests.view.runs import HOSTILE, hostile, made, sample, steps
 
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -78,7 +78,7 @@ def test_a_terminal_without_unicode_gets_ascii():
     assert "***" in screen(terminal.Dashboard(running()), encoding="ascii")
 
 
-@pytest.mark.parametrize("view", [terminal.Dashboard, lambda run: terminal.samples(run, 3)])
+@pytest.mark.parametrize("view", [terminal.Dashboard, lambda run: transcript.samples(run, 3)])
 def test_untrusted_text_stays_text(view):
     output = COLOUR.sub("", printed(view(hostile()), width=2000))
     assert not UNSAFE.search(output)
@@ -94,8 +94,8 @@ def test_untrusted_text_stays_text_in_plain_lines():
 def test_samples_show_the_best_before_the_worst():
     run = made(samples=[sample(3, 0.0, completion="wrong"), sample(4, 1.0, completion="right")])
     words = "Best.*step 4, row 0: reward 1.*right.*Worst.*step 3, row 0: reward 0.*wrong"
-    assert re.search(words, screen(terminal.samples(run, 1)), re.DOTALL)
-    assert "no samples yet" in screen(terminal.samples(made(), 1))
+    assert re.search(words, screen(transcript.samples(run, 1)), re.DOTALL)
+    assert "no samples yet" in screen(transcript.samples(made(), 1))
 
 
 def test_lines_say_each_thing_once_and_repeat_the_steps_that_a_resume_repeats():

@@ -1,4 +1,4 @@
-"""A run in a terminal: as a live view, as samples, or as plain lines.
+"""A run in a terminal: as a live view, or as plain lines.
 
 Text from outside only ever goes into `Text`, which unlike a string is not read as markup.
 """
@@ -9,16 +9,13 @@ from typing import Any
 
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.progress_bar import ProgressBar
-from rich.rule import Rule
 from rich.table import Column, Table
 from rich.text import Text
 
 from rljob.core.text import plain
-from rljob.store.layout import EVALUATION
 from rljob.view import charts, facts
 from rljob.view.plot import Plot
 from rljob.view.run import Run
-from rljob.view.text import conversation
 
 PHASE_COLOURS = {"Running": "cyan", "Succeeded": "green", "Failed": "red"}
 SIDE_BY_SIDE = 72
@@ -71,25 +68,6 @@ def _labelled(texts: dict[str, str]) -> Table:
     for label, text in texts.items():
         table.add_row(label, Text(text))
     return table
-
-
-def samples(run: Run, count: int) -> RenderableType:
-    parts: list[RenderableType] = []
-    for title, chosen in run.extremes(count).items():
-        parts.append(Rule(title, align="left", style="dim"))
-        for sample in chosen:
-            texts = {"prompt": sample.prompt, "completion": sample.completion}
-            texts |= {"last words": sample.last_words} if sample.last_words else {}
-            shown = _labelled({label: conversation(value) for label, value in texts.items()})
-            parts += [Text(facts.caption(sample), "bold"), shown, ""]
-    if parts:
-        return Group(*parts)
-    if run.total_steps == 0:
-        where = (
-            f" Those that were evaluated are in its {EVALUATION}/." if run.status.evaluation else ""
-        )
-        return Text(f"This run trains on no samples, as training.steps is 0.{where}")
-    return Text("There are no samples yet: they come with step 1.")
 
 
 class StepLog:
