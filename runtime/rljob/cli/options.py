@@ -14,6 +14,15 @@ CLUSTER = "Cluster"
 ManifestPath = Annotated[Path, Argument(metavar="JOB.yaml", help="An RLJob manifest.")]
 JobName = Annotated[str, Argument(metavar="JOB", help="An RLJob's name.")]
 RunName = Annotated[str, Argument(metavar="RUN", help="An RLJob's name, or a run's folder or URL.")]
+RunNames = Annotated[
+    list[str],
+    Argument(metavar="RUN...", help="Each an RLJob's or a sweep's name, or a run's folder or URL."),
+]
+Overrides = Annotated[
+    list[str] | None,
+    Option("--set", metavar="PATH=VALUE", help="Override a field of spec. May be repeated."),
+]
+AsJson = Annotated[bool, Option("--json", help="Print JSON, for programs.")]
 Namespace = Annotated[
     str | None, Option("--namespace", "-n", help="As for kubectl.", rich_help_panel=CLUSTER)
 ]

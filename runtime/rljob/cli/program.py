@@ -91,3 +91,14 @@ def open_run(
     from rljob.cli.sources import find_run
 
     return contextlib.closing(find_run(run, cluster, image))
+
+
+@contextlib.contextmanager
+def open_runs(
+    runs: list[str], cluster: "Cluster", image: str | None = None
+) -> Iterator["list[RunSource]"]:
+    """Open several runs, for `load_runs`. A sweep's name stands for all its jobs."""
+    from rljob.cli.sources import find_runs
+
+    with contextlib.ExitStack() as stack:
+        yield [stack.enter_context(contextlib.closing(s)) for s in find_runs(runs, cluster, image)]

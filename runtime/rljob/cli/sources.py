@@ -1,22 +1,30 @@
 """Where a run is: behind an RLJob, on a claim, in a folder here, or at a URL."""
 
 import contextlib
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
+from typing import TypeVar
 
 from rljob.api.status import Status
 from rljob.api.workload import claim_of, path_in_pod
-from rljob.cli.cluster.kubectl import Cluster, ClusterJob, job_name
+from rljob.cli.cluster.kubectl import SWEEP, Cluster, ClusterJob, job_name
 from rljob.cli.cluster.pod_folder import PodFolder, ReadInterrupted
 from rljob.cli.cluster.reader_pod import CONTAINER, reader_pod
 from rljob.cli.cluster.temporary_pod import MOUNT, START_SECONDS
 from rljob.core.errors import JobError, Reason, TransientError
 from rljob.core.retry import retrying
-from rljob.store.layout import MARKS, STATUS
+from rljob.store.layout import MARKS, RECIPE, SPEC, STATUS
 from rljob.store.lock import is_locked
 from rljob.store.mirror import Mirror
 from rljob.store.reader import FolderReader, open_folder
+from rljob.view.comparison import ComparedRun
 from rljob.view.run import Run
+
+MOST_READERS = 8
+T, R = TypeVar("T"), TypeVar("R")
+AnyRun = TypeVar("AnyRun", bound=Run)
 
 
 class RunSource:
@@ -131,6 +139,27 @@ def find_run(text: str, cluster: Cluster, image: str | None) -> RunSource:
 
     A bare name is a job's, unless a run's folder here has it and no flag names a cluster.
     """
+    return _find_folder(text, cluster, image) or JobSource(cluster.job(text), cluster, image)
+
+
+def find_runs(texts: Sequence[str], cluster: Cluster, image: str | None) -> list[RunSource]:
+    """Find the runs that the user named, each once and under a name of its own."""
+    found: dict[str, RunSource] = {}
+    for text in texts:
+        if folder := _find_folder(text, cluster, image):
+            found.setdefault(folder.location, folder)
+        else:
+            for job in cluster.jobs(text):
+                found.setdefault(job.name, JobSource(job, cluster, image))
+    names = Counter(source.name for source in found.values())
+    for place, source in found.items():
+        if names[source.name] > 1:
+            source.name = place.removeprefix(f"{Path.cwd()}/")
+    return list(found.values())
+
+
+def _find_folder(text: str, cluster: Cluster, image: str | None) -> RunSource | None:
+    """The folder that `text` names, or None if it is a name in the cluster."""
     location, path = text.rstrip("/"), Path(text)
     name = location.rpartition("/")[2]
     if claim_of(text):
@@ -141,15 +170,31 @@ def find_run(text: str, cluster: Cluster, image: str | None) -> RunSource:
         message = f"{text} is a file. Give the job's metadata.name, or a run's folder"
         raise JobError(Reason.INVALID_RUN, message)
     is_here = not cluster.flags and any((path / mark).exists() for mark in MARKS)
-    if job_name(text) == text and ("/" in text or text in (".", "..") or is_here):
+    has_kind = job_name(text) != text or (text.startswith(SWEEP) and not path.exists())
+    if not has_kind and ("/" in text or text in (".", "..") or is_here):
         return RunSource(path.resolve().name, str(path.absolute()))
-    return JobSource(cluster.job(text), cluster, image)
+    return None
+
+
+def load_run(source: RunSource, *patterns: str) -> Run:
+    """Read the status, and those of the run's files that match the patterns."""
+    return _load(Run, source, patterns)
+
+
+def load_runs(sources: Sequence[RunSource], *patterns: str) -> list[ComparedRun]:
+    """Read several runs side by side, with what `differences` needs of them."""
+    return side_by_side(lambda one: _load(ComparedRun, one, (*patterns, SPEC, RECIPE)), sources)
+
+
+def side_by_side(read: Callable[[T], R], runs: Iterable[T]) -> list[R]:
+    """Call `read` for several runs at once, as each may have to wait for a reader pod."""
+    with ThreadPool(MOST_READERS) as pool:  # whose threads, unlike an executor's, let Ctrl-C end us
+        return pool.map(read, runs, chunksize=1)
 
 
 @retrying(tries=2)  # the trainer may have ended just now
-def load_run(source: RunSource, *patterns: str) -> Run:
-    """Read the status, and those of the run's files that match the patterns."""
+def _load(kind: type[AnyRun], source: RunSource, patterns: Iterable[str]) -> AnyRun:
     status, mirror = source.status(), Mirror(patterns)
     with source.reading() as folder:
         mirror.update(folder)
-    return Run.load(source.name, mirror.files, status)
+    return kind.load(source.name, mirror.files, status)

@@ -75,7 +75,7 @@ class Recipe(Message):
 
         What an older release did not record has not changed, nor has a new field at its default.
         """
-        given = dict(_leaves(spec.model_dump(mode="json", exclude_defaults=True)))
+        given = dict(leaves(spec.model_dump(mode="json", exclude_defaults=True)))
         changes = {}
         for path in old.settings | self.settings:
             before, after = old.settings.get(path), self.settings.get(path)
@@ -122,7 +122,7 @@ class RecipeLog:
 
 def settings_of(spec: dict[str, Any]) -> dict[str, Any]:
     """The values of a spec that are part of its recipe, by path."""
-    settings = {path: value for path, value in _leaves(spec) if not is_harmless(path)}
+    settings = {path: value for path, value in leaves(spec) if not is_harmless(path)}
     if settings.get("training.weights") == "Full":
         return {path: value for path, value in settings.items() if not path.startswith("lora.")}
     return settings
@@ -138,13 +138,14 @@ def summary(changes: list[Change], most: int = 10) -> str:
     return ", ".join(map(str, changes[:most])) + more
 
 
-def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """The values of a spec by path, such as `rewards[correct].weight`."""
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _leaves(item, f"{path}.{key}" if path else key)
+            yield from leaves(item, f"{path}.{key}" if path else key)
     elif path in NAMED_LISTS:
         for item in value:
-            yield from _leaves(item, f"{path}[{item['name']}]")
+            yield from leaves(item, f"{path}[{item['name']}]")
     else:
         yield path, value
 

@@ -63,18 +63,22 @@ class RLJob(Section):
 
 def load(path: Path) -> RLJob:
     """The one RLJob in a YAML or JSON file, which may hold other objects too."""
-    return read(path)[0]
+    body, _ = read(path)
+    try:
+        return parse(body)
+    except JobError as error:
+        raise JobError(error.reason, f"{path}: {error.message}") from None
 
 
-def read(path: Path) -> tuple[RLJob, list[dict[str, Any]]]:
-    """The RLJob, and every object in the file as it is written there."""
+def read(path: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """The RLJob as it is written, yet to be checked by `parse`, and the file's other objects."""
     try:
         objects = list(_objects(size.documents(path)))
         jobs = [found for found in objects if found.get("kind") == KIND]
         if len(jobs) == 1:
-            job = parse(jobs[0])
-            _check_others(objects)
-            return job, objects
+            others = [found for found in objects if found is not jobs[0]]
+            _check_others(others)
+            return jobs[0], others
         problem: str | None = f"needs one object with `kind: {KIND}`, has {len(jobs)}"
     except OSError as error:
         problem = error.strerror
@@ -92,7 +96,7 @@ def parse(document: dict[str, Any]) -> RLJob:
     document = {key: value for key, value in document.items() if key != "status"}
     size.check(document)
     try:
-        pruned = _pruned(document, _schema(), "", problems)
+        pruned = _pruned(document, job_schema(), "", problems)
         text = json.dumps(pruned, ensure_ascii=False, separators=(",", ":")).encode()
         if len(text) > limits.JOB_BYTES:
             limit = limits.in_mib(limits.JOB_BYTES)
@@ -123,7 +127,7 @@ def _check_others(objects: list[dict[str, Any]]) -> None:
 
 
 @cache
-def _schema() -> Schema:
+def job_schema() -> Schema:
     return structural(RLJob)
 
 

@@ -20,7 +20,10 @@ REMEDY = "Put data in files of its own"
 def documents(path: Path) -> list[Any]:
     """The documents of a JSON or YAML file that is within the limits."""
     with path.open("rb") as file:
-        data = file.read(limits.MANIFEST_BYTES + 1)
+        return documents_in(file.read(limits.MANIFEST_BYTES + 1))
+
+
+def documents_in(data: bytes) -> list[Any]:
     if len(data) > limits.MANIFEST_BYTES:
         raise _refuse(f"{TOO_LONG}. {REMEDY}")
     try:

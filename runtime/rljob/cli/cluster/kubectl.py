@@ -16,6 +16,7 @@ from rljob.core.errors import ClassifiedError, JobError, Reason, TransientError
 
 Object = dict[str, Any]
 
+SWEEP, SWEEP_LABEL = "sweep/", f"{GROUP}/sweep"
 CALL_SECONDS = 60
 ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 NO_CRD = "this cluster does not know RLJobs: install the rljob chart, or choose another --context"
@@ -179,6 +180,17 @@ class Cluster:
             claim = claims[-1]["metadata"]["name"]
             message += f". An earlier one left its results at pvc://{claim}/{claim}"
         raise JobError(Reason.INVALID_JOB, message)
+
+    def jobs(self, name: str) -> list[ClusterJob]:
+        """The job of this name, and the jobs of the sweep of this name."""
+        sweep = name.removeprefix(SWEEP)
+        found = [
+            ClusterJob(body)
+            for body in self.select("rljobs")
+            if body["metadata"]["name"] == job_name(name)
+            or body["metadata"].get("labels", {}).get(SWEEP_LABEL) == sweep
+        ]
+        return found or [self.job(sweep)]
 
     def refresh(self, job: ClusterJob) -> ClusterJob:
         """Read the job again. Fails if it is gone, even if another has its name."""

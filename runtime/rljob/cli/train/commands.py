@@ -23,22 +23,23 @@ def init(folder: Annotated[Path, Argument(metavar="DIR", help="Where.")] = Path(
 
 
 @command
-def validate(manifest: ManifestPath) -> None:
+def validate(manifest: ManifestPath, overrides: options.Overrides = None) -> None:
     """Check the manifest, the dataset and the reward code, with no GPU."""
     from rljob.cli.train.validate import validate
 
-    validate(manifest)
+    validate(manifest, overrides or [])
 
 
 @command
 def run(
     manifest: ManifestPath,
     output: Annotated[Path, Option("--output", "-o", help="The run's folder.")],
+    overrides: options.Overrides = None,
 ) -> None:
     """Train on this computer, with no cluster. Run again, it resumes."""
     from rljob.cli.train.run import run
 
-    run(manifest, output)
+    run(manifest, output, overrides or [])
 
 
 @command
@@ -46,11 +47,12 @@ def submit(
     manifest: ManifestPath,
     cluster: "Cluster",
     name: Annotated[str | None, Option(help="In place of metadata.name.")] = None,
+    overrides: options.Overrides = None,
 ) -> None:
     """Ship the manifest's folder to the cluster, and apply the job."""
     from rljob.cli.train.submit import submit
 
-    submit(manifest, cluster, name)
+    submit(manifest, cluster, name, overrides or [])
 
 
 @command

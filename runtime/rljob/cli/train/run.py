@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import logging
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TextIO
 
-from rljob.api.manifest import load
 from rljob.api.status import Status
 from rljob.api.wire import Report
+from rljob.cli.overrides import load_job
 from rljob.cli.screen import Screen, open_screen
 from rljob.core.concurrency import stop_on_signals
 from rljob.core.errors import JobError, Reason
@@ -26,8 +27,8 @@ SOCKET_ROOM = 60
 """The longest temporary folder that leaves room for our sockets, in a path of 107 bytes."""
 
 
-def run(manifest: Path, output: Path) -> None:
-    job, output = load(manifest), output.absolute()
+def run(manifest: Path, output: Path, overrides: Sequence[str] = ()) -> None:
+    job, output = load_job(manifest, overrides), output.absolute()
     short = None if len(tempfile.gettempdir()) < SOCKET_ROOM else "/tmp"
 
     async def train(scratch: Path) -> Report | None:

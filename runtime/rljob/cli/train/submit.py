@@ -1,63 +1,49 @@
 """`rljob submit`: ships the manifest's folder, and applies the job."""
 
-import base64
 import dataclasses
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 from rljob.api import manifest as manifests
-from rljob.api.manifest import ARCHIVE, GROUP, KIND
+from rljob.api.manifest import GROUP
 from rljob.cli import archive as archives
 from rljob.cli.checks.origins import check_origins
 from rljob.cli.cluster.kubectl import IMMUTABLE, Cluster, ClusterJob, ImmutableChange, Object
+from rljob.cli.cluster.submission import APPLY, DRY_RUN, Submission
+from rljob.cli.overrides import Override, override_job
 from rljob.core.errors import JobError, Reason
 from rljob.core.text import plain, size
 
-APPLY = ("apply", "--filename=-", "--output=json")
-# A client-side apply would also copy the archive into an annotation, which holds only 256 KiB.
-SHIP = (*APPLY, "--server-side", "--force-conflicts", "--field-manager=rljob")
-DRY_RUN = "--dry-run=server"
 MOST_LISTED = 40
 
 
-def submit(manifest: Path, cluster: Cluster, name: str | None) -> None:
-    job, objects = manifests.read(manifest)
-    (body,) = (each for each in objects if each.get("kind") == KIND)
-    others = [each for each in objects if each is not body]
-    if name:
-        body["metadata"]["name"] = name
-        job = manifests.parse(body)
+def submit(manifest: Path, cluster: Cluster, name: str | None, overrides: Sequence[str]) -> None:
+    body, others = manifests.read(manifest)
+    if name and isinstance(metadata := body.get("metadata") or {}, dict):
+        body["metadata"] = metadata | {"name": name}
+    job, body = override_job(body, list(map(Override.parse, overrides)), manifest)
     name, spec = job.metadata.name, job.spec
     cluster = _in_namespace(cluster, job.metadata.namespace)
 
     named = [(each.get("kind"), (each.get("metadata") or {}).get("name")) for each in others]
     brings_code = spec.code and (spec.code.url or ("ConfigMap", spec.code.config_map) in named)
-    config_map = None
-    if archive := None if brings_code else archives.pack(spec, manifest):
-        config_map = _config_map(name, archive)
-        code = {"configMap": config_map["metadata"]["name"]}
-        body["spec"]["code"] = (body["spec"].get("code") or {}) | code
+    archive = None if brings_code else archives.pack(spec, manifest)
+    new = Submission.with_code(body, archive.data, archive.digest) if archive else Submission(body)
 
     found = cluster.get("rljobs", name)
     before = ClusterJob(found) if found else None
     if before:
-        _check_change(cluster, before, body)
+        _check_change(cluster, before, new.body)
     else:
         check_origins(spec, manifest.parent, cluster, shipped=bool(archive))
-    # Nothing is written unless all would be accepted. The job comes before its archive, which so
-    # has its owner from the start, and is never left behind.
+    new.check(cluster)  # nothing is written unless all would be accepted
     if others:
         beside = {"apiVersion": "v1", "kind": "List", "items": others}
         cluster.call(*APPLY, DRY_RUN, body=beside)
-        cluster.call(*APPLY, DRY_RUN, body=body)
-    if config_map:
-        cluster.call(*SHIP, DRY_RUN, body=config_map)
-    if others:
         cluster.call(*APPLY, body=beside)
-    after = ClusterJob(cluster.call(*APPLY, body=body))
-    if archive and config_map:
-        config_map["metadata"]["ownerReferences"] = [after.reference]
-        cluster.call(*SHIP, body=config_map)
+    after = new.apply(cluster)
+    if archive:
         _list(f"Shipped ({size(len(archive.data))})", [*archive.selection.files])
         _list("Left out", archive.selection.left_out)
         _list("Left out, as likely secrets", archive.selection.secrets)
@@ -80,16 +66,6 @@ def _in_namespace(cluster: Cluster, written: str | None) -> Cluster:
         message = f"metadata.namespace is {written}, but --namespace is {cluster.chosen_namespace}"
         raise JobError(Reason.INVALID_MANIFEST, message)
     return dataclasses.replace(cluster, chosen_namespace=written) if written else cluster
-
-
-def _config_map(job: str, archive: archives.Archive) -> Object:
-    return {
-        "apiVersion": "v1",
-        "kind": "ConfigMap",
-        "metadata": {"name": f"{job}-code-{archive.digest}", "labels": {f"{GROUP}/job": job}},
-        "immutable": True,
-        "binaryData": {ARCHIVE: base64.b64encode(archive.data).decode()},
-    }
 
 
 def _check_change(cluster: Cluster, before: ClusterJob, body: Object) -> None:

@@ -3,13 +3,14 @@
 import asyncio
 import os
 import tempfile
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from rljob.api.manifest import load
 from rljob.api.spec import Spec
 from rljob.cli.checks.origins import Origins
 from rljob.cli.checks.report import say, skip
+from rljob.cli.overrides import load_job
 from rljob.core.errors import JobError, Reason, TransientError
 
 FOR_THE_MODEL = ("huggingface_hub",)
@@ -17,8 +18,8 @@ FOR_THE_TASK = ("chardet", "httpx", "numpy", "transformers", "websockets")
 FOR_THE_ADAPTER = ("peft", "torch")
 
 
-def validate(manifest: Path) -> None:
-    job = load(manifest)
+def validate(manifest: Path, overrides: Sequence[str] = ()) -> None:
+    job = load_job(manifest, overrides)
     spec = job.spec
     say(f"manifest: {job.metadata.name} is a valid RLJob")
     _check_tracker(spec)

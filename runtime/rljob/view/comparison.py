@@ -1,0 +1,80 @@
+"""What differs between the settings of several runs."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from rljob.api.base import ADMITTED
+from rljob.api.spec import Spec
+from rljob.api.status import Status
+from rljob.store.layout import RECIPE
+from rljob.store.recipe import RecipeLog, leaves
+from rljob.view.run import History, Run
+
+NOISE = ("suspend", "ttlSecondsAfterFinished", "code.configMap")
+SHIPPED_CODE = re.compile(r".+-code-([0-9a-f]{12})")
+"""The name that `submit` gives a ConfigMap, which ends with a digest of its files."""
+SHORT_DIGEST = 7
+
+
+@dataclass(frozen=True)
+class ComparedRun(Run):
+    """A run with the digests of what its spec only names: its code, rows and prompts."""
+
+    digests: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def load(
+        cls,
+        name: str,
+        files: Mapping[str, bytes],
+        status: Status | None = None,
+        history: History | None = None,
+    ) -> Self:
+        run = super().load(name, files, status, history)
+        with contextlib.suppress(ValueError, IndexError):  # older releases wrote no recipe
+            digests = RecipeLog(files.get(RECIPE, b"")).recipes[-1].digests
+            return dataclasses.replace(run, digests=digests)
+        return run
+
+
+def differences(runs: Sequence[Run]) -> dict[str, list[Any]]:
+    """The settings that are not the same in all runs: by path, each run's value or None.
+
+    Code and data that differ follow, as short digests. A run with no spec yet makes no difference.
+    """
+    settings = [_settings(run.spec) for run in runs]
+    digests = [run.digests if isinstance(run, ComparedRun) else {} for run in runs]
+    if any(run.spec and not known for run, known in zip(runs, digests, strict=True)):
+        digests = [_shipped_code(run.spec) for run in runs]
+    short = [{name: value[:SHORT_DIGEST] for name, value in one.items()} for one in digests]
+    return _differing(settings) | _differing(short)
+
+
+def _differing(maps: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    known = [one for one in maps if one]
+    return {
+        key: [one.get(key) for one in maps]
+        for key in dict.fromkeys(key for one in known for key in one)
+        if any(one.get(key) != known[0].get(key) for one in known)
+    }
+
+
+def _settings(spec: dict[str, Any]) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):  # a field that an older release lacks has its default
+        spec = Spec.model_validate(spec, extra="ignore", context=ADMITTED).to_dict()
+    return {
+        path: value
+        for path, value in leaves(spec)
+        if path not in NOISE and not path.endswith("].name") and value != []
+    }
+
+
+def _shipped_code(spec: dict[str, Any]) -> dict[str, str]:
+    name = (spec.get("code") or {}).get("configMap") or ""
+    if match := SHIPPED_CODE.fullmatch(name):
+        return {"code": match[1]}
+    return {}
