@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from rljob.api.spec import Spec
-from rljob.telemetry import highlights
+from rljob.telemetry import excerpts
 from tests.rig import lines, until
 
 
@@ -104,7 +104,7 @@ async def test_samples_stay_small_and_readable_whatever_was_said(rig):
     assert "half a pair: ?" in report.model_dump_json()
     *scored, failed = lines(rig.output / "samples.jsonl")
     assert (len(scored), failed["reward"], failed["error"]) == (6, None, "half a pair: ?")
-    assert len(json.dumps(failed)) < 4 * highlights.TEXT_CHARACTERS
+    assert len(json.dumps(failed)) < 4 * excerpts.TEXT_CHARACTERS
     assert failed["prompt"].startswith("start") and failed["prompt"].endswith("end")
     assert "characters left out" in failed["prompt"]
     assert failed["completion"][0]["content"].startswith("turn 0 ")

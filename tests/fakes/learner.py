@@ -22,6 +22,8 @@ class FakeLearner:
         self.steps, self.pending = [], []
         """The rows of each step. A sample's first token is its row."""
         self.samples, self.rates = [], []
+        self.measured = {}
+        """What it was given to measure, by step."""
         self.finite = True
         self.splits = False
         self.full = False
@@ -53,6 +55,9 @@ class FakeLearner:
     def accumulate(self, samples):
         self.pending += samples
 
+    def measure(self, samples):
+        self.measured[len(self.steps) + 1] = samples
+
     def update(self, training, step, last):
         assert step == len(self.steps) + 1
         samples, self.pending = self.pending, []
@@ -62,7 +67,7 @@ class FakeLearner:
         if last:
             self.steps.append(sorted(self._step))
             self._step = []
-        metrics = {"mismatchKL": 0.0}
+        metrics = {"mismatchKL": 0.0} | ({"samplerKL": 0.0} if step in self.measured else {})
         if any(sample.routing is not None for sample in samples):
             metrics["routingAgreement"] = 1.0
         return Update(self.finite, len(samples), metrics)

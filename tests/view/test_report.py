@@ -11,7 +11,7 @@ from playwright.async_api import async_playwright
 from rljob.core.text import plain
 from rljob.task.data.parts import for_people
 from rljob.task.images.worker import read_image
-from rljob.telemetry import highlights
+from rljob.telemetry import excerpts
 from rljob.view import report
 from tests.view.runs import HOSTILE, hostile, made, sample, steps, train
 from tests.vision import encoded, picture
@@ -99,7 +99,7 @@ async def test_a_run_of_no_steps_and_one_of_very_many(show):
 async def test_pictures_are_shown_and_nothing_else_becomes_one(show):
     image = read_image(encoded(picture(size=(640, 320))))
     parts = [{"type": "image", "image": image}] * 6 + [{"type": "text", "text": "x" * 20_000}]
-    prompt = highlights._fit(for_people([{"role": "user", "content": parts}]))
+    prompt = excerpts.shortened(for_people([{"role": "user", "content": parts}]))
     urls = ("http://127.0.0.1:9/a.jpg", "data:image/svg+xml;base64,AAAA", HOSTILE)
     reply = [{"role": "user", "content": [{"type": "image", "thumbnail": url} for url in urls]}]
     page = await show(made(samples=[sample(prompt=prompt, completion=reply)]))

@@ -13,10 +13,11 @@ from rljob.api.spec import Spec
 from rljob.api.wire import Settings
 from rljob.coordinator.admission import RETRY_SECONDS, Admission, AdmittedTask
 from rljob.coordinator.algorithm import StartedAlgorithm, start_algorithm
+from rljob.coordinator.checks.probes import default_check, offer_probes
 from rljob.coordinator.engines import Engines
 from rljob.coordinator.evaluation import Evaluator
 from rljob.coordinator.grading import Grading
-from rljob.coordinator.loop import TrainingLoop, default_check, offer_probes
+from rljob.coordinator.loop import TrainingLoop
 from rljob.coordinator.scheduler import Scheduler
 from rljob.coordinator.state import AttemptState
 from rljob.coordinator.warm_start import WarmStartLoop

@@ -5,16 +5,22 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from rljob.api.spec import Spec
 from rljob.api.status import LearnerStatus
 from rljob.api.wire import Adapter
+from rljob.coordinator.checks.mismatch import FreshSamples
+from rljob.coordinator.checks.probes import (
+    CHECK_EVERY_STEPS,
+    check_tokens,
+    default_check,
+    offer_probes,
+)
 from rljob.coordinator.evaluation import Evaluator
 from rljob.coordinator.prompts.ledger import Ledger
 from rljob.coordinator.scheduler import OpenBatch, Scheduler
 from rljob.coordinator.settings import LiveSettings
 from rljob.core.concurrency import Supervisor
-from rljob.core.learner import Update
-from rljob.core.types import Batch, PreparedGroup
+from rljob.core.learner import SAMPLER_KL, Update
+from rljob.core.types import PreparedGroup
 from rljob.learner.client import LearnerClient
 from rljob.replicas.pool import ReplicaPool
 from rljob.replicas.publisher import Publisher, patch_bytes
@@ -25,8 +31,6 @@ from rljob.telemetry.bottleneck import BottleneckDetector
 from rljob.telemetry.health import Health
 from rljob.telemetry.recorder import Recorder, StepRecord
 
-CHECK_EVERY_STEPS = 10
-CHECK_TOKENS = 256
 SYNC_PATIENCE = 10
 """Seconds that a step's record waits to learn how long its adapter took to be served."""
 SLOW_LINK = 50e6
@@ -63,6 +67,7 @@ class TrainingLoop:
         self._ending: asyncio.Task[None] | None = None
         self.learner_status: LearnerStatus | None = None
         self._detector = BottleneckDetector(sandboxes=self.sandboxes)
+        self._fresh = FreshSamples(self.scheduler)
 
     @property
     def _done(self) -> bool:
@@ -76,6 +81,7 @@ class TrainingLoop:
         while not self._done:
             await offer_probes(self.settings, self.publisher, self.learner)
             batch = self.scheduler.batch(self.step + 1)
+            self._fresh.start(self.adapter)
             await self.recorder.keep_up(batch.waits)
             updates = await self._feed(batch)
             # From the last update until the ledger has it, a stop must wait: see `stop`.
@@ -114,9 +120,16 @@ class TrainingLoop:
             for share in range(shares):
                 if share:
                     training = self.settings.spec.training
+                    await self._measure()
                     updates.append(await self.learner.update(training, batch.step, last=False))
                 await self._accumulate(ordered[share::shares])
+        await self._measure()
         return updates
+
+    async def _measure(self) -> None:
+        """Give the learner any fresh samples. They are taken once, before the first update."""
+        if data := await self._fresh.take():
+            await self.learner.measure(data)
 
     async def _accumulate(self, groups: list[PreparedGroup]) -> None:
         await self.learner.accumulate([prepared.training.data for prepared in groups])
@@ -129,10 +142,12 @@ class TrainingLoop:
         self.scheduler.settle(batch, updated)
         self.step, self.learner_status = batch.step, updates[-1].learner
         check = spec.sync.verify and self.step % CHECK_EVERY_STEPS == 0
-        tokens = _check_tokens(batch) if check else None
+        tokens = check_tokens(batch) if check else None
         weights = await self.learner.export(tokens or default_check(spec))
         before, self.adapter = self.adapter, self.publisher.publish(self.step, weights)
         line = records.metrics(batch, updates)
+        if SAMPLER_KL in line:
+            self._fresh.note_measured(self.step)
         if self.adapter.shards:
             line |= {"patchBytes": patch_bytes(before, self.adapter), "pauseSeconds": None}
         synced = self.supervisor.spawn(self._time_sync(self.adapter, updated, line))
@@ -170,29 +185,3 @@ class TrainingLoop:
         keep = self.settings.spec.checkpoint.keep
         await self.recorder.checkpoint(self.learner.save, state, keep, final=final)
         self._saved = state.step
-
-
-async def offer_probes(
-    settings: LiveSettings, publisher: Publisher, learner: LearnerClient
-) -> None:
-    """Publish what replicas are verified with, once `sync.verify` is on."""
-    if settings.spec.sync.verify and settings.spec.samples and not publisher.verification:
-        publisher.publish_probes(*await learner.verification())
-
-
-def default_check(spec: Spec) -> list[int] | None:
-    """What a version is probed on, if not a sample. Every swap of full weights is checked."""
-    return [] if spec.training.full_weights and spec.sync.verify and spec.samples else None
-
-
-def _check_tokens(batch: Batch) -> list[int] | None:
-    """The end of a real sample, which is where the adapter matters. It has no picture."""
-    samples = [
-        sample.tokens[sample.images[-1].end if sample.images else 0 :]
-        for episode in batch.episodes
-        for sample in episode.samples
-    ]
-    if not samples:
-        return None
-    longest = max(samples, key=len)  # less one token: vLLM needs room to generate
-    return [int(token) for token in longest[1:][-CHECK_TOKENS:]] if len(longest) > 2 else None

@@ -100,6 +100,10 @@ def termination_message(report: Report) -> str:
             report.warnings.pop()
         elif report.notice and len(report.notice.message) > 500:
             report.notice.message = report.notice.message[: len(report.notice.message) * 3 // 4]
+        elif long := [one for one in report.progress.warnings or () if len(one.message) > 200]:
+            long[-1].message = f"{long[-1].message[:197]}..."
+        elif detailed := [one for one in report.progress.evaluation or () if one.rewards]:
+            detailed[-1].rewards = None
         elif report.progress.evaluation:
             report.progress.evaluation.pop()
         else:

@@ -2,12 +2,12 @@
 
 from collections.abc import KeysView
 from dataclasses import dataclass, field
-from statistics import fmean
+from statistics import fmean, stdev
 
 from rljob.api.status import EvaluationStatus
 from rljob.api.task import EvaluationSet
 from rljob.core.types import Episode
-from rljob.telemetry.records import teacher_gaps
+from rljob.telemetry.records import means, teacher_gaps
 
 MOST_FAILED = 0.2
 """If rewards fail on more than this share of the samples, the rest are not to be trusted."""
@@ -28,18 +28,25 @@ class Tally:
     rewards: list[list[float]] = field(default_factory=list)
     passed: list[bool] = field(default_factory=list)
     """These two have an entry for each prompt that could be judged."""
+    parts: list[dict[str, float]] = field(default_factory=list)
+    """Each prompt's mean of each reward and metric."""
+    lengths: list[int] = field(default_factory=list)
+    truncated: int = 0
     errors: list[str] = field(default_factory=list)
     cause: str | None = None
     """Why the first sample that is missing from a figure is."""
 
     def add(self, episodes: list[Episode]) -> None:
         self.errors += [episode.error for episode in episodes if episode.error]
+        self.lengths += [episode.length for episode in episodes]
+        self.truncated += sum(episode.truncated for episode in episodes)
         if len(gaps := teacher_gaps(episodes)):
             self.gaps.append((float(gaps.sum()), len(gaps)))
         if not self.rewarded:
             return
         if scored := [episode.reward for episode in episodes if episode.reward is not None]:
             self.rewards.append(scored)
+            self.parts.append(means(one.rewards for one in episodes if one.reward is not None))
         verdicts = [self.settings.passes(one.reward, one.rewards) for one in episodes]
         if any(verdict is not None for verdict in verdicts):
             self.passed.append(any(verdicts))
@@ -64,10 +71,13 @@ class Tally:
         scored = list(map(len, self.rewards))
         scored = scored if self.rewarded else [self.settings.samples_per_prompt] * len(self.gaps)
         tokens = sum(count for _, count in self.gaps)
+        of_prompts, lengths = list(map(fmean, rewards)), self.lengths
+        # Further metrics are left out, as the user's code may make up any number of them.
+        parts = {name: round(x, 6) for name, x in means(self.parts).items() if "/" not in name}
         return EvaluationStatus(
             name=self.settings.name,
             step=step,
-            reward=round(fmean(map(fmean, rewards)), 6) if rewards else None,
+            reward=round(fmean(of_prompts), 6) if rewards else None,
             pass_at_k=round(fmean(passed), 6) if passed else None,
             k=self.settings.samples_per_prompt,
             unscored=self.samples - sum(scored),
@@ -75,6 +85,11 @@ class Tally:
             pass_prompts=len(self.passed) if self.rewarded else len(scored),
             total_prompts=self.total,
             teacher_kl=round(sum(gap for gap, _ in self.gaps) / tokens, 6) if tokens else None,
+            standard_error=_standard_error(of_prompts),
+            rewards=parts if rewards else None,
+            completion_length=round(fmean(lengths), 2) if lengths else None,
+            max_completion_length=max(lengths, default=None),
+            truncated=round(self.truncated / len(lengths), 6) if lengths else None,
         )
 
     def gap(self, step: int, *, ranked: bool) -> str:
@@ -132,6 +147,11 @@ class EvaluationResults:
             ]
             ranked = [(-one.teacher_kl, 0, one.step) for one in whole if one.teacher_kl is not None]
         return max(ranked)[-1] if ranked else None
+
+
+def _standard_error(of_prompts: list[float]) -> float | None:
+    """That of the mean. It is over prompts, as a prompt's samples are not independent."""
+    return round(stdev(of_prompts) / len(of_prompts) ** 0.5, 6) if len(of_prompts) > 1 else None
 
 
 def _coverage(result: EvaluationStatus) -> float:

@@ -20,7 +20,7 @@ from rljob.coordinator.settings import LiveSettings
 from rljob.core.concurrency import Supervisor
 from rljob.core.errors import JobError, Reason, SkipRow
 from rljob.core.notices import Notices
-from rljob.core.types import Algorithm, Batch, Draw, PreparedGroup
+from rljob.core.types import Algorithm, Batch, Draw, PreparedGroup, Request
 from rljob.replicas.pool import Choose, ReplicaPool
 from rljob.replicas.replica import Replica
 from rljob.replicas.sampler import GroupSampler
@@ -66,6 +66,8 @@ class Scheduler:
         self._done = self._opened = step
         self._batches: dict[int, OpenBatch] = {}
         self._filling = 0
+        self.request: Request | None = None
+        """One that a recent group has made."""
         self._splitter = WaitSplitter()
         self._quiet_since = 0.0
         """When a group was last delivered, or the learner last took up a batch."""
@@ -89,7 +91,7 @@ class Scheduler:
                 version = min(episode.version for episode in prepared.group.episodes)
                 if version >= self._oldest(batch.step) and not sampler.tainted:
                     accepted.append(prepared)
-                    last_spent = spent
+                    last_spent, self.request = spent, sampler.request or self.request
                 else:
                     batch.discarded += 1
                     self._start(batch, prepared.draw)

@@ -14,6 +14,10 @@ from rljob.core.workspace import Workspace
 
 PEAK_MEMORY = "peakMemoryGiB"
 """The metric of an update that is the largest over the ranks. All ranks agree on the others."""
+MAX_RATIO = "maxRatio"
+"""The metric that is the largest over the tokens, and not their mean."""
+SAMPLER_KL = "samplerKL"
+"""The mismatch on what `measure` was given."""
 
 
 @dataclass(frozen=True)
@@ -103,6 +107,9 @@ class Learner(Protocol):
 
     def accumulate(self, data: list[Datum]) -> None:
         """Add data to the next update."""
+
+    def measure(self, data: list[Datum]) -> None:
+        """Have the next update report `SAMPLER_KL` on data that it does not learn from."""
 
     def update(self, training: Training, step: int, last: bool) -> Update:
         """Apply what has been accumulated. `step` counts from 1; `last` marks its final update.

@@ -135,6 +135,8 @@ class Group:
     """How long an agent took to play them, with its waits for the model."""
     dataset: str | None = None
     """The row's dataset, in a mix."""
+    answer: Any = None
+    """The row's, for people."""
 
 
 @dataclass(frozen=True)

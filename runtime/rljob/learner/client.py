@@ -83,6 +83,9 @@ class LearnerClient:
                 await self._call(Learner.accumulate, data)
                 data, tokens = [], 0
 
+    async def measure(self, data: list[Datum]) -> None:
+        await self._call(Learner.measure, data)
+
     async def update(self, training: Training, step: int, *, last: bool) -> Update:
         update = await self._call(Learner.update, training, step, last)
         self._updates += 1

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from torch._dynamo.exc import TorchDynamoException
 
 from rljob.core.errors import JobError, Reason
 from rljob.core.inputs import Candidates
+from rljob.core.learner import MAX_RATIO, SAMPLER_KL
 from rljob.core.types import Datum
 from rljob.learner.collectives import Collectives
 from rljob.learner.loss.objective import TOKEN_METRICS, Objective
@@ -66,6 +68,13 @@ class GradientAccumulator:
         return int(min(self._forward.budget, self.activations.capacity))
 
     def add(self, data: list[Datum]) -> None:
+        self._run_all(self._accumulate, data)
+
+    def measure(self, data: list[Datum]) -> None:
+        """Add only the mismatch of data that was sampled under the present weights."""
+        self._run_all(self._measure, data)
+
+    def _run_all(self, run: Callable[[Pack], None], data: list[Datum]) -> None:
         for datum in data:
             if datum.routing is not None:
                 self._replay.check_shape(datum.routing, len(datum.tokens))
@@ -74,7 +83,7 @@ class GradientAccumulator:
         most, supervised = max(self._collectives.all_gather(own)) if self.sharded else own
         spare = most - len(packs)
         while packs:
-            if self._try(self._accumulate, packs[0]):
+            if self._try(run, packs[0]):
                 del packs[0]
             else:
                 packs = self._plan(packing.data_of(packs))
@@ -122,7 +131,7 @@ class GradientAccumulator:
         totals: dict[str, float] = defaultdict(float)
         for part in self._collectives.all_gather(own):
             for name, total in part.items():
-                totals[name] += total
+                totals[name] = _joined(name, totals[name], total)
         del self._sum
         self._totals.clear()
         return gradient.div_(weight), int(totals["tokens"]), _means(totals, weight)
@@ -173,10 +182,17 @@ class GradientAccumulator:
         for total, part in zip(self._sum.split([len(one) for one in parts]), parts, strict=True):
             total += part
 
-    def _take_part(self, filler: Pack) -> None:
+    def _take_part(self, pack: Pack) -> Totals:
         """Add nothing to a pass, but take this rank's part of what the others add."""
-        parts, _ = self._forward_backward(replace(filler, weights=0 * filler.weights))
+        parts, totals = self._forward_backward(replace(pack, weights=0 * pack.weights))
         self._add_gradient(parts)
+        return totals
+
+    def _measure(self, pack: Pack) -> None:
+        # With its backward pass, so that it runs the very kernels of training and compiles nothing.
+        totals = self._take_part(pack)
+        self._totals[SAMPLER_KL] += totals["mismatchKL"]
+        self._totals["measured"] += totals["tokens"]
 
     def _accumulate(self, pack: Pack) -> None:
         parts, totals = self._forward_backward(pack)
@@ -188,13 +204,22 @@ class GradientAccumulator:
             totals["recorded"] = int(pack.readers[pack.routing[:, 0, 0] != NO_RECORD].sum())
             totals["agreed"] = (self._replay.agreed() * self._forward.tensor(pack.readers)).sum()
         for name, total in totals.items():
-            self._totals[name] += total
+            self._totals[name] = _joined(name, self._totals[name], total)
 
     def _loss(self, pack: Pack) -> tuple[Tensor, Totals]:
         loss, values = self._objective(pack)
         values["loss"] = loss = loss * self._forward.tensor(pack.weights)
         totals = {name: value.detach().sum(dtype=torch.float64) for name, value in values.items()}
+        if "meanRatio" in values:
+            totals[MAX_RATIO] = values["meanRatio"].detach().max()
         return loss.sum(), {**totals, "tokens": len(loss)}
+
+
+def _joined(name: str, so_far: Any, more: Any) -> Any:
+    """Two totals as one. A tensor stays on its device, as reading it would stall the GPU."""
+    if name != MAX_RATIO:
+        return so_far + more
+    return more.clamp(min=so_far) if isinstance(more, Tensor) else max(so_far, more)
 
 
 def _means(totals: dict[str, float], weight: float) -> dict[str, float]:
@@ -202,6 +227,10 @@ def _means(totals: dict[str, float], weight: float) -> dict[str, float]:
     for name in TOKEN_METRICS:
         if name in totals:
             means[name] = totals[name] / totals["tokens"]
+    if MAX_RATIO in totals:
+        means[MAX_RATIO] = totals[MAX_RATIO]
+    if "measured" in totals:
+        means[SAMPLER_KL] = totals[SAMPLER_KL] / totals["measured"]
     if "recorded" in totals:
         means["routingUnrecorded"] = 1 - totals["recorded"] / totals["read"]
         if totals["recorded"]:

@@ -168,6 +168,9 @@ class TorchLearner:
         self._backlog.add(data)
         self.gradient.add(*self._backlog.take_full(self.gradient.budget))
 
+    def measure(self, data: list[Datum]) -> None:
+        self.gradient.measure(data)
+
     def mean_gradient(self) -> MeanGradient:
         (data,), weight = self._backlog.take_rest(self.gradient.budget)
         self.gradient.add(data)

@@ -46,6 +46,8 @@ class GroupSampler:
         self._parser = parser or Parser(pool, session)
         self._replica: Replica | None = None
         self._used: dict[Replica, int] = {}
+        self.request: Request | None = None
+        """The last one that it has taken on."""
 
     @property
     def tainted(self) -> bool:
@@ -59,6 +61,7 @@ class GroupSampler:
             raise SkipRow(
                 Reason.PROMPT_TOO_LONG, f"a prompt of {length} tokens fills model.maxLength"
             )
+        self.request = request
         seed = _hash(self._pool.config.seed, self._key, request.stream)
         first = Completion(request, budget, request.routing_from)
         if request.n == 1 or not request.temperature:  # greedy completions are all the same

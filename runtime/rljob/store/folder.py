@@ -15,11 +15,13 @@ from rljob.core.redact import redact_spec
 from rljob.store import layout
 from rljob.store.backends import Backend, files, open_backend, side_by_side
 from rljob.store.checkpoints import Checkpoints, CheckpointState
-from rljob.store.layout import EVALUATION, HISTORY, METRICS, OUTCOMES, ROLLOUTS, SAMPLES
+from rljob.store.layout import EVALUATION, GROUPS, HISTORY, METRICS, OUTCOMES, ROLLOUTS, SAMPLES
 from rljob.store.recipe import RecipeLog
 
 SAMPLE_STEPS = 5
 """`samples.jsonl` holds samples of this many of the last steps."""
+RECENT_GROUPS, OLDER_GROUPS = 100, 400
+"""`groups/` has this many of the last steps, and at most this many others."""
 OUTBOX_BYTES = 2 << 30
 """The most rollouts that wait on the trainer's own disk for the storage to come back."""
 
@@ -52,6 +54,8 @@ class RunFolder:
         self._finished = False
         self.outbox: dict[str, Path] = {}
         """Files that the storage has yet to take, by their name there."""
+        self._outdated: list[str] = []
+        """Files that the storage has yet to remove."""
 
     def claim(self) -> None:
         """Record this attempt, after which earlier ones may write no more."""
@@ -77,7 +81,7 @@ class RunFolder:
         self.storage.write(layout.RECIPE, bytes(recipes))
         self.local_evaluations.write_bytes(b"")
         kept = step if step or (self.keeps_result and warm) else -1
-        for folder in (ROLLOUTS, EVALUATION):
+        for folder in (ROLLOUTS, GROUPS, EVALUATION):
             for name in self.storage.names(folder):
                 if (written := layout.step_of(name)) is not None and written > kept:
                     self.storage.remove(f"{folder}/{name}")
@@ -100,14 +104,19 @@ class RunFolder:
 
     def add_rollouts(self, step: int, rollouts: bytes) -> bool:
         """Keep a step's rollouts for `flush`, and say whether there was room."""
-        if sum(file.stat().st_size for file in self.outbox.values()) > OUTBOX_BYTES:
-            return False
-        try:
-            self._enqueue(layout.rollouts_file(step), rollouts)
-        except OSError:  # our own disk is full too
-            self.outbox.pop(layout.rollouts_file(step)).unlink(missing_ok=True)
-            return False
-        return True
+        return self._enqueue_samples(layout.rollouts_file(step), rollouts)
+
+    def add_groups(self, step: int, groups: bytes) -> None:
+        """Keep a few of a step's groups for `flush`, and thin out those of older steps."""
+        self._enqueue_samples(layout.groups_file(step), groups)
+        for old in steps_with_groups(step - 1) - steps_with_groups(step):
+            self._outdated.append(name := layout.groups_file(old))
+            if unsent := self.outbox.pop(name, None):
+                unsent.unlink()
+
+    @property
+    def unsent_rollouts(self) -> int:
+        return sum(name.startswith(ROLLOUTS) for name in self.outbox)
 
     def flush(self, urgent: bool = False, *, rollouts: bool = True) -> bool:
         """Send the records that the storage lacks, and say whether it now has them all."""
@@ -117,8 +126,11 @@ class RunFolder:
             for name in (METRICS, OUTCOMES, *self._warm_start_file())
         ]
         self.storage.write(SAMPLES, (self._scratch / SAMPLES).read_bytes())
-        for name in sorted(self.outbox, key=lambda name: name.startswith(ROLLOUTS)):
-            if rollouts or not name.startswith(ROLLOUTS):
+        while self._outdated:
+            self.storage.remove(self._outdated[-1])
+            self._outdated.pop()
+        for name in sorted(self.outbox, key=_has_samples):
+            if rollouts or not _has_samples(name):
                 self.storage.write(name, self.outbox[name].read_bytes())
                 self.outbox.pop(name).unlink()
         return all(sent)
@@ -222,9 +234,30 @@ class RunFolder:
         file = self.outbox[name] = self._scratch / f"unsent-{name.replace('/', '-')}"
         file.write_bytes(data)
 
+    def _enqueue_samples(self, name: str, samples: bytes) -> bool:
+        if sum(file.stat().st_size for file in self.outbox.values()) > OUTBOX_BYTES:
+            return False
+        try:
+            self._enqueue(name, samples)
+        except OSError:  # our own disk is full too
+            self.outbox.pop(name).unlink(missing_ok=True)
+            return False
+        return True
+
     def _check_fence(self) -> None:
         if (newest := last_attempt(self.storage)) > self._attempt:
             raise Superseded(f"attempt {newest} has taken over {self.location}")
+
+
+def steps_with_groups(last: int) -> set[int]:
+    """The steps whose groups are kept once step `last` is made. The older are evenly spaced."""
+    stride = 1 << (max(0, last - 1) // OLDER_GROUPS).bit_length()
+    recent = range(max(1, last - RECENT_GROUPS + 1), last + 1)
+    return {*range(1, last + 1)[:1], *range(stride, last + 1, stride), *recent}
+
+
+def _has_samples(name: str) -> bool:
+    return name.startswith((ROLLOUTS, GROUPS))
 
 
 def _spec_text(spec: Spec) -> bytes:

@@ -82,7 +82,9 @@ class PlayedEpisode:
         version, completion = self.transcript.version, for_people(self.transcript.completion)
         reward = None if error else reward
         scores = reward, parts, error, unreachable
-        return Episode(self.samples, version, self.truncated, completion, *scores, self.details)
+        extra = {name: cell for one in self.scores.values() for name, cell in one.extra.items()}
+        details = self.details | ({"extra": extra} if extra else {})
+        return Episode(self.samples, version, self.truncated, completion, *scores, details)
 
 
 @dataclass

@@ -183,7 +183,7 @@ class Task:
         episodes = [one.scored(self._weights) for one in played]
         shown = played[0].transcript.prompt
         shown = for_people(prompt if row.text and isinstance(shown, str) else shown)
-        return Group(index, shown, episodes, agent_seconds, split.name)
+        return Group(index, shown, episodes, agent_seconds, split.name, row.answer)
 
     async def close(self) -> None:
         rewards = (runner.close() for runner in self._rewards)

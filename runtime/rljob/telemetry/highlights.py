@@ -1,28 +1,25 @@
 """A few samples of each step, small enough to keep for every run."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 from operator import itemgetter
 from typing import Any
 
-from rljob.core.types import Batch
 from rljob.telemetry import records
+from rljob.telemetry.excerpts import shortened
 
 EACH_END = 3
-TEXT_CHARACTERS = 4000
-CHARACTERS_PER_ITEM = 16
-THUMBNAILS = 4
-"""In a prompt, and in a completion."""
+GROUPS_BYTES = 1 << 20
 _reward = itemgetter("reward")
+Groups = list[list[dict[str, Any]]]
+"""The samples of a step, as `records.samples` gives them."""
 
 
-def extremes(batch: Batch) -> bytes:
+def extremes(groups: Groups) -> bytes:
     """The best and the worst samples, each of another prompt, and one whose reward failed.
 
     The datasets of a mix share the room, as their rewards cannot be compared. Where only a teacher
     scores, any few samples stand in.
     """
-    groups = [records.samples(batch, one) for one in batch.groups]
     datasets = defaultdict(list)
     for group in groups:
         datasets[group[0].get("dataset")].append(group)
@@ -32,45 +29,40 @@ def extremes(batch: Batch) -> bytes:
         ends += (found := _ends(own, count))
         unranked += [] if found else [group[0] for group in own if not group[0]["error"]][:count]
     failed = [one for group in groups for one in group if one["error"]][:1]
+    return _short_lines([*sorted(ends, key=_reward, reverse=True), *unranked, *failed])
+
+
+def whole_groups(groups: Groups) -> bytes:
+    """The groups with the worst sample, the best and one that failed, and the first drawn.
+
+    Where they do not fit in `GROUPS_BYTES`, their texts are shortened, and then some are left out.
+    """
+    samples = [(one, group) for group in groups for one in group]
+    ranked = sorted((pair for pair in samples if pair[0]["reward"] is not None), key=_by_reward)
+    failed = [pair for pair in samples if pair[0]["error"]]
+    chosen = [group for _, group in (*ranked[:1], *ranked[-1:], *failed[:1], *samples[:1])]
+    text = b""
+    for group in {id(group): group for group in chosen}.values():
+        room = GROUPS_BYTES - len(text)
+        if len(lines := b"".join(map(records.line, group))) > room:
+            lines = _short_lines(group)
+        text += lines if len(lines) <= room else b""
+    return text
+
+
+def _by_reward(pair: tuple[dict[str, Any], object]) -> float:
+    return float(pair[0]["reward"])
+
+
+def _short_lines(samples: list[dict[str, Any]]) -> bytes:
     return b"".join(
-        records.line({key: _fit(value) for key, value in one.items()})
-        for one in (*sorted(ends, key=_reward, reverse=True), *unranked, *failed)
+        records.line({key: shortened(value) for key, value in one.items()}) for one in samples
     )
 
 
-def _ends(groups: list[list[dict[str, Any]]], count: int) -> list[dict[str, Any]]:
+def _ends(groups: Groups, count: int) -> list[dict[str, Any]]:
     scored = [[one for one in group if one["reward"] is not None] for group in groups]
     ranked = [sorted(group, key=_reward) for group in scored if len(group) > 1]
     best = sorted((group[-1] for group in ranked), key=_reward)[-count:]
     worst = sorted((group[0] for group in ranked), key=_reward)[:count]
     return [*best, *worst]
-
-
-def _fit(value: Any) -> Any:
-    """Text or chat messages, with the middle of the longest texts cut out."""
-    limit = TEXT_CHARACTERS
-    while len(str(_cut(value, limit, []))) > 2 * TEXT_CHARACTERS and limit > CHARACTERS_PER_ITEM:
-        limit //= 2
-    return _cut(value, limit, [*range(THUMBNAILS)])
-
-
-def _cut(value: Any, limit: int, places: list[int]) -> Any:
-    """`places` has an item for each thumbnail that may yet stay. Cutting would spoil one."""
-    items = max(2, limit // CHARACTERS_PER_ITEM)
-    if value is None or isinstance(value, int | float):
-        return value
-    if isinstance(value, Mapping):
-        if value.get("type") == "image" and value.keys() == {"type", "sha256", "thumbnail"}:
-            if not places:
-                return {"type": "image"}
-            places.pop()
-            return value
-        keys = list(value)[:items]
-        return {_cut(str(key), limit, places): _cut(value[key], limit, places) for key in keys}
-    if isinstance(value, list | tuple):
-        kept = value if len(value) <= items else [*value[: items // 2], *value[-(items // 2) :]]
-        return [_cut(item, limit, places) for item in kept]
-    if len(text := str(value)) <= limit:
-        return text
-    half = limit // 2
-    return f"{text[:half]} [{len(text) - 2 * half} characters left out] {text[-half:]}"

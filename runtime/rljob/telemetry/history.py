@@ -28,6 +28,8 @@ class StepHistory:
         """The Unix time of the last step, or of when training could go on. It is None while the
         first replica is awaited."""
         self.has_begun = False
+        self.sampler_kl: float | None = None
+        """The newest, as not every step measures it."""
         self.checkpoint: int | None = None
         """The step of the newest checkpoint."""
         self.supervised: deque[dict[str, Any]] = deque(maxlen=WINDOW)
@@ -40,6 +42,7 @@ class StepHistory:
     def add(self, line: dict[str, Any]) -> None:
         self.lines.append(line)
         self.stepped_at = line["time"]
+        self.sampler_kl = line.get("samplerKL", self.sampler_kl)
         self.skipped.update(line["skippedPrompts"])
         for column, value in line.items():
             if isinstance(value, int | float):

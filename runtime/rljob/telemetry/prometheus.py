@@ -15,13 +15,24 @@ from rljob.telemetry.history import StepHistory
 
 LAST_STEP = {
     "reward": ("reward", "The mean reward."),
+    "rewardStd": ("reward_stddev", "The rewards' standard deviation."),
+    "minReward": ("reward_min", "The lowest reward."),
+    "maxReward": ("reward_max", "The highest reward."),
+    "advantageStd": ("advantage_stddev", "The advantages' standard deviation."),
     "stepSeconds": ("step_duration_seconds", "The time since the step before."),
     "completionLength": ("completion_tokens", "The mean length of a completion."),
+    "minCompletionLength": ("completion_tokens_min", "The length of the shortest completion."),
+    "p95CompletionLength": ("completion_tokens_p95", "The 95th percentile of their lengths."),
+    "maxCompletionLength": ("completion_tokens_max", "The length of the longest completion."),
     "truncated": ("truncated_ratio", "The share of samples that ran out of tokens."),
     "staleness": ("staleness_versions", "The mean age of the samples."),
     "mismatchKL": ("mismatch_kl", "How far the trainer's probabilities were from the sampler's."),
     "teacherKL": ("teacher_kl", "The KL divergence from the teacher, in nats a sampled token."),
     "entropy": ("entropy", "The policy's entropy, in nats a trained token."),
+    "sampledEntropy": ("sampled_entropy", "The sampler's entropy, in nats a sampled token."),
+    "clippedLowFraction": ("clipped_low_ratio", "The share of tokens clipped from below."),
+    "clippedHighFraction": ("clipped_high_ratio", "The share of tokens clipped from above."),
+    "maxRatio": ("importance_weight_max", "The largest importance ratio of a token."),
     "loss": ("loss", "The loss."),
     "gradNorm": ("gradient_norm", "The gradient's norm before clipping."),
     "routingAgreement": ("replay_agreement_ratio", "Replayed routes that the trainer shares."),
@@ -122,6 +133,10 @@ def _learning(run: RunState) -> Iterator[Metric]:
     last = run.history.last
     for column, (name, meaning) in LAST_STEP.items():
         yield _gauge(name, f"{meaning} Of the last step.", last.get(column))
+    meaning = "The mismatch between trainer and sampler under one version, as last measured."
+    yield _gauge("sampler_kl", meaning, run.history.sampler_kl)
+    warned = {one.reason: 1 for one in run.report.progress.warnings or ()}
+    yield _gauge("learning_warning", "1 once learning has shown this trouble.", warned, "reason")
     # Not the further figures that rewards return: the user's code may make up any number.
     parts = {name: last.get("rewards", {}).get(name) for name in run.rewards}
     yield _gauge("reward_part", "Each reward's mean in the last step.", parts, "reward")
@@ -131,6 +146,9 @@ def _learning(run: RunState) -> Iterator[Metric]:
         yield _gauge(f"dataset_{name}", f"{meaning} By dataset, of the last step.", mix, "dataset")
     for field, name, meaning in (
         ("reward", "evaluation_reward", "The mean reward on a held-out set."),
+        ("standard_error", "evaluation_reward_stderr", "That mean's standard error."),
+        ("completion_length", "evaluation_completion_tokens", "Its completions' mean length."),
+        ("truncated", "evaluation_truncated_ratio", "The share that ran out of tokens."),
         ("pass_at_k", "evaluation_pass_ratio", "The share of its prompts that passed."),
         ("teacher_kl", "evaluation_teacher_kl", "Its KL divergence from the teacher."),
         ("prompts", "evaluation_scored_prompts", "The prompts that its mean reward rests on."),

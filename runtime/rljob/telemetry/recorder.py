@@ -223,11 +223,13 @@ class Recorder:
         batch, line, folder, spec = record.batch, record.metrics, self._folder, record.spec
 
         def keep() -> bool:
-            outcomes, samples = records.outcomes(batch), highlights.extremes(batch)
+            groups = records.samples(batch)
+            outcomes, samples = records.outcomes(batch), highlights.extremes(groups)
             folder.add_step(batch.step, spec, records.encode(line), outcomes, samples)
-            if not spec.output.save_rollouts:
-                return True
-            return folder.add_rollouts(batch.step, records.rollouts(batch))
+            if spec.output.save_rollouts:
+                return folder.add_rollouts(batch.step, records.rollouts(groups))
+            folder.add_groups(batch.step, highlights.whole_groups(groups))
+            return True
 
         if not await asyncio.to_thread(keep):
             self._notices.warn(
@@ -249,7 +251,7 @@ class Recorder:
             self._behind = not await asyncio.to_thread(self._folder.flush, urgent)
         except OSError as problem:
             self._behind = True
-            unsent = "the history and any rollouts" if self._folder.outbox else "the history"
+            unsent = "the history" + (" and any rollouts" if self._folder.unsent_rollouts else "")
             self._notices.hold(Reason.STORAGE_FAILING, f"cannot write {unsent}: {problem}")
         else:
             self._notices.release(Reason.STORAGE_FAILING)
@@ -272,7 +274,7 @@ class Recorder:
             return False
         if self._behind:
             await self._send(urgent=True)
-        if snapshot.final and (lost := len(self._folder.outbox)):
+        if snapshot.final and (lost := self._folder.unsent_rollouts):
             message = f"the storage did not take the rollouts of {lost} steps"
             self._notices.warn(Reason.ROLLOUTS_LOST, message)
         return True

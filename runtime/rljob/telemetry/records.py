@@ -2,15 +2,16 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from rljob.core.learner import Update
-from rljob.core.types import Batch, Draw, Episode, Group, Logprobs, PreparedGroup
+from rljob.core.learner import MAX_RATIO, SAMPLER_KL, Update
+from rljob.core.types import Batch, Draw, Episode, Group, Logprobs
+from rljob.telemetry.excerpts import shortened
 
 encode = msgspec.json.Encoder(enc_hook=str).encode
 
@@ -18,20 +19,30 @@ encode = msgspec.json.Encoder(enc_hook=str).encode
 def metrics(batch: Batch, updates: list[Update]) -> dict[str, Any]:
     episodes = batch.episodes
     ages = [batch.step - 1 - episode.version for episode in episodes]
-    tokens = sum(map(generated_tokens, episodes))
+    lengths = [episode.length for episode in episodes]
     learned = means(update.metrics for update in updates)
+    if ratios := [update.metrics[MAX_RATIO] for update in updates if MAX_RATIO in update.metrics]:
+        learned[MAX_RATIO] = max(ratios)
+    # Only the first update sees the weights that the step began with.
+    mismatch = updates[0].metrics.get("mismatchKL")
+    if mismatch is not None and not any(ages):
+        learned[SAMPLER_KL] = mismatch
     return {
         "step": batch.step,
         **_rewards(episodes),
+        **_spreads(batch),
         **({"datasets": datasets} if (datasets := _datasets(batch)) else {}),
         "staleness": fmean(ages),
         "maxStaleness": max(ages),
         **learned,
         **_teacher(episodes),
-        # Only the first update sees the weights that the step began with.
-        "mismatchKL": updates[0].metrics.get("mismatchKL"),
-        "tokens": tokens,
-        "completionLength": tokens / len(episodes),
+        **_sampled_entropy(episodes),
+        "mismatchKL": mismatch,
+        "tokens": sum(lengths),
+        "completionLength": fmean(lengths),
+        "minCompletionLength": min(lengths),
+        "p95CompletionLength": int(np.percentile(lengths, 95, method="inverted_cdf")),
+        "maxCompletionLength": max(lengths),
         "truncated": fmean(episode.truncated for episode in episodes),
         "groupsWithSignal": sum(one.training.has_signal for one in batch.groups),
         "unscoredSamples": sum(one.training.advantages.count(None) for one in batch.groups),
@@ -58,6 +69,25 @@ def _rewards(episodes: list[Episode]) -> dict[str, Any]:
     return {"reward": fmean(rewards) if rewards else None, "rewards": parts}
 
 
+def _spreads(batch: Batch) -> dict[str, float]:
+    figures = {}
+    if rewards := [episode.reward for episode in batch.episodes if episode.reward is not None]:
+        spread = float(np.std(rewards))
+        figures |= {"rewardStd": spread, "minReward": min(rewards), "maxReward": max(rewards)}
+        advantages = (value for one in batch.groups for value in one.training.advantages)
+        if known := [value for value in advantages if value is not None]:
+            figures["advantageStd"] = float(np.std(known))
+    return figures
+
+
+def _sampled_entropy(episodes: list[Episode]) -> dict[str, float]:
+    """The sampled tokens' mean surprise, which estimates the entropy of every sample for free."""
+    samples = [sample for episode in episodes for sample in episode.samples]
+    surprise = -sum(float(one.logprobs[one.trained].sum(dtype=np.float64)) for one in samples)
+    tokens = sum(episode.length for episode in episodes)
+    return {"sampledEntropy": surprise / tokens + 0.0} if tokens else {}
+
+
 def _teacher(episodes: list[Episode]) -> dict[str, float]:
     return {} if (kl := teacher_kl(episodes)) is None else {"teacherKL": kl}
 
@@ -77,34 +107,46 @@ def _outcome(draw: Draw, *reason: str) -> list[int | str]:
     return [draw.epoch, draw.row, *reason, *([draw.dataset] if draw.dataset else [])]
 
 
-def rollouts(batch: Batch) -> bytes:
-    ordered = sorted(batch.groups, key=lambda one: one.draw)
-    return b"".join(line(sample) for one in ordered for sample in samples(batch, one))
+def samples(batch: Batch) -> list[list[dict[str, Any]]]:
+    """The record of each sample, by group, in the order in which their rows were drawn."""
+    groups = []
+    for one in sorted(batch.groups, key=lambda one: one.draw):
+        dataset = {"dataset": one.draw.dataset} if one.draw.dataset else {}
+        place = {"step": batch.step, **dataset, "epoch": one.draw.epoch, "row": one.draw.row}
+        groups.append(_samples(place, one.group, one.training.advantages))
+    return groups
 
 
-def samples(batch: Batch, one: PreparedGroup) -> list[dict[str, Any]]:
-    dataset = {"dataset": one.draw.dataset} if one.draw.dataset else {}
-    place = {"step": batch.step, **dataset, "epoch": one.draw.epoch, "row": one.draw.row}
-    pairs = zip(one.group.episodes, one.training.advantages, strict=True)
-    return [place | _sample(one.group, episode, advantage) for episode, advantage in pairs]
+def rollouts(groups: list[list[dict[str, Any]]]) -> bytes:
+    return b"".join(line(sample) for group in groups for sample in group)
 
 
 def evaluated(step: int, group: Group) -> bytes:
     place = {"step": step, "row": group.row}
-    return b"".join(line(place | _sample(group, episode, None)) for episode in group.episodes)
+    return b"".join(map(line, _samples(place, group, [None] * len(group.episodes))))
 
 
-def _sample(group: Group, episode: Episode, advantage: float | None) -> dict[str, Any]:
-    return {
-        "version": episode.version,
-        "prompt": group.prompt,
-        "completion": episode.completion,
-        "reward": episode.reward,
-        "rewards": episode.rewards,
-        "advantage": advantage,
-        "error": episode.error,
-        **episode.details,
-    }
+def _samples(
+    place: dict[str, Any], group: Group, advantages: Sequence[float | None]
+) -> list[dict[str, Any]]:
+    answer = shortened(group.answer)  # it may be a whole suite of tests
+    return [
+        {
+            **place,
+            "version": episode.version,
+            "prompt": group.prompt,
+            "completion": episode.completion,
+            "answer": answer,
+            "reward": episode.reward,
+            "rewards": episode.rewards,
+            "advantage": advantage,
+            "length": episode.length,
+            "truncated": episode.truncated,
+            "error": episode.error,
+            **episode.details,
+        }
+        for episode, advantage in zip(group.episodes, advantages, strict=True)
+    ]
 
 
 def line(record: Mapping[str, Any]) -> bytes:
@@ -113,10 +155,6 @@ def line(record: Mapping[str, Any]) -> bytes:
     except UnicodeEncodeError:  # half a surrogate pair, from a dataset or the user's code
         text = json.dumps(record, default=str, ensure_ascii=False, separators=(",", ":"))
         return text.encode(errors="replace") + b"\n"
-
-
-def generated_tokens(episode: Episode) -> int:
-    return sum(int(np.count_nonzero(sample.trained)) for sample in episode.samples)
 
 
 def teacher_gaps(episodes: Iterable[Episode]) -> Logprobs:

@@ -23,7 +23,7 @@ def test_a_dataset_without_rewards_has_its_own_teacher_kl_and_samples():
     assert (line["reward"], line["teacherKL"]) == (0.5, 1)
     figures = {name: (one["reward"], one["teacherKL"]) for name, one in line["datasets"].items()}
     assert figures == {"chat": (None, 1.5), "math": (0.5, 0.5)}
-    shown = map(json.loads, highlights.extremes(batch).splitlines())
+    shown = map(json.loads, highlights.extremes(records.samples(batch)).splitlines())
     assert [(one["dataset"], one["reward"]) for one in shown] == [
         ("math", 1),
         ("math", 0),

@@ -67,6 +67,9 @@ class Driver:
         self._backlog.add(data)
         self._accumulate(self._backlog.take_full(self._budget))
 
+    def measure(self, data: list[Datum]) -> None:
+        self._group.each(Rank.measure, [data, *([] for _ in range(self._group.size - 1))])
+
     def update(self, training: Training, step: int, last: bool) -> Update:
         shares, weight = self._backlog.take_rest(self._budget)
         self._accumulate(shares)

@@ -77,6 +77,9 @@ class Rank:
         self._learner.gradient.add(data)
         return self._learner.gradient.budget
 
+    def measure(self, data: list[Datum]) -> None:
+        self._learner.measure(data)
+
     def update(self, training: Training, step: int, last: bool, weight: float) -> Update:
         return self._learner.apply(self._learner.gradient.mean(weight), training, step, last)
 

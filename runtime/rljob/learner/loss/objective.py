@@ -9,10 +9,14 @@ from rljob.api.training import Loss
 from rljob.learner.loss.builtin import divergence, ratio
 from rljob.learner.loss.function import LossFunction
 from rljob.learner.model.forward import Forward
+from rljob.learner.model.head import Entropy
 from rljob.learner.model.packing import Pack
 from rljob.learner.weights.trainable import Trainable
 
-TOKEN_METRICS = ("mismatchKL", "meanRatio", "clippedFraction", "kl", "entropy")
+TOKEN_METRICS = (
+    *("mismatchKL", "meanRatio", "kl", "entropy"),
+    *("clippedFraction", "clippedLowFraction", "clippedHighFraction"),
+)
 
 
 @dataclass(frozen=True)
@@ -34,24 +38,31 @@ class Objective:
             with torch.no_grad(), self.weights.reference():
                 base = forward.logprobs(pack, self.temperature)
         wanted = bool(settings.entropy_coefficient) or "entropy" in self.function.inputs
-        log_p, entropy = forward.scores(pack, self.temperature, entropy=wanted)
-        if not pack.weights.any():  # A filler, of which the user's loss might make a NaN.
-            return log_p, {}
-        log_q = forward.tensor(pack.logprobs)
-        values = {"mismatchKL": divergence(log_p - log_q), "meanRatio": ratio(log_p - log_q)}
+        kind: Entropy = "trained" if wanted else "measured"
+        log_p, entropy = forward.scores(pack, self.temperature, entropy=kind)
+        assert entropy is not None
+        log_q, advantages = forward.tensor(pack.logprobs), forward.tensor(pack.advantages)
+        values = {"mismatchKL": divergence(log_p - log_q)}
+        if not pack.weights.any():  # It teaches nothing, and the user's loss might make a NaN.
+            return log_p, values
+        values |= {"meanRatio": ratio(log_p - log_q), "entropy": entropy}
         loss, clipped = self.function(
             log_p=log_p,
             log_q=log_q,
-            advantages=forward.tensor(pack.advantages),
+            advantages=advantages,
             owners=forward.tensor(pack.owners),
             entropy=entropy,
         )
         if clipped is not None:
+            # GSPO clips a sequence's ratio, which may lie on the other side than a token's own.
+            by_sequence = settings.name == "GSPO" and not settings.function
+            high = advantages > 0 if by_sequence else log_p > log_q
             values["clippedFraction"] = clipped
+            values["clippedLowFraction"] = clipped * ~high
+            values["clippedHighFraction"] = clipped * high
         if base is not None:
             values["kl"] = divergence(base - log_p)
             loss = loss + settings.kl_coefficient * values["kl"]
-        if entropy is not None:
-            values["entropy"] = entropy
+        if settings.entropy_coefficient:
             loss = loss - settings.entropy_coefficient * entropy
         return loss, values

@@ -19,7 +19,7 @@ from rljob.core.inputs import Images
 from rljob.learner.model import masks
 from rljob.learner.model.attention import PACKED_ATTENTION
 from rljob.learner.model.fused_lora import fuse_lora
-from rljob.learner.model.head import OutputHead, Scores, Targets, plain_scores
+from rljob.learner.model.head import Entropy, OutputHead, Scores, Targets, plain_scores
 from rljob.learner.model.loading import CausalLM, decoder_layers
 from rljob.learner.model.packing import Pack, build, single_sequence
 from rljob.learner.model.recurrent import Recurrence
@@ -133,7 +133,7 @@ class Forward:
         return self.scores(pack, temperature, eager=eager).logprobs
 
     def scores(
-        self, pack: Pack, temperature: float, *, entropy: bool = False, eager: bool = False
+        self, pack: Pack, temperature: float, *, entropy: Entropy = None, eager: bool = False
     ) -> Scores:
         compiled = self.mode == "compiled" and not eager
         tokens, sources = self.tensor(pack.tokens), self.tensor(pack.sources)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from rljob.learner.model.loading import CausalLM
 
 CHUNK = 2048
 SMALL_CHUNK = 256
+Entropy = Literal["measured", "trained"] | None
+"""Whether entropies are wanted, and if so, whether with a gradient."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,9 @@ class OutputHead:
     def _compiled(self) -> Callable[..., tuple[list[Tensor], list[Tensor]]]:
         return torch.compile(self._score, dynamic=False)
 
-    def scores(self, hidden: Tensor, targets: Targets, *, entropy: bool, compiled: bool) -> Scores:
+    def scores(
+        self, hidden: Tensor, targets: Targets, *, entropy: Entropy, compiled: bool
+    ) -> Scores:
         count, with_grad = len(hidden), hidden.requires_grad
         # Uncompiled, a chunk takes several times the memory, which probes must not need.
         chunk = CHUNK if hidden.is_cuda and (compiled or with_grad) else SMALL_CHUNK
@@ -85,9 +89,9 @@ class OutputHead:
             [torch.cat(parts)[:count] for parts in zip(*side, strict=True)]
             for side in zip(*chunks, strict=True)
         )
-        if known:
-            attach: Any = _KnownGradient.apply
-            values = [attach(hidden, *pair) for pair in zip(values, gradients, strict=True)]
+        attach: Any = _KnownGradient.apply
+        for index, gradient in enumerate(gradients):
+            values[index] = attach(hidden, values[index], gradient)
         return Scores(*values)
 
     def _score(
@@ -96,10 +100,10 @@ class OutputHead:
         targets: Tensor,
         kept: Tensor | None,
         temperature: float,
-        entropy: bool,
+        entropy: Entropy,
         with_grad: bool,
     ) -> tuple[list[Tensor], list[Tensor]]:
-        """A chunk's logprobs and any entropies, and the gradients of both."""
+        """A chunk's logprobs and any entropies, and the gradients of those that are trained."""
         logits = self._layer(hidden).float() * self._scale
         derivative = self._scale / temperature
         if self._cap:
@@ -108,10 +112,12 @@ class OutputHead:
         logits = _sampled_from(logits, kept, temperature)
         total = logits.logsumexp(-1, keepdim=True)
         values, gradients = [(logits.gather(1, targets[:, None]) - total).squeeze(1)], []
+        if entropy == "measured":
+            values.append(_measured_entropy(logits - total))
         if with_grad:
             chosen = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
             gradients.append(chosen.float() - (logits - total).exp())
-        if entropy:
+        if entropy == "trained":
             terms = _entropy_terms(logits - total)
             values.append(terms.sum(-1))
             if with_grad:
@@ -120,15 +126,18 @@ class OutputHead:
         return values, [(part * derivative).to(hidden.dtype) @ weight for part in gradients]
 
 
-def plain_scores(logits: Tensor, targets: Targets, *, entropy: bool) -> Scores:
+def plain_scores(logits: Tensor, targets: Targets, *, entropy: Entropy) -> Scores:
     """The same by autograd, from logits that the model's own head has made."""
     chunks = []
     pairs = zip(logits.split(SMALL_CHUNK), targets.ids.split(SMALL_CHUNK), strict=True)
     for number, (chunk, ids) in enumerate(pairs):
         kept = targets.kept(number * SMALL_CHUNK, *chunk.shape)
         logprobs = _sampled_from(chunk.float(), kept, targets.temperature).log_softmax(-1)
-        entropies = [_entropy_terms(logprobs).sum(-1)] if entropy else []
-        chunks.append([logprobs.gather(1, ids[:, None]).squeeze(1), *entropies])
+        chunks.append(values := [logprobs.gather(1, ids[:, None]).squeeze(1)])
+        if entropy == "measured":
+            values.append(_measured_entropy(logprobs))
+        elif entropy == "trained":
+            values.append(_entropy_terms(logprobs).sum(-1))
     return Scores(*map(torch.cat, zip(*chunks, strict=True)))
 
 
@@ -140,6 +149,12 @@ def _sampled_from(logits: Tensor, kept: Tensor | None, temperature: float) -> Te
 def _entropy_terms(logprobs: Tensor) -> Tensor:
     """-p ln p, which is 0 for a token that was left out."""
     return -logprobs.exp() * logprobs.nan_to_num(neginf=0.0)
+
+
+def _measured_entropy(logprobs: Tensor) -> Tensor:
+    """Each row's entropy with no gradient, which lets it take less memory."""
+    logprobs = logprobs.detach()
+    return -logprobs.exp().mul_(logprobs.clamp(min=torch.finfo(logprobs.dtype).min)).sum(-1)
 
 
 class _KnownGradient(torch.autograd.Function):

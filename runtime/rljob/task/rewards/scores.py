@@ -15,6 +15,7 @@ from rljob.task.data.rows import Prompt
 
 LARGEST = 1e30
 """Advantages are float32. Below this, none overflows, whatever the rewards' weights."""
+CELL_CHARACTERS = 4000
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class Score:
     error: str | None = None
     unreachable: bool = False
     """Whether the error is that a grader or judge took no connection."""
+    extra: dict[str, Any] = field(default_factory=dict)
+    """Its cells of the columns that were given to TRL's `log_extra`."""
 
 
 def as_completion(text: str, chat: bool) -> Prompt:
@@ -72,6 +75,15 @@ def numbers(values: Mapping[Any, Any]) -> dict[str, float]:
     """The entries that are numbers, under names that JSON can carry."""
     found = {str(key).encode(errors="replace").decode(): number(v) for key, v in values.items()}
     return {name: value for name, value in found.items() if value is not None}
+
+
+def cell(value: Any) -> Any:
+    """A value for a table: None, a truth value, a number or else text, cut to a readable size."""
+    if value is None or isinstance(value, bool | np.bool_):
+        return None if value is None else bool(value)
+    if (found := number(value)) is not None:
+        return int(value) if isinstance(value, int | np.integer) else found
+    return str(value)[:CELL_CHARACTERS]
 
 
 def to_score(result: Any) -> Score:

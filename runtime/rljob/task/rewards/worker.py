@@ -5,6 +5,7 @@ import contextlib
 import inspect
 import pickle
 import re
+from collections import defaultdict
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
@@ -20,7 +21,15 @@ from rljob.task.data.parts import with_pil
 from rljob.task.data.rows import Row
 from rljob.task.rewards.builtin import BUILTINS, NEED_ANSWER, Builtin
 from rljob.task.rewards.requests import IMAGES, request_body, unknown_placeholders
-from rljob.task.rewards.scores import Score, Transcript, as_completion, invalid, numbers, to_score
+from rljob.task.rewards.scores import (
+    Score,
+    Transcript,
+    as_completion,
+    cell,
+    invalid,
+    numbers,
+    to_score,
+)
 from rljob.task.text.messages import whole_text
 
 TRL_NAMES = {"prompts", "completions", "completion_ids", "environments"}
@@ -193,6 +202,7 @@ class RewardWorker:
 
     def _trl_arguments(self, row: Row, transcripts: list[Transcript]) -> dict[str, Any]:
         self._logged: dict[str, Any] = {}
+        self._extra: defaultdict[str, list[Any]] = defaultdict(list)
         copies = [row.columns() for _ in transcripts]
         step = min((transcript.version for transcript in transcripts), default=0)
         arguments: dict[str, Any] = {name: [copy[name] for copy in copies] for name in row.names}
@@ -208,8 +218,14 @@ class RewardWorker:
             "completion_ids": [transcript.tokens.tolist() for transcript in transcripts],
             "trainer_state": SimpleNamespace(global_step=step, max_steps=self._context.steps),
             "log_metric": lambda name, value: self._logged.update({name: value}),
-            "log_extra": lambda column, values: None,
+            "log_extra": self._log_extra,
         }
+
+    def _log_extra(self, column: object, values: Any) -> None:
+        """Add to a column. As in TRL, it may come in several calls."""
+        values = values.tolist() if hasattr(values, "tolist") else values
+        several = isinstance(values, list | tuple)
+        self._extra[str(column)] += map(cell, values if several else [values])
 
     def _score_trl(self, row: Row, transcripts: list[Transcript]) -> list[Score]:
         keywords = self._keywords(self._trl_arguments(row, transcripts))
@@ -222,7 +238,12 @@ class RewardWorker:
             problem = f"returned {results!r:.80}, not a list of {len(transcripts)} numbers"
             return [Score(error=problem)] * len(transcripts)
         logged = numbers(self._logged)
-        return [replace(s, metrics=logged | s.metrics) for s in map(to_score, results)]
+        # With a cell too many or too few, none could be matched to its completion.
+        extra = {name: cells for name, cells in self._extra.items() if len(cells) == len(results)}
+        return [
+            replace(one, metrics=logged | one.metrics, extra={n: c[i] for n, c in extra.items()})
+            for i, one in enumerate(map(to_score, results))
+        ]
 
 
 def _unpickled(copy: bytes) -> Any:

@@ -1,0 +1,1 @@
+"""How the coordinator compares what the replicas compute with what the learner does."""

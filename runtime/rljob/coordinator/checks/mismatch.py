@@ -1,0 +1,68 @@
+"""Samples on which the sampler's mismatch can be told from the policy's own movement."""
+
+import asyncio
+import contextlib
+import time
+from dataclasses import replace
+
+from rljob.algorithms.policy_gradient import datum
+from rljob.api.wire import Adapter
+from rljob.coordinator.scheduler import Scheduler
+from rljob.core.errors import SkipRow
+from rljob.core.types import Datum, Request
+from rljob.replicas.replica import Replica
+from rljob.task.trajectory import BrokenTurn, Trajectory
+
+EVERY_STEPS = 5
+COMPLETIONS, TOKENS = 4, 64
+MOST_WAITED = 0.01
+"""The share of its time that a long run may spend waiting for them."""
+
+
+class FreshSamples:
+    """Draws a few short completions under the version that the learner has now.
+
+    A batch is mostly of older versions. These usually arrive well before it. If the batch's own
+    completions are as short, the step waits for them now and then, and else goes without.
+    """
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler, self._due = scheduler, 0
+        self._drawing: asyncio.Task[list[Datum]] | None = None
+        self._began = self._may_wait_from = 0.0
+
+    def note_measured(self, step: int) -> None:
+        self._due = step + EVERY_STEPS
+
+    def start(self, adapter: Adapter) -> None:
+        """Start to draw for the step that trains `adapter`, if a measurement is due."""
+        scheduler = self._scheduler
+        stale = scheduler.settings.spec.sync.max_staleness > 0
+        if stale and adapter.version + 1 >= self._due and scheduler.request:
+            self._drawing = scheduler.supervisor.spawn(self._draw(adapter, scheduler.request))
+            self._began = time.monotonic()
+
+    async def take(self) -> list[Datum]:
+        """The completions, or none if they are late."""
+        drawing, self._drawing = self._drawing, None
+        if not drawing:
+            return []
+        if not drawing.done() and (now := time.monotonic()) >= self._may_wait_from:
+            await asyncio.wait([drawing], timeout=now - self._began)  # as long again as the step
+            self._may_wait_from = now + (time.monotonic() - now) / MOST_WAITED
+        return [] if drawing.cancel() else drawing.result()
+
+    async def _draw(self, adapter: Adapter, model: Request) -> list[Datum]:
+        def pinned(replica: Replica) -> Adapter | None:
+            return adapter if adapter.name in replica.state.adapters else None
+
+        tokens = min(model.max_tokens, TOKENS)
+        request = replace(model, n=COMPLETIONS, max_tokens=tokens, routing_from=0)
+        key, step = ("mismatch", adapter.version), adapter.version + 1
+        data = []
+        with contextlib.suppress(SkipRow, BrokenTurn):
+            for turn in await self._scheduler.new_sampler(key, pinned, step).generate(request):
+                trajectory = Trajectory()
+                trajectory.add(turn, request.input)
+                data += [datum(sample, 0) for sample in trajectory.samples()]
+        return data

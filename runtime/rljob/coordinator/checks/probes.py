@@ -1,0 +1,36 @@
+"""Chooses the probes that replicas must reproduce."""
+
+from rljob.api.spec import Spec
+from rljob.coordinator.settings import LiveSettings
+from rljob.core.types import Batch
+from rljob.learner.client import LearnerClient
+from rljob.replicas.publisher import Publisher
+
+CHECK_EVERY_STEPS = 10
+CHECK_TOKENS = 256
+
+
+async def offer_probes(
+    settings: LiveSettings, publisher: Publisher, learner: LearnerClient
+) -> None:
+    """Publish what replicas are verified with, once `sync.verify` is on."""
+    if settings.spec.sync.verify and settings.spec.samples and not publisher.verification:
+        publisher.publish_probes(*await learner.verification())
+
+
+def default_check(spec: Spec) -> list[int] | None:
+    """What a version is probed on, if not a sample. Every swap of full weights is checked."""
+    return [] if spec.training.full_weights and spec.sync.verify and spec.samples else None
+
+
+def check_tokens(batch: Batch) -> list[int] | None:
+    """The end of a real sample, which is where the adapter matters. It has no picture."""
+    samples = [
+        sample.tokens[sample.images[-1].end if sample.images else 0 :]
+        for episode in batch.episodes
+        for sample in episode.samples
+    ]
+    if not samples:
+        return None
+    longest = max(samples, key=len)  # less one token: vLLM needs room to generate
+    return [int(token) for token in longest[1:][-CHECK_TOKENS:]] if len(longest) > 2 else None
