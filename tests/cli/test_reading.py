@@ -264,6 +264,7 @@ def test_a_run_in_an_object_store(finished, s3, s3_server, tmp_path):
     assert "step 8/8" in rljob("watch", f"{s3}/run/")
     rljob("export", f"{s3}/run", "--checkpoint=best", "-o", tmp_path / "best")
     assert step_of(tmp_path / "best") == 3
+    assert json.loads(rljob("samples", f"{s3}/run", "--evaluation", "--json"))[0]["step"] == 8
     assert "not the folder of a run" in rljob("samples", f"{s3}/other", code=2)
     with contextlib.closing(PodFolder(IN_PLACE_OF_EXEC, f"{s3}/run")) as remote:
         assert remote.read("metrics.jsonl", 2).startswith(b'step":1,')

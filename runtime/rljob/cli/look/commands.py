@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Argument, BadParameter, Option
 
 from rljob.cli import options
 from rljob.cli.options import JobName, ReaderImage, RunName
@@ -26,14 +26,40 @@ def watch(run: RunName, cluster: "Cluster", image: ReaderImage = None) -> None:
 def samples(
     run: RunName,
     cluster: "Cluster",
-    count: Annotated[int, Option(min=1, help="How many of each.")] = 3,
+    held_out: Annotated[str | None, Argument(metavar="SET", hidden=True)] = None,
+    step: Annotated[
+        str | None, Option(metavar="N", help="A step, last, or a range such as 10-20.")
+    ] = None,
+    row: Annotated[
+        int | None, Option(min=0, help="A prompt's whole group. Without --step, over time.")
+    ] = None,
+    dataset: Annotated[str | None, Option(metavar="NAME", help="One dataset of a mix.")] = None,
+    evaluation: Annotated[
+        bool, Option("--evaluation", help="Held-out samples. A set's name may follow.")
+    ] = False,
+    search: Annotated[
+        str | None, Option(metavar="TEXT", help="Those with this text, in any case.")
+    ] = None,
+    without: Annotated[
+        str | None, Option(metavar="TEXT", help="Those whose completion lacks this text.")
+    ] = None,
+    by: Annotated[
+        str | None, Option(metavar="NAME", help="Rank by length, advantage or a reward's name.")
+    ] = None,
+    count: Annotated[int, Option(min=1, help="How many of the best, and of the worst.")] = 3,
+    every: Annotated[bool, Option("--all", help="Not only the best and the worst.")] = False,
+    as_json: Annotated[bool, Option("--json", help="All of them, as a JSON array.")] = False,
     image: ReaderImage = None,
 ) -> None:
-    """Show the best and the worst recent samples."""
-    from rljob.cli.look.samples import samples
+    """Show the best and the worst recent samples, or those of any step, row or evaluation."""
+    if held_out and (dataset or not evaluation):
+        raise BadParameter(f"unexpected argument {held_out}")
+    from rljob.cli.look.query import SampleQuery, parse_steps
+    from rljob.cli.look.samples import SampleListing, samples
 
+    query = SampleQuery(parse_steps(step), row, held_out or dataset, evaluation, search, without)
     with open_run(run, cluster, image) as source:
-        samples(source, count)
+        samples(source, query, SampleListing(count, by, every, as_json))
 
 
 @command
