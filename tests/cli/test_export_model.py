@@ -65,7 +65,9 @@ def run(finished, tmp_path_factory, tmp_path, monkeypatch):
 
 def test_transformers_loads_the_result_and_each_checkpoint(run, tmp_path):
     assert "Wrote the model of step 8 to run-model" in rljob("export", run)
-    assert files(tmp_path / "run-model") == files(run / "model")
+    assert set(files(tmp_path / "run-model")) == {*files(run / "model"), "README.md"}
+    assert "library_name: transformers" in (card := (tmp_path / "run-model/README.md").read_text())
+    assert "all its weights trained" in card and "lora" not in card.lower()
     assert step_of(tmp_path / "run-model") == 8
     status = json.loads((run / "status.json").read_text())
     status["checkpoint"]["bestStep"] = 6
@@ -83,7 +85,7 @@ def test_there_is_nothing_to_merge(run, tmp_path):
 
 def test_nothing_to_merge_needs_no_torch(run, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    export(RunSource("run", str(run)), tmp_path / "out", None, MergeOptions(None, None, False))
+    export(RunSource("run", str(run)), tmp_path / "out", None, MergeOptions(None, False))
     assert (tmp_path / "out/config.json").exists()
 
 

@@ -26,20 +26,32 @@ def export(
         str | None, Option(help="newest, best or a step, in place of the result.")
     ] = None,
     merge: Annotated[bool, Option("--merge", help="Write a whole model, with tokenizer.")] = False,
-    base: Annotated[str | None, Option(help="With --merge: a copy of the base model.")] = None,
+    base: Annotated[
+        str | None, Option(help="A copy of the base model: a folder here, or a hub id.")
+    ] = None,
     dtype: Annotated[
         options.Dtype | None, Option(help="With --merge: by default the run's.")
     ] = None,
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="With --merge: run the model's own code here.")
     ] = False,
+    push: Annotated[
+        str | None, Option(metavar="REPO", help="Also upload it to this repository of the hub.")
+    ] = None,
+    public: Annotated[bool, Option("--public", help="With --push: anyone may read it.")] = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="With --push: replace all the repository's files.")
+    ] = False,
     image: ReaderImage = None,
 ) -> None:
-    """Fetch a run's adapter or model, while it trains or after it has ended."""
-    if not merge and (base or dtype or trust_remote_code):
-        raise typer.BadParameter("--base, --dtype and --trust-remote-code need --merge")
-    from rljob.cli.results.export import MergeOptions, export
+    """Fetch a run's adapter or model with its tokenizer and a model card, even while it trains."""
+    if not merge and (dtype or trust_remote_code):
+        raise typer.BadParameter("--dtype and --trust-remote-code need --merge")
+    if push is None and (public or overwrite):
+        raise typer.BadParameter("--public and --overwrite need --push")
+    from rljob.cli.results.export import MergeOptions, PushOptions, export
 
     with open_run(run, cluster, image) as source:
-        merging = MergeOptions(base, dtype and dtype.value, trust_remote_code) if merge else None
-        export(source, output, checkpoint, merging)
+        merging = MergeOptions(dtype and dtype.value, trust_remote_code) if merge else None
+        pushing = None if push is None else PushOptions(push, public, overwrite)
+        export(source, output, checkpoint, merging, base, pushing)

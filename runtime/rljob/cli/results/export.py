@@ -1,67 +1,57 @@
-"""`rljob export`: fetches an adapter or a model whole and checked, or not at all."""
+"""`rljob export`: writes an adapter or a model with all that it needs, or nothing at all."""
 
 import contextlib
-import hashlib
 import importlib.util
-import json
 import re
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from rljob.api.status import Status
-from rljob.cli.adapter import is_whole, is_whole_model
+from rljob.cli.checks.report import say
+from rljob.cli.results.base_model import BaseModelSource
+from rljob.cli.results.card import CARD, ModelCard, TrainingRecord
+from rljob.cli.results.tokenizer import add_own_template, add_tokenizer
+from rljob.cli.results.weights import fetch_weights, kind_of
 from rljob.cli.sources import RunSource
-from rljob.core.digest import sha256
-from rljob.core.errors import JobError, Reason, TransientError, fail_as
-from rljob.core.retry import retrying
+from rljob.core.errors import JobError, Reason, fail_as
 from rljob.core.text import size
-from rljob.store import layout
-from rljob.store.layout import ADAPTER, ADAPTER_FILES, MODEL, MODEL_CONFIG
-from rljob.store.reader import FolderReader
+from rljob.store.layout import ADAPTER, MODEL
+
+if TYPE_CHECKING:
+    from rljob.cli.results.push import HubRepository
 
 
 @dataclass(frozen=True)
 class MergeOptions:
-    base: str | None
-    """The base model, if it is not where the run found it."""
     dtype: str | None
     trust_remote_code: bool
 
 
 @dataclass(frozen=True)
-class ChosenWeights:
-    """The adapter or model to export."""
-
-    step: int
-    folder: str
-    digests: dict[str, str | None]
-    """Its files, each with its SHA-256 as the trainer recorded it, if that is to be checked."""
-    supervised: int = 0
-    """The steps of the warm start, if it has had no others."""
-
-    @property
-    def kind(self) -> str:
-        return self.folder.rpartition("/")[2]
-
-    @property
-    def origin(self) -> str:
-        if self.supervised:
-            return f"step {self.supervised} of the warm start"
-        return f"step {self.step}"
+class PushOptions:
+    repository: str
+    public: bool
+    overwrite: bool
 
 
 def export(
-    source: RunSource, output: Path | None, checkpoint: str | None, merging: MergeOptions | None
+    source: RunSource,
+    output: Path | None,
+    checkpoint: str | None,
+    merging: MergeOptions | None,
+    base: str | None = None,
+    pushing: PushOptions | None = None,
 ) -> None:
+    """`base` is the base model, if it is not where the run found it."""
     if checkpoint and not re.fullmatch(r"newest|best|[0-9]+", checkpoint):
         raise JobError(Reason.INVALID_CHECKPOINT, "--checkpoint takes newest, best or a step")
-    kind = _kind(source, checkpoint)
-    if merging and kind == MODEL:
-        if merging.base or merging.dtype:
-            message = f"{source.name} trained full weights, which take no --base or --dtype"
-            raise JobError(Reason.INVALID_RUN, f"{message}. Export it without them")
+    kind = kind_of(source, checkpoint)
+    if kind == MODEL and (base or (merging and merging.dtype)):
+        message = f"{source.name} trained full weights, which take no --base or --dtype"
+        raise JobError(Reason.INVALID_RUN, f"{message}. Export it without them")
+    if kind == MODEL and merging:
         print(f"{source.name} trained full weights, so there is nothing to merge")
         merging = None
     for library in ("torch", "transformers", "peft") if merging else ():
@@ -69,17 +59,37 @@ def export(
             raise ModuleNotFoundError(f"--merge needs {library}")
     output = output or Path(f"{source.name}-{'merged' if merging else kind}")
     with _draft_folder(output) as draft:
+        repository = pushing and _open_repository(pushing)
         fetched = draft.with_name(ADAPTER) if merging else draft
-        choice, spec = _fetch(source, checkpoint, fetched)
-        source.close()  # merging takes long, and needs no pod
+        weights = fetch_weights(source, checkpoint, fetched)
+        record = TrainingRecord.read(source, weights)
+        source.close()  # what follows may take long, and needs no pod
+        model = record.run.spec.get("model", {})
+        base_model = BaseModelSource.of(fetched, base) if kind == ADAPTER else record.base_model
         if merging:
             from rljob.cli.results.merge import merge
 
-            dtype = merging.dtype or json.loads(spec or "{}").get("model", {}).get("dtype", "auto")
-            merge(fetched, draft, merging.base, dtype, trust_remote_code=merging.trust_remote_code)
+            dtype = merging.dtype or model.get("dtype", "auto")
+            merge(fetched, draft, base_model, dtype, trust_remote_code=merging.trust_remote_code)
+        elif kind == ADAPTER:
+            add_tokenizer(draft, base_model, required=bool(base))
+        add_own_template(draft, model.get("chatTemplateArgs", {}))
+        card = ModelCard(record, base_model, draft, repository.id if repository else None)
+        (draft / CARD).write_text(card.text(), encoding="utf-8")
         total = size(sum(path.stat().st_size for path in draft.rglob("*")))
-    result = "merged model" if merging else kind
-    print(f"Wrote the {result} of {choice.origin} to {output} ({total})")
+    result = f"{'merged model' if merging else kind} of {weights.origin}"
+    say(f"Wrote the {result} to {output} ({total})")
+    if repository:
+        say(repository.upload(output, f"Add the {result} of {source.name}"))
+
+
+def _open_repository(pushing: PushOptions) -> "HubRepository":
+    if not importlib.util.find_spec("huggingface_hub"):
+        message = "--push needs huggingface_hub. Install rljob with its `hub` extra"
+        raise JobError(Reason.NOT_INSTALLED, message)
+    from rljob.cli.results.push import HubRepository
+
+    return HubRepository(pushing.repository, public=pushing.public, overwrite=pushing.overwrite)
 
 
 @contextlib.contextmanager
@@ -95,101 +105,3 @@ def _draft_folder(output: Path) -> Iterator[Path]:
     with scratch:
         yield (draft := Path(scratch.name, "result"))
         draft.rename(output)
-
-
-@retrying(tries=3)
-def _kind(source: RunSource, checkpoint: str | None) -> str:
-    return _find(source, checkpoint).kind
-
-
-@retrying(tries=3)  # a live trainer may end, or prune, as we read
-def _fetch(
-    source: RunSource, checkpoint: str | None, target: Path
-) -> tuple[ChosenWeights, bytes | None]:
-    """Copy the adapter or model to `target`. Return which it is, and the run's spec."""
-    choice = _find(source, checkpoint)
-    with source.reading() as folder:
-        for name in choice.digests:
-            _copy(folder, choice, name, target / name)
-        spec = folder.read(layout.SPEC)
-    if not (is_whole_model if choice.kind == MODEL else is_whole)(target):
-        raise JobError(Reason.DAMAGED, f"the {choice.kind}'s files are damaged. Try --checkpoint")
-    return choice, spec
-
-
-def _find(source: RunSource, checkpoint: str | None) -> ChosenWeights:
-    status = source.status()
-    if not checkpoint and status.phase != "Succeeded":
-        hint = status.checkpoint and "--checkpoint newest takes a checkpoint's"
-        message = f"{source.name} has no final adapter or model: it is {status.phase}. "
-        raise JobError(Reason.NO_RESULTS, message + (hint or "Nor a checkpoint"))
-    with source.reading() as folder:
-        return _choose(folder, checkpoint, status)
-
-
-def _choose(folder: FolderReader, checkpoint: str | None, status: Status) -> ChosenWeights:
-    entries = layout.CheckpointId.among(folder.stamps(layout.CHECKPOINTS))
-    if checkpoint == "best":
-        if (wanted := status.checkpoint.best_step if status.checkpoint else None) is None:
-            message = (
-                "no checkpoint is known to be the best: that takes a result of `evaluation` "
-                "that rests on most of its prompts"
-            )
-            raise JobError(Reason.NO_RESULTS, message)
-    else:
-        wanted = None if checkpoint == "newest" else int(checkpoint or status.step)
-    for entry in reversed(entries):
-        if wanted in (None, entry.step) and (manifest := folder.read(entry.manifest)):
-            try:
-                kind, digests = _listed(layout.CheckpointManifest.model_validate_json(manifest))
-            except (ValueError, LookupError):
-                raise JobError(Reason.DAMAGED, f"{entry.manifest} is damaged") from None
-            if checkpoint:
-                return ChosenWeights(entry.step, f"{entry.path}/{kind}", digests, entry.supervised)
-            # The result's other files may have been edited on purpose.
-            digests |= {name: None for name in digests if not name.endswith(".safetensors")}
-            return ChosenWeights(entry.step, kind, digests, entry.supervised)
-    if not checkpoint:
-        if MODEL_CONFIG in (names := folder.stamps(MODEL)) and not folder.stamps(ADAPTER):
-            return ChosenWeights(
-                status.step, MODEL, {name: None for name in names if Path(name).suffix}
-            )
-        return ChosenWeights(status.step, ADAPTER, dict.fromkeys(ADAPTER_FILES))
-    if not entries or wanted is None:
-        raise JobError(Reason.NO_RESULTS, "there is no checkpoint yet")
-    steps = ", ".join(map(str, sorted({entry.step for entry in entries})))
-    message = f"there is no checkpoint of step {wanted}, but of {steps}"
-    raise JobError(Reason.INVALID_CHECKPOINT, message)
-
-
-def _listed(manifest: layout.CheckpointManifest) -> tuple[str, dict[str, str | None]]:
-    """Whether a checkpoint has an adapter or a model, and the digests of that one's files."""
-    if manifest.format == layout.FORMAT:
-        return ADAPTER, {name: manifest.files[f"{ADAPTER}/{name}"] for name in ADAPTER_FILES}
-    if manifest.format > layout.FULL_FORMAT:
-        message = f"the checkpoint has format {manifest.format}, which needs a newer release"
-        raise JobError(Reason.INVALID_CHECKPOINT, f"{message} of RLJob")
-    paths = {PurePosixPath(name): digest for name, digest in manifest.files.items()}
-    own = [path for path in paths if path.is_relative_to(MODEL)]
-    if any(".." in path.parts for path in own):
-        raise ValueError("a file lies outside the model")
-    return MODEL, {str(path.relative_to(MODEL)): paths[path] for path in own}
-
-
-def _copy(folder: FolderReader, choice: ChosenWeights, file_name: str, target: Path) -> None:
-    name, wanted = f"{choice.folder}/{file_name}", choice.digests[file_name]
-    digest = hashlib.sha256()
-    try:
-        if wanted and target.exists() and sha256(target) == wanted:  # from a try that broke off
-            return
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with target.open("wb") as file:
-            for chunk in folder.chunks(name):
-                digest.update(chunk)
-                file.write(chunk)
-    except FileNotFoundError:
-        raise TransientError(Reason.MISSING, f"the run has no {name}") from None
-    except OSError as problem:  # of the storage, or of this computer's disk
-        raise JobError(Reason.STORAGE_FAILING, f"cannot copy {name}: {problem}") from None
-    if wanted not in (None, digest.hexdigest()):
-        raise JobError(Reason.DAMAGED, f"{name} is damaged: it does not match the trainer's digest")

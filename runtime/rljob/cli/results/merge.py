@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from rljob.api.training import Model
+from rljob.cli.results.base_model import BaseModelSource
 from rljob.core.errors import JobError, Reason, TransientError
 from rljob.learner.model.dequantize import LazyTensor, StoredTensors
 from rljob.learner.model.loading import CausalLM, from_pretrained
@@ -29,16 +30,10 @@ WEIGHTS, INDEX = hub.WEIGHTS[:2]
 
 
 def merge(
-    adapter: Path, target: Path, base: str | None, dtype: str, *, trust_remote_code: bool
+    adapter: Path, target: Path, base: BaseModelSource, dtype: str, *, trust_remote_code: bool
 ) -> None:
-    """Write the merged model. By default the base is the commit that the adapter names."""
-    config = json.loads((adapter / ADAPTER_CONFIG).read_bytes())
-    name, commit = base or config["base_model_name_or_path"], config.get("revision")
-    if name.startswith("/") or Path(name).exists():
-        if not Path(name).is_dir():
-            problem = f"the base model {name} is not a folder on this computer"
-            raise JobError(Reason.INVALID_MODEL, f"{problem}. Name one with --base")
-        name, commit = str(Path(name).resolve()), None
+    """Write the merged model."""
+    name, commit = base.locate()
     # Not validated, as a merge takes more dtypes than a job.
     settings = Model.model_construct(name=name, dtype=dtype, trust_remote_code=trust_remote_code)  # type: ignore[arg-type]
     transformers.logging.disable_progress_bar()
