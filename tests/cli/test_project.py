@@ -299,6 +299,6 @@ importlib.import_module("rljob.cli").main()
 @pytest.mark.slow
 def test_validate_accepts_the_project_and_warns_of_a_tracker_with_no_address(project, tmp_path):
     edit(project, "HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model(tmp_path / "model")))
-    edit(project, "  sync:", "  output: {trackers: {mlflow: {}}}\n  sync:")
+    edit(project, "saveRollouts: true", "trackers: {mlflow: {}}")
     said = rljob("validate", project / "job.yaml")
     assert "scores 1 (correct 1)" in said and "mlflow needs trackingURI" in said

@@ -40,6 +40,7 @@ NodeSelector = Annotated[
     Option(metavar="KEY=VALUE", help="A label of the trainer's nodes.", rich_help_panel=CLUSTER),
 ]
 PodRole = StrEnum("PodRole", ["trainer", "worker", "inference", "teacher", "sandbox"])
+Template = StrEnum("Template", ["digits", "chat", "agent", "tools", "math"])
 Dtype = StrEnum("Dtype", ["bfloat16", "float16", "float32"])
 
 

@@ -15,11 +15,23 @@ if TYPE_CHECKING:
 
 
 @command
-def init(folder: Annotated[Path, Argument(metavar="DIR", help="Where.")] = Path()) -> None:
-    """Write a small working project: a manifest, data and a reward function."""
+def init(
+    folder: Annotated[Path, Argument(metavar="DIR", help="Where.")] = Path(),
+    template: Annotated[
+        options.Template, Option("--template", "-t", metavar="NAME", help="One of those above.")
+    ] = options.Template.digits,
+) -> None:
+    """Write a small working project: a manifest, data and the task's code.
+
+    digits  Plain text and a reward function, on two CPU cores.
+    chat    Conversations and two rewards, on two CPU cores.
+    agent   A program on the openai client, on two CPU cores.
+    tools   An environment with tools to call, on two GPUs.
+    math    Word problems and the built-in math reward, on two GPUs.
+    """
     from rljob.cli.train.init import init
 
-    init(folder)
+    init(folder, template.value)
 
 
 @command
