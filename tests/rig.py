@@ -6,11 +6,13 @@ import json
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 from rljob.api.spec import Spec
 from rljob.api.wire import Settings
 from rljob.coordinator import main as coordinator
 from rljob.coordinator.attempt import Attempt, AttemptOptions
+from rljob.coordinator.checks.mismatch import FreshSamples
 from rljob.coordinator.prompts.ledger import Ledger
 from rljob.core import serving
 from rljob.core.concurrency import Supervisor, cancel
@@ -134,6 +136,12 @@ class Rig:
         self.url = url(self.sock)
         self._attempts = self._replicas = self._generation = 0
         self._stack = contextlib.AsyncExitStack()
+        self._no_fresh_samples = self._stack.enter_context(contextlib.ExitStack())
+        self._no_fresh_samples.enter_context(mock.patch.object(FreshSamples, "start"))
+
+    def draw_fresh_samples(self):
+        """As a job does for `samplerKL`. Their number depends on timing, so they spoil counts."""
+        self._no_fresh_samples.close()
 
     async def close(self):
         await self._stack.aclose()

@@ -15,8 +15,8 @@ from tests.engines import require_vllm
 from tests.models import tiny_model
 from tests.rig import lines
 from tests.runs.helpers import Run, write_job
+from tests.runs.learning.troubles import EXAMPLES
 from tests.task.helpers import write
-from tests.task.test_learning import EXAMPLES
 
 DEMOS = [{"prompt": f"Row {n}:", "completion": "é" * (1 + n % 3)} for n in range(10)]
 ALGORITHM = """

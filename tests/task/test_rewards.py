@@ -153,13 +153,39 @@ async def test_an_outage_is_not_tried_sample_by_sample(start, tmp_path, monkeypa
     assert rewards(await task.rollout(0, Says(*"abcd"))) == [2] * 4
 
 
+async def test_log_extra_gives_each_sample_its_cell_and_the_group_has_its_answer(start):
+    code = """
+        import numpy
+        class Odd:
+            def __str__(self):
+                return "odd"
+        def r(completions, log_extra, **_):
+            log_extra("array", numpy.array([1, 2]))
+            log_extra("mixed", [Odd(), None])
+            log_extra("too short", [1])
+            for text in completions:
+                log_extra("in parts", [text == "a"])
+            return [0, 1]
+    """
+    task = await start(
+        {"m.py": code, "data.jsonl": [{"prompt": "Hi", "answer": "b"}]},
+        rewards=[{"name": "r", "function": "m:r"}],
+    )
+    group = await task.rollout(0, Says("a", "b"))
+    assert group.answer == "b"
+    assert [episode.details["extra"] for episode in group.episodes] == [
+        {"array": 1, "mixed": "odd", "in parts": True},
+        {"array": 2, "mixed": None, "in parts": False},
+    ]
+
+
 async def test_a_trl_function_gets_what_trl_would_give(start, tmp_path):
     code = f"""
         import asyncio, pickle, numpy
         async def r(log_metric, log_extra, level, **kwargs):
             await asyncio.sleep(0)
             log_metric("level", level[0])
-            log_extra("ignored", [1, 2])
+            log_extra("column", [1, 2])
             pickle.dump(kwargs, open("{tmp_path}/seen", "wb"))
             return numpy.array([1, 2], numpy.float32)
     """

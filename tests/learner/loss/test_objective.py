@@ -12,12 +12,15 @@ from rljob.core.inputs import Candidates
 from rljob.learner.model import head
 from tests.learner.helpers import (
     as_demonstration,
+    as_sampled,
     assert_same,
+    full_spec,
     gradient_of,
     groups,
     make_spec,
     start,
     trained,
+    with_advantage,
 )
 
 TEMPERATURE, BONUS = 0.7, 0.3
@@ -34,15 +37,16 @@ def gradient_in(model):
     return torch.cat([weight.grad.flatten() for _, weight in weights])
 
 
+@pytest.mark.parametrize("bonus", [0, BONUS], ids=["measured", "trained"])
 @pytest.mark.parametrize("truncated", [False, True])
 @pytest.mark.parametrize("mode", ["packed", "alone", "compiled"])
 def test_entropy_candidates_and_weights(
-    model_of, tmp_path, monkeypatch, compiling_with, mode, truncated
+    model_of, tmp_path, monkeypatch, compiling_with, mode, truncated, bonus
 ):
     compiling_with("eager")
     monkeypatch.setattr(head, "SMALL_CHUNK", 5)
     folder = model_of("gemma2", final_logit_softcapping=4.0, attn_logit_softcapping=None)
-    loss = {"name": "CISPO", "clipHigh": 100, "entropyCoefficient": BONUS}
+    loss = {"name": "CISPO", "clipHigh": 100, "entropyCoefficient": bonus}
     rollout = {"temperature": TEMPERATURE} | ({"topK": 9} if truncated else {})
     learner = trained(make_spec(folder, training={"loss": loss}, rollout=rollout), mode=mode)
     model, random = plain(learner, folder, tmp_path), np.random.default_rng(0)
@@ -59,7 +63,7 @@ def test_entropy_candidates_and_weights(
             log_p.append(distribution.logits[kept[-1].index(token)])
             entropies.append(distribution.entropy())
         losses = -datum.advantages[0] * torch.stack(log_p)
-        total += (losses - BONUS * torch.stack(entropies[-len(log_p) :])).mean()
+        total += (losses - bonus * torch.stack(entropies[-len(log_p) :])).mean()
         logprobs = np.zeros_like(datum.logprobs)
         logprobs[datum.trained] = torch.stack(log_p).detach()
         weights = datum.trained / np.float32(len(log_p))
@@ -73,6 +77,50 @@ def test_entropy_candidates_and_weights(
     assert metrics["loss"] == pytest.approx(total.item() / len(data), rel=1e-4)
     assert metrics["entropy"] == pytest.approx(torch.stack(entropies).mean().item(), rel=1e-4)
     assert metrics["meanRatio"] == pytest.approx(1, abs=1e-4) and metrics["mismatchKL"] < 1e-8
+
+
+def test_the_entropy_of_full_weights_is_that_of_transformers_logits(dense):
+    learner, data = start(full_spec(dense)), groups()
+    model = AutoModelForCausalLM.from_pretrained(dense).double()
+    logits = [model(torch.tensor(one.tokens)[None].long()).logits[0, :-1] for one in data]
+    rows = torch.cat([own[one.trained[1:]] for own, one in zip(logits, data, strict=True)])
+    expected = torch.distributions.Categorical(logits=rows).entropy().mean().item()
+    assert gradient_of(learner, data)[1]["entropy"] == pytest.approx(expected, rel=1e-5)
+
+
+def shifted(datum, *log_ratios):
+    """With these log-ratios to a perfect sampler's logprobs, on its trained tokens in turn."""
+    logprobs = datum.logprobs.copy()
+    logprobs[datum.trained] -= np.resize(log_ratios, datum.trained.sum())
+    return replace(datum, logprobs=logprobs)
+
+
+@pytest.mark.parametrize(
+    ("name", "low", "high"), [("GRPO", 2 / 16, 1 / 16), ("CISPO", 4 / 16, 2 / 16), ("GSPO", 0.5, 0)]
+)
+def test_each_side_of_the_clip_and_the_largest_ratio(dense, name, low, high):
+    loss = {"name": name, "clipLow": 0.2, "clipHigh": 0.2}
+    learner = trained(make_spec(dense, training={"loss": loss, "microBatchTokens": 16}))
+    (one,) = groups(count=1, size=1, completion=30)
+    mask = np.isin(np.arange(len(one.tokens)), np.flatnonzero(one.trained)[:8])
+    (one,) = as_sampled(learner, [replace(one, weights=mask)])
+    # Of 8 tokens, one is far above its sampler and two far below, as is their mean.
+    moved = shifted(one, 0.7, -2, -2, 0, 0, 0, 0.1, -0.1)
+    _, metrics = gradient_of(learner, [with_advantage(moved, 1)], [with_advantage(moved, -1)])
+    assert (metrics["clippedLowFraction"], metrics["clippedHighFraction"]) == (low, high)
+    assert metrics["clippedFraction"] == low + high
+    assert metrics["maxRatio"] == pytest.approx(np.exp(0.7), rel=1e-4)
+
+
+@pytest.mark.parametrize("make", [make_spec, full_spec])
+def test_what_is_only_measured_gives_the_samplers_mismatch_and_teaches_nothing(dense, make):
+    learner = start(make(dense, training={"loss": {"entropyCoefficient": 1}}))
+    expected, expected_metrics = gradient_of(learner, groups())
+    learner.measure([shifted(one, 0.5) for one in as_sampled(learner, groups(seed=1))])
+    gradient, metrics = gradient_of(learner, groups())
+    assert metrics.pop("samplerKL") == pytest.approx(np.exp(0.5) - 1.5, rel=1e-3)
+    assert metrics == expected_metrics and torch.equal(gradient, expected)
+    assert "samplerKL" not in gradient_of(learner, groups())[1]
 
 
 def test_a_demonstrations_loss_is_transformers_own_whatever_rl_is_set_to(dense, tmp_path):

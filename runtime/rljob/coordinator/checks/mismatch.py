@@ -15,6 +15,8 @@ from rljob.task.trajectory import BrokenTurn, Trajectory
 
 EVERY_STEPS = 5
 COMPLETIONS, TOKENS = 4, 64
+BEFORE_ALL = 0
+"""Their priority in vLLM, where that of a group is its step."""
 MOST_WAITED = 0.01
 """The share of its time that a long run may spend waiting for them."""
 
@@ -58,10 +60,10 @@ class FreshSamples:
 
         tokens = min(model.max_tokens, TOKENS)
         request = replace(model, n=COMPLETIONS, max_tokens=tokens, routing_from=0)
-        key, step = ("mismatch", adapter.version), adapter.version + 1
+        sampler = self._scheduler.new_sampler(("mismatch", adapter.version), pinned, BEFORE_ALL)
         data = []
         with contextlib.suppress(SkipRow, BrokenTurn):
-            for turn in await self._scheduler.new_sampler(key, pinned, step).generate(request):
+            for turn in await sampler.generate(request):
                 trajectory = Trajectory()
                 trajectory.add(turn, request.input)
                 data += [datum(sample, 0) for sample in trajectory.samples()]
