@@ -187,6 +187,7 @@ async def test_prometheus_scrapes_a_run_and_every_query_has_data(
     rig.set(**settings)
     replica = await rig.replica(engine.wait(), routing=True)
     trainer = rig.trainer(learner=TorchLearner(), start_task=Task.start, code=tmp_path / "job")
+    trainer.attempt.learning.resume([{"step": 0, "warnings": {"RewardGamed": ""}}])
     urls = {
         "coordinator": rig.url,
         "sidecar": replica.url,

@@ -62,7 +62,21 @@ rows:
           "{{dataset}} reward": max by (dataset) (rljob_evaluation_reward{JOB})
           "{{dataset}} pass@k": max by (dataset) (rljob_evaluation_pass_ratio{JOB})
       - title: Completion length
-        queries: {tokens: "max(rljob_completion_tokens{JOB})"}
+        queries:
+          least: max(rljob_completion_tokens_min{JOB})
+          mean: max(rljob_completion_tokens{JOB})
+          95th percentile: max(rljob_completion_tokens_p95{JOB})
+          most: max(rljob_completion_tokens_max{JOB})
+      - title: Entropy
+        queries: {nats a token: "max(rljob_sampled_entropy{JOB})"}
+      - title: Spread
+        description: Standard deviations.
+        queries:
+          rewards: max(rljob_reward_stddev{JOB})
+          advantages: max(rljob_advantage_stddev{JOB})
+      - title: Learning warnings
+        description: Only once there is one. The job's status has the evidence.
+        queries: {"{{reason}}": "max by (reason) (rljob_learning_warning{JOB})"}
       - title: Gradient norm
         queries: {norm: "max(rljob_gradient_norm{JOB})"}
       - title: Samples truncated or unscored
@@ -108,7 +122,9 @@ rows:
     height: 8
     panels:
       - title: Mismatch KL
-        queries: {KL: "max(rljob_mismatch_kl{JOB})"}
+        queries:
+          in all: max(rljob_mismatch_kl{JOB})
+          under one version: max(rljob_sampler_kl{JOB})
       - title: Staleness
         queries: {versions: "max(rljob_staleness_versions{JOB})"}
       - title: Policy version

@@ -194,7 +194,7 @@ class Attempt(AttemptState):
         recorder = Recorder(folder, self.history, notices, evaluator.protected, unfinished.wait)
         if start.state:
             log.info("resuming from step %d", start.step)
-            await recorder.resume(start.state, own=start.own)
+            await recorder.resume(start.state, self.learning, own=start.own)
         await admission.patiently_stored(lambda: evaluator.load(start.step if start.own else 0))
         location = self.options.location
         await admission.patiently_stored(
@@ -202,7 +202,7 @@ class Attempt(AttemptState):
         )
         supervisor.spawn(recorder.run())
         supervisor.spawn(self._keep_spec(folder, spec))
-        health, supervised = Health(notices), start.supervised
+        health, supervised = Health(notices, self.learning), start.supervised
         if spec.warm_start and task.demonstrations and not self._warm:
             state = CheckpointState(
                 step=0, ledger=ledger.state(), identity=identity, supervised=supervised

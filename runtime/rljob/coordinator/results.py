@@ -1,6 +1,6 @@
 """An evaluation's figures, what they rest on, and which step they make the best."""
 
-from collections.abc import KeysView
+from collections.abc import Callable, KeysView
 from dataclasses import dataclass, field
 from statistics import fmean, stdev
 
@@ -114,7 +114,8 @@ class Tally:
 class EvaluationResults:
     """What the evaluations so far have found."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_results: Callable[[list[EvaluationStatus]], None]) -> None:
+        self._on_results = on_results
         self.latest: list[EvaluationStatus] = []
         self._first: dict[int, EvaluationStatus] = {}
         """The first set's result, by step."""
@@ -122,6 +123,7 @@ class EvaluationResults:
     def add(self, results: list[EvaluationStatus]) -> None:
         self.latest = results
         self._first[results[0].step] = results[0]
+        self._on_results(results)
 
     @property
     def steps(self) -> KeysView[int]:

@@ -15,6 +15,7 @@ from rljob.replicas.pool import ReplicaPool
 from rljob.replicas.publisher import Publisher
 from rljob.task.agents.runner import AgentRunner
 from rljob.telemetry.history import StepHistory
+from rljob.telemetry.learning.watch import LearningWatch
 from rljob.telemetry.prometheus import RunCollector, RunState
 from rljob.telemetry.trackers.tracking import Tracking
 
@@ -36,7 +37,8 @@ class AttemptState:
         self.publisher = Publisher()
         self.pool = ReplicaPool(self.settings.serving, number, self.publisher, notices)
         self.settings.listeners.append(lambda: self.pool.configure(self.settings.serving))
-        self.history, self.evaluations = StepHistory(), EvaluationResults()
+        self.history, self.learning = StepHistory(), LearningWatch(settings.spec, notices)
+        self.evaluations = EvaluationResults(self.learning.observe_evaluation)
         self.tracking = Tracking(notices, supervisor)
         self.metrics = CollectorRegistry()
         self.metrics.register(RunCollector(self._state))
@@ -57,6 +59,7 @@ class AttemptState:
         progress.learner = self._loop.learner_status if self._loop else None
         progress.agent = self._agent.status if self._agent else None
         progress.evaluation = self.evaluations.latest or None
+        progress.warnings = self.learning.warnings or None
         progress.output = OutputStatus(location=self._location)
         if (step := self.history.checkpoint) is not None:
             progress.checkpoint = CheckpointStatus(step=step, best_step=self.evaluations.best)

@@ -1,4 +1,4 @@
-"""Warns of steps that ran but taught nothing, or ran the slow way."""
+"""Warns of steps that taught nothing or the wrong thing, or ran the slow way."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from rljob.api.status import LearnerStatus
 from rljob.core.errors import JobError, Reason
 from rljob.core.notices import Notices
 from rljob.core.types import Batch
+from rljob.telemetry.learning.watch import LearningWatch
 
 STEPS_WITHOUT_SIGNAL = 5
 STEPS_NOT_FINITE = 5
@@ -26,8 +27,8 @@ NO_GRADIENT = (
 
 
 class Health:
-    def __init__(self, notices: Notices) -> None:
-        self._notices = notices
+    def __init__(self, notices: Notices, learning: LearningWatch) -> None:
+        self._notices, self._learning = notices, learning
         self._seen = self._idle = self._not_finite = 0
 
     def observe_learner(self, learner: LearnerStatus | None) -> None:
@@ -35,8 +36,13 @@ class Health:
             self._notices.warn(Reason.SLOW_LEARNER, f"training is slow, as {learner.slow_because}")
 
     def observe(self, batch: Batch, line: dict[str, Any], steps: int) -> None:
-        """Judge a step by its metrics. `steps` is how many the run is to have."""
+        """Judge a step by its metrics, and note any learning warning among them.
+
+        `steps` is how many the run is to have.
+        """
         notices = self._notices
+        if warnings := self._learning.observe(line):
+            line["warnings"] = warnings
         cause = _why_idle(batch, line)
         self._seen += 1
         self._idle = self._idle + 1 if cause else 0

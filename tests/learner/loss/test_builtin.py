@@ -25,8 +25,8 @@ TEMPERATURE = 0.3  # sharp enough that probabilities can differ by more than Mas
 
 
 def reference_loss(name, low, high, log_p, log_q, advantage):
-    """One sequence's summed loss, and how many of its tokens were clipped."""
-    total, clipped = 0, 0
+    """One sequence's summed loss, and how many of its tokens were clipped low and high."""
+    total, clipped = 0, np.zeros(2)
     for ours, theirs in zip(log_p, log_q, strict=True):
         ratio = ((log_p - log_q).mean() if name == "GSPO" else ours - theirs).exp()
         if name == "MaskedRatio":
@@ -39,7 +39,7 @@ def reference_loss(name, low, high, log_p, log_q, advantage):
         else:
             held = ratio > 1 + high if advantage > 0 else ratio < 1 - low
             total += -min(ratio * advantage, ratio.clamp(1 - low, 1 + high) * advantage)
-        clipped += int(held)
+        clipped[int(ratio > 1)] += int(held)
     return total, clipped
 
 
@@ -90,15 +90,19 @@ def test_loss_gradient_and_metrics_match_the_reference(dense, tmp_path, loss, lo
     gradient, metrics = gradient_of(learner, data)
     weights = sorted((n, p) for n, p in model.named_parameters() if p.requires_grad)
     assert_same(gradient.double(), torch.cat([p.grad.flatten() for _, p in weights]))
-    assert 0 < clipped < len(log_ratio)
+    assert 0 < clipped.sum() < len(log_ratio)
     expected = {
         "loss": total.item() / len(log_ratio),
-        "clippedFraction": clipped / len(log_ratio),
+        "clippedFraction": clipped.sum() / len(log_ratio),
+        "clippedLowFraction": clipped[0] / len(log_ratio),
+        "clippedHighFraction": clipped[1] / len(log_ratio),
+        "maxRatio": log_ratio.max().exp().item(),
         "meanRatio": log_ratio.exp().mean().item(),
         "mismatchKL": (log_ratio.exp() - 1 - log_ratio).mean().item(),
     }
     if "klCoefficient" in loss:
         expected["kl"] = torch.cat(penalties).mean().item()
+    assert metrics.pop("entropy") > 0  # test_objective.py has its reference
     assert metrics == pytest.approx(expected, rel=1e-3)
 
 

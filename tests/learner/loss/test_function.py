@@ -35,7 +35,7 @@ def test_it_sees_samples_without_an_advantage_too(dense, code_with):
     learner.accumulate([*data, *groups(seed=1)])
     _, tokens, metrics = learner.mean_gradient()
     assert tokens == sum(datum.trained.sum() for datum in (*data, *groups(seed=1)))
-    assert metrics["loss"] > 2 and "clippedFraction" not in metrics and "entropy" not in metrics
+    assert metrics["loss"] > 2 and "clippedFraction" not in metrics
 
 
 def test_it_may_leave_a_whole_micro_batch_out(dense, code_with):

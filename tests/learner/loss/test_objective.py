@@ -20,7 +20,6 @@ from tests.learner.helpers import (
     make_spec,
     start,
     trained,
-    with_advantage,
 )
 
 TEMPERATURE, BONUS = 0.7, 0.3
@@ -88,35 +87,12 @@ def test_the_entropy_of_full_weights_is_that_of_transformers_logits(dense):
     assert gradient_of(learner, data)[1]["entropy"] == pytest.approx(expected, rel=1e-5)
 
 
-def shifted(datum, *log_ratios):
-    """With these log-ratios to a perfect sampler's logprobs, on its trained tokens in turn."""
-    logprobs = datum.logprobs.copy()
-    logprobs[datum.trained] -= np.resize(log_ratios, datum.trained.sum())
-    return replace(datum, logprobs=logprobs)
-
-
-@pytest.mark.parametrize(
-    ("name", "low", "high"), [("GRPO", 2 / 16, 1 / 16), ("CISPO", 4 / 16, 2 / 16), ("GSPO", 0.5, 0)]
-)
-def test_each_side_of_the_clip_and_the_largest_ratio(dense, name, low, high):
-    loss = {"name": name, "clipLow": 0.2, "clipHigh": 0.2}
-    learner = trained(make_spec(dense, training={"loss": loss, "microBatchTokens": 16}))
-    (one,) = groups(count=1, size=1, completion=30)
-    mask = np.isin(np.arange(len(one.tokens)), np.flatnonzero(one.trained)[:8])
-    (one,) = as_sampled(learner, [replace(one, weights=mask)])
-    # Of 8 tokens, one is far above its sampler and two far below, as is their mean.
-    moved = shifted(one, 0.7, -2, -2, 0, 0, 0, 0.1, -0.1)
-    _, metrics = gradient_of(learner, [with_advantage(moved, 1)], [with_advantage(moved, -1)])
-    assert (metrics["clippedLowFraction"], metrics["clippedHighFraction"]) == (low, high)
-    assert metrics["clippedFraction"] == low + high
-    assert metrics["maxRatio"] == pytest.approx(np.exp(0.7), rel=1e-4)
-
-
 @pytest.mark.parametrize("make", [make_spec, full_spec])
 def test_what_is_only_measured_gives_the_samplers_mismatch_and_teaches_nothing(dense, make):
     learner = start(make(dense, training={"loss": {"entropyCoefficient": 1}}))
     expected, expected_metrics = gradient_of(learner, groups())
-    learner.measure([shifted(one, 0.5) for one in as_sampled(learner, groups(seed=1))])
+    fresh = as_sampled(learner, groups(seed=1))
+    learner.measure([replace(one, logprobs=one.logprobs - 0.5) for one in fresh])
     gradient, metrics = gradient_of(learner, groups())
     assert metrics.pop("samplerKL") == pytest.approx(np.exp(0.5) - 1.5, rel=1e-3)
     assert metrics == expected_metrics and torch.equal(gradient, expected)

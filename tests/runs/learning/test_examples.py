@@ -1,5 +1,4 @@
 import shutil
-from pathlib import Path
 from statistics import fmean
 
 import pytest
@@ -7,9 +6,9 @@ import pytest
 from tests.engines import require_vllm
 from tests.rig import lines
 from tests.runs.helpers import Run
+from tests.runs.learning.troubles import EXAMPLES
 
 pytestmark = [pytest.mark.vllm, pytest.mark.soak]
-EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def test_the_multi_turn_example_learns_both_of_its_turns(tmp_path):

@@ -12,7 +12,7 @@ from torch import Tensor
 MAX_LOG_RATIO = 20.0
 """The limit of ln r. Even a masked infinity would give NaN."""
 TokenLosses = tuple[Tensor, Tensor]
-"""Each token's loss, and whether it was clipped or dropped."""
+"""Each token's loss, and whether it was clipped or dropped. As int8, its sign is the side."""
 
 
 def ratio(log_ratio: Tensor) -> Tensor:
@@ -60,7 +60,9 @@ def gspo(
 
     mean = per_sequence(log_p - log_q) / per_sequence(torch.ones_like(log_q))
     # The gradient goes through each token by itself, whose advantage a teacher may have changed.
-    return _clipped(ratio(mean.detach() + log_p - log_p.detach()), advantages, clip_low, clip_high)
+    ratios = ratio(mean.detach() + log_p - log_p.detach())
+    loss, clipped = _clipped(ratios, advantages, clip_low, clip_high)
+    return loss, (clipped * mean.sign()).to(torch.int8)
 
 
 def _clipped(ratios: Tensor, advantages: Tensor, low: float, high: float) -> TokenLosses:

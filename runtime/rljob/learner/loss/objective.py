@@ -41,7 +41,7 @@ class Objective:
         kind: Entropy = "trained" if wanted else "measured"
         log_p, entropy = forward.scores(pack, self.temperature, entropy=kind)
         assert entropy is not None
-        log_q, advantages = forward.tensor(pack.logprobs), forward.tensor(pack.advantages)
+        log_q = forward.tensor(pack.logprobs)
         values = {"mismatchKL": divergence(log_p - log_q)}
         if not pack.weights.any():  # It teaches nothing, and the user's loss might make a NaN.
             return log_p, values
@@ -49,17 +49,14 @@ class Objective:
         loss, clipped = self.function(
             log_p=log_p,
             log_q=log_q,
-            advantages=advantages,
+            advantages=forward.tensor(pack.advantages),
             owners=forward.tensor(pack.owners),
             entropy=entropy,
         )
         if clipped is not None:
-            # GSPO clips a sequence's ratio, which may lie on the other side than a token's own.
-            by_sequence = settings.name == "GSPO" and not settings.function
-            high = advantages > 0 if by_sequence else log_p > log_q
-            values["clippedFraction"] = clipped
-            values["clippedLowFraction"] = clipped * ~high
-            values["clippedHighFraction"] = clipped * high
+            sides = clipped if clipped.dtype == torch.int8 else clipped * (log_p - log_q).sign()
+            values["clippedFraction"] = clipped != 0
+            values["clippedLowFraction"], values["clippedHighFraction"] = sides < 0, sides > 0
         if base is not None:
             values["kl"] = divergence(base - log_p)
             loss = loss + settings.kl_coefficient * values["kl"]

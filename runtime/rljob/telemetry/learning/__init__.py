@@ -1,0 +1,1 @@
+"""Finds the signs that a run's learning is going wrong."""
