@@ -1,10 +1,12 @@
 """The quickstart, changed in ways that make its learning go wrong."""
 
+import random
 import shutil
 from pathlib import Path
 
 import yaml
 
+from tests.models import tiny_model
 from tests.rig import lines, merge
 from tests.task.helpers import write
 
@@ -17,8 +19,12 @@ REWARDS = """
         return [len(ids) / 32 for ids in completion_ids]
 """
 TROUBLES = {
-    # Too large a step settles on one answer for every prompt.
-    "EntropyCollapsed": {"training": {"steps": 20, "learningRate": 0.008}},
+    # The answers cannot be known, so the policy settles on the commonest.
+    "EntropyCollapsed": {
+        "dataset": {"source": "guesses.jsonl"},
+        "training": {"steps": 20, "learningRate": 0.001},
+        "sync": {"maxStaleness": 0},
+    },
     # Every training row has the answer 7, and the held-out rows have any.
     "HeldOutNotRising": {
         "dataset": {"source": "sevens.jsonl"},
@@ -33,12 +39,13 @@ TROUBLES = {
         ],
         "training": {"steps": 16},
     },
+    # A model that has been taught short answers is paid by the token. It is a tiny one, for speed.
     "LengthLimitReached": {
-        "model": {"maxLength": 96},
-        "dataset": {"source": "sums.jsonl", "format": "Chat", "systemPrompt": "Be brief."},
+        "lora": {"targetModules": ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj"]},
+        "warmStart": {"dataset": {"source": "short.jsonl"}, "steps": 60, "learningRate": 0.01},
         "rewards": [{"name": "long", "function": "rewards:long"}],
         "rollout": {"promptsPerStep": 2, "maxTokens": 32},
-        "training": {"steps": 14, "learningRate": 0.002},
+        "training": {"steps": 30, "learningRate": 0.003},
         "sync": {"maxStaleness": 0},
     },
     # The learning rate climbs until the model breaks.
@@ -61,19 +68,24 @@ TROUBLES = {
 def example(name, folder, /, **changes):
     """The manifest of a copy of an example, with changes to its spec."""
     manifest = shutil.copytree(EXAMPLES / name, folder) / "job.yaml"
-    manifest.write_text(
-        yaml.safe_dump(merge(yaml.safe_load(manifest.read_text()), {"spec": changes}))
-    )
+    job = merge(yaml.safe_load(manifest.read_text()), {"spec": changes})
+    manifest.write_text(yaml.safe_dump(job))
     return manifest
 
 
 def troubled(reason, folder):
-    manifest = example("quickstart", folder, inference={"replicas": 1}, **TROUBLES[reason])
-    train = lines(folder / "train.jsonl")
+    changes = TROUBLES[reason] | {"inference": {"replicas": 1}}
+    if "warmStart" in changes:
+        changes["model"] = {"name": str(tiny_model(folder.with_name(f"{folder.name}-model")))}
+    manifest = example("quickstart", folder, **changes)
+    rows, chance = lines(folder / "train.jsonl"), random.Random(0)
     files = {
         "rewards.py": REWARDS,
-        "sevens.jsonl": [row | {"answer": "7"} for row in train],
-        "sums.jsonl": [{"prompt": f"What is {n} plus {n % 7}?"} for n in range(40)],
+        "sevens.jsonl": [row | {"answer": "7"} for row in rows],
+        "guesses.jsonl": [row | {"answer": chance.choice("111234")} for row in rows],
+        "short.jsonl": [
+            {"prompt": row["prompt"], "completion": "a" * chance.randint(1, 6)} for row in rows
+        ],
     }
     write(folder, files)
     return manifest
