@@ -75,6 +75,9 @@ def test_the_wheel_runs_the_operator_and_the_sidecar_without_torch(source, tmp_p
     for module in ("rljob.sidecar", "rljob_operator"):
         assert "usage" in run(python, "-m", module, "--help", cwd=tmp_path).stdout.lower()
 
+    run(programs / "rljob", "report", ROOT / "tests/compatibility/released/finished", cwd=tmp_path)
+    assert "class Chart" in (tmp_path / "finished.html").read_text()
+
     manifest = ROOT / "examples/quickstart/job.yaml"
     done = run(programs / "rljob", "run", manifest, "--output=run", cwd=tmp_path, check=False)
     assert done.returncode == 1

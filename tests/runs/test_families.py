@@ -58,7 +58,7 @@ def test_every_family_trains_with_verification(tmp_path, family):
     output, mismatch = train(add_pictures(job) if sees else job)
     assert mismatch < (ROUNDING if rounded else 1e-6)
     rljob("report", output, "-o", tmp_path / "report.html")
-    assert ('<img src="data:image/jpeg' in (tmp_path / "report.html").read_text()) == sees
+    assert ('"picture","data:image/jpeg' in (tmp_path / "report.html").read_text()) == sees
 
 
 SCREEN = """

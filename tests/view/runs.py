@@ -6,6 +6,9 @@ import tempfile
 from pathlib import Path
 
 from rljob.api.status import Status
+from rljob.view.report.digest import RunDigest
+from rljob.view.report.page import page as report_page
+from rljob.view.report.selection import SampleSelection
 from rljob.view.run import FILES, Run
 from tests.rig import Rig
 
@@ -39,18 +42,20 @@ def made(metrics=(), samples=(), **status):
     return Run.load("job", files, Status.model_validate(status))
 
 
-def hostile():
-    """Every text that a model, a dataset or a manifest can choose."""
+def hostile_files():
+    """Every text that a model, a dataset or a manifest can choose, as each file's lines."""
     result = {"name": HOSTILE, "step": 1, "reward": 0.5}
     rewards = {HOSTILE: 1.0, "other": 0.0}
     mixed = {"reward": 0.5, "rewards": rewards}
-    chat = [{"role": HOSTILE, "content": HOSTILE, "tool_calls": [{"name": HOSTILE}]}]
+    call = {"function": {"name": HOSTILE, "arguments": HOSTILE}}
+    chat = [{"role": HOSTILE, "content": HOSTILE, "tool_calls": [call]}]
     files = {
         "status.json": {
             "phase": "Running",
             "progress": HOSTILE,
             "message": HOSTILE,
             "evaluation": [result],
+            "warnings": [{"reason": HOSTILE, "step": 1, "message": HOSTILE}],
             "inference": {"pods": [{"name": HOSTILE}]},
         },
         "spec.json": {"dataset": {"systemPrompt": HOSTILE}},
@@ -59,10 +64,18 @@ def hostile():
     }
     samples = [
         sample(prompt=HOSTILE, completion=HOSTILE, rewards=rewards, dataset=HOSTILE),
-        sample(reward=None, prompt=chat, completion=chat, error=HOSTILE),
+        sample(reward=None, prompt=chat, completion=chat, error=HOSTILE, extra={HOSTILE: HOSTILE}),
     ]
-    encoded = {path: lines([content]) for path, content in files.items()}
-    return Run.load(HOSTILE, encoded | {"samples.jsonl": lines(samples)})
+    return {path: [content] for path, content in files.items()} | {"samples.jsonl": samples}
+
+
+def hostile():
+    return Run.load(HOSTILE, {path: lines(rows) for path, rows in hostile_files().items()})
+
+
+def page(run):
+    """A run's report, without samples."""
+    return report_page([RunDigest.of(run, SampleSelection())])
 
 
 @contextlib.asynccontextmanager

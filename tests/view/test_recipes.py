@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from rljob.view import charts, facts, report, terminal, transcript
+from rljob.view import charts, facts, terminal, transcript
 from tests.view import recipes
-from tests.view.runs import made, sample, steps
+from tests.view.runs import made, page, sample, steps
 from tests.view.test_terminal import screen
 
 
@@ -21,8 +21,11 @@ def logged(run):
 
 def curves(run):
     return {
-        chart.title: {curve.name: curve.points for curve in chart.curves}
-        for chart in charts.everything(run)
+        chart.title: {
+            one.name: list(zip(one.steps, one.values, strict=True)) for one in chart.curves
+        }
+        for topic in charts.everything(run).values()
+        for chart in topic
     }
 
 
@@ -32,14 +35,14 @@ def test_a_warm_start_is_the_progress_while_it_lasts():
     for words in ("warm start 12/50 19 s left", "Warm start loss", "Checkpoint of the warm start"):
         assert words in shown
     assert "Policy" not in shown and run.total_steps == 8
-    assert "Warm start 12/50 after 6 s of training, 19 s left" in report.page(run)
+    assert "Warm start 12/50 after 6 s of training, 19 s left" in page(run)
     assert curves(run)["Warm start loss"]["loss"][:2] == [(1, 3), (3, 1)]
 
 
 def test_after_a_warm_start_the_steps_come_first():
     run = recipes.warmed()
     assert re.search("2/8 20 s left Reward .* Tokens a second", watched(run))
-    assert "Step 2/8 after 29 s of training" in report.page(run)
+    assert "Step 2/8 after 29 s of training" in page(run)
     assert len(curves(run)["Warm start loss"]["loss"]) == 49
 
 
@@ -61,10 +64,10 @@ def test_lines_say_each_supervised_step_once_and_again_after_a_resume():
 )
 def test_a_run_of_no_steps_shows_what_it_did_instead(make, progress):
     run = make()
-    shown, page = watched(run), report.page(run)
-    assert progress in shown and progress.capitalize() in page
+    shown, text = watched(run), page(run)
+    assert progress in shown and progress.capitalize() in text
     assert "test at step 0: reward" in shown and "Reward" not in curves(run)
-    assert "No step has been made" not in page
+    assert "No step has been made" not in text
     assert "in its evaluation/" in screen(transcript.samples(run, 1), width=200)
 
 
@@ -75,7 +78,7 @@ def test_with_no_reward_the_teachers_kl_comes_first():
     assert lines[0] == "step  1/20  teacher KL 1.000  1,200 tokens/s  2.0 s"
     assert "evaluation test at step 10: teacher KL 0.2 (10 of 10 prompts scored)" in lines
     assert next(iter(curves(run).items()))[1]["test"] == [(0, 1.2), (10, 0.2)]
-    assert "reward" not in shown.lower() and "pass@" not in shown + report.page(run)
+    assert "reward" not in shown.lower() and "pass@" not in shown + page(run)
 
 
 def test_a_reward_and_a_teacher_are_shown_side_by_side():
@@ -88,11 +91,8 @@ def test_a_reward_and_a_teacher_are_shown_side_by_side():
 
 def test_a_sample_without_a_reward_has_failed_only_if_it_has_an_error():
     run = made(samples=[sample(1, None), sample(2, None, prompt="q", error="the grader is down")])
-    captions = {title: facts.caption(one) for title, (one,) in run.extremes(9).items()}
-    assert captions == {
-        "Without a reward": "step 1, row 0",
-        "Not scored": "step 2, row 0: the grader is down",
-    }
+    words = "Without a reward.*step 1, row 0: no reward.*Not scored.*step 2.*the grader is down"
+    assert re.search(words, screen(transcript.samples(run, 9)), re.DOTALL)
 
 
 def test_each_dataset_of_a_mix_has_its_own_curves():
@@ -129,4 +129,4 @@ def test_a_mixs_samples_are_best_or_worst_within_their_dataset():
 
 def test_a_warm_start_that_a_resume_left_out_is_not_the_progress():
     status = {"step": 7, "progress": "7/8", "warmStart": {"step": 0, "steps": 50}}
-    assert "Step 7/8" in report.page(recipes.load(status, metrics=steps([0.5] * 7)))
+    assert "Step 7/8" in page(recipes.load(status, metrics=steps([0.5] * 7)))

@@ -4,8 +4,9 @@ from hypothesis import strategies as st
 
 from rljob.api.errors import JobError
 from rljob.core.text import plain
-from rljob.view.charts import Axis, Curve
-from rljob.view.run import Run, StepLines
+from rljob.view.curves import Curve
+from rljob.view.plot import Axis
+from rljob.view.run import History, Run, StepLines
 from rljob.view.text import conversation, duration, number
 from tests.view.runs import lines, made, sample, steps, train
 
@@ -57,24 +58,28 @@ def test_the_best_and_the_worst_never_repeat_and_prefer_the_newer():
 
 @settings(derandomize=True, database=None, deadline=None)
 @given(st.lists(st.floats(-1e30, 1e30, allow_subnormal=False), min_size=1, max_size=5))
-def test_an_axis_covers_its_values_with_a_few_ticks(values):
+def test_an_axis_covers_its_values(values):
     axis = Axis.over(values)
-    assert 2 <= len(axis.ticks) <= 8
-    assert all(-1e-6 <= axis.share(value) <= 1 + 1e-6 for value in values)
+    assert all(-1e-6 <= axis.share(value) <= 1 + 1e-6 for value in [0, *values])
 
 
-def test_the_steps_end_with_the_last_one():
-    assert [Axis.of_steps(last).ticks for last in (0, 12, 201)] == [
-        [0, 1],
-        [0, 5, 10, 12],
-        [0, 50, 100, 150, 201],
-    ]
+def test_buckets_begin_at_round_steps_whichever_steps_a_curve_has():
+    curve = Curve("c", [0, 1, 2, 4, 9], [7.0, 0.0, 1.0, 6.0, 9.0])
+    found = [(one.steps, one.mean) for one in curve.buckets(2)]
+    assert found == [([0], 7), ([1, 2], 0.5), ([4], 6), ([9], 9)]
 
 
-def test_thinning_averages_neighbours():
-    curve = Curve("c", [(1, 0.0), (2, 1.0), (3, 4.0), (4, 6.0), (5, 9.0)])
-    assert curve.thinned(3) == [(1.5, 0.5), (3.5, 5.0), (5, 9.0)]
-    assert curve.thinned(5) == curve.points
+def test_columns_follow_a_history_that_grows_and_one_that_was_cut_back():
+    history = History()
+
+    def rewards(*parts):
+        text = lines({"step": step, "rewards": one} for step, one in enumerate(parts, 1))
+        found = Run.load("job", {"metrics.jsonl": text}, history=history).metrics["rewards"]
+        return {name: (found[name].steps, found[name].values) for name in found.names()}
+
+    assert rewards({"a": 1}, None) == rewards({"a": 1}, None) == {"a": ([1], [1])}
+    assert rewards({"a": 1}, None, {"a": 0, "b": 2}) == {"a": ([1, 3], [1, 0]), "b": ([3], [2])}
+    assert rewards({"a": 5}) == {"a": ([1], [5])}
 
 
 def test_text_is_spelt_for_people():

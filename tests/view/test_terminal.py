@@ -8,17 +8,17 @@ from rich.console import Console
 
 from rljob.api.status import ADVICE
 from rljob.core.text import UNSAFE, plain
-from rljob.view import report, terminal, transcript
-from tests.view.runs import HOSTILE, hostile, made, sample, steps
+from rljob.view import terminal, transcript
+from tests.view.runs import HOSTILE, hostile, made, page, sample, steps
 
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 BRAILLE = re.compile("[\u2801-\u28ff]")
 PACE = {"tokensPerSecond": 18400, "stepSeconds": 4.1, "secondsRemaining": 648}
 
 
-def printed(renderable, width=100, height=30, encoding="utf-8"):
+def printed(renderable, width=100, height=30, encoding="utf-8", **options):
     file = io.TextIOWrapper(io.BytesIO(), encoding)
-    Console(file=file, width=width, height=height, force_terminal=True).print(renderable)
+    Console(file=file, width=width, height=height, force_terminal=True, **options).print(renderable)
     return file.buffer.getvalue().decode()
 
 
@@ -88,7 +88,7 @@ def test_untrusted_text_stays_text(view):
 def test_untrusted_text_stays_text_in_plain_lines():
     output = "\n".join(terminal.ProgressLog().new_lines(hostile()))
     assert not UNSAFE.search(output)
-    assert output.count(plain(HOSTILE)) == 2
+    assert output.count(plain(HOSTILE)) == 4
 
 
 def test_samples_show_the_best_before_the_worst():
@@ -162,5 +162,5 @@ def test_an_evaluation_comes_with_what_it_rests_on(counts, words):
     run = dataclasses.replace(run, evaluations=run.status.evaluation)
     shown = screen(terminal.Dashboard(run), width=140)
     assert words in terminal.ProgressLog().new_lines(run)[2] and words in shown
-    assert words[:-1].lstrip("(") in report.page(run)
+    assert words[:-1].lstrip("(") in page(run)
     assert (f"e (n={counts.get('prompts')}) 1" in shown) == ("prompts" in counts)

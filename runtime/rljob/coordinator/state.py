@@ -54,7 +54,7 @@ class AttemptState:
     def report(self) -> Report:
         """The run as the operator is to see it."""
         spec = self.settings.spec
-        progress = self.history.progress(spec.training.steps)
+        progress = self.history.progress(spec.training.steps, spec.sync.max_staleness)
         progress.inference = InferenceStatus(pods=self.pool.statuses())
         progress.learner = self._loop.learner_status if self._loop else None
         progress.agent = self._agent.status if self._agent else None

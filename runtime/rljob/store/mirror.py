@@ -41,5 +41,5 @@ def _fetch(folder: FolderReader, path: str, known: bytes) -> bytes | None:
     if path.endswith(".jsonl") and (start := len(known) - OVERLAP) > 0:
         tail = folder.read(path, start) or b""
         if len(tail) > OVERLAP and tail.startswith(known[start:]):
-            return known[:start] + tail
+            return known + tail[OVERLAP:]
     return folder.read(path)

@@ -1,5 +1,6 @@
 """The run so far, in memory: what the status and Prometheus are made from."""
 
+import math
 from collections import Counter, defaultdict, deque
 from statistics import fmean
 from typing import Any
@@ -14,13 +15,15 @@ from rljob.api.status import (
 )
 
 WINDOW = 5
+KEPT = 64
+"""Enough steps for the pace at the greatest staleness."""
 
 
 class StepHistory:
     """The last few steps' metrics, and totals over this attempt. Only the recorder writes to it."""
 
     def __init__(self) -> None:
-        self.lines: deque[dict[str, Any]] = deque(maxlen=WINDOW)
+        self.lines: deque[dict[str, Any]] = deque(maxlen=KEPT)
         self.totals: defaultdict[str, float] = defaultdict(float)
         """The sum of each numeric column."""
         self.skipped: Counter[str] = Counter()
@@ -64,7 +67,7 @@ class StepHistory:
             seconds_remaining=round(max(0, steps - last["step"]) * pace),
         )
 
-    def progress(self, steps: int) -> Progress:
+    def progress(self, steps: int, max_staleness: int) -> Progress:
         """The part of the status that the steps tell. `steps` is how many are wanted."""
         last = self.last
         synced = [line["syncSeconds"] for line in self.lines if "syncSeconds" in line]
@@ -86,15 +89,26 @@ class StepHistory:
         )
         if "teacherKL" in last:
             progress.teacher = TeacherStatus(kl=_short(last["teacherKL"]))
-        if seconds := sum(line["stepSeconds"] for line in self.lines):
-            pace = seconds / len(self.lines)
+        steady = self._steady(steps, max_staleness)
+        if seconds := sum(line["stepSeconds"] for line in steady):
+            pace = seconds / len(steady)
             progress.throughput = Throughput(
-                tokens_per_second=round(sum(line["tokens"] for line in self.lines) / seconds),
+                tokens_per_second=round(sum(line["tokens"] for line in steady) / seconds),
                 step_seconds=float(f"{pace:.3g}"),
                 seconds_remaining=round(max(0, steps - last["step"]) * pace),
                 bottleneck=last.get("bottleneck"),
             )
         return progress
+
+    def _steady(self, steps: int, max_staleness: int) -> list[dict[str, Any]]:
+        """The last few steps that tell the pace.
+
+        Batches that are generated at once may end together, so they count in whole rounds. A run's
+        last steps do not count: they are quick only because nothing new is begun for later ones.
+        """
+        at_once = max_staleness + 1
+        lines = [line for line in self.lines if line["step"] <= steps - max_staleness]
+        return (lines or list(self.lines))[-at_once * math.ceil(WINDOW / at_once) :]
 
 
 def _short(value: float | None) -> float | None:

@@ -1,197 +1,226 @@
-"""The curves of a run, and their axes. The terminal and the page each draw them their own way."""
+"""Which charts a run has. The terminal and the page each draw them their own way."""
 
-import math
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
-from operator import attrgetter
-from statistics import fmean
-from typing import Any
+from collections.abc import Iterator
+from itertools import accumulate
+from operator import mul
 
 from rljob.api.agent import AGENT_COUNTS, Outcome
 from rljob.api.status import EvaluationStatus
 from rljob.core.text import plain
+from rljob.view.curves import Chart, Column, ColumnCache, Curve
 from rljob.view.run import Run
 
-Point = tuple[float, float]
-Lines = list[dict[str, Any]]
-"""The metrics of some steps."""
+AGENT_FIGURES = {f"agent/{name}" for name in (*AGENT_COUNTS, *Outcome)}
 
 
-@dataclass(frozen=True)
-class Curve:
-    name: str
-    points: list[Point]
-    """The step and value of each, in order. Never empty."""
-    sparse: bool = False
-    """Whether it is measured only now and then, so that each point deserves a mark."""
+def overview(run: Run) -> Iterator[Chart]:
+    """The charts that say most about the run as it is now, the most telling first.
 
-    def thinned(self, most: int) -> list[Point]:
-        """At most `most` points, each the mean of some neighbours."""
-        size = math.ceil(len(self.points) / most)
-        runs = (self.points[start : start + size] for start in range(0, len(self.points), size))
-        return [(fmean(x for x, _ in run), fmean(y for _, y in run)) for run in runs]
+    Each is made only when it is asked for.
+    """
 
+    def charts() -> Iterator[Chart]:
+        loss, _, speed = _warm_start(run)
+        if not run.steps:
+            yield loss
+        yield _reward(run)
+        yield _teacher_kl(run)
+        yield from _by_dataset(run)
+        yield Chart("Entropy", _curves(run.metrics, nats="entropy"))
+        yield Chart("Completion length", _lengths(run.metrics, "mean", "95th percentile"))
+        yield from (_tokens_a_second(run), loss) if run.steps else (speed,)
 
-@dataclass(frozen=True)
-class Axis:
-    """An axis with ticks at round numbers."""
-
-    ticks: list[float]
-
-    @classmethod
-    def over(cls, values: list[float], least_gap: float = 0) -> "Axis":
-        low, high = min(0, *values), max(0, *values)
-        rough = (high / 5 - low / 5) or 0.2
-        power = 10 ** math.floor(math.log10(rough))
-        gap = max(least_gap, next(n * power for n in (1, 2, 5, 10) if n * power >= 0.999 * rough))
-        first, last = math.floor(low / gap + 1e-9), math.ceil(high / gap - 1e-9)
-        return cls([index * gap for index in range(first, max(last, first + 1) + 1)])
-
-    @classmethod
-    def of_steps(cls, last: float) -> "Axis":
-        """An axis that ends with the last step, and has no tick that crowds it."""
-        ticks = cls.over([last], least_gap=1).ticks
-        return cls([0, *(tick for tick in ticks[1:] if tick < 0.85 * last), max(last, 1)])
-
-    def share(self, value: float) -> float:
-        """A value's position, from 0 at the first tick to 1 at the last."""
-        return (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
+    return filter(None, charts())
 
 
-@dataclass(frozen=True)
-class Chart:
-    title: str
-    curves: list[Curve]
+def everything(run: Run) -> dict[str, list[Chart]]:
+    """All the charts that have something to show, by topic. A topic may have none."""
+    metrics = run.metrics
+    entropy = _curves(metrics, trainer="entropy", sampler="sampledEntropy")
+    length = [*_curves(metrics, training="completionLength"), *_held_out(run, "completion_length")]
+    topics = {
+        "Overview": [
+            _reward(run),
+            _teacher_kl(run),
+            Chart("Entropy", entropy),
+            Chart("Completion length", length),
+        ],
+        "Rewards": _rewards(run),
+        "Completions": _completions(run),
+        "Updates": _updates(metrics),
+        "Speed": [
+            _tokens_a_second(run),
+            _seconds(run),
+            Chart("Peak GPU memory", _curves(metrics, GiB="peakMemoryGiB")),
+        ],
+        "Warm start": _warm_start(run),
+    }
+    return {topic: list(filter(None, charts)) for topic, charts in topics.items()}
 
-    def __bool__(self) -> bool:
-        return bool(self.curves)
 
-    def layout(self, most: int) -> tuple[Axis, Axis, list[list[Point]]]:
-        """The two axes, and at most `most` points of each curve as shares of them."""
-        lines = [curve.thinned(most) for curve in self.curves]
-        across = Axis.of_steps(max(curve.points[-1][0] for curve in self.curves))
-        up = Axis.over([y for line in lines for _, y in line])
-        return across, up, [[(across.share(x), up.share(y)) for x, y in line] for line in lines]
+def _reward(run: Run) -> Chart:
+    curves = _curves(run.metrics, training="reward")
+    for name, results in _results(run).items():
+        if scored := [one for one in results if one.reward is not None]:
+            steps, values = [one.step for one in scored], [one.reward or 0 for one in scored]
+            errors = [one.standard_error for one in scored]
+            curves.append(Curve(name, steps, values, True, errors, _prompts(scored)))
+    return Chart("Reward", curves)
 
 
-def overview(run: Run) -> list[Chart]:
-    """The charts that say most about the run as it is now, the most telling first."""
-    charts = [
-        _measure(run, "Reward", "reward", attrgetter("reward")),
-        _measure(run, "Teacher KL", "teacherKL", attrgetter("teacher_kl")),
-        _by_dataset(run, "Reward by dataset", "reward"),
-        _by_dataset(run, "Teacher KL by dataset", "teacherKL"),
+def _teacher_kl(run: Run) -> Chart:
+    training = _curves(run.metrics, training="teacherKL")
+    return Chart("Teacher KL", [*training, *_held_out(run, "teacher_kl")])
+
+
+def _by_dataset(run: Run) -> Iterator[Chart]:
+    for title, field in (("Reward", "reward"), ("Teacher KL", "teacherKL")):
+        curves = [one for name, own in _mix(run).items() for one in _curves(own, **{name: field})]
+        yield Chart(f"{title} by dataset", curves)
+
+
+def _rewards(run: Run) -> list[Chart]:
+    metrics, figures = run.metrics, AGENT_FIGURES if "agent" in run.spec else set()
+    parts = {"Each reward": _parts(metrics["rewards"], figures)}
+    for name, own in _mix(run).items():
+        parts[f"Each reward on {name}"] = _parts(own["rewards"], AGENT_FIGURES)
+    for name, results in _results(run).items():
+        evaluated = _column(results, "rewards")
+        parts[f"Each reward on held-out {name}"] = _parts(evaluated, AGENT_FIGURES, held_out=True)
+    return [
+        *_by_dataset(run),
+        *(Chart(title, curves) for title, curves in parts.items() if len(curves) > 1),
+        Chart("pass@k", _held_out(run, "pass_at_k")),
+        Chart("Standard deviation", _curves(metrics, reward="rewardStd", advantage="advantageStd")),
+        Chart("Range of rewards", _curves(metrics, least="minReward", most="maxReward")),
+        Chart("Groups with a signal", _curves(metrics, groups="groupsWithSignal")),
     ]
-    loss = Chart("Warm start loss", _columns(run.warm_start, loss="loss"))
-    if run.steps:
-        charts += [Chart("Tokens a second", _columns(run.steps, generated="tokensPerSecond")), loss]
-    else:
-        speed = _columns(run.warm_start, trained="tokensPerSecond")
-        charts = [loss, *charts, Chart("Warm start tokens a second", speed)]
-    return [chart for chart in charts if chart]
 
 
-def _measure(
-    run: Run, title: str, column: str, figure: Callable[[EvaluationStatus], float | None]
-) -> Chart:
-    """A column of the metrics, beside the same figure on each held-out set."""
-    held_out, counts = defaultdict(list), defaultdict(list)
-    for result in run.evaluations if run.total_steps != 0 else ():  # else one result is all
-        if (value := figure(result)) is not None:
-            held_out[plain(result.name)].append((float(result.step), value))
-            # The count is of the prompts that the reward rests on.
-            counts[plain(result.name)].append(result.prompts if column == "reward" else None)
-    evaluated = [
-        Curve(name + _prompts(counts[name]), points, sparse=True)
-        for name, points in held_out.items()
-    ]
-    return Chart(title, [*_columns(run.steps, training=column), *evaluated])
-
-
-def _prompts(counts: list[int | None]) -> str:
-    """How many prompts a curve's points rest on, for its name."""
-    if not (known := [count for count in counts if count is not None]):
-        return ""
-    low, high = min(known), max(known)
-    return f" (n={low})" if low == high else f" (n={low}-{high})"
-
-
-def _by_dataset(run: Run, title: str, column: str) -> Chart:
-    mix = _mix(run).items()
-    return Chart(title, [one for name, lines in mix for one in _columns(lines, **{name: column})])
-
-
-def _mix(run: Run) -> dict[str, Lines]:
-    """Each dataset's own metrics, in the steps that it had a part in."""
-    datasets = defaultdict(list)
-    for line in run.steps:
-        for name, own in line.get("datasets", {}).items():
-            datasets[plain(name)].append({"step": line["step"], **own})
-    return dict(sorted(datasets.items()))
-
-
-def _reward_parts(lines: Lines) -> dict[str, list[Point]]:
-    parts = defaultdict(list)
-    for line in lines:
-        for name, value in line.get("rewards", {}).items():
-            parts[plain(name)].append((line["step"], value))
-    return parts
-
-
-def _each_reward(title: str, parts: dict[str, list[Point]]) -> Chart:
-    return Chart(title, [Curve(*part) for part in parts.items() if len(parts) > 1])
-
-
-def _without_agent(parts: dict[str, list[Point]]) -> dict[str, list[Point]]:
-    counts = {f"agent/{name}" for name in (*AGENT_COUNTS, *Outcome)}
-    return {name: points for name, points in parts.items() if name not in counts}
-
-
-def everything(run: Run) -> list[Chart]:
-    """All the charts that have something to show."""
-    steps, parts = run.steps, _reward_parts(run.steps)
-
+def _completions(run: Run) -> list[Chart]:
     def of_agent(*names: str) -> list[Curve]:
-        taken = {name: parts.pop(f"agent/{name}", []) for name in names if "agent" in run.spec}
-        return [Curve(*one) for one in taken.items() if any(value for _, value in one[1])]
+        fields = {name: f"agent/{name}" for name in names if "agent" in run.spec}
+        return [one for one in _curves(run.metrics["rewards"], **fields) if any(one.values)]
 
-    counts, outcomes = of_agent(*AGENT_COUNTS), of_agent(*Outcome)
-    times = {
+    lengths = _lengths(run.metrics, "least", "95th percentile", "most")
+    cut_off = [*_curves(run.metrics, training="truncated"), *_held_out(run, "truncated")]
+    return [
+        Chart("Range of lengths", lengths),
+        Chart("Longest held-out completion", _held_out(run, "max_completion_length")),
+        Chart("Share cut off at the token limit", cut_off),
+        Chart("Share of episodes by outcome", of_agent(*Outcome)),
+        Chart("In an episode", of_agent(*AGENT_COUNTS)),
+    ]
+
+
+def _updates(metrics: Column) -> list[Chart]:
+    mismatch = {"all samples": "mismatchKL", "sampler alone": "samplerKL"}
+    sides = _curves(metrics, low="clippedLowFraction", high="clippedHighFraction")
+    return [
+        Chart("Gradient norm", _curves(metrics, norm="gradNorm")),
+        Chart("Mismatch KL", _curves(metrics, **mismatch)),
+        Chart("Share of tokens clipped", [*_curves(metrics, all="clippedFraction"), *sides]),
+        Chart("Largest ratio", _curves(metrics, ratio="maxRatio")),
+        Chart("KL from the base model", _curves(metrics, KL="kl")),
+        Chart("Staleness", _curves(metrics, mean="staleness", largest="maxStaleness")),
+        Chart("Loss", _curves(metrics, loss="loss")),
+        Chart("Learning rate", _curves(metrics, rate="learningRate")),
+        Chart("Routing agreement", _curves(metrics, share="routingAgreement")),
+    ]
+
+
+def _warm_start(run: Run) -> list[Chart]:
+    curves = {
+        "loss": _curves(run.warm_start_metrics, loss="loss"),
+        "gradient norm": _curves(run.warm_start_metrics, norm="gradNorm"),
+        "tokens a second": _curves(run.warm_start_metrics, trained="tokensPerSecond"),
+    }
+    return [Chart(f"Warm start {title}", own, supervised=True) for title, own in curves.items()]
+
+
+def _tokens_a_second(run: Run) -> Chart:
+    """The pace over as many steps as are generated at once, since those may all end together."""
+    rates, seconds = run.metrics["tokensPerSecond"], run.metrics["stepSeconds"]
+    values, cycle = rates.values, run.max_staleness + 1
+    if cycle > 1 and rates.steps == seconds.steps:
+        tokens = [*[0] * cycle, *accumulate(map(mul, rates.values, seconds.values))]
+        clock = [*[0] * cycle, *accumulate(seconds.values)]
+        spans = zip(tokens, tokens[cycle:], clock, clock[cycle:], strict=False)
+        values = [(last - first) / (end - start or 1) for first, last, start, end in spans]
+    curves = [Curve("generated", rates.steps, values)] if values else []
+    return Chart("Tokens a second", _before_the_burst(run, curves))
+
+
+def _seconds(run: Run) -> Chart:
+    fields = {
         "step": "stepSeconds",
         "waiting for inference": "inferenceWaitSeconds",
         "waiting for rewards": "rewardWaitSeconds",
         **({"waiting for the agent": "agentWaitSeconds"} if "agent" in run.spec else {}),
         "sync": "syncSeconds",
     }
-    charts = [
-        *overview(run),
-        _each_reward("Each reward", parts),
-        *(
-            _each_reward(f"Each reward on {name}", _without_agent(_reward_parts(lines)))
-            for name, lines in _mix(run).items()
-        ),
-        Chart("Share of episodes by outcome", outcomes),
-        Chart("In an episode", counts),
-        Chart("Seconds", _columns(steps, **times)),
-        Chart("Completion length", _columns(steps, tokens="completionLength")),
-        Chart("Share cut off at the token limit", _columns(steps, samples="truncated")),
-        Chart("Groups with a signal", _columns(steps, groups="groupsWithSignal")),
-        Chart("Gradient norm", _columns(steps, norm="gradNorm")),
-        Chart("Entropy", _columns(steps, nats="entropy")),
-        Chart("Mismatch KL", _columns(steps, KL="mismatchKL")),
-        Chart("KL from the base model", _columns(steps, KL="kl")),
-        Chart("Staleness", _columns(steps, mean="staleness", largest="maxStaleness")),
-        Chart("Routing agreement", _columns(steps, share="routingAgreement")),
-        Chart("Warm start gradient norm", _columns(run.warm_start, norm="gradNorm")),
-    ]
-    return [chart for chart in charts if chart]
+    return Chart("Seconds", _before_the_burst(run, _curves(run.metrics, **fields)))
 
 
-def _columns(lines: Lines, /, **columns: str) -> list[Curve]:
-    """A curve for each column of the metrics that has values, by the name that it is given."""
+def _before_the_burst(run: Run, curves: list[Curve]) -> list[Curve]:
+    """Leave out a run's last steps, which are quick only because nothing new is begun for later."""
+    if not run.total_steps:
+        return curves
+    last = run.total_steps - run.max_staleness
+    return [curve.until(max(last, curve.steps[0])) for curve in curves]
+
+
+def _lengths(metrics: Column, *names: str) -> list[Curve]:
+    fields = {
+        "least": "minCompletionLength",
+        "mean": "completionLength",
+        "95th percentile": "p95CompletionLength",
+        "most": "maxCompletionLength",
+    }
+    return _curves(metrics, **{name: fields[name] for name in names})
+
+
+def _mix(run: Run) -> dict[str, Column]:
+    """Each dataset's own metrics, in the steps that it had a part in."""
+    datasets = run.metrics["datasets"]
+    return {plain(name): datasets[name] for name in sorted(datasets.names())}
+
+
+def _parts(rewards: Column, left_out: set[str], *, held_out: bool = False) -> list[Curve]:
+    parts = {plain(name): rewards[name] for name in rewards.names() if name not in left_out}
     return [
-        Curve(name, points)
-        for name, key in columns.items()
-        if (points := [(row["step"], row[key]) for row in lines if row.get(key) is not None])
+        Curve(name, one.steps, one.values, held_out) for name, one in parts.items() if one.steps
     ]
+
+
+def _results(run: Run) -> dict[str, list[EvaluationStatus]]:
+    """Each held-out set's results. A run of no steps has one each, which makes no curve."""
+    results = defaultdict(list)
+    for result in run.evaluations if run.total_steps != 0 else ():
+        results[result.name].append(result)
+    return {plain(name): own for name, own in results.items()}
+
+
+def _held_out(run: Run, figure: str) -> list[Curve]:
+    """A curve of one figure of the evaluations, for each held-out set that has it."""
+    columns = {name: _column(results, figure) for name, results in _results(run).items()}
+    return [Curve(name, one.steps, one.values, True) for name, one in columns.items() if one.steps]
+
+
+def _column(results: list[EvaluationStatus], figure: str) -> Column:
+    return ColumnCache().of([vars(result) for result in results])[figure]
+
+
+def _prompts(results: list[EvaluationStatus]) -> str:
+    """How many prompts the rewards rest on."""
+    if not (known := [result.prompts for result in results if result.prompts is not None]):
+        return ""
+    low, high = min(known), max(known)
+    return f"n={low}" if low == high else f"n={low}-{high}"
+
+
+def _curves(metrics: Column, /, **fields: str) -> list[Curve]:
+    """A curve for each of these fields that has values, by the name that it is given."""
+    columns = {name: metrics[field] for name, field in fields.items()}
+    return [Curve(name, one.steps, one.values) for name, one in columns.items() if one.steps]

@@ -3,11 +3,10 @@
 from collections import defaultdict
 from typing import Any
 
-from rljob.api.status import ADVICE, Bottleneck, EvaluationStatus, PodStatus
+from rljob.api.status import ADVICE, Bottleneck, EvaluationStatus, LearningWarning, PodStatus
 from rljob.core.text import plain
-from rljob.store.samples import SavedSample
 from rljob.view.run import Run
-from rljob.view.text import describe_rewards, duration, number
+from rljob.view.text import duration, estimate, number
 
 NAMED_REPLICAS = 4
 """How many replicas in one state are named. More are only counted."""
@@ -41,6 +40,8 @@ def facts(run: Run) -> dict[str, str]:
     status, found = run.status, {}
     if warm := status.warm_start:
         found["Warm start"] = _known({"step {}": warm.step, "loss {}": warm.loss})
+    if run.steps:
+        found["Last step"], found["Lengths"] = _learning(run.steps[-1]), _lengths(run.steps[-1])
     if pace := status.throughput:
         found["Pace"] = f"{number(pace.step_seconds)} s a step, {pace.tokens_per_second:,} tokens/s"
         if pace.bottleneck:
@@ -80,12 +81,17 @@ def facts(run: Run) -> dict[str, str]:
 
 
 def evaluation(result: EvaluationStatus) -> str:
-    scores = f"reward {number(result.reward)}, pass@{result.k} {number(result.pass_at_k)}"
+    reward = estimate(result.reward, result.standard_error)
+    scores = f"reward {reward}, pass@{result.k} {number(result.pass_at_k)}"
     if result.teacher_kl is not None:
         kl = f"teacher KL {number(result.teacher_kl)}"
         scores = kl if result.reward is None else f"{scores}, {kl}"
     rests_on = f" ({text})" if (text := basis(result)) else ""
     return plain(f"{result.name} at step {result.step}: {scores}{rests_on}")
+
+
+def warning(one: LearningWarning) -> str:
+    return plain(f"{one.reason} at step {one.step}")
 
 
 def basis(result: EvaluationStatus) -> str:
@@ -100,14 +106,24 @@ def basis(result: EvaluationStatus) -> str:
     return ", ".join(parts)
 
 
-def caption(sample: SavedSample) -> str:
-    parts = describe_rewards(sample.rewards)
-    score = f"reward {number(sample.reward)}" + (f" ({parts})" if len(sample.rewards) > 1 else "")
-    place = f"step {sample.step}, row {sample.row}"
-    place += f" of {sample.dataset}" if sample.dataset else ""
-    if sample.reward is None and not sample.error:  # as when a teacher alone judges it
-        return plain(place)
-    return plain(f"{place}: {sample.error or score}")
+def _learning(line: dict[str, Any]) -> str:
+    measures = {
+        "reward {}": line.get("reward"),
+        "standard deviation {}": line.get("rewardStd"),
+        "entropy {}": line.get("entropy"),
+        "gradient norm {}": line.get("gradNorm"),
+    }
+    return _known(measures)
+
+
+def _lengths(line: dict[str, Any]) -> str:
+    measures = {
+        "mean {} tokens": line.get("completionLength"),
+        "95th percentile {}": line.get("p95CompletionLength"),
+        "longest {}": line.get("maxCompletionLength"),
+        "{}% cut off": 100 * (line.get("truncated") or 0) or None,
+    }
+    return _known(measures)
 
 
 def _known(measures: dict[str, float | None]) -> str:

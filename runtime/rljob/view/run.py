@@ -1,5 +1,7 @@
 """A run, as read from the files of its folder."""
 
+import functools
+import json
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -20,6 +22,7 @@ from rljob.store.layout import (
     is_evaluation_file,
 )
 from rljob.store.samples import SavedSample
+from rljob.view.curves import Column, ColumnCache
 
 FILES = (STATUS, SPEC, METRICS, WARM_START, SAMPLES, EVALUATION_FILES)
 """The files that a view is made from."""
@@ -32,6 +35,7 @@ class StepLines:
     def __init__(self) -> None:
         self._text, self._parsed = b"", 0
         self._steps: list[dict[str, Any]] = []
+        self.columns = ColumnCache()
 
     def parse(self, text: bytes) -> list[dict[str, Any]]:
         if text is not self._text:
@@ -44,10 +48,13 @@ class StepLines:
 
 @dataclass(frozen=True)
 class History:
-    """The steps that are parsed already, for a view that follows a run."""
+    """What is parsed already, for a view that follows a run."""
 
     steps: StepLines = field(default_factory=StepLines)
     warm_start: StepLines = field(default_factory=StepLines)
+    results: Callable[[bytes], list[EvaluationStatus]] = field(
+        default_factory=lambda: functools.cache(EVALUATION_JSON.validate_json)
+    )
 
 
 @dataclass(frozen=True)
@@ -64,6 +71,7 @@ class Run:
     evaluations: list[EvaluationStatus]
     """The results of each evaluation, oldest first."""
     samples: list[SavedSample]
+    history: History = field(default_factory=History, repr=False, compare=False)
 
     @classmethod
     def load(
@@ -86,14 +94,29 @@ class Run:
         return cls(
             name=name,
             status=status or read(STATUS, Status.model_validate_json, b"{}"),
-            spec=read(SPEC, msgspec.json.Decoder(dict[str, Any]).decode, b"{}"),
+            spec=read(SPEC, _spec, b"{}"),
             steps=read(METRICS, history.steps.parse, b""),
             warm_start=read(WARM_START, history.warm_start.parse, b""),
-            evaluations=[
-                one for path in results for one in read(path, EVALUATION_JSON.validate_json, b"")
-            ],
+            evaluations=[one for path in results for one in read(path, history.results, b"")],
             samples=read(SAMPLES, _lines(SavedSample), b""),
+            history=history,
         )
+
+    @property
+    def metrics(self) -> Column:
+        """The steps, by column."""
+        return self.history.steps.columns.of(self.steps)
+
+    @property
+    def warm_start_metrics(self) -> Column:
+        return self.history.warm_start.columns.of(self.warm_start)
+
+    @property
+    def max_staleness(self) -> int:
+        match self.spec:
+            case {"sync": {"maxStaleness": int(bound)}}:
+                return bound
+        return 0
 
     @property
     def total_steps(self) -> int | None:
@@ -156,6 +179,10 @@ class Run:
             "Not scored": [sample for sample in others if sample.error][:count],
         }
         return {title: samples for title, samples in groups.items() if samples}
+
+
+def _spec(text: bytes) -> dict[str, Any]:
+    return msgspec.convert(json.loads(text), dict[str, Any])  # msgspec refuses a lone surrogate
 
 
 def _lines(kind: type[T]) -> Callable[[bytes], list[T]]:

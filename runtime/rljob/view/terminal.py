@@ -3,8 +3,9 @@
 Text from outside only ever goes into `Text`, which unlike a string is not read as markup.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import Any
 
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
@@ -12,9 +13,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
+from rljob.api.status import LearningWarning
 from rljob.core.text import plain
 from rljob.view import charts, facts
-from rljob.view.plot import Plot
+from rljob.view.plot import Plot, spelt_for
 from rljob.view.run import Run
 
 PHASE_COLOURS = {"Running": "cyan", "Succeeded": "green", "Failed": "red"}
@@ -22,27 +24,67 @@ SIDE_BY_SIDE = 72
 """The columns that two plots need."""
 ROOMY = 60
 """The columns that each plot needs, for there to be more than two."""
+GAP = 2
 LEAST_ROWS, MOST_ROWS = 3, 10
+LEAST_PLOT, TWO_ROWS = LEAST_ROWS + 5, 22
+"""The lines that a row of plots needs with its legends and gaps, and those that two are worth."""
 
 
 @dataclass(frozen=True)
 class Dashboard:
-    """The live view: progress, curves and facts, fitted to the terminal."""
+    """The live view: progress, warnings, curves and facts, fitted to the terminal."""
 
     run: Run
+    explains: bool = True
+    """Whether a warning comes with its message, and not only by name."""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        head, foot = _head(self.run), _labelled(facts.facts(self.run))
-        used = len(console.render_lines(Group(head, foot), options.update(height=None)))
-        rows = min(MOST_ROWS, console.height - used - 5)  # titles, steps, gaps, and the cursor
-        width = options.max_width
-        shown = charts.overview(self.run)[: max(2, width // ROOMY) if width >= SIDE_BY_SIDE else 1]
+        def height(part: RenderableType) -> int:
+            return len(console.render_lines(part, options.update(height=None)))
+
+        run, texts = self.run, facts.facts(self.run)
+        foot = _labelled({label: spelt_for(console, text) for label, text in texts.items()})
+        warnings = run.status.warnings or []
+        room = console.height - height(foot) - 1  # the cursor takes a line
+        heads = [
+            Group(_head(run), *_warnings(warnings, explained))
+            for explained in range(len(warnings), 0, -1)
+            if self.explains
+        ] or [Group(_head(run), *_warnings(warnings, 0))]
+        # Older warnings give up their messages before the curves go.
+        head = next((one for one in heads if room - height(one) >= LEAST_PLOT), heads[-1])
         yield head
-        if shown and rows >= LEAST_ROWS:
-            plots = Table.grid(*(Column(ratio=1) for _ in shown), padding=(0, 2), expand=True)
-            plots.add_row(*(Plot(chart, rows) for chart in shown))
-            yield from ("", plots, "")
+        yield from _plots(run, console, options.max_width, room - height(head))
         yield foot
+
+
+def _plots(run: Run, console: Console, width: int, room: int) -> Iterator[RenderableType]:
+    """As many charts as fit in `room` lines: one row of them, or in a tall terminal two."""
+    across = max(2, width // ROOMY) if width >= SIDE_BY_SIDE else 1
+    shown = list(islice(charts.overview(run), across * (2 if room >= TWO_ROWS else 1)))
+    across = min(across, len(shown)) or 1
+    each = (width - GAP * (across - 1)) // across
+    plots = [Plot(chart, each, console) for chart in shown]
+    bands = [plots[start : start + across] for start in range(0, len(plots), across)]
+    legends = [max(len(plot.legend) for plot in band) for band in bands]
+    # Each band also has a gap and its steps, and one more gap follows the last.
+    if not bands or (rows := (room - 1 - sum(legends)) // len(bands) - 2) < LEAST_ROWS:
+        return
+    warned = [one.step for one in run.status.warnings or ()]
+    for band, legend in zip(bands, legends, strict=True):
+        grid = Table.grid(*(Column(width=each) for _ in band), padding=(0, GAP))
+        grid.add_row(*(plot.draw(legend, min(rows, MOST_ROWS), warned) for plot in band))
+        yield from ("", grid)
+    yield ""
+
+
+def _warnings(warnings: list[LearningWarning], explained: int) -> Iterator[Text]:
+    """The newest few warnings with their messages, after a line that names the others."""
+    older = len(warnings) - explained
+    if older:
+        yield Text(", ".join(map(facts.warning, warnings[:older])), "bold red")
+    for one in warnings[older:]:
+        yield Text.assemble((f"{facts.warning(one)}: ", "bold red"), plain(one.message))
 
 
 def _head(run: Run) -> RenderableType:
@@ -94,24 +136,30 @@ class StepLog:
 
 
 class ProgressLog:
-    """Progress as plain lines, for a pipe: each step, result and message once."""
+    """Progress as plain lines, for a pipe: each step, result, warning and message once."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, warns: bool = True) -> None:
         pace = {"tokensPerSecond": "{:,.0f} tokens/s", "stepSeconds": "{:.1f} s"}
         scores = {"reward": "reward {:.3f}", "teacherKL": "teacher KL {:.3f}"}
+        policy = {"entropy": "entropy {:.3f}", "completionLength": "length {:,.0f}"}
         self._warm_start = StepLog("warm start", {"loss": "loss {:.3f}"} | pace)
-        self._steps = StepLog("step", scores | pace)
+        self._steps = StepLog("step", scores | policy | pace)
         self._state = self._bottleneck = ""
-        self._results: set[str] = set()
+        self._warns = warns
+        self._said: set[str] = set()
 
     def new_lines(self, run: Run) -> list[str]:
         status = run.status
         lines = self._warm_start.new_lines(run.warm_start, run.total_warm_start_steps)
         lines += self._steps.new_lines(run.steps, run.total_steps)
-        for result in map(facts.evaluation, [*run.evaluations, *(status.evaluation or ())]):
-            if result not in self._results:
-                self._results.add(result)
-                lines.append(f"evaluation {result}")
+        for result in (*run.evaluations, *(status.evaluation or ())):
+            if (line := facts.evaluation(result)) not in self._said:
+                self._said.add(line)
+                lines.append(f"evaluation {line}")
+        for warning in status.warnings or () if self._warns else ():
+            if (line := facts.warning(warning)) not in self._said:
+                self._said.add(line)
+                lines.append(f"warning: {line}: {plain(warning.message)}")
         if (bottleneck := facts.facts(run).get("Bottleneck", "")) not in ("", self._bottleneck):
             self._bottleneck = bottleneck
             lines.append(f"bottleneck: {bottleneck}")

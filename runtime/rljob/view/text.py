@@ -1,13 +1,11 @@
 """Values as people read them. What a model, a dataset or a log says is never trusted."""
 
 import json
-import re
 from collections.abc import Mapping
 
 from rljob.core.text import plain
 
 LABELS = ("role", "name", "branch", "tool_call_id", "reasoning_content")
-THUMBNAIL = re.compile(r"data:image/jpeg;base64,[A-Za-z0-9+/=]+")
 
 
 def conversation(value: object) -> str:
@@ -24,14 +22,6 @@ def _message(message: dict[str, object]) -> str:
     name = f" ({message['name']})" if message.get("name") else ""
     branch = f"[branch {message['branch']}] " if message.get("branch") else ""
     return " ".join([f"{branch}{message.get('role', '')}{name}:", *parts])
-
-
-def thumbnails(value: object) -> list[str]:
-    """The pictures in chat messages, as data URLs that can hold nothing but a JPEG."""
-    messages = [m for m in value if isinstance(m, dict)] if isinstance(value, list) else []
-    contents = [m["content"] for m in messages if isinstance(m.get("content"), list)]
-    urls = (str(part.get("thumbnail")) for parts in contents for part in filter(_is_image, parts))
-    return [url for url in urls if THUMBNAIL.fullmatch(url)]
 
 
 def _is_image(part: object) -> bool:
@@ -54,6 +44,15 @@ def number(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:,.0f}" if abs(value) >= 999.5 else f"{value:.3g}"
+
+
+def estimate(value: float | None, error: float | None) -> str:
+    """A figure, with its standard error if that is known."""
+    return number(value) if error is None else f"{number(value)} ± {number(float(f'{error:.2g}'))}"
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{number(100 * share)}%"
 
 
 def describe_rewards(rewards: Mapping[str, float]) -> str:

@@ -7,7 +7,7 @@ from typer import Argument, BadParameter, Option
 
 from rljob.cli import options
 from rljob.cli.options import JobName, ReaderImage, RunName
-from rljob.cli.program import command, open_run
+from rljob.cli.program import command, open_run, open_runs
 
 if TYPE_CHECKING:
     from rljob.cli.cluster.kubectl import Cluster
@@ -96,13 +96,15 @@ def wait(
 
 @command
 def report(
-    run: RunName,
+    runs: options.RunNames,
     cluster: "Cluster",
-    output: Annotated[Path | None, Option("--output", "-o", help="By default NAME.html.")] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="By default NAME.html, or comparison.html.")
+    ] = None,
     image: ReaderImage = None,
 ) -> None:
-    """Write one HTML page with a run's curves, evaluation, samples and spec."""
+    """Write one HTML page with the curves, evaluation, samples and spec of one or more runs."""
     from rljob.cli.look.report import report
 
-    with open_run(run, cluster, image) as source:
-        report(source, output)
+    with open_runs(runs, cluster, image) as sources:
+        report(sources, output)

@@ -1,23 +1,35 @@
 """`rljob report`: writes runs as one HTML page."""
 
+import threading
+from collections.abc import Sequence
 from pathlib import Path
 
 from rljob.cli.selection import REPORT
-from rljob.cli.sources import RunSource, load_run
+from rljob.cli.sources import RunSource, side_by_side
 from rljob.core.errors import JobError, Reason, fail_as
-from rljob.view.run import FILES
+from rljob.core.retry import retrying
+from rljob.view.report.digest import RunDigest, RunFiles
+from rljob.view.report.page import page
 
 
-def report(source: RunSource, output: Path | None) -> None:
-    from rljob.view.report import page
-
-    output = output or Path(f"{source.name}.html")
+def report(sources: Sequence[RunSource], output: Path | None) -> None:
+    output = output or Path(f"{sources[0].name}.html" if len(sources) == 1 else "comparison.html")
     if output.is_file() and output.stat().st_size:
         with output.open("rb") as file:
             if REPORT not in file.read(4096):
                 message = f"{output} exists, and is not an earlier report"
                 raise JobError(Reason.INVALID_OUTPUT, message)
-    text = page(load_run(source, *FILES))
+    parsing = threading.Lock()  # a long run takes much memory until it is digested
+
+    @retrying(tries=2)  # the trainer may have ended just now
+    def digest(source: RunSource) -> RunDigest:
+        status = source.status()
+        with source.reading() as folder:
+            files = RunFiles.read(folder, status, len(sources))
+        with parsing:
+            return RunDigest.load(source.name, status, files, len(sources))
+
+    text = page(side_by_side(digest, sources))
     with fail_as(Reason.INVALID_OUTPUT, f"cannot write {output}", OSError):
         output.parent.mkdir(parents=True, exist_ok=True)
         output.write_text(text, encoding="utf-8")

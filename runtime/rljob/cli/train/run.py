@@ -39,7 +39,7 @@ def run(manifest: Path, output: Path, overrides: Sequence[str] = ()) -> None:
                 chat = f"{runner.replicas[0].chat_url} (model `policy`, key {runner.chat_token})"
                 when = "after the warm start" if job.spec.warm_start else "while it runs"
                 print(f"OpenAI API {when}: {chat}", flush=True)
-            with open_screen() as screen:
+            with open_screen(warns=False) as screen:
                 # Only now, so that warnings are printed above a live view.
                 logging.basicConfig(format="%(message)s", handlers=[WarningHandler()])
                 view = RunView(job.metadata.name, output, screen)

@@ -1,0 +1,1 @@
+"""Runs as one HTML page, which holds its own script and data, and fetches nothing."""
