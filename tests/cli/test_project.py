@@ -282,6 +282,7 @@ sys.modules.update(dict.fromkeys(["torch", "numpy", "fsspec", "huggingface_hub",
 for group, names in {
     "train": "init submit upload",
     "look": "watch samples logs wait report",
+    "runs": "listing compare fetch prune",
     "results": "export",
 }.items():
     for name in names.split():

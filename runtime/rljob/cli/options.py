@@ -51,8 +51,8 @@ def to_labels(pairs: list[str]) -> dict[str, str]:
 
 
 def to_seconds(text: str) -> float:
-    units = {"h": 3600, "m": 60, "s": 1, "": 1}
-    parts = re.findall(r"(\d+(?:\.\d+)?)([hms]?)", text)
+    units = {"d": 86400, "h": 3600, "m": 60, "s": 1, "": 1}
+    parts = re.findall(r"(\d+(?:\.\d+)?)([dhms]?)", text)
     seconds = sum(float(count) * units[unit] for count, unit in parts)
     if "".join(map("".join, parts)) != text or not 0 < seconds < 1e8:
         raise typer.BadParameter("give a time such as 90s, 10m or 1h30m")

@@ -62,7 +62,7 @@ def command(function: Callable[..., None]) -> None:
     for one in own.values():
         shown += CLUSTER_OPTIONS if one.name == "cluster" else [one.replace(kind=one.KEYWORD_ONLY)]
     vars(call)["__signature__"] = inspect.Signature(shown)
-    app.command(function.__name__, help=function.__doc__)(call)
+    app.command(function.__name__.rstrip("_"), help=function.__doc__)(call)
 
 
 @contextlib.contextmanager

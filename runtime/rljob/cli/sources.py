@@ -1,29 +1,37 @@
 """Where a run is: behind an RLJob, on a claim, in a folder here, or at a URL."""
 
 import contextlib
+import dataclasses
+import functools
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import TypeVar
 
+from rljob.api.manifest import NAME
 from rljob.api.status import Status
 from rljob.api.workload import claim_of, path_in_pod
-from rljob.cli.cluster.kubectl import SWEEP, Cluster, ClusterJob, job_name
+from rljob.cli.cluster import inventory
+from rljob.cli.cluster.inventory import SWEEP, ClusterRun
+from rljob.cli.cluster.kubectl import Cluster, ClusterJob, job_name
 from rljob.cli.cluster.pod_folder import PodFolder, ReadInterrupted
 from rljob.cli.cluster.reader_pod import CONTAINER, reader_pod
 from rljob.cli.cluster.temporary_pod import MOUNT, START_SECONDS
 from rljob.core.errors import JobError, Reason, TransientError
+from rljob.core.redact import redact, redact_spec
 from rljob.core.retry import retrying
 from rljob.store.layout import MARKS, RECIPE, SPEC, STATUS
 from rljob.store.lock import is_locked
-from rljob.store.mirror import Mirror
+from rljob.store.mirror import Mirror, is_fetched
 from rljob.store.reader import FolderReader, open_folder
 from rljob.view.comparison import ComparedRun
 from rljob.view.run import Run
 
 MOST_READERS = 8
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 AnyRun = TypeVar("AnyRun", bound=Run)
 
 
@@ -51,6 +59,8 @@ class RunSource:
             raise JobError(Reason.INVALID_RUN, f"{self.location}/{STATUS} is damaged") from None
         if self.in_use is False and not status.finished:
             message = "Nothing trains here now. `rljob run` resumes from the last checkpoint"
+            if is_fetched(Path(self.location)):
+                message = "This is a copy of an unfinished run. `fetch` brings it up to date"
             return status.model_copy(update={"phase": "Suspended", "message": message})
         return status
 
@@ -86,11 +96,16 @@ class RunSource:
 class ClaimSource(RunSource):
     """A run on a volume claim, read through a reader pod. Its RLJob may be gone."""
 
-    job: ClusterJob | None = None
-
-    def __init__(self, name: str, location: str, cluster: Cluster, image: str | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        location: str,
+        cluster: Cluster,
+        image: str | None,
+        job: ClusterJob | None = None,
+    ) -> None:
         super().__init__(name, location)
-        self._cluster, self._image = cluster, image
+        self._cluster, self._image, self.job = cluster, image, job
 
     def _connect(self, start_seconds: float) -> FolderReader:
         pod = reader_pod(self._cluster, self.location, self.job, self._image, start_seconds)
@@ -101,6 +116,20 @@ class ClaimSource(RunSource):
         return self._open.enter_context(contextlib.closing(remote))
 
 
+class ReplacedSource(ClaimSource):
+    """The run of a job that was replaced. Its record has the status, images and credentials."""
+
+    job: ClusterJob
+
+    def status(self) -> Status:
+        status = self.job.status
+        message = status.message if status.finished else "It was replaced by a newer run"
+        return status.model_copy(update={"message": message})
+
+    def has_ended(self, status: Status) -> bool:
+        return True
+
+
 class JobSource(ClaimSource):
     """The run of an RLJob, read through its trainer if one runs, else through a reader pod."""
 
@@ -108,8 +137,7 @@ class JobSource(ClaimSource):
     poll_seconds = 2
 
     def __init__(self, job: ClusterJob, cluster: Cluster, image: str | None) -> None:
-        super().__init__(job.name, "", cluster, image)
-        self.job = job
+        super().__init__(job.name, "", cluster, image, job)
 
     def status(self) -> Status:
         self.job = self._cluster.refresh(self.job)
@@ -135,27 +163,50 @@ class JobSource(ClaimSource):
 
 
 def find_run(text: str, cluster: Cluster, image: str | None) -> RunSource:
-    """Find the run that the user named.
-
-    A bare name is a job's, unless a run's folder here has it and no flag names a cluster.
-    """
-    return _find_folder(text, cluster, image) or JobSource(cluster.job(text), cluster, image)
+    """Find the one run that the user named."""
+    if folder := _find_folder(text, cluster, image):
+        return folder
+    if re.fullmatch(NAME, name := job_name(text)) and (body := cluster.get("rljobs", name)):
+        return JobSource(ClusterJob(body), cluster, image)
+    runs = inventory.cluster_runs(cluster)
+    found = inventory.named(runs, text) or _of_sweep(runs, text)
+    if len(found) > 1:
+        names = ", ".join(run.name for run in found)
+        raise JobError(Reason.INVALID_RUN, f"{text} is a sweep. Name one of its runs: {names}")
+    return _open(found[0], cluster, image) if found else _by_name(text, cluster, image)
 
 
 def find_runs(texts: Sequence[str], cluster: Cluster, image: str | None) -> list[RunSource]:
-    """Find the runs that the user named, each once and under a name of its own."""
+    """Find the runs that the user named, each once and under a name of its own.
+
+    A name stands for the run of that name, and for the jobs of the sweep of that name.
+    """
+    runs = functools.cache(lambda: inventory.cluster_runs(cluster))
     found: dict[str, RunSource] = {}
     for text in texts:
         if folder := _find_folder(text, cluster, image):
             found.setdefault(folder.location, folder)
+        elif own := inventory.named(runs(), text) + _of_sweep(runs(), text):
+            found |= {run.name: _open(run, cluster, image) for run in own}
         else:
-            for job in cluster.jobs(text):
-                found.setdefault(job.name, JobSource(job, cluster, image))
+            found[text] = _by_name(text, cluster, image)
     names = Counter(source.name for source in found.values())
     for place, source in found.items():
         if names[source.name] > 1:
-            source.name = place.removeprefix(f"{Path.cwd()}/")
+            source.name = redact(place).removeprefix(f"{Path.cwd()}/")
     return list(found.values())
+
+
+def names_folder(text: str, cluster: Cluster) -> bool:
+    """Whether `text` is a path on this computer.
+
+    A bare name is a job's, unless a run's folder here has it and no flag names a cluster.
+    """
+    path = Path(text)
+    if job_name(text) != text or (text.startswith(SWEEP) and not path.exists()):
+        return False
+    is_here = not cluster.flags and any((path / mark).exists() for mark in MARKS)
+    return "/" in text or text in (".", "..") or is_here
 
 
 def _find_folder(text: str, cluster: Cluster, image: str | None) -> RunSource | None:
@@ -169,11 +220,27 @@ def _find_folder(text: str, cluster: Cluster, image: str | None) -> RunSource | 
     if path.is_file() and path.suffix:
         message = f"{text} is a file. Give the job's metadata.name, or a run's folder"
         raise JobError(Reason.INVALID_RUN, message)
-    is_here = not cluster.flags and any((path / mark).exists() for mark in MARKS)
-    has_kind = job_name(text) != text or (text.startswith(SWEEP) and not path.exists())
-    if not has_kind and ("/" in text or text in (".", "..") or is_here):
+    if names_folder(text, cluster):
         return RunSource(path.resolve().name, str(path.absolute()))
     return None
+
+
+def _of_sweep(runs: list[ClusterRun], text: str) -> list[ClusterRun]:
+    """A sweep's jobs, or if they are all gone, what is left of its runs."""
+    swept = inventory.swept(runs, text)
+    return [run for run in swept if run.live_job] or swept
+
+
+def _open(run: ClusterRun, cluster: Cluster, image: str | None) -> RunSource:
+    if run.live_job:
+        return JobSource(run.live_job, cluster, image)
+    kind = ReplacedSource if run.job else ClaimSource
+    return kind(run.name, run.location or "", cluster, image, run.job)
+
+
+def _by_name(text: str, cluster: Cluster, image: str | None) -> RunSource:
+    """Ask for a job that was not found, which raises an error that says what there is."""
+    return JobSource(cluster.job(text.removeprefix(SWEEP)), cluster, image)
 
 
 def load_run(source: RunSource, *patterns: str) -> Run:
@@ -181,9 +248,28 @@ def load_run(source: RunSource, *patterns: str) -> Run:
     return _load(Run, source, patterns)
 
 
-def load_runs(sources: Sequence[RunSource], *patterns: str) -> list[ComparedRun]:
-    """Read several runs side by side, with what `differences` needs of them."""
-    return side_by_side(lambda one: _load(ComparedRun, one, (*patterns, SPEC, RECIPE)), sources)
+def load_runs(
+    sources: Sequence[RunSource], *patterns: str, release: bool = False
+) -> list[ComparedRun]:
+    """Read several runs side by side, with what `differences` needs of them.
+
+    A job that has written nothing yet has only its status and its spec. With `release`, each reader
+    pod goes as soon as it has been read.
+    """
+
+    def load(source: RunSource) -> ComparedRun:
+        job = source.job if isinstance(source, ClaimSource) else None
+        try:
+            run = _load(ComparedRun, source, (*patterns, SPEC, RECIPE))
+        except JobError as error:
+            if error.reason != Reason.NO_RESULTS or not job:
+                raise
+            run = ComparedRun.load(source.name, {}, source.status())
+        if release:
+            source.close()
+        return run if run.spec or not job else dataclasses.replace(run, spec=redact_spec(job.spec))
+
+    return side_by_side(load, sources)
 
 
 def side_by_side(read: Callable[[T], R], runs: Iterable[T]) -> list[R]:

@@ -11,6 +11,8 @@ import struct
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from stat import S_ISDIR, S_ISREG
+from typing import NamedTuple
 
 FRAME = struct.Struct(">cI")
 """A frame's header: its kind, and the length of its payload."""
@@ -18,6 +20,14 @@ DATA, END, MISSING, FAILED = b"D", b"E", b"M", b"F"
 CHUNK_BYTES = 1 << 20
 IDLE_SECONDS = 300
 STAMP = ("size", "ETag", "etag", "generation", "LastModified", "mtime")
+
+
+class StoredFile(NamedTuple):
+    size: int
+    stamp: str
+    """A text that changes when the file does."""
+    modified: float = 0
+    """The Unix time of that change, on a disk."""
 
 
 class FolderReader:
@@ -35,6 +45,22 @@ class FolderReader:
             except FileNotFoundError:
                 continue
             found[path.name] = f"{stat.st_ino}-{stat.st_size}-{stat.st_mtime_ns}"
+        return found
+
+    def files(self, below: str) -> dict[str, StoredFile]:
+        """The plain files at or below a path, by their paths. No link is followed."""
+        found, pending = {}, [below]
+        while pending:
+            path = Path(self._root, name := pending.pop())
+            try:
+                stat = path.lstat() if name else path.stat()
+                if S_ISDIR(stat.st_mode):
+                    pending += [str(Path(name, child.name)) for child in path.iterdir()]
+            except FileNotFoundError:
+                continue
+            if S_ISREG(stat.st_mode):
+                stamp = f"{stat.st_size}-{stat.st_mtime_ns}"
+                found[name] = StoredFile(stat.st_size, stamp, stat.st_mtime)
         return found
 
     def chunks(self, name: str, start: int = 0) -> Iterator[bytes]:
@@ -66,6 +92,17 @@ class BucketReader(FolderReader):
         except Exception as problem:
             raise OSError(str(problem)) from problem
         return {Path(one["name"]).name: str([one.get(key) for key in STAMP]) for one in entries}
+
+    def files(self, below: str) -> dict[str, StoredFile]:
+        try:
+            entries = self._fs.find(f"{self._root}/{below}".rstrip("/"), detail=True)
+        except Exception as problem:
+            raise OSError(str(problem)) from problem
+        return {
+            name[len(self._root) + 1 :]: StoredFile(one["size"], str([one.get(k) for k in STAMP]))
+            for name, one in entries.items()
+            if one["type"] == "file" and not name.endswith("/")
+        }
 
     def chunks(self, name: str, start: int = 0) -> Iterator[bytes]:
         try:
@@ -99,6 +136,8 @@ def serve(location: str) -> None:
         try:
             if "folder" in request:
                 send(DATA, json.dumps(folder.stamps(request["folder"])).encode())
+            elif "below" in request:
+                send(DATA, json.dumps(folder.files(request["below"])).encode())
             else:
                 for chunk in folder.chunks(request["name"], request["start"]):
                     send(DATA, chunk)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -47,11 +48,20 @@ def differences(runs: Sequence[Run]) -> dict[str, list[Any]]:
     Code and data that differ follow, as short digests. A run with no spec yet makes no difference.
     """
     settings = [_settings(run.spec) for run in runs]
+    # A part that only some runs have, such as another reward, shows without its defaults.
+    chosen = {path for _, own in settings for path in own}
+    found = {
+        path: values
+        for path, values in _differing([whole for whole, _ in settings]).items()
+        if path in chosen
+    }
     digests = [run.digests if isinstance(run, ComparedRun) else {} for run in runs]
     if any(run.spec and not known for run, known in zip(runs, digests, strict=True)):
         digests = [_shipped_code(run.spec) for run in runs]
-    short = [{name: value[:SHORT_DIGEST] for name, value in one.items()} for one in digests]
-    return _differing(settings) | _differing(short)
+    for name, values in _differing(digests).items():
+        if name.endswith(".py") or len(set(values) - {None}) > 1:  # else a setting has said it
+            found[name] = [value and value[:SHORT_DIGEST] for value in values]
+    return found
 
 
 def _differing(maps: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
@@ -63,14 +73,16 @@ def _differing(maps: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
     }
 
 
-def _settings(spec: dict[str, Any]) -> dict[str, Any]:
+def _settings(spec: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
+    """A spec's values by path, and the paths of those that are not defaults."""
+    given = spec
     with contextlib.suppress(ValueError):  # a field that an older release lacks has its default
-        spec = Spec.model_validate(spec, extra="ignore", context=ADMITTED).to_dict()
-    return {
-        path: value
-        for path, value in leaves(spec)
-        if path not in NOISE and not path.endswith("].name") and value != []
-    }
+        parsed = Spec.model_validate(spec, extra="ignore", context=ADMITTED)
+        spec, given = parsed.to_dict(), parsed.model_dump(mode="json", exclude_defaults=True)
+    paths = {path for path, _ in leaves(given)}
+    items = Counter(path.partition("]")[0] for path in paths)
+    names = {f"{item}].name" for item, fields in items.items() if fields > 1}
+    return dict(leaves(spec)), paths - names - {*NOISE}
 
 
 def _shipped_code(spec: dict[str, Any]) -> dict[str, str]:

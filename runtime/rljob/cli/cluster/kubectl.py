@@ -10,13 +10,15 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from rljob.api.base import ADMITTED
 from rljob.api.manifest import GROUP, NAME, VERSION
+from rljob.api.spec import Spec
 from rljob.api.status import Status
 from rljob.core.errors import ClassifiedError, JobError, Reason, TransientError
 
 Object = dict[str, Any]
 
-SWEEP, SWEEP_LABEL = "sweep/", f"{GROUP}/sweep"
+CLAIMS = "persistentvolumeclaims"
 CALL_SECONDS = 60
 ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 NO_CRD = "this cluster does not know RLJobs: install the rljob chart, or choose another --context"
@@ -58,9 +60,11 @@ def explain(output: str) -> ClassifiedError:
 
 @dataclass(frozen=True)
 class ClusterJob:
-    """An RLJob as the cluster has it. It may be of another release, so its spec stays raw."""
+    """An RLJob as the cluster has it. It may be of another release."""
 
     body: Object
+    gone: bool = False
+    """Whether it has been deleted, and this is only its record."""
 
     @property
     def metadata(self) -> Object:
@@ -69,6 +73,23 @@ class ClusterJob:
     @property
     def name(self) -> str:
         return str(self.metadata["name"])
+
+    @property
+    def run_id(self) -> str:
+        """The name of its run's folder, and of the claim that the operator makes for it."""
+        return f"{self.name}-{self.metadata['uid'][:8]}"
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether it has ended, or is suspended and has saved."""
+        status = self.status
+        is_current = status.observed_generation == self.metadata["generation"]
+        return status.finished or (status.phase == "Suspended" and is_current)
+
+    @cached_property
+    def spec(self) -> Spec:
+        """As much of its spec as this release knows."""
+        return Spec.model_validate(self.body["spec"], extra="ignore", context=ADMITTED)
 
     @cached_property
     def status(self) -> Status:
@@ -162,6 +183,20 @@ class Cluster:
                 raise
             return None
 
+    def delete(
+        self, plural: str, seen: Object, *, unchanged: bool = False, dry_run: bool = False
+    ) -> None:
+        """Delete that very object, if it still exists. `unchanged` spares a later version."""
+        metadata = seen["metadata"]
+        same = {key: metadata[key] for key in ("uid", "resourceVersion")[: 1 + unchanged]}
+        options = {"kind": "DeleteOptions", "apiVersion": "v1", "preconditions": same}
+        options |= {"propagationPolicy": "Background", "dryRun": ["All"] if dry_run else []}
+        try:
+            self.call("delete", "--raw", self.path(plural, metadata["name"]), "-f-", body=options)
+        except JobError as error:
+            if error.reason != Reason.NOT_FOUND:
+                raise
+
     def select(self, plural: str, labels: str = "") -> list[Object]:
         """List the objects with these labels, oldest first."""
         items = self.call("get", "--raw", f"{self.path(plural)}?labelSelector={labels}")["items"]
@@ -176,21 +211,10 @@ class Cluster:
         message = f"there is no RLJob {name} in the namespace {self.namespace}"
         if others := [job["metadata"]["name"] for job in self.select("rljobs")]:
             message += f", which has {', '.join(others[-8:])}"
-        if claims := self.select("persistentvolumeclaims", f"{GROUP}/job={name}"):
+        if claims := self.select(CLAIMS, f"{GROUP}/job={name}"):
             claim = claims[-1]["metadata"]["name"]
             message += f". An earlier one left its results at pvc://{claim}/{claim}"
         raise JobError(Reason.INVALID_JOB, message)
-
-    def jobs(self, name: str) -> list[ClusterJob]:
-        """The job of this name, and the jobs of the sweep of this name."""
-        sweep = name.removeprefix(SWEEP)
-        found = [
-            ClusterJob(body)
-            for body in self.select("rljobs")
-            if body["metadata"]["name"] == job_name(name)
-            or body["metadata"].get("labels", {}).get(SWEEP_LABEL) == sweep
-        ]
-        return found or [self.job(sweep)]
 
     def refresh(self, job: ClusterJob) -> ClusterJob:
         """Read the job again. Fails if it is gone, even if another has its name."""

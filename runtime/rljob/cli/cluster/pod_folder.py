@@ -32,6 +32,10 @@ class PodFolder(reader.FolderReader):
     def stamps(self, folder: str) -> dict[str, str]:
         return dict(json.loads(b"".join(self._request(folder=folder))))
 
+    def files(self, below: str) -> dict[str, reader.StoredFile]:
+        found = json.loads(b"".join(self._request(below=below)))
+        return {name: reader.StoredFile(*file) for name, file in found.items()}
+
     def chunks(self, name: str, start: int = 0) -> Iterator[bytes]:
         """Stream a file, which must be read to its end before the next request."""
         return self._request(name=name, start=start)

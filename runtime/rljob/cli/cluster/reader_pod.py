@@ -4,7 +4,7 @@ import contextlib
 
 from rljob.api.manifest import GROUP
 from rljob.api.workload import TemplateError, claim_of, merge
-from rljob.cli.cluster.kubectl import Cluster, ClusterJob, Object
+from rljob.cli.cluster.kubectl import CLAIMS, Cluster, ClusterJob, Object
 from rljob.cli.cluster.temporary_pod import LOCKED, idle_pod, mount_claim, running
 from rljob.core.errors import JobError, Reason
 
@@ -40,7 +40,7 @@ def _build(
     # A real trainer that has no fixed user, as on OpenShift, has none for a reason.
     from_operator = f"{GROUP}/attempt" in template.get("metadata", {}).get("labels", {})
     spec["securityContext"] = ({} if from_operator else LOCKED) | given.get("securityContext", {})
-    if job and "ttlSecondsAfterFinished" not in job.body["spec"]:
+    if job and not job.gone and "ttlSecondsAfterFinished" not in job.body["spec"]:
         metadata["ownerReferences"] = [job.reference]
     if not on_claim:
         _copy_credentials(template, trainer, metadata, spec, spec["containers"][0])
@@ -84,7 +84,7 @@ def _trainer_template(cluster: Cluster, job: ClusterJob) -> Object:
 
 
 def _bound_claim(cluster: Cluster, name: str) -> Object:
-    if not (claim := cluster.get("persistentvolumeclaims", name)):
+    if not (claim := cluster.get(CLAIMS, name)):
         message = f"there is no claim {name} in the namespace {cluster.namespace}"
         raise JobError(Reason.INVALID_STORAGE, message)
     if claim["status"].get("phase") != "Bound":  # our pod would choose its zone

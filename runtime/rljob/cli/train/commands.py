@@ -60,11 +60,18 @@ def submit(
     cluster: "Cluster",
     name: Annotated[str | None, Option(help="In place of metadata.name.")] = None,
     overrides: options.Overrides = None,
+    sweeps: Annotated[
+        list[str] | None,
+        Option("--sweep", metavar="PATH=A,B,C", help="A job for each value. May be repeated."),
+    ] = None,
+    replace: Annotated[
+        bool, Option("--replace", help="Start afresh in place of the old job, whose results stay.")
+    ] = False,
 ) -> None:
     """Ship the manifest's folder to the cluster, and apply the job."""
-    from rljob.cli.train.submit import submit
+    from rljob.cli.train.submit import SubmitOptions, submit
 
-    submit(manifest, cluster, name, overrides or [])
+    submit(manifest, cluster, SubmitOptions(name, overrides or [], sweeps or [], replace))
 
 
 @command

@@ -1,0 +1,1 @@
+"""The commands for many runs: to list, compare, copy and remove them."""

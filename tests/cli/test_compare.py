@@ -1,0 +1,126 @@
+"""`list` and `compare`, on folders."""
+
+import json
+import statistics
+from pathlib import Path
+
+import pytest
+
+from rljob.store.lock import lock_folder
+from tests.cli.folders import stored_run
+from tests.cli.helpers import rljob
+from tests.rig import lines
+from tests.view.runs import HOSTILE
+
+WARNING = {"reason": "EntropyCollapse", "step": 4, "message": "Lower the learning rate"}
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def compared(*runs):
+    return json.loads(rljob("compare", *runs, "--json"))
+
+
+def scored(*rewards, **more):
+    results = ({"reward": reward, "standardError": 0.02} | more for reward in rewards)
+    return [
+        stored_run(Path(name), held_out=one) for name, one in zip("abcd", results, strict=False)
+    ]
+
+
+def test_list_finds_the_runs_in_a_folder():
+    stored_run(Path("runs/done"), status={"warnings": [WARNING]})
+    stored_run(Path("runs/more/stopped"), "stopped")
+    stored_run(Path("runs/scored"), spec={"training": {"steps": 0}}, status={"progress": "0/0"})
+    (stored_run(Path("runs/damaged")) / "status.json").write_text("{")
+    Path("runs/other").mkdir()
+    Path("runs/other/status.json").write_text("{}")
+    with lock_folder(stored_run(Path("runs/live"), status={"phase": "Running"})):
+        head, *rows = map(str.split, rljob("list", "runs").splitlines())
+    assert head == ["NAME", "PHASE", "STEP", "REWARD", "HELD-OUT", "AGE", "WARNINGS"]
+    shown = {name: row for name, *row in rows}
+    assert {name: row[:2] for name, row in shown.items()} == {
+        "runs/done": ["Succeeded", "6/6"],
+        "runs/more/stopped": ["Suspended", "3/6"],
+        "runs/scored": ["Succeeded", "eval"],
+        "runs/damaged": ["Unknown", "-"],
+        "runs/live": ["Running", "6/6"],
+    }
+    assert shown["runs/done"][2:4] == ["0.828", "1.19"]
+    assert shown["runs/done"][-1] == "EntropyCollapse"
+    (done,) = json.loads(rljob("list", "runs/done", "--json"))
+    assert (done["step"], done["warnings"], done["job"]) == (6, [WARNING], None)
+    assert "no runs in runs/other" in rljob("list", "runs/other")
+    assert "no folder absent" in rljob("list", "absent", code=2)
+
+
+def test_only_the_settings_that_differ_are_shown():
+    stored_run(Path("old"), spec={"code": {"configMap": "old-code-0123456789ab"}})
+    changes = {"training": {"learningRate": 0.01, "weights": "LoRA"}, "suspend": True}
+    stored_run(Path("new"), spec=changes | {"code": {"configMap": "new-code-0123456789ab"}})
+    stored_run(Path("edited"), spec={"code": {"configMap": "edited-code-ba9876543210"}})
+    assert compared("old", "new")["differences"] == {"training.learningRate": [0.003, 0.01]}
+    assert compared("old", "edited")["differences"] == {"code": ["0123456", "ba98765"]}
+    sets = [{"name": "test", "source": "test.jsonl"}, {"name": "hard", "source": "hard.jsonl"}]
+    stored_run(Path("more"), spec={"evaluation": {"datasets": [*sets, {"name": "plain"}]}})
+    assert compared("old", "more")["differences"] == {
+        "evaluation.datasets[hard].source": [None, "hard.jsonl"],
+        "evaluation.datasets[plain].name": [None, "plain"],
+    }
+    a, b = stored_run(Path("a/run"), code="1111"), stored_run(Path("b/run"), code="2222")
+    both = compared(a, b, a)
+    assert both["differences"] == {"game.py": ["1111", "2222"]}
+    assert [run["name"] for run in both["runs"]] == ["a/run", "b/run"]
+
+
+def test_the_figures_are_those_of_the_last_steps():
+    folder = stored_run(Path("a"), held_out={"reward": -1.0})
+    steps = lines(folder / "metrics.jsonl")
+    run, stopped = compared(folder, stored_run(Path("b"), "stopped"))["runs"]
+    assert run["reward"] == pytest.approx(statistics.mean(line["reward"] for line in steps[1:]))
+    assert set(run["rewards"]) == {"environment", "high"}
+    assert run["trainingSeconds"] == pytest.approx(sum(line["stepSeconds"] for line in steps))
+    result = run["evaluation"]["test"]
+    assert result["last"]["reward"] == -1 and result["best"]["step"] < 6
+    assert (stopped["phase"], stopped["step"]) == ("Suspended", 3)
+
+
+@pytest.mark.parametrize(
+    ("rewards", "more", "best", "behind", "said"),
+    [
+        ((0.5, 0.55), {}, None, [], "within the noise"),
+        ((0.5, 0.56), {}, "b", ["a"], "b is ahead, by 0.06 ± 0.0283"),
+        ((0.5, 0.56, 0.5, 0.5), {}, None, [], "within the noise"),
+        ((0.8, 0.2, 0.79), {}, None, ["b"], "a and c are within the noise of each other. b is"),
+        ((0.1, 0.9), {"standardError": None}, None, [], "Without standard errors"),
+        ((0.0, 1.0), {"standardError": 0, "prompts": 3}, None, [], "too few prompts"),
+    ],
+)
+def test_a_run_is_called_better_only_beyond_the_noise(rewards, more, best, behind, said):
+    (verdict,) = compared(*scored(*rewards, **more))["verdicts"]
+    assert (verdict["best"], verdict["behind"]) == (best, behind) and said in verdict["text"]
+
+
+def test_runs_that_are_scored_differently_are_not_ranked():
+    doubled = {"rewards": [{"name": "high", "function": "game:high", "weight": 2}]}
+    other = stored_run(Path("other"), spec=doubled, held_out={"reward": 1, "standardError": 0.02})
+    (verdict,) = compared(*scored(0.5), other)["verdicts"]
+    assert not verdict["best"] and "rewards[high].weight differs" in verdict["text"]
+
+
+@pytest.mark.parametrize("width", [80, 120])
+def test_many_runs_and_hostile_texts_fit_the_terminal(width):
+    names = [f"digits-lr-{number}e-5-rank-16" for number in range(1, 7)]
+    for number, name in enumerate(names):
+        prompt = f"{'Be brief. ' * 30}Mark{number}{HOSTILE}"
+        held_out = {"reward": number / 10, "standardError": 0.01}
+        spec = {"dataset": {"systemPrompt": prompt}}
+        stored_run(Path(name), spec=spec, held_out=held_out, status={"warnings": [WARNING]})
+    said = rljob("compare", *names, COLUMNS=str(width))
+    assert max(map(len, said.splitlines())) <= width and "\x1b" not in said
+    for number, name in enumerate(names):
+        assert name in said and f"Mark{number}" in said and f"{number / 10:g} ± 0.01" in said
+    assert said.count("EntropyCollapse") == len(names)
