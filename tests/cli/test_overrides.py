@@ -102,6 +102,12 @@ def test_a_wrong_value_gets_the_manifests_own_error(manifest, tmp_path):
         assert f"job.yaml with --set training.learningRate=fast: {caught.value.message}" in said
 
 
+def test_a_flag_is_not_blamed_for_the_manifests_mistake(manifest):
+    manifest.write_text(yaml.safe_dump(samples.manifest(lora={"rank": "8"})))
+    with pytest.raises(JobError, match=r"job\.yaml: spec\.lora\.rank"):
+        load_job(manifest, ["training.steps=3"])
+
+
 def test_a_manifest_may_leave_a_field_to_the_command_line(manifest):
     manifest.write_text(yaml.safe_dump(samples.manifest(model=None)))
     assert load_job(manifest, ["model.name=org/other"]).spec.model.name == "org/other"

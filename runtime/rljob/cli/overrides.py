@@ -65,13 +65,15 @@ def override_job(
     body: dict[str, Any], overrides: Sequence[Override], origin: object
 ) -> tuple[RLJob, dict[str, Any]]:
     """Apply the overrides to a copy of a job's body, and check it. Errors name its `origin`."""
+    written = body
     for override in overrides:
         body = body | {"spec": override.apply(body.get("spec") or {})}
     try:
         return manifests.parse(body), body
     except JobError as error:
         named = [one for one in overrides if re.search(rf"\b{_field(one)}\b\S*:", error.message)]
-        flags = " ".join(map(str, named or overrides))
+        is_manifests_own = _problem(written) == error.message
+        flags = "" if is_manifests_own else " ".join(map(str, named or overrides))
         raise _invalid(f"{origin}{flags and ' with '}{flags}: {error.message}") from None
 
 
@@ -79,6 +81,14 @@ def load_job(manifest: Path, arguments: Iterable[str]) -> RLJob:
     """The manifest's job with each `PATH=VALUE`. It need not be whole without them."""
     body, _ = manifests.read(manifest)
     return override_job(body, list(map(Override.parse, arguments)), manifest)[0]
+
+
+def _problem(body: dict[str, Any]) -> str | None:
+    try:
+        manifests.parse(body)
+    except JobError as error:
+        return error.message
+    return None
 
 
 def _field(override: Override) -> str:
