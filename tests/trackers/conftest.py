@@ -1,6 +1,6 @@
 import pytest
 
-from rljob.telemetry.trackers import tracking
+from rljob.telemetry.trackers import tables, tracking
 
 
 @pytest.fixture(scope="session")
@@ -18,11 +18,13 @@ async def job(rig, monkeypatch):
     monkeypatch.setattr(tracking, "SEND_SECONDS", 0.1)
     monkeypatch.setattr(tracking, "LONGEST_REST_SECONDS", 1)
     monkeypatch.setattr(tracking, "LAST_SECONDS", dict.fromkeys(tracking.LAST_SECONDS, 120))
+    monkeypatch.setattr(tables, "LEAST_STEPS_BETWEEN", 3)
     monkeypatch.setenv("HOME", str(rig.folder))
     rig.set(
         training={"steps": 8},
         checkpoint={"everySteps": 4},
         evaluation={"everySteps": 4, "datasets": [{"name": "test"}]},
+        output={"saveRollouts": True},
         env=[{"name": "KEY", "value": "hunter2"}],
     )
     await rig.replica()

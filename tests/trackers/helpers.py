@@ -23,6 +23,16 @@ def curves(rig):
     }
 
 
+def assert_table(rig, step, columns, rows):
+    """The rows are the samples that the run has saved of this step."""
+    saved = rig.output / f"rollouts/step-{step:06}.jsonl"
+    wanted = ("step", "row", "prompt", "completion", "reward", "advantage", "length")
+    samples = [json.loads(line) for line in saved.read_text().splitlines()]
+    assert sorted([str(row[columns.index(name)]) for name in wanted] for row in rows) == sorted(
+        [str(sample[name]) for name in wanted] for sample in samples
+    )
+
+
 WARM_LOSS = [(1, 3.0), (3, 1.0), (4, 0.75)]
 
 

@@ -15,6 +15,7 @@ from rljob.telemetry.trackers.worker import NO_TELEMETRY
 from tests.trackers.helpers import (
     WARM_LOSS,
     after_a_warm_start,
+    assert_table,
     curves,
     eventually,
     killed_after_step_6,
@@ -43,6 +44,17 @@ class Server:
         ids = [one["experiment_id"] for one in known if one["name"] == experiment]
         return self.call("runs/search", {"experiment_ids": ids}).get("runs", []) if ids else []
 
+    def tables(self, run):
+        """Those that its pages would show, by step."""
+        tags = {tag["key"]: tag["value"] for tag in run["data"]["tags"]}
+        found = {}
+        for entry in json.loads(tags.get("mlflow.loggedArtifacts", "[]")):
+            query = urlencode({"run_id": run["info"]["run_id"], "path": entry["path"]})
+            with urllib.request.urlopen(f"{self.url}/get-artifact?{query}", timeout=120) as file:
+                table = json.load(file)
+            found[table["data"][0][0]] = table["columns"], table["data"]
+        return found
+
     def points(self, run, name):
         query = {"run_id": run["info"]["run_id"], "metric_key": name, "max_results": 1000}
         history = self.call("metrics/get-history", **query)["metrics"]
@@ -56,7 +68,9 @@ def server(tmp_path_factory, skinny):
     # What `mlflow server` starts, without its further workers.
     store = {
         "_MLFLOW_SERVER_FILE_STORE": f"sqlite:///{folder}/mlflow.db",
-        "_MLFLOW_SERVER_ARTIFACT_ROOT": str(folder),
+        "_MLFLOW_SERVER_ARTIFACT_ROOT": "mlflow-artifacts:/",
+        "_MLFLOW_SERVER_ARTIFACT_DESTINATION": str(folder),
+        "_MLFLOW_SERVER_SERVE_ARTIFACTS": "true",
     }
     with loopback() as sock:
         app = ("mlflow.server:app", "--interface=wsgi", f"--fd={sock.fileno()}")
@@ -108,6 +122,21 @@ async def test_a_resumed_job_continues_its_run_and_sends_repeated_steps_again(
     assert server.points(run, "warmStart/loss") == WARM_LOSS
     assert {"key": "training.steps", "value": "8"} in run["data"]["params"]
     assert "hunter2" not in json.dumps(run)
+    tables = server.tables(run)
+    assert list(tables) == [1, 3, 6, 8]
+    for step, table in tables.items():
+        assert_table(rig, step, *table)
+
+
+async def test_an_artifact_store_out_of_reach_costs_only_the_tables(rig, server):
+    (taken := rig.folder / "a-file").touch()
+    server.call("experiments/create", {"name": "closed", "artifact_location": str(taken)})
+    rig.set(output={"trackers": {"mlflow": {"trackingURI": server.url, "experiment": "closed"}}})
+    (refusal,) = (await rig.trainer().succeeds()).warnings
+    assert refusal.reason == "TablesRefused" and "output.trackers.completions" in refusal.message
+    (run,) = server.runs("closed")
+    assert run["info"]["status"] == "FINISHED" and not server.tables(run)
+    assert server.points(run, "reward") == curves(rig)["reward"]
 
 
 async def test_a_frozen_server_is_a_warning_and_catches_up(rig, server, monkeypatch):
@@ -135,3 +164,4 @@ async def test_a_frozen_server_is_a_warning_and_catches_up(rig, server, monkeypa
     assert (run["info"]["run_name"], run["info"]["status"]) == ("mine", "KILLED")
     for name, points in curves(rig).items():
         assert server.points(run, name) == points
+    assert list(server.tables(run))[:3] == [1, 3, 6]

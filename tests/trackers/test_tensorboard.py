@@ -1,12 +1,18 @@
 """TensorBoard; and, since it starts quickly, what holds for any tracker's process."""
 
+import dataclasses
+import html
 import json
 import os
+import re
 import signal
 
 import psutil
 import pytest
 from pytest import approx
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.text.text_plugin import text_array_to_html
+from tensorboard.util.tensor_util import make_ndarray
 
 from rljob.telemetry.trackers import tracking
 from rljob.telemetry.trackers.points import STEPS_AT_ONCE, PointReader
@@ -16,6 +22,7 @@ from tests.trackers.helpers import (
     HELD_OUT,
     WARM_LOSS,
     after_a_warm_start,
+    assert_table,
     curves,
     eventually,
     killed_after_step_6,
@@ -35,6 +42,22 @@ def assert_complete(rig):
     assert len(list((rig.output / "tensorboard").iterdir())) == 1
     for name, points in curves(rig).items():
         assert scalars(rig.output / "tensorboard", name) == [approx(point) for point in points]
+    assert [step for step, _ in tables(rig)] == [1, 3, 6, 8]
+    for step, (columns, *rows) in tables(rig):
+        assert_table(rig, step, columns, rows)
+
+
+def tables(rig):
+    """Each step's table, as TensorBoard's own plugin draws it."""
+    events = EventAccumulator(str(rig.output / "tensorboard"), {"tensors": 0}).Reload()
+    found = []
+    for event in events.Tensors("completions") if events.Tags()["tensors"] else ():
+        assert "completions" in events.PluginTagToContent("text")
+        page = text_array_to_html(make_ndarray(event.tensor_proto), enable_markdown=True)
+        assert set(re.findall(r"<(\w+)", page)) == {"table", "tbody", "tr", "td", "pre"}
+        rows = [re.findall(r"(?s)<pre>(.*?)</pre>", row) for row in page.split("<tr>")[1:]]
+        found.append((event.step, [list(map(html.unescape, row)) for row in rows]))
+    return found
 
 
 def has_step(rig, step):
@@ -59,6 +82,32 @@ async def test_after_a_resume_it_has_each_step_once_as_the_run_has_it(rig, monke
     assert [step for step, _ in curves(rig)[HELD_OUT]] == [0, 4, 8]
     assert scalars(rig.output / "tensorboard", "warmStart/loss") == WARM_LOSS
     assert_complete(rig)
+
+
+async def test_a_prompt_stays_text_and_an_evaluation_has_all_its_figures(rig):
+    rollout, prompt = rig.task.rollout, "</pre>\n\n![a](http://127.0.0.1/a.png) <img src=a> *b*"
+
+    async def with_markup(row, policy):
+        return dataclasses.replace(await rollout(row, policy), prompt=prompt)
+
+    rig.task.rollout = with_markup
+    await rig.trainer().succeeds()
+    assert_complete(rig)
+    (result,) = json.loads((rig.output / "evaluation/step-000008.json").read_text())
+    figures = {f"rewards.{name}": mean for name, mean in result["rewards"].items()}
+    for name in ("standardError", "completionLength", "maxCompletionLength", "truncated"):
+        figures[name] = result[name]
+    for name, value in figures.items():
+        last = scalars(rig.output / "tensorboard", f"evaluation/test.{name}")[-1]
+        assert last == approx((8, value))
+
+
+async def test_tables_that_are_turned_off_are_neither_made_nor_sent(rig):
+    await killed_after_step_6(rig, has_step(rig, 6))
+    rig.set(output={"trackers": {"tensorboard": True, "completions": False}})
+    await rig.trainer().succeeds()
+    assert has_step(rig, 8)() and not tables(rig)
+    assert [table["step"] for table in lines(rig.output / "completions.jsonl")] == [1, 3]
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from tests.trackers.helpers import (
     HELD_OUT,
     WARM_LOSS,
     after_a_warm_start,
+    assert_table,
     curves,
     killed_after_step_6,
     pause,
@@ -50,6 +51,7 @@ async def test_a_resumed_job_continues_its_run_and_sends_repeated_steps_again(
         return (
             len(server.points("reward")) == 6
             and len(server.points(HELD_OUT)) == 2
+            and len(server.tables()) == 3
             and all(
                 json.loads(run["summary"]).get("rljob.training") == rig.metrics()[-1]["time"]
                 for run in server.runs.values()
@@ -66,24 +68,27 @@ async def test_a_resumed_job_continues_its_run_and_sends_repeated_steps_again(
     assert server.points("warmStart/loss", axis="warmStart/step") == WARM_LOSS
     config = json.loads(run["config"])
     assert config["training"]["value"]["steps"] == 8 and "hunter2" not in run["config"]
+    assert list(server.tables()) == [1, 3, 6, 8]
+    for step, table in server.tables().items():
+        assert_table(rig, step, *table)
 
 
 async def test_an_outage_is_a_warning_and_what_it_missed_is_sent_later(rig, server, monkeypatch):
     trainer = pause(rig.trainer(), after=3)
-    await until(lambda: len(server.points("reward")) == 3)
+    await until(lambda: len(server.points("reward")) == 3 and 3 in server.tables())
     (core,) = (one for one in psutil.Process().children(True) if one.name() == "wandb-core")
     assert "--no-observability" in core.cmdline()  # it reports no errors to its makers
     server.down = True
-    pause(trainer, after=6).child.awake.set()
-    await trainer.reaches(6)
     with monkeypatch.context() as patch:
         patch.setattr(tracking, "CHECK_SECONDS", 0)
         patch.setattr(tracking, "CALL_SECONDS", 1)
+        pause(trainer, after=6).child.awake.set()
+        await trainer.reaches(6)
         await warning(trainer, "WandbFailing")
         server.down = False
     trainer.child.awake.set()
     await trainer.succeeds()
-    assert len(server.runs) == 1
+    assert len(server.runs) == 1 and sorted(server.tables()) == [1, 3, 6, 8]
     for name, points in curves(rig).items():
         assert dict(server.points(name)) == dict(points)
 

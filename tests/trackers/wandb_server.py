@@ -1,6 +1,7 @@
 """As much of a W&B server as the real library needs to open, continue and end a run."""
 
 import json
+from operator import itemgetter
 
 from aiohttp import web
 
@@ -8,7 +9,7 @@ from aiohttp import web
 class WandbServer:
     def __init__(self):
         self.down = False
-        self.runs, self.paths = {}, set()
+        self.runs, self.paths, self.files = {}, set(), {}
 
     def app(self):
         @web.middleware
@@ -25,6 +26,14 @@ class WandbServer:
     def points(self, name, axis="step"):
         rows = [json.loads(row) for run in list(self.runs.values()) for row in run["history"]]
         return [(row[axis], row[name]) for row in rows if name in row]
+
+    def tables(self):
+        """The columns and rows of the last table of each step, as far as they have arrived."""
+        return {
+            step: itemgetter("columns", "data")(json.loads(self.files[table["path"]]))
+            for step, table in self.points("completions")
+            if table["path"] in self.files
+        }
 
     def axes(self):
         """The metric that each is drawn against. The library numbers these fields."""
@@ -51,10 +60,15 @@ class WandbServer:
             }
         elif "createRunFiles" in query:
             files = [
-                {"name": name, "uploadUrl": f"{request.url.origin()}/upload"}
+                {"name": name, "uploadUrl": f"{request.url.origin()}/upload?name={name}"}
                 for name in given["files"]
             ]
             data = {"createRunFiles": {"runID": given["run"], "uploadHeaders": [], "files": files}}
+        elif "query ArtifactType" in query:
+            data = {"project": {"artifact": None}}
+        elif "createArtifact(" in query:  # as if it had these files; the run's own copy is uploaded
+            artifact = {"id": "a", "state": "COMMITTED", "artifactSequence": {}}
+            data = {"createArtifact": {"artifact": artifact}}
         elif "viewer" in query:
             data = {"viewer": {"id": "u", "entity": "team", "flags": "{}", "teams": {"edges": []}}}
         else:
@@ -87,5 +101,5 @@ class WandbServer:
         return web.json_response({})
 
     async def _upload(self, request):
-        await request.read()
+        self.files[request.query["name"]] = await request.read()
         return web.Response()

@@ -1618,6 +1618,7 @@ spec:
                   saveRollouts: false
                   trackers:
                     tensorboard: false
+                    completions: true
                 description: What else is recorded.
                 properties:
                   saveRollouts:
@@ -1628,6 +1629,7 @@ spec:
                     type: object
                     default:
                       tensorboard: false
+                      completions: true
                     description: Experiment trackers that get each step's metrics and the evaluation results.
                     properties:
                       wandb:
@@ -1677,6 +1679,11 @@ spec:
                         default: false
                         description: Whether TensorBoard's event file is written to `tensorboard/` in
                           the run's storage.
+                      completions:
+                        type: boolean
+                        default: true
+                        description: Whether the trackers also get tables of a few prompts, completions
+                          and answers.
               inference:
                 type: object
                 x-kubernetes-validations:

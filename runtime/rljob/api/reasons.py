@@ -101,6 +101,7 @@ class Reason(StrEnum):
     SANDBOX_LOST = "SandboxLost", WARNING
     SLOW_LEARNER = "SlowLearner", WARNING
     STORAGE_FAILING = "StorageFailing", WARNING
+    TABLES_REFUSED = "TablesRefused", WARNING
     TENSORBOARD_FAILING = "TensorBoardFailing", WARNING
     TENSORBOARD_INCOMPLETE = "TensorBoardIncomplete", WARNING
     WANDB_FAILING = "WandbFailing", WARNING

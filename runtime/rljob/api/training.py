@@ -247,6 +247,12 @@ class Trackers(Section):
     """MLflow. Its credentials, such as `MLFLOW_TRACKING_TOKEN`, go in `env`."""
     tensorboard: bool = False
     """Whether TensorBoard's event file is written to `tensorboard/` in the run's storage."""
+    completions: bool = True
+    """Whether the trackers also get tables of a few prompts, completions and answers."""
+
+    @property
+    def want_tables(self) -> bool:
+        return self.completions and bool(self.wandb or self.mlflow or self.tensorboard)
 
 
 class Output(Section):

@@ -44,7 +44,8 @@ class RunFolder:
         self.local_metrics = scratch / METRICS
         self.local_evaluations = scratch / "evaluations.jsonl"
         self.local_warm_start = scratch / layout.WARM_START
-        """Three files that grow by whole lines, for trackers to follow."""
+        self.local_tables = scratch / layout.TABLES
+        """Four files that grow by whole lines, for trackers to follow."""
         self.claimed = False
         self.recipes = RecipeLog()
         self._wrote_spec = False
@@ -80,6 +81,10 @@ class RunFolder:
         self.recipes = recipes
         self.storage.write(layout.RECIPE, bytes(recipes))
         self.local_evaluations.write_bytes(b"")
+        tables = (self.storage.read(layout.TABLES) or b"").splitlines(keepends=True)
+        self.local_tables.write_bytes(b"".join(line for line in tables if _is_by(step, line)))
+        if tables:
+            self.storage.write(layout.TABLES, self.local_tables.read_bytes())
         kept = step if step or (self.keeps_result and warm) else -1
         for folder in (ROLLOUTS, GROUPS, EVALUATION):
             for name in self.storage.names(folder):
@@ -97,6 +102,9 @@ class RunFolder:
         recent = tuple(b'{"step":%d,' % (step - age) for age in range(SAMPLE_STEPS))
         kept = (line for line in file.read_bytes().splitlines(True) if line.startswith(recent))
         file.write_bytes(b"".join(kept) + samples)
+
+    def add_table(self, line: bytes) -> None:
+        _append(self.local_tables, line)
 
     def add_supervised_step(self, spec: Spec, line: bytes) -> None:
         self._note(0, spec)
@@ -123,7 +131,7 @@ class RunFolder:
         self._check_fence()
         sent = [
             self.storage.extend(name, self._scratch / name, urgent=urgent)
-            for name in (METRICS, OUTCOMES, *self._warm_start_file())
+            for name in (METRICS, OUTCOMES, *self._if_any(layout.WARM_START, layout.TABLES))
         ]
         self.storage.write(SAMPLES, (self._scratch / SAMPLES).read_bytes())
         while self._outdated:
@@ -190,7 +198,7 @@ class RunFolder:
 
     def copy_history(self, folder: Path) -> None:
         """Add the history, as it is now, to the learner's files of a checkpoint."""
-        for name in (*HISTORY, *self._warm_start_file()):
+        for name in (*HISTORY, *self._if_any(layout.WARM_START)):
             shutil.copyfile(self._scratch / name, folder / name)
         (folder / layout.RECIPE).write_bytes(bytes(self.recipes))
 
@@ -227,8 +235,9 @@ class RunFolder:
         if self.recipes.note(step, spec):
             self._enqueue(layout.RECIPE, bytes(self.recipes))
 
-    def _warm_start_file(self) -> list[str]:
-        return [layout.WARM_START] if self.local_warm_start.stat().st_size else []
+    def _if_any(self, *names: str) -> list[str]:
+        """Those of these growing files that have a line."""
+        return [name for name in names if (self._scratch / name).stat().st_size]
 
     def _enqueue(self, name: str, data: bytes) -> None:
         file = self.outbox[name] = self._scratch / f"unsent-{name.replace('/', '-')}"
@@ -254,6 +263,13 @@ def steps_with_groups(last: int) -> set[int]:
     stride = 1 << (max(0, last - 1) // OLDER_GROUPS).bit_length()
     recent = range(max(1, last - RECENT_GROUPS + 1), last + 1)
     return {*range(1, last + 1)[:1], *range(stride, last + 1, stride), *recent}
+
+
+def _is_by(step: int, line: bytes) -> bool:
+    """Whether a line is whole, and of this step or an earlier one."""
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        return line.endswith(b"\n") and bool(json.loads(line)["step"] <= step)
+    return False
 
 
 def _has_samples(name: str) -> bool:

@@ -21,6 +21,8 @@ CODE = "code.tar"
 COMPILE_CACHE = "compile-cache.bin"
 """What the trainer has compiled, until the run has finished. A resume does not need it."""
 TRACKERS = "trackers.json"
+TABLES = "completions.jsonl"
+"""The tables of completions for trackers, in a run that has any."""
 RECIPE = "recipe.jsonl"
 METRICS, OUTCOMES, SAMPLES = HISTORY = ("metrics.jsonl", "outcomes.jsonl", "samples.jsonl")
 """The history. Each checkpoint has a copy, as it was at its step."""

@@ -26,6 +26,7 @@ from rljob.telemetry.checkpointer import Checkpointer, Snapshot
 from rljob.telemetry.history import StepHistory
 from rljob.telemetry.learning.watch import LearningWatch
 from rljob.telemetry.staging import Save, Staging, Written
+from rljob.telemetry.trackers import tables
 
 log = logging.getLogger(__name__)
 BACKLOG = 4
@@ -228,6 +229,8 @@ class Recorder:
             groups = records.samples(batch)
             outcomes, samples = records.outcomes(batch), highlights.extremes(groups)
             folder.add_step(batch.step, spec, records.encode(line), outcomes, samples)
+            if spec.output.trackers.want_tables and tables.is_due(batch.step, spec.training.steps):
+                folder.add_table(tables.table_line(groups, line["time"]))
             if spec.output.save_rollouts:
                 return folder.add_rollouts(batch.step, records.rollouts(groups))
             folder.add_groups(batch.step, highlights.whole_groups(groups))

@@ -47,11 +47,6 @@ class Ranking:
             self._sums[name] += value
         self._kept.setdefault(repr(sample), Repeated(sample, 0)).times += 1
 
-    @property
-    def ranks(self) -> bool:
-        """Whether any sample has the figure."""
-        return self.by in self.figures
-
     def mean(self, name: str) -> float | None:
         return self._sums[name] / self.figures[name] if name in self.figures else None
 

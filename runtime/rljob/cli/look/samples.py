@@ -116,13 +116,14 @@ def _parts(found: Found, query: SampleQuery, listing: SampleListing) -> Iterator
     for file, samples in found:
         for sample in samples:
             rankings[file.evaluation or sample.dataset].add(sample)
-    _check_figure(listing.by, list(rankings.values()))
+    _check_figure(listing.by, {name for one in rankings.values() for name in one.figures})
     for name, ranking in sorted(rankings.items(), key=lambda item: item[0] or ""):
         yield transcript.ranked(name, ranking)
 
 
 def _groups(found: Found, by: str | None, count: int | None) -> Iterator[RenderableType]:
-    rankings, last = [], None
+    figures: set[str] = set()
+    last = None
     for file, samples in found:
         groups = defaultdict(list)
         for sample in samples:
@@ -133,14 +134,13 @@ def _groups(found: Found, by: str | None, count: int | None) -> Iterator[Rendera
                 ranking.add(sample)
             yield transcript.group(file.evaluation or group[0].dataset, ranking, after=last)
             last = group[0]
-            rankings = [ranking] if ranking.ranks or not rankings else rankings
-    _check_figure(by, rankings)
+            figures.update(ranking.figures)
+    _check_figure(by, figures)
 
 
-def _check_figure(by: str | None, rankings: list[Ranking]) -> None:
-    if by and rankings and not any(ranking.ranks for ranking in rankings):
-        names = sorted({name for ranking in rankings for name in ranking.figures})
-        message = f"these samples have no {by}. --by takes {', '.join(names) or 'nothing here'}"
+def _check_figure(by: str | None, figures: set[str]) -> None:
+    if by and figures and by not in figures:
+        message = f"these samples have no {by}. --by takes {', '.join(sorted(figures))}"
         raise JobError(Reason.INVALID_QUERY, message)
 
 

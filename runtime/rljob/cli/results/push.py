@@ -13,7 +13,7 @@ from huggingface_hub import (
     errors,
     get_token,
 )
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from rljob.core.errors import JobError, Reason, fail_as
 from rljob.core.redact import redact

@@ -73,7 +73,7 @@ def _download(name: str, commit: str | None) -> Path:
         message = f"fetching that of {name} needs huggingface_hub. Install rljob's `hub` extra"
         raise JobError(Reason.NOT_INSTALLED, message)
     from huggingface_hub import snapshot_download, try_to_load_from_cache
-    from huggingface_hub.utils import disable_progress_bars
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     from rljob.models import hub
 

@@ -6,9 +6,11 @@ import re
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run
+from mlflow.utils.mlflow_tags import MLFLOW_LOGGED_ARTIFACTS
 
 from rljob.telemetry.trackers.points import MetricPoint, leaves
-from rljob.telemetry.trackers.worker import FinalState, TrackedRun, Tracker
+from rljob.telemetry.trackers.tables import CompletionTable
+from rljob.telemetry.trackers.worker import TABLE_NAME, FinalState, TrackedRun, Tracker
 
 STATUS = {"Succeeded": "FINISHED", "Stopped": "KILLED", "Failed": "FAILED"}
 DEFAULTS = {
@@ -17,6 +19,8 @@ DEFAULTS = {
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
 PARAMETER_CHARACTERS = 500
+LISTED_TABLES = 80
+"""As many as fit in a tag."""
 
 
 class MLflowTracker(Tracker):
@@ -27,6 +31,7 @@ class MLflowTracker(Tracker):
         theirs = self._find(run, run.settings.mlflow.experiment, run.settings.mlflow.name)
         super().__init__(run, theirs.data.tags)
         self._id = theirs.info.run_id
+        self._listed = json.loads(theirs.data.tags.get(MLFLOW_LOGGED_ARTIFACTS, "[]"))
         self._client.update_run(self._id, "RUNNING")
         parameters = {
             re.sub(r"[^\w.-]", "_", ".".join(path))[:250]: _text(value)[:PARAMETER_CHARACTERS]
@@ -44,6 +49,15 @@ class MLflowTracker(Tracker):
         ]
         self._client.log_batch(self._id, metrics, synchronous=True)
         self._client.set_tag(self._id, mark, points[-1].time, synchronous=True)
+
+    def log_table(self, table: CompletionTable, mark: str) -> None:
+        """Write what MLflow's `log_table` would. That needs pandas, and adds to a repeated step."""
+        path = f"{TABLE_NAME}/step-{table.step:06}.json"
+        self._client.log_dict(self._id, {"columns": table.columns, "data": table.rows}, path)
+        if (entry := {"path": path, "type": "table"}) not in self._listed:
+            self._listed = [*self._listed, entry][-LISTED_TABLES:]
+        for tag, value in (MLFLOW_LOGGED_ARTIFACTS, json.dumps(self._listed)), (mark, table.time):
+            self._client.set_tag(self._id, tag, value, synchronous=True)
 
     def close(self, ending: FinalState) -> None:
         self._client.set_terminated(self._id, STATUS[ending])

@@ -10,7 +10,11 @@ from pathlib import Path
 from typing import Any
 
 STEPS_AT_ONCE = 200
-EVALUATED = ("reward", "passAtK", "teacherKL", "unscored", "prompts", "passPrompts", "totalPrompts")
+EVALUATED = (
+    *("reward", "standardError", "rewards", "passAtK", "teacherKL"),
+    *("completionLength", "maxCompletionLength", "truncated"),
+    *("unscored", "prompts", "passPrompts", "totalPrompts"),
+)
 WARM_START = "warmStart"
 """The series of the supervised steps, and the group of its metrics. It counts its own steps."""
 

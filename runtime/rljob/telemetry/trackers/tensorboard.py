@@ -1,15 +1,18 @@
 """Writes a run for TensorBoard. Each file has the whole history, without steps given up."""
 
+import html
 import os
 import time
 
 from tensorboardX import RecordWriter
 from tensorboardX.proto.event_pb2 import Event
-from tensorboardX.proto.summary_pb2 import Summary
+from tensorboardX.proto.summary_pb2 import Summary, SummaryMetadata
+from tensorboardX.proto.tensor_pb2 import TensorProto
 
 from rljob.store.layout import TENSORBOARD
 from rljob.telemetry.trackers.points import MetricPoint
-from rljob.telemetry.trackers.worker import TrackedRun, Tracker, TrackerFile
+from rljob.telemetry.trackers.tables import Cell, CompletionTable
+from rljob.telemetry.trackers.worker import TABLE_NAME, TrackedRun, Tracker, TrackerFile
 
 
 class TensorBoardTracker(Tracker):
@@ -25,6 +28,19 @@ class TensorBoardTracker(Tracker):
 
     def log(self, points: list[MetricPoint], mark: str) -> None:
         self._write([_event(point) for point in points])
+
+    def log_table(self, table: CompletionTable, mark: str) -> None:
+        """Write a matrix of texts, which is drawn as a table. In `pre`, none is Markdown."""
+        rows: list[list[Cell]] = [[*table.columns], *table.rows]
+        cells = ("" if cell is None else html.escape(str(cell)) for row in rows for cell in row)
+        matrix = TensorProto(
+            dtype="DT_STRING",
+            string_val=[f"<pre>{cell}</pre>".encode() for cell in cells],
+            tensor_shape={"dim": [{"size": len(rows)}, {"size": len(table.columns)}]},
+        )
+        as_text = SummaryMetadata(plugin_data={"plugin_name": "text"})
+        summary = Summary(value=[Summary.Value(tag=TABLE_NAME, metadata=as_text, tensor=matrix)])
+        self._write([Event(wall_time=table.time, step=table.step, summary=summary)])
 
     def _write(self, events: list[Event]) -> None:
         for event in events:

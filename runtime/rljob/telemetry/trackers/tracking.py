@@ -7,6 +7,7 @@ it has got, and sends the rest. So an outage, a crash and a resume are all mende
 import asyncio
 import importlib.util
 import logging
+import math
 import secrets
 import tempfile
 import time
@@ -97,6 +98,7 @@ class Tracking:
             warm_start=folder.local_warm_start,
             metrics=folder.local_metrics,
             evaluations=folder.local_evaluations,
+            tables=folder.local_tables,
             scratch=folder.local_metrics.parent,
         )
         for name in names:
@@ -145,12 +147,22 @@ class Tracking:
             if copy := await process.call(Tracker.file):
                 await asyncio.to_thread(folder.begin_copy, copy.name)
             self.up[name], checked, unsaved = True, time.monotonic(), False
+            refused_at = -math.inf
             while True:
                 ending = self._ending
                 async with deadline(CALL_SECONDS):
                     if await process.call(Tracker.send):
                         unsaved = True
                         continue
+                    rested = ending or time.monotonic() - refused_at > LONGEST_REST_SECONDS
+                    wants_table = run.settings.completions and rested
+                    try:
+                        if wants_table and await process.call(Tracker.send_table):
+                            unsaved = True
+                            continue
+                    except Crash as problem:  # as with no access to MLflow's artifact store
+                        refused_at = time.monotonic()
+                        self._warn_of_tables(name, problem)
                     if ending:
                         await process.call(Tracker.close, ending)
                     elif time.monotonic() - checked > CHECK_SECONDS:
@@ -171,7 +183,7 @@ class Tracking:
 
     def _warn(self, name: str, problem: str, *, last: bool) -> None:
         self.up[name] = False
-        message = f"{name} is behind: {redact(' '.join(problem.split()))[:400].rstrip('.')}"
+        message = f"{name} is behind: {_brief(problem)}"
         failing, incomplete = REASONS[name]
         if last and self._ending != "Stopped":
             reason, message = incomplete, f"{message}. {METRICS} has every step"
@@ -180,6 +192,16 @@ class Tracking:
         if reason in self._notices.warnings:
             log.warning("%s: %s", reason, message)
         self._notices.warn(reason, message)
+
+    def _warn_of_tables(self, name: str, problem: Crash) -> None:
+        """Warn, but let the metrics go on: a server may keep tables in another place."""
+        message = f"{name} does not take the tables of completions: {_brief(str(problem))}"
+        remedy = "They are tried again, unless output.trackers.completions is set to false"
+        self._notices.warn(Reason.TABLES_REFUSED, f"{message}. {remedy}")
+
+
+def _brief(problem: str) -> str:
+    return redact(" ".join(problem.split()))[:400].rstrip(".")
 
 
 def _identity(folder: RunFolder, notices: Notices) -> TrackedRunId:

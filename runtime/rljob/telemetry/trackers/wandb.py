@@ -7,7 +7,8 @@ import wandb
 
 from rljob.store.layout import WANDB
 from rljob.telemetry.trackers.points import WARM_START, MetricPoint
-from rljob.telemetry.trackers.worker import FinalState, TrackedRun, Tracker, TrackerFile
+from rljob.telemetry.trackers.tables import CompletionTable
+from rljob.telemetry.trackers.worker import TABLE_NAME, FinalState, TrackedRun, Tracker, TrackerFile
 
 PATIENCE_SECONDS = 20
 SUPERVISED_STEP = f"{WARM_START}/step"
@@ -53,6 +54,13 @@ class WandbTracker(Tracker):
             self._run.log({self._axis(point): point.step, **point.values})
         # This is uploaded behind the rows, so the server never claims one that it lacks.
         self._run.summary[mark] = points[-1].time
+
+    def log_table(self, table: CompletionTable, mark: str) -> None:
+        if self._run.offline:  # `wandb sync` would miss the table's files, which are not kept
+            return
+        theirs = wandb.Table(list(table.columns), table.rows, allow_mixed_types=True)
+        self._run.log({"step": table.step, TABLE_NAME: theirs})
+        self._run.summary[mark] = table.time
 
     def check(self) -> None:
         """Raise if the server is down. The library itself keeps trying in silence, for days."""

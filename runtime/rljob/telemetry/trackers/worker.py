@@ -8,13 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import msgspec
+
 from rljob.api.training import Trackers
 from rljob.telemetry.trackers.points import MetricPoint, PointReader
+from rljob.telemetry.trackers.tables import CompletionTable
 
 FinalState = Literal["Stopped", "Succeeded", "Failed"]
 LIBRARIES = {"wandb": "wandb", "mlflow": "mlflow", "tensorboard": "tensorboardX"}
 """Each tracker's library, by its field in `output.trackers`, which also names our module."""
 CLASSES = {"wandb": "WandbTracker", "mlflow": "MLflowTracker", "tensorboard": "TensorBoardTracker"}
+TABLE_NAME = "completions"
 NO_TELEMETRY = {
     "WANDB_ERROR_REPORTING": "false",
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -34,6 +38,7 @@ class TrackedRun:
     warm_start: Path
     metrics: Path
     evaluations: Path
+    tables: Path
     scratch: Path
 
 
@@ -46,12 +51,12 @@ class TrackerFile:
 
 
 class Tracker:
-    """A run that is open in one tracker. After any error it is not used again."""
+    """A run that is open in one tracker. After any error but a table's it is not used again."""
 
     def __init__(self, run: TrackedRun, marks: Mapping[str, Any]) -> None:
         """Start after `marks`: the time of the last point that it has, as `rljob.SERIES`."""
         self._points = PointReader(run.warm_start, run.metrics, run.evaluations, run.started)
-        self._marks = marks
+        self._marks, self._tables, self._tables_read = marks, run.tables, 0
 
     def send(self) -> bool:
         """Send some of the points that the tracker lacks. Say whether any were read."""
@@ -64,6 +69,22 @@ class Tracker:
 
     def log(self, points: list[MetricPoint], mark: str) -> None:
         """Send the points, and then keep the last one's time under `mark`."""
+        raise NotImplementedError
+
+    def send_table(self) -> bool:
+        """Send the next table of completions that the tracker lacks. Say whether there was one."""
+        newest = float(self._marks.get(mark := f"rljob.{TABLE_NAME}", 0))
+        with self._tables.open("rb") as file:
+            file.seek(self._tables_read)
+            if not (line := file.readline()).endswith(b"\n"):  # it may still be being written
+                return False
+        if (table := msgspec.json.decode(line, type=CompletionTable)).time > newest:
+            self.log_table(table, mark)
+        self._tables_read += len(line)
+        return True
+
+    def log_table(self, table: CompletionTable, mark: str) -> None:
+        """Send the table, and then keep its time under `mark`."""
         raise NotImplementedError
 
     def file(self) -> TrackerFile | None:
