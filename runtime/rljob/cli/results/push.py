@@ -2,6 +2,7 @@
 
 import contextlib
 import shlex
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from huggingface_hub import (
     get_token,
 )
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from rljob.core.errors import JobError, Reason, fail_as
 from rljob.core.redact import redact
@@ -58,7 +60,8 @@ class HubRepository:
         by_hand = shlex.join(["hf", "upload", self.id, str(folder)])
         by_hand += " --delete '*'" if self._files else ""
         kept = f". The export is whole in {folder}, and `{by_hand}` uploads it"
-        with _explained(f"the upload to {self.id} failed", kept):
+        progress = contextlib.nullcontext() if sys.stderr.isatty() else disable_progress_bars()
+        with _explained(f"the upload to {self.id} failed", kept), progress:
             commit = self._hub.create_commit(
                 self.id,
                 [
