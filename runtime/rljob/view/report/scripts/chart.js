@@ -41,9 +41,8 @@ export class Chart {
       .filter((curve) => !off.has(curve.run) && !this.#muted.has(curve))
       .map((curve) => visiblePart(curve, from, to, span))
       .filter(({ start, end }) => start < end);
-    this.warnings = warnings.filter(
-      (one) => !off.has(one.run) && from <= one.step && one.step <= to,
-    );
+    const runs = new Set(this.lines.map(({ curve }) => curve.run));
+    this.warnings = warnings.filter(({ run, step }) => runs.has(run) && from <= step && step <= to);
 
     const { width, height } = this.svg.getBoundingClientRect();
     const [left, top] = [MARGIN.left, MARGIN.top];
