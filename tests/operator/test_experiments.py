@@ -118,6 +118,8 @@ def test_a_sweep_is_made_whole_or_not_at_all_and_pruned_by_its_name(
     assert {run["name"]: run["sweep"] for run in listed} == sweeps
     differences = json.loads(plugin("compare", "digits", "--json"))["differences"]
     assert differences == {"training.learningRate": [1e-4, 3e-4]}
+    assert plugin("report", "digits") == "Wrote comparison.html\n"  # though neither has started
+    assert "<code>0.0003</code>" in Path("comparison.html").read_text()
     assert "is a sweep. Name one of its runs: digits-lr-1e-4" in plugin("watch", "digits", code=2)
 
     plugin("submit", manifest)
@@ -207,6 +209,8 @@ def test_runs_on_claims_are_read_side_by_side_and_pruned_with_care(
     volumes.together = 3
     compared = json.loads(plugin("compare", gone, "done", "shared", "--json"))
     assert compared["differences"] == {"lora.rank": [4, 4, 6]}
+    plugin("report", gone, "done", "shared")
+    assert "<th>lora.rank</th>" in Path("comparison.html").read_text()
     volumes.together = 1
 
     assert "No run matches" in plugin("prune", "--older-than=1d", "--yes")

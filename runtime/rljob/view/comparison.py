@@ -19,6 +19,8 @@ NOISE = ("suspend", "ttlSecondsAfterFinished", "code.configMap")
 SHIPPED_CODE = re.compile(r".+-code-([0-9a-f]{12})")
 """The name that `submit` gives a ConfigMap, which ends with a digest of its files."""
 SHORT_DIGEST = 7
+LAST_STEPS = 5
+"""Runs are compared by the mean of so many."""
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,17 @@
 """`rljob report`: writes runs as one HTML page."""
 
+import contextlib
 import threading
 from collections.abc import Sequence
 from pathlib import Path
 
 from rljob.cli.selection import REPORT
-from rljob.cli.sources import RunSource, side_by_side
+from rljob.cli.sources import RunSource, load_runs, side_by_side
 from rljob.core.errors import JobError, Reason, fail_as
 from rljob.core.retry import retrying
 from rljob.view.report.digest import RunDigest, RunFiles
 from rljob.view.report.page import page
+from rljob.view.report.selection import SampleSelection
 
 
 def report(sources: Sequence[RunSource], output: Path | None) -> None:
@@ -24,8 +26,14 @@ def report(sources: Sequence[RunSource], output: Path | None) -> None:
     @retrying(tries=2)  # the trainer may have ended just now
     def digest(source: RunSource) -> RunDigest:
         status = source.status()
-        with source.reading() as folder:
-            files = RunFiles.read(folder, status, len(sources))
+        try:
+            with contextlib.closing(source), source.reading() as folder:
+                files = RunFiles.read(folder, status, len(sources))
+        except JobError as error:
+            if error.reason != Reason.NO_RESULTS or len(sources) == 1:
+                raise
+            (waiting,) = load_runs([source])  # as when a sweep's jobs take turns
+            return RunDigest.of(waiting, SampleSelection())
         with parsing:
             return RunDigest.load(source.name, status, files, len(sources))
 

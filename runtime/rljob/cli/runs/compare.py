@@ -13,11 +13,11 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from rljob.api.status import EvaluationStatus
-from rljob.cli.runs.results import LAST_STEPS, HeldOutResult, RunResults, verdicts
+from rljob.cli.runs.results import HeldOutResult, RunResults, verdicts
 from rljob.cli.sources import RunSource, load_runs
 from rljob.core.text import plain
 from rljob.store.layout import EVALUATION_FILES, METRICS, WARM_START
-from rljob.view.comparison import differences
+from rljob.view.comparison import LAST_STEPS, differences
 from rljob.view.text import duration, number
 
 LABELS = {

@@ -10,11 +10,10 @@ from pydantic import Field
 from rljob.api.base import Message
 from rljob.api.status import EvaluationStatus, LearningWarning
 from rljob.view import facts
-from rljob.view.comparison import differences
+from rljob.view.comparison import LAST_STEPS, differences
 from rljob.view.run import Run
 from rljob.view.text import number
 
-LAST_STEPS = 5
 FALSE_ALARMS = 0.05
 """How often, at most, one of several equally good runs is called the better."""
 FEWEST_PROMPTS = 10

@@ -1,7 +1,6 @@
 """What a page holds of one run. It is small, however long the run was."""
 
 import dataclasses
-import math
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Self
@@ -21,7 +20,7 @@ from rljob.store.layout import (
 from rljob.store.reader import FolderReader
 from rljob.store.samples import KeptSamples
 from rljob.view import charts, facts
-from rljob.view.comparison import ComparedRun
+from rljob.view.comparison import LAST_STEPS, ComparedRun
 from rljob.view.report.curves import PageChart, thinned
 from rljob.view.report.selection import SampleSelection, evenly
 from rljob.view.run import History, Run
@@ -70,7 +69,7 @@ class RunDigest:
     headline: str
     facts: dict[str, str]
     recent: dict[str, float]
-    """The mean of some columns over the last tenth of the steps, by label."""
+    """The mean of some columns over the last few steps, by label."""
     topics: list[str]
     charts: list[PageChart]
     samples: SampleSelection
@@ -80,8 +79,7 @@ class RunDigest:
     def of(cls, run: Run, samples: SampleSelection, left_out: int = 0, runs: int = 1) -> Self:
         """`left_out` is how many evaluations the run has besides, and `runs` share the page."""
         topics = charts.everything(run)
-        tenth = math.ceil(len(run.steps) / 10)
-        recent = {label: run.metrics[name].values[-tenth:] for label, name in SUMMARY.items()}
+        recent = {label: run.metrics[name].values[-LAST_STEPS:] for label, name in SUMMARY.items()}
         return cls(
             run=dataclasses.replace(run, steps=[], warm_start=[], history=History()),
             headline=facts.headline(run),

@@ -14,7 +14,7 @@ from markupsafe import Markup
 
 from rljob.core.text import plain
 from rljob.view import facts, text
-from rljob.view.comparison import differences
+from rljob.view.comparison import LAST_STEPS, differences
 from rljob.view.report.curves import arranged
 from rljob.view.report.digest import RunDigest
 
@@ -36,6 +36,7 @@ def page(digests: Sequence[RunDigest]) -> str:
     results = [(index, one) for index, own in enumerate(digests) for one in own.run.evaluations]
     return _template().render(
         digests=digests,
+        last_steps=LAST_STEPS,
         differences=differences([one.run for one in digests]),
         widths={
             curve["width"] for one in digests for chart in one.charts for curve in chart.curves
