@@ -17,7 +17,12 @@ REWARDS = """
 
     def long(completion_ids, **_):
         return [len(ids) / 32 for ids in completion_ids]
+
+    def unbounded(completion_ids, **_):
+        return [4.0 ** sum(token >= 128 for token in ids) for ids in completion_ids]
 """
+TINY = ("LengthLimitReached", "GradientExploding")
+"""These sample many tokens, so they have a tiny model."""
 TROUBLES = {
     # The answers cannot be known, so the policy settles on the commonest.
     "EntropyCollapsed": {
@@ -39,7 +44,7 @@ TROUBLES = {
         ],
         "training": {"steps": 16},
     },
-    # A model that has been taught short answers is paid by the token. It is a tiny one, for speed.
+    # A model that has been taught short answers is paid by the token.
     "LengthLimitReached": {
         "lora": {"targetModules": ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj"]},
         "warmStart": {"dataset": {"source": "short.jsonl"}, "steps": 60, "learningRate": 0.01},
@@ -48,16 +53,14 @@ TROUBLES = {
         "training": {"steps": 30, "learningRate": 0.003},
         "sync": {"maxStaleness": 0},
     },
-    # The learning rate climbs until the model breaks.
+    # The reward has no bound, and nothing scales the advantages.
     "GradientExploding": {
-        "rewards": [{"name": "letters", "function": "rewards:letters"}],
-        "training": {
-            "steps": 24,
-            "learningRate": 0.1,
-            "warmupSteps": 200,
-            "loss": {"name": "CISPO", "entropyCoefficient": 0.1},
-        },
+        "rewards": [{"name": "unbounded", "function": "rewards:unbounded"}],
+        "rollout": {"promptsPerStep": 2, "maxTokens": 16},
+        "training": {"steps": 30, "learningRate": 0.01},
+        "sync": {"maxStaleness": 0},
     },
+    # Large steps, on samples that are several steps old.
     "MismatchExploding": {
         "training": {"steps": 16, "learningRate": 0.03},
         "sync": {"maxStaleness": 4},
@@ -75,7 +78,7 @@ def example(name, folder, /, **changes):
 
 def troubled(reason, folder):
     changes = TROUBLES[reason] | {"inference": {"replicas": 1}}
-    if "warmStart" in changes:
+    if reason in TINY:
         changes["model"] = {"name": str(tiny_model(folder.with_name(f"{folder.name}-model")))}
     manifest = example("quickstart", folder, **changes)
     rows, chance = lines(folder / "train.jsonl"), random.Random(0)

@@ -17,32 +17,30 @@ EVERY_STEPS = 5
 COMPLETIONS, TOKENS = 4, 64
 BEFORE_ALL = 0
 """Their priority in vLLM, where that of a group is its step."""
-MOST_WAITED = 0.01
-"""The share of its time that a long run may spend waiting for them."""
+PATIENCE_SECONDS, MOST_WAITED = 10, 0.01
+"""The longest that a step waits for them, and the share of a long run that all may."""
 
 
 class FreshSamples:
     """Draws a few short completions under the version that the learner has now.
 
     A batch is mostly of older versions. These usually arrive well before it. If the batch's own
-    completions are as short, the step waits for them now and then, and else goes without.
+    completions are as short, a step waits for them now and then, and else goes without.
     """
 
     def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler, self._due = scheduler, 0
+        self._scheduler, self._due, self._may_wait_from = scheduler, 0, 0.0
         self._drawing: asyncio.Task[list[Datum]] | None = None
-        self._began = self._may_wait_from = 0.0
 
     def note_measured(self, step: int) -> None:
         self._due = step + EVERY_STEPS
 
     def start(self, adapter: Adapter) -> None:
         """Start to draw for the step that trains `adapter`, if a measurement is due."""
-        scheduler = self._scheduler
-        stale = scheduler.settings.spec.sync.max_staleness > 0
-        if stale and adapter.version + 1 >= self._due and scheduler.request:
+        scheduler, step = self._scheduler, adapter.version + 1
+        if scheduler.settings.spec.sync.max_staleness and step >= self._due and scheduler.request:
             self._drawing = scheduler.supervisor.spawn(self._draw(adapter, scheduler.request))
-            self._began = time.monotonic()
+            self._due = step + EVERY_STEPS
 
     async def take(self) -> list[Datum]:
         """The completions, or none if they are late."""
@@ -50,7 +48,7 @@ class FreshSamples:
         if not drawing:
             return []
         if not drawing.done() and (now := time.monotonic()) >= self._may_wait_from:
-            await asyncio.wait([drawing], timeout=now - self._began)  # as long again as the step
+            await asyncio.wait([drawing], timeout=PATIENCE_SECONDS)
             self._may_wait_from = now + (time.monotonic() - now) / MOST_WAITED
         return [] if drawing.cancel() else drawing.result()
 

@@ -91,7 +91,10 @@ def gradient_exploding(curves: Curves, spec: Spec) -> str | None:
     if len(norms := gradient.tail()) < 2 * NORMS:
         return None
     usual, width = np.median(norms[:-NORMS]), gradient.width
-    remedy = "Lower training.learningRate or training.maxGradNorm, and continue from a checkpoint"
+    remedy = (
+        "Lower training.learningRate, and continue from an earlier checkpoint. If the rewards "
+        "have grown as much, bound them, or set training.advantage.scale"
+    )
     if (least := norms[-NORMS:].min()) > LASTING_RISE * usual:
         return (
             f"the gradient's norm, usually {usual:.3g}, has been {least:.3g} or more since step "
