@@ -85,6 +85,11 @@ spec:
               message: rewards is required, unless there is an environment or an agent or a teacher
             - rule: self.training.steps > 0 || has(self.warmStart) || has(self.evaluation)
               message: training.steps must be at least 1, unless there is a warmStart or an evaluation
+            - rule: '!(has(self.evaluation) && self.evaluation.standalone) || (self.training.steps ==
+                0 && !has(self.warmStart) && !self.sync.verify && self.trainer.gpus == 0 && self.trainer.replicas
+                == 1)'
+              message: 'evaluation.standalone has no learner, so it needs training.steps: 0, no warmStart,
+                sync.verify: false, trainer.gpus: 0 and trainer.replicas: 1'
             - rule: self.training.steps == 0 || has(self.dataset.source) || has(self.dataset.mix)
               message: dataset needs a source or a mix, unless training.steps is 0
             - rule: has(self.dataset.source) || !has(self.evaluation) || self.evaluation.datasets.all(d,
@@ -145,7 +150,8 @@ spec:
                 --lora-target-modules'.indexOf(' ' + arg.find('^-[-_A-Za-z][-_A-Za-z0-9]*').replace('_',
                 '-')) < 0)
               message: inference.args may set --lora-target-modules only with sync.verify
-            - rule: '!has(self.sharedGPU) || (self.inference.gpus == 1 && self.trainer.gpus == 1)'
+            - rule: '!has(self.sharedGPU) || (self.inference.gpus == 1 && (self.trainer.gpus == 1 || (has(self.evaluation)
+                && self.evaluation.standalone)))'
               message: sharedGPU needs inference.gpus and trainer.gpus to be 1
             - rule: '!has(self.sharedGPU) || !has(self.teacher) || has(self.teacher.baseURL) || self.teacher.gpus
                 == 0'
@@ -1414,6 +1420,9 @@ spec:
                 - rule: self.datasets == oldSelf.datasets
                   message: 'evaluation.datasets is immutable: create a new RLJob'
                   fieldPath: .datasets
+                - rule: self.standalone == oldSelf.standalone
+                  message: 'evaluation.standalone is immutable: create a new RLJob'
+                  fieldPath: .standalone
                 description: Held-out sets on which the policy is measured as it trains.
                 properties:
                   everySteps:
@@ -1546,8 +1555,25 @@ spec:
                     minItems: 1
                     maxItems: 8
                     description: The held-out sets. Each inherits what it leaves out from `dataset`.
+                  standalone:
+                    type: boolean
+                    default: false
+                    description: Whether the job only evaluates, with no learner and so no trainer GPU.
+                      Replicas are given the weights of `checkpoint.resumeFrom` or `lora.initFrom`, and
+                      are not verified.
               checkpoint:
                 type: object
+                x-kubernetes-validations:
+                - rule: '!has(self.resumeStep) || has(self.resumeFrom)'
+                  message: resumeStep goes with resumeFrom
+                - rule: has(self.resumeFrom) == has(oldSelf.resumeFrom) && (!has(self.resumeFrom) || self.resumeFrom
+                    == oldSelf.resumeFrom)
+                  message: 'checkpoint.resumeFrom is immutable: create a new RLJob'
+                  fieldPath: .resumeFrom
+                - rule: has(self.resumeStep) == has(oldSelf.resumeStep) && (!has(self.resumeStep) || self.resumeStep
+                    == oldSelf.resumeStep)
+                  message: 'checkpoint.resumeStep is immutable: create a new RLJob'
+                  fieldPath: .resumeStep
                 default:
                   everySteps: 10
                   keep: 3
@@ -1570,12 +1596,12 @@ spec:
                     type: string
                     minLength: 1
                     maxLength: 1024
-                    description: The folder or URL of another run, whose newest checkpoint this run continues.
-                x-kubernetes-validations:
-                - rule: has(self.resumeFrom) == has(oldSelf.resumeFrom) && (!has(self.resumeFrom) || self.resumeFrom
-                    == oldSelf.resumeFrom)
-                  message: 'checkpoint.resumeFrom is immutable: create a new RLJob'
-                  fieldPath: .resumeFrom
+                    description: The folder or URL of another run, whose checkpoint this run continues.
+                  resumeStep:
+                    type: integer
+                    maximum: 10000000
+                    minimum: 0
+                    description: The step of that checkpoint. By default the newest is taken.
               storage:
                 type: object
                 x-kubernetes-validations:

@@ -150,8 +150,10 @@ def _for_model(job: ManagedJob, side: Side) -> Object:
     """What a pod that holds the model adds to that."""
     gpu_nodes = {"key": gpu.RESOURCE, "operator": "Exists", "effect": "NoSchedule"}
     shm = {"medium": "Memory", "sizeLimit": f"{max(8, 2 * side.gpus)}Gi"}
+    # With no learner, a trainer may still need the node to which its run's volume is bound.
+    tolerates = side.gpus or (job.spec.standalone and side is job.spec.trainer)
     return {
-        "tolerations": [gpu_nodes] if side.gpus else [],
+        "tolerations": [gpu_nodes] if tolerates else [],
         "volumes": [{"name": "shm", "emptyDir": shm}],
         **(gpu.sharing(job) if side.gpus else {}),
     }

@@ -176,6 +176,9 @@ class Evaluation(Section):
     """The steps between evaluations. There is also one before the first step."""
     datasets: list[EvaluationSet] = Field(min_length=1, max_length=8)
     """The held-out sets. Each inherits what it leaves out from `dataset`."""
+    standalone: bool = False
+    """Whether the job only evaluates, with no learner and so no trainer GPU. Replicas are given
+    the weights of `checkpoint.resumeFrom` or `lora.initFrom`, and are not verified."""
 
     rules = (
         Rule(

@@ -23,7 +23,8 @@ from rljob.api.workload import EnvVar, Inference, PodTemplate, SharedGPU, Storag
 
 REWARDED = "(size(self.rewards) > 0 || has(self.environment) || has(self.agent))"
 SAMPLES = "(self.training.steps > 0 || has(self.evaluation))"
-"""In CEL, whether a job has `reward_names`, and whether it `samples`."""
+STANDALONE = "(has(self.evaluation) && self.evaluation.standalone)"
+"""In CEL, whether a job has `reward_names`, whether it `samples`, and if it is `standalone`."""
 
 
 class Spec(Section):
@@ -92,6 +93,19 @@ class Spec(Section):
             "self.training.steps > 0 || has(self.warmStart) || has(self.evaluation)",
             lambda self: bool(self.samples or self.warm_start),
             "training.steps must be at least 1, unless there is a warmStart or an evaluation",
+        ),
+        Rule(
+            f"!{STANDALONE} || (self.training.steps == 0 && !has(self.warmStart) && "
+            "!self.sync.verify && self.trainer.gpus == 0 && self.trainer.replicas == 1)",
+            lambda self: (
+                not self.standalone
+                or (
+                    not (self.training.steps or self.warm_start or self.sync.verify)
+                    and (self.trainer.gpus, self.trainer.replicas) == (0, 1)
+                )
+            ),
+            "evaluation.standalone has no learner, so it needs training.steps: 0, no warmStart, "
+            "sync.verify: false, trainer.gpus: 0 and trainer.replicas: 1",
         ),
         Rule(
             "self.training.steps == 0 || has(self.dataset.source) || has(self.dataset.mix)",
@@ -210,8 +224,12 @@ class Spec(Section):
             f"inference.args may set {NEED_VERIFYING} only with sync.verify",
         ),
         Rule(
-            "!has(self.sharedGPU) || (self.inference.gpus == 1 && self.trainer.gpus == 1)",
-            lambda self: not self.shared_gpu or self.inference.gpus == self.trainer.gpus == 1,
+            "!has(self.sharedGPU) || "
+            f"(self.inference.gpus == 1 && (self.trainer.gpus == 1 || {STANDALONE}))",
+            lambda self: (
+                not self.shared_gpu
+                or (self.inference.gpus == 1 and (self.trainer.gpus == 1 or self.standalone))
+            ),
             "sharedGPU needs inference.gpus and trainer.gpus to be 1",
         ),
         Rule(
@@ -252,6 +270,11 @@ class Spec(Section):
     def samples(self) -> bool:
         """Whether the job needs replicas, as all do but one that is only a warm start."""
         return bool(self.training.steps or self.evaluation)
+
+    @property
+    def standalone(self) -> bool:
+        """Whether the job is an evaluation with no learner."""
+        return bool(self.evaluation and self.evaluation.standalone)
 
     @property
     def shards_model(self) -> bool:

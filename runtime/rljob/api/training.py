@@ -219,7 +219,17 @@ class Checkpoint(Section):
     keep: int = Field(default=3, ge=1, le=10_000)
     """How many of the newest checkpoints are kept."""
     resume_from: Location | None = None
-    """The folder or URL of another run, whose newest checkpoint this run continues."""
+    """The folder or URL of another run, whose checkpoint this run continues."""
+    resume_step: int | None = Field(default=None, ge=0, le=10_000_000)
+    """The step of that checkpoint. By default the newest is taken."""
+
+    rules = (
+        Rule(
+            "!has(self.resumeStep) || has(self.resumeFrom)",
+            lambda self: self.resume_step is None or self.resume_from is not None,
+            "resumeStep goes with resumeFrom",
+        ),
+    )
 
 
 class Wandb(Section):

@@ -3,13 +3,15 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from pathlib import Path
+from typing import NamedTuple, NoReturn, TypeVar
 
 from rljob.api.spec import Spec
 from rljob.api.training import Lora
 from rljob.coordinator.prompts.ledger import Ledger
 from rljob.coordinator.prompts.mix import Mix
 from rljob.coordinator.settings import LiveSettings
+from rljob.core.concurrency import Changes
 from rljob.core.digest import digest
 from rljob.core.errors import JobError, Reason, TransientError
 from rljob.core.notices import Notices
@@ -46,11 +48,17 @@ class Admission:
     folder: RunFolder
     location: str
     """How the status names the folder."""
+    start: StartingPoint = field(init=False)
     _has_room: bool = field(default=False, init=False)
+
+    @property
+    def checkpoint(self) -> Path | None:
+        """The files of the checkpoint that the attempt starts from."""
+        return self.folder.restored if self.start.state else None
 
     async def find_start(self) -> StartingPoint:
         spec = self.settings.spec
-        start = self._start = await self._in_thread(
+        start = self.start = await self._in_thread(
             lambda: find_start(self.folder, spec, self._check_room)
         )
         self.folder.keeps_result = start.finished
@@ -69,11 +77,12 @@ class Admission:
 
         Returns its config and its chat template.
         """
-        model, commit = self.settings.spec.model, self._start.origin.commit
+        model, commit = self.settings.spec.model, self.start.origin.commit
         config = await self.patiently(lambda: asyncio.to_thread(hub.read_config, model, commit))
         self._config = digest(config)
         self.settings.require(lambda spec, _: support.check(spec, config))
-        if families.is_moe(config) and not self.settings.spec.router_replay.enabled:
+        spec = self.settings.spec
+        if families.is_moe(config) and not (spec.router_replay.enabled or spec.standalone):
             self.notices.warn(
                 Reason.ROUTER_REPLAY_OFF,
                 "this is a mixture-of-experts model: sampler and trainer may choose different "
@@ -82,7 +91,7 @@ class Admission:
         if idle := support.idle_lora_fields(self.settings.spec):
             self.notices.warn(Reason.LORA_IGNORED, idle)
         await self._in_thread(lambda: self._check_room(commit))
-        if not self._start.state:
+        if not self.start.state:
             await asyncio.to_thread(adapters.refuse_adapter, model, commit)
             await self.admit_adapter(self.settings.spec.lora)
         await cache.fill(model, commit, self.notices)
@@ -99,7 +108,7 @@ class Admission:
 
     async def admit_task(self, task: Task, more_digests: dict[str, str]) -> AdmittedTask:
         """Compare the task with the run's record, and say what has changed."""
-        spec, start, warn = self.settings.spec, self._start, self.notices.warn
+        spec, start, warn = self.settings.spec, self.start, self.notices.warn
         weights = {part.name: part.weight for part in spec.dataset.mix or ()}
         mix = Mix(task.mix, weights) if weights else None
         dataset = mix.fingerprint(task.fingerprint) if mix else task.fingerprint
@@ -125,23 +134,41 @@ class Admission:
     def _ledger_state(self, identity: RunIdentity) -> LedgerState:
         """Where to go on in the dataset. A refusal names any settings of the mix that differ."""
         try:
-            return self._start.ledger(identity)
+            return self.start.ledger(identity)
         except JobError as error:
-            changes = self._start.recipes.changes(self.settings.spec)
+            changes = self.start.recipes.changes(self.settings.spec)
             if not (mix := [one for one in changes if one.subject.startswith("dataset.mix")]):
                 raise
             raise JobError(error.reason, f"{error.message}. It differs in {summary(mix)}") from None
 
     async def take_over(self, archive: bytes) -> None:
         """Make the folder this attempt's, with its history cut back to the starting point."""
-        spec, start, folder = self.settings.spec, self._start, self.folder
+        spec, start, folder = self.settings.spec, self.start, self.folder
 
         def write() -> None:
             self._claim(spec)
             folder.write(layout.CODE, archive)
-            folder.rewind(start.step, start.recipes, start.is_warm(spec))
+            folder.rewind(start.step if start.own else 0, start.recipes, start.is_warm(spec))
+            if not start.own:
+                start.inheritance.write(folder)
 
         await self._in_thread(write)
+
+    async def keep_spec(self, written: Spec) -> NoReturn:
+        """Rewrite the run's copy of the spec after each live edit, unless the run has finished."""
+        changes = Changes()
+        self.settings.listeners.append(changes.notify)
+
+        def changed() -> bool:
+            return self.settings.spec is not written and not self.folder.keeps_result
+
+        while True:
+            await changes.until(changed)
+            try:
+                await asyncio.to_thread(self.folder.write_spec, spec := self.settings.spec)
+                written = spec
+            except OSError:  # the steps' own writes report it
+                await asyncio.sleep(RETRY_SECONDS)
 
     async def patiently_stored(self, call: Callable[[], Awaitable[T]]) -> T:
         """Like `patiently`, for a call whose OSErrors are those of the run's storage."""
@@ -174,13 +201,14 @@ class Admission:
 
     def _check_room(self, commit: str | None) -> None:
         """Refuse disks too small for full weights: once, before anything large is fetched."""
-        if self.settings.spec.training.full_weights and not self._has_room:
-            room = Room.of(self.settings.spec, commit)
+        spec = self.settings.spec
+        if spec.training.full_weights and not (spec.standalone or self._has_room):
+            room = Room.of(spec, commit)
             room.check_disks(self.folder.storage, self.location, self.folder.restored.parent)
             self._has_room = True
 
     def _claim(self, spec: Spec) -> None:
         self.folder.claim()
-        self.folder.write(layout.ORIGIN, self._start.origin.model_dump_json(indent=1).encode())
-        if self._start.blank:  # else it would label another spec's steps, so it waits for its own
+        self.folder.write(layout.ORIGIN, self.start.origin.model_dump_json(indent=1).encode())
+        if self.start.blank:  # else it would label another spec's steps, so it waits for its own
             self.folder.write_spec(spec)

@@ -7,11 +7,10 @@ import logging
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
 
 from rljob.api.spec import Spec
 from rljob.api.wire import Settings
-from rljob.coordinator.admission import RETRY_SECONDS, Admission, AdmittedTask
+from rljob.coordinator.admission import Admission, AdmittedTask
 from rljob.coordinator.algorithm import StartedAlgorithm, start_algorithm
 from rljob.coordinator.checks.probes import default_check, offer_probes
 from rljob.coordinator.engines import Engines
@@ -22,19 +21,20 @@ from rljob.coordinator.scheduler import Scheduler
 from rljob.coordinator.state import AttemptState
 from rljob.coordinator.warm_start import WarmStartLoop
 from rljob.core import serving
-from rljob.core.concurrency import Changes, Supervisor, race, together
+from rljob.core.concurrency import Supervisor, race, together
 from rljob.core.errors import JobError
+from rljob.core.learner import Weights
 from rljob.core.notices import Notices
 from rljob.core.redact import redact_spec
 from rljob.learner import unfinished
 from rljob.learner.client import LearnerClient, StartLearner
 from rljob.learner.compile_cache.stored import StoredCache
+from rljob.learner.weights.served import StoredPolicy, export_stored
 from rljob.models.support import why_blind
 from rljob.replicas.derender import Parser
 from rljob.replicas.sampler import GroupSampler
 from rljob.store.checkpoints import CheckpointState
 from rljob.store.folder import RunFolder
-from rljob.store.resume import StartingPoint
 from rljob.task.agents.runner import SandboxPods
 from rljob.task.task import Task
 from rljob.telemetry.health import Health
@@ -55,6 +55,7 @@ class AttemptOptions:
     scratch: Path
     token: str
     start_learner: StartLearner
+    export_stored: Callable[[StoredPolicy, Path], Awaitable[Weights]] = export_stored
     start_task: Callable[..., Awaitable[Task]] = Task.start
     code: Path | None = None
     pods: SandboxPods | None = None
@@ -74,19 +75,17 @@ class Attempt(AttemptState):
     async def run(self, stop: asyncio.Event) -> bool:
         """Train, and say whether the run is complete. After `stop`, its steps are saved first."""
         async with contextlib.AsyncExitStack() as resources:
-            # It imports torch while we get ready.
-            learner = LearnerClient(self.options.start_learner, self.options.scratch, self.notices)
-            resources.push_async_callback(learner.close)
+            job = self._evaluate if self.settings.spec.standalone else self._train
 
             async def work() -> bool:
-                if await race(self._train(learner, resources), stop.wait()) is None:
+                if await race(job(resources), stop.wait()) is None:
                     return True
                 if self._running:
                     await self._running.stop()
                 return False
 
             try:
-                complete = bool(await race(work(), self.supervisor.failure(), learner.lost()))
+                complete = bool(await race(work(), self.supervisor.failure()))
                 await self.tracking.finish("Succeeded" if complete else "Stopped")
                 return complete
             except JobError:
@@ -99,7 +98,8 @@ class Attempt(AttemptState):
             finally:
                 await self.supervisor.cancel()
 
-    async def _train(self, learner: LearnerClient, resources: contextlib.AsyncExitStack) -> None:
+    async def _admit(self) -> tuple[Admission, Engines]:
+        """Find where the run starts, and admit its model."""
         options = self.options
         self.supervisor.spawn(self.pool.watch())
         folder = self.folder = RunFolder(options.output, options.number, options.scratch)
@@ -108,12 +108,69 @@ class Attempt(AttemptState):
         self._warm = start.is_warm(self.settings.spec)
         self.settings.require(lambda spec, names: check_trackers(spec.output.trackers, names))
         config, template = await admission.admit_model()
+        return admission, Engines(self.settings, self.pool, start.origin.commit, config, template)
+
+    async def _start_task(
+        self, admission: Admission, engines: Engines, resources: contextlib.AsyncExitStack
+    ) -> Task:
+        options = self.options
+        task = await admission.patiently(
+            lambda: options.start_task(
+                self.settings.spec,
+                folder=options.code,
+                archive=admission.start.code,
+                commit=engines.commit,
+                config=engines.config,
+                scratch=options.scratch,
+                notices=self.notices,
+                pods=options.pods,
+            )
+        )
+        resources.push_async_callback(task.close)
+        self._stage, self._agent = "loading the model", task.agent
+        if agent := task.agent:
+            agent.follow(self.settings.spec)
+            self.settings.listeners.append(lambda: agent.follow(self.settings.spec))
+        return task
+
+    async def _samplers(self, resources: contextlib.AsyncExitStack) -> Callable[..., GroupSampler]:
+        session = await resources.enter_async_context(serving.client(self.options.token))
+        resources.push_async_callback((parser := Parser(self.pool, session)).close)
+        return functools.partial(GroupSampler, self.pool, session, parser=parser)
+
+    async def _evaluate(self, resources: contextlib.AsyncExitStack) -> None:
+        """Publish the stored weights that the job starts from, and evaluate them."""
+        admission, engines = await self._admit()
+        options, spec, start = self.options, self.settings.spec, admission.start
+        engines.open()
+        self._stage = "loading the dataset and the rewards"
+        task = await self._start_task(admission, engines, resources)
+        chosen = await start_algorithm(task, admission, resources, options.teachers, options.token)
+        await admission.admit_task(task, chosen.digests)
+        own = spec.model_copy(update={"lora": spec.lora.within(task.workspaces[0].code)})
+        policy = StoredPolicy(own, engines.commit, admission.checkpoint)
+        weights = await admission.patiently(lambda: options.export_stored(policy, options.scratch))
+        await admission.take_over(task.code.archive)
+        evaluator = self._evaluator(admission, task, chosen, await self._samplers(resources))
+        await self._track(admission, spec)
+        adapter, self._stage = self.publisher.publish(start.step, weights), None
+        log.info("evaluating %s. With no learner, replicas are not verified", adapter.name)
+        await self.pool.changes.until(lambda: self.pool.ready)
+        self.history.has_begun = True
+        await evaluator.run_alone(adapter)
+
+    async def _train(self, resources: contextlib.AsyncExitStack) -> None:
+        options = self.options
+        # It imports torch while we get ready.
+        learner = LearnerClient(options.start_learner, options.scratch, self.notices)
+        resources.push_async_callback(learner.close)
+        self.supervisor.spawn(learner.lost())
+        admission, engines = await self._admit()
         spec = self.settings.spec  # it may have been edited during a long download
-        commit, checkpoint = start.origin.commit, folder.restored if start.state else None
-        engines = Engines(self.settings, self.pool, commit, config, template)
+        folder, commit, checkpoint = admission.folder, engines.commit, admission.checkpoint
 
         def follow_engines() -> None:
-            if why_blind(self.settings.spec, config):  # as after an edit of inference.args
+            if why_blind(self.settings.spec, engines.config):  # as after an edit of inference.args
                 self.publisher.withdraw_picture()
 
         self.settings.listeners.append(follow_engines)
@@ -123,24 +180,7 @@ class Attempt(AttemptState):
         started: asyncio.Future[Task] = asyncio.Future()
 
         async def start_task() -> tuple[AdmittedTask, StartedAlgorithm]:
-            task = await admission.patiently(
-                lambda: options.start_task(
-                    spec,
-                    folder=options.code,
-                    archive=start.code,
-                    commit=commit,
-                    config=config,
-                    scratch=options.scratch,
-                    notices=self.notices,
-                    pods=options.pods,
-                )
-            )
-            resources.push_async_callback(task.close)
-            started.set_result(task)
-            self._stage, self._agent = "loading the model", task.agent
-            if agent := task.agent:
-                agent.follow(self.settings.spec)
-                self.settings.listeners.append(lambda: agent.follow(self.settings.spec))
+            started.set_result(task := await self._start_task(admission, engines, resources))
             chosen = await start_algorithm(
                 task, admission, resources, options.teachers, options.token
             )
@@ -168,15 +208,32 @@ class Attempt(AttemptState):
         self._stage = "loading the dataset, the rewards and the model"
         parts, _ = await together([start_task(), start_learner()])
         assert parts is not None
-        session = await resources.enter_async_context(serving.client(options.token))
-        resources.push_async_callback((parser := Parser(self.pool, session)).close)
-        new_sampler = functools.partial(GroupSampler, self.pool, session, parser=parser)
-        await self._take_up(admission, start, *parts, learner, new_sampler)
+        await self._take_up(admission, *parts, learner, await self._samplers(resources))
+
+    def _evaluator(
+        self,
+        admission: Admission,
+        task: Task,
+        chosen: StartedAlgorithm,
+        new_sampler: Callable[..., GroupSampler],
+    ) -> Evaluator:
+        self.evaluations.inherited = admission.start.inheritance.step
+        return Evaluator(
+            *(self.settings, self.notices, self.supervisor, self.evaluations, task, self.publisher),
+            *(admission.folder, functools.partial(new_sampler, training=False), chosen.teacher),
+        )
+
+    async def _track(self, admission: Admission, spec: Spec) -> None:
+        """Start the trackers, and keep the run's copy of the spec up to date."""
+        folder, location = admission.folder, self.options.location
+        await admission.patiently_stored(
+            lambda: self.tracking.start(spec.output.trackers, redact_spec(spec), folder, location)
+        )
+        self.supervisor.spawn(admission.keep_spec(spec))
 
     async def _take_up(
         self,
         admission: Admission,
-        start: StartingPoint,
         admitted: AdmittedTask,
         chosen: StartedAlgorithm,
         learner: LearnerClient,
@@ -186,22 +243,14 @@ class Attempt(AttemptState):
         settings, notices, supervisor = self.settings, self.notices, self.supervisor
         spec, folder, (task, identity, ledger) = settings.spec, admission.folder, admitted
         await admission.take_over(task.code.archive)
-        held_out = functools.partial(new_sampler, training=False)
-        evaluator = Evaluator(
-            *(settings, notices, supervisor, self.evaluations, task, self.publisher, folder),
-            *(held_out, chosen.teacher),
-        )
+        start, evaluator = admission.start, self._evaluator(admission, task, chosen, new_sampler)
         recorder = Recorder(folder, self.history, notices, evaluator.protected, unfinished.wait)
         if start.state:
             log.info("resuming from step %d", start.step)
             await recorder.resume(start.state, self.learning, own=start.own)
         await admission.patiently_stored(lambda: evaluator.load(start.step if start.own else 0))
-        location = self.options.location
-        await admission.patiently_stored(
-            lambda: self.tracking.start(spec.output.trackers, redact_spec(spec), folder, location)
-        )
+        await self._track(admission, spec)
         supervisor.spawn(recorder.run())
-        supervisor.spawn(self._keep_spec(folder, spec))
         health, supervised = Health(notices, self.learning), start.supervised
         if spec.warm_start and task.demonstrations and not self._warm:
             state = CheckpointState(
@@ -244,19 +293,3 @@ class Attempt(AttemptState):
         )
         self._stage = None
         await self._loop.train()
-
-    async def _keep_spec(self, folder: RunFolder, written: Spec) -> NoReturn:
-        """Rewrite the run's copy of the spec after each live edit, unless the run has finished."""
-        changes = Changes()
-        self.settings.listeners.append(changes.notify)
-
-        def changed() -> bool:
-            return self.settings.spec is not written and not folder.keeps_result
-
-        while True:
-            await changes.until(changed)
-            try:
-                await asyncio.to_thread(folder.write_spec, spec := self.settings.spec)
-                written = spec
-            except OSError:  # the steps' own writes report it
-                await asyncio.sleep(RETRY_SECONDS)

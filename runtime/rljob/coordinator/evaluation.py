@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 import logging
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ from rljob.api.wire import Adapter
 from rljob.coordinator.results import EvaluationResults, Tally
 from rljob.coordinator.settings import LiveSettings
 from rljob.core.concurrency import Supervisor, together
-from rljob.core.errors import Reason, SkipRow, TransientError
+from rljob.core.errors import JobError, Reason, SkipRow, TransientError
 from rljob.core.notices import Notices
 from rljob.core.retry import retrying
 from rljob.core.types import Sampler
@@ -92,6 +93,16 @@ class Evaluator:
         self._running[step] = self.supervisor.spawn(self._run(adapter, evaluation.datasets))
         return True
 
+    async def run_alone(self, adapter: Adapter) -> None:
+        """Evaluate in a job that does nothing else, and so succeeds only with a stored result."""
+        self.consider(adapter, last=True)
+        await self.finish()
+        self.notices.release(Reason.EVALUATING)
+        while Reason.EVALUATION_NOT_SAVED in self.notices.holdups:
+            await asyncio.sleep(RETRY_SECONDS)
+        if void := self.notices.warnings.get(Reason.EVALUATION_FAILED):
+            raise JobError(Reason.EVALUATION_FAILED, void.message)
+
     async def finish(self) -> None:
         await asyncio.gather(*self._running.values())
 
@@ -131,6 +142,11 @@ class Evaluator:
         def pinned(replica: Replica) -> Adapter | None:
             return adapter if adapter.name in replica.state.adapters else None
 
+        def show_progress() -> None:
+            if self.settings.spec.standalone:  # where no steps show it
+                message = f"evaluating {one.name}: {next(done)} of {count} prompts"
+                self.notices.hold(Reason.EVALUATING, message)
+
         async def work(rows: Iterator[int]) -> None:
             for row in rows:
                 # It waits its turn with the newest open batch.
@@ -145,12 +161,14 @@ class Evaluator:
                     lines[row] = records.evaluated(adapter.version, group)
                 except SkipRow as skip:
                     tally.skip(skip.message)
+                show_progress()
 
         # No more at once than one batch, so that training keeps most of the engines.
         rollout, count = self.settings.spec.rollout, self.task.evaluation_rows(one.name)
         workers = rollout.prompts_per_step * rollout.samples_per_prompt // one.samples_per_prompt
         tally, rows = Tally(one, count, self.settings.spec.is_rewarded(one)), iter(range(count))
-        lines = [b""] * count
+        lines, done = [b""] * count, itertools.count()
+        show_progress()
         await together(work(rows) for _ in range(max(1, min(workers, count))))
         name = evaluated_samples_file(adapter.version, one.name)
         self._files.append(functools.partial(self.folder.write, name, b"".join(lines)))

@@ -119,6 +119,8 @@ class EvaluationResults:
         self.latest: list[EvaluationStatus] = []
         self._first: dict[int, EvaluationStatus] = {}
         """The first set's result, by step."""
+        self.inherited = 0
+        """The steps up to this have no checkpoint in this run, so none of them is the best."""
 
     def add(self, results: list[EvaluationStatus]) -> None:
         self.latest = results
@@ -141,14 +143,15 @@ class EvaluationResults:
         ranked = [
             ((reward - floor) * _coverage(one), _coverage(one), one.step)
             for reward, one in scored
-            if one.step and _coverage(one) > LEAST_RANKED
+            if self._is_ranked(one)
         ]
         if not scored:
-            whole = [
-                one for one in self._first.values() if one.step and _coverage(one) > LEAST_RANKED
-            ]
+            whole = filter(self._is_ranked, self._first.values())
             ranked = [(-one.teacher_kl, 0, one.step) for one in whole if one.teacher_kl is not None]
         return max(ranked)[-1] if ranked else None
+
+    def _is_ranked(self, result: EvaluationStatus) -> bool:
+        return result.step > self.inherited and _coverage(result) > LEAST_RANKED
 
 
 def _standard_error(of_prompts: list[float]) -> float | None:

@@ -35,6 +35,11 @@ def check(spec: Spec, config: Config) -> None:
     lora = not spec.training.full_weights
     if lora and (kind := config.get("model_type")) in WITHOUT_LORA:
         raise invalid(f"model.name: vLLM cannot serve LoRA adapters for the family {kind}.")
+    if spec.standalone and not (lora or spec.checkpoint.resume_from):
+        raise invalid(
+            "training.weights: with no checkpoint.resumeFrom, evaluation.standalone serves the "
+            "base model under an empty adapter. Use LoRA."
+        )
     check_split(spec, config)
     if spec.router_replay.enabled:
         require_mixture("routerReplay.enabled", config)

@@ -54,6 +54,19 @@ Admit = Callable[[CheckpointState], None]
 """May refuse a checkpoint by its state, before its large files are fetched."""
 
 
+Wanted = Callable[[str], bool]
+"""Says by a file's name whether it is to be fetched."""
+
+
+def to_train(name: str) -> bool:
+    """All but a whole model, as the learner makes that from its master weights."""
+    return not name.startswith(f"{layout.MODEL}/")
+
+
+def to_serve(name: str) -> bool:
+    return name.startswith((f"{layout.ADAPTER}/", f"{layout.MODEL}/"))
+
+
 class CheckpointDamaged(Exception):
     """A checkpoint that cannot be used. An older one may do."""
 
@@ -78,29 +91,35 @@ class Checkpoints:
         self.storage.put_folder(path, folder, last=MANIFEST)
 
     def restore(
-        self, folder: Path, admit: Admit = lambda _: None, *, state_only: bool = False
+        self,
+        folder: Path,
+        admit: Admit = lambda _: None,
+        wanted: Wanted = to_train,
+        step: int | None = None,
     ) -> CheckpointState | None:
-        """Fetch the newest good checkpoint into `folder`. Worse ones are noted in `damaged`.
-
-        A whole model is left out, as the learner makes it from its master weights.
-        """
-        for entry in reversed(entries := self._entries()):
+        """Fetch the newest good checkpoint, or that of `step`. Worse ones go in `damaged`."""
+        entries = self._entries()
+        for entry in (entry for entry in reversed(entries) if step in (None, entry.step)):
             try:
-                if state := self._fetch(entry, folder, admit, state_only):
+                if state := self._fetch(entry, folder, admit, wanted):
                     return state
             except CheckpointDamaged as damage:
                 self.damaged[entry] = f"{entry.path}: {damage}"
                 shutil.rmtree(folder, ignore_errors=True)
             if self._entries() != entries:  # a trainer that still runs has pruned it
                 self.damaged.clear()
-                return self.restore(folder, admit, state_only=state_only)
+                return self.restore(folder, admit, wanted, step)
         if self.damaged:
             raise JobError(
                 Reason.CHECKPOINTS_DAMAGED,
-                f"every checkpoint is damaged ({'; '.join(self.damaged.values())}). "
+                f"every checkpoint{'' if step is None else f' of step {step}'} is damaged "
+                f"({'; '.join(self.damaged.values())}). "
                 "Restore one, or start a new run in another place",
             )
         return None
+
+    def steps(self) -> list[int]:
+        return sorted({entry.step for entry in self._entries()})
 
     def prune(self, keep: int, also_steps: Collection[int], attempt: int) -> None:
         entries = [entry for entry in self._entries() if entry.attempt <= attempt]
@@ -119,7 +138,7 @@ class Checkpoints:
         return CheckpointId.among(self.storage.names(layout.CHECKPOINTS))
 
     def _fetch(
-        self, entry: CheckpointId, folder: Path, admit: Admit, state_only: bool
+        self, entry: CheckpointId, folder: Path, admit: Admit, wanted: Wanted
     ) -> CheckpointState | None:
         if (text := self.storage.read(entry.manifest)) is None:
             if self.storage.whole_folders:
@@ -147,7 +166,5 @@ class Checkpoints:
 
         fetch(STATE)
         admit(state := CheckpointState.model_validate_json((folder / STATE).read_bytes()))
-        if not state_only:
-            rest = (name for name in manifest.files if name != STATE)
-            side_by_side(fetch, (name for name in rest if not name.startswith(f"{layout.MODEL}/")))
+        side_by_side(fetch, (name for name in manifest.files if name != STATE and wanted(name)))
         return state

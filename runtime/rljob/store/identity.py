@@ -1,5 +1,6 @@
 """What must stay the same for a checkpoint to continue a run."""
 
+from collections.abc import Iterable
 from typing import Any, Self
 
 from pydantic import Field
@@ -96,6 +97,10 @@ def check_continues(spec: Spec, parent: Spec, reached: int) -> None:
     check_steps(spec, reached)
     old, new = (ModelOrigin(model=one.model.name, revision="") for one in (parent, spec))
     RunIdentity.of(parent, old, None, "").check_weights(spec, new, None, OTHER_REMEDY)
+
+
+def no_checkpoint(step: int, kept: Iterable[int]) -> str:
+    return f"there is no checkpoint of step {step}, but of {', '.join(map(str, sorted(kept)))}"
 
 
 def result_field(spec: Spec) -> str:

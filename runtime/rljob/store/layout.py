@@ -15,6 +15,8 @@ FULL_FORMAT = 2
 """That of a checkpoint with full weights, which a release that knows only `FORMAT` refuses."""
 
 ORIGIN = "run.json"
+PARENT = "parent.json"
+"""In a run that continues another, the step up to which its history is inherited."""
 SPEC = "spec.json"
 STATUS = "status.json"
 CODE = "code.tar"
@@ -41,6 +43,8 @@ TENSORBOARD, WANDB = "tensorboard", "wandb"
 DRAFTS = ".drafts"
 LOCK, LOGS = ".lock", "logs"
 """What only `rljob run` writes."""
+PROJECT = ".project"
+"""The path of the manifest's folder, which has the files that are too large for `CODE`."""
 MARKS = {ORIGIN, STATUS, LOCK}
 """A folder with any of these is a run's."""
 

@@ -32,7 +32,7 @@ HARMLESS = (
     *("suspend", "backoffLimit", "activeDeadlineSeconds", "ttlSecondsAfterFinished"),
 )
 """The fields that are no part of a recipe. An entry covers everything below it."""
-ONLY_AT_THE_START = ("lora.initFrom", "checkpoint.resumeFrom")
+ONLY_AT_THE_START = ("lora.initFrom", "checkpoint.resumeFrom", "checkpoint.resumeStep")
 NAMED_LISTS = ("rewards", "dataset.mix", "evaluation.datasets", "env")
 
 

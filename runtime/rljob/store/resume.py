@@ -19,10 +19,26 @@ from rljob.core.errors import JobError, Reason, Unreadable
 from rljob.models import hub
 from rljob.store import layout
 from rljob.store.backends import Backend, open_backend, storage_errors
-from rljob.store.checkpoints import Admit, Checkpoints, CheckpointState, LedgerState
+from rljob.store.checkpoints import (
+    Admit,
+    Checkpoints,
+    CheckpointState,
+    LedgerState,
+    Wanted,
+    to_serve,
+    to_train,
+)
 from rljob.store.folder import RunFolder
-from rljob.store.identity import OTHER_REMEDY, ModelOrigin, RunIdentity, check_steps, result_field
-from rljob.store.recipe import Change, Recipe, RecipeLog, settings_of, summary
+from rljob.store.identity import (
+    OTHER_REMEDY,
+    ModelOrigin,
+    RunIdentity,
+    check_steps,
+    no_checkpoint,
+    result_field,
+)
+from rljob.store.inheritance import Inheritance
+from rljob.store.recipe import ONLY_AT_THE_START, Change, Recipe, RecipeLog, settings_of, summary
 
 OWN_REMEDY = "Undo the change, or start a new run in another place"
 T = TypeVar("T")
@@ -38,6 +54,7 @@ class StartingPoint:
     state: CheckpointState | None
     own: bool
     """Whether `state` is from this run."""
+    inheritance: Inheritance
     code: bytes | None
     recipes: RecipeLog
     unsaved: RecipeLog
@@ -85,7 +102,7 @@ class StartingPoint:
             return self.unsaved.changes(spec)
         changes = self.recipes.changes(spec)
         if not self.own:
-            return [change for change in changes if change.subject != "checkpoint.resumeFrom"]
+            return [change for change in changes if change.subject not in ONLY_AT_THE_START]
         # A first evaluation can still be made, of the last step.
         before = self.recipes.recipes[-1].settings if self.recipes.recipes else {}
         spared = () if any(path.startswith("evaluation.") for path in before) else "evaluation."
@@ -128,6 +145,8 @@ def find_start(
         if state.identity.origin.matches(spec):
             check_room(state.identity.origin.commit)
 
+    if spec.standalone:
+        _refuse_training_run(folder)
     files = parent = RunFiles(folder.storage)
     source = folder.checkpoints
     state = source.restore(folder.restored, functools.partial(admit, OWN_REMEDY))
@@ -136,23 +155,28 @@ def find_start(
     result, last = layout.result(full_weights=spec.training.full_weights)
     finished = last in folder.storage.names(result)
     lost = _lost_checkpoint(spec, state, status, has_result=finished)
+    inheritance = files.read(layout.PARENT, Inheritance.model_validate_json) if own else None
     if not own and (other := spec.checkpoint.resume_from):
+        wanted = to_serve if spec.standalone else to_train
         source, state = _continue(
-            other, folder.restored, spec, functools.partial(admit, OTHER_REMEDY)
+            other, folder.restored, spec, functools.partial(admit, OTHER_REMEDY), wanted
         )
         parent = RunFiles(source.storage)
+        inheritance = Inheritance.of(source.storage, state.step, spec)
     origin = _origin(spec, state, files.read(layout.ORIGIN, ModelOrigin.model_validate_json))
     weights = hub.weights_digest(spec.model)
     stepped = status.step or (status.warm_start and status.warm_start.step)
     if state:
         state.identity.check_weights(spec, origin, weights, OWN_REMEDY if own else OTHER_REMEDY)
+    learns = not spec.standalone
     return StartingPoint(
         origin=origin,
         weights=weights,
         state=state,
         own=own,
+        inheritance=inheritance or Inheritance(),
         code=files.read(layout.CODE, _whole_archive) if own else None,
-        recipes=_recipes(folder.restored, parent, state.step) if state else RecipeLog(),
+        recipes=_recipes(folder.restored, parent, state.step) if state and learns else RecipeLog(),
         unsaved=(None if state else files.read(layout.RECIPE, RecipeLog)) or RecipeLog(),
         blank=not (own or stepped or folder.storage.read(layout.METRICS)),
         finished=finished and status.phase in ("Succeeded", Status().phase),
@@ -165,10 +189,18 @@ def check_resume(spec: Spec) -> None:
     """Raise the JobError with which a new run would refuse its `checkpoint.resumeFrom`."""
     if location := spec.checkpoint.resume_from:
         with tempfile.TemporaryDirectory() as scratch:
-            _, state = _continue(location, Path(scratch), spec, lambda _: None, state_only=True)
+            _, state = _continue(location, Path(scratch), spec, lambda _: None, lambda _: False)
         here = Path(spec.model.name).is_dir()  # else only the pods may have it
         weights = hub.weights_digest(spec.model) if here else state.identity.weights
         state.identity.check_weights(spec, _origin(spec, state, None), weights, OTHER_REMEDY)
+
+
+def _refuse_training_run(folder: RunFolder) -> None:
+    """An evaluation with no learner has no history of its own, and would replace this one."""
+    if folder.checkpoints.steps() or folder.storage.read(layout.METRICS):
+        problem = "this folder holds a run that has trained, which evaluation.standalone replaces"
+        remedy = "Evaluate in another place, and name this one in checkpoint.resumeFrom"
+        raise JobError(Reason.INVALID_RESUME, f"{problem}. {remedy}")
 
 
 def _lost_checkpoint(
@@ -202,11 +234,16 @@ def _origin(spec: Spec, state: CheckpointState | None, recorded: ModelOrigin | N
 
 
 def _continue(
-    location: str, target: Path, spec: Spec, admit: Admit, *, state_only: bool = False
+    location: str, target: Path, spec: Spec, admit: Admit, wanted: Wanted
 ) -> tuple[Checkpoints, CheckpointState]:
     source = Checkpoints(open_backend(location, "checkpoint.resumeFrom"))
+    step = spec.checkpoint.resume_step
     with storage_errors(Reason.INVALID_RESUME, f"checkpoint.resumeFrom: cannot read {location}"):
-        state = source.restore(target, admit, state_only=state_only)
+        state = source.restore(target, admit, wanted, step)
+        if state is None and step is not None and (kept := set(source.steps()) - {step}):
+            raise JobError(
+                Reason.INVALID_RESUME, f"checkpoint.resumeStep: {no_checkpoint(step, kept)}"
+            )
     if state is None:
         fault = f"checkpoint.resumeFrom: {location} is not a run folder with a checkpoint"
         raise Unreadable(Reason.INVALID_RESUME, fault)

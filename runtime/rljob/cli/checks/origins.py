@@ -119,7 +119,8 @@ def check_origins(spec: Spec, folder: Path, cluster: Cluster, *, shipped: bool) 
         status = job.status
         if status.checkpoint and status.output and status.output.location == location:
             parent = Spec.model_validate(job.body["spec"], extra="ignore", context=ADMITTED)
-            check_continues(spec, parent, status.checkpoint.step)
+            step = spec.checkpoint.resume_step
+            check_continues(spec, parent, status.checkpoint.step if step is None else step)
             lora = Lora() if spec.lora.in_code else spec.lora  # the checkpoint replaces its adapter
             spec = spec.model_copy(update={"checkpoint": Checkpoint(), "lora": lora})
     Origins(spec, folder, here=False, has_code=shipped).check()

@@ -1,12 +1,14 @@
 """Tries what a job trains on its model's shape, with no weights and no GPU."""
 
+import torch
 from transformers import CONFIG_MAPPING
 
 from rljob.api.spec import Spec
 from rljob.learner.model.loading import CausalLM, auto_class, empty_model
+from rljob.learner.weights.export import Export
 from rljob.learner.weights.full import trained_parameters
 from rljob.learner.weights.lora import LoraWeights
-from rljob.learner.weights.lora_files import load_adapter
+from rljob.learner.weights.lora_files import fitted_tensors, load_adapter, serialise
 from rljob.learner.weights.lora_targets import add_lora
 from rljob.learner.weights.stored import StoredAdapter
 from rljob.models import hub
@@ -19,11 +21,7 @@ def try_model(spec: Spec, commit: str | None, stored: StoredAdapter | None) -> C
 
     Raise the JobError that the learner would, for the family, the modules to adapt or `stored`.
     """
-    _require_class(spec, hub.read_config(spec.model, commit))
-    try:
-        model = empty_model(spec.model, commit)
-    except (OSError, ValueError, ImportError) as error:
-        raise invalid(f"Cannot load the model {spec.model.name}: {error}") from error
+    model = _model_shape(spec, commit)
     if spec.training.full_weights:
         model.requires_grad_(False)
         for parameter in trained_parameters(model).values():
@@ -33,6 +31,24 @@ def try_model(spec: Spec, commit: str | None, stored: StoredAdapter | None) -> C
     if stored:
         load_adapter(LoraWeights(model, config, spec.training.seed), stored)
     return model
+
+
+def served_adapter(spec: Spec, commit: str | None, stored: StoredAdapter | None) -> Export:
+    """What a learner that starts from `stored` exports. Without one, it changes nothing."""
+    model = _model_shape(spec, commit)
+    adapter = LoraWeights(model, add_lora(model, spec.lora, commit), spec.training.seed)
+    zeros = {name: torch.zeros(()).expand(shape) for name, shape in adapter.shapes.items()}
+    tensors = fitted_tensors(adapter, stored) if stored else zeros
+    served = {name: one.float().to(model.dtype).contiguous() for name, one in tensors.items()}
+    return Export(adapter.config, serialise(served))
+
+
+def _model_shape(spec: Spec, commit: str | None) -> CausalLM:
+    _require_class(spec, hub.read_config(spec.model, commit))
+    try:
+        return empty_model(spec.model, commit)
+    except (OSError, ValueError, ImportError) as error:
+        raise invalid(f"Cannot load the model {spec.model.name}: {error}") from error
 
 
 def _require_class(spec: Spec, config: Config) -> None:

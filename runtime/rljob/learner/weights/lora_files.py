@@ -51,6 +51,14 @@ def adapter_files(adapter: LoraWeights, flat: Tensor) -> dict[str, bytes]:
 
 def load_adapter(adapter: LoraWeights, stored: StoredAdapter) -> None:
     """Give `adapter` the stored weights, or raise a JobError that names what differs."""
+    tensors = fitted_tensors(adapter, stored)
+    for name, view in adapter.split(adapter.master).items():
+        view.copy_(tensors[name])
+    adapter.refresh()
+
+
+def fitted_tensors(adapter: LoraWeights, stored: StoredAdapter) -> dict[str, Tensor]:
+    """The stored weights under `adapter`'s names, or a JobError that names what differs."""
     try:
         found = safetensors.torch.load(stored.files[WEIGHTS])
     except (SafetensorError, ValueError) as error:
@@ -60,9 +68,7 @@ def load_adapter(adapter: LoraWeights, stored: StoredAdapter) -> None:
         tensors = {in_wrapper(name): tensor for name, tensor in tensors.items()}
     if difference := _difference(adapter, stored.config, tensors):
         raise stored.error(f"{difference}.")
-    for name, view in adapter.split(adapter.master).items():
-        view.copy_(tensors[name])
-    adapter.refresh()
+    return tensors
 
 
 def in_wrapper(name: str) -> str:

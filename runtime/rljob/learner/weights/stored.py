@@ -77,14 +77,21 @@ class StoredAdapter:
 
 def read_start(lora: Lora, checkpoint: Path | None) -> StoredAdapter | None:
     """Read what training starts from: a checkpoint, else the adapter of `lora.initFrom`."""
+    stored = read_adapter(lora, checkpoint)
+    if stored and checkpoint:
+        for path in (OPTIMIZER, RANDOM):
+            stored.files[path] = (checkpoint / path).read_bytes()
+    return stored
+
+
+def read_adapter(lora: Lora, checkpoint: Path | None) -> StoredAdapter | None:
+    """The same, without the optimiser's and the generator's state."""
     if not checkpoint:
         return read_init_from(lora)
     location = str((checkpoint / CONFIG).parent.absolute())
     stored = StoredAdapter(location, Reason.INVALID_CHECKPOINT, "Cannot resume")
     for path in (CONFIG, WEIGHTS):
         stored.fetch(path)
-    for path in (OPTIMIZER, RANDOM):
-        stored.files[path] = (checkpoint / path).read_bytes()
     return stored
 
 
