@@ -51,6 +51,8 @@ AGENT = {"function": "agent:solve", "sandbox": {"image": "agent"}}
 TEACHER = {"model": "org/teacher"}
 WARM_START = {"dataset": {"source": "org/demonstrations"}, "steps": 50}
 
+NO_LEARNER = {"training": {"steps": 0}, "sync": {"verify": False}, "trainer": {"gpus": 0}}
+
 
 def able_to_hold(path, spec):
     """The spec, with whatever else the field at `path` needs, and without what it rules out."""
@@ -67,6 +69,8 @@ def able_to_hold(path, spec):
         },
         "dataset.mix[].rewards": {"rewards": [named]},
         "evaluation.datasets[].rewards": {"rewards": [named]},
+        "checkpoint.resumeStep": {"checkpoint": {"resumeFrom": "/runs/old"}},
+        "evaluation.standalone": NO_LEARNER | {"sharedGPU": None},
         "training.loss.args": {"training": {"loss": {"function": "algo:loss"}}},
     }
     for start, patch in needs.items():

@@ -280,7 +280,7 @@ def test_the_cluster_commands_need_none_of_the_trainers_libraries(tmp_path):
 import importlib, sys
 sys.modules.update(dict.fromkeys(["torch", "numpy", "fsspec", "huggingface_hub", "aiohttp"]))
 for group, names in {
-    "train": "init submit upload",
+    "train": "init submit upload evaluate resume",
     "look": "watch samples logs wait report",
     "runs": "listing compare fetch prune",
     "results": "export",

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file
 from tests.compatibility import runs
 from tests.compatibility.common import RELEASED, lines, lost, recorded
 from tests.compatibility.runs import STEPS, STOPPED_AT
+from tests.engines import require_vllm
 
 STOPPED, FINISHED = RELEASED / "stopped", RELEASED / "finished"
 CHECKPOINT = STOPPED / "checkpoints/step-000003-attempt-1"
@@ -144,3 +145,13 @@ def test_a_stopped_run_resumes_and_ends_as_one_that_the_release_finished(desk):
     assert not lost(runs.layout(FINISHED), runs.layout(run))
     assert set(training["logs"]) <= {path.name for path in (run / "logs").iterdir()}
     assert not lost(training["metrics"], metrics)
+
+
+@pytest.mark.vllm
+@pytest.mark.soak
+def test_eval_of_a_stored_checkpoint_gives_the_figure_that_the_release_measured(desk):
+    require_vllm()
+    (result,) = json.loads(output(desk, "eval", "finished", "--json"))["results"]
+    (stored,) = read(FINISHED / "evaluation/step-000006.json")
+    assert result.items() >= {key: value for key, value in stored.items() if value}.items()
+    assert result["reward"] != read(FINISHED / "evaluation/step-000000.json")[0]["reward"]

@@ -111,6 +111,8 @@ async def test_a_change_of_any_field_is_refused_announced_or_documented_as_harml
         specs = pair(rng, start, path, field | small if field.get("type") == "integer" else field)
         if path in usable:
             specs = [with_value(start, path, value) for value in usable[path]]
+        if path in ("checkpoint.resumeStep", "evaluation.standalone"):  # no first run has these
+            specs = [base, with_value(start, path, 1 if path.endswith("Step") else True)]
         rig.output, rig.settings = rig.folder / f"run-{number}", specs[0]
         trainer = rig.trainer()
         await trainer.reaches(1)

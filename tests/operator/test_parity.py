@@ -15,6 +15,7 @@ from tests.api.samples import (
     ARGUMENTS,
     EDITS,
     FULL,
+    NO_LEARNER,
     SCHEMA,
     TEACHER,
     WARM_START,
@@ -41,6 +42,9 @@ def mix(*parts):
 
 def held_out(**fields):
     return {"datasets": [{"name": "test"} | fields]}
+
+
+STANDALONE = NO_LEARNER | {"evaluation": held_out() | {"standalone": True}}
 
 
 def ours(read, source):
@@ -247,6 +251,17 @@ def test_engine_flags(control):
             "rewards is required",
         ),
         ({"rewards": None, "teacher": TEACHER, "evaluation": held_out()}, "only teacherKL"),
+        ({"checkpoint": {"resumeStep": 3}}, "resumeStep goes with resumeFrom"),
+        *(
+            (merged(STANDALONE, change), "evaluation.standalone has no learner")
+            for change in (
+                {"training": {"steps": 1}},
+                {"warmStart": WARM_START},
+                {"sync": {"verify": True}},
+                {"trainer": {"gpus": 1}},
+                {"trainer": {"replicas": 2}},
+            )
+        ),
         ({"teacher": {}}, "teacher needs model or baseURL"),
         ({"teacher": TEACHER | {"apiKeyEnv": "KEY"}}, "apiKeyEnv goes with baseURL"),
         ({"teacher": TEACHER, "sharedGPU": {"mode": "DRA"}}, "no room for a teacher"),
@@ -292,6 +307,7 @@ def test_both_name_the_cause_of_a_refusal(control, spec, words):
         {"training": {"loss": {"function": "a:b", "args": {"beta": [0.1]}}}},
         {"teacher": {"baseURL": "http://t/v1", "apiKeyEnv": "KEY"}, "sharedGPU": {"mode": "DRA"}},
         {"teacher": TEACHER | {"gpus": 0}, "sharedGPU": {"mode": "DRA"}},
+        STANDALONE | {"sharedGPU": {"mode": "DRA"}},
         {"teacher": TEACHER | {"args": ["--trust-remote-code", "--dtype=auto", "--model-impl=x"]}},
     ],
 )

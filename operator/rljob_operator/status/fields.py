@@ -78,7 +78,7 @@ def _newest_progress(view: JobView) -> Progress:
     if view.job.finished:
         return shown
     # An attempt reports step 0 until it has read its checkpoint.
-    if report and (report.state == "Running" or report.progress.step):
+    if report and (report.state in ("Running", "Succeeded") or report.progress.step):
         return report.progress
     if report and steps_made(report.progress) and not shown.step:  # in or just after a warm start
         return report.progress

@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import os
 import shlex
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,10 +31,13 @@ class Archive:
     selection: Selection
 
 
-def pack(spec: Spec, manifest: Path) -> Archive | None:
-    """Pack the manifest's folder. None means that the job uses nothing in it."""
+def pack(spec: Spec, manifest: Path, elsewhere: Collection[str] = ()) -> Archive | None:
+    """Pack the manifest's folder. None means that the job uses nothing in it.
+
+    `elsewhere` names datasets that the caller adds.
+    """
     folder = manifest.absolute().parent
-    data, adapter = _data(spec), _adapter(spec)
+    data, adapter = [name for name in data_paths(spec) if name not in elsewhere], _adapter(spec)
     named = (*data, *adapter, *_requirements(spec))
     wanted = [name for name in named if (folder / name).exists()] + _modules(spec, folder)
     if wanted or not (spec.code and spec.code.config_map):
@@ -52,20 +56,26 @@ def pack(spec: Spec, manifest: Path) -> Archive | None:
         if name != "." and not any(f"{file}/".startswith(f"{name}/") for file in files):
             message = f"the job needs {name}, but {_why_not(name, selection)}"
             raise JobError(Reason.INVALID_CODE, message)
+    if packed := compress(files):
+        return Archive(*packed, selection)
     sizes = sorted((path.stat().st_size, name) for name, path in files.items())
-    if sum(count for count, _ in sizes) <= limits.SUBMIT_BYTES:
-        plain = write_tar(
-            (name, path.read_bytes(), bool(path.stat().st_mode & 0o100))
-            for name, path in files.items()
-        )
-        if len(packed := gzip.compress(plain, mtime=0)) <= MOST_BYTES:
-            return Archive(packed, hashlib.sha256(plain).hexdigest()[:12], selection)
     largest = ", ".join(f"{name} ({size(count)})" for count, name in sizes[:-6:-1])
     raise JobError(
         Reason.INVALID_CODE,
         f"{folder} is too big for a ConfigMap, which holds 1 MiB after compression. Its largest "
         f"files are {largest}. {_remedy(spec, manifest, sizes[-1][1])}",
     )
+
+
+def compress(files: Mapping[str, Path]) -> tuple[bytes, str] | None:
+    """The data and the digest of these files' archive, or None if no ConfigMap would hold it."""
+    if sum(path.stat().st_size for path in files.values()) > limits.SUBMIT_BYTES:
+        return None
+    plain = write_tar(
+        (name, path.read_bytes(), bool(path.stat().st_mode & 0o100)) for name, path in files.items()
+    )
+    packed = gzip.compress(plain, mtime=0)
+    return (packed, hashlib.sha256(plain).hexdigest()[:12]) if len(packed) <= MOST_BYTES else None
 
 
 def _remedy(spec: Spec, manifest: Path, largest: str) -> str:
@@ -89,7 +99,7 @@ def _why_not(name: str, selection: Selection) -> str:
     return f"it {why}. To ship it all the same, put `!{name}` in {IGNORE_FILE}"
 
 
-def _data(spec: Spec) -> list[str]:
+def data_paths(spec: Spec) -> list[str]:
     """The sources that could be paths in the folder."""
     sources = dict.fromkeys(dataset.source for dataset in datasets(spec) if dataset.source)
     return [os.path.normpath(one) for one in sources if "://" not in one and one[0] not in "/~"]

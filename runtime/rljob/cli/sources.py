@@ -173,7 +173,7 @@ def find_run(text: str, cluster: Cluster, image: str | None) -> RunSource:
     if len(found) > 1:
         names = ", ".join(run.name for run in found)
         raise JobError(Reason.INVALID_RUN, f"{text} is a sweep. Name one of its runs: {names}")
-    return _open(found[0], cluster, image) if found else _by_name(text, cluster, image)
+    return source_of(found[0], cluster, image) if found else _by_name(text, cluster, image)
 
 
 def find_runs(texts: Sequence[str], cluster: Cluster, image: str | None) -> list[RunSource]:
@@ -187,7 +187,7 @@ def find_runs(texts: Sequence[str], cluster: Cluster, image: str | None) -> list
         if folder := _find_folder(text, cluster, image):
             found.setdefault(folder.location, folder)
         elif own := inventory.named(runs(), text) + _of_sweep(runs(), text):
-            found |= {run.name: _open(run, cluster, image) for run in own}
+            found |= {run.name: source_of(run, cluster, image) for run in own}
         else:
             found[text] = _by_name(text, cluster, image)
     names = Counter(source.name for source in found.values())
@@ -231,7 +231,7 @@ def _of_sweep(runs: list[ClusterRun], text: str) -> list[ClusterRun]:
     return [run for run in swept if run.live_job] or swept
 
 
-def _open(run: ClusterRun, cluster: Cluster, image: str | None) -> RunSource:
+def source_of(run: ClusterRun, cluster: Cluster, image: str | None) -> RunSource:
     if run.live_job:
         return JobSource(run.live_job, cluster, image)
     kind = ReplacedSource if run.job else ClaimSource

@@ -78,7 +78,7 @@ class Runner:
         After `stop` the trainer saves its steps. If `stop` is set again, it is killed instead.
         """
         (self._output / LOGS).mkdir(exist_ok=True)
-        earlier, held_run = self._attempt(), self._holds_run()
+        earlier, held_run = self._attempt(), self.holds_run()
         replicas = asyncio.create_task(self._keep_replicas())
 
         async def replica_fails() -> None:
@@ -171,7 +171,7 @@ class Runner:
                     show(report)
                 await asyncio.sleep(0.5)
 
-    def _holds_run(self) -> bool:
+    def holds_run(self) -> bool:
         parts = (ORIGIN, CHECKPOINTS, METRICS, ADAPTER, MODEL)
         return any((self._output / part).exists() for part in parts)
 

@@ -63,10 +63,16 @@ def mount_claim(cluster: Cluster, pod: Object, claim: Object, *, read_only: bool
     spec["volumes"] = [{"name": "claim", "persistentVolumeClaim": source}]
     mount = {"name": "claim", "mountPath": MOUNT, "readOnly": read_only}
     spec["containers"][0]["volumeMounts"] = [mount]
-    if node := _required_node(cluster, claim):
-        term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
-        needed = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
-        spec["affinity"] = {"nodeAffinity": needed}
+    spec |= claim_affinity(cluster, claim)
+
+
+def claim_affinity(cluster: Cluster, claim: Object) -> Object:
+    """The part of a pod's spec that keeps it to the node where the claim is in use, if it must."""
+    if not (node := _required_node(cluster, claim)):
+        return {}
+    term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
+    needed = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+    return {"affinity": {"nodeAffinity": needed}}
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from rljob.core.digest import sha256
 from rljob.core.errors import JobError, Reason, TransientError
 from rljob.core.retry import retrying
 from rljob.store import layout
+from rljob.store.identity import no_checkpoint
 from rljob.store.layout import ADAPTER, ADAPTER_FILES, MODEL, MODEL_CONFIG
 from rljob.store.reader import FolderReader
 
@@ -65,15 +66,20 @@ def _find(source: RunSource, checkpoint: str | None) -> ChosenWeights:
         return _choose(folder, checkpoint, status)
 
 
+def best_step(status: Status) -> int:
+    if not status.checkpoint or status.checkpoint.best_step is None:
+        message = (
+            "no checkpoint is known to be the best: that takes a result of `evaluation` "
+            "that rests on most of its prompts"
+        )
+        raise JobError(Reason.NO_RESULTS, message)
+    return status.checkpoint.best_step
+
+
 def _choose(folder: FolderReader, checkpoint: str | None, status: Status) -> ChosenWeights:
     entries = layout.CheckpointId.among(folder.stamps(layout.CHECKPOINTS))
     if checkpoint == "best":
-        if (wanted := status.checkpoint.best_step if status.checkpoint else None) is None:
-            message = (
-                "no checkpoint is known to be the best: that takes a result of `evaluation` "
-                "that rests on most of its prompts"
-            )
-            raise JobError(Reason.NO_RESULTS, message)
+        wanted: int | None = best_step(status)
     else:
         wanted = None if checkpoint == "newest" else int(checkpoint or status.step)
     for entry in reversed(entries):
@@ -95,8 +101,7 @@ def _choose(folder: FolderReader, checkpoint: str | None, status: Status) -> Cho
         return ChosenWeights(status.step, ADAPTER, dict.fromkeys(ADAPTER_FILES))
     if not entries or wanted is None:
         raise JobError(Reason.NO_RESULTS, "there is no checkpoint yet")
-    steps = ", ".join(map(str, sorted({entry.step for entry in entries})))
-    message = f"there is no checkpoint of step {wanted}, but of {steps}"
+    message = no_checkpoint(wanted, {entry.step for entry in entries})
     raise JobError(Reason.INVALID_CHECKPOINT, message)
 
 

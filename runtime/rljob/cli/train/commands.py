@@ -13,6 +13,14 @@ from rljob.cli.program import command
 if TYPE_CHECKING:
     from rljob.cli.cluster.kubectl import Cluster
 
+NewName = Annotated[str | None, Option(help="Of the new job, or of a folder beside the run's.")]
+NewFolder = Annotated[
+    Path | None, Option("--output", "-o", help="Run on this computer, in this new folder.")
+]
+ProjectFiles = Annotated[
+    Path | None, Option(metavar="DIR", help="The project's folder, for files that the run lacks.")
+]
+
 
 @command
 def init(
@@ -72,6 +80,70 @@ def submit(
     from rljob.cli.train.submit import SubmitOptions, submit
 
     submit(manifest, cluster, SubmitOptions(name, overrides or [], sweeps or [], replace))
+
+
+@command
+def continue_(
+    run: options.RunName,
+    cluster: "Cluster",
+    steps: Annotated[
+        str | None,
+        Option(metavar="N", help="The new total, or +N for N more. By default, the run's total."),
+    ] = None,
+    checkpoint: Annotated[str, Option(metavar="WHICH", help="newest, best or a step.")] = "newest",
+    name: NewName = None,
+    output: NewFolder = None,
+    overrides: options.Overrides = None,
+    files: ProjectFiles = None,
+    image: ReaderImage = None,
+) -> None:
+    """Train a run further: as a new job with the same spec and code, or a folder in place."""
+    from rljob.cli.train.launch import NewRun
+    from rljob.cli.train.origin import open_origin
+    from rljob.cli.train.resume import resume
+
+    with open_origin(run, cluster, image, files, here=bool(output)) as origin:
+        resume(origin, steps, checkpoint, NewRun(name, output, overrides or []))
+
+
+@command
+def eval_(
+    run: Annotated[
+        str, Argument(metavar="RUN", help="An RLJob's name, a run's folder or URL, or a manifest.")
+    ],
+    cluster: "Cluster",
+    checkpoint: Annotated[
+        str | None, Option(metavar="WHICH", help="newest (the default), best, a step, or base.")
+    ] = None,
+    dataset: Annotated[
+        str | None,
+        Option(
+            metavar="SOURCE", help="A file, folder, URL or hub id, in place of the held-out sets."
+        ),
+    ] = None,
+    split: Annotated[str | None, Option(help="The split of a hub dataset or a folder.")] = None,
+    name: NewName = None,
+    output: NewFolder = None,
+    overrides: options.Overrides = None,
+    verify: Annotated[
+        bool, Option("--verify", help="Check vLLM against a learner, on the trainer's GPUs.")
+    ] = False,
+    as_json: options.AsJson = False,
+    files: ProjectFiles = None,
+    image: ReaderImage = None,
+) -> None:
+    """Evaluate a checkpoint or a base model with no trainer GPU, and print the results."""
+    from rljob.cli.train.evaluate import EvalOptions, evaluate
+    from rljob.cli.train.launch import NewRun
+    from rljob.cli.train.origin import ManifestOrigin, open_origin
+
+    chosen = EvalOptions(checkpoint, dataset, split, verify, as_json, image)
+    new = NewRun(name, output, overrides or [])
+    if Path(run).suffix in (".yaml", ".yml", ".json") and not Path(run).is_dir():
+        evaluate(ManifestOrigin(Path(run), cluster), chosen, new)
+    else:
+        with open_origin(run, cluster, image, files, here=bool(output)) as origin:
+            evaluate(origin, chosen, new)
 
 
 @command

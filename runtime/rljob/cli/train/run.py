@@ -1,9 +1,7 @@
 """`rljob run`: the same manifest and the same processes, with no cluster."""
 
-import asyncio
 import contextlib
 import logging
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TextIO
@@ -15,49 +13,49 @@ from rljob.cli.screen import Screen, open_screen
 from rljob.core.concurrency import stop_on_signals
 from rljob.core.errors import JobError, Reason
 from rljob.core.text import plain
+from rljob.local.job import LocalJob
 from rljob.local.runner import Runner
-from rljob.store.layout import EVALUATION_FILES, METRICS, SPEC, WARM_START, result
-from rljob.store.lock import lock_folder
+from rljob.store.layout import EVALUATION, EVALUATION_FILES, METRICS, SPEC, WARM_START, result
 from rljob.store.mirror import Mirror
 from rljob.store.reader import FolderReader
 from rljob.view.run import History, Run
 
 log = logging.getLogger(__name__)
-SOCKET_ROOM = 60
-"""The longest temporary folder that leaves room for our sockets, in a path of 107 bytes."""
 
 
 def run(manifest: Path, output: Path, overrides: Sequence[str] = ()) -> None:
-    job, output = load_job(manifest, overrides), output.absolute()
-    short = None if len(tempfile.gettempdir()) < SOCKET_ROOM else "/tmp"
+    job, project = load_job(manifest, overrides), manifest.absolute().parent
+    train(job.metadata.name, LocalJob(job.spec, project, output.absolute(), project))
 
-    async def train(scratch: Path) -> Report | None:
-        runner = Runner(job.spec, manifest.absolute().parent, output, scratch)
-        with lock_folder(output):
-            print(f"Training {job.metadata.name} in {output}", flush=True)
-            if runner.replicas:
-                chat = f"{runner.replicas[0].chat_url} (model `policy`, key {runner.chat_token})"
-                when = "after the warm start" if job.spec.warm_start else "while it runs"
-                print(f"OpenAI API {when}: {chat}", flush=True)
-            with open_screen(warns=False) as screen:
-                # Only now, so that warnings are printed above a live view.
-                logging.basicConfig(format="%(message)s", handlers=[WarningHandler()])
-                view = RunView(job.metadata.name, output, screen)
-                try:
-                    report = await runner.run(stop_on_signals(), view.show)
-                except JobError:
-                    view.fail()
-                    raise
-                if report and report.state == "Stopped":
-                    view.draw()
-                return report
 
-    with tempfile.TemporaryDirectory(prefix="rljob-", dir=short) as scratch:
-        report = asyncio.run(train(Path(scratch)))
+def train(name: str, job: LocalJob) -> None:
+    """Train, and show the progress."""
+    spec, output = job.spec, job.output
+
+    async def show(runner: Runner) -> Report | None:
+        print(f"Training {name} in {output}", flush=True)
+        if runner.replicas:
+            chat = f"{runner.replicas[0].chat_url} (model `policy`, key {runner.chat_token})"
+            when = "after the warm start" if spec.warm_start else "while it runs"
+            print(f"OpenAI API {when}: {chat}", flush=True)
+        with open_screen(warns=False) as screen:
+            # Only now, so that warnings are printed above a live view.
+            logging.basicConfig(format="%(message)s", handlers=[WarningHandler()])
+            view = RunView(name, output, screen)
+            try:
+                report = await runner.run(stop_on_signals(), view.show)
+            except JobError:
+                view.fail()
+                raise
+            if report and report.state == "Stopped":
+                view.draw()
+            return report
+
+    report = job.run(show)
     if not report or report.state != "Succeeded":
         raise JobError(Reason.STOPPED, "stopped; the same command resumes from the last checkpoint")
-    name, _ = result(full_weights=job.spec.training.full_weights)
-    print(f"The {name} is in {output / name}")
+    kind = EVALUATION if spec.standalone else result(full_weights=spec.training.full_weights)[0]
+    print(f"The {kind} is in {output / kind}")
 
 
 class WarningHandler(logging.StreamHandler[TextIO]):

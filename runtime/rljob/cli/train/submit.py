@@ -48,7 +48,7 @@ def submit(manifest: Path, cluster: Cluster, options: SubmitOptions) -> None:
     if options.name and isinstance(metadata := body.get("metadata") or {}, dict):
         body["metadata"] = metadata | {"name": options.name}
     jobs = _jobs(body, manifest, options)
-    cluster = _in_namespace(cluster, jobs[0][0].metadata.namespace)
+    cluster = in_namespace(cluster, jobs[0][0].metadata.namespace)
     plans = side_by_side(lambda one: _plan(*one, manifest, others, cluster, options), jobs)
 
     # Nothing is written unless all would be accepted.
@@ -203,7 +203,7 @@ def _command(cluster: Cluster, *arguments: str) -> str:
     return shlex.join(["kubectl", "rljob", *arguments, *cluster.flags])
 
 
-def _in_namespace(cluster: Cluster, written: str | None) -> Cluster:
+def in_namespace(cluster: Cluster, written: str | None) -> Cluster:
     if written and cluster.chosen_namespace not in (None, written):
         message = f"metadata.namespace is {written}, but --namespace is {cluster.chosen_namespace}"
         raise JobError(Reason.INVALID_MANIFEST, message)

@@ -77,7 +77,7 @@ def prepare(
         kept = [name for name in digests if name in recorded]
         _, differing, gone = filecmp.cmpfiles(folder, workspace.code, kept, shallow=False)
         edited = sorted(differing + gone)
-        _link_the_rest(folder, workspace.code)
+        link_the_rest(folder, workspace.code)
     if spec.code and spec.code.requirements:
         digests |= requirements.install(spec.code.requirements, workspace)
     return RecordedCode(archive, edited, digests)
@@ -177,11 +177,11 @@ def _may_hold_code(folder: Path) -> bool:
     return os.access(folder, os.X_OK) and not any((folder / name).exists() for name in NOT_CODE)
 
 
-def _link_the_rest(folder: Path, copy: Path) -> None:
+def link_the_rest(folder: Path, copy: Path) -> None:
     """Link to the files that were too big to record, so that the code can still open them."""
     for path in folder.glob("*"):
         twin = copy / path.name
         if twin.is_dir() and path.is_dir():
-            _link_the_rest(path, twin)
+            link_the_rest(path, twin)
         elif not twin.exists() and path.name != "__pycache__":
             twin.symlink_to(path)
