@@ -32,10 +32,11 @@ MANY_ENDS = {"VLLM_MAX_STOP_TOKEN_IDS": "512"}
 AVERAGED = (
     *("tokens", "staleness", "mismatchKL", "syncSeconds", "waitSeconds", "routingAgreement"),
     *("logprobGap", "staleSamples", "concurrencyCap", "compilations", "gradNorm"),
+    *("samplerKL", "entropy"),
 )
 SHOWN = (
     *("stepSeconds", "tokens", "reward", "staleSamples", "concurrencyCap"),
-    *("patchBytes", "pauseSeconds"),
+    *("patchBytes", "pauseSeconds", "mismatchKL", "samplerKL"),
 )
 LEARNT = 0.9
 SETTLING_STEPS = 12

@@ -1,13 +1,16 @@
 """Times the learner alone, on made-up data: `python -m benchmarks.update WORKLOAD ...`."""
 
 import argparse
+import contextlib
 import json
 import statistics
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -15,8 +18,11 @@ import torch
 from benchmarks.models import SHAPES, build_model
 from rljob.algorithms.policy_gradient import datum
 from rljob.api.spec import Spec
+from rljob.coordinator.checks import mismatch
+from rljob.core.learner import PEAK_MEMORY, Update
 from rljob.core.types import Datum, Sample
 from rljob.learner.learner import TorchLearner
+from rljob.learner.model.head import Scores
 
 MOST_MEMORY = 69 * 2**30
 """What torch may take, on a GPU of any size. With CUDA's own, that is 70 GiB."""
@@ -76,6 +82,60 @@ def make_group(workload: Workload, random: np.random.Generator) -> list[Datum]:
     return data
 
 
+def timed_update(
+    learner: TorchLearner, spec: Spec, step: int, groups: Sequence[list[Datum]]
+) -> tuple[Update, float]:
+    began = time.perf_counter()
+    for group in groups:
+        learner.accumulate(group)
+    update = learner.update(spec.training, step, last=True)
+    assert update.applied
+    return update, seconds_since(began)
+
+
+def seconds_since(began: float) -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter() - began
+
+
+def without_entropy(learner: TorchLearner) -> contextlib.AbstractContextManager[object]:
+    """Have the head compute no entropy, which no job can ask for. The metric is then 0."""
+    scores = learner.forward.scores
+
+    def plain(*given: Any, **_: Any) -> Scores:
+        logprobs = scores(*given).logprobs
+        return Scores(logprobs, torch.zeros_like(logprobs))
+
+    return mock.patch.object(learner.forward, "scores", plain)
+
+
+def metrics_cost(learner: TorchLearner, spec: Spec, workload: Workload) -> dict[str, float]:
+    """What measuring `entropy` adds to an update, and how long the pass for `samplerKL` takes.
+
+    Each batch is trained on with entropy and without, and the two take turns to go first.
+    """
+    random = np.random.default_rng(1)
+    short = {"completion": (mismatch.TOKENS, mismatch.TOKENS), "mean_completion": None}
+    fresh = make_group(replace(workload, group_size=mismatch.COMPLETIONS, **short), random)
+    shares, passes, peaks = [], [], {}
+    for step in range(1, spec.training.steps + 1):
+        groups, seconds = [make_group(workload, random) for _ in range(workload.groups)], {}
+        began = time.perf_counter()
+        learner.measure(fresh)
+        passes.append(seconds_since(began))
+        for entropy in (True, False) if step % 2 else (False, True):
+            with contextlib.nullcontext() if entropy else without_entropy(learner):
+                update, seconds[entropy] = timed_update(learner, spec, step, groups)
+            peaks[entropy] = update.metrics.get(PEAK_MEMORY, 0)
+        shares.append(seconds[True] / seconds[False] - 1)
+    return {
+        "entropyAddedShare": round(statistics.median(shares[1:]), 4),
+        "entropyAddedGiB": round(peaks[True] - peaks[False], 3),
+        "samplerKLSeconds": round(statistics.median(passes[1:]), 3),
+    }
+
+
 def measure(workload: Workload, options: argparse.Namespace) -> dict[str, Any]:
     model = build_model(workload.shape, options.models / workload.shape)
     spec = Spec.model_validate(
@@ -96,23 +156,17 @@ def measure(workload: Workload, options: argparse.Namespace) -> dict[str, Any]:
     updates, rates, exports, writes = [], [], [], []
     for step in range(1, options.steps + 2):
         groups = [make_group(workload, random) for _ in range(workload.groups)]
-        began = time.perf_counter()
-        for group in groups:
-            learner.accumulate(group)
-        update = learner.update(spec.training, step, last=True)
-        if spec.trainer.gpus:
-            torch.cuda.synchronize()
+        update, seconds = timed_update(learner, spec, step, groups)
         updated = time.perf_counter()
         export = learner.policy.serialise(None)
         exported = time.perf_counter()
         (file,) = export.write(options.models).files
-        updates.append(updated - began)
-        rates.append(update.tokens / updates[-1])
+        updates.append(seconds)
+        rates.append(update.tokens / seconds)
         exports.append(exported - updated)
         writes.append(time.perf_counter() - exported)
         file.path.unlink()
         del export  # so that the next one can reuse its memory
-        assert update.applied
     if options.profile:
         with torch.profiler.profile() as profile:
             learner.accumulate([datum for group in groups for datum in group])
@@ -132,7 +186,8 @@ def measure(workload: Workload, options: argparse.Namespace) -> dict[str, Any]:
         "exportSeconds": round(statistics.median(exports[1:]), 3),
         "hashAndWriteSeconds": round(statistics.median(writes[1:]), 3),
         "adapterMB": round(file.size / 1e6, 1),
-        "peakMemoryGiB": round(update.metrics.get("peakMemoryGiB", 0), 1),
+        "peakMemoryGiB": round(update.metrics.get(PEAK_MEMORY, 0), 1),
+        **(metrics_cost(learner, spec, workload) if options.metrics else {}),
     }
 
 
@@ -142,6 +197,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5, help="timed, after one that is not")
     parser.add_argument("--mode", choices=["compiled", "packed", "alone"])
     parser.add_argument("--profile", action="store_true", help="list one more update's kernels")
+    parser.add_argument("--metrics", action="store_true", help="also time entropy and samplerKL")
     parser.add_argument("--models", type=Path, default=Path(tempfile.gettempdir(), "rljob-models"))
     options = parser.parse_args()
     if torch.cuda.is_available():

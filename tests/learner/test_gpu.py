@@ -1,8 +1,11 @@
 """The GPU's fast paths against the plain ones."""
 
+import math
+
 import pytest
 import torch
 from torch.distributed.tensor import DTensor
+from transformers import AutoModelForCausalLM
 
 from rljob.core.learner import Learner
 from rljob.core.processes.process import Process
@@ -10,6 +13,7 @@ from rljob.learner.distributed.driver import Driver
 from rljob.learner.distributed.local import LocalLauncher
 from tests.learner.helpers import (
     assert_same,
+    full_spec,
     gradient_of,
     groups,
     make_spec,
@@ -48,6 +52,37 @@ def test_the_compiled_mode_gives_the_plain_gradient(model_of, family, config, tr
     gradient, _ = gradient_of(fast, long_groups())
     assert fast.forward.mode == "compiled"
     assert_same(gradient, gradient_of(trained(spec, mode="alone"), long_groups())[0], 2e-3)
+
+
+@pytest.mark.parametrize("spec_of", [make_spec, full_spec], ids=["lora", "full"])
+def test_entropy_in_bfloat16_is_the_plain_one(model_of, spec_of):
+    """The reference is transformers' own model, on the CPU and in float32."""
+    folder, data, temperature = model_of("qwen3", initializer_range=0.2), long_groups(), 0.7
+    fast = start(spec_of(folder, dtype="bfloat16", gpus=1, rollout={"temperature": temperature}))
+    _, metrics = gradient_of(fast, data)
+    assert fast.forward.mode == "compiled"
+    model, entropies = AutoModelForCausalLM.from_pretrained(folder), []
+    for datum in data:
+        logits = model(torch.from_numpy(datum.tokens)[None]).logits[0, :-1][datum.trained[1:]]
+        entropies.append(torch.distributions.Categorical(logits=logits / temperature).entropy())
+    expected = torch.cat(entropies).mean().item()
+    assert expected < 0.7 * math.log(model.config.vocab_size)  # far from a uniform policy's
+    assert metrics["entropy"] == pytest.approx(expected, rel=5e-3)
+
+
+@pytest.mark.parametrize("spec_of", [make_spec, full_spec], ids=["lora", "full"])
+def test_measuring_the_mismatch_compiles_nothing_and_leaves_the_gradient_alone(dense, spec_of):
+    learner = start(spec_of(dense, dtype="bfloat16", gpus=1))
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        expected, before = gradient_of(learner, long_groups())
+        for prompt in (11, 300):  # the narrowest pack, and a wider one
+            fresh = groups(count=1, size=4, prompt=prompt, completion=48, seed=1)
+            learner.measure(fresh)
+            gradient, metrics = gradient_of(learner, long_groups())
+            assert_same(gradient, expected, 1e-2)
+            mismatch = gradient_of(learner, fresh)[1]["mismatchKL"]
+            assert metrics == pytest.approx(before | {"samplerKL": mismatch})
+    assert learner.forward.mode == "compiled"
 
 
 def test_micro_batches_fit_the_memory_that_there_is_without_running_out(model_of, caplog):

@@ -62,7 +62,8 @@ def train(tmp_path, family, share=0.02, **settings):
     history = lines(run.output / "metrics.jsonl")
     assert len(history) == 3
     for line in history:
-        assert line["mismatchKL"] < 1e-3 < line["gradNorm"]
+        assert line["samplerKL"] == line["mismatchKL"] < 1e-3 < line["gradNorm"]
+        assert line["entropy"] > 0
         assert not line["skippedPrompts"]
     assert json.loads((run.output / "status.json").read_text())["learner"] == {"mode": "Packed"}
     return history
