@@ -24,7 +24,7 @@ JOURNAL, DRAFT = ".fetched.jsonl", ".fetching"
 SMALL = {
     *(layout.ORIGIN, layout.SPEC, layout.STATUS, layout.CODE, layout.RECIPE, layout.TRACKERS),
     *(*layout.HISTORY, layout.WARM_START, layout.EVALUATION, layout.GROUPS),
-    *(layout.ADAPTER, layout.ATTEMPTS, layout.LOGS),
+    *(layout.PARENT, layout.ADAPTER, layout.ATTEMPTS, layout.LOGS),
 }
 BULKY = {
     layout.CHECKPOINTS: "checkpoints",
@@ -32,9 +32,10 @@ BULKY = {
     layout.ROLLOUTS: "rollouts",
     layout.TENSORBOARD: "trackers",
     layout.WANDB: "trackers",
+    layout.TABLES: "trackers",
 }
 OTHER = "other files"
-PRIVATE = {layout.LOCK, layout.DRAFTS, JOURNAL, DRAFT}
+PRIVATE = {layout.LOCK, layout.PROJECT, layout.DRAFTS, JOURNAL, DRAFT}
 ENTRIES = {*SMALL, *BULKY, *PRIVATE, layout.COMPILE_CACHE}
 """All that a run may have at the top of its folder."""
 LONGEST_NAME, LONGEST_PATH = 255, 800
