@@ -169,7 +169,9 @@ class Progress:
             print(plain(state), file=sys.stderr)
 
     def show_report(self, report: Report) -> None:
-        for message in (one.message for one in report.warnings if one.message not in self._warned):
-            self._warned.add(message)
-            print(plain(f"warning: {message}"), file=sys.stderr)
+        for warning in report.warnings:
+            # With a learner it is compared with its run, from which it is meant to differ.
+            if warning.reason != Reason.RUN_CHANGED and warning.message not in self._warned:
+                self._warned.add(warning.message)
+                print(plain(f"warning: {warning.message}"), file=sys.stderr)
         self.show_status(report.to_status())
