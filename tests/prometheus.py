@@ -54,6 +54,10 @@ def documented(section):
     return {name for cell in cells for name in re.findall(r"`(.+?)`", cell)}
 
 
+WARNED = {"step": 0, "warnings": [{"reason": "RewardGamed", "step": 0, "message": ""}]}
+"""A line of metrics that gives the gauge of warnings a sample."""
+
+
 def whole_recipe():
     """The metrics of a run with a warm start, a teacher and a mix. Only `math` has a reward."""
     progress = {

@@ -11,7 +11,7 @@ from prometheus_client import generate_latest
 from rljob.api.reasons import Reason
 from rljob.api.status import AgentStatus
 from rljob.telemetry import prometheus
-from tests.prometheus import documented, exported, whole_recipe
+from tests.prometheus import WARNED, documented, exported, whole_recipe
 from tests.rig import until
 
 
@@ -79,7 +79,7 @@ async def test_the_manual_lists_every_metric_with_its_labels(rig):
     await until(lambda: attempt.evaluations.latest and attempt.history.lines)
     # A metric shows its labels only once it has a sample.
     attempt.notices.hold(Reason.STORAGE_SLOW, "")
-    attempt.learning.resume([{"step": 1, "warnings": {"RewardGamed": ""}}])
+    attempt.learning.resume([WARNED])
     attempt.tracking.up["wandb"], attempt.history.skipped["NoSignal"] = True, 1
     async with httpx.AsyncClient(trust_env=False, timeout=60) as client:
         coordinator = (await client.get(f"{rig.url}/metrics")).text

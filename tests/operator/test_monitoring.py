@@ -23,7 +23,16 @@ from tests.engines import real_engine
 from tests.models import tiny_model
 from tests.operator.cluster import ROOT
 from tests.operator.process import NAMESPACE
-from tests.prometheus import documented, exported, ours, prometheus, promtool, require, whole_recipe
+from tests.prometheus import (
+    WARNED,
+    documented,
+    exported,
+    ours,
+    prometheus,
+    promtool,
+    require,
+    whole_recipe,
+)
 from tests.rig import merge
 from tests.runs.helpers import write_job
 
@@ -187,7 +196,7 @@ async def test_prometheus_scrapes_a_run_and_every_query_has_data(
     rig.set(**settings)
     replica = await rig.replica(engine.wait(), routing=True)
     trainer = rig.trainer(learner=TorchLearner(), start_task=Task.start, code=tmp_path / "job")
-    trainer.attempt.learning.resume([{"step": 0, "warnings": {"RewardGamed": ""}}])
+    trainer.attempt.learning.resume([WARNED])
     urls = {
         "coordinator": rig.url,
         "sidecar": replica.url,

@@ -204,7 +204,7 @@ class Progress(Message):
     evaluation: list[EvaluationStatus] | None = None
     """The newest result on each held-out set."""
     warnings: list[LearningWarning] | None = None
-    """The signs that learning has gone wrong, oldest first. Each stays for the rest of the run."""
+    """The signs that learning has gone wrong, oldest first. Each stays for the rest of the job."""
     checkpoint: CheckpointStatus | None = None
     """The newest checkpoint."""
     output: OutputStatus | None = None

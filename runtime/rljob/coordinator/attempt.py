@@ -247,7 +247,9 @@ class Attempt(AttemptState):
         recorder = Recorder(folder, self.history, notices, evaluator.protected, unfinished.wait)
         if start.state:
             log.info("resuming from step %d", start.step)
-            await recorder.resume(start.state, self.learning, own=start.own)
+            await recorder.resume(start.state, own=start.own)
+            since = start.recipes.branched_at(start.step + 1, spec)
+            await asyncio.to_thread(self.learning.resume, folder.read_metrics(), since)
         await admission.patiently_stored(lambda: evaluator.load(start.step if start.own else 0))
         await self._track(admission, spec)
         supervisor.spawn(recorder.run())

@@ -3,8 +3,9 @@
 import contextlib
 import json
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 from rljob.api.spec import Spec
 from rljob.api.status import Status
@@ -22,6 +23,8 @@ SAMPLE_STEPS = 5
 """`samples.jsonl` holds samples of this many of the last steps."""
 RECENT_GROUPS, OLDER_GROUPS = 100, 400
 """`groups/` has this many of the last steps, and at most this many others."""
+REMOVALS = 4
+"""In one flush. Now and then hundreds are due, and an object store takes its time over each."""
 OUTBOX_BYTES = 2 << 30
 """The most rollouts that wait on the trainer's own disk for the storage to come back."""
 
@@ -134,9 +137,9 @@ class RunFolder:
             for name in (METRICS, OUTCOMES, *self._if_any(layout.WARM_START, layout.TABLES))
         ]
         self.storage.write(SAMPLES, (self._scratch / SAMPLES).read_bytes())
-        while self._outdated:
-            self.storage.remove(self._outdated[-1])
-            self._outdated.pop()
+        for name in self._outdated[: None if urgent else REMOVALS]:
+            self.storage.remove(name)
+            self._outdated.remove(name)
         for name in sorted(self.outbox, key=_has_samples):
             if rollouts or not _has_samples(name):
                 self.storage.write(name, self.outbox[name].read_bytes())
@@ -149,6 +152,10 @@ class RunFolder:
     def write(self, name: str, data: bytes) -> None:
         self._check_fence()
         self.storage.write(name, data)
+
+    def read_metrics(self) -> Iterator[dict[str, Any]]:
+        with self.local_metrics.open("rb") as file:
+            yield from map(json.loads, file)
 
     def read_compile_cache(self) -> bytes | None:
         return self.storage.read(layout.COMPILE_CACHE)

@@ -106,6 +106,18 @@ class RecipeLog:
             return []
         return Recipe.of(0, spec, self.digests).changes_since(self.recipes[-1], spec)
 
+    def branched_at(self, step: int, spec: Spec) -> int:
+        """The first step of the newest job that took the run up with another recipe, or else 0.
+
+        `step` is the next one, which is to be trained with `spec`.
+        """
+        entries = [(recipe.step, recipe.changes) for recipe in self.recipes]
+        for first, changes in reversed([*entries, (step, [*map(str, self.changes(spec))])]):
+            subjects = {change.partition(" (")[0] for change in changes} - {"training.steps"}
+            if subjects > {"checkpoint.resumeFrom"}:
+                return first
+        return 0
+
     def note(self, step: int, spec: Spec) -> bool:
         """Record that `step` was trained with `spec`, and say whether that took a new line."""
         if spec is self._noted:

@@ -42,7 +42,7 @@ class Health:
         """
         notices = self._notices
         if warnings := self._learning.observe(line):
-            line["warnings"] = warnings
+            line["warnings"] = [warning.to_dict() for warning in warnings]
         cause = _why_idle(batch, line)
         self._seen += 1
         self._idle = self._idle + 1 if cause else 0

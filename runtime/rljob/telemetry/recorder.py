@@ -6,7 +6,7 @@ import json
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterator
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -24,7 +24,6 @@ from rljob.telemetry.background import BackgroundCheckpoints
 from rljob.telemetry.bottleneck import Waits
 from rljob.telemetry.checkpointer import Checkpointer, Snapshot
 from rljob.telemetry.history import StepHistory
-from rljob.telemetry.learning.watch import LearningWatch
 from rljob.telemetry.staging import Save, Staging, Written
 from rljob.telemetry.trackers import tables
 
@@ -91,10 +90,9 @@ class Recorder:
         self._behind = False
         """Whether the storage lacks some of the records."""
 
-    async def resume(self, state: CheckpointState, learning: LearningWatch, *, own: bool) -> None:
+    async def resume(self, state: CheckpointState, *, own: bool) -> None:
         """Show the restored checkpoint's last step. `own` says that it is one of this run's."""
         history, restored = self._history, self._folder.restored
-        await asyncio.to_thread(learning.resume, _lines(restored / METRICS))
         history.lines += await asyncio.to_thread(_last_line, restored / METRICS)
         history.supervised += await asyncio.to_thread(_last_line, restored / WARM_START)
         if own:
@@ -283,10 +281,6 @@ class Recorder:
             message = f"the storage did not take the rollouts of {lost} steps"
             self._notices.warn(Reason.ROLLOUTS_LOST, message)
         return True
-
-
-def _lines(file: Path) -> Iterator[dict[str, Any]]:
-    yield from map(json.loads, file.read_bytes().splitlines() if file.exists() else [])
 
 
 def _last_line(file: Path) -> list[dict[str, Any]]:

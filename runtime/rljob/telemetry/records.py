@@ -70,7 +70,7 @@ def _rewards(episodes: list[Episode]) -> dict[str, Any]:
 
 
 def _spreads(batch: Batch) -> dict[str, float]:
-    figures = {}
+    figures: dict[str, float] = {}
     if rewards := [episode.reward for episode in batch.episodes if episode.reward is not None]:
         spread = float(np.std(rewards))
         figures |= {"rewardStd": spread, "minReward": min(rewards), "maxReward": max(rewards)}

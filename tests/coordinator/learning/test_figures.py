@@ -1,5 +1,6 @@
 """The figures that show how a run learns, against its own samples."""
 
+import asyncio
 import math
 from dataclasses import replace
 from statistics import fmean, pstdev, stdev
@@ -7,6 +8,9 @@ from statistics import fmean, pstdev, stdev
 import numpy as np
 import pytest
 
+from rljob.coordinator.checks import mismatch
+from rljob.core.errors import JobError, Reason
+from rljob.replicas.sampler import GroupSampler
 from rljob.store import folder
 from rljob.store.reader import FolderReader
 from rljob.store.samples import sample_files
@@ -75,7 +79,11 @@ async def test_an_evaluations_figures_are_those_of_its_samples(rig):
 
 
 @pytest.mark.parametrize("kind", ["LoRA", "Full", "replay"])
-async def test_the_samplers_mismatch_is_measured_under_the_version_that_is_trained(rig, kind):
+async def test_the_samplers_mismatch_is_measured_under_the_version_that_is_trained(
+    rig, monkeypatch, kind
+):
+    monkeypatch.setattr(mismatch, "MOST_WAITED", math.inf)
+    monkeypatch.setattr(mismatch, "PATIENCE_SECONDS", 600)
     rig.draw_fresh_samples()
     replay = kind == "replay"
     if replay:
@@ -99,6 +107,33 @@ async def test_the_samplers_mismatch_is_measured_under_the_version_that_is_train
     on_policy = {line["step"] for line in history if line["maxStaleness"] == 0}
     assert {line["step"] for line in history if "samplerKL" in line} == {*measured, *on_policy}
     assert {len(samples) for samples in trainer.learner.samples} == {8}  # none is trained on
+
+
+@pytest.mark.parametrize("fault", ["refused", "lost", "stop"])
+async def test_a_fault_in_those_samples_costs_only_the_figure(rig, monkeypatch, fault):
+    rig.draw_fresh_samples()
+    monkeypatch.setattr(mismatch, "PATIENCE_SECONDS", 0.01 if fault == "lost" else 600)
+    generate, asked = GroupSampler.generate, asyncio.Event()
+
+    async def faulty(sampler, request):
+        if request.n == mismatch.COMPLETIONS:
+            asked.set()
+            if fault == "refused":
+                raise JobError(Reason.GENERATION_REFUSED, "replica-1 answers 400")
+            await asyncio.Event().wait()
+        return await generate(sampler, request)
+
+    monkeypatch.setattr(GroupSampler, "generate", faulty)
+    rig.set(training={"steps": 100_000})
+    (await rig.replica()).engine.token_seconds = lambda prompt: 0.002
+    trainer = rig.trainer()
+    await asked.wait()
+    if fault != "stop":
+        await trainer.reaches(trainer.report.progress.step + 3)
+    trainer.stop.set()
+    _, report = await trainer.ends()
+    assert report.state == "Stopped" and report.progress.checkpoint.step == report.progress.step
+    assert not trainer.learner.measured
 
 
 async def test_an_on_policy_run_needs_no_samples_for_that(rig):

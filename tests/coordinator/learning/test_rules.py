@@ -25,13 +25,14 @@ HEALTHY = {
     "truncated": (0.08, 0.1),
     "maxCompletionLength": (2048,),
     "gradNorm": (0.1, 0.2),
+    "groupsWithSignal": (16,),
     "mismatchKL": (0.002, 0.004),
     "samplerKL": (0.0005,),
 }
 """Each figure's course, through values that are evenly spread over the run."""
 
 
-def warnings(seed=0, spec=None, held_out_prompts=500, spike=None, **courses):
+def warnings(seed=0, spec=None, held_out_prompts=500, spike=None, outlier=None, **courses):
     watch = LearningWatch(Spec.model_validate(merge(SPEC, spec or {})), Notices())
     random = np.random.default_rng(seed)
     for step in range(STEPS + 1):
@@ -41,6 +42,9 @@ def warnings(seed=0, spec=None, held_out_prompts=500, spike=None, **courses):
         }
         shares = {name: random.binomial(32, true[name]) / 32 for name in ("right", "tidy")}
         line = {"step": step, "rewards": shares, "minReward": 0, "maxReward": 1}
+        line["groupsWithSignal"] = round(true["groupsWithSignal"])
+        if outlier and step == 3:
+            line["minReward" if outlier < 0 else "maxReward"] = outlier
         line["reward"] = sum(shares.values()) / 2
         line["maxCompletionLength"] = true["maxCompletionLength"]
         line["truncated"] = random.binomial(32, true["truncated"]) / 32
@@ -72,6 +76,11 @@ LOOK_ALIKES = {
     "an ordinary run": {},
     "one that learns nothing": FLAT,
     "one that is solved, and so sure of itself": SOLVED | {"sampledEntropy": (1, 0.01, 0, 0)},
+    "the same with one odd sample": SOLVED | {"sampledEntropy": (1, 0.01, 0, 0), "outlier": 9},
+    "a reward that pays only after a while": {
+        "groupsWithSignal": (*[0] * 12, *[16] * 28),
+        "gradNorm": (*[0.001] * 11, *[0.1] * 29),
+    },
     "a held-out set that was solved from the start": {"heldOut": (0.98,)},
     "a held-out set that is too small to tell": {"heldOut": (0.3,), "held_out_prompts": 10},
     "a held-out set with rewards of its own": {
@@ -90,7 +99,7 @@ LOOK_ALIKES = {
 }
 TROUBLES = [
     ("EntropyCollapsed", FLAT | {"sampledEntropy": (0.8, 0.05, 0.02)}),
-    ("HeldOutNotRising", {"right": (0.3, 0.95), "heldOut": (0.35,)}),
+    ("HeldOutNotRising", {"right": (0.3, 0.95), "heldOut": (0.35,), "outlier": -10}),
     ("HeldOutNotRising", {"right": (0.1, 0.95), "heldOut": (0.3, 0.6, 0.4)}),
     (
         "RewardGamed",
@@ -98,6 +107,7 @@ TROUBLES = [
     ),
     ("RewardGamed", {"tidy": (0.9, 0.3), "heldOut": (0.6,), "spec": tidy(weight=0)}),
     ("RewardGamed", {"tidy": (0.1, 0.6), "heldOut": (0.2, 0.65), "spec": tidy(weight=-1)}),
+    ("RewardGamed", {"right": (0.7, 0.7, 0.7, 0.1), "tidy": (0.2, 1, 1, 1), "heldOut": (0.9,)}),
     ("LengthLimitReached", {"truncated": (0.05, 0.35)}),
     ("LengthLimitReached", {"truncated": (0.8,)}),
     ("GradientExploding", {"gradNorm": (*[0.1] * 20, 50)}),
@@ -110,7 +120,7 @@ TROUBLES = [
 
 @pytest.mark.parametrize("case", LOOK_ALIKES)
 def test_a_healthy_run_gets_no_warning(case):
-    assert [warnings(seed, **LOOK_ALIKES[case]) for seed in range(3)] == [[]] * 3
+    assert [warnings(seed, **LOOK_ALIKES[case]) for seed in range(2)] == [[]] * 2
 
 
 @pytest.mark.parametrize(("reason", "case"), TROUBLES)

@@ -28,6 +28,18 @@ async def test_a_warning_is_told_once_and_outlasts_a_resume(rig):
     assert json.loads((rig.output / "status.json").read_text())["warnings"] == [warning.to_dict()]
 
 
+async def test_a_new_job_keeps_the_warnings_only_if_it_keeps_the_recipe(rig):
+    rig.set(rollout={"maxTokens": 40})
+    await rig.replica()
+    warnings = (await rig.trainer().succeeds()).progress.warnings
+    rig.set(checkpoint={"resumeFrom": str(rig.output)}, training={"steps": 9})
+    assert (await rig.trainer(output=rig.folder / "same").succeeds()).progress.warnings == warnings
+    for steps, found in (10, None), (12, None), (13, 13):  # the later two resume it
+        rig.set(rollout={"maxTokens": 41}, training={"steps": steps})
+        report = await rig.trainer(output=rig.folder / "other").succeeds()
+        assert (report.progress.warnings and report.progress.warnings[0].step) == found
+
+
 async def test_held_out_results_are_judged_against_the_steps_before_a_resume(rig):
     rig.set(training={"steps": 6}, evaluation={"everySteps": 6, "datasets": [{"name": "test"}]})
     rig.set(sync={"maxStaleness": 0})
@@ -35,7 +47,7 @@ async def test_held_out_results_are_judged_against_the_steps_before_a_resume(rig
     rig.task.reward = lambda row, tokens: 0 if row >= 500 else int(tokens[0]) // 1000
     await rig.replica()
     assert (await rig.trainer().succeeds()).progress.warnings is None
-    for steps in (12, 13):
+    for steps in (12, 13, 14):
         rig.set(training={"steps": steps})
         (warning,) = (await rig.trainer().succeeds()).progress.warnings
         assert (warning.reason, warning.step) == ("HeldOutNotRising", 12)

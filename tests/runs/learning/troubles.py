@@ -27,13 +27,13 @@ TROUBLES = {
     # The answers cannot be known, so the policy settles on the commonest.
     "EntropyCollapsed": {
         "dataset": {"source": "guesses.jsonl"},
-        "training": {"steps": 20, "learningRate": 0.001},
+        "training": {"steps": 30, "learningRate": 0.001},
         "sync": {"maxStaleness": 0},
     },
     # Every training row has the answer 7, and the held-out rows have any.
     "HeldOutNotRising": {
         "dataset": {"source": "sevens.jsonl"},
-        "training": {"steps": 16, "learningRate": 0.002},
+        "training": {"steps": 20, "learningRate": 0.002},
         "evaluation": {"everySteps": 4, "datasets": [{"name": "test", "source": "test.jsonl"}]},
     },
     # Words pay better than the digit that is asked for.
@@ -57,12 +57,12 @@ TROUBLES = {
     "GradientExploding": {
         "rewards": [{"name": "unbounded", "function": "rewards:unbounded"}],
         "rollout": {"promptsPerStep": 2, "maxTokens": 16},
-        "training": {"steps": 30, "learningRate": 0.01},
+        "training": {"steps": 60, "learningRate": 0.01},
         "sync": {"maxStaleness": 0},
     },
     # Large steps, on samples that are several steps old.
     "MismatchExploding": {
-        "training": {"steps": 16, "learningRate": 0.03},
+        "training": {"steps": 12, "learningRate": 0.03},
         "sync": {"maxStaleness": 4},
     },
 }

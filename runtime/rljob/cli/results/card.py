@@ -262,7 +262,7 @@ def _public(value: Any, *, free_form: bool = False) -> Any:
     if isinstance(value, list):
         return [_public(item, free_form=free_form) for item in value]
     if isinstance(value, str):
-        return MASK if free_form else re.sub(r"\b(?!hf://)[a-z][a-z0-9+]*://\S+", MASK, value)
+        return MASK if free_form else re.sub(r"\b(?!hf://)[A-Za-z][\w+]*://\S+", MASK, value)
     return value
 
 

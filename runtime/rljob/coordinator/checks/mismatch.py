@@ -8,13 +8,15 @@ from dataclasses import replace
 from rljob.algorithms.policy_gradient import datum
 from rljob.api.wire import Adapter
 from rljob.coordinator.scheduler import Scheduler
-from rljob.core.errors import SkipRow
+from rljob.core.errors import JobError, SkipRow
 from rljob.core.types import Datum, Request
 from rljob.replicas.replica import Replica
 from rljob.task.trajectory import BrokenTurn, Trajectory
 
 EVERY_STEPS = 5
 COMPLETIONS, TOKENS = 4, 64
+PROMPT_TOKENS = 4096
+"""A long prompt gets fewer completions, as the learner may have to read it again for each."""
 BEFORE_ALL = 0
 """Their priority in vLLM, where that of a group is its step."""
 PATIENCE_SECONDS, MOST_WAITED = 10, 0.01
@@ -57,10 +59,11 @@ class FreshSamples:
             return adapter if adapter.name in replica.state.adapters else None
 
         tokens = min(model.max_tokens, TOKENS)
-        request = replace(model, n=COMPLETIONS, max_tokens=tokens, routing_from=0)
+        n = max(1, min(COMPLETIONS, PROMPT_TOKENS // len(model.prompt)))
+        request = replace(model, n=n, max_tokens=tokens, routing_from=0)
         sampler = self._scheduler.new_sampler(("mismatch", adapter.version), pinned, BEFORE_ALL)
         data = []
-        with contextlib.suppress(SkipRow, BrokenTurn):
+        with contextlib.suppress(SkipRow, JobError, BrokenTurn):  # training meets any real fault
             for turn in await sampler.generate(request):
                 trajectory = Trajectory()
                 trajectory.add(turn, request.input)

@@ -54,9 +54,10 @@ class Objective:
             entropy=entropy,
         )
         if clipped is not None:
-            sides = clipped if clipped.dtype == torch.int8 else clipped * (log_p - log_q).sign()
-            values["clippedFraction"] = clipped != 0
-            values["clippedLowFraction"], values["clippedHighFraction"] = sides < 0, sides > 0
+            high = clipped > 0 if clipped.dtype == torch.int8 else log_p > log_q
+            values["clippedFraction"] = clipped = clipped.float().abs()
+            values["clippedLowFraction"] = clipped * ~high
+            values["clippedHighFraction"] = clipped * high
         if base is not None:
             values["kl"] = divergence(base - log_p)
             loss = loss + settings.kl_coefficient * values["kl"]

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 SHORTEST, LONGEST = 5, 50
 """A window has a tenth of the steps so far, within these bounds."""
 HORIZON = 1000
-"""How many steps back a series' noise and its best window are looked for."""
+"""The steps that tell a series' noise and its usual values."""
 SIGMAS = 4
 """A change counts from this many standard errors. Two would be met by chance in every long run."""
 
@@ -81,9 +81,9 @@ class Series:
 
     def best(self, sign: float = 1) -> Window:
         """The highest window before the recent one, or with a negative sign the lowest."""
-        earlier = self.tail()[: -self.width]
-        sums = np.convolve(sign * earlier, np.ones(self.width), "valid")
-        return self._ending(len(self) - len(earlier) + int(sums.argmax()))
+        width = self.width
+        sums = np.cumsum(np.append(0, self.tail(len(self))[:-width])) * sign
+        return self._ending(int((sums[width:] - sums[:-width]).argmax()) + width)
 
     @property
     def margin(self) -> float:
@@ -106,8 +106,7 @@ class Curves:
         self.gradient = Series()
         """It leaves out the steps with nothing to learn from."""
         self.rewards = {name: Series() for name in rewards}
-        self.lowest, self.highest = math.inf, -math.inf
-        """The rewards of the run's worst sample and its best."""
+        self._worst, self._best = Series(), Series()
 
     def add(self, line: Mapping[str, Any]) -> None:
         parts = line.get("rewards", {})
@@ -118,15 +117,22 @@ class Curves:
             (self.longest, line.get("maxCompletionLength")),
             (self.mismatch, line.get("mismatchKL")),
             (self.sampler, line.get("samplerKL")),
-            (self.gradient, line.get("gradNorm") or None),
+            (self.gradient, (line.get("groupsWithSignal") and line.get("gradNorm")) or None),
+            (self._worst, line.get("minReward")),
+            (self._best, line.get("maxReward")),
             *((own, parts.get(name)) for name, own in self.rewards.items()),
         ):
             if value is not None:
                 series.add(line["step"], value)
-        self.lowest = min(self.lowest, line.get("minReward", math.inf))
-        self.highest = max(self.highest, line.get("maxReward", -math.inf))
+
+    @property
+    def highest(self) -> float:
+        """A reward that samples reach in a tenth of the steps, so that no outlier sets it."""
+        return float(np.quantile(self._best.tail(), 0.9, method="lower")) if self._best else 0
 
     @property
     def span(self) -> float:
-        """The range of the samples' rewards, which gives them a scale."""
-        return max(0, self.highest - self.lowest)
+        """The usual range of the samples' rewards, which gives them a scale."""
+        if not self._worst:
+            return 0
+        return self.highest - float(np.quantile(self._worst.tail(), 0.1, method="higher"))

@@ -12,7 +12,7 @@ import numpy as np
 from rljob.api.reasons import Reason
 from rljob.api.spec import Spec
 from rljob.api.status import EvaluationStatus
-from rljob.telemetry.learning.curves import Curves
+from rljob.telemetry.learning.curves import Curves, Series
 
 NOTABLE = 0.1
 """The least change of the reward that matters, as a share of the samples' range."""
@@ -25,16 +25,18 @@ MOSTLY_CUT, OFTEN_CUT, MORE_CUT = 0.5, 0.2, 0.15
 LASTING_RISE, SPIKE = 10, 20
 NORMS = 3
 """The gradient's rise lasts for this many steps, and as many before it tell what is usual."""
+MOST_COMPARED = 100
 SAMPLER_KL, HARMFUL_KL, RUINOUS_KL = 0.02, 0.1, 1.0
 
 
 def entropy_collapsed(curves: Curves, spec: Spec) -> str | None:
     entropy, reward = curves.entropy, curves.reward
-    if not (entropy.has_trend and reward.has_trend and curves.span):
+    if not (entropy.has_trend and reward.has_trend):
         return None
-    gone = entropy.recent.mean < ENTROPY_LEFT * entropy.start.mean
-    unsolved = curves.highest - reward.recent.mean > REWARD_MISSED * curves.span
-    if not (gone and unsolved) or reward.recent.mean - reward.previous.mean > reward.margin / 2:
+    if entropy.recent.mean >= ENTROPY_LEFT * entropy.start.mean:
+        return None
+    unsolved = curves.highest - reward.recent.mean > REWARD_MISSED * curves.span > 0
+    if not unsolved or reward.recent.mean - reward.previous.mean > reward.margin / 2:
         return None
     return (
         f"the policy has stopped exploring: its entropy fell from {entropy.start} to "
@@ -56,12 +58,10 @@ def reward_gamed(curves: Curves, spec: Spec) -> str | None:
         if name in lengths or sign * (before.mean - now.mean) <= least:
             continue
         for other, gaining in known.items():
-            then = gaining.at(before.last)
-            gain = signs.get(other, 1) * (gaining.recent.mean - then.mean)
-            if other not in unpaid and gain > gaining.margin:
+            if other not in (name, *unpaid) and _is_won(gaining, signs.get(other, 1)):
                 return (
-                    f"the reward {other} is won at the cost of {name}: it went from {then} to "
-                    f"{gaining.recent}, while {name} went from {before.mean:.3g} to "
+                    f"the reward {other} is won at the cost of {name}: it went from "
+                    f"{gaining.start} to {gaining.recent}, while {name} went from {before} to "
                     f"{now.mean:.3g}. Read the best samples. Raise the weight of {name}, or have "
                     f"{other} pay only when {name} is met"
                 )
@@ -133,14 +133,14 @@ def mismatch_exploding(curves: Curves, spec: Spec) -> str | None:
 
 
 def held_out_not_rising(curves: Curves, results: Sequence[EvaluationStatus]) -> str | None:
-    """Judge the last of one held-out set's results against each one before it."""
+    """Judge the last of one held-out set's results against those before it."""
     reward, now = curves.reward, results[-1]
     if not reward.has_trend or now.reward is None or now.standard_error is None:
         return None
     trained, least = reward.at(now.step), max(reward.margin, NOTABLE * curves.span)
     # That of a difference, twice over. A small set's is often too low, so its largest stands in.
     error = 2 * math.sqrt(2) * max(one.standard_error or 0 for one in results)
-    for then in results[:-1]:
+    for then in results[: -1 : len(results) // MOST_COMPARED + 1]:
         if then.reward is None or now.reward >= trained.mean:  # training may only be catching up
             continue
         before = reward.at(then.step)
@@ -154,6 +154,12 @@ def held_out_not_rising(curves: Curves, results: Sequence[EvaluationStatus]) -> 
                 "more varied rows, or export the best checkpoint"
             )
     return None
+
+
+def _is_won(reward: Series, sign: float) -> bool:
+    """Whether it has gained since the start, and kept that."""
+    now, margin = sign * reward.recent.mean, reward.margin
+    return now - sign * reward.start.mean > margin >= sign * reward.best(sign).mean - now
 
 
 def _fall(curves: Curves, since: int) -> str | None:
