@@ -234,6 +234,13 @@ def test_a_malformed_template_is_an_error_and_not_a_crash(template):
         templates(make_job(podTemplate=template, inference={"gpus": 0}))
 
 
+def test_a_claim_stays_in_its_jobs_sweep():
+    job = make_job(storage={"url": None})
+    assert "rljob.dev/sweep" not in storage.claim(job)["metadata"]["labels"]
+    job.seen.labels["rljob.dev/sweep"] = "digits"
+    assert storage.claim(job)["metadata"]["labels"]["rljob.dev/sweep"] == "digits"
+
+
 def test_a_shown_location_can_be_resumed_from():
     first = make_job(storage={"url": None, "claimName": "runs"})
     assert storage.claim(first) is None and storage.location(first) == "pvc://runs/job-0123abcd"

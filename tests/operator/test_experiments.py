@@ -121,9 +121,15 @@ def test_a_sweep_is_made_whole_or_not_at_all_and_pruned_by_its_name(
     assert plugin("report", "digits") == "Wrote comparison.html\n"  # though neither has started
     assert "<code>0.0003</code>" in Path("comparison.html").read_text()
     assert "is a sweep. Name one of its runs: digits-lr-1e-4" in plugin("watch", "digits", code=2)
+    for name, phase in ("digits-lr-1e-4", "Failed"), ("digits-lr-3e-4", "Succeeded"):
+        plugin("wait", "digits", "--timeout=0.5", code=124)
+        handle(site, namespace, name).wait(phase="Suspended")
+        site.cluster.patch("RLJob", namespace, f"{name}/status", {"status": {"phase": phase}})
+    said = plugin("wait", "digits", code=1)
+    assert "digits-lr-1e-4 failed" in said and "digits-lr-3e-4 succeeded" in said
 
     plugin("submit", manifest)
-    for name in named(site, namespace):
+    for name in ("digits", "digits-lr-1"):
         handle(site, namespace, name).wait(phase="Suspended")
     assert "both a job and a sweep" in plugin("prune", "digits", "--yes", code=2)
     plugin("prune", "sweep/digits", "--yes")

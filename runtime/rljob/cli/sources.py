@@ -164,16 +164,21 @@ class JobSource(ClaimSource):
 
 def find_run(text: str, cluster: Cluster, image: str | None) -> RunSource:
     """Find the one run that the user named."""
-    if folder := _find_folder(text, cluster, image):
-        return folder
-    if re.fullmatch(NAME, name := job_name(text)) and (body := cluster.get("rljobs", name)):
-        return JobSource(ClusterJob(body), cluster, image)
-    runs = inventory.cluster_runs(cluster)
-    found = inventory.named(runs, text) or _of_sweep(runs, text)
-    if len(found) > 1:
+    if len(found := find_run_or_sweep(text, cluster, image)) > 1:
         names = ", ".join(run.name for run in found)
         raise JobError(Reason.INVALID_RUN, f"{text} is a sweep. Name one of its runs: {names}")
-    return source_of(found[0], cluster, image) if found else _by_name(text, cluster, image)
+    return found[0]
+
+
+def find_run_or_sweep(text: str, cluster: Cluster, image: str | None) -> list[RunSource]:
+    """Find the run of this name, or if there is none, the runs of the sweep."""
+    if folder := _find_folder(text, cluster, image):
+        return [folder]
+    if re.fullmatch(NAME, name := job_name(text)) and (body := cluster.get("rljobs", name)):
+        return [JobSource(ClusterJob(body), cluster, image)]
+    runs = inventory.cluster_runs(cluster)
+    found = inventory.named(runs, text) or _of_sweep(runs, text)
+    return [source_of(run, cluster, image) for run in found] or [_by_name(text, cluster, image)]
 
 
 def find_runs(texts: Sequence[str], cluster: Cluster, image: str | None) -> list[RunSource]:

@@ -26,6 +26,8 @@ from rljob.api.spec import Spec
 GROUP = "rljob.dev"
 VERSION = "v1alpha1"
 KIND = "RLJob"
+SWEEP_LABEL = f"{GROUP}/sweep"
+"""On each job of a sweep, and on its claim."""
 ARCHIVE = "rljob-code.tar.gz"
 """The key under which `rljob submit` puts a whole folder in the ConfigMap `code.configMap`."""
 

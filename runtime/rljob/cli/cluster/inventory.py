@@ -4,11 +4,11 @@ import json
 from dataclasses import dataclass
 from datetime import datetime
 
-from rljob.api.manifest import GROUP
+from rljob.api.manifest import GROUP, SWEEP_LABEL
 from rljob.api.workload import CLAIM_SCHEME
 from rljob.cli.cluster.kubectl import CLAIMS, Cluster, ClusterJob, Object, job_name
 
-SWEEP, SWEEP_LABEL = "sweep/", f"{GROUP}/sweep"
+SWEEP = "sweep/"
 JOB_LABEL, UID_LABEL, ROLE_LABEL = (f"{GROUP}/{key}" for key in ("job", "uid", "role"))
 RECORD, RECORD_KEY = "record", "job.json"
 

@@ -87,11 +87,12 @@ def wait(
         float | None, Option(parser=options.to_seconds, metavar="TIME", help="Such as 90s or 2h.")
     ] = None,
 ) -> None:
-    """Wait for a run's end. Exit with 0 on success, 1 on failure, 124 on a timeout."""
+    """Wait for a run or a sweep to end. Exit with 0 on success, 1 on failure, 124 on a timeout."""
     from rljob.cli.look.wait import time_limit, wait
+    from rljob.cli.sources import find_run_or_sweep
 
-    with time_limit(timeout), open_run(run, cluster) as source:
-        wait(source)
+    with time_limit(timeout):
+        wait(find_run_or_sweep(run, cluster, None))
 
 
 @command

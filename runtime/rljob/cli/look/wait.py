@@ -10,10 +10,21 @@ from rljob.cli.sources import RunSource
 from rljob.core.errors import JobError, Reason, TransientError
 
 
-def wait(source: RunSource) -> None:
-    for _ in follow(source):
-        pass
-    print(f"{source.name} succeeded")
+def wait(sources: list[RunSource]) -> None:
+    """Wait for all the runs, also after one has failed."""
+    failures = []
+    for source in sources:
+        try:
+            with contextlib.closing(source):
+                for _ in follow(source):
+                    pass
+            print(f"{source.name} succeeded")
+        except JobError as failure:
+            if failure.reason == Reason.TIMEOUT:
+                raise
+            failures.append(failure)
+    if failures:
+        raise JobError(failures[0].reason, "; ".join(failure.message for failure in failures))
 
 
 def follow(source: RunSource) -> Iterator[tuple[Status, TransientError | None]]:

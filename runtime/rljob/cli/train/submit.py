@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rljob.api import manifest as manifests
-from rljob.api.manifest import GROUP, RLJob
+from rljob.api.manifest import GROUP, SWEEP_LABEL, RLJob
 from rljob.cli import archive as archives
 from rljob.cli.checks.origins import check_origins
-from rljob.cli.cluster.inventory import SWEEP, SWEEP_LABEL
+from rljob.cli.cluster.inventory import SWEEP
 from rljob.cli.cluster.kubectl import IMMUTABLE, Cluster, ClusterJob, ImmutableChange, Object
 from rljob.cli.cluster.submission import APPLY, DRY_RUN, Submission
 from rljob.cli.overrides import Override, override_job
