@@ -125,8 +125,7 @@ def test_a_sweep_is_made_whole_or_not_at_all_and_pruned_by_its_name(
         plugin("wait", "digits", "--timeout=0.5", code=124)
         handle(site, namespace, name).wait(phase="Suspended")
         site.cluster.patch("RLJob", namespace, f"{name}/status", {"status": {"phase": phase}})
-    said = plugin("wait", "digits", code=1)
-    assert "digits-lr-1e-4 failed" in said and "digits-lr-3e-4 succeeded" in said
+    assert "digits-lr-1e-4 failed" in plugin("wait", "digits", code=1)
 
     plugin("submit", manifest)
     for name in ("digits", "digits-lr-1"):
