@@ -11,7 +11,7 @@ import yaml
 
 from e2e import jobs
 from e2e.checks import share_solved
-from e2e.kube import ROOT, Job, light_image, read_lines, wait_for
+from e2e.kube import ROOT, Job, read_lines, wait_for
 
 LONGEST_NAME = "the-longest-name-that-a-job-may-have-is-42"
 # Its variable VLLM_PORT=tcp://... would crash vLLM, were it injected.
@@ -118,7 +118,7 @@ def test_the_quickstart_learns(namespace, plugin, tmp_path, device, most_mismatc
 
     location = job.status["output"]["location"]
     namespace.kubectl("delete", "rljob", job.name)
-    plugin("export", location, f"--image={light_image()}", "-o", "late")
+    plugin("export", location, "-o", "late")
     assert weights(tmp_path / "late") == weights(results / "adapter")
     assert not namespace.list("pods", "rljob.dev/role=reader")
     wait_for("the code to go", lambda: not namespace.list("configmaps", "rljob.dev/job"), 120)

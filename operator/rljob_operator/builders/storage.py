@@ -2,7 +2,7 @@
 
 import hashlib
 
-from rljob.api.manifest import SWEEP_LABEL
+from rljob.api.manifest import READER_IMAGE, READER_SECRETS, SWEEP_LABEL
 from rljob.api.workload import CLAIM_SCHEME, claim_of
 from rljob_operator.job import ManagedJob
 from rljob_operator.objects import Object
@@ -19,6 +19,10 @@ def claim(job: ManagedJob) -> Object | None:
     named = {"storageClassName": storage.storage_class_name} if storage.storage_class_name else {}
     result = job.child("PersistentVolumeClaim", job.run, spec=spec | named)
     del result["metadata"]["ownerReferences"]
+    result["metadata"]["annotations"] = {
+        READER_IMAGE: job.images.sidecar,
+        READER_SECRETS: " ".join(job.config.image_pull_secrets),
+    }
     if sweep := job.seen.labels.get(SWEEP_LABEL):
         result["metadata"]["labels"][SWEEP_LABEL] = sweep
     return result

@@ -28,6 +28,8 @@ VERSION = "v1alpha1"
 KIND = "RLJob"
 SWEEP_LABEL = f"{GROUP}/sweep"
 """On each job of a sweep, and on its claim."""
+READER_IMAGE, READER_SECRETS = f"{GROUP}/reader-image", f"{GROUP}/reader-pull-secrets"
+"""Annotations of a run's claim: an image that can read it once the RLJob is gone."""
 ARCHIVE = "rljob-code.tar.gz"
 """The key under which `rljob submit` puts a whole folder in the ConfigMap `code.configMap`."""
 

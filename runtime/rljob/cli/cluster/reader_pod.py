@@ -2,7 +2,7 @@
 
 import contextlib
 
-from rljob.api.manifest import GROUP
+from rljob.api.manifest import GROUP, READER_IMAGE, READER_SECRETS
 from rljob.api.workload import TemplateError, claim_of, merge
 from rljob.cli.cluster.kubectl import CLAIMS, Cluster, ClusterJob, Object
 from rljob.cli.cluster.temporary_pod import LOCKED, idle_pod, mount_claim, running
@@ -20,7 +20,11 @@ def reader_pod(
     """Run a reader pod for the length of the block, and yield its name."""
     name = claim_of(location)
     claim = _bound_claim(cluster, name) if name else None
+    noted = claim["metadata"].get("annotations", {}) if claim else {}
+    image = image or (None if job else noted.get(READER_IMAGE))
     pod = _build(job, _trainer_template(cluster, job) if job else {}, image, on_claim=bool(claim))
+    if secrets := noted.get(READER_SECRETS, "").split():
+        pod["spec"].setdefault("imagePullSecrets", [{"name": name} for name in secrets])
     if claim:
         mount_claim(cluster, pod, claim, read_only=True)
     return running(cluster, pod, "the pod that reads the run", seconds)

@@ -130,6 +130,7 @@ def _wait_until_running(cluster: Cluster, name: str, subject: str, seconds: floa
         failed = status["phase"] in ("Failed", "Succeeded") or cause.get("reason") in FATAL
         if failed or time.monotonic() > deadline:
             why = cause.get("message") or cause.get("reason") or f"waited {seconds:.0f} s"
-            raise JobError(Reason.READER_FAILED, f"{subject} did not start: {why}")
+            remedy = ". --image names another image" if "Image" in cause.get("reason", "") else ""
+            raise JobError(Reason.READER_FAILED, f"{subject} did not start: {why}{remedy}")
         time.sleep(0.3)
     raise JobError(Reason.READER_FAILED, f"{subject} was deleted before it started")

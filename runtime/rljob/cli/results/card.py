@@ -218,7 +218,12 @@ class ModelCard:
         yield "## Recipe"
         yield f"The run's last settings. `{MASK}` stands for an address or a hidden text."
         yield _block("yaml", yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True, width=100))
-        if changes := {step: some for step, some in self.record.changes.items() if some}:
+        changes = {  # to go on in another job is no change
+            step: others
+            for step, some in self.record.changes.items()
+            if (others := [one for one in some if not one.startswith("checkpoint.resume")])
+        }
+        if changes:
             yield "The recipe changed during the run:"
             yield "\n".join(
                 f"- From step {step}: {_escaped(', '.join(map(_public_change, some)))}"
