@@ -9,9 +9,11 @@ from typer.testing import CliRunner
 
 from rljob.api.spec import Spec
 from rljob.cli import app
+from rljob.cli.archive import select_recorded
 from rljob.cli.train.evaluation_spec import derive, held_out, without_idle_teacher
-from rljob.cli.train.launch import DefaultName
+from rljob.cli.train.launch import DefaultName, NewRun
 from rljob.core.bundle import datasets, write_tar
+from rljob.core.errors import JobError
 from rljob.local.job import LocalJob
 from rljob.store.lock import lock_folder
 from tests.api.samples import AGENT, SPEC, TEACHER, WARM_START, merged
@@ -75,6 +77,69 @@ def test_eval_runs_a_released_checkpoint_beside_its_run_with_its_own_code(start,
     base = start("eval", "finished", "--checkpoint=base", "-o", "base").job.spec
     commit = json.loads(Path("finished/run.json").read_text())["commit"]
     assert commit and (base.model.revision, base.checkpoint.resume_from) == (commit, None)
+
+
+def test_another_model_gets_no_revision_of_the_runs(start):
+    edit_spec("finished", model={"revision": "v1"})
+    command = ("eval", "finished", "--checkpoint=base", "--set=model.name=org/other")
+    assert start(*command).job.spec.model.revision == "main"
+    assert start(*command, "--set=model.revision=v1").job.spec.model.revision == "v1"
+
+
+@pytest.mark.parametrize("phase", ["Running", "Suspended"])
+def test_the_folder_of_a_clusters_job_is_not_trained_in_place(start, phase):
+    Path("stopped/.lock").unlink(missing_ok=True)
+    status = Path("stopped/status.json")
+    status.write_text(json.dumps(json.loads(status.read_text()) | {"phase": phase}))
+    assert "writing to it. Continue in a new folder, with -o" in rljob(
+        "continue", "stopped", code=2
+    )
+    assert start("continue", "stopped", "-o", "new").job.output.name == "new"
+
+
+def test_a_copy_with_stale_checkpoints_must_fetch_them_again(start):
+    (newest,) = Path("finished/checkpoints").iterdir()
+    early = newest.rename(newest.with_name("step-000003-attempt-1"))
+    rljob("fetch", "finished", "-o", "copy", "--with=checkpoints")
+    early.rename(newest)
+    rljob("fetch", "finished", "-o", "copy")
+    for command in (["continue", "--steps=9"], ["eval"], ["eval", "--checkpoint=best"]):
+        assert "`fetch --with checkpoints`" in rljob(*command, "copy", code=2)
+    assert start("eval", "copy", "--checkpoint=3").job.spec.checkpoint.resume_step == 3
+    rljob("fetch", "finished", "-o", "copy", "--with=checkpoints")
+    assert "from step 6" in start("continue", "copy", "--steps=9").said
+
+
+def test_two_commands_at_once_get_a_folder_each(tmp_path):
+    wish = (tmp_path / "run-eval", DefaultName("run", "eval"))
+    with NewRun().reserved(*wish) as first, NewRun().reserved(*wish) as second:
+        assert (first.name, second.name) == ("run-eval", "run-eval-2")
+
+
+def test_a_runs_copy_of_its_files_is_shipped_without_secrets_that_nobody_has_let_through(tmp_path):
+    spec = Spec.model_validate(
+        merged(
+            SPEC,
+            {"rewards": [{"name": "a", "function": "own:a"}], "dataset": {"source": "token.jsonl"}},
+        )
+    )
+    copy, project = tmp_path / "copy", tmp_path / "project"
+    for folder in (copy, project):
+        folder.mkdir()
+    for name in ("own.py", "token.jsonl", "prod.env", "ca.pem"):
+        (copy / name).touch()
+    found = select_recorded(spec, copy, None, {"ca.pem": copy / "ca.pem"})
+    assert (found.files.keys(), found.secrets) == (
+        {"own.py", "token.jsonl", "ca.pem"},
+        ["prod.env"],
+    )
+
+    (copy / "own.py").write_text("hf_" + "a" * 34)
+    (project / "own.py").touch()
+    with pytest.raises(JobError, match=r"needs own\.py, but it looks like it holds a secret"):
+        select_recorded(spec, copy, project, {})
+    (project / ".rljobignore").write_text("!own.py")
+    assert select_recorded(spec, copy, project, {}).files["own.py"] == copy / "own.py"
 
 
 def test_continue_trains_a_folder_in_place_unless_it_branches_off(start, tmp_path):

@@ -3,12 +3,16 @@
 import asyncio
 import errno
 import json
+import shutil
 
 import pytest
 
+from rljob.cli.runs.fetch import fetch
+from rljob.cli.sources import RunSource
 from rljob.core.errors import Reason
 from rljob.store.backends import files
 from rljob.store.folder import RunFolder
+from rljob.view.comparison import ComparedRun, differences
 from tests.fakes.learner import FakeLearner
 from tests.rig import lines
 
@@ -19,6 +23,7 @@ NO_LEARNER = {
     "sync": {"verify": False},
     "trainer": {"gpus": 0},
 }
+WITH_LEARNER = {"evaluation": {"standalone": False}, "trainer": {"gpus": 1}}
 
 
 @pytest.fixture
@@ -81,14 +86,49 @@ async def test_a_checkpoint_is_evaluated_with_no_learner_and_its_run_is_left_alo
     assert contents(parent) == before
 
 
-async def test_evaluating_again_in_a_folder_keeps_no_earlier_figure(rig, parent):
+async def test_a_finished_evaluation_is_kept_as_it_is(rig, parent):
     await evaluator(rig, resumeFrom=str(parent)).succeeds()
-    assert rewards(rig.folder / "eval") == {8: 12}
+    before = contents(own := rig.folder / "eval")
     rig.task.reward = lambda row, tokens: 0.5
-    await evaluator(rig).succeeds()
-    assert rewards(rig.folder / "eval") == {8: 0.5}
-    await evaluator(rig, resumeFrom=None).succeeds()
-    assert rewards(rig.folder / "eval") == {0: 0.5}
+    assert (await evaluator(rig).succeeds()).progress.evaluation[0].reward == 12
+    assert "checkpoint.resumeStep" in await evaluator(rig, resumeStep=6).fails("InvalidResume")
+    shutil.rmtree(*parent.glob("checkpoints/step-000008-*"))
+    assert "in the step" in await evaluator(rig, resumeStep=None).fails("InvalidResume")
+    rig.set(training={"steps": 2}, **WITH_LEARNER, checkpoint={"resumeFrom": None})
+    assert "a finished evaluation" in await rig.trainer(output=own).fails("InvalidResume")
+    assert contents(own) == before
+
+
+@pytest.mark.parametrize("verify", [False, True])
+async def test_an_evaluation_records_its_own_recipe_and_has_not_changed(
+    rig, parent, monkeypatch, verify
+):
+    runs = []
+    for name in ("a", "b"):
+
+        async def digests(*_, name=name):
+            return {"rewards.py": name}
+
+        monkeypatch.setattr(type(rig.task), "digests", digests)
+        if verify:
+            rig.set(training={"steps": 0}, checkpoint={"resumeFrom": str(parent)})
+            trainer = rig.trainer(output=rig.folder / name)
+        else:
+            trainer = evaluator(rig, name, resumeFrom=str(parent))
+        assert (await trainer.succeeds()).warnings == []
+        runs.append(ComparedRun.load(name, contents(rig.folder / name)))
+    assert differences(runs) == {"rewards.py": ["a", "b"]}
+
+
+async def test_a_copy_whose_checkpoints_are_stale_is_not_cut_back(rig, parent):
+    copy, (newest,) = rig.folder / "copy", parent.glob("checkpoints/step-000008-*")
+    shutil.rmtree(newest)
+    status = json.loads((parent / "status.json").read_text()) | {"phase": "Running"}
+    (parent / "status.json").write_text(json.dumps(status))
+    fetch(RunSource("run", str(parent)), copy, ["checkpoints"], everything=False)
+    before = contents(copy)
+    assert "fetch --with checkpoints" in await rig.trainer(output=copy).fails("InvalidResume")
+    assert contents(copy) == before
 
 
 async def test_an_evaluation_refuses_what_would_give_a_wrong_figure_or_lose_a_run(rig, parent):
@@ -136,7 +176,7 @@ async def test_an_evaluation_shows_its_progress_and_ends_only_with_a_stored_resu
         raise RuntimeError("the grader is down")
 
     rig.task.reward = broken
-    assert "the grader is down" in await evaluator(rig).fails("EvaluationFailed")
+    assert "the grader is down" in await evaluator(rig, "void").fails("EvaluationFailed")
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,11 @@ from pathlib import Path
 import pytest
 
 from rljob.api.manifest import ARCHIVE
+from rljob.cli.cluster.kubectl import Cluster
+from rljob.cli.cluster.submission import NameTaken
+from rljob.cli.selection import Shipment
+from rljob.cli.train.launch import DefaultName, NewRun
+from rljob.cli.train.origin import ManifestOrigin
 from tests.api import samples
 from tests.cli.helpers import Program
 from tests.operator import test_plugin
@@ -110,7 +115,7 @@ def test_eval_of_a_live_job_takes_no_trainer_gpu_and_prints_the_results(
         pod = end(job, progress={"evaluation": [RESULT]})
         said = program.ends(0)
     assert said.endswith(
-        "other: step 7 of digits\n"
+        f"other: step 7 of digits, on {spec['model']['name']}\n"
         "  reward      0.5 ± 0.062 (standard error)\n"
         "  pass@1      0.25\n"
         "  rewards     correct 0.5\n"
@@ -135,13 +140,19 @@ def test_eval_of_a_live_job_takes_no_trainer_gpu_and_prints_the_results(
 
 
 def test_eval_of_a_manifest_prints_json_or_fails_as_its_job_does(created, plugin, user, manifest):
-    with Program("eval", manifest, "--json", "--dataset=other.jsonl", **user) as program:
+    rows = {"test_token.jsonl": "", "a.jsonl": "hf_" + "a" * 34, "ignored.jsonl": ""}
+    Path("rows").mkdir()
+    for name, text in (rows | {".gitignore": "ignored.*"}).items():
+        Path("rows", name).write_text(text)
+    flags = ("--json", "--dataset=rows", "--set=model.name=org/other")
+    with Program("eval", manifest, *flags, **user) as program:
         end(job := created("digits-eval"), progress={"evaluation": [RESULT | {"step": 0}]})
         said = program.ends(0)
     found = json.loads(said[said.index("{") :])
     assert (found["name"], found["checkpoint"], found["verified"]) == ("digits-eval", "base", False)
     assert found["results"][0]["standardError"] == RESULT["standardError"]
-    assert {"rewards.py", "held-out/other.jsonl"} <= job.files.keys()
+    assert {"rewards.py", *(f"held-out/rows/{name}" for name in rows)} <= job.files.keys()
+    assert found["model"] == "org/other" and "held-out/rows/a.jsonl" in said[: said.index("{")]
 
     with Program("eval", manifest, "--verify", **user) as program:
         notice = {"reason": "InvalidDataset", "message": "no prompt column"}
@@ -149,6 +160,21 @@ def test_eval_of_a_manifest_prints_json_or_fails_as_its_job_does(created, plugin
         assert "digits-eval-2 failed: InvalidDataset: no prompt column" in program.ends(1)
     own = job.body["spec"]
     assert (own["trainer"]["gpus"], own["sync"]["verify"], own["training"]["steps"]) == (2, True, 0)
+
+
+def test_a_name_that_another_command_has_just_taken_is_left_to_it(
+    created, plugin, user, manifest, monkeypatch
+):
+    plugin("submit", manifest, "--name=digits-eval", "--set=suspend=true")
+    before = (other := created("digits-eval")).body["spec"]
+    monkeypatch.setenv("PATH", user["PATH"])
+    monkeypatch.setattr(Cluster, "select", lambda *_: [])  # as it was a moment ago
+    origin = ManifestOrigin(manifest, Cluster(kubeconfig=Path(user["KUBECONFIG"])))
+    job = (origin, origin.spec, DefaultName("digits", "eval"), Shipment())
+    with pytest.raises(NameTaken):
+        NewRun("digits-eval").submit(*job)
+    assert NewRun().submit(*job).name == "digits-eval-2"
+    assert created("digits-eval-2").files == other.files and other.body["spec"] == before
 
 
 def test_a_job_is_continued_by_one_that_outlives_it(site, namespace, created, plugin, manifest):
@@ -212,9 +238,11 @@ def test_a_released_run_on_a_claim_is_continued_after_its_job_has_gone(
             return program.ends(code)
 
     assert "Give them again: --set 'env[KEY].value=...'" in go_on(code=2)
-    assert "records no pod templates" in go_on("--set=env[KEY].value=new", code=0)
+    said = go_on("--set=env[KEY].value=new", code=0)
+    assert "records no pod templates" in said
+    assert "): game.py, test.jsonl, train.jsonl\nLeft out: job.yaml\n" in said
     job = created("old-to-9")
-    assert job.files.keys() == {"game.py", "job.yaml", "train.jsonl", "test.jsonl"}
+    assert job.files.keys() == {"game.py", "train.jsonl", "test.jsonl"}
     spec = job.body["spec"]
     assert (spec["env"], spec["checkpoint"]["resumeStep"]) == ([{"name": "KEY", "value": "new"}], 6)
     assert spec["environment"] == stored["environment"]

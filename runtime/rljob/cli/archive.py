@@ -4,14 +4,15 @@ import gzip
 import hashlib
 import os
 import shlex
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from rljob.api import limits
 from rljob.api.manifest import ARCHIVE
 from rljob.api.spec import Spec
-from rljob.cli.selection import IGNORE_FILE, Selection
+from rljob.cli.selection import IGNORE_FILE, Selection, Shipment
 from rljob.core.bundle import adapter_folder, datasets, functions, write_tar
 from rljob.core.errors import JobError, Reason
 from rljob.core.text import size
@@ -31,6 +32,12 @@ class Archive:
     selection: Selection
 
 
+def brings_code(spec: Spec, others: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether the job's files are at a URL, or in a ConfigMap among the manifest's `others`."""
+    named = [(one.get("kind"), (one.get("metadata") or {}).get("name")) for one in others]
+    return bool(spec.code and (spec.code.url or ("ConfigMap", spec.code.config_map) in named))
+
+
 def pack(spec: Spec, manifest: Path, elsewhere: Collection[str] = ()) -> Archive | None:
     """Pack the manifest's folder. None means that the job uses nothing in it.
 
@@ -38,8 +45,7 @@ def pack(spec: Spec, manifest: Path, elsewhere: Collection[str] = ()) -> Archive
     """
     folder = manifest.absolute().parent
     data, adapter = [name for name in data_paths(spec) if name not in elsewhere], _adapter(spec)
-    named = (*data, *adapter, *_requirements(spec))
-    wanted = [name for name in named if (folder / name).exists()] + _modules(spec, folder)
+    wanted = _wanted(spec, folder, data)
     if wanted or not (spec.code and spec.code.config_map):
         for name in data:
             if suffix(name) in SUFFIXES and not (folder / name).exists():
@@ -51,11 +57,8 @@ def pack(spec: Spec, manifest: Path, elsewhere: Collection[str] = ()) -> Archive
     if not wanted:
         return None
     selection = Selection(folder, manifest.name, data + adapter)
+    _require(wanted, selection, IGNORE_FILE)
     files = selection.files
-    for name in wanted:
-        if name != "." and not any(f"{file}/".startswith(f"{name}/") for file in files):
-            message = f"the job needs {name}, but {_why_not(name, selection)}"
-            raise JobError(Reason.INVALID_CODE, message)
     if packed := compress(files):
         return Archive(*packed, selection)
     sizes = sorted((path.stat().st_size, name) for name, path in files.items())
@@ -65,6 +68,21 @@ def pack(spec: Spec, manifest: Path, elsewhere: Collection[str] = ()) -> Archive
         f"{folder} is too big for a ConfigMap, which holds 1 MiB after compression. Its largest "
         f"files are {largest}. {_remedy(spec, manifest, sizes[-1][1])}",
     )
+
+
+def select_recorded(
+    spec: Spec, copy: Path, project: Path | None, vetted: Mapping[str, Path]
+) -> Shipment:
+    """What to ship of a run's copy of its files, over those of its project and by its rules.
+
+    `vetted` are the files that a ConfigMap holds already.
+    """
+    data = data_paths(spec) + _adapter(spec)
+    shipment = Selection(project, "", data) if project else Shipment()
+    shipment |= Selection(copy, "", data, rules=project) | Shipment(dict(vetted))
+    rules = f"the {IGNORE_FILE} of a folder that you name with --files"
+    _require(_wanted(spec, copy, data), shipment, str(project / IGNORE_FILE) if project else rules)
+    return shipment
 
 
 def compress(files: Mapping[str, Path]) -> tuple[bytes, str] | None:
@@ -92,11 +110,21 @@ def _remedy(spec: Spec, manifest: Path, largest: str) -> str:
     )
 
 
-def _why_not(name: str, selection: Selection) -> str:
-    if name.startswith(".."):
-        return "it lies outside the manifest's folder"
-    why = "looks like it holds a secret" if name in selection.secrets else "is left out"
-    return f"it {why}. To ship it all the same, put `!{name}` in {IGNORE_FILE}"
+def _wanted(spec: Spec, folder: Path, data: list[str]) -> list[str]:
+    """What the spec names in the folder."""
+    named = (*data, *_adapter(spec), *_requirements(spec))
+    return [name for name in named if (folder / name).exists()] + _modules(spec, folder)
+
+
+def _require(wanted: list[str], shipment: Shipment, rules: str) -> None:
+    for name in wanted:
+        if name == "." or any(f"{file}/".startswith(f"{name}/") for file in shipment.files):
+            continue
+        why = "looks like it holds a secret" if name in shipment.secrets else "is left out"
+        why += f". To ship it all the same, put `!{name}` in {rules}"
+        if name.startswith(".."):
+            why = "lies outside the manifest's folder"
+        raise JobError(Reason.INVALID_CODE, f"the job needs {name}, but it {why}")
 
 
 def data_paths(spec: Spec) -> list[str]:

@@ -1,6 +1,7 @@
-"""Which files of the manifest's folder `submit` ships."""
+"""Which files of a folder are shipped to the cluster."""
 
 import re
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from itertools import takewhile
 from pathlib import Path
@@ -8,9 +9,11 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec, PathSpec
 
 from rljob.core.errors import Reason, fail_as
+from rljob.core.text import plain, size
 from rljob.store.layout import ADAPTER_CONFIG, LOCK, ORIGIN
 
 IGNORE_FILE = ".rljobignore"
+MOST_LISTED = 40
 GLOB = re.compile(r"[*?[]")
 CLUTTER = re.compile(r"\..*|.*(~|\.log|\.pyc|\.egg-info)|nohup\.out|__pycache__")
 MADE_BY_TOOLS = ("node_modules", "wandb", "mlruns")
@@ -29,17 +32,60 @@ SECRET_TEXT = re.compile(
 )
 
 
-class Selection:
+@dataclass
+class Shipment:
+    """The files to ship by name, and the names of those that stay behind."""
+
+    files: dict[str, Path] = field(default_factory=dict)
+    secrets: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+    """The others, but for clutter, which nobody would look for."""
+
+    def __or__(self, other: "Shipment") -> "Shipment":
+        """Both together. The other's file of a name counts, and so does its being a secret."""
+        files = {name: file for name, file in self.files.items() if name not in other.secrets}
+        files |= other.files
+        secrets = {*self.secrets, *other.secrets} - files.keys()
+        left_out = {*self.left_out, *other.left_out} - files.keys() - secrets
+        return Shipment(files, sorted(secrets), sorted(left_out))
+
+    def under(self, folder: str) -> "Shipment":
+        return Shipment(
+            {f"{folder}/{name}": file for name, file in self.files.items()},
+            [f"{folder}/{name}" for name in self.secrets],
+            [f"{folder}/{name}" for name in self.left_out],
+        )
+
+    def describe(self, packed_bytes: int) -> str:
+        lists = {
+            f"Shipped ({size(packed_bytes)})": [*self.files],
+            "Left out": self.left_out,
+            "Left out, as likely secrets": self.secrets,
+        }
+        return "\n".join(f"{title}: {_some(names)}" for title, names in lists.items() if names)
+
+
+class Selection(Shipment):
     """A folder's files, sorted into those to ship, secrets, and others left out."""
 
-    def __init__(self, root: Path, manifest: str, data: list[str]) -> None:
-        # `data` lists the spec's datasets and its adapter's files, which are always shipped.
-        self.files: dict[str, Path] = {}
-        self.secrets: list[str] = []
-        self.left_out: list[str] = []  # but for clutter, which nobody would look for
-        self._root, self._manifest, self._data = root, manifest, data
-        self._git, _ = _rules(root / ".gitignore")
-        self._own, lines = _rules(root / IGNORE_FILE)
+    def __init__(
+        self,
+        root: Path,
+        manifest: str,
+        data: list[str],
+        *,
+        is_data: bool = False,
+        rules: Path | None = None,
+    ) -> None:
+        """`data` lists the spec's datasets and its adapter's files, which are always shipped.
+
+        `is_data` says that all of `root` is a dataset. If it is a copy, `rules` is the folder that
+        has its ignore files.
+        """
+        super().__init__()
+        self._root, self._manifest, self._data, self._is_data = root, manifest, data, is_data
+        self._git, _ = _rules((rules or root) / ".gitignore")
+        self._own, lines = _rules((rules or root) / IGNORE_FILE)
         taken_in = [line.strip()[1:].strip("/") for line in lines if line.startswith("!")]
         self._taken_in = [name for name in taken_in if "/" in name or not GLOB.search(name)]
         """The rules that name a place, and so reach into a folder that is left out."""
@@ -85,7 +131,7 @@ class Selection:
     def _takes(self, name: str, path: Path) -> bool:
         if name == self._manifest or CLUTTER.fullmatch(path.name):
             return False
-        is_data = any(name.startswith(f"{source}/") for source in self._data)
+        is_data = self._is_data or any(name.startswith(f"{source}/") for source in self._data)
         # For a folder the last rule counts, as `!*/` after `*` does in git.
         own = PathSpec(self._own.patterns) if path.is_dir() else self._own
         if (ignored := own.check_file(name).include) is None:
@@ -107,6 +153,11 @@ class Selection:
         if ignored:
             self.left_out.append(name)
         return not ignored
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - MOST_LISTED} more" if len(names) > MOST_LISTED else ""
+    return plain(", ".join(names[:MOST_LISTED]) + more)
 
 
 def _rules(file: Path) -> tuple[GitIgnoreSpec, list[str]]:

@@ -146,6 +146,8 @@ class Admission:
         spec, start, folder = self.settings.spec, self.start, self.folder
 
         def write() -> None:
+            if start.only_evaluates(spec):  # else a step records the recipe
+                start.recipes.note(start.step, spec)
             self._claim(spec)
             folder.write(layout.CODE, archive)
             folder.rewind(start.step if start.own else 0, start.recipes, start.is_warm(spec))

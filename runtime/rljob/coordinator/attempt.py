@@ -147,11 +147,15 @@ class Attempt(AttemptState):
         task = await self._start_task(admission, engines, resources)
         chosen = await start_algorithm(task, admission, resources, options.teachers, options.token)
         await admission.admit_task(task, chosen.digests)
+        evaluator = self._evaluator(admission, task, chosen, await self._samplers(resources))
+        if start.evaluated:  # and alike, so the result stands
+            await admission.patiently_stored(lambda: evaluator.load(0))
+            self._stage, self.history.has_begun = None, True
+            return
         own = spec.model_copy(update={"lora": spec.lora.within(task.workspaces[0].code)})
         policy = StoredPolicy(own, engines.commit, admission.checkpoint)
         weights = await admission.patiently(lambda: options.export_stored(policy, options.scratch))
         await admission.take_over(task.code.archive)
-        evaluator = self._evaluator(admission, task, chosen, await self._samplers(resources))
         await self._track(admission, spec)
         adapter, self._stage = self.publisher.publish(start.step, weights), None
         log.info("evaluating %s. With no learner, replicas are not verified", adapter.name)

@@ -35,6 +35,7 @@ BULKY = {
     layout.TABLES: "trackers",
 }
 OTHER = "other files"
+FETCH_CHECKPOINTS = "Bring it up to date with `fetch --with checkpoints`"
 PRIVATE = {layout.LOCK, layout.PROJECT, layout.DRAFTS, JOURNAL, DRAFT}
 ENTRIES = {*SMALL, *BULKY, *PRIVATE, layout.COMPILE_CACHE}
 """All that a run may have at the top of its folder."""
@@ -130,9 +131,8 @@ class FetchedFolder:
     def _check(self, name: str) -> None:
         path = self._folder / name
         with _writing(path):
-            linked = any(
-                (self._folder / part).is_symlink() for part in (name, *Path(name).parents[:-1])
-            )
+            parts = [Path(name), *Path(name).parents[:-1]]
+            linked = any((self._folder / part).is_symlink() for part in parts)
             known = self._files.get(name, (None, None))[1]
             if linked or (path.exists() and (path.is_dir() or sha256(path) != known)):
                 problem = f"{path} is not as `fetch` left it, so it would be lost"
@@ -225,7 +225,8 @@ def safe_names(names: Collection[str]) -> list[str]:
 
 def _read_journal(folder: Path) -> tuple[str | None, dict[str, tuple[str, str]]]:
     """A copy's origin, and by name each file's stamp at its source and its SHA-256."""
-    origin, files, journal = None, {}, folder / JOURNAL
+    origin: str | None = None
+    files, journal = {}, folder / JOURNAL
     for line in journal.read_bytes().splitlines() if journal.is_file() else ():
         with contextlib.suppress(ValueError):
             match json.loads(line):

@@ -28,6 +28,7 @@ from rljob.store.checkpoints import (
     to_serve,
     to_train,
 )
+from rljob.store.evaluations import read_evaluations
 from rljob.store.folder import RunFolder
 from rljob.store.identity import (
     OTHER_REMEDY,
@@ -38,9 +39,11 @@ from rljob.store.identity import (
     result_field,
 )
 from rljob.store.inheritance import Inheritance
+from rljob.store.mirror import FETCH_CHECKPOINTS, is_fetched
 from rljob.store.recipe import ONLY_AT_THE_START, Change, Recipe, RecipeLog, settings_of, summary
 
 OWN_REMEDY = "Undo the change, or start a new run in another place"
+EVALUATED = "this folder holds a finished evaluation, which would be lost"
 T = TypeVar("T")
 
 
@@ -60,8 +63,10 @@ class StartingPoint:
     unsaved: RecipeLog
     """The recipes of steps that no checkpoint has, and that this attempt will replace."""
     blank: bool
-    """Whether the folder holds no step, and so nothing that could be lost."""
+    """Whether the folder holds no step and no result, and so nothing that could be lost."""
     finished: bool
+    evaluated: bool
+    """Whether the folder holds a finished evaluation with no learner. `unsaved` is its recipe."""
     damaged_checkpoints: list[str]
     damaged_files: list[str]
 
@@ -81,6 +86,10 @@ class StartingPoint:
         """Whether the run has finished, and the spec asks for no more."""
         return self.finished and self.step >= spec.training.steps and self.is_warm(spec)
 
+    def only_evaluates(self, spec: Spec) -> bool:
+        """Whether a new run is to make no step, and so is meant to differ from any parent."""
+        return not (self.own or spec.training.steps or spec.warm_start)
+
     def ledger(self, identity: RunIdentity) -> LedgerState:
         """Where to go on in the dataset. Another run's place counts only for the same prompts."""
         if self.state is None or not self.step:
@@ -98,6 +107,10 @@ class StartingPoint:
     def changes(self, spec: Spec, digests: Mapping[str, str]) -> list[Change]:
         """How the recipe has changed. A finished run refuses settings that no step would use."""
         self.recipes.digests = self.unsaved.digests = digests
+        if self.evaluated:
+            self._refuse_other_evaluation(spec)
+        if self.only_evaluates(spec):
+            return []
         if not self.state:
             return self.unsaved.changes(spec)
         changes = self.recipes.changes(spec)
@@ -115,6 +128,14 @@ class StartingPoint:
                 "continue this one",
             )
         return changes
+
+    def _refuse_other_evaluation(self, spec: Spec) -> None:
+        changes = self.unsaved.changes(spec)
+        if [recipe.step for recipe in self.unsaved.recipes] != [self.step]:
+            changes.append(Change("the step"))
+        if changes:
+            message = f"{EVALUATED}. This one differs in {summary(changes)}. {OWN_REMEDY}"
+            raise JobError(Reason.INVALID_RESUME, message)
 
 
 @dataclass
@@ -154,7 +175,12 @@ def find_start(
     status = files.read(layout.STATUS, Status.model_validate_json) or Status()
     result, last = layout.result(full_weights=spec.training.full_weights)
     finished = last in folder.storage.names(result)
+    _refuse_stale_copy(folder, state, status)
     lost = _lost_checkpoint(spec, state, status, has_result=finished)
+    has_ended = not own and status.phase == "Succeeded"
+    evaluated = has_ended and bool(read_evaluations(folder.storage)[0])
+    if evaluated and not spec.standalone:
+        raise JobError(Reason.INVALID_RESUME, f"{EVALUATED}. Start a new run in another place")
     inheritance = files.read(layout.PARENT, Inheritance.model_validate_json) if own else None
     if not own and (other := spec.checkpoint.resume_from):
         wanted = to_serve if spec.standalone else to_train
@@ -177,9 +203,10 @@ def find_start(
         inheritance=inheritance or Inheritance(),
         code=files.read(layout.CODE, _whole_archive) if own else None,
         recipes=_recipes(folder.restored, parent, state.step) if state and learns else RecipeLog(),
-        unsaved=(None if state else files.read(layout.RECIPE, RecipeLog)) or RecipeLog(),
-        blank=not (own or stepped or folder.storage.read(layout.METRICS)),
+        unsaved=(None if state and learns else files.read(layout.RECIPE, RecipeLog)) or RecipeLog(),
+        blank=not (own or evaluated or stepped or folder.storage.read(layout.METRICS)),
         finished=finished and status.phase in ("Succeeded", Status().phase),
+        evaluated=evaluated,
         damaged_checkpoints=list(source.damaged.values()) or lost,
         damaged_files=files.damaged,
     )
@@ -201,6 +228,14 @@ def _refuse_training_run(folder: RunFolder) -> None:
         problem = "this folder holds a run that has trained, which evaluation.standalone replaces"
         remedy = "Evaluate in another place, and name this one in checkpoint.resumeFrom"
         raise JobError(Reason.INVALID_RESUME, f"{problem}. {remedy}")
+
+
+def _refuse_stale_copy(folder: RunFolder, state: CheckpointState | None, status: Status) -> None:
+    """A copy's history may have been fetched later than its checkpoints, and would be cut back."""
+    saved = status.checkpoint.step if status.checkpoint else 0
+    if (state.step if state else 0) < saved and is_fetched(Path(folder.location)):
+        problem = f"this folder is a copy that lacks the checkpoint of step {saved}"
+        raise JobError(Reason.INVALID_RESUME, f"{problem}. {FETCH_CHECKPOINTS}")
 
 
 def _lost_checkpoint(

@@ -12,10 +12,10 @@ from pathlib import Path
 from rljob.api.manifest import GROUP
 from rljob.api.spec import Spec
 from rljob.api.status import EvaluationStatus, Status
-from rljob.api.training import Checkpoint
+from rljob.api.training import Checkpoint, Model
 from rljob.api.wire import Report
 from rljob.cli.look.wait import follow
-from rljob.cli.selection import Selection
+from rljob.cli.selection import Selection, Shipment
 from rljob.cli.sources import JobSource, RunSource, load_run
 from rljob.cli.train import evaluation_spec, scores
 from rljob.cli.train.launch import DefaultName, NewRun
@@ -54,20 +54,24 @@ def evaluate(origin: Origin, options: EvalOptions, new: NewRun) -> None:
     if file := next((one for one in map(public_name, files) if suffix(one) in SUFFIXES), None):
         raise JobError(Reason.INVALID_DATASET, f"--split: {file} is one file, and has no splits")
     spec = evaluation_spec.derive(start, sets, verify=options.verify)
+    model = new.spec(origin, spec, here=bool(folder)).model.name
+    spec = _with_revision(origin, spec, model, options.checkpoint)
     spec = evaluation_spec.without_idle_teacher(new.spec(origin, spec, here=bool(folder)))
 
     if folder:
-        name, results = (
-            min(os.path.relpath(folder), str(folder), key=len),
-            _run_here(origin, spec, folder),
-        )
+        code = origin.code_here(spec)
+        with new.reserved(folder, default) as own:
+            results = _run_here(spec, code, own, origin.project)
+        name = min(os.path.relpath(own), str(own), key=len)
         command = ["rljob", "samples", name, "--evaluation"]
     else:
         job = new.submit(origin, spec, default, added)
         name, results = job.name, _wait_for(JobSource(job, origin.cluster, options.image), spec)
         command = ["kubectl", "rljob", "samples", name, "--evaluation", *origin.cluster.flags]
     is_base = not (spec.checkpoint.resume_from or spec.lora.init_from)
-    found = scores.Scores(name, origin.name, is_base, spec.sync.verify, results)
+    found = scores.Scores(
+        name, origin.name, public_name(spec.model.name), is_base, spec.sync.verify, results
+    )
     if options.as_json:
         print(found.to_json())
     else:
@@ -81,10 +85,8 @@ def _start(origin: Origin, checkpoint: str | None) -> Spec:
         raise JobError(Reason.INVALID_CHECKPOINT, "--checkpoint takes newest, best, base or a step")
     spec = origin.spec
     if checkpoint == "base":
-        commit = origin.commit() if isinstance(origin, RunOrigin) else None
-        model = spec.model.model_copy(update={"revision": commit or spec.model.revision})
         lora = spec.lora.model_copy(update={"init_from": None})
-        return spec.model_copy(update={"model": model, "lora": lora, "checkpoint": Checkpoint()})
+        return spec.model_copy(update={"lora": lora, "checkpoint": Checkpoint()})
     if not isinstance(origin, RunOrigin):
         if checkpoint:
             message = "a manifest has no checkpoints. Name a run, or leave --checkpoint out"
@@ -100,31 +102,42 @@ def _start(origin: Origin, checkpoint: str | None) -> Spec:
         ) from None
 
 
-def _dataset(given: str | None, *, here: bool) -> tuple[str | None, dict[str, Path]]:
+def _with_revision(origin: Origin, spec: Spec, model: str, checkpoint: str | None) -> Spec:
+    """Pin a run's base model to the commit that it used. Another `model` gets no revision of it."""
+    if model != spec.model.name and not spec.checkpoint.resume_from:
+        revision = Model(name=model).revision
+    elif checkpoint == "base" and isinstance(origin, RunOrigin):
+        revision = origin.commit() or spec.model.revision
+    else:
+        return spec
+    return spec.model_copy(update={"model": spec.model.model_copy(update={"revision": revision})})
+
+
+def _dataset(given: str | None, *, here: bool) -> tuple[str | None, Shipment]:
     """How the job is to name `--dataset`, and the files that must be shipped for that."""
     if given is None or "://" in given:
-        return given, {}
+        return given, Shipment()
     if not given:
         raise JobError(
             Reason.INVALID_DATASET, "--dataset needs a file, a folder, a URL or a hub id"
         )
     if not (path := Path(given).expanduser().absolute()).exists():
-        return given, {}  # the hub's, the pods', or among the job's own files
+        return given, Shipment()  # the hub's, the pods', or among the job's own files
     if here:
-        return str(path), {}
+        return str(path), Shipment()
     source = f"{SHIPPED}/{path.resolve().name if path.is_dir() else path.name}"
     if path.is_file():
-        return source, {source: path}
-    return source, {
-        f"{source}/{name}": file for name, file in Selection(path, "", []).files.items()
-    }
+        return source, Shipment({source: path})
+    if not (rows := Selection(path, "", [], is_data=True)).files:
+        raise JobError(Reason.INVALID_DATASET, f"--dataset: {given} has no file to ship")
+    return source, rows.under(source)
 
 
-def _run_here(origin: Origin, spec: Spec, folder: Path) -> list[EvaluationStatus]:
+def _run_here(spec: Spec, code: Path, folder: Path, project: Path | None) -> list[EvaluationStatus]:
     from rljob.core.concurrency import stop_on_signals
     from rljob.local.job import LocalJob
 
-    job, progress = LocalJob(spec, origin.code_here(spec), folder, origin.project), Progress()
+    job, progress = LocalJob(spec, code, folder, project), Progress()
     print(f"Evaluating in {folder}", file=sys.stderr)
     report = job.run(lambda runner: runner.run(stop_on_signals(), progress.show_report))
     if not report or report.state != "Succeeded":
@@ -170,8 +183,7 @@ class Progress:
 
     def show_report(self, report: Report) -> None:
         for warning in report.warnings:
-            # With a learner it is compared with its run, from which it is meant to differ.
-            if warning.reason != Reason.RUN_CHANGED and warning.message not in self._warned:
+            if warning.message not in self._warned:
                 self._warned.add(warning.message)
                 print(plain(f"warning: {warning.message}"), file=sys.stderr)
         self.show_status(report.to_status())

@@ -1,10 +1,12 @@
 """Starts the job that `eval` or `continue` has derived: on the cluster, or in a folder here."""
 
+import contextlib
+import dataclasses
 import itertools
 import json
 import re
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,11 +16,12 @@ from rljob.api.spec import Spec
 from rljob.api.workload import claim_of, merge
 from rljob.cli import archive as archives
 from rljob.cli.cluster.kubectl import Cluster, ClusterJob, Object
-from rljob.cli.cluster.submission import APPLY, DRY_RUN, Submission
+from rljob.cli.cluster.submission import NameTaken, Submission, apply_others
 from rljob.cli.cluster.temporary_pod import claim_affinity
 from rljob.cli.overrides import Override, apply_overrides, override_job
+from rljob.cli.selection import Shipment
 from rljob.cli.train.origin import Origin, RunOrigin
-from rljob.core.errors import JobError, Reason
+from rljob.core.errors import JobError, Reason, fail_as
 from rljob.core.redact import MASK, redact_spec
 from rljob.store.recipe import leaves
 
@@ -73,6 +76,22 @@ class NewRun:
             raise JobError(Reason.INVALID_OUTPUT, message)
         return folder
 
+    @contextlib.contextmanager
+    def reserved(self, folder: Path, default: DefaultName) -> Iterator[Path]:
+        """Make the folder of a default name, or the next if another command has made that since."""
+        if self.name or self.output:
+            yield folder
+            return
+        taken: set[str] = set()
+        with fail_as(Reason.INVALID_OUTPUT, f"cannot write to {folder.parent}", OSError):
+            while not _make(folder := folder.with_name(default.free(taken))):
+                taken.add(folder.name)
+        try:
+            yield folder
+        finally:
+            with contextlib.suppress(OSError):  # the run has begun
+                folder.rmdir()
+
     def spec(self, origin: Origin, derived: Spec, *, here: bool) -> Spec:
         """The derived spec with the user's overrides, checked as any manifest is."""
         given = derived.model_dump(mode="json", exclude_defaults=True)
@@ -89,43 +108,63 @@ class NewRun:
         return job.spec
 
     def submit(
-        self, origin: Origin, spec: Spec, default: DefaultName, added: Mapping[str, Path]
+        self, origin: Origin, spec: Spec, default: DefaultName, added: Shipment
     ) -> ClusterJob:
         """Create the job, with a copy of the origin's code that has the `added` files too."""
         cluster = origin.cluster
         taken = {job["metadata"]["name"] for job in cluster.select("rljobs")}
-        if self.name in taken:
-            message = f"there is an RLJob {self.name} already. Choose another --name"
-            raise JobError(Reason.INVALID_JOB, message)
-        files = origin.code_to_ship(spec, added)
+        if self.name and self.name in taken:
+            raise NameTaken(self.name)
+        shipment = origin.code_to_ship(spec, added.files)
         if isinstance(origin, RunOrigin):
             origin.source.close()  # a reader pod would keep the claim from the trainer's node
         given = _beside_its_claim(cluster, spec).model_dump(mode="json", exclude_defaults=True)
-        body = _body(self.name or default.for_a_job().free(taken), given, origin.metadata)
-        override_job(body, [], "--name")
-        new = _with_code(body, files, added)
-        new.check(cluster)
-        if origin.others:
-            beside = {"apiVersion": "v1", "kind": "List", "items": origin.others}
-            cluster.call(*APPLY, DRY_RUN, body=beside)
-            cluster.call(*APPLY, body=beside)
+        while True:
+            name = self.name or default.for_a_job().free(taken)
+            override_job(body := _body(name, given, origin.metadata), [], "--name")
+            new, listing = _with_code(body, shipment, added)
+            try:
+                job = _create(new, origin)
+                break
+            except NameTaken:  # by another command, just now
+                if self.name:
+                    raise
+                taken.add(name)
+        if listing:
+            print(listing, file=sys.stderr)
         if origin.is_redacted and not (spec.pod_template or spec.trainer.pod_template):
             print(NO_TEMPLATES.format(origin.name), file=sys.stderr)
-        return new.apply(cluster)
+        return job
 
 
-def _with_code(
-    body: Object, files: dict[str, Path] | None, added: Mapping[str, Path]
-) -> Submission:
+def _make(folder: Path) -> bool:
+    """Make a folder, and say whether it is new."""
+    with contextlib.suppress(FileExistsError):
+        folder.mkdir()
+        return True
+    return False
+
+
+def _create(new: Submission, origin: Origin) -> ClusterJob:
+    new = dataclasses.replace(new, only_new=True)
+    new.check(origin.cluster)
+    apply_others(origin.cluster, origin.others, dry_run=True)
+    apply_others(origin.cluster, origin.others)
+    return new.apply(origin.cluster)
+
+
+def _with_code(body: Object, shipment: Shipment | None, added: Shipment) -> tuple[Submission, str]:
+    """The job with its files, and the list of those for the user."""
     at_url = "Put the dataset at a URL or on the hub, and give that to --dataset"
-    if files is None:
-        if added:
+    if shipment is None:
+        if added.files:
             problem = "no file can be added to the job's own code.url or code.configMap"
             raise JobError(Reason.INVALID_DATASET, f"{problem}. {at_url}")
-        return Submission(body)
-    if not (files := {**files, **added}):
+        return Submission(body), ""
+    shipment = shipment | added
+    if not (files := shipment.files):
         spec = apply_overrides(body["spec"], ["code.configMap=null"])
-        return Submission(body | {"spec": spec})
+        return Submission(body | {"spec": spec}), shipment.describe(0)
     if not (packed := archives.compress(files)):
         largest = max(files, key=lambda name: files[name].stat().st_size)
         raise JobError(
@@ -134,11 +173,11 @@ def _with_code(
             f"The largest is {largest}. "
             + (
                 at_url
-                if added
+                if added.files
                 else "Upload an archive of them, and name it with --set code.url=URL"
             ),
         )
-    return Submission.with_code(body, *packed)
+    return Submission.with_code(body, *packed), shipment.describe(len(packed[0]))
 
 
 def _body(name: str, spec: Object, metadata: Object | None = None) -> Object:

@@ -23,13 +23,14 @@ from rljob.cli.cluster import inventory
 from rljob.cli.cluster.kubectl import Cluster, Object
 from rljob.cli.overrides import override_job
 from rljob.cli.results.weights import best_step
-from rljob.cli.selection import Selection
+from rljob.cli.selection import Shipment
 from rljob.cli.sources import ClaimSource, RunSource, find_run, source_of
 from rljob.cli.train.submit import in_namespace
 from rljob.core.errors import JobError, Reason
 from rljob.core.retry import retrying
 from rljob.store import layout
 from rljob.store.identity import ModelOrigin, no_checkpoint
+from rljob.store.mirror import FETCH_CHECKPOINTS, is_fetched
 from rljob.task.code.unpack import unpack
 from rljob.task.data.files import SUFFIXES, suffix
 
@@ -57,7 +58,7 @@ class Origin(Protocol):
     def code_here(self, spec: Spec) -> Path:
         """A folder with the files that this new spec needs, to run on this computer."""
 
-    def code_to_ship(self, spec: Spec, added: Collection[str]) -> dict[str, Path] | None:
+    def code_to_ship(self, spec: Spec, added: Collection[str]) -> Shipment | None:
         """The same files by name, apart from those `added`. None leaves `spec.code` as it is."""
 
 
@@ -74,15 +75,13 @@ class ManifestOrigin:
     def code_here(self, spec: Spec) -> Path:
         return self.project
 
-    def code_to_ship(self, spec: Spec, added: Collection[str]) -> dict[str, Path] | None:
-        code = spec.code
-        named = [(one.get("kind"), (one.get("metadata") or {}).get("name")) for one in self.others]
-        brings_code = code and (code.url or ("ConfigMap", code.config_map) in named)
+    def code_to_ship(self, spec: Spec, added: Collection[str]) -> Shipment | None:
+        code, brings_code = spec.code, archives.brings_code(spec, self.others)
         archive = None if brings_code else archives.pack(spec, self._path, added)
         check_origins(spec, self.project, self.cluster, shipped=bool(archive))
         if archive:
-            return archive.selection.files
-        return None if code and (code.url or code.config_map) else {}
+            return archive.selection
+        return None if code and (code.url or code.config_map) else Shipment()
 
 
 class RunOrigin:
@@ -133,7 +132,14 @@ class RunOrigin:
         step = best_step(self.status) if checkpoint == "best" else step
         if self.job and saved and step in (None, saved.step, saved.best_step):
             return saved.step if step is None else step
-        if not (steps := self._steps() if saved or not self.job else []):
+        steps = self._steps() if saved or not self.job else []
+        if saved and self.is_local and is_fetched(Path(self.location)):
+            wanted = saved.step if step is None else step
+            is_stale = not steps or steps[-1] < saved.step
+            if wanted not in steps and (is_stale or wanted == saved.best_step):
+                problem = f"{self.name} is a copy that lacks the checkpoint of step {wanted}"
+                raise JobError(Reason.INVALID_CHECKPOINT, f"{problem}. {FETCH_CHECKPOINTS}")
+        if not steps:
             message = f"{self.name} has no checkpoint{'' if self.status.finished else ' yet'}"
             raise JobError(Reason.NO_RESULTS, message)
         if step is None:
@@ -163,39 +169,42 @@ class RunOrigin:
     def code_here(self, spec: Spec) -> Path:
         from rljob.task.code.archive import link_the_rest
 
-        folder = self._own_code()
+        folder, _ = self._own_code()
         if self.project:
             link_the_rest(self.project, folder)
         self._require(spec, lambda name: (folder / name).exists())
         return folder
 
-    def code_to_ship(self, spec: Spec, added: Collection[str]) -> dict[str, Path] | None:
+    def code_to_ship(self, spec: Spec, added: Collection[str]) -> Shipment | None:
         if spec.code and (spec.code.url or spec.code.config_map not in (None, self._config_map)):
             return None
-        folder, data = self._own_code(), archives.data_paths(spec)
-        files = Selection(self.project, "", data).files if self.project else {}
-        files |= {
-            str(one.relative_to(folder)): one for one in sorted(folder.rglob("*")) if one.is_file()
-        }
-        self._require(spec, lambda name: name in files or name in added)
-        return files
+        folder, vetted = self._own_code()
+        shipment = archives.select_recorded(spec, folder, self.project, vetted)
+        self._require(spec, lambda name: name in shipment.files or name in added)
+        return shipment
 
     @property
     def _config_map(self) -> str | None:
         return self.spec.code.config_map if self.spec.code else None
 
-    def _own_code(self) -> Path:
-        """Unpack the files that it began with. `code.tar` has them, but for large ones."""
+    def _own_code(self) -> tuple[Path, dict[str, Path]]:
+        """Unpack the files that it began with. `code.tar` has them, but for large ones.
+
+        Returns their folder, and by name those that its ConfigMap has.
+        """
         folder, name = self._scratch / "code", self._config_map
         shipped = self.cluster.get("configmaps", name) if self.job and name else None
         folder.mkdir()
         if shipped:
             _unpack_config_map(shipped, folder)
+        vetted = {
+            str(one.relative_to(folder)): one for one in sorted(folder.rglob("*")) if one.is_file()
+        }
         is_whole = self.job and (not name or (shipped and shipped.get("immutable")))
         has_started = not self.job or self.status.attempt
         if not is_whole and has_started and (recorded := self._read(layout.CODE)):
             _unpack_over(recorded, folder, f"{layout.CODE} of {self.name}")
-        return folder
+        return folder, vetted
 
     def _require(self, spec: Spec, has: Callable[[str], bool]) -> None:
         for name in () if spec.code and spec.code.url else archives.data_paths(spec):

@@ -1,5 +1,6 @@
 """`rljob continue`: trains a run further, as a new job or in its own folder."""
 
+import contextlib
 import re
 import shlex
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 from rljob.api.manifest import GROUP
 from rljob.api.spec import Spec
 from rljob.api.training import Training
+from rljob.cli.selection import Shipment
 from rljob.cli.train.launch import DefaultName, NewRun
 from rljob.cli.train.origin import RunOrigin
 from rljob.core.errors import JobError, Reason
@@ -46,10 +48,11 @@ def resume(origin: RunOrigin, steps: str | None, checkpoint: str, new: NewRun) -
         if in_place:  # the trainer keeps to its own copy, and says if the project's has changed
             code = origin.project or code
         _warn_of_schedule(origin.spec.training, spec.training)
-        print(f"Continuing {origin.name} {plan}")
-        train(folder.name, LocalJob(spec, code, folder, origin.project))
+        with contextlib.nullcontext(folder) if in_place else new.reserved(folder, default) as own:
+            print(f"Continuing {origin.name} {plan}")
+            train(own.name, LocalJob(spec, code, own, origin.project))
         return
-    job = new.submit(origin, spec, default, {})
+    job = new.submit(origin, spec, default, Shipment())
     _warn_of_schedule(origin.spec.training, spec.training)
     watch = shlex.join(["kubectl", "rljob", "watch", job.name, *origin.cluster.flags])
     print(f"rljob.{GROUP}/{job.name} created. It continues {origin.name} {plan}")
@@ -65,6 +68,9 @@ def _refuse_running(origin: RunOrigin, *, in_place: bool) -> None:
         raise JobError(Reason.INVALID_RESUME, f"{problem}: use `{edit}`, or submit it again")
     if in_place and origin.source.in_use:
         raise JobError(Reason.INVALID_RESUME, f"{name} is training now. Wait for its end")
+    if in_place and not origin.source.has_ended(origin.status):
+        problem = f"{name} has not ended, and a cluster's job may be writing to it"
+        raise JobError(Reason.INVALID_RESUME, f"{problem}. Continue in a new folder, with -o DIR")
 
 
 def _refuse_idle(origin: RunOrigin, spec: Spec, reached: int, *, in_place: bool) -> None:

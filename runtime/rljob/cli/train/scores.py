@@ -14,6 +14,7 @@ class Scores:
     name: str
     """The evaluation's own run."""
     origin: str
+    model: str
     is_base: bool
     verified: bool
     results: list[EvaluationStatus]
@@ -23,6 +24,7 @@ class Scores:
             {
                 "name": self.name,
                 "run": self.origin,
+                "model": self.model,
                 "checkpoint": "base" if self.is_base else self.results[0].step,
                 "verified": self.verified,
                 "results": [result.to_dict() for result in self.results],
@@ -32,8 +34,10 @@ class Scores:
 
     def print(self) -> None:
         for result in self.results:
-            policy = "the base model" if self.is_base else f"step {result.step}"
-            print(plain(f"{result.name}: {policy} of {self.origin}"))
+            policy = (
+                "the base model" if self.is_base else f"step {result.step} of {self.origin}, on"
+            )
+            print(plain(f"{result.name}: {policy} {self.model}"))
             for label, text in _figures(result).items():
                 print(plain(f"  {label:<10}  {text}"))
 

@@ -12,14 +12,12 @@ from rljob.cli import archive as archives
 from rljob.cli.checks.origins import check_origins
 from rljob.cli.cluster.inventory import SWEEP
 from rljob.cli.cluster.kubectl import IMMUTABLE, Cluster, ClusterJob, ImmutableChange, Object
-from rljob.cli.cluster.submission import APPLY, DRY_RUN, Submission
+from rljob.cli.cluster.submission import APPLY, DRY_RUN, Submission, apply_others
 from rljob.cli.overrides import Override, override_job
 from rljob.cli.sources import side_by_side
 from rljob.cli.train import replace, sweep
 from rljob.core.errors import JobError, Reason
-from rljob.core.text import plain, size
 
-MOST_LISTED = 40
 SWEPT = f"{GROUP}/sweep-values"
 JOB_QUOTA = f"count/rljobs.{GROUP}"
 
@@ -58,13 +56,10 @@ def submit(manifest: Path, cluster: Cluster, options: SubmitOptions) -> None:
         check_origins(plan.job.spec, manifest.parent, cluster, shipped=bool(plan.archive))
     replace.check_heirs(specs, olds)
     _check_quota(cluster, sum(not plan.before for plan in plans))
-    beside = {"apiVersion": "v1", "kind": "List", "items": others}
-    if others:
-        cluster.call(*APPLY, DRY_RUN, body=beside)
+    apply_others(cluster, others, dry_run=True)
     with replace.stopped(cluster, olds) as stopped:
         replace.check_heirs(specs, stopped)  # now that they have saved
-        if others:
-            cluster.call(*APPLY, body=beside)
+        apply_others(cluster, others)
         _list_files(plans)
         retiring = {job.name: job for job in stopped}
         for plan in plans:
@@ -117,10 +112,7 @@ def _plan(
     options: SubmitOptions,
 ) -> PlannedJob:
     """Pack a job's files, and ask the cluster whether it would take the job."""
-    code = job.spec.code
-    named = [(each.get("kind"), (each.get("metadata") or {}).get("name")) for each in others]
-    brings_code = code and (code.url or ("ConfigMap", code.config_map) in named)
-    archive = None if brings_code else archives.pack(job.spec, manifest)
+    archive = None if archives.brings_code(job.spec, others) else archives.pack(job.spec, manifest)
     new = Submission.with_code(body, archive.data, archive.digest) if archive else Submission(body)
 
     found = cluster.get("rljobs", new.name)
@@ -188,15 +180,7 @@ def _check_quota(cluster: Cluster, count: int) -> None:
 
 def _list_files(plans: list[PlannedJob]) -> None:
     for archive in {plan.archive.digest: plan.archive for plan in plans if plan.archive}.values():
-        _list(f"Shipped ({size(len(archive.data))})", [*archive.selection.files])
-        _list("Left out", archive.selection.left_out)
-        _list("Left out, as likely secrets", archive.selection.secrets)
-
-
-def _list(title: str, names: list[str]) -> None:
-    more = f" and {len(names) - MOST_LISTED} more" if len(names) > MOST_LISTED else ""
-    if names:
-        print(plain(f"{title}: {', '.join(names[:MOST_LISTED])}{more}"))
+        print(archive.selection.describe(len(archive.data)))
 
 
 def _command(cluster: Cluster, *arguments: str) -> str:
