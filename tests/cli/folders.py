@@ -10,8 +10,8 @@ from tests.view.runs import lines
 RELEASED = Path(__file__).parents[1] / "compatibility/released"
 
 
-def stored_run(folder, of="finished", spec=None, status=None, held_out=None, code=None):
-    """A copy of a stored run. `held_out` changes its last evaluation, and `code` is a digest."""
+def stored_run(folder, of="finished", spec=None, status=None, held_out=None, code=None, rows=None):
+    """A copy of a stored run. `held_out` changes its last evaluation, and the rest are digests."""
     shutil.copytree(RELEASED / of, folder)
     for name, change in (("spec.json", spec), ("status.json", status)):
         stored = json.loads((folder / name).read_text())
@@ -20,7 +20,9 @@ def stored_run(folder, of="finished", spec=None, status=None, held_out=None, cod
         result = {"name": "test", "step": 6, "prompts": 200} | held_out
         (folder / "evaluation/step-000006.json").write_text(json.dumps([result]))
     if code:
-        recipe = {"step": 1, "settings": {}, "digests": {"game.py": code, "the dataset": "same"}}
+        digests = {"game.py": code, "the dataset": "same"}
+        digests |= {"the evaluation set test": rows} if rows else {}
+        recipe = {"step": 1, "settings": {}, "digests": digests}
         (folder / "recipe.jsonl").write_bytes(lines([recipe]))
     return folder
 

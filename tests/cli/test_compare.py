@@ -1,12 +1,16 @@
 """`list` and `compare`, on folders."""
 
+import itertools
 import json
+import math
 import statistics
 from pathlib import Path
 
 import pytest
 
+from rljob.cli.runs.results import needed_lead
 from rljob.store.lock import lock_folder
+from tests.api.samples import merged
 from tests.cli.folders import stored_run
 from tests.cli.helpers import rljob
 from tests.rig import lines
@@ -97,6 +101,7 @@ def test_the_figures_are_those_of_the_last_steps():
         ((0.8, 0.2, 0.79), {}, None, ["b"], "a and c are within the noise of each other. b is"),
         ((0.1, 0.9), {"standardError": None}, None, [], "Without standard errors"),
         ((0.0, 1.0), {"standardError": 0, "prompts": 3}, None, [], "too few prompts"),
+        ((0.5, 0.56), {"prompts": 10}, None, [], "within the noise"),
     ],
 )
 def test_a_run_is_called_better_only_beyond_the_noise(rewards, more, best, behind, said):
@@ -109,6 +114,80 @@ def test_runs_that_are_scored_differently_are_not_ranked():
     other = stored_run(Path("other"), spec=doubled, held_out={"reward": 1, "standardError": 0.02})
     (verdict,) = compared(*scored(0.5), other)["verdicts"]
     assert not verdict["best"] and "rewards[high].weight differs" in verdict["text"]
+
+
+def test_a_run_without_digests_hides_no_difference_between_the_others():
+    runs = [stored_run(Path(name), code=code) for name, code in (("a", "1"), ("b", "2"))]
+    found = compared(*runs, stored_run(Path("old")))
+    assert found["differences"] == {"game.py": ["1", "2", None]}
+    assert found["withoutDigests"] == ["old"]
+    assert "The code and data of old are not recorded" in rljob("compare", "a", "old")
+
+
+def held_out(**fields):
+    return {"evaluation": {"datasets": [{"name": "test"} | fields]}}
+
+
+@pytest.mark.parametrize(
+    ("spec", "result", "rows", "said"),
+    [
+        ({"dataset": {"source": "easy.jsonl"}}, {}, None, "the set's source differs"),
+        ({"dataset": {"answerColumn": "hint"}}, {}, "1", "the set's answerColumn differs"),
+        (held_out(temperature=1), {}, "1", "the set's temperature differs"),
+        (held_out(maxTokens=9), {}, "1", "the set's maxTokens differs"),
+        ({"rollout": {"maxTokens": 9}}, {}, "1", "the set's maxTokens differs"),
+        ({}, {"prompts": 12, "unscored": 488}, "1", "b scored only 12 of 500 samples"),
+        ({}, {"prompts": 50, "totalPrompts": 50}, None, "the number of prompts differs"),
+        ({}, {}, "2", "the set's rows differ"),
+        ({"model": {"name": "org/other"}}, {}, "2", "b is ahead"),
+        ({"dataset": {"source": "moved.jsonl"}}, {}, "1", "b is ahead"),
+        (
+            {"dataset": {"source": "b.jsonl"}} | held_out(source="train.jsonl"),
+            {},
+            None,
+            "b is ahead",
+        ),
+        ({"rollout": {"temperature": 0.5, "topK": 5}}, {}, "1", "b is ahead"),
+        ({"agent": {"sandbox": {"resources": {"limits": {"cpu": "2"}}}}}, {}, "1", "b is ahead"),
+    ],
+)
+def test_runs_are_ranked_only_on_the_same_test(spec, result, rows, said):
+    agent = {"environment": None, "agent": {"function": "game:play", "sandbox": {"image": "a"}}}
+    base = agent | held_out()
+    whole = {"standardError": 0.02, "prompts": 500, "totalPrompts": 500}
+    stored_run(Path("a"), spec=base, held_out=whole | {"reward": 0}, code="1", rows="1")
+    better = whole | {"reward": 1} | result
+    stored_run(
+        Path("b"),
+        spec=merged(base, spec) | {"environment": None},
+        held_out=better,
+        code="1",
+        rows=rows,
+    )
+    (verdict,) = compared("a", "b")["verdicts"]
+    assert said in verdict["text"] and bool(verdict["best"]) == ("ahead" in said)
+
+
+@pytest.mark.parametrize("prompts", [10, 12, 16, 20, 32, 50, 100])
+@pytest.mark.parametrize("rate", [0.1, 0.3, 0.5])
+def test_equally_good_runs_are_told_apart_about_one_time_in_twenty(prompts, rate):
+    """The exact chance, for rewards of 0 and 1."""
+    outcomes = [
+        (n / prompts, math.comb(prompts, n) * rate**n * (1 - rate) ** (prompts - n))
+        for n in range(prompts + 1)
+    ]
+    needed = needed_lead(prompts, runs=2)
+    chance = sum(
+        p * q
+        for (a, p), (b, q) in itertools.product(outcomes, repeat=2)
+        if abs(a - b) > needed * math.sqrt((a * (1 - a) + b * (1 - b)) / (prompts - 1))
+    )
+    assert chance < 0.06
+
+
+def test_the_needed_lead_is_students_t():
+    leads = [needed_lead(10, runs=2), needed_lead(31, runs=2), needed_lead(10, runs=5)]
+    assert leads == pytest.approx([2.262, 2.042, 3.690], abs=0.01)
 
 
 @pytest.mark.parametrize("width", [80, 120])

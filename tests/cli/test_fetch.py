@@ -215,3 +215,57 @@ def test_prune_spares_what_is_in_use_or_not_a_runs(run):
     (heir / "logs").symlink_to(Path("tool").absolute())
     assert "Its folder stays, with notes.md" in rljob("prune", heir, "--yes")
     assert names_in(heir) == {"notes.md"} and Path("tool/main.py").exists()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["prune", "--yes", "--in=..", "--phase=Succeeded", "--sweep="],
+        ["prune", "--yes", "--in=", "--phase=Succeeded"],
+        ["prune", "--yes", "--namespace=", "."],
+        ["prune", "--yes", ""],
+        ["compare", ".", ""],
+        ["fetch", ""],
+        ["list", ""],
+    ],
+)
+def test_an_empty_choice_is_refused(run, monkeypatch, arguments):
+    monkeypatch.chdir(run)
+    before = contents(Path())
+    result = CliRunner().invoke(app, arguments)
+    assert result.exit_code == 2 and "is empty" in result.output
+    assert contents(Path()) == before
+
+
+def write(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(name)
+
+
+def test_prune_spares_other_files_in_a_runs_own_folders():
+    run = stored_run(Path("done"))
+    before = contents(run)
+    write(run, "model/config.json", "model/model.safetensors", "evaluation/notes.md")
+    write(run, "adapter/README.md", "logs/mine.log", f"{CHECKPOINT}/adapter/model.gguf")
+    write(run, "checkpoints/best/state.json")
+    for nested in ("evaluation/other", "groups"):
+        stored_run(run / nested)
+    mine = {name: data for name, data in contents(run).items() if name not in before}
+    assert "Its folder stays, with adapter/README.md, " in rljob("prune", run, "--yes")
+    assert contents(run) == mine
+
+
+def test_prune_removes_all_that_a_run_with_full_weights_writes():
+    run = stored_run(Path("full"), spec={"training": {"weights": "Full"}})
+    for adapter in list(run.rglob("adapter")):
+        shutil.rmtree(adapter)
+    model = ["model/tokenizer.json", "model/more/chat.jinja", f"model/{layout.shard_file(1, 2)}"]
+    write(run, *model, layout.groups_file(1), layout.evaluated_samples_file(6, "test"))
+    write(run, *map(layout.log_file, ("trainer", "inference-0-vllm", "inference-0-sidecar")))
+    write(run, "tensorboard/events.out.tfevents.1.2", "wandb/offline-run-1_2-a/run-a.wandb")
+    write(run, ".drafts/model/half", "evaluation/.DS_Store")
+    write(run / CHECKPOINT, *model, f"training/{layout.shard_file(1, 1)}")
+    manifest = {"format": 2, "files": dict.fromkeys(model, "")}
+    (run / CHECKPOINT / "manifest.json").write_text(json.dumps(manifest))
+    assert "stays" not in rljob("prune", run, "--yes") and not run.exists()

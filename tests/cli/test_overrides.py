@@ -9,7 +9,7 @@ import yaml
 from rljob.api.errors import JobError
 from rljob.api.manifest import MAX_NAME, NAME, parse
 from rljob.cli.overrides import apply_overrides, load_job
-from rljob.cli.train.sweep import job_names, points
+from rljob.cli.train.sweep import describe, job_names, points
 from tests.api import samples
 from tests.cli.helpers import rljob
 
@@ -143,12 +143,58 @@ def test_a_sweep_that_cannot_be_meant_is_refused(arguments, said):
     [
         (["training.learningRate=3e-5,0.001"], "lr-3e-5 lr-0p001"),
         (["lora.rank=8", "rewards.short.weight=-1,1"], "rank-8-weight-minus1 rank-8-weight-1"),
-        (["model.name=Qwen/Qwen3-0.6B"], "model-qwen3-0p6b"),
-        (["dataset.source=a.jsonl,null"], "source-a-jsonl source-null"),
+        (["training.loss.name=GRPO,CISPO"], "loss-grpo loss-cispo"),
+        (["model.name=Qwen/Qwen3-0.6B"], "model-qwen3-0p6b-DIGEST"),
+        (["dataset.source=a.jsonl,null"], "source-a-jsonl-DIGEST source-null"),
     ],
 )
 def test_a_sweeps_jobs_are_named_for_their_values(arguments, names):
-    assert job_names("job", points(arguments)) == [f"job-{name}" for name in names.split()]
+    found = [re.sub("[0-9a-f]{6}$", "DIGEST", one) for one in job_names("job", points(arguments))]
+    assert found == [f"job-{name}" for name in names.split()]
+
+
+def test_a_jobs_name_depends_on_its_own_values_alone():
+    values = ["v1/train.jsonl", "v2/train.jsonl", "Full", "full", "-1", "minus1", "0.5", "0p5"]
+    names = job_names("job", points([f"dataset.source={','.join(values)}", "lora.rank=8"]))
+    alone = [points(["lora.rank=8", f"dataset.source={value}"]) for value in values]
+    assert [job_names("job", one)[0] for one in alone] == names and len({*names}) == len(values)
+
+
+@pytest.mark.parametrize(
+    "argument",
+    [
+        "env.HF_TOKEN.value=hush",
+        "env.KEY=hush",
+        "env.KEY.valeu=hush",
+        "env.KEY.value hush",
+        "env..KEY.value=hush",
+        "env.KEY={value: *hush}",
+        "env=[{name: KEY, value: hush}]",
+        "HF_TOKEN=hush",
+        "rewards.short.args.api_key=hush",
+        "rewards.short.args={api_key: hush}",
+        "rewards.short.url=ftp://me:hush@host/",
+        "dataset.source=https://host/train.jsonl?signature=hush",
+        "inference.args=[--api-key, hush]",
+        "inference.args=--api-key=hush",
+        "inference.args[1]=hush",
+    ],
+)
+def test_a_secret_is_not_echoed(manifest, argument):
+    with pytest.raises(JobError) as caught:
+        load_job(manifest, [argument, "model=null"])
+    assert "hush" not in caught.value.message and "--set" in caught.value.message
+    with pytest.raises(JobError) as caught:
+        load_job(manifest, [argument, "env.OTHER.valueFrom={}"])
+    assert "hush" not in caught.value.message and "***" in caught.value.message
+
+
+def test_a_sweep_hides_its_secrets():
+    chosen = points(["env.KEY.value=hush,hushed", "code.url=https://host/a.tar?signature=hush"])
+    names = job_names("job", chosen)
+    assert len({*names}) == 2 and "hush" not in str([names, *map(describe, chosen)])
+    with pytest.raises(JobError, match=r"env\.KEY\.value=\*\*\*: a value is missing"):
+        points(["env.KEY.value=hush,"])
 
 
 @pytest.mark.parametrize("sweep", ["j", "j" * 11 + "-" + "j" * 30])

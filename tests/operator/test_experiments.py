@@ -5,9 +5,13 @@ import shutil
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
+from rljob.cli.cluster import reader_pod
+from rljob.cli.cluster.kubectl import ClusterJob
 from tests.api import samples
 from tests.cli.folders import stored_run
 from tests.cli.helpers import Program
@@ -188,6 +192,42 @@ def test_a_replaced_run_in_a_bucket_is_listed_until_it_is_pruned(apply, site, pl
     assert listed["Succeeded"]["location"] == location
     assert f"Its results stay at {location}" in plugin("prune", "--phase=Succeeded", "--yes")
     assert [run["name"] for run in json.loads(plugin("list", "--json"))] == ["job"]
+
+
+def test_a_record_has_no_secret_and_no_mask_is_used(apply, site, namespace, plugin):
+    key = {"name": "AWS_ACCESS_KEY_ID", "valueFrom": {"secretKeyRef": {"name": "s3", "key": "id"}}}
+    endpoint = {"name": "AWS_ENDPOINT_URL", "value": "http://127.0.0.1:9"}
+    volume = {"name": "keys", "secret": {"secretName": "keys"}}
+    trainer = {"name": "trainer", "env": [{"name": "OWN", "value": "hush"}]}
+    pod = {"volumes": [volume], "imagePullSecrets": [{"name": "pull"}], "containers": [trainer]}
+    old = apply(
+        env=[key, endpoint, {"name": "AWS_SECRET_ACCESS_KEY", "value": "hush"}],
+        dataset={"source": "https://127.0.0.1:9/train.jsonl?signature=hush"},
+        inference={"args": ["--hf-token", "hush"]},
+        trainer={"podTemplate": {"spec": pod}},
+    )
+    old.succeed()
+    saved = {"status": {"checkpoint": {"step": 1}}}
+    site.cluster.patch("RLJob", namespace, "job/status", saved)
+    Path("job.yaml").write_text(json.dumps(samples.manifest(suspend=True)))
+    plugin("submit", "job.yaml", "--replace")
+    name = f"job-{old.uid[:8]}"
+    record = site.cluster.get("ConfigMap", namespace, f"{name}-record")
+    assert "hush" not in json.dumps(record)
+
+    said = plugin("continue", name, "--steps=+5", code=2)
+    for path in ("env[AWS_SECRET_ACCESS_KEY].value", "dataset.source", "inference.args"):
+        assert f"--set '{path}=...'" in said
+    assert "trainer.podTemplate.spec.containers" in said and "ENDPOINT" not in said
+
+    job = ClusterJob(json.loads(record["data"]["job.json"]), gone=True)
+    cluster = SimpleNamespace(newest=lambda *_: None)  # once the old trainer has been collected
+    with mock.patch.object(reader_pod, "running") as running:
+        reader_pod.reader_pod(cluster, job.status.output.location, job, None, 1)
+    reader = running.call_args.args[1]["spec"]
+    (reference, plain) = reader["containers"][0]["env"]
+    assert reference["valueFrom"]["secretKeyRef"]["name"] == "s3" and plain == endpoint
+    assert reader["volumes"] == [volume] and reader["imagePullSecrets"] == [{"name": "pull"}]
 
 
 def test_runs_on_claims_are_read_side_by_side_and_pruned_with_care(

@@ -11,12 +11,32 @@ from typer import Argument, Option
 
 CLUSTER = "Cluster"
 
+
+def not_empty(given: str | list[str] | None) -> str | list[str] | None:
+    """Refuse an empty name, as from a shell's variable that is not set."""
+    if not all(text.strip() for text in ([given] if isinstance(given, str) else given or [])):
+        raise typer.BadParameter("it is empty. Is a variable not set?")
+    return given
+
+
+def to_folder(text: str) -> Path:
+    not_empty(text)  # which would be the current folder
+    return Path(text)
+
+
 ManifestPath = Annotated[Path, Argument(metavar="JOB.yaml", help="An RLJob manifest.")]
-JobName = Annotated[str, Argument(metavar="JOB", help="An RLJob's name.")]
-RunName = Annotated[str, Argument(metavar="RUN", help="An RLJob's name, or a run's folder or URL.")]
+JobName = Annotated[str, Argument(metavar="JOB", callback=not_empty, help="An RLJob's name.")]
+RunName = Annotated[
+    str,
+    Argument(metavar="RUN", callback=not_empty, help="An RLJob's name, or a run's folder or URL."),
+]
 RunNames = Annotated[
     list[str],
-    Argument(metavar="RUN...", help="Each an RLJob's or a sweep's name, or a run's folder or URL."),
+    Argument(
+        metavar="RUN...",
+        callback=not_empty,
+        help="Each an RLJob's or a sweep's name, or a run's folder or URL.",
+    ),
 ]
 Overrides = Annotated[
     list[str] | None,

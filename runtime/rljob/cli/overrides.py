@@ -14,12 +14,17 @@ from rljob.api import manifest as manifests
 from rljob.api.manifest import RLJob, size
 from rljob.api.schema import Schema
 from rljob.core.errors import JobError, Reason
+from rljob.core.redact import MASK, SECRET, names_secret, redact
 from rljob.core.text import clip
 
 WORD, BRACKETS = r"[^.\[\]=\s]+", r"\[[^\[\]]+\]"
 ASSIGNMENT = re.compile(rf"\s*({WORD}(?:\.{WORD}|{BRACKETS})*)\s*=(.*)", re.DOTALL)
 QUOTED = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^']|'')*')"""
 NULLS = ("null", "Null", "NULL", "~")
+HOLDS_SECRET = re.compile(rf"""(?:{SECRET}|\bvalue)["']?\s*:|--[\w-]*{SECRET}\b""", re.IGNORECASE)
+"""A map with a secret or a variable's value, or a flag that takes a secret."""
+ECHO = re.compile(rf""" \(got .*?\)(?=; |$)|{QUOTED} (?=should match)|(?<=not valid YAML): .*""")
+"""Where an error quotes a value."""
 
 
 @dataclass(frozen=True)
@@ -34,16 +39,35 @@ class Override:
     def parse(cls, argument: str, flag: str = "--set") -> Self:
         if not (match := ASSIGNMENT.fullmatch(argument)):
             problem = "write PATH=VALUE, such as training.learningRate=3e-5"
-            raise _invalid(f"{flag} {clip(argument, 120)}: {problem}")
+            path, sign, text = [*re.split(r"([=:\s])", argument.strip(), maxsplit=1), "", ""][:3]
+            shown = redact(path + sign + (text and cls(path, text).shown))
+            raise _invalid(f"{flag} {clip(shown, 120)}: {problem}")
         return cls(match[1].removeprefix("spec."), match[2], flag)
 
     def __str__(self) -> str:
-        return f"{self.flag} {self.path}={clip(self.text, 80)}"
+        return f"{self.flag} {self.path}={clip(self.shown, 80)}"
+
+    @property
+    def shown(self) -> str:
+        """The text, without what may be a secret."""
+        keys = self.keys
+        # A flag's value may be a key, and the flag is not in sight.
+        is_argument = re.search(r"\b(args|command)\W\d+\]?$", self.path) and self.text[:2] != "--"
+        is_secret = is_argument or {"env", "value"} & {*keys} or any(map(names_secret, keys))
+        return MASK if is_secret or HOLDS_SECRET.search(self.text) else redact(self.text)
 
     @property
     def keys(self) -> list[str]:
         """The steps of the path. `a.0`, `a[0]`, `a.name` and `a[name]` all lead into a list."""
         return [key.strip("[]") for key in re.findall(f"{WORD}|{BRACKETS}", self.path)]
+
+    @property
+    def is_choice(self) -> bool:
+        """Whether the text is one of the few values that its field takes."""
+        schema = manifests.job_schema()["properties"]["spec"]
+        for key in self.keys:
+            schema = schema.get("items") or schema.get("properties", {}).get(key, {})
+        return self.text in schema.get("enum", ())
 
     def apply(self, spec: dict[str, Any]) -> dict[str, Any]:
         """A copy of `spec` with this value. Only the path is checked, and not the value."""
@@ -51,7 +75,7 @@ class Override:
         try:
             return dict(_put(spec, schema, "spec", self.keys, self.text))
         except JobError as error:
-            raise _invalid(f"{self}: {error.message}") from None
+            raise _invalid(f"{self}: {_discreet(error.message, [self])}") from None
 
 
 def apply_overrides(spec: dict[str, Any], arguments: Iterable[str]) -> dict[str, Any]:
@@ -74,13 +98,19 @@ def override_job(
         named = [one for one in overrides if re.search(rf"\b{_field(one)}\b\S*:", error.message)]
         is_manifests_own = _problem(written) == error.message
         flags = "" if is_manifests_own else " ".join(map(str, named or overrides))
-        raise _invalid(f"{origin}{flags and ' with '}{flags}: {error.message}") from None
+        problem = error.message if is_manifests_own else _discreet(error.message, overrides)
+        raise _invalid(f"{origin}{flags and ' with '}{flags}: {problem}") from None
 
 
 def load_job(manifest: Path, arguments: Iterable[str]) -> RLJob:
     """The manifest's job with each `PATH=VALUE`. It need not be whole without them."""
     body, _ = manifests.read(manifest)
     return override_job(body, list(map(Override.parse, arguments)), manifest)[0]
+
+
+def _discreet(message: str, overrides: Sequence[Override]) -> str:
+    """An error without the values that it quotes, if one of them may be a secret."""
+    return ECHO.sub("", message) if any(one.shown != one.text for one in overrides) else message
 
 
 def _problem(body: dict[str, Any]) -> str | None:

@@ -15,10 +15,42 @@ IN_TEXT = (
     (re.compile(r"(://[^\s?]*)\?\S+"), rf"\1?{MASK}"),  # a signature
     (re.compile(rf"^(--[\w-]*{SECRET}=).+", re.IGNORECASE), rf"\1{MASK}"),
 )
+NAMES_ONLY = ("secret", "imagePullSecrets", "serviceAccountToken", "dnsConfig", "sysctls")
+"""Parts of a pod template that look like secrets, and at most name a Secret."""
+STORAGE_VARIABLES = (
+    *("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "FSSPEC_S3_ENDPOINT_URL", "AWS_CA_BUNDLE"),
+    *("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_PROFILE", "AWS_ROLE_ARN", "AWS_CONFIG_FILE"),
+    *("AWS_SHARED_CREDENTIALS_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE"),
+    *("GOOGLE_APPLICATION_CREDENTIALS", "AZURE_STORAGE_ACCOUNT_NAME"),
+)
+"""Those that say where an object store or a file of credentials is, and hold no secret."""
 
 
 def redact_spec(spec: Spec) -> dict[str, Any]:
     return {name: _mask(value, name) for name, value in spec.to_dict().items()}
+
+
+def redact_for_pods(spec: dict[str, Any]) -> dict[str, Any]:
+    """Redact a job's spec, but keep what leads a pod to its storage and its Secrets."""
+
+    def restore(given: Any, masked: Any, name: str, *, in_pod: bool) -> Any:
+        in_pod = in_pod or name == "podTemplate"
+        if in_pod and name in NAMES_ONLY and isinstance(given, dict | list):
+            return given
+        if isinstance(masked, list):
+            pairs = zip(given, masked, strict=True)
+            return [restore(*pair, name, in_pod=in_pod) for pair in pairs]
+        if not isinstance(masked, dict):
+            return masked
+        if name == "env" and given.get("name") in STORAGE_VARIABLES and "value" in given:
+            return masked | {"value": _mask(given["value"], "")}
+        return {key: restore(given[key], masked[key], key, in_pod=in_pod) for key in masked}
+
+    return dict(restore(spec, _mask(spec, ""), "", in_pod=False))
+
+
+def names_secret(name: str) -> bool:
+    return bool(re.fullmatch(rf"[\w-]*{SECRET}", name, re.IGNORECASE))
 
 
 def redact(text: str) -> str:
@@ -37,7 +69,7 @@ def public_name(url: str) -> str:
 
 def _mask(value: Any, name: str) -> Any:
     """Redact a value of the spec. `name` is its key, or the flag before it."""
-    if re.fullmatch(rf"[\w-]*{SECRET}", name, re.IGNORECASE) and not isinstance(value, bool):
+    if names_secret(name) and not isinstance(value, bool):
         return MASK
     if isinstance(value, dict):
         hidden = {"value": MASK} if {"name", "value"} <= value.keys() else {}  # as in `env`

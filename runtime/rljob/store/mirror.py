@@ -5,8 +5,9 @@ import fnmatch
 import hashlib
 import json
 import posixpath
+import re
 import unicodedata
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Self
 
@@ -39,6 +40,26 @@ FETCH_CHECKPOINTS = "Bring it up to date with `fetch --with checkpoints`"
 PRIVATE = {layout.LOCK, layout.PROJECT, layout.DRAFTS, JOURNAL, DRAFT}
 ENTRIES = {*SMALL, *BULKY, *PRIVATE, layout.COMPILE_CACHE}
 """All that a run may have at the top of its folder."""
+SHARD = r"model(-\d+-of-\d+)?\.safetensors"
+INSIDE = {
+    layout.ATTEMPTS: r"\d+",
+    layout.EVALUATION: r"step-\d{6,}(\.json|-[\w-]+\.jsonl)",
+    layout.GROUPS: r"step-\d{6,}\.jsonl",
+    layout.ROLLOUTS: r"step-\d{6,}\.jsonl",
+    layout.LOGS: r"(trainer|[\w-]+-(vllm|sidecar))\.log",
+    layout.TENSORBOARD: r"events\.out\.tfevents\.[\d.]+",
+    layout.WANDB: r"offline-run-[^/]+(/run-[^/]+\.wandb)?",
+    layout.CHECKPOINTS: r"step-\d+(-warmstart-\d+)?-attempt-\d+",
+    layout.TRAINING_STATE: rf"{SHARD}(\.index\.json)?",
+    layout.ADAPTER: "|".join(map(re.escape, layout.ADAPTER_FILES)),
+    layout.MODEL: rf"{SHARD}(\.index\.json)?|config\.json",
+    layout.DRAFTS: ".+",
+}
+"""By folder, a pattern of all that a run writes there. Manifests name a model's other files."""
+IN_CHECKPOINT = {
+    *(layout.MANIFEST, layout.STATE, layout.OPTIMIZER, layout.RANDOM, layout.TRAINING_STATE),
+    *(*layout.HISTORY, layout.WARM_START, layout.RECIPE, layout.ADAPTER, layout.MODEL),
+}
 LONGEST_NAME, LONGEST_PATH = 255, 800
 
 
@@ -186,6 +207,28 @@ def is_run(folder: Path) -> bool:
         and names <= ENTRIES
         and bool(names & {layout.SPEC, layout.STATUS, JOURNAL})
     )
+
+
+def own_names(folder: Path, *, full_weights: bool) -> Callable[[str], bool]:
+    """A test of whether the run in `folder` wrote the file or folder at a relative path."""
+    result = layout.result(full_weights=full_weights)[0]
+    listed = {name for name in _read_journal(folder)[1] if name.startswith(f"{result}/")}
+    for manifest in folder.glob(f"{layout.CHECKPOINTS}/*/{layout.MANIFEST}"):
+        with contextlib.suppress(OSError, ValueError):
+            listed |= {*layout.CheckpointManifest.model_validate_json(manifest.read_bytes()).files}
+    listed |= {str(parent) for name in listed for parent in PurePosixPath(name).parents}
+    absent = {layout.ADAPTER, layout.MODEL} - {result}
+
+    def is_own(name: str, entries: Collection[str] = ENTRIES) -> bool:
+        top, _, rest = name.partition("/")
+        if top not in entries or top in absent:
+            return False
+        if top == layout.CHECKPOINTS and "/" in rest:
+            checkpoint, _, inner = rest.partition("/")
+            return is_own(f"{top}/{checkpoint}") and is_own(inner, IN_CHECKPOINT)
+        return not rest or name in listed or bool(re.fullmatch(INSIDE.get(top, ""), rest))
+
+    return is_own
 
 
 def origin_of(location: str, files: Mapping[str, StoredFile]) -> str:

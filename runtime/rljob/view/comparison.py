@@ -57,13 +57,28 @@ def differences(runs: Sequence[Run]) -> dict[str, list[Any]]:
         for path, values in _differing([whole for whole, _ in settings]).items()
         if path in chosen
     }
-    digests = [run.digests if isinstance(run, ComparedRun) else {} for run in runs]
-    if any(run.spec and not known for run, known in zip(runs, digests, strict=True)):
-        digests = [_shipped_code(run.spec) for run in runs]
-    for name, values in _differing(digests).items():
+    digests = list(map(digests_of, runs))
+    shipped = _differing([_shipped_code(run.spec) for run in runs]) if without_digests(runs) else {}
+    for name, values in (_differing(digests) | shipped).items():
         if name.endswith(".py") or len(set(values) - {None}) > 1:  # else a setting has said it
             found[name] = [value and value[:SHORT_DIGEST] for value in values]
     return found
+
+
+def digests_of(run: Run) -> Mapping[str, str]:
+    return run.digests if isinstance(run, ComparedRun) else {}
+
+
+def without_digests(runs: Sequence[Run]) -> list[str]:
+    """The names of the runs whose code and data may differ unseen."""
+    return [run.name for run in runs if not digests_of(run)]
+
+
+def parsed_spec(spec: dict[str, Any]) -> Spec | None:
+    """A stored spec, in which a field that an older release lacks has its default."""
+    with contextlib.suppress(ValueError):
+        return Spec.model_validate(spec, extra="ignore", context=ADMITTED)
+    return None
 
 
 def _differing(maps: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
@@ -78,8 +93,7 @@ def _differing(maps: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
 def _settings(spec: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
     """A spec's values by path, and the paths of those that are not defaults."""
     given = spec
-    with contextlib.suppress(ValueError):  # a field that an older release lacks has its default
-        parsed = Spec.model_validate(spec, extra="ignore", context=ADMITTED)
+    if parsed := parsed_spec(spec):
         spec, given = parsed.to_dict(), parsed.model_dump(mode="json", exclude_defaults=True)
     paths = {path for path, _ in leaves(given)}
     items = Counter(path.partition("]")[0] for path in paths)

@@ -7,6 +7,7 @@ from datetime import datetime
 from rljob.api.manifest import GROUP, SWEEP_LABEL
 from rljob.api.workload import CLAIM_SCHEME
 from rljob.cli.cluster.kubectl import CLAIMS, Cluster, ClusterJob, Object, job_name
+from rljob.core.redact import redact, redact_for_pods
 
 SWEEP = "sweep/"
 JOB_LABEL, UID_LABEL, ROLE_LABEL = (f"{GROUP}/{key}" for key in ("job", "uid", "role"))
@@ -24,7 +25,7 @@ class ClusterRun:
     claim: Object | None
     """The claim that the operator made for it."""
     record: Object | None
-    """The ConfigMap in which `submit --replace` has kept its RLJob."""
+    """The ConfigMap in which `submit --replace` has kept its RLJob, without its secrets."""
 
     @property
     def live_job(self) -> ClusterJob | None:
@@ -86,6 +87,8 @@ def record_of(job: ClusterJob, claim: Object | None) -> Object:
     """A ConfigMap from which a job's results can be found and read once the job is gone."""
     kept = ("name", "uid", "labels", "creationTimestamp")
     body = job.body | {"metadata": {key: job.metadata[key] for key in kept if key in job.metadata}}
+    body["spec"] = redact_for_pods(body["spec"])
+    body["status"] = json.loads(json.dumps(body.get("status", {})), object_hook=_redact_texts)
     # With the job's uid as a label, the operator would take it for a stray child of the job's.
     metadata: Object = {
         "name": f"{job.run_id}-{RECORD}",
@@ -96,6 +99,10 @@ def record_of(job: ClusterJob, claim: Object | None) -> Object:
         metadata["ownerReferences"] = [owner | {"uid": claim["metadata"]["uid"]}]
     data = {RECORD_KEY: json.dumps(body, ensure_ascii=False, separators=(",", ":"))}
     return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data}
+
+
+def _redact_texts(fields: Object) -> Object:
+    return {key: redact(one) if isinstance(one, str) else one for key, one in fields.items()}
 
 
 def _recorded(record: Object) -> ClusterJob | None:

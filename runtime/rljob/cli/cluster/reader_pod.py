@@ -1,28 +1,41 @@
 """A short-lived pod from which to read a run's storage when no trainer runs."""
 
 import contextlib
+import sys
+from typing import Any
 
 from rljob.api.manifest import GROUP, READER_IMAGE, READER_SECRETS
 from rljob.api.workload import TemplateError, claim_of, merge
 from rljob.cli.cluster.kubectl import CLAIMS, Cluster, ClusterJob, Object
 from rljob.cli.cluster.temporary_pod import LOCKED, idle_pod, mount_claim, running
 from rljob.core.errors import JobError, Reason
+from rljob.core.redact import MASK
 
 CONTAINER = "reader"
 PLACEMENT = ("imagePullSecrets", "securityContext", "tolerations")
 IDENTITY = ("serviceAccountName", "automountServiceAccountToken", "dnsConfig", "hostAliases")
 CREDENTIAL_VOLUMES = {"secret", "projected", "configMap", "csi"}
+OF_STORES = ("AWS_", "AZURE_", "GOOGLE_", "FSSPEC_")
+BY_URL = "To read the run with this computer's credentials, name it by its URL"
 
 
 def reader_pod(
     cluster: Cluster, location: str, job: ClusterJob | None, image: str | None, seconds: float
 ) -> contextlib.AbstractContextManager[str]:
     """Run a reader pod for the length of the block, and yield its name."""
+    if job and job.gone and MASK in location:
+        message = f"the record of {job.run_id} lacks the secret in {location}. {BY_URL}"
+        raise JobError(Reason.INVALID_STORAGE, message)
     name = claim_of(location)
     claim = _bound_claim(cluster, name) if name else None
     noted = claim["metadata"].get("annotations", {}) if claim else {}
     image = image or (None if job else noted.get(READER_IMAGE))
-    pod = _build(job, _trainer_template(cluster, job) if job else {}, image, on_claim=bool(claim))
+    template = _trainer_template(cluster, job) if job else {}
+    if job and job.gone:
+        if not claim:
+            _warn_of_masks(job, template)
+        template = _without_masks(template)
+    pod = _build(job, template, image, on_claim=bool(claim))
     if secrets := noted.get(READER_SECRETS, "").split():
         pod["spec"].setdefault("imagePullSecrets", [{"name": name} for name in secrets])
     if claim:
@@ -85,6 +98,27 @@ def _trainer_template(cluster: Cluster, job: ClusterJob) -> Object:
         with contextlib.suppress(TemplateError):  # a bad edit must not hide the results
             template = merge(template, layer, "podTemplate")
     return template
+
+
+def _without_masks(value: Any) -> Any:
+    """A part of a record, without the fields and the items, such as variables, that it hides."""
+
+    def is_masked(one: Any) -> bool:
+        one = one.get("value") if isinstance(one, dict) else one
+        return isinstance(one, str) and MASK in one
+
+    if isinstance(value, dict):
+        return {key: _without_masks(one) for key, one in value.items() if not is_masked(one)}
+    if isinstance(value, list):
+        return [_without_masks(one) for one in value if not is_masked(one)]
+    return value
+
+
+def _warn_of_masks(job: ClusterJob, template: Object) -> None:
+    trainers = (one for one in template["spec"]["containers"] if one["name"] == "trainer")
+    masked = (v["name"] for c in trainers for v in c.get("env", ()) if MASK in v.get("value", ""))
+    if names := ", ".join(name for name in masked if name.startswith(OF_STORES)):
+        print(f"warning: the record of {job.run_id} lacks {names}. {BY_URL}", file=sys.stderr)
 
 
 def _bound_claim(cluster: Cluster, name: str) -> Object:

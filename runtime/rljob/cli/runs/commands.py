@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 from rljob.cli import options
-from rljob.cli.options import AsJson, ReaderImage, RunName, RunNames
+from rljob.cli.options import AsJson, ReaderImage, RunName, RunNames, not_empty, to_folder
 from rljob.cli.program import command, open_run, open_runs
 
 if TYPE_CHECKING:
@@ -38,7 +38,8 @@ def _to_age(text: str) -> float:
 def list_(
     cluster: "Cluster",
     folder: Annotated[
-        Path | None, Argument(metavar="DIR", help="List the runs in this folder instead.")
+        Path | None,
+        Argument(metavar="DIR", parser=to_folder, help="List the runs in this folder instead."),
     ] = None,
     quick: Annotated[
         bool, Option("--quick", help="Start no pod to read the claims of deleted jobs.")
@@ -67,7 +68,10 @@ def compare(
 def fetch(
     run: RunName,
     cluster: "Cluster",
-    output: Annotated[Path | None, Option("--output", "-o", help="By default runs/NAME.")] = None,
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", parser=to_folder, metavar="DIR", help="By default runs/NAME."),
+    ] = None,
     parts: Annotated[
         list[BulkyPart] | None,
         Option(
@@ -88,9 +92,12 @@ def fetch(
 def prune(
     cluster: "Cluster",
     runs: Annotated[
-        list[str] | None, Argument(metavar="RUN", help="Runs or sweeps, as `list` names them.")
+        list[str] | None,
+        Argument(metavar="RUN", callback=not_empty, help="Runs or sweeps, as `list` names them."),
     ] = None,
-    sweep: Annotated[str | None, Option(metavar="NAME", help="Only this sweep's runs.")] = None,
+    sweep: Annotated[
+        str | None, Option(metavar="NAME", callback=not_empty, help="Only this sweep's runs.")
+    ] = None,
     older_than: Annotated[
         float | None,
         Option(parser=_to_age, metavar="TIME", help="Only those that ended so long ago, as in 7d."),
@@ -105,7 +112,10 @@ def prune(
         ),
     ] = None,
     folder: Annotated[
-        Path | None, Option("--in", metavar="DIR", help="Choose among the runs in this folder.")
+        Path | None,
+        Option(
+            "--in", parser=to_folder, metavar="DIR", help="Choose among the runs in this folder."
+        ),
     ] = None,
     yes: Annotated[bool, Option("--yes", "-y", help="Do not ask.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Only show what would go.")] = False,
@@ -114,6 +124,8 @@ def prune(
     """Remove the chosen runs with their results, after showing them."""
     if not (runs or sweep or older_than or phases):
         raise typer.BadParameter("choose runs: by name, or with --sweep, --older-than or --phase")
+    if "" in (cluster.chosen_namespace, cluster.context):
+        raise typer.BadParameter("--namespace or --context is empty. Is a variable not set?")
     if folder and (runs or sweep):
         raise typer.BadParameter(
             "--in goes with --older-than and --phase. Name a folder by its path"

@@ -17,7 +17,7 @@ from rljob.cli.runs.results import HeldOutResult, RunResults, verdicts
 from rljob.cli.sources import RunSource, load_runs
 from rljob.core.text import plain
 from rljob.store.layout import EVALUATION_FILES, METRICS, WARM_START
-from rljob.view.comparison import LAST_STEPS, differences
+from rljob.view.comparison import LAST_STEPS, differences, without_digests
 from rljob.view.text import duration, number
 
 LABELS = {
@@ -37,11 +37,12 @@ Section = dict[str, list[str]]
 def compare(sources: Sequence[RunSource], *, as_json: bool) -> None:
     runs = load_runs(sources, METRICS, WARM_START, EVALUATION_FILES, release=True)
     changed, results = differences(runs), list(map(RunResults.of, runs))
-    judged = verdicts(runs, results)
+    judged, unknown = verdicts(runs, results), without_digests(runs)
     if as_json:
         document = {
             "runs": [one.model_dump(mode="json") for one in results],
             "differences": changed,
+            "withoutDigests": unknown,
             "verdicts": [one.model_dump(mode="json") for one in judged],
         }
         print(json.dumps(document, indent=2))
@@ -52,6 +53,10 @@ def compare(sources: Sequence[RunSource], *, as_json: bool) -> None:
     for table in _tables([run.name for run in runs], sections, console.width):
         console.print(table, "")
     notes = [f"{one.name}: {one.text}" for one in judged]
+    if len(runs) > 1 and unknown:
+        notes.insert(
+            0, f"The code and data of {', '.join(unknown)} are not recorded, and may differ."
+        )
     if len(runs) > 1 and not changed:
         notes.insert(0, "The settings are the same.")
     if judged:

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import re
-import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +17,7 @@ from rljob.core.errors import ClassifiedError, JobError, Reason
 from rljob.core.redact import redact
 from rljob.store.layout import MARKS
 from rljob.store.lock import STRAY, is_locked, lock_folder
-from rljob.store.mirror import ENTRIES, is_fetched
+from rljob.store.mirror import is_fetched, is_run, own_names
 
 MOST_NAMED = 3
 
@@ -121,8 +120,7 @@ def plan_folder(entry: Entry, neighbours: list[Entry]) -> Removal:
                 Path(origin).resolve().is_relative_to(folder) for origin in _origins(other.spec)
             ):
                 raise Kept(f"the unfinished run {other.name} starts from it")
-    others = sorted({path.name for path in folder.iterdir()} - ENTRIES - STRAY)
-    if others:
+    if others := _contents(entry)[1]:
         return Removal(entry, ["the run's files"], f"Its folder stays, with {_some(others)}")
     return Removal(entry, ["the folder"])
 
@@ -131,13 +129,42 @@ def remove_folder(removal: Removal) -> None:
     """Remove a run's own files, and last those that mark it, so that another try finds it."""
     folder = Path(removal.entry.location or "")
     with lock_folder(folder):
-        for name in sorted(ENTRIES | (set() if removal.stays else STRAY), key=MARKS.__contains__):
-            if (path := folder / name).is_dir() and not path.is_symlink():
-                shutil.rmtree(path)
+        marks = {folder / name for name in MARKS}
+        for path in sorted(_contents(removal.entry)[0], key=marks.__contains__):
+            if path.is_dir() and not path.is_symlink():
+                with contextlib.suppress(OSError):  # it has other files
+                    path.rmdir()
             else:
                 path.unlink(missing_ok=True)
-    with contextlib.suppress(OSError):  # it has other files
+    with contextlib.suppress(OSError):
         folder.rmdir()
+
+
+def _contents(entry: Entry) -> tuple[list[Path], list[str]]:
+    """The run's own files and folders, each folder after its files, and the names of the rest."""
+    root, training = Path(entry.location or ""), entry.spec.get("training")
+    is_full = isinstance(training, dict) and training.get("weights") == "Full"
+    is_own = own_names(root, full_weights=is_full)
+    own: list[Path] = []
+    others: list[str] = []
+
+    def visit(folder: Path) -> None:
+        before, strays = len(others), []
+        for path in sorted(folder.iterdir()):
+            name = path.relative_to(root).as_posix()
+            is_folder = path.is_dir() and not path.is_symlink()
+            if path.name in STRAY:
+                strays.append(path)
+            elif not is_own(name) or (is_folder and is_run(path)):
+                others.append(name)
+            else:
+                if is_folder:
+                    visit(path)
+                own.append(path)
+        own.extend(strays if len(others) == before else [])
+
+    visit(root)
+    return own, others
 
 
 def _elsewhere(run: ClusterRun) -> str | None:

@@ -2,26 +2,29 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from pydantic import Field
 
 from rljob.api.base import Message
 from rljob.api.status import EvaluationStatus, LearningWarning
+from rljob.store.recipe import is_harmless
 from rljob.view import facts
-from rljob.view.comparison import LAST_STEPS, differences
+from rljob.view.comparison import LAST_STEPS, differences, digests_of, parsed_spec
 from rljob.view.run import Run
 from rljob.view.text import number
 
 FALSE_ALARMS = 0.05
-"""How often, at most, one of several equally good runs is called the better."""
+"""About how often one of several equally good runs is called the better."""
 FEWEST_PROMPTS = 10
 """With fewer, the standard error is itself too uncertain."""
 FIGURES = ("entropy", "teacherKL", "completionLength", "p95CompletionLength", "truncated")
 SCORING = ("rewards[", "environment.", "agent.")
-PACE_ONLY = (".concurrency", ".spread", ".processes", ".retries", ".replicas")
-SAME_ROWS = ("source", "split", "config", "revision", "maxPrompts", "rewards")
+TOKENIZING = ("model.name", "model.revision", "model.chatTemplateArgs")
+WHICH_ROWS = ("source", "config", "revision", "split")
+LEAST_SCORED = 0.95
+"""The share of a set that a run must have scored, as the rest may be the hardest prompts."""
 
 
 class HeldOutResult(Message):
@@ -95,27 +98,37 @@ def verdicts(runs: Sequence[Run], results: Sequence[RunResults]) -> list[Verdict
             if (result := one.evaluation.get(name)) and result.last.reward is not None
         ]
         if len(scored) > 1:
-            changed = differences([run for run, _ in scored])
-            found.append(_judge(name, {run.name: last for run, last in scored}, changed))
+            lasts = {run.name: last for run, last in scored}
+            found.append(_judge(name, [run for run, _ in scored], lasts))
     return found
 
 
-def _judge(name: str, lasts: Mapping[str, EvaluationStatus], changed: Iterable[str]) -> Verdict:
+def needed_lead(prompts: int, runs: int) -> float:
+    """The standard errors of a difference by which one of several runs must lead another."""
+    pairs = math.comb(runs, 2)  # Bonferroni's correction, as any pair could have stood out
+    z, freedom = statistics.NormalDist().inv_cdf(1 - FALSE_ALARMS / 2 / pairs), prompts - 1
+    # Student's t, as the errors are estimates too: its Cornish-Fisher expansion around z.
+    terms = (
+        z,
+        (z**3 + z) / 4,
+        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
+        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
+    )
+    return math.fsum(term / freedom**power for power, term in enumerate(terms))
+
+
+def _judge(name: str, runs: Sequence[Run], lasts: Mapping[str, EvaluationStatus]) -> Verdict:
     """Judge by the last results, as the best of many evaluations is lucky too."""
-    rows = [f"evaluation.datasets[{name}].{key}" for key in SAME_ROWS]
-    scoring = [
-        p for p in changed if p in rows or (p.startswith(SCORING) and not p.endswith(PACE_ONLY))
-    ]
-    if scoring:
-        return Verdict(name=name, text=f"The scores are not comparable, as {scoring[0]} differs.")
+    changed = differences(runs)
+    if why := _unlike_test(name, runs, changed) or _unlike_prompts(lasts):
+        return Verdict(name=name, text=f"The scores are not comparable, as {why}.")
     if any(one.standard_error is None for one in lasts.values()):
         return Verdict(name=name, text="Without standard errors, a lead cannot be told from noise.")
-    if any((one.prompts or 0) < FEWEST_PROMPTS for one in lasts.values()):
+    if (prompts := min(one.prompts or 0 for one in lasts.values())) < FEWEST_PROMPTS:
         return Verdict(name=name, text="It has too few prompts to tell a lead from noise.")
 
     leader, *others = sorted(lasts, key=lambda run: -(lasts[run].reward or 0))
-    pairs = math.comb(len(lasts), 2)  # Bonferroni's correction, as any pair could have stood out
-    needed = statistics.NormalDist().inv_cdf(1 - FALSE_ALARMS / 2 / pairs)
+    needed = needed_lead(prompts, len(lasts))
 
     def lead(run: str) -> float:
         return (lasts[leader].reward or 0) - (lasts[run].reward or 0)
@@ -137,8 +150,55 @@ def _judge(name: str, lasts: Mapping[str, EvaluationStatus], changed: Iterable[s
     if any(path.endswith(".py") or path == "code" for path in changed):
         text += " The code differs, so check that the rewards mean the same."
     if f"the evaluation set {name}" in changed:
-        text += " Its rows or their prompts differ."
+        text += " The models get other tokens, so check that the rows are the same."
     return Verdict(name=name, best=leader if len(level) == 1 else None, behind=behind, text=text)
+
+
+def _unlike_test(name: str, runs: Sequence[Run], changed: Collection[str]) -> str | None:
+    """What differs in how the runs read, sample or score a held-out set."""
+    for path in changed:
+        if path.startswith(SCORING) and not is_harmless(path):
+            return f"{path} differs"
+    sets = [_resolved(name, run) for run in runs]
+    if not all(sets):
+        return f"the spec of {runs[sets.index({})].name} does not have this set"
+    digests = {digests_of(run).get(f"the evaluation set {name}") for run in runs}
+    same_rows = len(digests) == 1 and None not in digests  # wherever they were read from
+    for key in sets[0]:
+        if any(one[key] != sets[0][key] for one in sets) and not (same_rows and key in WHICH_ROWS):
+            return f"the set's {key} differs"
+    # The digest is of tokens, which another model or template changes too.
+    if len(digests - {None}) > 1 and not any(path.startswith(TOKENIZING) for path in changed):
+        return "the set's rows differ"
+    return None
+
+
+def _resolved(name: str, run: Run) -> dict[str, Any]:
+    """The settings that decide a set's mean reward, with those that it inherits."""
+    spec = parsed_spec(run.spec)
+    if not spec or not (own := next((one for one in spec.held_out if one.name == name), None)):
+        return {}
+    rollout = spec.rollout_of(own)
+    return own.over(spec.dataset).model_dump(exclude={"mix", "curriculum"}) | {
+        "maxPrompts": own.max_prompts,
+        "rewards": {one.name for one in spec.rewards} if own.rewards is None else {*own.rewards},
+        "temperature": own.temperature,
+        "topP": (rollout.top_p or 1) if own.temperature else None,
+        "topK": rollout.top_k if own.temperature else None,
+        "maxTokens": rollout.max_tokens,
+        "stop": rollout.stop,
+    }
+
+
+def _unlike_prompts(lasts: Mapping[str, EvaluationStatus]) -> str | None:
+    """Why the results do not rest on the same prompts. Those of older releases do not tell."""
+    for run, one in lasts.items():
+        samples = (one.total_prompts or 0) * one.k
+        if samples and samples - one.unscored < LEAST_SCORED * samples:
+            return f"{run} scored only {samples - one.unscored} of {samples} samples"
+    if len({one.total_prompts for one in lasts.values()} - {None}) > 1:
+        return "the number of prompts differs"
+    return None
 
 
 def _both(names: Sequence[str]) -> str:

@@ -102,7 +102,7 @@ class NewRun:
             flags = " ".join(f"--set '{path}=...'" for path in hidden)
             raise JobError(
                 Reason.INVALID_RUN,
-                f"a run's folder does not record secrets or the values of env. Give them again: "
+                f"a run's folder or record has no secrets and no values of env. Give them again: "
                 f"{flags}",
             )
         return job.spec
@@ -132,7 +132,8 @@ class NewRun:
                 taken.add(name)
         if listing:
             print(listing, file=sys.stderr)
-        if origin.is_redacted and not (spec.pod_template or spec.trainer.pod_template):
+        from_folder = isinstance(origin, RunOrigin) and not origin.job
+        if from_folder and not (spec.pod_template or spec.trainer.pod_template):
             print(NO_TEMPLATES.format(origin.name), file=sys.stderr)
         return job
 

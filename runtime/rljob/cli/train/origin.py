@@ -96,7 +96,7 @@ class RunOrigin:
         if self.job and self.status.output:
             self.location = self.status.output.location
         self.is_local = not self.job and "://" not in self.location
-        self.is_redacted, self.name = not self.job, source.name
+        self.is_redacted, self.name = not self.job or self.job.gone, source.name
         if not (self.job or self.is_local):  # its folder is named for the job and its UID
             self.name = re.sub(r"-[0-9a-f]{8}$", "", source.name)
         labels = self.job.metadata.get("labels", {}) if self.job else {}

@@ -3,7 +3,6 @@
 import itertools
 import math
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -11,9 +10,12 @@ from rljob.api.manifest import MAX_NAME
 from rljob.cli.overrides import QUOTED, Override
 from rljob.core.digest import digest
 from rljob.core.errors import JobError, Reason
+from rljob.core.redact import MASK
 
 MOST_JOBS = 100
-SHORTEST_STEM, DIGEST_LENGTH = 12, 4
+SHORTEST_STEM, DIGEST_LENGTH = 12, 6
+SPELT_OUT = re.compile(r"-?[0-9]+(\.[0-9]+)?(e-?[0-9]+)?|(?!minus)[a-z][a-z0-9]*")
+"""The values of which a name loses nothing: a number, or a word in lower case."""
 TOKEN = re.compile(rf"(?<![^\s,\[{{]){QUOTED}|.", re.DOTALL)
 """A character, or a text in quotes. As in YAML, a quote within a word begins nothing."""
 
@@ -38,18 +40,41 @@ def points(arguments: Sequence[str]) -> list[Point]:
     return list(itertools.product(*values))
 
 
+def _job_name(sweep: str, point: Point) -> str:
+    """A job's name, such as `digits-lr-3e-5`. The sweep's other values have no say in it."""
+    point = _in_order(point)
+    name = "-".join(filter(None, [sweep, *(part(one) for one in point for part in (_key, _value))]))
+    if len(name) <= MAX_NAME and all(map(_is_spelt_out, point)):
+        return name
+    room = MAX_NAME - DIGEST_LENGTH - 1
+    if len(name) > room:
+        values = "-".join(filter(None, map(_value, point)))
+        values = values[: room - 1 - min(len(sweep), SHORTEST_STEM)].rstrip("-")
+        name = f"{sweep[: room - 1 - len(values)].rstrip('-')}-{values}".rstrip("-")
+    return f"{name}-{digest([sweep, *([one.keys, one.text] for one in point)])[:DIGEST_LENGTH]}"
+
+
 def job_names(sweep: str, chosen: Sequence[Point]) -> list[str]:
-    """A name for each job, such as `digits-lr-3e-5`. More values leave the earlier names alone."""
-    names = ["-".join([sweep, *(f"{_key(one)}-{_value(one)}" for one in at)]) for at in chosen]
-    counts = Counter(names)
-    return [
-        name if len(name) <= MAX_NAME and counts[name] == 1 else _with_digest(sweep, point)
-        for name, point in zip(names, chosen, strict=True)
-    ]
+    names = [_job_name(sweep, point) for point in chosen]
+    for name, point in zip(names, chosen, strict=True):
+        if (first := chosen[names.index(name)]) != point:
+            problem = f"--sweep: two jobs would be named {name}, that of {describe(first)} too"
+            raise JobError(Reason.INVALID_MANIFEST, f"{problem}. Give the sweep another --name")
+    return names
 
 
 def describe(point: Point) -> str:
-    return " ".join(f"{one.path}={one.text}" for one in point)
+    return " ".join(f"{one.path}={one.shown}" for one in _in_order(point))
+
+
+def _in_order(point: Point) -> Point:
+    """The same values, whatever the order of the flags."""
+    return tuple(sorted(point, key=lambda one: one.keys))
+
+
+def _is_spelt_out(one: Override) -> bool:
+    """Whether no other value of the field reads the same in a name."""
+    return one.shown == one.text and bool(SPELT_OUT.fullmatch(one.text) or one.is_choice)
 
 
 def _split(text: str) -> Iterator[str]:
@@ -73,14 +98,6 @@ def _key(override: Override) -> str:
 
 
 def _value(override: Override) -> str:
-    text = override.text.rstrip("/").rpartition("/")[2].lower()
+    text = override.shown.replace(MASK, "").rstrip("/").rpartition("/")[2].lower()
     text = re.sub(r"(?<![a-z])\.(?=\d)", "p", re.sub(r"^-(?=[\d.])", "minus", text))
-    return "-".join(re.findall("[a-z0-9]+", text)) or "x"
-
-
-def _with_digest(sweep: str, point: Point) -> str:
-    """A name for a job whose usual one is too long, or is another's too."""
-    room = MAX_NAME - DIGEST_LENGTH - 2
-    values = "-".join(map(_value, point))[: room - min(len(sweep), SHORTEST_STEM)].rstrip("-")
-    stem = sweep[: room - len(values)].rstrip("-")
-    return f"{stem}-{values}-{digest([sweep, describe(point)])[:DIGEST_LENGTH]}"
+    return "-".join(re.findall("[a-z0-9]+", text))

@@ -14,7 +14,7 @@ from markupsafe import Markup
 
 from rljob.core.text import plain
 from rljob.view import facts, text
-from rljob.view.comparison import LAST_STEPS, differences
+from rljob.view.comparison import LAST_STEPS, differences, without_digests
 from rljob.view.report.curves import arranged
 from rljob.view.report.digest import RunDigest
 
@@ -38,6 +38,7 @@ def page(digests: Sequence[RunDigest]) -> str:
         digests=digests,
         last_steps=LAST_STEPS,
         differences=differences([one.run for one in digests]),
+        without_digests=without_digests([one.run for one in digests]),
         widths={
             curve["width"] for one in digests for chart in one.charts for curve in chart.curves
         },
