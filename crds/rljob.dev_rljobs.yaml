@@ -2283,7 +2283,7 @@ spec:
                       type: string
                       description: The evidence, and what to try.
                 description: The signs that learning has gone wrong, oldest first. Each stays for the
-                  rest of the run.
+                  rest of the job.
               checkpoint:
                 type: object
                 description: The newest checkpoint.

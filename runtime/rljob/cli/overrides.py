@@ -104,7 +104,7 @@ def override_job(
 
 def load_job(manifest: Path, arguments: Iterable[str]) -> RLJob:
     """The manifest's job with each `PATH=VALUE`. It need not be whole without them."""
-    body, _ = manifests.read(manifest)
+    body, _ = manifests.read_unchecked(manifest)
     return override_job(body, list(map(Override.parse, arguments)), manifest)[0]
 
 

@@ -78,13 +78,19 @@ async def test_an_evaluations_figures_are_those_of_its_samples(rig):
     assert 0 < result.truncated == pytest.approx(lengths.count(4) / 15, abs=1e-6)
 
 
+def draw_often(rig, monkeypatch):
+    """With so quick a learner, every third step is on-policy, and would put the next draw off."""
+    rig.draw_fresh_samples()
+    monkeypatch.setattr(mismatch, "EVERY_STEPS", 2)
+
+
 @pytest.mark.parametrize("kind", ["LoRA", "Full", "replay"])
 async def test_the_samplers_mismatch_is_measured_under_the_version_that_is_trained(
     rig, monkeypatch, kind
 ):
     monkeypatch.setattr(mismatch, "MOST_WAITED", math.inf)
     monkeypatch.setattr(mismatch, "PATIENCE_SECONDS", 600)
-    rig.draw_fresh_samples()
+    draw_often(rig, monkeypatch)
     replay = kind == "replay"
     if replay:
         rig.make_moe()
@@ -103,7 +109,7 @@ async def test_the_samplers_mismatch_is_measured_under_the_version_that_is_train
         assert len(data) == 4 and all((one.routing is not None) == replay for one in data)
         # The fake engine's tokens count its version in thousands.
         assert {token // 1000 for one in data for token in one.tokens[one.trained]} == {step - 1}
-    assert min(np.diff(sorted(measured))) >= 5
+    assert min(np.diff(sorted(measured))) >= 2
     on_policy = {line["step"] for line in history if line["maxStaleness"] == 0}
     assert {line["step"] for line in history if "samplerKL" in line} == {*measured, *on_policy}
     assert {len(samples) for samples in trainer.learner.samples} == {8}  # none is trained on
@@ -111,7 +117,7 @@ async def test_the_samplers_mismatch_is_measured_under_the_version_that_is_train
 
 @pytest.mark.parametrize("fault", ["refused", "lost", "stop"])
 async def test_a_fault_in_those_samples_costs_only_the_figure(rig, monkeypatch, fault):
-    rig.draw_fresh_samples()
+    draw_often(rig, monkeypatch)
     monkeypatch.setattr(mismatch, "PATIENCE_SECONDS", 0.01 if fault == "lost" else 600)
     generate, asked = GroupSampler.generate, asyncio.Event()
 

@@ -18,6 +18,7 @@ from tests.learner.helpers import (
     gradient_of,
     groups,
     make_spec,
+    soak,
     start,
     trained,
 )
@@ -36,8 +37,9 @@ def gradient_in(model):
     return torch.cat([weight.grad.flatten() for _, weight in weights])
 
 
-@pytest.mark.parametrize("bonus", [0, BONUS], ids=["measured", "trained"])
-@pytest.mark.parametrize("truncated", [False, True])
+@pytest.mark.parametrize(
+    ("truncated", "bonus"), [(False, BONUS), (True, 0), soak(False, 0), soak(True, BONUS)]
+)
 @pytest.mark.parametrize("mode", ["packed", "alone", "compiled"])
 def test_entropy_candidates_and_weights(
     model_of, tmp_path, monkeypatch, compiling_with, mode, truncated, bonus

@@ -67,22 +67,31 @@ class RLJob(Section):
 
 def load(path: Path) -> RLJob:
     """The one RLJob in a YAML or JSON file, which may hold other objects too."""
-    body, _ = read(path)
+    return read(path)[0]
+
+
+def read(path: Path) -> tuple[RLJob, list[dict[str, Any]]]:
+    """The RLJob, and every object in the file as it is written there."""
+    body, objects = _read(path)
     try:
-        return parse(body)
+        return parse(body), objects
     except JobError as error:
         raise JobError(error.reason, f"{path}: {error.message}") from None
 
 
-def read(path: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+def read_unchecked(path: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """The RLJob as it is written, yet to be checked by `parse`, and the file's other objects."""
+    body, objects = _read(path)
+    return body, [found for found in objects if found is not body]
+
+
+def _read(path: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     try:
         objects = list(_objects(size.documents(path)))
         jobs = [found for found in objects if found.get("kind") == KIND]
         if len(jobs) == 1:
-            others = [found for found in objects if found is not jobs[0]]
-            _check_others(others)
-            return jobs[0], others
+            _check_others([found for found in objects if found is not jobs[0]])
+            return jobs[0], objects
         problem: str | None = f"needs one object with `kind: {KIND}`, has {len(jobs)}"
     except OSError as error:
         problem = error.strerror

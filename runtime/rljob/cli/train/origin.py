@@ -66,7 +66,7 @@ class ManifestOrigin:
     is_redacted = False
 
     def __init__(self, path: Path, cluster: Cluster) -> None:
-        body, self.others = manifests.read(path)
+        body, self.others = manifests.read_unchecked(path)
         job, _ = override_job(body, [], path)
         self.name, self.spec, self.metadata = job.metadata.name, job.spec, body["metadata"]
         self.project, self._path = path.absolute().parent, path

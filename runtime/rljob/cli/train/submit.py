@@ -42,7 +42,7 @@ class PlannedJob:
 
 
 def submit(manifest: Path, cluster: Cluster, options: SubmitOptions) -> None:
-    body, others = manifests.read(manifest)
+    body, others = manifests.read_unchecked(manifest)
     if options.name and isinstance(metadata := body.get("metadata") or {}, dict):
         body["metadata"] = metadata | {"name": options.name}
     jobs = _jobs(body, manifest, options)
