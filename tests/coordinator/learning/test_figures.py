@@ -15,6 +15,7 @@ from rljob.store import folder
 from rljob.store.reader import FolderReader
 from rljob.store.samples import sample_files
 from rljob.telemetry import highlights, records
+from tests.fakes.learner import FakeLearner
 from tests.rig import lines
 
 
@@ -78,10 +79,13 @@ async def test_an_evaluations_figures_are_those_of_its_samples(rig):
     assert 0 < result.truncated == pytest.approx(lengths.count(4) / 15, abs=1e-6)
 
 
-def draw_often(rig, monkeypatch):
-    """With so quick a learner, every third step is on-policy, and would put the next draw off."""
-    rig.draw_fresh_samples()
-    monkeypatch.setattr(mismatch, "EVERY_STEPS", 2)
+class Unmeasuring(FakeLearner):
+    """Some steps of so quick a learner are on-policy, and their mismatch would put draws off."""
+
+    def update(self, *args):
+        update = super().update(*args)
+        del update.metrics["mismatchKL"]
+        return update
 
 
 @pytest.mark.parametrize("kind", ["LoRA", "Full", "replay"])
@@ -90,7 +94,7 @@ async def test_the_samplers_mismatch_is_measured_under_the_version_that_is_train
 ):
     monkeypatch.setattr(mismatch, "MOST_WAITED", math.inf)
     monkeypatch.setattr(mismatch, "PATIENCE_SECONDS", 600)
-    draw_often(rig, monkeypatch)
+    rig.draw_fresh_samples()
     replay = kind == "replay"
     if replay:
         rig.make_moe()
@@ -98,7 +102,7 @@ async def test_the_samplers_mismatch_is_measured_under_the_version_that_is_train
     rig.set(training=training, routerReplay={"enabled": replay}, rollout={"maxTokens": 8})
     engine = (await rig.replica(routing=replay)).engine
     engine.token_seconds = lambda prompt: 0.002
-    trainer = rig.trainer()
+    trainer = rig.trainer(learner=Unmeasuring())
     while len(trainer.learner.measured) < 3:
         await trainer.reaches(trainer.report.progress.step + 1)
     await rig.edit(training={"steps": trainer.report.progress.step + 1})
@@ -109,15 +113,14 @@ async def test_the_samplers_mismatch_is_measured_under_the_version_that_is_train
         assert len(data) == 4 and all((one.routing is not None) == replay for one in data)
         # The fake engine's tokens count its version in thousands.
         assert {token // 1000 for one in data for token in one.tokens[one.trained]} == {step - 1}
-    assert min(np.diff(sorted(measured))) >= 2
-    on_policy = {line["step"] for line in history if line["maxStaleness"] == 0}
-    assert {line["step"] for line in history if "samplerKL" in line} == {*measured, *on_policy}
+    assert min(np.diff(sorted(measured))) >= 5
+    assert {line["step"] for line in history if "samplerKL" in line} == set(measured)
     assert {len(samples) for samples in trainer.learner.samples} == {8}  # none is trained on
 
 
 @pytest.mark.parametrize("fault", ["refused", "lost", "stop"])
 async def test_a_fault_in_those_samples_costs_only_the_figure(rig, monkeypatch, fault):
-    draw_often(rig, monkeypatch)
+    rig.draw_fresh_samples()
     monkeypatch.setattr(mismatch, "PATIENCE_SECONDS", 0.01 if fault == "lost" else 600)
     generate, asked = GroupSampler.generate, asyncio.Event()
 
@@ -132,7 +135,7 @@ async def test_a_fault_in_those_samples_costs_only_the_figure(rig, monkeypatch, 
     monkeypatch.setattr(GroupSampler, "generate", faulty)
     rig.set(training={"steps": 100_000})
     (await rig.replica()).engine.token_seconds = lambda prompt: 0.002
-    trainer = rig.trainer()
+    trainer = rig.trainer(learner=Unmeasuring())
     await asked.wait()
     if fault != "stop":
         await trainer.reaches(trainer.report.progress.step + 3)

@@ -26,13 +26,15 @@ PATIENCE_SECONDS, MOST_WAITED = 10, 0.01
 class FreshSamples:
     """Draws a few short completions under the version that the learner has now.
 
-    A batch is mostly of older versions. These usually arrive well before it. If the batch's own
-    completions are as short, a step waits for them now and then, and else goes without.
+    A batch is mostly of older versions. Batches tend to come in rounds, of which only the first
+    step waits for inference, so a draw that is late is tried again in each step of one round. If
+    even the last is late, its step waits now and then, and else goes without.
     """
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler, self._due, self._may_wait_from = scheduler, 0, 0.0
         self._drawing: asyncio.Task[list[Datum]] | None = None
+        self._last_try = False
 
     def note_measured(self, step: int) -> None:
         self._due = step + EVERY_STEPS
@@ -40,16 +42,20 @@ class FreshSamples:
     def start(self, adapter: Adapter) -> None:
         """Start to draw for the step that trains `adapter`, if a measurement is due."""
         scheduler, step = self._scheduler, adapter.version + 1
-        if scheduler.settings.spec.sync.max_staleness and step >= self._due and scheduler.request:
+        staleness = scheduler.settings.spec.sync.max_staleness
+        if staleness and step >= self._due and scheduler.request:
             self._drawing = scheduler.supervisor.spawn(self._draw(adapter, scheduler.request))
-            self._due = step + EVERY_STEPS
+            self._last_try = step >= self._due + staleness
+            if self._last_try:
+                self._due = step + EVERY_STEPS
 
     async def take(self) -> list[Datum]:
         """The completions, or none if they are late."""
         drawing, self._drawing = self._drawing, None
         if not drawing:
             return []
-        if not drawing.done() and (now := time.monotonic()) >= self._may_wait_from:
+        now = time.monotonic()
+        if self._last_try and now >= self._may_wait_from and not drawing.done():
             await asyncio.wait([drawing], timeout=PATIENCE_SECONDS)
             self._may_wait_from = now + (time.monotonic() - now) / MOST_WAITED
         return [] if drawing.cancel() else drawing.result()
