@@ -58,7 +58,8 @@ def test_only_the_weights_differ_from_the_plain_base(tmp_path, family, form):
     loader = AutoModelForImageTextToText if family in VISION_FAMILIES else AutoModelForCausalLM
     assert_computes_as(folder, loader, loader.from_pretrained(plain), run / "adapter")
     assert layout(folder) == layout(plain)
-    assert {path.name for path in folder.iterdir()} == {path.name for path in plain.iterdir()}
+    files = {path.name for path in folder.iterdir()}
+    assert files == {"README.md", *(path.name for path in plain.iterdir())}
     assert type(AutoProcessor.from_pretrained(folder)) is type(AutoProcessor.from_pretrained(plain))
 
 
