@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
 from rljob.api.errors import JobError
+from rljob.cli.results.base_model import BaseModelSource
 from rljob.cli.results.merge import merge
 from tests.cli.helpers import rljob
 from tests.cli.test_merge import finished_run
@@ -118,7 +119,7 @@ def test_an_adapter_trained_without_the_vision_wrapper_merges(tmp_path, family, 
     config = LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, lora_alpha=32, **targets)
     get_peft_model(AutoModelForCausalLM.from_pretrained(model), config).save_pretrained(adapter)
     assert all(name.startswith("base_model.model.model.layers.") for name in stored(adapter))
-    merge(adapter, folder, None, "auto", trust_remote_code=False)
+    merge(adapter, folder, BaseModelSource.of(adapter, None), "auto", trust_remote_code=False)
     base = AutoModelForCausalLM.from_pretrained(model)
     assert_computes_as(folder, AutoModelForImageTextToText, base, adapter)
     assert layout(folder) == layout(model)
@@ -129,4 +130,10 @@ def test_an_adapter_whose_tensors_have_other_names_is_refused(tmp_path):
     renamed = {name.replace("layers.1", "layers.7"): t for name, t in stored(adapter).items()}
     save_file(renamed, adapter / "adapter_model.safetensors")
     with pytest.raises(JobError, match=r"no tensor for .*layers\.1"):
-        merge(adapter, tmp_path / "merged", None, "auto", trust_remote_code=False)
+        merge(
+            adapter,
+            tmp_path / "merged",
+            BaseModelSource.of(adapter, None),
+            "auto",
+            trust_remote_code=False,
+        )

@@ -188,7 +188,7 @@ def test_odd_results_keep_what_can_be_kept():
 
 
 async def test_the_init_projects_advice_holds_for_each_form_of_prompt(start):
-    code = (resources.files("rljob.cli") / "project/rewards.py").read_text()
+    code = (resources.files("rljob.cli") / "project/digits/rewards.py").read_text()
     advice = " ".join(code.split())
     assert "With `format: Chat`, a completion is a list" not in advice
     text = re.search(r"lists of messages, .* its text is `(.*?)`", advice)[1]

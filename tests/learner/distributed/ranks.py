@@ -58,7 +58,7 @@ def run(learner, spec, steps, first=1):
     for step, calls in enumerate(steps, first):
         for data in calls:
             learner.accumulate(data)
-        if step % 2 == 0 and calls:
+        if step % 2 == 0 and calls and not calls[0][0].supervised:
             learner.measure(calls[0][:2])
         updates.append(learner.update(spec.training, step, True))
     return updates
