@@ -72,7 +72,7 @@ async def test_shows_what_a_coordinator_wrote_on_a_narrow_screen(show):
 async def test_values_smoothing_zoom_and_warnings(show, tmp_path):
     page = await show(learning(tmp_path / "run", warnings=[WARNING]))
     reward, line = chart(page, "Reward"), chart(page, "Reward").locator(".line").first
-    await expect(page.locator("#warnings")).to_contain_text(f"step 10. {WARNING['message']}")
+    await expect(page.locator("#warnings")).to_contain_text(f"step 10: {WARNING['message']}")
     assert await hovered(page, reward, 0.5) == (
         "step 10 training 0.6 test 0.4 ± 0.05 EntropyCollapsed at step 10"
     )
