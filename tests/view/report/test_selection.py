@@ -9,7 +9,7 @@ from rljob.api.status import Status
 from rljob.store.reader import FolderReader
 from rljob.store.samples import KeptSamples
 from rljob.view.report import digest, selection
-from rljob.view.report.digest import RunFiles
+from rljob.view.report.digest import ReportFiles
 from rljob.view.report.selection import SampleSelection, evenly
 from tests.view.report.folders import WARNING, group, learning, write, write_report
 from tests.view.runs import sample
@@ -52,7 +52,7 @@ def test_only_so_many_files_are_read_among_them_those_of_warnings_and_of_the_bes
         files[f"evaluation/step-{step:06}.json"] = [[{"name": "test", "step": step}]]
     status = {"warnings": [WARNING], "checkpoint": {"step": 700, "bestStep": 699}}
     folder = CountingReader(write(tmp_path / "run", files | {"status.json": [status]}))
-    RunFiles.read(folder, Status.model_validate(status), runs=1)
+    ReportFiles.read(folder, Status.model_validate(status), runs=1)
     assert len(folder.paths) <= digest.MOST_EVALUATIONS + 2 * selection.MOST_FILES + 11
     assert {f"rollouts/step-{step:06}.jsonl" for step in (1, 10, 699, 700)} < set(folder.paths)
 

@@ -9,7 +9,7 @@ from rljob.cli.selection import REPORT
 from rljob.cli.sources import RunSource, load_runs, side_by_side
 from rljob.core.errors import JobError, Reason, fail_as
 from rljob.core.retry import retrying
-from rljob.view.report.digest import RunDigest, RunFiles
+from rljob.view.report.digest import ReportFiles, RunDigest
 from rljob.view.report.page import page
 from rljob.view.report.selection import SampleSelection
 
@@ -28,7 +28,7 @@ def report(sources: Sequence[RunSource], output: Path | None) -> None:
         status = source.status()
         try:
             with contextlib.closing(source), source.reading() as folder:
-                files = RunFiles.read(folder, status, len(sources))
+                files = ReportFiles.read(folder, status, len(sources))
         except JobError as error:
             if error.reason != Reason.NO_RESULTS or len(sources) == 1:
                 raise

@@ -130,7 +130,7 @@ def prune(
         raise typer.BadParameter(
             "--in goes with --older-than and --phase. Name a folder by its path"
         )
-    from rljob.cli.runs.prune import Choice, prune
+    from rljob.cli.runs.prune import PruneChoice, prune
 
-    choice = Choice(runs or [], sweep, older_than, phases or [], folder)
+    choice = PruneChoice(runs or [], sweep, older_than, phases or [], folder)
     prune(choice, cluster, image, yes=yes, dry_run=dry_run)

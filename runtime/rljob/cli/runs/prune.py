@@ -23,7 +23,7 @@ from rljob.store.mirror import is_run
 
 
 @dataclass(frozen=True)
-class Choice:
+class PruneChoice:
     """Which runs to remove: those of the names, or else all, that pass every filter."""
 
     names: Sequence[str]
@@ -47,7 +47,9 @@ class Choice:
         return has_ended or self.is_by_name
 
 
-def prune(choice: Choice, cluster: Cluster, image: str | None, *, yes: bool, dry_run: bool) -> None:
+def prune(
+    choice: PruneChoice, cluster: Cluster, image: str | None, *, yes: bool, dry_run: bool
+) -> None:
     usage = functools.cache(lambda: Usage.read(cluster))  # folders need no cluster
     runs_in = functools.cache(lambda folder: shown.folder_entries(folder, depth=1))
     entries = _candidates(choice, cluster, lambda: usage().runs)
@@ -86,7 +88,7 @@ def prune(choice: Choice, cluster: Cluster, image: str | None, *, yes: bool, dry
 
 
 def _candidates(
-    choice: Choice, cluster: Cluster, runs: Callable[[], list[ClusterRun]]
+    choice: PruneChoice, cluster: Cluster, runs: Callable[[], list[ClusterRun]]
 ) -> list[Entry]:
     if choice.folder:
         return shown.folder_entries(choice.folder)

@@ -69,7 +69,7 @@ def evaluate(origin: Origin, options: EvalOptions, new: NewRun) -> None:
         name, results = job.name, _wait_for(JobSource(job, origin.cluster, options.image), spec)
         command = ["kubectl", "rljob", "samples", name, "--evaluation", *origin.cluster.flags]
     is_base = not (spec.checkpoint.resume_from or spec.lora.init_from)
-    found = scores.Scores(
+    found = scores.EvaluationSummary(
         name, origin.name, public_name(spec.model.name), is_base, spec.sync.verify, results
     )
     if options.as_json:
@@ -137,7 +137,7 @@ def _run_here(spec: Spec, code: Path, folder: Path, project: Path | None) -> lis
     from rljob.core.concurrency import stop_on_signals
     from rljob.local.job import LocalJob
 
-    job, progress = LocalJob(spec, code, folder, project), Progress()
+    job, progress = LocalJob(spec, code, folder, project), EvaluationProgress()
     print(f"Evaluating in {folder}", file=sys.stderr)
     report = job.run(lambda runner: runner.run(stop_on_signals(), progress.show_report))
     if not report or report.state != "Succeeded":
@@ -147,7 +147,7 @@ def _run_here(spec: Spec, code: Path, folder: Path, project: Path | None) -> lis
 
 def _wait_for(source: JobSource, spec: Spec) -> list[EvaluationStatus]:
     print(f"rljob.{GROUP}/{source.name} created. It goes on if you stop waiting", file=sys.stderr)
-    progress = Progress()
+    progress = EvaluationProgress()
     with contextlib.closing(source):
         for status, outage in follow(source):
             if outage:
@@ -164,7 +164,7 @@ def _stored(source: RunSource) -> list[EvaluationStatus]:
     return load_run(source, EVALUATION_FILES).evaluations
 
 
-class Progress:
+class EvaluationProgress:
     """Says on standard error how far the evaluation is. A count is shown only now and then."""
 
     def __init__(self) -> None:

@@ -10,7 +10,7 @@ from rljob.view.text import describe_rewards, number
 
 
 @dataclass(frozen=True)
-class Scores:
+class EvaluationSummary:
     name: str
     """The evaluation's own run."""
     origin: str

@@ -38,7 +38,7 @@ SUMMARY = {
 
 
 @dataclass(frozen=True)
-class RunFiles:
+class ReportFiles:
     """What is read of a run's folder."""
 
     files: dict[str, bytes]
@@ -92,7 +92,7 @@ class RunDigest:
         )
 
     @classmethod
-    def load(cls, name: str, status: Status, read: RunFiles, runs: int) -> Self:
+    def load(cls, name: str, status: Status, read: ReportFiles, runs: int) -> Self:
         run = ComparedRun.load(name, read.files, status)
         return cls.of(run, read.samples, read.evaluations_left_out, runs)
 
