@@ -18,9 +18,8 @@ from rljob.core.errors import JobError, Reason, SkipRow, TransientError
 from rljob.core.notices import Notices
 from rljob.core.retry import retrying
 from rljob.core.types import Sampler
-from rljob.replicas.pool import Choose
+from rljob.replicas.pool import Choose, pinned
 from rljob.replicas.publisher import Publisher
-from rljob.replicas.replica import Replica
 from rljob.store.evaluations import read_evaluations
 from rljob.store.folder import RunFolder
 from rljob.store.layout import EVALUATION_JSON, evaluated_samples_file, evaluation_file
@@ -139,9 +138,6 @@ class Evaluator:
             log.info("step %d: %s scores %s on %s%s", step, one.name, one.reward, counts, kl)
 
     async def _evaluate(self, one: EvaluationSet, adapter: Adapter) -> Tally:
-        def pinned(replica: Replica) -> Adapter | None:
-            return adapter if adapter.name in replica.state.adapters else None
-
         def show_progress() -> None:
             if self.settings.spec.standalone:  # where no steps show it
                 message = f"evaluating {one.name}: {next(done)} of {count} prompts"
@@ -152,7 +148,7 @@ class Evaluator:
                 # It waits its turn with the newest open batch.
                 newest = max(known.version for known in self.publisher.wanted)
                 step = newest + 1 + self.settings.spec.sync.max_staleness
-                sampler = self.new_sampler((one.name, row), pinned, step)
+                sampler = self.new_sampler((one.name, row), pinned(adapter), step)
                 try:
                     group = await self.task.evaluate(one.name, row, sampler)
                     if self.teacher and one.temperature:  # greedy tokens estimate no divergence

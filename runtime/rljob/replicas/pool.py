@@ -268,3 +268,8 @@ class ReplicaPool:
             self._revision += 1
             replica.desired = desired.model_copy(update={"revision": self._revision})
         return replica.desired
+
+
+def pinned(adapter: Adapter) -> Choose:
+    """Chooses exactly this version, on a replica that has it."""
+    return lambda replica: adapter if adapter.name in replica.state.adapters else None

@@ -10,7 +10,7 @@ from rljob.api.wire import Adapter
 from rljob.coordinator.scheduler import Scheduler
 from rljob.core.errors import JobError, SkipRow
 from rljob.core.types import Datum, Request
-from rljob.replicas.replica import Replica
+from rljob.replicas.pool import pinned
 from rljob.task.trajectory import BrokenTurn, Trajectory
 
 EVERY_STEPS = 5
@@ -61,13 +61,11 @@ class FreshSamples:
         return [] if drawing.cancel() else drawing.result()
 
     async def _draw(self, adapter: Adapter, model: Request) -> list[Datum]:
-        def pinned(replica: Replica) -> Adapter | None:
-            return adapter if adapter.name in replica.state.adapters else None
-
         tokens = min(model.max_tokens, TOKENS)
         n = max(1, min(COMPLETIONS, PROMPT_TOKENS // len(model.prompt)))
         request = replace(model, n=n, max_tokens=tokens, routing_from=0)
-        sampler = self._scheduler.new_sampler(("mismatch", adapter.version), pinned, BEFORE_ALL)
+        key = ("mismatch", adapter.version)
+        sampler = self._scheduler.new_sampler(key, pinned(adapter), BEFORE_ALL)
         data = []
         with contextlib.suppress(SkipRow, JobError, BrokenTurn):  # training meets any real fault
             for turn in await sampler.generate(request):
