@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import safetensors.torch
 
 from rljob.api.engine import BASE_MODEL
 from tests.engines import real_engine
@@ -31,6 +32,13 @@ class Engine:
             is_3d_lora_weight=bool(export.config["target_parameters"]),
         )
         return folder.name
+
+    def swap(self, tensors):
+        with tempfile.TemporaryDirectory(dir=self.folder) as folder:
+            safetensors.torch.save_file(tensors, Path(folder, "model.safetensors"))
+            self.post("/pause?mode=keep&clear_cache=true")
+            self.post("/collective_rpc", method="reload_weights", kwargs={"weights_path": folder})
+            self.post("/resume")
 
     def gap(self, probe, model=BASE_MODEL):
         """The median difference from the probe, in tolerances: a replica passes up to 1."""

@@ -14,12 +14,14 @@ from rljob.learner.probes.prober import gap
 from rljob.learner.weights import full_files
 from rljob.models import patches
 from rljob.models.patches import BadPatch, apply_patch, write_patch
+from tests.learner.engine import engine_for
 from tests.learner.helpers import (
     as_demonstration,
     full_spec,
     groups,
     needs_gpu,
     plain_logprobs,
+    soak,
     start,
     tensors_of,
 )
@@ -156,3 +158,24 @@ def test_a_swap_that_misses_any_kind_of_tensor_fails_verification(
         assert gap(found := scored(names), probes.base) > probes.base.tolerance, probe.subject
         assert min(probes.without, key=lambda other: gap(found, other)) is probe
     assert sorted(covered) == sorted(base)
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("gpus", [soak(0), pytest.param(1, marks=needs_gpu)])
+def test_real_vllm_in_bfloat16_passes_only_with_a_whole_swap(model_of, tmp_path, gpus):
+    # Other tests that free memory would upset vLLM's profiling.
+    shared = {"gpuMemoryFraction": 0.02, "args": ["--kv-cache-memory-bytes=100000000"]}
+    inference = {"gpus": gpus} | (shared if gpus else {})
+    folder = model_of("qwen3", tie_word_embeddings=False)
+    spec = full_spec(folder, dtype="bfloat16", gpus=gpus, inference=inference)
+    with engine_for(spec) as engine:
+        learner = start(spec)
+        base = tensors_of(file.path for file in learner.export(tmp_path, None).files)
+        probes = learner.verification(tmp_path)
+        noisy = tensors_of(file.path for file in probes.model.files)
+        engine.wait()
+        for kind in (probe.subject for probe in probes.without):
+            engine.swap(noisy | {n: base[n] for n in base if f".{n}".endswith(f".{kind}")})
+            assert engine.gap(probes.base) > 1, kind
+        engine.swap(noisy)
+        assert engine.gap(probes.base) < 1
