@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import base64
 import contextlib
+import gc
 import logging
 import secrets
 import signal
@@ -50,6 +51,7 @@ def main() -> None:
     handler.setFormatter(PlainFormatter("%(asctime)s %(levelname)s %(message)s"))
     logging.basicConfig(level=logging.INFO, handlers=[handler])
     sys.setrecursionlimit(API_SERVER_DEPTH + 1000)  # else one deep object would end kopf's watch
+    gc.set_threshold(20_000)  # else collections keep walking the cache as it fills
     logging.getLogger("kopf").setLevel(logging.WARNING)
     config = OperatorConfig.model_validate(yaml.safe_load(args.config.read_text()))
     asyncio.run(run(config, args.host, args.port))
