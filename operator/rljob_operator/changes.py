@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from rljob_operator.builders import gpu, network, settings, storage, trainer, volcano
-from rljob_operator.builders.workload import controller_of
+from rljob_operator.builders.demand import controller_of
 from rljob_operator.objects import DISRUPTIONS, REVISION, SERVERS, JobObject, Object, Pod, dig
 from rljob_operator.plan import Plan
 from rljob_operator.policies import exits, gang, placement, rolling_update

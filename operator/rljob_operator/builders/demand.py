@@ -1,4 +1,4 @@
-"""What a job's pods ask for, as a ResourceQuota counts it."""
+"""A job's pods by role, and what they ask for as a ResourceQuota counts it."""
 
 import math
 from collections import Counter
@@ -35,16 +35,23 @@ class _PodSpec(Struct, rename="camel"):
     resources: _Sizes = field(default_factory=_Sizes)
 
 
+def controller_of(job: ManagedJob, role: str) -> Object:
+    """The StatefulSet or Deployment of a role beside the trainer."""
+    if role == "sandbox" and job.sandbox:
+        return sandbox.deployment(job, job.sandbox)
+    if role == "teacher" and job.spec.own_teacher:
+        return teacher.stateful_set(job, job.spec.own_teacher)
+    return inference.stateful_set(job)
+
+
 def templates(job: ManagedJob) -> dict[str, Object]:
     """The pod template of each of the job's roles. Raises TemplateError."""
     if job not in _KNOWN:
-        launch, own_teacher = trainer.Launch(1), job.spec.own_teacher
+        launch = trainer.Launch(1)
         owners = {
             "trainer": trainer.leader_job(job, launch),
             "worker": trainer.worker_job(job, launch),
-            "inference": inference.stateful_set(job),
-            "teacher": teacher.stateful_set(job, own_teacher) if own_teacher else None,
-            "sandbox": sandbox.deployment(job, job.sandbox) if job.sandbox else None,
+            **{role: controller_of(job, role) for role in job.replicas},
         }
         _KNOWN[job] = {role: owner["spec"]["template"] for role, owner in owners.items() if owner}
     return _KNOWN[job]

@@ -19,15 +19,6 @@ POD_GROUP = (f"{KUEUE}/pod-group-", QUEUE_LABEL, PRIORITY_LABEL, TIME_LIMIT_LABE
 """How the labels and annotations start with which Kueue would queue a pod by itself."""
 
 
-def controller_of(job: ManagedJob, role: str) -> Object:
-    """The StatefulSet or Deployment of a role beside the trainer."""
-    if role == "sandbox" and job.sandbox:
-        return sandbox.deployment(job, job.sandbox)
-    if role == "teacher" and job.spec.own_teacher:
-        return teacher.stateful_set(job, job.spec.own_teacher)
-    return inference.stateful_set(job)
-
-
 def pod_sets(job: ManagedJob) -> list[Object]:
     """All the job's pods. Workers count as leaders, so that all ranks get one flavor."""
     counts = {"trainer": job.spec.trainer.replicas} | (job.replicas if job.spec.samples else {})

@@ -72,7 +72,7 @@ def trial_of_edit(view: JobView) -> list[Write]:
 
 
 def _dry_runs(view: JobView) -> list[Write]:
-    controllers = [workload.controller_of(view.job, role) for role in view.job.replicas]
+    controllers = [demand.controller_of(view.job, role) for role in view.job.replicas]
     return [Create(body, dry_run=True) for body in [*controllers, _leader(view)]]
 
 

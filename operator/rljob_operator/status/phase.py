@@ -25,7 +25,7 @@ def assess(view: JobView, plan: Plan) -> Assessment:
     old = view.job.status
     if plan.ending:
         return Assessment("Succeeded" if plan.succeeded else "Failed", plan.ending)
-    if plan.suspended and (view.all("StatefulSet") or any(not pod.over for pod in view.pods())):
+    if plan.suspended and not admission.vacated(view):
         message = "Saving a checkpoint and freeing the pods."
         return Assessment(old.phase, explain(Reason.SUSPENDING, message))
     if plan.suspended:
