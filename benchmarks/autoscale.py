@@ -46,6 +46,8 @@ class Workload(NamedTuple):
     """The seconds to score a batch, one group after another."""
     noise: float = 0.1
     """The deviation of a batch's lengths, and of its update's time."""
+    slower: float = 1
+    """How many times as long as its sidecar has timed a pass takes, however few its samples."""
     staleness: int = 2
     steps: int = 600
     room: int = MOST_REPLICAS
@@ -66,6 +68,9 @@ WORKLOADS = {
     "waves": Workload(cost=lambda done: 6 if done * 20 % 2 < 1 else 2),
     "on-policy": Workload(staleness=0),
     "long-tail": Workload(length=lambda done: 4000, cost=lambda done: 0.1, learner=lambda done: 3),
+    "mistimed": Workload(
+        length=lambda done: 4000, cost=lambda done: 0.01, learner=lambda done: 3, slower=2
+    ),
     "slow-rewards": Workload(rewards=lambda done: 1 if done < 0.3 else 120),
 }
 
@@ -155,7 +160,7 @@ class Simulation:
         return [replica for replica in self._replicas if replica.ready_at <= self.now]
 
     def _new_replica(self, ready_at: float) -> SimulatedReplica:
-        timed = PASS_SECONDS * self.random.uniform(0.9, 1.2)
+        timed = PASS_SECONDS / self.workload.slower * self.random.uniform(0.9, 1.2)
         return SimulatedReplica(IdlePace(request_seconds=0, token_seconds=timed), ready_at)
 
     def _after(self, seconds: float, call: Callable[[], None]) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from rljob.api.wire import InferenceLoad
 from rljob.telemetry.bottleneck import Waits
+from rljob.telemetry.floor import SlowdownFloor
 
 LEAST_STEPS, LEAST_SECONDS = 8, 30
 """There are no figures until both have passed."""
@@ -50,6 +51,7 @@ class LoadMeter:
         self._shape = (0, 0)
         self._unsettled = 0
         self._load: InferenceLoad | None = None
+        self._floor, self._clock = SlowdownFloor(), 0.0
 
     def load(self, replicas: int) -> InferenceLoad | None:
         """The figures, if there are any for this many replicas."""
@@ -59,6 +61,7 @@ class LoadMeter:
         self, seconds: float, waits: Waits, times: BatchTimes, replicas: int, batches: int
     ) -> None:
         """Take in a step. `batches` is how many the staleness bound keeps in flight."""
+        self._clock += seconds
         if (replicas, batches) != self._shape:  # the batches in flight began before the change
             self._shape, self._unsettled, self._load = (replicas, batches), batches + 1, None
             self._steps.clear()
@@ -71,7 +74,8 @@ class LoadMeter:
         # A few steps are too noisy, unless they show a learner that mostly waits.
         starved = sum(2 * step.waits.inference - step.seconds for step in self._steps) > 0
         if _is_enough(self._steps, STARVED_STEPS if starved else LEAST_STEPS):
-            self._load = _summary(self._steps, replicas, batches)
+            load = _summary(self._steps, replicas, batches)
+            self._load = self._floor.corrected(load, self._clock)
         while _is_enough(newer := self._steps[batches:], KEPT_STEPS):
             self._steps = newer
 

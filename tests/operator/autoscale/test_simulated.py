@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from benchmarks.autoscale import WORKLOADS, autoscaled, best_fixed, fixed
+from benchmarks.autoscale import WORKLOADS, Workload, autoscaled, best_fixed, fixed
 
 
 def soak(*values):
@@ -45,6 +45,17 @@ def test_the_best_fixed_number_is_the_fewest_that_is_nearly_as_fast():
 
 def test_a_long_tail_gets_no_replicas():
     assert autoscaled(WORKLOADS["long-tail"]._replace(steps=100), 0).history == [1]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_replicas_that_did_not_help_are_given_back_for_good(seed):
+    first, tried, last = autoscaled(WORKLOADS["mistimed"]._replace(steps=200), seed).history
+    assert first == last < tried
+
+
+def test_work_that_grew_just_as_replicas_came_does_not_keep_further_ones_away():
+    workload = Workload(cost=lambda done: 2 if done < 0.1 else 4, steps=200)
+    assert autoscaled(workload, 0).history == [1, 3, 5]
 
 
 def test_a_full_cluster_does_not_wind_the_number_up():
