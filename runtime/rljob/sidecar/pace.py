@@ -7,7 +7,11 @@ from rljob.core.errors import JobError
 from rljob.sidecar.engine import Engine
 
 PROMPT = list(range(1, 9))
-TOKENS = 13
+LENGTHS = (13, 129, 513)
+"""Tried in turn. vLLM cuts one short that the context has no room for."""
+CLEAR = 5
+"""A completion must take so many times as long as a single token, or that one's jitter hides the
+passes. On a GPU, a request can cost as much as fifty of them."""
 TRIES = 2
 """The first may compile a kernel."""
 
@@ -22,7 +26,10 @@ async def measure(engine: Engine, model: str) -> IdlePace | None:
 
     try:
         short, _ = min([await timed(1) for _ in range(TRIES)])
-        long, tokens = min([await timed(TOKENS) for _ in range(TRIES)])
+        for length in LENGTHS:
+            long, tokens = min([await timed(length) for _ in range(TRIES)])
+            if long >= CLEAR * short or tokens < length:
+                break
     except JobError:
         return None
     each = max(0, long - short) / max(1, tokens - 1)
