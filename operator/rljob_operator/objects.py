@@ -163,6 +163,7 @@ class JobObject(ObjectRef):
         self.revision = self.annotations.get(REVISION)
         of_pods = dig(spec, "template", "metadata", "annotations") or self.annotations
         self.pod_group: str | None = of_pods.get(POD_GROUP)
+        self.service_account: str | None = dig(spec, "template", "spec", "serviceAccountName")
 
     @property
     def reference(self) -> Object:

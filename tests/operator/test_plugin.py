@@ -273,7 +273,7 @@ def test_an_upload_makes_its_claim_and_leaves_no_pod(site, namespace, user, plug
     assert "its class is not slow" in plugin(*upload, "--create", "--storage-class=slow", code=2)
 
 
-@pytest.mark.parametrize("state", ["ended", "suspended"])
+@pytest.mark.parametrize("state", ["ended", "suspended", "suspended, with the chart's account"])
 def test_a_reader_of_a_bucket_has_the_trainers_credentials(apply, site, user, tmp_path, state):
     key = {
         "name": "AWS_SECRET_ACCESS_KEY",
@@ -285,6 +285,9 @@ def test_a_reader_of_a_bucket_has_the_trainers_credentials(apply, site, user, tm
         "volumes": [{"name": "ca", "configMap": {"name": "ca", "optional": True}}],
         "containers": [{"name": "trainer", "volumeMounts": [mount]}],
     }
+    if "chart" in state:
+        account = {"serviceAccountName": template.pop("serviceAccountName")}
+        site.use(podDefaults={"all": {"spec": account}})
     # The trainer's own template adds to the job's, and replaces none of its lists or maps.
     identity = {"azure.workload.identity/use": "true"}
     scratch = {"name": "scratch", "mountPath": "/scratch"}

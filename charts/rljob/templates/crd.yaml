@@ -2461,6 +2461,10 @@ spec:
                     type: string
                     description: vLLM's image for a teacher that the job runs, unless `teacher.image`
                       is set.
+              serviceAccount:
+                type: string
+                description: That of the last trainer, with which the command reads `storage.url` while
+                  there is none.
               edits:
                 type: object
                 description: What the operator needs to keep an edit from failing the job.

@@ -60,6 +60,8 @@ def next_status(view: JobView, plan: Plan, state: Assessment) -> Status:
     new.chat = None
     if view.attempt:
         new.images, new.output = job.images, OutputStatus(location=storage.location(job))
+    if job.spec.storage.url and view.leader_job:
+        new.service_account = view.leader_job.service_account
     if plan.runs and view.attempt:
         new.chat = ChatStatus(url=network.chat_url(job), secret_name=job.secret)
     if not plan.runs:

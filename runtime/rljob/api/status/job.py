@@ -146,6 +146,8 @@ class Status(Progress):
     """The job's place in a Kueue queue, while it waits there or runs."""
     images: Images | None = None
     """The operator's defaults when the job first started. An upgrade leaves them alone."""
+    service_account: str | None = None
+    """That of the last trainer, with which the command reads `storage.url` while there is none."""
     edits: EditStatus | None = None
     """What the operator needs to keep an edit from failing the job."""
     evictions: list[EvictionStatus] | None = None

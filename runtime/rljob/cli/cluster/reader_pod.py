@@ -94,6 +94,8 @@ def _trainer_template(cluster: Cluster, job: ClusterJob) -> Object:
     if image := own["trainer"].get("image"):
         trainer["image"] = image
     template: Object = {"spec": {"containers": [trainer]}}
+    if account := job.status.service_account:  # which may be from the chart's podDefaults
+        template["spec"]["serviceAccountName"] = account
     for layer in (own.get("podTemplate", {}), own["trainer"].get("podTemplate", {})):
         with contextlib.suppress(TemplateError):  # a bad edit must not hide the results
             template = merge(template, layer, "podTemplate")
