@@ -5,7 +5,7 @@ from typing import Literal
 
 from rljob.api.live import LIVE, Effect
 from rljob.api.sizing.needs import Needs
-from rljob.api.sizing.resources import GPU
+from rljob.api.sizing.resources import GPU_TOLERATION
 from rljob.api.teacher import Teacher
 from rljob.api.workload import Inference, PodTemplate, TemplateError, Trainer, merge
 from rljob.core.digest import digest
@@ -155,12 +155,11 @@ def common(job: ManagedJob) -> Object:
 
 def _for_model(job: ManagedJob, side: Side) -> Object:
     """What a pod that holds the model adds to that."""
-    gpu_nodes = {"key": GPU, "operator": "Exists", "effect": "NoSchedule"}
     shm = {"medium": "Memory", "sizeLimit": f"{max(8, 2 * side.gpus)}Gi"}
     # With no learner, a trainer may still need the node to which its run's volume is bound.
     tolerates = side.gpus or (job.spec.standalone and side is job.spec.trainer)
     return {
-        "tolerations": [gpu_nodes] if tolerates else [],
+        "tolerations": [GPU_TOLERATION] if tolerates else [],
         "volumes": [{"name": "shm", "emptyDir": shm}],
         **(gpu.sharing(job) if side.gpus else {}),
     }

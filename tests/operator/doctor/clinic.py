@@ -22,6 +22,7 @@ KINDS = ALL_KINDS | {
     "CustomResourceDefinition": Kind("apiextensions.k8s.io/v1", "customresourcedefinitions"),
     "CSIDriver": Kind("storage.k8s.io/v1", "csidrivers"),
     "LimitRange": Kind("v1", "limitranges"),
+    "ResourceFlavor": Kind(KUEUE, "resourceflavors"),
     "StorageClass": Kind("storage.k8s.io/v1", "storageclasses"),
 }
 DRIVER = "nvidia.com/cuda.driver-version.major"

@@ -331,6 +331,23 @@ def test_a_kueue_that_is_not_set_up(clinic):
     clinic.expect("kueue", *(("failed", *each) for each in problems))
 
 
+def test_a_queue_whose_jobs_would_get_no_pods(clinic):
+    clinic.add_kueue_crds()
+    add_kueue(clinic)
+    add_queues(clinic)
+    example = yaml.safe_load_all((ROOT / "charts/rljob/examples/kueue.yaml").read_text())
+    _, flavor, queue, *_ = example
+    clinic.change("ClusterQueue", "shared", spec=queue["spec"])
+    clinic.add("ResourceFlavor", "h100", spec=flavor["spec"])
+    clinic.expect("queues", ("ok",))  # with no GPU node at all, `gpus` warns
+    clinic.add_node("eks", labels={"node.kubernetes.io/instance-type": "p5.48xlarge"})
+    clinic.expect("queues", ("warning", "no GPU node has the labels", "h100"))
+    clinic.add_node("gke", labels=flavor["spec"]["nodeLabels"])
+    clinic.expect("queues", ("ok",))
+    clinic.add_quota({"cpu": 300, "requests.memory": "3Ti", f"requests.{GPU}": 8, "pods": 9})
+    clinic.expect("queues", ("warning", f"team allows less cpu, requests.{GPU} than shared"))
+
+
 def test_queues_that_admit_nothing(clinic):
     clinic.add_kueue_crds()
     add_queues(clinic, covered=[GPU, "cpu"])

@@ -11,6 +11,7 @@ from rljob.api.sizing.needs import CPU, DISK, bytes_quantity, cpu_quantity
 from rljob.api.workload import TemplateError, amount_in, merge
 
 GPU = "nvidia.com/gpu"
+GPU_TOLERATION = {"key": GPU, "operator": "Exists", "effect": "NoSchedule"}
 GPU_KINDS = (GPU, "nvidia.com/mig-")
 """How the names of GPUs start, as in nvidia.com/gpu.shared. Network cards share the domain."""
 LEAST_CORES = {"sidecar": 1, "sandbox": 1, "vllm": 2, "trainer": 2}

@@ -6,12 +6,19 @@ from dataclasses import replace
 from rljob.api.manifest import GROUP, KIND, VERSION
 from rljob.api.sizing.resources import GPU
 from rljob.cli.cluster.kubectl import Object
+from rljob.cli.doctor import flavors
 from rljob.cli.doctor.findings import Finding, Level, failed, ok, or_else, unknown, warning
 from rljob.cli.doctor.sample import sample_pods
-from rljob.cli.doctor.survey import CannotCheck, Installation, Survey, condition, selects
+from rljob.cli.doctor.survey import (
+    KUEUE,
+    KUEUE_API,
+    CannotCheck,
+    Installation,
+    Survey,
+    condition,
+    selects,
+)
 
-KUEUE = "kueue.x-k8s.io"
-API = f"/apis/{KUEUE}/v1beta2"
 FRAMEWORK = f"{KIND}.{VERSION}.{GROUP}"
 EXAMPLE = "charts/rljob/examples/kueue.yaml"
 
@@ -20,7 +27,7 @@ def kueue(survey: Survey) -> Iterator[Finding]:
     if not survey.get(f"/apis/{KUEUE}"):
         yield ok("it is not installed, so jobs start without a queue")
         return
-    if not survey.get(API):
+    if not survey.get(KUEUE_API):
         yield failed("it does not serve v1beta2", "Upgrade Kueue to 0.15 or later")
         return
     manager = _manager(survey)
@@ -52,7 +59,7 @@ def _set_up(survey: Survey, manager: Installation) -> Iterator[Finding]:
 
 
 def queues(survey: Survey) -> Iterator[Finding]:
-    if not survey.get(API):
+    if not survey.get(KUEUE_API):
         return
     if not (local := _local_queues(survey)):
         yield warning(
@@ -74,7 +81,7 @@ def queues(survey: Survey) -> Iterator[Finding]:
 def _queue(survey: Survey, local: Object) -> Iterator[Finding]:
     name, parent = local["metadata"]["name"], local["spec"]["clusterQueue"]
     try:
-        queue = survey.get(f"{API}/clusterqueues/{parent}")
+        queue = survey.get(f"{KUEUE_API}/clusterqueues/{parent}")
     except CannotCheck:
         yield from _inactive("LocalQueue", local)  # which follows its ClusterQueue
         raise
@@ -93,6 +100,8 @@ def _queue(survey: Survey, local: Object) -> Iterator[Finding]:
             "Have its namespaceSelector match the namespace. `{}` matches all",
         )
     yield from _uncovered(survey, queue)
+    yield from flavors.above_quotas(survey, queue)
+    yield from flavors.without_nodes(survey, queue)
 
 
 def _inactive(kind: str, queue: Object) -> list[Finding]:
@@ -157,4 +166,4 @@ def _manager(survey: Survey) -> Installation:
 
 
 def _local_queues(survey: Survey) -> list[Object]:
-    return survey.items(f"{API}/namespaces/{survey.namespace}/localqueues")
+    return survey.items(f"{KUEUE_API}/namespaces/{survey.namespace}/localqueues")

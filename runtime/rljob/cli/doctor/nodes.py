@@ -32,7 +32,7 @@ GKE_REMEDY = "On GKE, give the node pool gpu-driver-version=latest"
 
 
 def gpu_nodes(survey: Survey) -> Iterator[Finding]:
-    nodes = _with_gpus(survey)
+    nodes = with_gpus(survey)
     offering = [node for node in nodes if _gpus(node)]
     if silent := [node for node in nodes if not _gpus(node)]:
         yield warning(
@@ -90,7 +90,7 @@ def _placement(survey: Survey, nodes: list[Object]) -> Finding:
 
 
 def driver(survey: Survey) -> Iterator[Finding]:
-    if not (nodes := _with_gpus(survey)):
+    if not (nodes := with_gpus(survey)):
         yield unknown("there is no GPU node", "Run this command again while one is up")
         return
     known = [(node, major) for node in nodes if (major := _driver(node))]
@@ -110,7 +110,7 @@ def driver(survey: Survey) -> Iterator[Finding]:
         yield ok(f"every GPU node has R{min(major for _, major in known)} or later")
 
 
-def _with_gpus(survey: Survey) -> list[Object]:
+def with_gpus(survey: Survey) -> list[Object]:
     def has_hardware(node: Object) -> bool:
         return any(_labels(node).get(label, "false") != "false" for label in HARDWARE_LABELS)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rljob.api.sizing import needs
-from rljob.api.sizing.resources import GPU, PodResources, filled_in
+from rljob.api.sizing.resources import GPU, GPU_TOLERATION, PodResources, filled_in
 from rljob.api.spec import Spec
 from rljob.api.workload import TemplateError, amount_in, merge
 from rljob.cli.cluster.kubectl import Object
@@ -29,7 +29,6 @@ ROLES = {
 """Each role's containers, of which the first has the GPU."""
 IMAGES = {"vllm": "vllm", "sidecar": "operator", "trainer": "trainer"}
 """Each container's key in the chart's `images`."""
-TOLERATION = {"key": GPU, "operator": "Exists", "effect": "NoSchedule"}
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ def sample_pods(survey: Survey) -> list[SamplePod]:
 def sample_pod(role: str, values: Object) -> SamplePod:
     pod, own = idle_pod("rljob-doctor", role, None), ROLES[role]
     (locked,), images = pod["spec"]["containers"], values.get("images", {})
-    pod["spec"]["tolerations"] = [TOLERATION]
+    pod["spec"]["tolerations"] = [GPU_TOLERATION]
     pod["spec"]["volumes"] = [{"name": name, "emptyDir": {}} for name in ("tmp", "shm")]
     pod["spec"]["containers"] = [
         locked | {"name": name, "image": images.get(IMAGES[name], STOCK_IMAGE), "resources": {}}

@@ -17,6 +17,8 @@ DENIED = re.compile(r'cannot (\w+) (?:resource|path) "([^"]+)"')
 CUT_OFF = (Reason.CLUSTER_UNREACHABLE, Reason.UNAUTHORIZED)
 """After an error of one of these reasons, no check can go on."""
 REVIEWS = "authorization.k8s.io/v1"
+KUEUE = "kueue.x-k8s.io"
+KUEUE_API = f"/apis/{KUEUE}/v1beta2"
 
 
 class CannotCheck(Exception):

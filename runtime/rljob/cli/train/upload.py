@@ -12,6 +12,7 @@ import typer
 import yaml
 
 from rljob.api.manifest import GROUP
+from rljob.api.sizing.resources import GPU_TOLERATION
 from rljob.api.training import Lora
 from rljob.cli.adapter import is_whole
 from rljob.cli.cluster.kubectl import Cluster, Object
@@ -34,7 +35,6 @@ CLAIMS = "persistentvolumeclaims"
 LOCATION = re.compile(r"pvc://([a-z0-9](?:[-.a-z0-9]*[a-z0-9])?)(?:/\w[\w.-]*)+")
 ROOM = 1.25
 """A new claim is this many times the adapter's size, for its file system's own needs."""
-GPU_TAINT = {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ def _pod(cluster: Cluster, claim: Object, options: UploadOptions) -> Object:
     pod["spec"] |= {
         "securityContext": LOCKED | groups,
         "nodeSelector": options.nodes,
-        "tolerations": [GPU_TAINT],
+        "tolerations": [GPU_TOLERATION],
     }
     mount_claim(cluster, pod, claim, read_only=False)
     return pod
