@@ -63,7 +63,12 @@ def test_a_sas_token_in_a_url_is_refused_and_not_shown(part, tmp_path):
 
 @pytest.mark.parametrize(
     ("url", "image", "warned"),
-    [("oss://b", None, True), ("oss://b", "mine", False), ("gs://b", None, False)],
+    [
+        ("oss://b", None, True),
+        ("oss://b", "mine", False),
+        ("gs://b", None, False),
+        ("hf://datasets/a/b", None, False),
+    ],
 )
 def test_a_scheme_that_the_image_lacks_is_warned_of(url, image, warned, capsys):
     check_urls(Spec.model_validate(SPEC | {"storage": {"url": url}, "trainer": {"image": image}}))

@@ -46,6 +46,22 @@ def test_it_says_the_requests_and_the_size_that_the_name_does_not_tell(verdict):
     assert "leave the model out. Set model.parameters to 1.6B" in said
 
 
+@pytest.mark.parametrize(
+    ("trainer", "warned"),
+    [
+        ({}, True),
+        ({"replicas": 1}, False),
+        ({"shardModel": False}, False),
+        ({"resources": {"limits": {"memory": "9Gi"}}}, True),
+        ({"resources": {"limits": {"rdma/ib": 1}}}, False),
+    ],
+)
+def test_it_warns_of_a_model_that_is_sharded_over_tcp(verdict, trainer, warned):
+    sharded = {"replicas": 2, "gpus": 2, "shardModel": True}
+    said = verdict({"model_type": "qwen3", "num_hidden_layers": 1}, trainer=sharded | trainer)
+    assert ("NCCL will use TCP" in said) == warned
+
+
 def test_it_gives_the_size_of_a_quantised_models_files(validate, tmp_path):  # noqa: F811
     model = tiny_model(tmp_path / "model", "qwen3_vl")
     quantize(model, "fp8-block")

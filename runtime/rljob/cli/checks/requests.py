@@ -20,6 +20,7 @@ NEGLIGIBLE = 2e8
 def say_requests(spec: Spec, commit: str | None, model: Any) -> None:
     """Say the requests, before any pod template. `model` is on the meta device, or None."""
     _say("the trainer", spec, needs.of_trainer(spec, leader=True), spec.trainer.resources)
+    _check_network(spec)
     if spec.samples:
         _say("a replica's vLLM", spec, needs.of_replica(spec), spec.inference.resources)
     _check_size(spec.model, _count(spec, commit, model))
@@ -27,6 +28,18 @@ def say_requests(spec: Spec, commit: str | None, model: Any) -> None:
         _say("a teacher's vLLM", spec, needs.of_teacher(spec, teacher), teacher.resources)
         if not ModelSize.of(teacher.model or "", teacher.parameters).parameters:
             _advise(teacher.model or "", "leave the teacher out. Set teacher.parameters")
+
+
+def _check_network(spec: Spec) -> None:
+    """Warn of a model that would be gathered over TCP. A pod template may add any network."""
+    trainer = spec.trainer
+    has_device = trainer.pod_template or any("/" in name for name in trainer.resources.limits)
+    if spec.shards_model and trainer.gpus and trainer.replicas > 1 and not has_device:
+        say(
+            "  warning: the trainer is sharded over several pods, and asks for no network device. "
+            "Unless the chart's podDefaults add one, NCCL will use TCP, which is far slower. "
+            "Add your RDMA or EFA resource to trainer.resources.limits"
+        )
 
 
 def _say(subject: str, spec: Spec, needed: needs.Needs, given: Resources) -> None:

@@ -9,7 +9,7 @@ from rljob.cli.checks.report import say
 from rljob.core.errors import JobError, Reason
 from rljob.store.remote.clouds import CLOUDS, check_url, cloud_of, scheme_of
 
-NEED_NO_LIBRARY = ("", "file", "ftp", "http", "https", "pvc")
+NEED_NO_LIBRARY = ("", "file", "ftp", "hf", "http", "https", "pvc")
 
 
 def check_urls(spec: Spec) -> None:
