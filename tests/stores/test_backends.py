@@ -107,6 +107,14 @@ def test_gcs_is_reached_without_grpc_which_a_fork_would_break(monkeypatch):
     assert b"gcsfs.core." in subprocess.check_output([sys.executable, "-c", program])
 
 
+def test_a_readers_pod_reaches_gcs_with_the_same_client(monkeypatch):
+    monkeypatch.delenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", raising=False)
+    program = (
+        "from rljob.store.reader import *; serve('gs://b'); print(type(open_folder('gs://b')._fs))"
+    )
+    assert b"gcsfs.core." in subprocess.check_output([sys.executable, "-c", program], input=b"")
+
+
 def test_azure_without_an_account_says_how_to_name_one():
     fsspec.get_filesystem_class("az").clear_instance_cache()
     with pytest.raises(JobError, match="Set AZURE_STORAGE_ACCOUNT_NAME, or write abfs://cont"):

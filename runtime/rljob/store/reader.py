@@ -133,6 +133,9 @@ def open_folder(location: str) -> FolderReader:
 def serve(location: str) -> None:
     import fcntl
 
+    # The client that wrote the run, and not the one that gcsfs would choose, which needs gRPC.
+    os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
+
     def send(kind: bytes, payload: bytes = b"") -> None:
         signal.alarm(IDLE_SECONDS)  # ends us, should the caller vanish with its connection open
         sys.stdout.buffer.write(FRAME.pack(kind, len(payload)) + payload)
