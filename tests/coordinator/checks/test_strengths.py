@@ -65,6 +65,8 @@ async def test_they_hold_only_for_the_same_model_settings_and_libraries(rig, tmp
     assert await stored(lora={"rank": 3}).load() == {}
     monkeypatch.setattr(strengths, "LIBRARIES", ("torch",))
     assert await stored().load() == {}
+    await stored().save({"mlp.up_proj": Strength(0.5, float("nan"))})
+    assert await stored().load() == {}
 
 
 @pytest.mark.parametrize("call", ["read_strengths", "write_strengths"])

@@ -5,6 +5,7 @@ stand out as they did. So whatever goes wrong with the file costs only time.
 """
 
 import asyncio
+import contextlib
 import hashlib
 import json
 import logging
@@ -40,7 +41,8 @@ class StoredStrengths:
             return {}
         digest, _, text = data.partition(b"\n")
         if digest == self._digest(text):
-            self._stored = STRENGTHS_JSON.validate_json(text)
+            with contextlib.suppress(ValueError):  # a NaN is written as null
+                self._stored = STRENGTHS_JSON.validate_json(text)
         return self._stored
 
     async def save(self, strengths: Strengths) -> None:

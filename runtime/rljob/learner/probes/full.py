@@ -112,7 +112,9 @@ class FullProber(Prober):
                 for kind, one in best.strengths.items()
             }
             noises = [{k: _within(one * scale) for k, one in even.items()} for scale in SCALES]
-            best = max([best, *self._probe(noises)], key=_clarity)
+            before, best = best, max([best, *self._probe(noises)], key=_clarity)
+            if best is before:  # the next round would try the same again
+                break
         return best
 
     def _probe(self, noises: list[Noise], *, tentative: bool = True) -> list[Probes]:
