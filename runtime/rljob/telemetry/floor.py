@@ -21,6 +21,8 @@ class SlowdownFloor:
 
     def __init__(self) -> None:
         self._floor, self._lapses, self._replicas = 1.0, math.inf, 0
+        self._least = math.inf
+        """The lowest slowdown so far. Far above it, the work has grown, and no floor is sought."""
         self._newest: dict[int, InferenceLoad] = {}
         """For each number of replicas."""
 
@@ -30,12 +32,14 @@ class SlowdownFloor:
             return load
         before, self._replicas = self._newest.get(self._replicas), load.replicas
         self._newest[load.replicas] = load
-        if before and before.replicas != load.replicas and _estimate(before, load):
+        self._least = min(self._least, slowdown := _slowdown(load))
+        changed = before and before.replicas != load.replicas and _estimate(before, load)
+        if changed and slowdown < LEAST_CHANGE * self._least:
             # Older figures may be of other work, so they can only speak against a floor.
             floors = filter(None, (_estimate(other, load) for other in self._newest.values()))
             self._lapses = math.inf if self._floor > 1 else now + UNCONFIRMED_SECONDS
             self._floor = min(floors)
-        self._floor = 1 if now > self._lapses else min(self._floor, _slowdown(load))
+        self._floor = 1 if now > self._lapses else min(self._floor, slowdown)
         return load.model_copy(update={"alone_seconds": load.alone_seconds * self._floor})
 
 

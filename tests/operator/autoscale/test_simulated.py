@@ -58,5 +58,9 @@ def test_work_that_grew_just_as_replicas_came_does_not_keep_further_ones_away():
     assert autoscaled(workload, 0).history == [1, 3, 5]
 
 
+def test_work_that_grows_over_two_measurements_is_not_taken_for_replicas_that_do_not_help():
+    assert not reversals(autoscaled(WORKLOADS["jump"], 6).history)
+
+
 def test_a_full_cluster_does_not_wind_the_number_up():
     assert autoscaled(WORKLOADS["steady"]._replace(steps=100, room=2), 0).history == [1, 4]
