@@ -39,7 +39,7 @@ async def test_routing_survives_a_move_to_another_replica(rig):
     leaving = await rig.replica(routing=True)
     leaving.engine.token_seconds = lambda prompt: 0.2
     trainer = rig.trainer()
-    await until(lambda: leaving.engine.tokens > 50)
+    await until(lambda: leaving.engine.rollout_tokens > 50)
     staying = await rig.replica(routing=True)
     leaving.stop.set()
     await trainer.succeeds()

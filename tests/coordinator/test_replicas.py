@@ -119,7 +119,7 @@ async def test_a_draining_replica_hands_back_its_rollouts(rig, stop):
     rig.task.stop = stop
     leaving = slow(await rig.replica(), 0.2)
     trainer = rig.trainer()
-    await until(lambda: len(leaving.engine.running) == 4 and leaving.engine.tokens > 30)
+    await until(lambda: len(leaving.engine.running) == 4 and leaving.engine.rollout_tokens > 30)
     staying = await rig.replica()
     leaving.stop.set()
     await trainer.succeeds()

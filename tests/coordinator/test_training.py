@@ -155,7 +155,7 @@ async def test_a_long_rollout_finishes_or_resumes_at_a_swap(rig, mode, versions)
     engine.token_seconds = pace
     trainer = rig.trainer()
     trainer.child.awake.clear()
-    await until(lambda: len(engine.rollouts) == 2 and engine.tokens > 60)
+    await until(lambda: len(engine.rollouts) == 2 and engine.rollout_tokens > 60)
     trainer.child.awake.set()
     await trainer.succeeds()
 

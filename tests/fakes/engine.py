@@ -44,7 +44,7 @@ class FakeEngine:
         self.load_seconds = 0
         self.adapters, self.running, self.aborted = {}, {}, set()
         self.loads, self.rollouts, self.priorities = [], [], []
-        self.tokens = 0
+        self.tokens = self.rollout_tokens = 0
         self.unpaused, self.reloading = asyncio.Event(), asyncio.Event()
         """Clear the second to hold a reload up after its first shard."""
         self.reloading.set()
@@ -190,7 +190,8 @@ class FakeEngine:
             self.priorities.append((prompt[0], body.get("priority")))
         wanted = min(params["max_tokens"], self.max_length - len(prompt))
         with self._tracked(f"generate-tokens-{body.get('request_id', id(body))}", prompt) as key:
-            held = await self._decode(key, wanted, self.token_seconds(prompt) * is_rollout)
+            seconds = self.token_seconds(prompt) * is_rollout
+            held = await self._decode(key, wanted, seconds, is_rollout)
         if self.full:
             adapter = held[0][1] if held else self.tensors
         choices = [
@@ -214,7 +215,7 @@ class FakeEngine:
             del self.running[key]
             self.aborted.discard(key)
 
-    async def _decode(self, key, wanted, seconds):
+    async def _decode(self, key, wanted, seconds, is_rollout):
         """The label and the full weights that it has at each token."""
         held = []
         for _ in range(wanted):
@@ -226,6 +227,7 @@ class FakeEngine:
             if seconds:
                 await asyncio.sleep(seconds)
             self.tokens += 1
+            self.rollout_tokens += is_rollout
         return held
 
     def _choice(self, index, prompt, params, adapter, held, aborted):

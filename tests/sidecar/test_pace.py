@@ -11,10 +11,10 @@ from rljob.sidecar import pace
 @pytest.mark.parametrize(
     ("request_seconds", "token_seconds", "room", "most_tokens"),
     [
-        (0.2, 0.004, 4096, 513),
-        (0.04, 0.004, 4096, 129),
+        (0.2, 0.004, 4096, 321),
+        (0.032, 0.0037, 4096, 65),
         (0.02, 0.05, 4096, 13),
-        (0.2, 0.01, 99, 99),
+        (0.2, 0.015, 50, 50),
     ],
     ids=["a GPU with an adapter", "a GPU", "a CPU", "a short context"],
 )

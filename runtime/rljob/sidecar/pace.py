@@ -7,9 +7,9 @@ from rljob.core.errors import JobError
 from rljob.sidecar.engine import Engine
 
 PROMPT = list(range(1, 9))
-LENGTHS = (13, 129, 513)
+LENGTHS = (13, 65, 321)
 """Tried in turn. vLLM cuts one short that the context has no room for."""
-CLEAR = 5
+CLEAR = 6
 """A completion must take so many times as long as a single token, or that one's jitter hides the
 passes. On a GPU, a request can cost as much as fifty of them."""
 TRIES = 2
