@@ -46,8 +46,8 @@ def test_a_job_loses_a_sandbox_which_could_reach_only_its_episodes(namespace, pl
     plugin("logs", job.name, "--role=sandbox", "--index=1")
 
     # From here on no episode in that pod ends, so the run goes on only if they are played again.
-    hold = ": >/tmp/hold; until [ -s /tmp/key ]; do sleep 0.2; done; sleep 1; head -1 /tmp/key"
-    key = namespace.kubectl("exec", name_of(victim), "--", "sh", "-c", hold).strip()
+    hold = ": >/tmp/hold; until [ -s /tmp/key ]; do sleep 0.2; done; sleep 1; cat /tmp/key"
+    key = namespace.kubectl("exec", name_of(victim), "--", "sh", "-c", hold).split()[0]
     check_reach(job, victim, key)
     namespace.kubectl("delete", "pod", name_of(victim))
     steps_go_on(job)
