@@ -48,7 +48,7 @@ class ReportPoller:
     def share(self, uid: str, status: Status) -> None:
         """Has the next requests carry this status's account, which the run's folder keeps."""
         if poll := self._tasks.get(uid):
-            poll.status = status
+            poll.account = _account(status)
 
     def forget(self, uid: str) -> None:
         if poll := self._tasks.pop(uid, None):
@@ -58,6 +58,10 @@ class ReportPoller:
         for uid in list(self._tasks):
             self.forget(uid)
         await self.session.close()
+
+
+def _account(status: Status) -> Account:
+    return Account(submitter=status.submitter, usage=status.usage)
 
 
 class _NoReport(Exception):
@@ -74,7 +78,7 @@ class _PollTask:
     def __init__(self, poller: ReportPoller, job: ManagedJob, pod: Pod) -> None:
         self._url = f"http://{f'[{pod.ip}]' if ':' in pod.ip else pod.ip}:{COORDINATOR_PORT}/v1"
         self._poller, self.job, self.pod = poller, job, pod
-        self.status = job.status
+        self.account = _account(job.status)
         self.result: PollResult | None = None
         self.edited = asyncio.Event()
         self.task = asyncio.create_task(self._run())
@@ -113,7 +117,7 @@ class _PollTask:
     async def _ask(self, method: str, route: str, body: object = None) -> Report:
         """Makes one request. A trainer runs its user's code, so its answer is not trusted."""
         headers = {"Authorization": f"Bearer {self.job.token('job')}"}
-        headers |= Account(submitter=self.status.submitter, usage=self.status.usage).header
+        headers |= self.account.header
         try:
             async with self._poller.session.request(
                 method, f"{self._url}/{route}", json=body, headers=headers, allow_redirects=False
