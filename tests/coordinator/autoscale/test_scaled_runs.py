@@ -20,7 +20,7 @@ def queued(engine):
 def late(engine):
     """As with long samples on an engine that has room: any number take as long as one."""
     decode = engine._decode
-    engine._decode = lambda key, wanted, _: decode(key, wanted, 2)
+    engine._decode = lambda key, wanted, _, is_rollout: decode(key, wanted, 2, is_rollout)
 
 
 class Scaler:
