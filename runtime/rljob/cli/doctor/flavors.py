@@ -7,8 +7,8 @@ from rljob.api.sizing.resources import GPU
 from rljob.api.workload import amount_in
 from rljob.cli.cluster.kubectl import Object
 from rljob.cli.doctor.findings import Finding, listed, warning
-from rljob.cli.doctor.nodes import with_gpus
-from rljob.cli.doctor.survey import KUEUE_API, Survey, selects
+from rljob.cli.doctor.nodes import with_gpus, with_labels
+from rljob.cli.doctor.survey import KUEUE_API, Survey
 
 
 def without_nodes(survey: Survey, queue: Object) -> Iterator[Finding]:
@@ -17,11 +17,7 @@ def without_nodes(survey: Survey, queue: Object) -> Iterator[Finding]:
     flavors = [one for name in names if (one := survey.get(f"{KUEUE_API}/resourceflavors/{name}"))]
     if not flavors or not (nodes := with_gpus(survey)):  # which other checks report
         return
-    if not any(
-        selects({"matchLabels": flavor.get("spec", {}).get("nodeLabels", {})}, labels)
-        for flavor in flavors
-        for labels in (node["metadata"].get("labels", {}) for node in nodes)
-    ):
+    if not any(with_labels(nodes, one.get("spec", {}).get("nodeLabels", {})) for one in flavors):
         yield warning(
             f"no GPU node has the labels of a flavour of {queue['metadata']['name']}: "
             f"{listed(names)}",

@@ -60,7 +60,7 @@ def _placement(survey: Survey, nodes: list[Object]) -> Finding:
     """Whether each role has a node. Only a warning, as jobs and Kueue's flavours add their own."""
     for pod in sample_pods(survey):
         selector = pod.spec.get("nodeSelector", {})
-        chosen = [node for node in nodes if selects({"matchLabels": selector}, _labels(node))]
+        chosen = with_labels(nodes, selector)
         if not chosen:
             wanted = listed(f"{key}={value}" for key, value in selector.items())
             return warning(
@@ -115,6 +115,10 @@ def with_gpus(survey: Survey) -> list[Object]:
         return any(_labels(node).get(label, "false") != "false" for label in HARDWARE_LABELS)
 
     return [node for node in survey.items("/api/v1/nodes") if _gpus(node) or has_hardware(node)]
+
+
+def with_labels(nodes: list[Object], labels: dict[str, str]) -> list[Object]:
+    return [node for node in nodes if selects({"matchLabels": labels}, _labels(node))]
 
 
 def _gpus(node: Object) -> int:
