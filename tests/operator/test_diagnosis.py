@@ -6,6 +6,7 @@ import pytest
 
 from rljob_operator.objects import KINDS
 from tests.operator.kubelet import now, pod_status, terminated, waiting
+from tests.operator.room.quotas import set_quota
 
 
 def blocked(job, reason, *words):
@@ -20,8 +21,7 @@ def blocked(job, reason, *words):
 
 
 def test_a_quota(apply, site, namespace):
-    quota = {"hard": {"requests.nvidia.com/gpu": "0"}}
-    site.cluster.create("ResourceQuota", namespace, "gpus", spec=quota, status=quota)
+    set_quota(site.cluster, namespace, "gpus", {"requests.nvidia.com/gpu": 0})
     job = apply()
     blocked(job, "PodRefused", "exceeded quota: gpus", "Raise the quota")
     site.cluster.delete("ResourceQuota", namespace, "gpus")

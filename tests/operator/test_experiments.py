@@ -18,6 +18,7 @@ from tests.cli.helpers import Program
 from tests.operator.cluster import until
 from tests.operator.jobs import Handle
 from tests.operator.kubelet import pod_status
+from tests.operator.room.quotas import set_quota
 from tests.operator.test_plugin import READERS, edit
 from tests.operator.test_plugin import manifest as manifest
 from tests.operator.test_plugin import plugin as plugin
@@ -101,10 +102,7 @@ def test_a_sweep_is_made_whole_or_not_at_all_and_pruned_by_its_name(
     assert "give the same job" in plugin(*submit, f"{rates},0.0001", code=2)
     site.cluster.create("RLJob", namespace, "digits-lr-1", spec=samples.SPEC | {"suspend": True})
     assert "as another job is" in plugin(*submit, f"{rates},1", "--replace", code=2)
-    room = {"count/rljobs.rljob.dev": "2"}
-    site.cluster.create("ResourceQuota", namespace, "few", spec={"hard": room})
-    counted = {"hard": room, "used": dict.fromkeys(room, "1")}  # which its controller is slow to do
-    site.cluster.patch("ResourceQuota", namespace, "few/status", {"status": counted})
+    set_quota(site.cluster, namespace, "few", {"count/rljobs.rljob.dev": 2})
     assert "room for 1 more RLJobs, not 2" in plugin(*submit, rates, code=1)
     site.cluster.delete("ResourceQuota", namespace, "few")
     assert set(named(site, namespace)) == {"digits-lr-1"}

@@ -16,6 +16,7 @@ from tests.api import samples
 from tests.cli.helpers import Program, entering, rljob, write_peft_adapter
 from tests.operator.cluster import until
 from tests.operator.kubelet import pod_status, waiting
+from tests.operator.test_chart import may
 
 READERS = {"labelSelector": "rljob.dev/role=reader"}
 UPLOADS = {"labelSelector": "rljob.dev/role=upload"}
@@ -28,6 +29,8 @@ def user(site, namespace, tmp_path):
     for role in ("edit", "view"):
         cluster.create("ServiceAccount", namespace, role)
         cluster.bind(namespace, role, {"kind": "ServiceAccount", "name": role})
+        account = f"system:serviceaccount:{namespace}:{role}"
+        until(functools.partial(may, cluster, account, "list", "rljobs", namespace, "rljob.dev"))
         token = cluster.token(namespace, role)
         users.append({"name": role, "user": {"token": token}})
     with socket.socket() as closed:

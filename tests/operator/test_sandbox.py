@@ -8,6 +8,7 @@ from rljob_operator.plan import decide
 from rljob_operator.view import PollResult
 from tests.api.samples import AGENT, merged
 from tests.operator.kubelet import pod_status, terminated, waiting
+from tests.operator.room.quotas import set_quota
 from tests.operator.test_diagnosis import blocked
 from tests.operator.test_live_changes import uids
 from tests.operator.views import UNPLACED, condition, make_job, make_view, report, status_of
@@ -88,10 +89,7 @@ def test_what_the_cluster_refuses_is_named_and_can_be_mended(apply, site, namesp
     edit({"nodeSelector": None})
     job.running()
 
-    quota = {"hard": {"pods": "3"}}
-    used = {"used": {"pods": "3"}}
-    site.cluster.create("ResourceQuota", namespace, "pods", spec=quota)
-    site.cluster.patch("ResourceQuota", namespace, "pods/status", {"status": quota | used})
+    set_quota(site.cluster, namespace, "pods", {"pods": 3})
     job.edit(agent={"sandbox": {"replicas": 2}})
     assert "Raise the quota" in job.wait_for("Ready", "False", "PodRefused")["message"]
     assert job.condition("Progressing")["status"] == "True"  # one sandbox is enough to train

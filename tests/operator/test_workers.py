@@ -2,6 +2,7 @@
 
 from rljob.api.errors import EXIT_WORKER_LOST
 from rljob_operator.objects import ATTEMPT_LABEL, KINDS
+from tests.operator.room.quotas import set_quota
 
 
 def started(job, attempt, workers):
@@ -73,10 +74,7 @@ def test_the_group_grows_shrinks_is_suspended_and_ends(apply, site):
 
 def test_a_worker_that_is_refused_or_fits_no_node_is_named(apply, site, namespace):
     site.cluster.add_node(namespace, gpus=3)
-    quota = {"hard": {"count/jobs.batch": "1"}}
-    status = quota | {"used": {"count/jobs.batch": "0"}}
-    site.cluster.create("ResourceQuota", namespace, "jobs", spec=quota)
-    site.cluster.patch("ResourceQuota", namespace, "jobs/status", {"status": status})
+    set_quota(site.cluster, namespace, "jobs", {"count/jobs.batch": 1})
     site.kubelet.starts = lambda pod: False
     here = {"spec": {"nodeSelector": {"kubernetes.io/hostname": namespace}}}
     job = apply(trainer={"replicas": 2, "gpus": 2, "podTemplate": here})

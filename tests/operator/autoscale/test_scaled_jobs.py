@@ -3,6 +3,7 @@
 from rljob_operator.policies import autoscale
 from tests.api.samples import merged
 from tests.operator.autoscale.loads import SCALED, crowded, idle
+from tests.operator.room.quotas import set_quota
 
 
 def decisions(job):
@@ -100,9 +101,7 @@ def test_replicas_that_get_no_node_are_no_trouble_and_hold_no_update_up(apply, s
 
 
 def test_replicas_that_a_quota_refuses_are_no_trouble_and_hold_no_update_up(apply, site, namespace):
-    quota = {"hard": {"requests.nvidia.com/gpu": "3"}}
-    used = {"used": {"requests.nvidia.com/gpu": "0"}}
-    site.cluster.create("ResourceQuota", namespace, "gpus", spec=quota, status=quota | used)
+    set_quota(site.cluster, namespace, "gpus", {"requests.nvidia.com/gpu": 3})
     job = apply(**SCALED)
     _, coordinator = job.running()
     coordinator.fields["load"] = crowded(1)

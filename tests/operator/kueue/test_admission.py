@@ -16,6 +16,7 @@ from tests.api.samples import AGENT
 from tests.operator.cluster import until
 from tests.operator.kueue.helpers import label, reasons, waits, workload
 from tests.operator.kueue.player import condition, counts, holds
+from tests.operator.room.quotas import set_quota
 
 
 def test_a_job_has_no_pod_until_it_is_admitted_whole_and_then_follows_its_flavor(queue):
@@ -235,14 +236,13 @@ def test_a_kueue_that_does_not_know_rljobs_is_named(queue, apply, webhook_that_k
 
 def test_an_admitted_job_keeps_its_turn_while_a_resource_quota_is_full(queue, apply, site):
     cluster, namespace = site.cluster, queue.namespace
-    cluster.create("ResourceQuota", namespace, "team", spec={"hard": {"pods": 1}})
-    until(lambda: cluster.get("ResourceQuota", namespace, "team")["status"])
+    set_quota(cluster, namespace, "team", {"pods": 1})
     queue.open(reserved=2)
     job = queue.apply()
     waits(job, "PodRefused", "change the job's resources")
     assert not job.children("Workload"), "it could never use Kueue's quota"
     job.edit(suspend=True)
-    cluster.patch("ResourceQuota", namespace, "team", {"spec": {"hard": {"pods": 2}}})
+    set_quota(cluster, namespace, "team", {"pods": 2})
     other = apply("other")
     other.running()
     job.edit(suspend=False)

@@ -4,16 +4,11 @@ import pytest
 
 from rljob_operator.builders import inference
 from tests.operator.cluster import until
+from tests.operator.room.quotas import set_quota
 from tests.operator.views import make_job
 
 ON_REQUESTS = {"requests.cpu": "8", "requests.memory": "32Gi"}
 ON_LIMITS = {"limits.cpu": "16", "limits.memory": "64Gi"}
-
-
-def add_quota(cluster, namespace, hard):
-    cluster.create("ResourceQuota", namespace, "compute", spec={"hard": hard})
-    counted = {"hard": hard, "used": dict.fromkeys(hard, "0")}
-    cluster.patch("ResourceQuota", namespace, "compute/status", {"status": counted})
 
 
 def add_limit_range(cluster, namespace):
@@ -30,14 +25,14 @@ def try_replica(cluster, namespace, **policy):
 
 
 def test_a_job_runs_under_a_quota_on_requests(apply, site, namespace):
-    add_quota(site.cluster, namespace, ON_REQUESTS)
-    until(lambda: "must specify" in try_replica(site.cluster, namespace, derive=[]).text)
+    set_quota(site.cluster, namespace, "compute", ON_REQUESTS)
+    assert "must specify" in try_replica(site.cluster, namespace, derive=[]).text
     apply().running()
 
 
 @pytest.mark.parametrize(
     "restrict",
-    [lambda *where: add_quota(*where, ON_REQUESTS | ON_LIMITS), add_limit_range],
+    [lambda *where: set_quota(*where, "compute", ON_REQUESTS | ON_LIMITS), add_limit_range],
     ids=["quota", "LimitRange"],
 )
 def test_where_limits_are_needed_the_job_names_the_value_that_gives_them(

@@ -5,18 +5,14 @@ from collections import defaultdict
 from rljob_operator.objects import JOB_LABEL, ROLE_LABEL
 from tests.operator.cluster import until
 from tests.operator.jobs import Handle
+from tests.operator.room.quotas import set_quota
 
 GPUS = "requests.nvidia.com/gpu"
 WHOLE = {"trainer", "inference"}
 
 
-def add_quota(cluster, namespace, gpus, **more):
-    cluster.create("ResourceQuota", namespace, "gpus", spec={"hard": {GPUS: str(gpus)}, **more})
-    until(lambda: quota_status(cluster, namespace).get("used"))
-
-
-def quota_status(cluster, namespace):
-    return cluster.get("ResourceQuota", namespace, "gpus")["status"]
+def allow_gpus(cluster, namespace, gpus, **more):
+    set_quota(cluster, namespace, "gpus", {GPUS: gpus}, **more)
 
 
 def holdings(cluster, namespace, *, placed_only):
@@ -55,7 +51,7 @@ def reasons(job):
 
 
 def test_six_jobs_take_turns_in_a_quota_for_two(apply, site, namespace):
-    add_quota(site.cluster, namespace, 5)  # the odd GPU tempts a third
+    allow_gpus(site.cluster, namespace, 5)  # the odd GPU tempts a third
     jobs = [apply(f"job-{number}") for number in range(6)]
     for job in jobs[2:]:
         message = job.wait_for("Progressing", "False", "PodRefused")["message"]
@@ -67,7 +63,7 @@ def test_six_jobs_take_turns_in_a_quota_for_two(apply, site, namespace):
 
 
 def test_spare_replicas_leave_the_trainer_its_quota(apply, site, namespace):
-    add_quota(site.cluster, namespace, 3)
+    allow_gpus(site.cluster, namespace, 3)
     job = apply(inference={"replicas": 4})
     job.wait(phase="Running", attempt=1, inference__summary="2/4")
 
@@ -75,7 +71,7 @@ def test_spare_replicas_leave_the_trainer_its_quota(apply, site, namespace):
 def test_a_refusal_that_was_not_foreseen_frees_the_quota_without_the_long_wait(
     apply, site, namespace
 ):
-    add_quota(site.cluster, namespace, 2, scopes=["NotTerminating"])
+    allow_gpus(site.cluster, namespace, 2, scopes=["NotTerminating"])
     job = apply(trainer={"gpus": 2})
     released = job.until(lambda: [e for e in job.events() if e["reason"] == "PodsReleased"])
     assert "exceeded quota: gpus" in released[0]["message"]
@@ -85,19 +81,15 @@ def test_a_refusal_that_was_not_foreseen_frees_the_quota_without_the_long_wait(
 
 
 def test_a_job_that_loses_its_trainers_quota_gives_up_the_rest(apply, site, namespace):
-    add_quota(site.cluster, namespace, 2)
+    allow_gpus(site.cluster, namespace, 2)
     job = apply()
     pod, _ = job.running()
 
-    def allow(gpus):
-        site.cluster.patch("ResourceQuota", namespace, "gpus", {"spec": {"hard": {GPUS: gpus}}})
-        until(lambda: quota_status(site.cluster, namespace)["hard"] == {GPUS: gpus})
-
-    allow("1")
+    allow_gpus(site.cluster, namespace, 1)
     site.cluster.delete("Pod", namespace, pod["metadata"]["name"])
     job.until(lambda: "The job has no pods" in job.status.get("message", ""))
     assert not job.live_pods() and "PodsReleased" in reasons(job)
-    allow("2")
+    allow_gpus(site.cluster, namespace, 2)
     job.running(attempt=3)
     assert job.status["restarts"] == 0
 
