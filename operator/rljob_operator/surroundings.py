@@ -20,7 +20,7 @@ class Surveyor:
         return Surroundings(
             quotas=self._cache.quotas(view.job.namespace),
             jobs=self._jobs,
-            neighbours=lambda: self._neighbours(view),
+            neighbours=self._neighbours,
             freed=self._cache.freed,
             vacated=self._cache.vacated.get(view.job.uid),
         )

@@ -36,8 +36,8 @@ class Surroundings(NamedTuple):
     """Its namespace's ResourceQuotas."""
     jobs: Callable[[], list[JobObject]] = list
     """All RLJobs, oldest first."""
-    neighbours: Callable[[], list["JobView"]] = list
-    """The unfinished jobs of its namespace, itself among them, oldest first."""
+    neighbours: Callable[["JobView"], list["JobView"]] = lambda view: [view]
+    """The unfinished jobs of a job's namespace, itself among them, oldest first."""
     freed: datetime | None = None
     """When a job that has ended, or is suspended, last left a node."""
     vacated: datetime | None = None

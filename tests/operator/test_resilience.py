@@ -1,5 +1,6 @@
 """The operator is killed, cut off, doubled and upgraded. It runs with Roles only."""
 
+import asyncio
 import json
 import os
 import re
@@ -8,6 +9,7 @@ import signal
 
 import pytest
 
+from rljob_operator.kube.client import PAGE, KubeClient
 from rljob_operator.objects import KINDS
 from tests.operator.cluster import ROOT, until
 from tests.operator.jobs import Handle
@@ -211,3 +213,19 @@ def test_a_signal_stops_it_cleanly_and_frees_the_lease(apply, site, number):
     last_words = site.operator.log.read_text().removeprefix(before)
     assert not re.search("Traceback|ERROR|Unclosed|never awaited", last_words), last_words
     assert not site.cluster.get("Lease", NAMESPACE, NAME)["spec"]
+
+
+def test_a_listing_has_every_page(control, namespace, monkeypatch):
+    names = {f"map-{number}" for number in range(2 * PAGE + 1)}
+    for name in names:
+        control.create("ConfigMap", namespace, name, {"labels": {"listed": ""}})
+    monkeypatch.setenv("KUBECONFIG", control.environment["KUBECONFIG"])
+
+    async def listed():
+        kube = await KubeClient.connect(KINDS)
+        try:
+            return (await kube.list("ConfigMap", namespace, brief=True, labelSelector="listed"))[0]
+        finally:
+            await kube.close()
+
+    assert sorted(each["metadata"]["name"] for each in asyncio.run(listed())) == sorted(names)

@@ -14,6 +14,8 @@ Object = dict[str, Any]
 METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 # Without this, a misspelt field of a podTemplate would be dropped in silence.
 WRITE = {"fieldManager": "rljob", "fieldValidation": "Strict"}
+PAGE = 100
+"""Objects in a page of a listing. A larger one, with its managedFields, sets the peak of memory."""
 
 
 class Kind(NamedTuple):
@@ -89,7 +91,7 @@ class KubeClient:
         path, items = self._kinds[kind].path(namespace), []
         headers = {"Accept": METADATA_ONLY} if brief else {}
         while True:
-            page = await self._request("GET", path, {"limit": "500"} | query, headers=headers)
+            page = await self._request("GET", path, {"limit": str(PAGE)} | query, headers=headers)
             for item in page["items"] or ():
                 item["metadata"].pop("managedFields", None)  # most of its size
                 items.append(item | {"kind": kind})

@@ -95,7 +95,7 @@ def _taking(limits: list[Bound], more: Amounts) -> list[Bound]:
 
 def _after_the_others(view: JobView, limits: list[Bound]) -> list[Bound]:
     """The limits once the jobs that have started, and the older ones that fit, have their pods."""
-    neighbours = view.surroundings.neighbours()
+    neighbours = view.surroundings.neighbours(view)
     ages = ((view.now - pod.created).total_seconds() for one in neighbours for pod in one.pods())
     if any(age < LAG_SECONDS for age in ages):
         seen = sum((demand.of_pods(one.job, _existing(one)) for one in neighbours), Amounts())

@@ -1,5 +1,6 @@
 """Who waits for a quota, who is released, and when it comes back."""
 
+import weakref
 from dataclasses import replace
 from datetime import timedelta
 
@@ -9,7 +10,9 @@ from rljob.api.status import Status
 from rljob_operator.builders import demand
 from rljob_operator.job import ManagedJob
 from rljob_operator.kube.warnings import WarningEvent
+from rljob_operator.objects import JobCache
 from rljob_operator.plan import decide
+from rljob_operator.surroundings import Surveyor
 from rljob_operator.view import JobView, Surroundings
 from tests.api.samples import AGENT, NO_LEARNER, SPEC, TEACHER, WARM_START, merged
 from tests.operator.views import (
@@ -44,7 +47,7 @@ def named(name, status=None, **spec):
 def starts(limit, *jobs):
     """Which of a namespace's jobs would start now. Those that are views have started."""
     views = [each if isinstance(each, JobView) else JobView(each, [], after(60)) for each in jobs]
-    around = Surroundings([limit], neighbours=lambda: views)
+    around = Surroundings([limit], neighbours=lambda _: views)
     return [bool(decide(replace(view, surroundings=around)).launch) for view in views]
 
 
@@ -172,3 +175,12 @@ def test_released_jobs_come_back_in_turn_when_another_has_ended(count, freed, ol
     view = JobView(job, [], after(back))
     view.surroundings = around._replace(freed=freed and after(freed))
     assert decide(view).launch and not decide(replace(view, now=after(back - 1))).launch
+
+
+def test_a_view_is_freed_without_the_garbage_collector():
+    view = make_view(make_job(), 0)
+    view.surroundings = Surveyor(JobCache(lambda uid: None), lambda seen: None).around(view)
+    decide(view)
+    gone = weakref.ref(view)
+    del view
+    assert gone() is None
