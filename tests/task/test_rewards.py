@@ -6,8 +6,10 @@ import signal
 import pytest
 
 from rljob.core.errors import JobError, TransientError
+from rljob.core.processes.process import Process
 from rljob.task.rewards import builtin
 from rljob.task.rewards import runner as rewards_module
+from rljob.task.rewards.worker import RewardWorker
 from tests.task.helpers import Says, is_running, rewards, skip_ahead, until
 
 pytestmark = pytest.mark.slow
@@ -270,6 +272,22 @@ async def test_a_worker_that_is_killed_while_it_loads_does_not_fail_the_job(
     monkeypatch.setattr("rljob.core.processes.pool.STARTS", 2)
     with pytest.raises(TransientError, match=r"loading it failed: .*SIGKILL"):
         await start({"m.py": "import os; os.kill(os.getpid(), 9)"}, **user)
+
+
+@pytest.mark.parametrize("moment", [RewardWorker.is_serial, RewardWorker.check])
+async def test_a_worker_that_is_killed_once_it_has_loaded_is_replaced(start, moment, monkeypatch):
+    call, pids = Process.call, []
+
+    async def kill_before_the_first(process, method, *args, **kwargs):
+        if method is moment:
+            pids.append(process._process.pid)
+            if len(pids) == 1:
+                os.killpg(pids[0], signal.SIGKILL)
+        return await call(process, method, *args, **kwargs)
+
+    monkeypatch.setattr(Process, "call", kill_before_the_first)
+    await start({"m.py": "def r(completions): ..."}, rewards=[{"name": "r", "function": "m:r"}])
+    assert len(set(pids)) == 2
 
 
 WITH_LETTERS = [

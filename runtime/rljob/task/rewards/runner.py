@@ -27,7 +27,9 @@ class RewardRunner:
         self._pool = WorkerPool[RewardWorker](limit, call_seconds=reward.timeout_seconds)
         self._grader: Grader | None = None
         self._failures, self._serial = 0, False
-        self._call_or_retry = retrying(tries=2)(self._call)  # its process may have died while idle
+        # Its process may have died while idle.
+        self._call_or_retry = retrying(tries=2)(self._call)
+        self._ask = retrying(tries=3)(self._pool.call)
 
     async def start(self, sites: list[Site]) -> None:
         """Start a process at each site that is to have any. The first is this computer."""
@@ -40,10 +42,10 @@ class RewardRunner:
                     for site in (sites if reward.spread else sites[:1])
                 ]
             )
-            self._serial = await self._pool.call(RewardWorker.is_serial)
+            self._serial = await self._ask(RewardWorker.is_serial)
 
     async def check(self, columns: tuple[str, ...]) -> None:
-        await self._pool.call(RewardWorker.check, columns)
+        await self._ask(RewardWorker.check, columns)
 
     async def close(self) -> None:
         await self._pool.close()
