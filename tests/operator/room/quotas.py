@@ -10,18 +10,26 @@ def set_quota(cluster, namespace, name, hard, **spec):
 
     Its controller must write the status: its first count can undo a charge on one made by hand.
     """
-    spec |= {"hard": hard}
+    until(lambda: _write(cluster, namespace, name, spec | {"hard": hard}))
+    wait_for_admission(cluster, namespace)
+
+
+def _write(cluster, namespace, name, spec):
+    """Writes a quota, and says whether its controller could count all that it limits."""
     if cluster.get("ResourceQuota", namespace, name):
         hard = cluster.patch("ResourceQuota", namespace, name, {"spec": spec})["spec"]["hard"]
     else:
         hard = cluster.create("ResourceQuota", namespace, name, spec=spec)["spec"]["hard"]
 
-    def counted():
+    def seen():
         status = cluster.get("ResourceQuota", namespace, name)["status"]
-        return status.get("hard") == hard and status.get("used", {}).keys() == hard.keys()
+        return status.get("hard") == hard and status
 
-    until(counted)
-    wait_for_admission(cluster, namespace)
+    if until(seen).get("used", {}).keys() == hard.keys():
+        return True
+    # It finds a new CRD within 30 seconds, but counts an existing quota again only after 5 minutes.
+    cluster.delete("ResourceQuota", namespace, name)
+    return False
 
 
 def wait_for_admission(cluster, namespace):
