@@ -10,6 +10,7 @@ from typing import Concatenate, Generic
 from rljob.core.concurrency import Supervisor, together
 from rljob.core.errors import ClassifiedError
 from rljob.core.processes.rpc import P, ProcessLost, R, Remote, T, deadline
+from rljob.core.retry import retrying
 
 LEAST_PATIENCE = 0.25
 STARTS = 5
@@ -74,6 +75,12 @@ class WorkerPool(Generic[T]):
 
         # The call outlives a cancelled caller, so that its worker is still timed and given back.
         return await asyncio.shield(self._background.spawn(run()))
+
+    async def call_or_retry(
+        self, method: Callable[Concatenate[T, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> R:
+        """Like `call`, with up to three tries, as a worker may have been killed."""
+        return await retrying(tries=3)(self.call)(method, *args, **kwargs)
 
     async def acquire(self) -> Worker[T]:
         """Wait for the least busy worker, which the caller must `release`."""

@@ -4,7 +4,6 @@ from functools import partial
 
 from rljob.core.errors import JobError, Reason, TransientError
 from rljob.core.processes.pool import WorkerPool
-from rljob.core.retry import retrying
 from rljob.task.advantages.worker import FIELD, AdvantageWorker
 from rljob.task.code.sites import Site, blaming_user_code
 
@@ -28,9 +27,8 @@ class AdvantageFunction:
             await self(trial, list(range(3, 3 + len(trial))))
 
     async def __call__(self, rewards: list[float], lengths: list[int]) -> list[float]:
-        call = retrying(tries=3)(self._pool.call)  # its process may have been killed
         try:
-            return await call(AdvantageWorker.advantages, rewards, lengths)
+            return await self._pool.call_or_retry(AdvantageWorker.advantages, rewards, lengths)
         except TransientError as loss:
             message = f"{FIELD}: {self._reference} keeps failing: {loss.message}"
             raise JobError(Reason.INVALID_ALGORITHM, message) from None

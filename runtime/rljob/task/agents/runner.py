@@ -17,7 +17,6 @@ from rljob.core.errors import Reason, SkipRow
 from rljob.core.notices import Notices
 from rljob.core.processes.pool import WorkerPool
 from rljob.core.processes.rpc import deadline
-from rljob.core.retry import retrying
 from rljob.core.text import clip
 from rljob.core.types import Sampler
 from rljob.task.agents import gateway, local, results, supply
@@ -108,8 +107,7 @@ class AgentRunner(EpisodeRunner):
 
     async def run(self, row: Row, sampling: Sampling, sampler: Sampler) -> list[PlayedEpisode]:
         prompt = sampling.wrap(row.prompt) if sampling.dataset.system_prompt else row.prompt
-        call = retrying(tries=3)(self._inputs.call)  # its process may have been killed
-        given = await call(InputWriter.write, row, prompt)
+        given = await self._inputs.call_or_retry(InputWriter.write, row, prompt)
 
         def new_episode(number: int) -> AgentEpisode:
             calls = Calls(number, sampling, sampler, self.text, self._notices)

@@ -27,9 +27,7 @@ class RewardRunner:
         self._pool = WorkerPool[RewardWorker](limit, call_seconds=reward.timeout_seconds)
         self._grader: Grader | None = None
         self._failures, self._serial = 0, False
-        # Its process may have died while idle.
-        self._call_or_retry = retrying(tries=2)(self._call)
-        self._ask = retrying(tries=3)(self._pool.call)
+        self._call_or_retry = retrying(tries=2)(self._call)  # its process may have died while idle
 
     async def start(self, sites: list[Site]) -> None:
         """Start a process at each site that is to have any. The first is this computer."""
@@ -42,10 +40,10 @@ class RewardRunner:
                     for site in (sites if reward.spread else sites[:1])
                 ]
             )
-            self._serial = await self._ask(RewardWorker.is_serial)
+            self._serial = await self._pool.call_or_retry(RewardWorker.is_serial)
 
     async def check(self, columns: tuple[str, ...]) -> None:
-        await self._ask(RewardWorker.check, columns)
+        await self._pool.call_or_retry(RewardWorker.check, columns)
 
     async def close(self) -> None:
         await self._pool.close()
