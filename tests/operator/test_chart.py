@@ -24,6 +24,15 @@ def may(cluster, user, verb, resource, namespace="default", group="", **more):
     return cluster.request("POST", path, review)["status"]["allowed"]
 
 
+def token_with_role(cluster, namespace, role, *also):
+    """A new account's token, once it may list RLJobs and `also`, each a resource and its group."""
+    cluster.create("ServiceAccount", namespace, role)
+    cluster.bind(namespace, role, {"kind": "ServiceAccount", "name": role})
+    user, rights = f"system:serviceaccount:{namespace}:{role}", [("rljobs", "rljob.dev"), *also]
+    until(lambda: all(may(cluster, user, "list", r, namespace, g) for r, g in rights))
+    return cluster.token(namespace, role)
+
+
 def render(cluster, *flags):
     text = cluster.run("helm", "template", "rljob", CHART, *flags).stdout
     return [document for document in yaml.load_all(text, yaml.CSafeLoader) if document]

@@ -16,7 +16,7 @@ from tests.api import samples
 from tests.cli.helpers import Program, entering, rljob, write_peft_adapter
 from tests.operator.cluster import until
 from tests.operator.kubelet import pod_status, waiting
-from tests.operator.test_chart import may
+from tests.operator.test_chart import token_with_role
 
 READERS = {"labelSelector": "rljob.dev/role=reader"}
 UPLOADS = {"labelSelector": "rljob.dev/role=upload"}
@@ -27,11 +27,7 @@ def user(site, namespace, tmp_path):
     """Its environment. The context `viewer` has the `view` role, and `dead` has no server."""
     cluster, users = site.cluster, []
     for role in ("edit", "view"):
-        cluster.create("ServiceAccount", namespace, role)
-        cluster.bind(namespace, role, {"kind": "ServiceAccount", "name": role})
-        account = f"system:serviceaccount:{namespace}:{role}"
-        until(functools.partial(may, cluster, account, "list", "rljobs", namespace, "rljob.dev"))
-        token = cluster.token(namespace, role)
+        token = token_with_role(cluster, namespace, role)
         users.append({"name": role, "user": {"token": token}})
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

@@ -14,7 +14,7 @@ from rljob_operator.kube.client import Kind
 from tests.api.samples import merged
 from tests.operator.cluster import ALL_KINDS, ROOT, until
 from tests.operator.process import NAME, NAMESPACE
-from tests.operator.test_chart import may
+from tests.operator.test_chart import token_with_role
 
 KUEUE = "kueue.x-k8s.io/v1beta2"
 KINDS = ALL_KINDS | {
@@ -127,15 +127,12 @@ class Clinic:
 
     def user(self, role):
         """A kubeconfig with one of the built-in roles, in this namespace alone."""
-        self.cluster.create("ServiceAccount", self.namespace, role)
-        self.cluster.bind(self.namespace, role, {"kind": "ServiceAccount", "name": role})
+        queues = "localqueues", "kueue.x-k8s.io"
+        token = token_with_role(self.cluster, self.namespace, role, queues)
         config = yaml.safe_load((self.cluster.folder / "admin.kubeconfig").read_text())
-        config["users"][0]["user"] = {"token": self.cluster.token(self.namespace, role)}
+        config["users"][0]["user"] = {"token": token}
         path = self.cluster.folder / f"{self.namespace}-{role}.kubeconfig"
         path.write_text(json.dumps(config))
-        user = f"system:serviceaccount:{self.namespace}:{role}"
-        rights = [("rljobs", "rljob.dev"), ("localqueues", "kueue.x-k8s.io")]
-        until(lambda: all(may(self.cluster, user, "list", r, self.namespace, g) for r, g in rights))
         return path
 
     def findings(self, check, user=None):
